@@ -1,0 +1,1 @@
+"""Compile PyTorch functions, modules and TorchScript archives to native code."""

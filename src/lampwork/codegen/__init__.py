@@ -1,0 +1,1 @@
+"""LLVM text: scalar and vector maths, kernels, the driver and its support library."""

@@ -1,0 +1,65 @@
+"""Source locations, and the errors that point at them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A span of one line of the user's code. `caller` is the call that it was inlined into."""
+
+    file: str
+    line: int
+    function: str = ""
+    text: str = ""
+    column: int = 0
+    end_column: int = 0
+    caller: Source | None = None
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    def called_from(self, caller: Source | None) -> Source:
+        """This location as reached through one more call, outside those it already has."""
+        if caller is None:
+            return self
+        outer = self.caller.called_from(caller) if self.caller else caller
+        return Source(
+            self.file, self.line, self.function, self.text, self.column, self.end_column, outer
+        )
+
+    def render(self) -> str:
+        """The line with its span underlined, followed by each of its callers."""
+        lines = [f"  {self}" + (f", in {self.function}" if self.function else "")]
+        if code := self.text.strip():
+            lines.append(f"      {code}")
+            indent = len(self.text) - len(self.text.lstrip())
+            if self.end_column > self.column >= indent:
+                width = min(self.end_column, len(self.text.rstrip())) - self.column
+                lines.append(" " * (6 + self.column - indent) + "^" * width)
+        if self.caller:
+            lines.append(self.caller.render())
+        return "\n".join(lines)
+
+
+def located(message: str, source: Source | None, remedy: str = "") -> str:
+    """The text of an error: its cause, the user's line, and what to do about it."""
+    return "\n".join(part for part in (message, source and source.render(), remedy) if part)
+
+
+class CompileError(RuntimeError):
+    """A program or a file that lampwork refuses."""
+
+    __module__ = "lampwork"
+
+    def __init__(self, message: str, source: Source | None = None, remedy: str = "") -> None:
+        super().__init__(located(message, source, remedy))
+        self.source = source
+
+
+class NotNative(Exception):
+    """Native code cannot give eager's answer here, so the interpreter takes over.
+
+    It never reaches the user as an exception; `explain` shows its text as the reason.
+    """

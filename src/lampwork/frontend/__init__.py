@@ -1,0 +1,1 @@
+"""Python source and model files become graphs."""

@@ -1,0 +1,1 @@
+"""The SSA graph, its types, scalar expressions and the loop program."""

@@ -1,0 +1,109 @@
+"""Element types, devices and layouts, numbered as TorchScript numbers them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+
+import numpy as np
+
+# NumPy has no bfloat16, so without torch its bits travel under a named field.
+_NUMPY_BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+
+
+class DType(IntEnum):
+    """A tensor's element type. Each lower-cased name is the one that torch uses."""
+
+    INDEX = -1  # A size, an address or a Python int: never an element, and it never wraps.
+    UINT8 = 0
+    INT8 = 1
+    INT16 = 2
+    INT32 = 3
+    INT64 = 4
+    FLOAT16 = 5
+    FLOAT32 = 6
+    FLOAT64 = 7
+    COMPLEX32 = 8
+    COMPLEX64 = 9
+    COMPLEX128 = 10
+    BOOL = 11
+    QINT8 = 12
+    QUINT8 = 13
+    QINT32 = 14
+    BFLOAT16 = 15
+
+    def __repr__(self) -> str:
+        return f"torch.{self.name.lower()}"
+
+    __str__ = __repr__
+
+    @cached_property
+    def is_floating(self) -> bool:
+        return "FLOAT" in self.name
+
+    @cached_property
+    def is_half(self) -> bool:
+        return self in (DType.FLOAT16, DType.BFLOAT16)
+
+    @cached_property
+    def is_integer(self) -> bool:
+        return self <= DType.INT64
+
+    @cached_property
+    def is_native(self) -> bool:
+        """Whether generated code can hold elements of this type."""
+        return self.is_floating or self.is_integer or self is DType.BOOL
+
+    @cached_property
+    def itemsize(self) -> int:
+        bits = "".join(filter(str.isdigit, self.name))
+        return int(bits) // 8 if bits else 8 if self is DType.INDEX else 1
+
+    @cached_property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest value of an integer or boolean type."""
+        if self in (DType.UINT8, DType.BOOL):
+            return 0, 255 if self is DType.UINT8 else 1
+        half = 1 << (8 * self.itemsize - 1)
+        return -half, half - 1
+
+    @cached_property
+    def numpy(self) -> np.dtype[np.generic]:
+        return _NUMPY_BFLOAT16 if self is DType.BFLOAT16 else np.dtype(self.name.lower())
+
+    @staticmethod
+    def from_numpy(dtype: np.dtype[np.generic]) -> DType | None:
+        if dtype == _NUMPY_BFLOAT16:
+            return DType.BFLOAT16
+        return DType.__members__.get(dtype.name.upper())
+
+
+class MemoryFormat(IntEnum):
+    CONTIGUOUS_FORMAT = 0
+    PRESERVE_FORMAT = 1
+    CHANNELS_LAST = 2
+    CHANNELS_LAST_3D = 3
+
+
+class Layout(IntEnum):
+    STRIDED = 0
+    SPARSE_COO = 1
+    SPARSE_CSR = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    type: str
+    index: int | None = None
+
+    def __str__(self) -> str:
+        return self.type if self.index is None else f"{self.type}:{self.index}"
+
+    @staticmethod
+    def parse(text: str) -> Device:
+        kind, _, index = text.partition(":")
+        return Device(kind, int(index) if index else None)
+
+
+CPU = Device("cpu")

@@ -1,0 +1,1 @@
+"""Fusion, loop order, tiling and the memory plan."""

@@ -1,0 +1,1 @@
+"""Loading code, threads, binding arrays, and the interpreter."""
