@@ -5,7 +5,7 @@ Control flow is TorchScript's:
     %y = prim::If(%condition)               two blocks without inputs, each returning %y's value
     %z = prim::Loop(%trips, %go, %initial)  one block, (%i, %carried) -> (%go_on, %next)
 
-Every edit costs time in proportion to what it touches, and advances `Graph.version`.
+Every edit costs time in proportion to what it touches, and tells `Graph.watchers`.
 """
 
 from __future__ import annotations
@@ -70,7 +70,8 @@ class Node:
     def touch(self) -> None:
         """Record an edit. Call it after changing `kind` or `attributes` directly."""
         if self.block is not None:
-            self.block.graph.version += 1
+            while self.block.graph.watchers:
+                self.block.graph.watchers.popitem()[0]()
 
     def set_inputs(self, inputs: Iterable[Value]) -> None:
         inputs = tuple(inputs)
@@ -192,13 +193,13 @@ class Block:
 
 
 class Graph(Block):
-    """The outermost block. `version` changes with every edit, so compiled code can follow."""
+    """The outermost block. Each of its `watchers` is called once, at the next edit."""
 
-    __slots__ = ("__weakref__", "name", "version")
+    __slots__ = ("__weakref__", "name", "watchers")
 
     def __init__(self, name: str = "") -> None:
         self.name = name
-        self.version = 0
+        self.watchers: dict[Callable[[], None], None] = {}
         super().__init__(self, None)
 
     def copy(self) -> Graph:
