@@ -1,0 +1,221 @@
+"""The loop program: what operator definitions write, `loops/` optimises and `codegen/` emits.
+
+Memory is flat buffers, read by `load(buffer, address)` expressions with addresses in elements.
+A view is therefore only an address formula, and never appears here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from math import prod
+
+from lampwork.errors import Source
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import INDEX, ONE, Expr, Var, make, post_order
+
+
+class Origin(Enum):
+    ARGUMENT = auto()  # The caller's memory.
+    CONSTANT = auto()  # A weight that nobody else can reach.
+    TEMPORARY = auto()  # Made by the program, and dense.
+    REFERENCE = auto()  # Stands for another buffer, chosen at run time by a join or a list.
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """`shape` and `strides` are those of the tensor that owns the memory."""
+
+    origin: Origin
+    dtype: DType
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+    name: str = ""
+
+    @property
+    def size(self) -> Expr:
+        return prod(self.shape, start=ONE)
+
+
+def load(buffer: Buffer, address: Expr, *after: Var) -> Expr:
+    """An element. It is read afresh on each step of the `after` axes, which may have written it."""
+    return make("load", buffer.dtype, (address, *after), buffer)
+
+
+def address_of(buffer: Buffer) -> Expr:
+    """Where the buffer lies in memory, in bytes."""
+    return make("address", INDEX, (), buffer)
+
+
+def loads_in(*roots: Expr) -> list[Expr]:
+    return [x for x in post_order(roots) if x.op == "load"]
+
+
+@dataclass(eq=False, slots=True)
+class ListRef:
+    """A growable list, held natively."""
+
+    width: int = 0  # Words to an element; fixed by the first element stored.
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """A position in a buffer, in elements."""
+
+    buffer: Buffer
+    offset: Expr
+
+
+Word = Expr | Place
+Target = Var | Buffer
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Part of a buffer's contents: `body` for each point of `axes`, one axis for each dim."""
+
+    axes: tuple[Var, ...]
+    body: Expr
+
+
+@dataclass(eq=False, slots=True)
+class Define:
+    """Create a temporary. Its `pieces` lie one after another along `dim`; with none it is blank."""
+
+    buffer: Buffer
+    pieces: list[Piece]
+    dim: int = 0
+    source: Source | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Update:
+    """Write into an existing buffer, for each point of `axes`.
+
+    Points that differ in an `ordered` axis are visited in order, and may read what earlier ones
+    wrote. Otherwise no point reads or writes what another writes.
+    """
+
+    buffer: Buffer
+    axes: tuple[Var, ...]
+    address: Expr
+    value: Expr
+    ordered: tuple[Var, ...] = ()
+    source: Source | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Sort:
+    """Fill `order` with the stable ascending order of each row of `keys`. Both are int64 and
+    contiguous, and `keys` is left as it was."""
+
+    order: Buffer
+    keys: Buffer
+    rows: Expr
+    length: Expr
+    source: Source | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Assign:
+    """Set variables and references, all at once. Only here may a scalar be read from memory."""
+
+    targets: list[Target]
+    words: list[Word]
+
+
+@dataclass(eq=False, slots=True)
+class If:
+    condition: Expr
+    then: list[Statement]
+    otherwise: list[Statement] = field(default_factory=list)
+
+
+@dataclass(eq=False, slots=True)
+class While:
+    """The body ends by assigning the variables that `condition` reads."""
+
+    condition: Expr
+    body: list[Statement]
+
+
+@dataclass(eq=False, slots=True)
+class ListEdit:
+    """`action` is new, insert or set (`words` at `index`), or delete."""
+
+    action: str
+    items: ListRef
+    index: Expr
+    words: list[Word] = field(default_factory=list)
+
+
+@dataclass(eq=False, slots=True)
+class ListRead:
+    """Set `targets` from the element at `index`; with no index, set one to the list's length."""
+
+    items: ListRef
+    index: Expr | None
+    targets: list[Target]
+
+
+@dataclass(frozen=True, slots=True)
+class TensorResult:
+    """`role` is a `Role`, known at run time where branches disagree on it."""
+
+    place: Place
+    role: Expr
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ListResult:
+    """A list of tensors of this dtype and rank, or of scalars if `rank` is None."""
+
+    items: ListRef
+    dtype: DType
+    rank: int | None
+
+
+class Role:
+    """What a tensor is to its memory, which decides the object that the caller gets."""
+
+    VIEW, OWNER, DETACHED = range(3)
+
+
+Result = Expr | TensorResult | ListResult
+
+
+@dataclass(eq=False, slots=True)
+class Exit:
+    """Leave the program with this code. An error is an exit too, with the values for its text."""
+
+    code: int
+    results: list[Result]
+
+
+Statement = Define | Update | Sort | Assign | If | While | ListEdit | ListRead | Exit
+
+
+@dataclass(eq=False, slots=True)
+class Program:
+    """One specialisation. It runs only if all of its `guards` hold."""
+
+    parameters: list[Buffer | Var] = field(default_factory=list)
+    guards: list[Expr] = field(default_factory=list)
+    body: list[Statement] = field(default_factory=list)
+    overlapping: list[tuple[Buffer, Buffer]] = field(default_factory=list)
+
+
+def nested_blocks(statement: object) -> list[list[Statement]]:
+    if isinstance(statement, If):
+        return [statement.then, statement.otherwise]
+    return [statement.body] if isinstance(statement, While) else []
+
+
+def walk(block: list[Statement]) -> Iterator[Statement]:
+    for statement in block:
+        yield statement
+        for nested in nested_blocks(statement):
+            yield from walk(nested)
