@@ -1,6 +1,6 @@
 """How compiled code meets its host. Every record is an array of 64-bit words.
 
-    int run(context, arguments, results)
+    int run(context, constants, arguments, results)
 
 returns the code of the exit that it took (zero or more), or a `Status`. The code holds no address
 and knows nothing of Python: memory and threads come through the context.
@@ -63,6 +63,8 @@ class List(IntEnum):
     STORAGE = 2  # Holds the elements; null while there have been none.
 
 
+# `constants` is the address of each constant buffer's data.
+#
 # `arguments` is the program's parameters, one after another: a descriptor for a tensor, with the
 # role OWNER, and a word for a scalar (an int, a double's bits, or 0 or 1).
 #
