@@ -1,0 +1,77 @@
+"""Elementary functions as formulas over scalar expressions, the same for every target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+from lampwork.codegen.maths.floats import HAS_FMA, Partial
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import BOOL, FALSE, Expr, Var, const, post_order, substitute_all
+
+Formula = Callable[..., Expr | Partial]
+
+FORMULAS: dict[str, Formula] = {}
+
+NAMES = frozenset(
+    [
+        "exp",
+        "exp2",
+        "expm1",
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "tanh",
+        "sigmoid",
+        "sin",
+        "cos",
+        "tan",
+        "erf",
+        "erfc",
+        "pow",
+        "atan",
+        "atan2",
+        "asin",
+        "acos",
+        "sinh",
+        "cosh",
+        "asinh",
+        "acosh",
+        "atanh",
+        "fmod",
+        "hypot",
+        "lgamma",
+        "nextafter",
+    ]
+)
+
+
+def sigmoid(x: Expr) -> Expr:
+    from lampwork.ir.expr import apply
+
+    return 1 / (1 + apply("exp", -x))
+
+
+FORMULAS["sigmoid"] = sigmoid
+
+
+@dataclass(frozen=True, slots=True)
+class Expansion:
+    """A formula as straight-line code. Where `rare` holds, libm must supply the value."""
+
+    parameters: tuple[Expr, ...]
+    steps: tuple[Expr, ...]
+    value: Expr
+    rare: Expr | None
+
+
+@cache
+def expand(formula: Formula, dtype: DType, arity: int, has_fma: bool) -> Expansion:
+    parameters = tuple(Var(name, dtype) for name in "xy"[:arity])
+    result = formula(*parameters)
+    roots = [result.value, result.rare] if isinstance(result, Partial) else [result, FALSE]
+    value, rare = substitute_all(roots, {HAS_FMA: const(has_fma, BOOL)})
+    steps = tuple(x for x in post_order([value, rare]) if x not in parameters)
+    return Expansion(parameters, steps, value, None if rare is FALSE else rare)

@@ -1,0 +1,255 @@
+"""LLVM for one scalar operation, on any number of lanes.
+
+Masked-off lanes hold garbage, so no operation traps or is undefined, whatever its operands.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+from lampwork.codegen import maths
+from lampwork.codegen.builder import (
+    I1,
+    I8,
+    Function,
+    Value,
+    constant,
+    element_of,
+    lanes_of,
+    mangle,
+    vector,
+)
+from lampwork.codegen.maths import emulation
+from lampwork.codegen.target import Target
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import BOOL, INDEX, Expr
+
+_UNSIGNED = (BOOL, DType.UINT8)
+_REGISTER_TYPES = {BOOL: I1, DType.FLOAT32: "float", DType.FLOAT64: "double"}
+
+
+def register_type(dtype: DType) -> str:
+    """Half types are held as their bit patterns."""
+    return _REGISTER_TYPES.get(dtype) or f"i{8 * dtype.itemsize}"
+
+
+def memory_type(dtype: DType) -> str:
+    return I8 if dtype is BOOL else register_type(dtype)
+
+
+def constant_value(x: Expr) -> Value:
+    return constant(register_type(x.dtype), x.data)
+
+
+def emit_operation(function: Function, target: Target, x: Expr, operands: Sequence[Value]) -> Value:
+    """The node `x`, given the values of `x.args`, which all have the same number of lanes."""
+    match x.op:
+        case "const":
+            return constant_value(x)
+        case "poly":
+            return _polynomial(function, x, operands)
+        case "select":
+            return function.select(*operands)
+        case "bitcast" if BOOL not in (x.dtype, x.args[0].dtype):
+            return function.convert("bitcast", operands[0], _type_like(operands[0], x.dtype))
+        case "cast" | "bitcast":
+            return _cast(function, target, operands[0], x.args[0].dtype, x.dtype)
+    if x.args[0].dtype.is_floating:
+        return _float_operation(function, target, x, operands)
+    return _integer_operation(function, x, operands)
+
+
+def _type_like(value: Value, dtype: DType) -> str:
+    return vector(register_type(dtype), lanes_of(value.type))
+
+
+def _polynomial(function: Function, x: Expr, operands: Sequence[Value]) -> Value:
+    value_of = dict(zip(x.args, operands, strict=True))
+    summands = []
+    for monomial, coefficient in x.data:
+        factors = [value_of[atom] for atom in monomial]
+        if coefficient != 1 or not factors:
+            factors.append(constant(operands[0].type, coefficient))
+        summands.append(reduce(function.mul, factors))
+    return reduce(function.add, summands)
+
+
+def _integer_operation(function: Function, x: Expr, operands: Sequence[Value]) -> Value:
+    dtype = x.args[0].dtype
+    sign = "u" if dtype in _UNSIGNED else "s"
+    match x.op, operands:
+        case "add" | "sub" | "mul" | "and" | "or" | "xor", [a, b]:
+            return function.binary(x.op, a, b)
+        case "not", [a]:
+            return function.binary("xor", a, -1)
+        case "neg", [a]:
+            return function.sub(0, a)
+        case "abs", [a]:
+            return a if sign == "u" else function.intrinsic("smax", a, function.sub(0, a))
+        case "min" | "max", [a, b]:
+            return function.intrinsic(sign + x.op, a, b)
+        case "lt" | "le" | "eq", [a, b]:
+            return function.compare("eq" if x.op == "eq" else sign + x.op, a, b)
+        case "shl" | "shr", [a, b]:
+            opcode = "shl" if x.op == "shl" else "lshr" if sign == "u" else "ashr"
+            last = 8 * dtype.itemsize - 1
+            count = x.args[1].data & last if x.args[1].is_const else function.binary("and", b, last)
+            return function.binary(opcode, a, count)
+        case "floordiv", [a, b]:
+            return _floor_divide(function, x, a, b)
+        case "mod", [a, b]:
+            return function.sub(a, function.mul(_floor_divide(function, x, a, b), b))
+    raise NotImplementedError(f"there is no operation {x.op!r} on {dtype}")
+
+
+def _is_natural(x: Expr) -> bool:
+    if x.is_const:
+        return bool(x.data >= 0)
+    return x.dtype in _UNSIGNED or (x.dtype is INDEX and x.low >= 0)
+
+
+def _floor_divide(function: Function, x: Expr, a: Value, b: Value) -> Value:
+    """Only unsigned division is emitted, by at least one, because that cannot trap."""
+    dividend, divisor = x.args
+    if divisor.is_const and divisor.data > 0 and divisor.data.bit_count() == 1:
+        opcode = "lshr" if _is_natural(dividend) else "ashr"
+        return function.binary(opcode, a, divisor.data.bit_length() - 1)
+    if _is_natural(dividend) and _is_natural(divisor):
+        return function.binary("udiv", a, function.intrinsic("umax", b, 1))
+    # A negative quotient is the complement of (-a - 1) // b, taking b as positive.
+    negative = function.compare("slt", a, 0)
+    if not _is_natural(divisor):
+        flip = function.compare("slt", b, 0)
+        negative = function.select(flip, function.compare("sgt", a, 0), negative)
+        a, b = (function.select(flip, function.sub(0, value), value) for value in (a, b))
+    mask = function.convert("sext", negative, a.type)
+    size = function.binary(
+        "udiv", function.binary("xor", a, mask), function.intrinsic("umax", b, 1)
+    )
+    return function.binary("xor", size, mask)
+
+
+def _float_operation(
+    function: Function, target: Target, x: Expr, operands: Sequence[Value]
+) -> Value:
+    match x.op, operands:
+        case "add" | "sub" | "mul" | "div", [a, b]:
+            return function.binary("f" + x.op, a, b)
+        case "neg", [a]:
+            return function.emit(a.type, f"fneg {a}")
+        case "abs", [a]:
+            return function.intrinsic("fabs", a)
+        case "sqrt" | "copysign", _:
+            return function.intrinsic(x.op, *operands)
+        case "lt" | "le" | "eq", [a, b]:
+            return function.compare("o" + x.op, a, b)
+        case "min" | "max", [a, b]:
+            return _extremum(function, target, x, a, b)
+        case "fma", [a, b, c]:
+            if target.has_fma:
+                return function.intrinsic("fma", a, b, c)
+            return function.binary("fadd", function.binary("fmul", a, b), c)
+        case "floor" | "ceil" | "trunc" | "round", [a]:
+            if target.is_x86 and "sse4.1" not in target.features:
+                return _inline(function, target, emulation.ROUNDINGS[x.op], x.dtype, operands)
+            return function.intrinsic("roundeven" if x.op == "round" else x.op, a)
+    if x.op in maths.FORMULAS:
+        return _inline(function, target, maths.FORMULAS[x.op], x.dtype, operands)
+    if x.op in maths.NAMES:
+        return _call_libm(function, x.op, operands)
+    raise NotImplementedError(f"there is no operation {x.op!r} on {x.dtype}")
+
+
+def _extremum(function: Function, target: Target, x: Expr, a: Value, b: Value) -> Value:
+    if not target.is_x86:
+        return function.intrinsic(x.op + "imum", a, b)
+    # `a > b ? a : b` is one x86 instruction, which passes on a NaN in `b` but not in `a`.
+    first, second = (arg.is_const and not math.isnan(arg.data) for arg in x.args)
+    if second:
+        a, b = b, a
+    chosen = function.select(function.compare("ogt" if x.op == "max" else "olt", a, b), a, b)
+    return chosen if first or second else function.select(function.compare("uno", a, a), a, chosen)
+
+
+def _cast(function: Function, target: Target, value: Value, source: DType, dtype: DType) -> Value:
+    type = _type_like(value, dtype)
+    if dtype is BOOL:
+        return function.compare("une" if source.is_floating else "ne", value, 0)
+    if source.is_half or dtype.is_half:
+        if DType.BFLOAT16 in (source, dtype) or (target.is_x86 and "f16c" not in target.features):
+            return _inline(function, target, emulation.CASTS[source, dtype], source, [value])
+        half = vector("half", lanes_of(type))
+        if source.is_half:
+            return function.convert("fpext", function.convert("bitcast", value, half), type)
+        return function.convert("bitcast", function.convert("fptrunc", value, half), type)
+    widens = source is BOOL or dtype.itemsize > source.itemsize
+    if source.is_floating and dtype.is_floating:
+        return function.convert("fpext" if widens else "fptrunc", value, type)
+    if source.is_floating:
+        whole = _float_to_integer(function, target, value, source, dtype)
+        return function.convert("trunc", whole, type)
+    if dtype.is_floating:
+        return function.convert("uitofp" if source in _UNSIGNED else "sitofp", value, type)
+    extend = "zext" if source in _UNSIGNED else "sext"
+    return function.convert(extend if widens else "trunc", value, type)
+
+
+def _float_to_integer(
+    function: Function, target: Target, value: Value, source: DType, dtype: DType
+) -> Value:
+    """The 32 or 64 bits that eager's conversion goes through, out of range too."""
+    # Eager takes uint8 through int64. On x86 a float32 past 2**31 gives zero by either way.
+    long_way = dtype is DType.UINT8 and not (target.is_x86 and source is DType.FLOAT32)
+    wide = DType.INT64 if dtype.itemsize == 8 or long_way else DType.INT32
+    type = _type_like(value, wide)
+    if not target.is_x86:
+        return function.call(f"llvm.fptosi.sat.{mangle(type)}.{mangle(value.type)}", type, value)
+    least = wide.limits[0]
+    fits = function.compare("olt", function.intrinsic("fabs", value), -least)
+    return function.select(fits, function.convert("fptosi", value, type), least)
+
+
+def _inline(
+    function: Function,
+    target: Target,
+    formula: maths.Formula,
+    dtype: DType,
+    operands: Sequence[Value],
+) -> Value:
+    expansion = maths.expand(formula, dtype, len(operands), target.has_fma)
+    lanes = lanes_of(operands[0].type)
+    values = dict(zip(expansion.parameters, operands, strict=True))
+    for x in expansion.steps:
+        value = emit_operation(function, target, x, [values[arg] for arg in x.args])
+        values[x] = function.splat(value, lanes)
+    if expansion.rare is None:
+        return values[expansion.value]
+    result = function.variable(values[expansion.value])
+    rare = values[expansion.rare]
+    rare = function.emit(rare.type, f"freeze {rare}")
+    bits = function.convert("bitcast", rare, f"i{lanes}")
+    with function.when(function.compare("ne", bits, 0), rare=True):
+        exact = _call_libm(function, formula.__name__, operands)
+        result.set(function.select(rare, exact, result.get()))
+    return result.get()
+
+
+def _call_libm(function: Function, name: str, operands: Sequence[Value]) -> Value:
+    type = operands[0].type
+    element, lanes = element_of(type), lanes_of(type)
+    symbol = name + "f" * (element == "float")
+    extra = []
+    if name == "lgamma":  # The plain form writes the sign to a global.
+        symbol, extra = symbol + "_r", [function.stack(4, align=4)]
+    if lanes == 1:
+        return function.call(symbol, element, *operands, *extra)
+    arrays = [function.stack(8 * lanes, align=8) for _ in operands]
+    for operand, array in zip(operands, arrays, strict=True):
+        function.store(operand, array)
+    with function.loop(0, lanes) as lane:
+        places = [function.offset(array, lane, element) for array in arrays]
+        scalars = [function.load(element, place) for place in places]
+        function.store(function.call(symbol, element, *scalars, *extra), places[0])
+    return function.load(type, arrays[0])
