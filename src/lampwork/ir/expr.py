@@ -14,7 +14,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -131,7 +131,13 @@ class Expr:
         return ~self.eq(other)
 
 
-Operand = Expr | Number
+class RunTimeNumber(Protocol):
+    """A Python number that is not known yet. It converts as a known one would."""
+
+    expr: Expr
+
+
+Operand = Expr | Number | RunTimeNumber
 
 
 class Var(Expr):
@@ -155,12 +161,17 @@ class Var(Expr):
         self.extent: Expr = ZERO  # Only an axis has one.
 
 
-def axis(extent: Expr | int, name: str = "i") -> Var:
+def axis(extent: Operand, name: str = "i") -> Var:
     """A loop variable that runs from 0 up to `extent`."""
     extent = as_expr(extent, INDEX)
     variable = Var(name, bounds=(0, max(min(extent.high, INDEX.limits[1]) - 1, 0)))
     variable.extent = extent
     return variable
+
+
+def next_serial() -> int:
+    """Every expression made from now on has a greater `serial`."""
+    return next(_serials)
 
 
 def make(op: str, dtype: DType, args: tuple[Expr, ...], data: Any = None) -> Expr:
@@ -186,7 +197,9 @@ def const(value: Number, dtype: DType = INDEX) -> Expr:
 
 
 def as_expr(value: Operand, dtype: DType = INDEX) -> Expr:
-    return value if isinstance(value, Expr) else const(value, dtype)
+    if isinstance(value, Expr):
+        return value
+    return const(value, dtype) if isinstance(value, (int, float)) else cast(value.expr, dtype)
 
 
 def _unify(operands: Iterable[Operand]) -> tuple[Expr, ...]:

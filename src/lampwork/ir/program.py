@@ -15,6 +15,9 @@ from lampwork.errors import Source
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import INDEX, ONE, Expr, Var, make, post_order
 
+# A constant dim up to this long (xyz, a box) is unrolled, so that a long one gets the vectors.
+TINY = 4
+
 
 class Origin(Enum):
     ARGUMENT = auto()  # The caller's memory.

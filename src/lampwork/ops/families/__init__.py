@@ -1,0 +1,1 @@
+"""Operator definitions, a module for each family. The table imports them all."""

@@ -1,0 +1,125 @@
+"""Eager's logical strides: which order of dims a result takes.
+
+Strides are compared by their typical values. That is sound because their order is pinned wherever
+a symbolic stride arises: by a guard at the entry, and by agreement at a join.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lampwork.ir.dtypes import MemoryFormat
+from lampwork.ir.expr import as_expr
+from lampwork.ir.hints import hint
+from lampwork.ops.scalars import Size, same
+
+Order = tuple[int, ...]  # Dims, from the outermost in memory to the innermost.
+Sizes = Sequence[Size]
+
+
+def typical(size: Size) -> int:
+    return size if isinstance(size, int) else hint(as_expr(size))
+
+
+def row_major(rank: int) -> Order:
+    return tuple(range(rank))
+
+
+def channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)
+
+
+def dense_strides(shape: Sizes, order: Order | None = None) -> tuple[Size, ...]:
+    strides: list[Size] = [1] * len(shape)
+    stride: Size = 1
+    for dim in reversed(order or row_major(len(shape))):
+        strides[dim] = stride
+        stride = stride * (1 if same(shape[dim], 0) else shape[dim])
+    return tuple(strides)
+
+
+def stride_order(strides: Sizes) -> Order:
+    return tuple(sorted(range(len(strides)), key=lambda dim: -abs(typical(strides[dim]))))
+
+
+def is_dense(shape: Sizes, strides: Sizes, order: Order | None = None) -> bool:
+    """Whether the elements are sure to fill their span, in `order` if one is given."""
+    wanted = dense_strides(shape, stride_order(strides) if order is None else order)
+    return any(same(size, 0) for size in shape) or all(
+        same(size, 1) or same(a, b) for size, a, b in zip(shape, strides, wanted, strict=True)
+    )
+
+
+def result_order(shape: Sizes, operands: Sequence[tuple[Sizes, Sizes]]) -> Order:
+    """The layout of an elementwise result, given each operand's shape and strides.
+
+    Earlier operands take precedence, and a broadcast dim has no say.
+    """
+    rank = len(shape)
+    if all(len(own) == rank and all(map(same, own, shape)) for own, _ in operands):
+        for order in (row_major(rank), *([channels_last(rank)] if rank == 4 else [])):
+            if all(is_dense(own, strides, order) for own, strides in operands):
+                return order
+    steps = []
+    for own, strides in operands:
+        aligned = zip(own, strides, shape[rank - len(own) :], strict=True)
+        steps.append(
+            [0] * (rank - len(own))
+            + [0 if same(n, 1) and not same(m, 1) else abs(typical(s)) for n, s, m in aligned]
+        )
+
+    def compare(inner: int, outer: int) -> int:
+        for step in steps:
+            if step[inner] and step[outer]:
+                if step[inner] != step[outer]:
+                    return step[inner] - step[outer]
+                if typical(shape[inner]) > typical(shape[outer]):
+                    return 1
+        return 0
+
+    # The comparison is not transitive, so the result depends on this being an insertion sort.
+    dims = list(reversed(range(rank)))
+    for start in range(1, rank):
+        moving = start
+        for before in reversed(range(start)):
+            verdict = compare(dims[before], dims[moving])
+            if verdict > 0:
+                dims[before], dims[moving] = dims[moving], dims[before]
+                moving = before
+            elif verdict < 0:
+                break
+    return tuple(reversed(dims))
+
+
+def preserved_order(shape: Sizes, strides: Sizes) -> Order:
+    """The layout of a clone, or of `empty_like`."""
+    if is_dense(shape, strides, row_major(len(shape))):
+        return row_major(len(shape))
+    if is_dense(shape, strides):
+        return stride_order(strides)
+    return result_order(shape, [(shape, strides)])
+
+
+def suggested_order(shape: Sizes, strides: Sizes) -> Order:
+    """Channels last if the strides look like it, else row major: what convolutions keep to."""
+    rank = len(shape)
+    if rank not in (4, 5) or typical(strides[1]) == 0:
+        return row_major(rank)
+    floor = typical(strides[1])
+    for dim in reversed(channels_last(rank)):
+        size, stride = typical(shape[dim]), typical(strides[dim])
+        if size == 0 or stride < floor or (dim == 0 and floor == typical(strides[1])):
+            return row_major(rank)
+        floor = stride * size
+    return channels_last(rank)
+
+
+def format_order(shape: Sizes, strides: Sizes, memory_format: MemoryFormat | None) -> Order | None:
+    """The layout that a `memory_format` argument asks for; None if the rank does not suit it."""
+    rank = len(shape)
+    if memory_format in (None, MemoryFormat.PRESERVE_FORMAT):
+        return preserved_order(shape, strides)
+    if memory_format is MemoryFormat.CONTIGUOUS_FORMAT:
+        return row_major(rank)
+    suits = rank == (4 if memory_format is MemoryFormat.CHANNELS_LAST else 5)
+    return channels_last(rank) if suits else None

@@ -1,0 +1,107 @@
+"""In-place operators: eager's rules for what may be written, and the forms derived from others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from lampwork.ir.expr import as_expr
+from lampwork.ir.program import Origin, address_of
+from lampwork.ir.schema import Schema, parse_schema
+from lampwork.ops.layout import is_dense, preserved_order
+from lampwork.ops.primitives import compute, store
+from lampwork.ops.promotion import category
+from lampwork.ops.scalars import all_of, negate, wrap
+from lampwork.ops.table import Definition, Operator, register
+from lampwork.ops.tensor import Tensor
+from lampwork.ops.trace import check, current
+
+
+def check_writable(target: Tensor, *sources: Any) -> None:
+    """Raise, as eager does, if `target` overlaps itself or partly overlaps a source tensor."""
+    for size, stride in zip(target.shape, target.strides, strict=True):
+        distinct = (stride != 0) | (size <= 1) | (target.count == 0)
+        message = "more than one element of the tensor being written is at one place in memory"
+        check(distinct, RuntimeError, message + "; clone it first")
+    for source in sources:
+        if isinstance(source, Tensor) and source is not target and may_share(target, source):
+            message = "the tensor being written partly overlaps one being read; clone that first"
+            check(negate(_partly_overlap(target, source)), RuntimeError, message)
+
+
+def may_share(a: Tensor, b: Tensor) -> bool:
+    if a.buffer is b.buffer or Origin.REFERENCE in (a.buffer.origin, b.buffer.origin):
+        return True
+    pairs = current().program.overlapping
+    return (a.buffer, b.buffer) in pairs or (b.buffer, a.buffer) in pairs
+
+
+def _partly_overlap(a: Tensor, b: Tensor) -> Any:
+    # Eager notices only between dense tensors. Otherwise we read everything before writing.
+    if not is_dense(a.shape, a.strides) or not is_dense(b.shape, b.strides):
+        return False
+    gap = address_of(b.buffer) - address_of(a.buffer)
+    start = wrap(gap + as_expr(b.offset * b.dtype.itemsize - a.offset * a.dtype.itemsize))
+    a_bytes, b_bytes = a.count * a.dtype.itemsize, b.count * b.dtype.itemsize
+    meet = (a_bytes > 0) & (b_bytes > 0) & (start < a_bytes) & (-start < b_bytes)
+    alike = a.rank == b.rank and all_of(s == t for s, t in zip(a.strides, b.strides, strict=True))
+    return meet & negate((start == 0) & (a_bytes == b_bytes) & alike)
+
+
+def write_result(target: Tensor, result: Tensor, *sources: Any) -> Tensor:
+    """Finish an in-place operator whose functional twin gave `result`."""
+    fits = result.rank == target.rank and all_of(
+        a == b for a, b in zip(result.shape, target.shape, strict=True)
+    )
+    message = "a result of shape {} cannot be written into a tensor of shape {}"
+    check(fits, RuntimeError, message, list(result.shape), list(target.shape))
+    castable = category(result.dtype) <= category(target.dtype)
+    message = "a result of type {} cannot be written into a tensor of type {}"
+    check(castable, RuntimeError, message, result.dtype, target.dtype)
+    check_writable(target, *sources)
+    store(target, result)
+    return target
+
+
+def clone(x: Tensor) -> Tensor:
+    return compute(x.shape, x.at, preserved_order(x.shape, x.strides))
+
+
+def _with_first(schema: Schema, name: str, written: bool) -> Schema:
+    marks: dict[str, Any] = {"type": "Tensor", "alias": "a" if written else "", "written": written}
+    parameters = (replace(schema.parameters[0], **marks), *schema.parameters[1:])
+    return Schema(name, schema.overload, parameters, (replace(schema.results[0], **marks),))
+
+
+def register_with_in_place(operator: Operator, aliases: tuple[str, ...]) -> None:
+    def in_place(target: Tensor, *others: Any) -> Tensor:
+        return write_result(target, operator.define(target, *others), *others)
+
+    names = (operator.schema.name, *aliases)
+    first, *rest = (n.replace("::__", "::__i") if "::__" in n else f"{n}_" for n in names)
+    register(operator, aliases)
+    register(Operator(_with_first(operator.schema, first, True), in_place), rest)
+
+
+def op_with_in_place(signature: str, *aliases: str) -> Callable[[Definition], Definition]:
+    """Define `name`, and derive `name_`, which writes the result into the first argument."""
+
+    def define(function: Definition) -> Definition:
+        register_with_in_place(Operator(parse_schema(signature), function), aliases)
+        return function
+
+    return define
+
+
+def op_with_functional(signature: str) -> Callable[[Definition], Definition]:
+    """Define `name_`, and derive `name`, which does the same to a clone of the first argument."""
+
+    def define(function: Definition) -> Definition:
+        schema = parse_schema(signature)
+        twin = _with_first(schema, schema.name.removesuffix("_"), False)
+        register(Operator(schema, function))
+        register(Operator(twin, lambda x, *others: function(clone(x), *others)))
+        return function
+
+    return define

@@ -1,0 +1,107 @@
+"""The operator table: each name's overloads, with their signatures and definitions."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, TypeVar
+
+from lampwork.errors import NotNative
+from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
+from lampwork.ir.schema import Parameter, Schema, kind_of_constant, parse_schema
+from lampwork.ops.scalars import Sym
+
+Definition = TypeVar("Definition", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, slots=True)
+class Operator:
+    """`define` takes one positional argument for each parameter of `schema`."""
+
+    schema: Schema
+    define: Callable[..., Any]
+    elementwise: bool = False
+
+
+_operators: dict[str, list[Operator]] = {}
+
+
+def register(operator: Operator, aliases: Sequence[str] = ()) -> None:
+    for name in (operator.schema.name, *aliases):
+        renamed = replace(operator, schema=replace(operator.schema, name=name))
+        _operators.setdefault(name, []).append(renamed)
+
+
+def op(signature: str, *aliases: str) -> Callable[[Definition], Definition]:
+    """Define an overload. Of a name's overloads, the first that fits a call is used.
+
+    The signature must say, in torch's notation, what may be shared or written: `Tensor(a) self`
+    with a result of `Tensor(a)`, and `Tensor(a!) self`. Passes rely on it.
+    """
+
+    def define(function: Definition) -> Definition:
+        register(Operator(parse_schema(signature), function), aliases)
+        return function
+
+    return define
+
+
+@cache
+def operators() -> Mapping[str, Sequence[Operator]]:
+    """The whole table. Every module in `ops/families` adds to it."""
+    families = importlib.import_module("lampwork.ops.families")
+    for module in pkgutil.iter_modules(families.__path__, f"{families.__name__}."):
+        importlib.import_module(module.name)
+    return _operators
+
+
+def overloads(kind: str) -> Sequence[Operator]:
+    return operators().get(kind, ())
+
+
+def kind_of(value: Any) -> str:
+    """The type of a symbolic or constant value, as a signature names it."""
+    if isinstance(value, Sym):
+        return {DType.BOOL: "bool", DType.INDEX: "int"}.get(value.expr.dtype, "float")
+    symbolic = type(value).__module__.startswith("lampwork.ops.")
+    return kind_of_constant(value) or (getattr(value, "kind", "") if symbolic else "")
+
+
+def resolve(
+    kind: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Operator, list[Any]]:
+    """The overload for this call, and its arguments in the form that definitions take."""
+    for operator in overloads(kind):
+        if (bound := operator.schema.bind(args, kwargs, kind_of)) is not None:
+            return operator, list(map(_convert, operator.schema.parameters, bound))
+    raise NotNative(
+        "it has no native form for these arguments" if overloads(kind) else "it has no native form"
+    )
+
+
+def call(kind: str, /, *args: Any, **kwargs: Any) -> Any:
+    operator, arguments = resolve(kind, args, kwargs)
+    return operator.define(*arguments)
+
+
+_ENUMS = {"ScalarType": DType, "MemoryFormat": MemoryFormat, "Layout": Layout}
+
+
+def _convert(parameter: Parameter, value: Any) -> Any:
+    if value is None:
+        return None
+    if parameter.is_list:
+        if isinstance(value, (list, tuple)):
+            return list(value)
+        return value if kind_of(value).endswith("[]") else [value] * parameter.length
+    if (enum := _ENUMS.get(parameter.type)) is not None:
+        member = next((member for member in enum if member == value and member >= 0), None)
+        if member is None or (isinstance(member, DType) and not member.is_native):
+            raise NotNative(f"it has no native form for this {parameter.name}")
+        return member
+    if parameter.type == "Device" and isinstance(value, str):
+        return Device.parse(value)
+    return bool(value) if parameter.type == "bool" else value
