@@ -1,0 +1,81 @@
+"""Object code kept on disk between processes, under the hash of all that shaped it.
+
+An entry is a checksum followed by the code, and appears by one rename. Whatever goes wrong with the
+directory costs only a compilation.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+SIZE_LIMIT = 256 << 20
+# Entries are spread over folders, each trimmed alone, so that a write never lists the whole cache.
+FOLDERS = 16
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_BLOCK_BYTES = 4096  # The least that a file takes on disk.
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}(\.\d+-\d+)?")
+
+
+def directory() -> Path:
+    if chosen := os.environ.get("LAMPWORK_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lampwork")
+
+
+def cached(key: Sequence[str], make: Callable[[], bytes]) -> bytes:
+    """What `make` returned when it was last called under this key, by any process."""
+    name = hashlib.sha256("\0".join(key).encode()).hexdigest()
+    path = directory() / f"objects-{int(name, 16) % FOLDERS:x}" / name
+    with suppress(OSError):
+        if (content := _read(path)) is not None:
+            return content
+    content = make()
+    with suppress(OSError):
+        _write(path, content)
+        _trim(path.parent)
+    return content
+
+
+def _checksum(path: Path, content: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + content).digest()
+
+
+def _read(path: Path) -> bytes | None:
+    with path.open("rb") as file:
+        # An entry is about to be executed, so nobody else may have been able to write it (POSIX).
+        status = os.fstat(file.fileno())
+        if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+            return None
+        checksum, content = file.read(_CHECKSUM_BYTES), file.read()
+    if checksum != _checksum(path, content):
+        return None
+    with suppress(OSError):
+        os.utime(path)
+    return content
+
+
+def _write(path: Path, content: bytes) -> None:
+    for folder in (path.parent.parent, path.parent):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    # A draft that is left behind is trimmed in time, like any entry.
+    draft = path.with_suffix(f".{os.getpid()}-{threading.get_native_id()}")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(_checksum(path, content) + content)
+    draft.replace(path)
+
+
+def _trim(folder: Path) -> None:
+    """Remove the entries that were used longest ago, down to this folder's share of the limit."""
+    entries = [entry for entry in os.scandir(folder) if _ENTRY_NAME.fullmatch(entry.name)]
+    total = 0
+    for entry in sorted(entries, key=lambda entry: -entry.stat().st_mtime_ns):
+        total += max(entry.stat().st_size, _BLOCK_BYTES)
+        if total > SIZE_LIMIT // FOLDERS:
+            os.unlink(entry)

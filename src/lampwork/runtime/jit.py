@@ -1,0 +1,133 @@
+"""Turns LLVM text into object code, and loads that into this process."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from lampwork.codegen.target import Target, host_target
+from lampwork.runtime.cache import cached
+
+# The text arrives vectorised and hoisted, so all that is left is to put its variables in registers.
+PASSES = ("always_inliner", "sroa", "simplify_cfg")
+_MACHINE_OPTIONS = {"opt": 2, "reloc": "pic", "codemodel": "small"}
+
+_EXPORT = re.compile(r"^(?:define (?!internal |private )[^@\n]*@([\w.]+)|@([\w.]+) = global)", re.M)
+_TARGET_INTRINSIC = re.compile(r"@llvm\.(x86|aarch64)\.(\w+)")
+_X86_FEATURE_OF_FAMILY = {
+    **{name: name for name in ("sse3", "ssse3", "avx", "avx2", "fma", "avx512bf16", "avx512fp16")},
+    "sse41": "sse4.1",
+    "sse42": "sse4.2",
+    "vcvtps2ph": "f16c",
+    "avx512": "avx512f",
+}
+
+# llvmlite takes this lock round each call. Holding it over a fork keeps the child from inheriting
+# LLVM in the middle of another thread's work.
+_lock = llvm.ffi.lib._lock._lock
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+_library_numbers = itertools.count()
+
+
+class Code:
+    """Loaded machine code. Its addresses are valid for as long as this object lives."""
+
+    def __init__(self, library: Any) -> None:
+        self._library = library
+
+    def address(self, name: str) -> int:
+        """Where an exported function or global is."""
+        return int(self._library[name])
+
+
+def load_code(text: str) -> Code:
+    """Compile for this processor, unless the disk cache has the result, and link it.
+
+    The code may call whatever the process has loaded, such as libc and libm.
+    """
+    target = host_target()
+    toolchain = (llvmlite.__version__, llvm.llvm_version_info, PASSES, _MACHINE_OPTIONS)
+    key = (repr(toolchain), target.triple, target.cpu, _features(target), text)
+    builder = llvm.JITLibraryBuilder().add_current_process()
+    builder.add_object_img(cached(key, lambda: object_code(text, target)))
+    for function, variable in _EXPORT.findall(text):
+        builder.export_symbol(function or variable)
+    with _lock:
+        return Code(builder.link(_linker(), f"lampwork{next(_library_numbers)}"))
+
+
+def object_code(text: str, target: Target) -> bytes:
+    """A position-independent object file, which the system's linker accepts too."""
+    with _optimised(text, target) as module:
+        return bytes(_machine(target).emit_object(module))
+
+
+def optimised_ir(text: str, target: Target) -> str:
+    with _optimised(text, target) as module:
+        return str(module)
+
+
+def assembly(text: str, target: Target) -> str:
+    with _optimised(text, target) as module:
+        return str(_machine(target).emit_assembly(module))
+
+
+@contextmanager
+def _optimised(text: str, target: Target) -> Iterator[Any]:
+    _check_intrinsics(text, target)
+    # A context never forgets a type or a constant, so each module has its own.
+    with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        machine = _machine(target)
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        module.verify()
+        with (
+            llvm.create_pipeline_tuning_options() as options,
+            llvm.create_pass_builder(machine, options) as builder,
+            llvm.create_new_module_pass_manager() as passes,
+        ):
+            for name in PASSES:
+                getattr(passes, f"add_{name}_pass")()
+            passes.run(module, builder)
+        yield module
+
+
+def _check_intrinsics(text: str, target: Target) -> None:
+    """LLVM aborts the process when it meets an instruction that the target lacks."""
+    for architecture, family in set(_TARGET_INTRINSIC.findall(text)):
+        feature = _X86_FEATURE_OF_FAMILY.get(family)
+        if (architecture == "x86") != target.is_x86 or (feature and feature not in target.features):
+            raise RuntimeError(f"{target.cpu} has no llvm.{architecture}.{family} instructions")
+
+
+@cache
+def _features(target: Target) -> str:
+    features = [f"+{name}" for name in sorted(target.features)]
+    if target.cpu == llvm.get_host_cpu_name() and target == host_target():
+        # A processor's name implies features that a hypervisor may have switched off.
+        absent = [f"-{name}" for name, on in llvm.get_host_cpu_features().items() if not on]
+        features = sorted(absent) + features
+    return ",".join(features)
+
+
+@cache
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, _features(target), **_MACHINE_OPTIONS
+    )
+
+
+@cache
+def _linker() -> Any:
+    return llvm.create_lljit_compiler(_machine(host_target()), use_jit_link=True)
