@@ -1,0 +1,158 @@
+"""Builtins that build and test values of any type, and the callable values that they make."""
+
+from __future__ import annotations
+
+import operator
+import sys
+import warnings
+from functools import cache
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from lampwork.errors import NotNative
+from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
+from lampwork.ir.types import TensorType
+from lampwork.ops.builtins_scalars import Table
+
+
+class Bound(tuple[Any, ...]):
+    """Something to call, with the values that it holds as items.
+
+    What the call does is a fact about the subclass, so dispatch needs only the value's type:
+
+        closure    detail: a Function       items: the captured variables
+        method     detail: a name           items: the receiver
+        super      detail: a class          items: self
+        apply      detail: keyword names    items: the callee and all its arguments
+        attribute  detail: a name           items: the object to read it from
+        assign     detail: a name           items: the object and the value
+    """
+
+    __slots__ = ()
+    how: ClassVar[str]
+    detail: ClassVar[Any]
+
+
+def new_bound_class(how: str, detail: object) -> type[Bound]:
+    return type(how, (Bound,), {"__slots__": (), "how": how, "detail": detail})
+
+
+bound_class = cache(new_bound_class)
+
+
+class ArchiveObject:
+    """The base of the classes that an archive defines: all that its code may look inside."""
+
+
+class Limits(NamedTuple):
+    """What `torch.finfo` and `torch.iinfo` give."""
+
+    bits: int
+    min: float
+    max: float
+    eps: float | None = None
+    tiny: float | None = None
+    smallest_normal: float | None = None
+
+
+def _float_limits(dtype: DType) -> Limits:
+    if dtype is DType.BFLOAT16:
+        largest, eps, tiny = (2 - 2.0**-7) * 2.0**127, 2.0**-7, 2.0**-126
+    else:
+        info = np.finfo(dtype.name.lower())
+        largest, eps, tiny = float(info.max), float(info.eps), float(info.tiny)
+    return Limits(8 * dtype.itemsize, -largest, largest, eps, tiny, tiny)
+
+
+def _integer_limits(dtype: DType) -> Limits:
+    if not dtype.is_integer:
+        raise TypeError(f"torch.iinfo() requires an integer type, not {dtype}")
+    return Limits(8 * dtype.itemsize, *dtype.limits)
+
+
+def _isinstance(value: Any, classes: Any) -> bool:
+    """`classes` is a class, `TENSOR`, or a tuple of those. A tensor may be given as `TENSOR`."""
+    if isinstance(classes, tuple):
+        return any(_isinstance(value, one) for one in classes)
+    tensors = (torch.Tensor,) if (torch := sys.modules.get("torch")) else ()
+    if isinstance(classes, TensorType) or classes in tensors:
+        return isinstance(value, (TensorType, np.ndarray, *tensors))
+    if isinstance(value, TensorType) and isinstance(classes, type) and issubclass(classes, tensors):
+        raise NotNative(f"whether a tensor is a {classes.__name__} is not guarded")
+    if isinstance(value, (DType, Layout, MemoryFormat)):
+        return classes in (type(value), object)
+    return isinstance(value, classes)
+
+
+def _device(kind: Any, index: Any = None) -> Device:
+    if isinstance(kind, Device):
+        return kind
+    if isinstance(kind, str):
+        return Device.parse(kind) if index is None else Device(kind, index)
+    return Device("cuda", kind)
+
+
+def _apply(callee: Any, args: Any, kwargs: dict[str, Any]) -> Bound:
+    return bound_class("apply", tuple(kwargs))((callee, *args, *kwargs.values()))
+
+
+def _archive_object(value: Any) -> Any:
+    if not isinstance(value, ArchiveObject):
+        raise TypeError("an archive may use the attributes and methods of its own classes only")
+    return value
+
+
+def use_member(kind: str, receiver: Any, *args: Any, **kwargs: Any) -> Any:
+    """Do to an object what was written, where the front end took it for a tensor."""
+    name = kind.partition("::")[2]
+    attribute = SPELLED_AS_ATTRIBUTE.get(kind)
+    if attribute and not args and not kwargs and hasattr(receiver, attribute):
+        if attribute != name and callable(getattr(receiver, name, None)):
+            raise TypeError(
+                f"cannot tell `.{attribute}` from `.{name}()` on a {type(receiver).__name__}: "
+                "annotate the parameter that holds it"
+            )
+        return getattr(receiver, attribute)
+    return getattr(receiver, name)(*args, **kwargs)
+
+
+SPELLED_AS_ATTRIBUTE = {
+    "aten::size": "shape",
+    "aten::dim": "ndim",
+    **{f"prim::{name}": name for name in ("dtype", "device", "data", "requires_grad", "is_cuda")},
+}
+
+STRUCTURE: Table = {
+    "aten::__is__": operator.is_,
+    "aten::__isnot__": operator.is_not,
+    "prim::isinstance": _isinstance,
+    "prim::unchecked_cast": lambda value: value,
+    "prim::DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
+    "prim::EnumName": operator.attrgetter("name"),
+    "prim::EnumValue": operator.attrgetter("value"),
+    "py::slice": slice,
+    "py::record": lambda cls, *items: tuple.__new__(cls, items),
+    "py::apply": _apply,
+    "py::attribute": lambda owner, name: bound_class("attribute", name)((owner,)),
+    "py::assign": lambda owner, name, value: bound_class("assign", name)((owner, value)),
+    "py::archive_object": _archive_object,
+}
+
+ATTRIBUTES: Table = {
+    "aten::device": _device,
+    "prim::type": operator.attrgetter("type"),
+    "prim::index": operator.attrgetter("index"),
+    "py::finfo": _float_limits,
+    "py::iinfo": _integer_limits,
+    "py::is_floating_dtype": operator.attrgetter("is_floating"),
+    "py::is_complex_dtype": lambda dtype: "COMPLEX" in dtype.name,
+}
+
+
+def _warn(message: Any, category: Any = None, stacklevel: int = 1) -> None:
+    # TorchScript passes a stack level where Python passes the category.
+    warnings.warn(message, category if isinstance(category, type) else None, stacklevel=2)
+
+
+EFFECTS: Table = {"prim::Print": print, "aten::warn": _warn}

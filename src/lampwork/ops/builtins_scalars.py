@@ -1,0 +1,95 @@
+"""Builtins on numbers. They use Python's own operators, which symbolic scalars overload."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+Table = dict[str, Callable[..., Any]]
+
+MATH_FUNCTIONS = (
+    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "ceil", "copysign", "cos", "cosh",
+    "degrees", "erf", "erfc", "exp", "expm1", "fabs", "factorial", "floor", "fmod", "frexp",
+    "gamma", "gcd", "hypot", "isfinite", "isinf", "isnan", "ldexp", "lgamma", "log", "log10",
+    "log1p", "log2", "modf", "radians", "sin", "sinh", "sqrt", "tan", "tanh", "trunc",
+)  # fmt: skip
+
+
+def _range_length(start: Any, stop: Any, step: Any) -> Any:
+    return len(range(start, stop, step))
+
+
+def _derive_index(index: Any, start: Any, step: Any) -> Any:
+    return start + index * step
+
+
+def _round_to_float(number: Any) -> Any:
+    return round(number, 0)
+
+
+def _identity(number: Any) -> Any:
+    return number
+
+
+ARITHMETIC: Table = {
+    "aten::add": operator.add,
+    "aten::sub": operator.sub,
+    "aten::mul": operator.mul,
+    "aten::div": operator.truediv,
+    "aten::floordiv": operator.floordiv,
+    "aten::remainder": operator.mod,
+    "aten::pow": operator.pow,
+    "aten::matmul": operator.matmul,
+    "aten::neg": operator.neg,
+    "aten::positive": operator.pos,
+    "aten::abs": abs,
+    "prim::abs": abs,
+    "aten::bitwise_not": operator.invert,
+    "aten::__and__": operator.and_,
+    "aten::__or__": operator.or_,
+    "aten::__xor__": operator.xor,
+    "aten::__lshift__": operator.lshift,
+    "aten::__rshift__": operator.rshift,
+    "aten::__not__": operator.not_,
+    "aten::Int": int,
+    "aten::Float": float,
+    "aten::Bool": bool,
+    "aten::Complex": complex,
+    "aten::IntImplicit": operator.index,
+    "aten::FloatImplicit": float,
+    "aten::ScalarImplicit": _identity,
+    "aten::round": _round_to_float,
+    "py::round": round,
+    "aten::divmod": divmod,
+    "aten::__range_length": _range_length,
+    "aten::__derive_index": _derive_index,
+    **{f"aten::{name}": getattr(math, name) for name in MATH_FUNCTIONS},
+}
+
+AUGMENTED: Table = {
+    "aten::add_": operator.iadd,
+    "aten::sub_": operator.isub,
+    "aten::mul_": operator.imul,
+    "aten::div_": operator.itruediv,
+    "aten::floor_divide_": operator.ifloordiv,
+    "aten::remainder_": operator.imod,
+    "aten::pow_": operator.ipow,
+    "aten::__iand__": operator.iand,
+    "aten::__ior__": operator.ior,
+    "aten::__ixor__": operator.ixor,
+    "aten::__ilshift__": operator.ilshift,
+    "aten::__irshift__": operator.irshift,
+}
+
+COMPARISONS: Table = {
+    f"aten::{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
+}
+
+EXTREMES: Table = {"prim::min": min, "prim::max": max}
+
+# Kinds that, on an object of the user's, can only have been written as a method call.
+SPELLED_AS_METHOD = frozenset(
+    f"aten::{name}" for name in (*MATH_FUNCTIONS, "round", "sum", "any", "all", "split", "sort")
+)
