@@ -72,6 +72,20 @@ class Module:
         self.functions[function.name] = function.text()
         return Value(PTR, f"@{function.name}")
 
+    @contextmanager
+    def define(
+        self, name: str, result: str, *parameters: str, exported: bool = False
+    ) -> Iterator[Function]:
+        """A function that joins the module once its body is written."""
+        function = Function(self, name, result, parameters, exported)
+        yield function
+        self.add(function)
+
+    def words(self, name: str, count: int) -> Value:
+        """An exported global of `count` words, zero at first."""
+        self.declarations[name] = f"@{name} = global [{count} x i64] zeroinitializer, align 128"
+        return Value(PTR, f"@{name}")
+
     def text(self) -> str:
         external = [text for name, text in self.declarations.items() if name not in self.functions]
         return "\n".join([*external, *self.functions.values()])
@@ -181,6 +195,21 @@ class Function:
 
     def store_word(self, value: Operand, record: Value, index: Operand) -> None:
         self.store(value, self.offset(record, index, I64), WORD)
+
+    def load_atomic(self, word: Value) -> Value:
+        return self.emit(I64, f"load atomic i64, {word} seq_cst, align {WORD}")
+
+    def store_atomic(self, value: Operand, word: Value, order: str = "seq_cst") -> None:
+        self.emit(VOID, f"store atomic {as_value(value)}, {word} {order}, align {WORD}")
+
+    def update_atomic(self, operation: str, word: Value, value: Operand) -> Value:
+        """`xchg`, `add` and the like. The result is what the word held before."""
+        return self.emit(I64, f"atomicrmw {operation} {word}, {as_value(value)} seq_cst")
+
+    def replace_atomic(self, word: Value, old: Value, new: Value) -> Value:
+        """Whether the word still held `old`, and so now holds `new`."""
+        pair = self.emit("{i64, i1}", f"cmpxchg {word}, {old}, {new} seq_cst seq_cst")
+        return self.emit(I1, f"extractvalue {pair}, 1")
 
     def call(self, callee: str | Value, result: str, *operands: Operand) -> Value:
         """Call through a pointer, or by name, declaring the name if the module lacks it."""
