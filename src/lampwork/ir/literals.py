@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
-from lampwork.ir.types import BOOL, DEVICE, NamedType, TensorType, Type
+from lampwork.ir.types import BOOL, DEVICE, TENSOR, NamedType, TensorType, Type
 
 # In the order of their numbers.
 _SPELLINGS = (
@@ -25,7 +25,7 @@ NAMED_CONSTANTS: dict[str, Any] = {
     "True": True,
     "False": False,
     "Ellipsis": ...,
-    "Tensor": TensorType(),
+    "Tensor": TENSOR,
     **{
         f"torch.{member.name.lower()}": member
         for enum in (DType, MemoryFormat, Layout)
