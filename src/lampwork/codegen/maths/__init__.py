@@ -6,55 +6,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
+from lampwork.codegen.maths import exponential, logarithm, special, trigonometric
 from lampwork.codegen.maths.floats import HAS_FMA, Partial
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, FALSE, Expr, Var, const, post_order, substitute_all
 
 Formula = Callable[..., Expr | Partial]
 
-FORMULAS: dict[str, Formula] = {}
+FORMULAS: dict[str, Formula] = {
+    name: getattr(module, name)
+    for module, names in (
+        (exponential, "exp exp2 expm1 sigmoid tanh sinh cosh"),
+        (logarithm, "log log2 log10 log1p asinh acosh atanh pow"),
+        (trigonometric, "sin cos tan asin acos atan atan2"),
+        (special, "erf erfc hypot nextafter"),
+    )
+    for name in names.split()
+}
 
-NAMES = frozenset(
-    [
-        "exp",
-        "exp2",
-        "expm1",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "tanh",
-        "sigmoid",
-        "sin",
-        "cos",
-        "tan",
-        "erf",
-        "erfc",
-        "pow",
-        "atan",
-        "atan2",
-        "asin",
-        "acos",
-        "sinh",
-        "cosh",
-        "asinh",
-        "acosh",
-        "atanh",
-        "fmod",
-        "hypot",
-        "lgamma",
-        "nextafter",
-    ]
-)
-
-
-def sigmoid(x: Expr) -> Expr:
-    from lampwork.ir.expr import apply
-
-    return 1 / (1 + apply("exp", -x))
-
-
-FORMULAS["sigmoid"] = sigmoid
+# Every function that `apply` may name. Those with no formula are libm's, lane by lane.
+NAMES = frozenset({*FORMULAS, "fmod", "lgamma"})
 
 
 @dataclass(frozen=True, slots=True)
