@@ -6,7 +6,7 @@ A view is therefore only an address formula, and never appears here.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from math import prod
@@ -17,6 +17,8 @@ from lampwork.ir.expr import INDEX, ONE, Expr, Var, make, post_order
 
 # A constant dim up to this long (xyz, a box) is unrolled, so that a long one gets the vectors.
 TINY = 4
+# A kernel's cached rows live on the stack, and should stay in the first-level cache.
+MOST_ROW_BYTES = 32 * 1024
 
 
 class Origin(Enum):
@@ -34,7 +36,7 @@ class Buffer:
     dtype: DType
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]
-    name: str = ""
+    shared: bool = False  # Whether a reference may stand for it.
 
     @property
     def size(self) -> Expr:
@@ -90,6 +92,13 @@ class Define:
     pieces: list[Piece]
     dim: int = 0
     source: Source | None = None
+    # How the pieces index the memory. The buffer's owner may see it under another shape.
+    shape: tuple[Expr, ...] = ()
+    strides: tuple[Expr, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.shape:
+            self.shape, self.strides = self.buffer.shape, self.buffer.strides
 
 
 @dataclass(eq=False, slots=True)
@@ -198,7 +207,49 @@ class Exit:
     results: list[Result]
 
 
-Statement = Define | Update | Sort | Assign | If | While | ListEdit | ListRead | Exit
+@dataclass(frozen=True, slots=True)
+class Store:
+    buffer: Buffer
+    address: Expr
+    value: Expr
+
+
+@dataclass(eq=False, slots=True)
+class Kernel:
+    """One loop nest, outermost axis first. At each point every load precedes every store.
+
+    Any subexpression is evaluated in the outermost loop that it can be, so a reduction that depends
+    only on the leading axes runs once for each row.
+    """
+
+    axes: tuple[Var, ...]
+    stores: list[Store]
+    ordered: tuple[Var, ...] = ()
+    sources: list[Source] = field(default_factory=list)
+    unfused: str = ""  # Why its result is written to memory and not fused into what reads it.
+    # The schedule. `lanes` holds the vectorised axes: one of `axes` at most, and reductions' own.
+    lanes: dict[Var, int] = field(default_factory=dict)
+    tile_start: Var | None = None  # The first index of the widest step along the vector axis.
+    parallel: Var | None = None
+    work: Expr = ONE  # Roughly, operations on single elements.
+
+    def roots(self) -> list[Expr]:
+        return [x for store in self.stores for x in (store.address, store.value)]
+
+    def with_roots(self, roots: Sequence[Expr]) -> list[Store]:
+        return [Store(s.buffer, *roots[2 * n : 2 * n + 2]) for n, s in enumerate(self.stores)]
+
+
+@dataclass(eq=False, slots=True)
+class Release:
+    """Nothing uses this from here on."""
+
+    held: Buffer | ListRef
+
+
+Statement = (
+    Define | Update | Sort | Assign | If | While | ListEdit | ListRead | Exit | Kernel | Release
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -222,3 +273,42 @@ def walk(block: list[Statement]) -> Iterator[Statement]:
         yield statement
         for nested in nested_blocks(statement):
             yield from walk(nested)
+
+
+def words_of(statement: Statement) -> list[Word]:
+    """The expressions and places that a statement itself uses, not counting nested blocks."""
+    match statement:
+        case Define():
+            return [piece.body for piece in statement.pieces]
+        case Update():
+            return [statement.address, statement.value]
+        case Kernel():
+            return [*statement.roots()]
+        case Assign() | ListEdit():
+            return statement.words
+        case If() | While():
+            return [statement.condition]
+        case Exit():
+            return [
+                result.place for result in statement.results if isinstance(result, TensorResult)
+            ]
+    return []
+
+
+def buffers_read(statement: Statement) -> dict[Buffer, None]:
+    words = words_of(statement)
+    read = [word.buffer for word in words if isinstance(word, Place)]
+    parts = post_order(word for word in words if isinstance(word, Expr))
+    read += [x.data for x in parts if x.op in ("load", "address")]
+    return dict.fromkeys([*read, statement.keys] if isinstance(statement, Sort) else read)
+
+
+def buffers_written(statement: Statement) -> list[Buffer]:
+    match statement:
+        case Define() | Update():
+            return [statement.buffer]
+        case Kernel():
+            return [store.buffer for store in statement.stores]
+        case Sort():
+            return [statement.order]
+    return []

@@ -101,6 +101,7 @@ class Join:
             Origin.REFERENCE, a.dtype, tuple(map(as_expr, shape)), tuple(map(as_expr, strides))
         )
         self.own[buffer] = None
+        a.buffer.shared = b.buffer.shared = buffer.shared = True
         role = a.role if same(a.role, b.role) and isinstance(a.role, int) else self._role()
         return Tensor(buffer, shape, strides, 0, role, a.grad_sources | b.grad_sources)
 
@@ -144,6 +145,7 @@ class Join:
         else:
             agree = _layout(merged, merged.shape) == _layout(value, merged.shape)
             agree = agree and self._match(merged.strides, value.strides, words)
+        value.buffer.shared = True
         words[merged.buffer] = Place(value.buffer, as_expr(value.offset))
         return agree and value.grad_sources <= merged.grad_sources
 
@@ -162,7 +164,7 @@ class Join:
             return renew(merged)
         shape, strides = tuple(map(renew, merged.shape)), tuple(map(renew, merged.strides))
         sizes, steps = tuple(map(as_expr, shape)), tuple(map(as_expr, strides))
-        buffer = Buffer(Origin.REFERENCE, merged.dtype, sizes, steps)
+        buffer = Buffer(Origin.REFERENCE, merged.dtype, sizes, steps, shared=True)
         return Tensor(buffer, shape, strides, 0, renew(merged.role), merged.grad_sources)
 
 

@@ -31,7 +31,8 @@ def check_writable(target: Tensor, *sources: Any) -> None:
 
 
 def may_share(a: Tensor, b: Tensor) -> bool:
-    if a.buffer is b.buffer or Origin.REFERENCE in (a.buffer.origin, b.buffer.origin):
+    refers = Origin.REFERENCE in (a.buffer.origin, b.buffer.origin)
+    if a.buffer is b.buffer or (refers and a.buffer.shared and b.buffer.shared):
         return True
     pairs = current().program.overlapping
     return (a.buffer, b.buffer) in pairs or (b.buffer, a.buffer) in pairs

@@ -1,0 +1,123 @@
+"""Loads and stores of whole vectors, whatever their stride, and of the masked tail."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lampwork.codegen.builder import (
+    I1,
+    I8,
+    I32,
+    VOID,
+    Function,
+    Value,
+    constant,
+    element_of,
+    lanes_of,
+    mangle,
+    vector,
+)
+from lampwork.codegen.scalar import memory_type
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import Var
+
+
+@dataclass(frozen=True, slots=True)
+class Lanes:
+    """One step of a vectorised axis. Only the lanes in `mask`, if there is one, may touch memory."""
+
+    axis: Var
+    count: int
+    first: Value
+    mask: Value | None = None
+
+
+def from_memory(function: Function, value: Value, dtype: DType) -> Value:
+    return function.compare("ne", value, 0) if dtype is DType.BOOL else value
+
+
+def to_memory(function: Function, value: Value) -> Value:
+    if element_of(value.type) != I1:
+        return value
+    return function.convert("zext", value, vector(I8, lanes_of(value.type)))
+
+
+def load_run(function: Function, pointer: Value, dtype: DType, lanes: Lanes) -> Value:
+    """Consecutive elements."""
+    type = vector(memory_type(dtype), lanes.count)
+    if lanes.mask is None:
+        return function.load(type, pointer, dtype.itemsize)
+    name = f"llvm.masked.load.{mangle(type)}.p0"
+    return function.call(name, type, pointer, lanes.mask, constant(type, 0))
+
+
+def load_strided(function: Function, pointer: Value, dtype: DType, count: int, step: int) -> Value:
+    """Every `step`th element, by loading all that lies between the first and the last."""
+    element = memory_type(dtype)
+    type = vector(element, count)
+    if step == -1:
+        run = function.load(type, function.offset(pointer, 1 - count, element), dtype.itemsize)
+        return function.shuffle(run, range(count - 1, -1, -1))
+    end = (count - 1) * step + 1
+    starts = [min(n * count, end - count) for n in range(step)]
+    runs = [
+        function.load(type, function.offset(pointer, s, element), dtype.itemsize) for s in starts
+    ]
+    owners = [min(lane * step // count, step - 1) for lane in range(count)]
+    picks = [n * count + lane * step - starts[n] for lane, n in enumerate(owners)]
+    return function.shuffle(concatenate(function, runs), picks)
+
+
+def gather(function: Function, pointers: Value, dtype: DType, lanes: Lanes) -> Value:
+    type = vector(memory_type(dtype), lanes.count)
+    name = f"llvm.masked.gather.{mangle(type)}.{mangle(pointers.type)}"
+    return function.call(name, type, pointers, _mask(lanes), constant(type, 0))
+
+
+def store_run(function: Function, value: Value, pointer: Value, lanes: Lanes) -> None:
+    if lanes.mask is None:
+        function.store(value, pointer)
+    else:
+        function.call(
+            f"llvm.masked.store.{mangle(value.type)}.p0", VOID, value, pointer, lanes.mask
+        )
+
+
+def store_interleaved(function: Function, values: Sequence[Value], pointer: Value) -> None:
+    """Lane 0 of each value, then lane 1 of each, and so on."""
+    count = lanes_of(values[0].type)
+    whole = concatenate(function, values)
+    picks = [n * count + lane for lane in range(count) for n in range(len(values))]
+    for start in range(0, len(picks), count):
+        run = function.shuffle(whole, picks[start : start + count])
+        function.store(run, function.offset(pointer, start, element_of(run.type)))
+
+
+def scatter(function: Function, value: Value, pointers: Value, lanes: Lanes) -> None:
+    name = f"llvm.masked.scatter.{mangle(value.type)}.{mangle(pointers.type)}"
+    function.call(name, VOID, value, pointers, _mask(lanes))
+
+
+def concatenate(function: Function, values: Sequence[Value]) -> Value:
+    """Equal vectors end to end, the last repeated up to a power of two."""
+    values = list(values)
+    while len(values) > 1:
+        values += values[-1:] * (len(values) % 2)
+        both = range(2 * lanes_of(values[0].type))
+        values = [
+            function.shuffle(a, both, b) for a, b in zip(values[::2], values[1::2], strict=True)
+        ]
+    return values[0]
+
+
+def assemble(function: Function, scalars: Sequence[Value]) -> Value:
+    type = vector(scalars[0].type, len(scalars))
+    result = Value(type, "poison")
+    for lane, scalar in enumerate(scalars):
+        result = function.emit(type, f"insertelement {result}, {scalar}, {I32} {lane}")
+    return result
+
+
+def _mask(lanes: Lanes) -> Value:
+    return lanes.mask or constant(vector(I1, lanes.count), 1)

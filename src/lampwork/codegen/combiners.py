@@ -1,0 +1,74 @@
+"""What each kind of reduction keeps, how it takes in an element, and how two lanes' results merge."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import Expr, apply, cast, const, neutral, select
+
+State = tuple[Expr, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Combiner:
+    start: State
+    step: Callable[[State], State]
+    merge: Callable[[State, State], State]
+    finish: Callable[[State], Expr] = lambda state: state[0]
+
+
+def combiner(x: Expr) -> Combiner:
+    kind, body = x.data[0], x.args[0]
+    if kind.startswith("arg"):
+        return _position(kind.removeprefix("arg"), body, x.data[1][0])
+    if kind in ("max", "min") and body.dtype.is_floating:
+        return _extreme(kind, body)
+    op = {"sum": "add", "dot": "add", "prod": "mul"}.get(kind, kind)
+
+    def step(state: State) -> State:
+        fused = kind == "dot" and body.dtype.is_floating
+        return (_multiply_add(body, state[0]) if fused else apply(op, state[0], body),)
+
+    return Combiner((neutral(kind, body.dtype),), step, lambda a, b: (apply(op, a[0], b[0]),))
+
+
+def _multiply_add(terms: Expr, total: Expr) -> Expr:
+    if terms.op == "add":
+        return _multiply_add(terms.args[1], _multiply_add(terms.args[0], total))
+    return apply("fma", *terms.args, total) if terms.op == "mul" else total + terms
+
+
+def _extreme(kind: str, body: Expr) -> Combiner:
+    """NaN is tracked apart, so that the chain from step to step is one instruction long."""
+    flag = DType.INT32 if body.dtype is DType.FLOAT32 else DType.INT64
+
+    def merge(a: State, b: State) -> State:
+        return select(b[0] > a[0] if kind == "max" else b[0] < a[0], b[0], a[0]), a[1] | b[1]
+
+    return Combiner(
+        (neutral(kind, body.dtype), const(0, flag)),
+        lambda state: merge(state, (body, select(body.eq(body), 0, const(-1, flag)))),
+        merge,
+        lambda state: select(state[1].eq(0), state[0], math.nan),
+    )
+
+
+def _position(kind: str, body: Expr, index: Expr) -> Combiner:
+    index = cast(index, DType.INT32 if index.high < 2**31 - 64 else DType.INT64)
+
+    def beats(new: Expr, old: Expr) -> Expr:
+        better = ~(new <= old if kind == "max" else new >= old)
+        return better & old.eq(old) if body.dtype.is_floating else better
+
+    def pick(take: Expr, new: State, old: State) -> State:
+        return select(take, new[0], old[0]), select(take, new[1], old[1])
+
+    return Combiner(
+        (neutral(kind, body.dtype), const(0, index.dtype)),
+        lambda state: pick(beats(body, state[0]), (body, index), state),
+        lambda a, b: pick(beats(b[0], a[0]) | (~beats(a[0], b[0]) & (b[1] < a[1])), b, a),
+        lambda state: cast(state[1], DType.INT64),
+    )

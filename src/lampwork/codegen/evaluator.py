@@ -1,0 +1,250 @@
+"""Emits expressions: each once, as a scalar or a vector, in the outermost loop that allows it."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from lampwork.codegen import access
+from lampwork.codegen.access import Lanes
+from lampwork.codegen.builder import (
+    I1,
+    I32,
+    I64,
+    Function,
+    Value,
+    constant,
+    constant_vector,
+    lanes_of,
+)
+from lampwork.codegen.scalar import constant_value, emit_operation, memory_type
+from lampwork.codegen.target import Target
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import ZERO, Expr, Var, post_order
+from lampwork.ir.program import TINY, Buffer
+from lampwork.loops.affine import constant_step
+from lampwork.loops.cost import BINDERS
+
+Binder = Callable[["Evaluator", list[Expr]], list[Value]]
+
+_MOST_INTERLEAVED = 8
+
+
+class Evaluator:
+    """`variable` and `pointer` give what comes from outside; `binder` runs a group of reductions."""
+
+    def __init__(
+        self,
+        function: Function,
+        target: Target,
+        variable: Callable[[Var], Value],
+        pointer: Callable[[Buffer], Value],
+        binder: Binder | None = None,
+    ) -> None:
+        self.function, self.target = function, target
+        self._variable, self.pointer, self._binder = variable, pointer, binder
+        self.known: ChainMap[Expr, Value] = ChainMap()
+        self.open: frozenset[Var] = frozenset()  # The axes of the enclosing loops.
+        self.lanes: Lanes | None = None
+        self._first_lane: dict[Expr, Value] = {}
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Code that may not run: what it computes is forgotten afterwards."""
+        saved = self.known, self.open, self.lanes, self._first_lane
+        self.known, self._first_lane = self.known.new_child(), dict(self._first_lane)
+        try:
+            yield
+        finally:
+            self.known, self.open, self.lanes, self._first_lane = saved
+
+    def bind(self, variable: Var, value: Value) -> None:
+        self.known[variable] = value
+        self.open |= {variable}
+
+    def is_vector(self, x: Expr) -> bool:
+        return self.lanes is not None and self.lanes.axis in x.free
+
+    def value(self, x: Expr) -> Value:
+        return self.values([x])[0]
+
+    def values(self, roots: Sequence[Expr]) -> list[Value]:
+        self._run_binders(roots)
+        for x in post_order(roots, self._operands):
+            if x not in self.known:
+                self.known[x] = self._emit(x)
+        return [self.known[root] for root in roots]
+
+    def widened(self, x: Expr) -> Value:
+        return self.function.splat(self.value(x), self.lanes.count if self.lanes else 1)
+
+    def hoist(self, roots: Iterable[Expr]) -> None:
+        """Evaluate whatever part of these needs no axis that is still to be opened."""
+        parts = post_order(roots, lambda x: () if x in self.known or self._is_ready(x) else x.args)
+        ready = [x for x in parts if x.args and self._is_ready(x)]
+        self.values([x for x in ready if x.op != "poly" or not self.is_vector(x)])
+
+    def _is_ready(self, x: Expr) -> bool:
+        return all(v.extent is ZERO or v in self.open for v in x.free)
+
+    def _operands(self, x: Expr) -> Sequence[Expr]:
+        if x in self.known or x.op in BINDERS:
+            return ()
+        if x.op in ("load", "element"):
+            return x.args[: x.op == "element"]
+        return x.args
+
+    def _run_binders(self, roots: Sequence[Expr]) -> None:
+        """Run the loops that `roots` need, so that those over the same axes share one."""
+        if self._binder is None:
+            return
+        depth: dict[Expr, int] = {}
+        groups: dict[tuple[object, ...], list[Expr]] = {}
+        for x in post_order(roots, lambda x: () if x in self.known else x.args):
+            depth[x] = 0 if x in self.known else max((depth[arg] for arg in x.args), default=0)
+            if x.op in BINDERS and x not in self.known and self._is_ready(x):
+                depth[x] += 1
+                key = (depth[x], x.data[1], x.args[1:], self.is_vector(x))
+                groups.setdefault(key, []).append(x)
+        for _, group in sorted(groups.items(), key=lambda item: depth[item[1][0]]):
+            self.known.update(zip(group, self._binder(self, group), strict=True))
+
+    def _emit(self, x: Expr) -> Value:
+        function = self.function
+        if isinstance(x, Var):
+            if self.lanes is None or x is not self.lanes.axis:
+                return self._variable(x)
+            steps = constant_vector(I64, range(self.lanes.count))
+            return function.add(function.splat(self.lanes.first, self.lanes.count), steps)
+        match x.op:
+            case "const":
+                return constant_value(x)
+            case "address":
+                return function.convert("ptrtoint", self.pointer(x.data), I64)
+            case "load":
+                return self._load(self.pointer(x.data), x.args[0], x.dtype, self.is_vector(x))
+            case "element":
+                return self._load(self.known[x.args[0]], x.args[1], x.dtype, self.is_vector(x))
+        operands = [self.known[arg] for arg in x.args]
+        count = max(lanes_of(operand.type) for operand in operands)
+        return emit_operation(
+            function, self.target, x, [function.splat(v, count) for v in operands]
+        )
+
+    def step(self, address: Expr) -> int | None:
+        """The distance between neighbouring lanes' elements, if it is a constant."""
+        return 0 if self.lanes is None else constant_step(address, self.lanes.axis)
+
+    def first_pointer(self, base: Value, address: Expr, dtype: DType) -> Value:
+        """Where lane 0 of an address with a constant step points."""
+        element = memory_type(dtype)
+        shift = address.data[-1][1] if address.op == "poly" and not address.data[-1][0] else 0
+        address = address - shift
+        if not self.is_vector(address):
+            offset = self.value(address)
+        elif (known := self._first_lane.get(address)) is not None:
+            offset = known
+        else:
+            assert self.lanes is not None
+            step = self.step(address) or 0
+            rest = self.value(address - self.lanes.axis * step)
+            along = self.function.mul(self.lanes.first, step) if step != 1 else self.lanes.first
+            offset = self._first_lane[address] = self.function.add(rest, along)
+        pointer = self.function.offset(base, offset, element)
+        return self.function.offset(pointer, shift, element) if shift else pointer
+
+    def pointers(self, base: Value, address: Expr, dtype: DType) -> Value:
+        return self.function.offset(base, self.widened(address), memory_type(dtype))
+
+    def _load(self, base: Value, address: Expr, dtype: DType, is_vector: bool) -> Value:
+        function, lanes, step = self.function, self.lanes, self.step(address)
+        if lanes is None or not is_vector or step == 0:
+            pointer = self.first_pointer(base, address, dtype)
+            value = function.load(memory_type(dtype), pointer, dtype.itemsize)
+        elif step == 1:
+            value = access.load_run(
+                function, self.first_pointer(base, address, dtype), dtype, lanes
+            )
+        elif step is not None and -1 <= step <= TINY and lanes.mask is None:
+            pointer = self.first_pointer(base, address, dtype)
+            value = access.load_strided(function, pointer, dtype, lanes.count, step)
+        else:
+            value = access.gather(function, self.pointers(base, address, dtype), dtype, lanes)
+        return access.from_memory(function, value, dtype)
+
+    def store_all(self, base: Value, dtype: DType, stores: Sequence[tuple[Expr, Expr]]) -> None:
+        """Store each (address, value) into one buffer. Those that interleave go together."""
+        function, lanes = self.function, self.lanes
+        values = {address: access.to_memory(function, self.widened(x)) for address, x in stores}
+        while values:
+            address = next(iter(values))
+            step = self.step(address)
+            run = [address + n for n in range(step if step and step <= _MOST_INTERLEAVED else 0)]
+            if lanes is None:
+                function.store(values.pop(address), self.first_pointer(base, address, dtype))
+            elif step == 1:
+                pointer = self.first_pointer(base, address, dtype)
+                access.store_run(function, values.pop(address), pointer, lanes)
+            elif run and lanes.mask is None and all(x in values for x in run):
+                pointer = self.first_pointer(base, address, dtype)
+                access.store_interleaved(function, [values.pop(x) for x in run], pointer)
+            else:
+                pointers = self.pointers(base, address, dtype)
+                access.scatter(function, values.pop(address), pointers, lanes)
+
+    def lane_counts(self, extent: Expr, count: int) -> list[int]:
+        """The widths at which `loop` runs its body: that of whole steps, then that of the tail."""
+        widths = [count] if extent.high >= count or count == 1 else []
+        if not extent.is_const:
+            return [*widths, min(count, self.target.vector_bytes // 4)] if count > 1 else widths
+        left = extent.data % count
+        return [*widths, 1 << (left - 1).bit_length()] if left else widths
+
+    def loop(
+        self,
+        variable: Var,
+        extent: Expr,
+        count: int,
+        body: Callable[[], None],
+        part: tuple[Value, Value] | None = None,
+        tile_start: Var | None = None,
+    ) -> None:
+        """Run `body` along an axis, `count` lanes at a time, and then on its masked tail.
+
+        A `part` of the axis starts at a multiple of `count`, and stops at one or at the end.
+        """
+        function = self.function
+        start, stop = part or (constant(I64, 0), self.value(extent))
+
+        def step(first: Value, lanes: int, mask: Value | None, tile: Value) -> None:
+            with self.scope():
+                if tile_start is not None:
+                    self.bind(tile_start, tile)
+                if lanes == 1:
+                    self.bind(variable, first)
+                else:
+                    self.open |= {variable}
+                    self.lanes, self._first_lane = Lanes(variable, lanes, first, mask), {}
+                body()
+
+        whole = function.binary("and", stop, -count)
+        if extent.high >= count:
+            with function.loop(start, whole, count) as first:
+                step(first, count, None, first)
+        if count == 1 or (extent.is_const and not extent.data % count):
+            return
+        lanes = self.lane_counts(extent, count)[-1]
+        if extent.is_const:
+            left = extent.data % count
+            mask = constant_vector(I1, [int(lane < left) for lane in range(lanes)])
+            first = constant(I64, extent.data - left)
+            with function.when(function.compare("slt", first, stop)):
+                step(first, lanes, None if lanes == left else mask, first)
+            return
+        with function.loop(whole, stop, lanes) as first:
+            remaining = function.splat(
+                function.convert("trunc", function.sub(stop, first), I32), lanes
+            )
+            mask = function.compare("slt", constant_vector(I32, range(lanes)), remaining)
+            step(first, lanes, mask, whole)

@@ -1,0 +1,97 @@
+"""A scheduled kernel as an LLVM function."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+from lampwork.codegen.builder import I64, PTR, VOID, Function, Module, Value
+from lampwork.codegen.evaluator import Evaluator
+from lampwork.codegen.reductions import run_loops
+from lampwork.codegen.scalar import register_type
+from lampwork.codegen.target import Target
+from lampwork.ir.expr import Expr, Var
+from lampwork.ir.program import Buffer, Kernel, loads_in
+
+
+@dataclass(frozen=True, slots=True)
+class Emitted:
+    """`name` takes the operands, after a range of steps of the parallel axis if there is one.
+    `task` then takes a record of the operands, and that range."""
+
+    name: str
+    operands: list[Buffer | Var]
+    task: Value | None
+
+
+class KernelTable:
+    """Emits kernels into a module. Identical ones share a function."""
+
+    def __init__(self, module: Module, target: Target) -> None:
+        self.module, self.target = module, target
+        self._names: dict[str, str] = {}
+
+    def emit(self, kernel: Kernel) -> Emitted:
+        is_parallel = kernel.parallel is not None
+        function = Function(
+            self.module, "kernel", VOID, [I64, I64] * is_parallel, attributes="noinline"
+        )
+        operands: dict[Buffer | Var, Value] = {}
+
+        def operand(thing: Buffer | Var) -> Value:
+            if thing not in operands:
+                type = PTR if isinstance(thing, Buffer) else register_type(thing.dtype)
+                operands[thing] = function.add_parameter(type)
+            return operands[thing]
+
+        evaluator = Evaluator(
+            function, self.target, operand, operand, partial(run_loops, kernel.lanes)
+        )
+        for variable in kernel.axes:
+            if variable.extent.low < 1:
+                with function.when(evaluator.value(variable.extent < 1)):
+                    function.leave()
+        _nest(kernel, evaluator, 0)
+        function.leave()
+        text = function.text()
+        if text not in self._names:
+            function.name = self._names[text] = f"kernel{len(self._names)}"
+            self.module.add(function)
+            if is_parallel:
+                self._add_task(function)
+        name = self._names[text]
+        return Emitted(name, list(operands), Value(PTR, f"@{name}.task") if is_parallel else None)
+
+    def _add_task(self, kernel: Function) -> None:
+        task = Function(self.module, f"{kernel.name}.task", VOID, [PTR, I64, I64])
+        record, *steps = task.parameters
+        operands = [task.load_word(p.type, record, n) for n, p in enumerate(kernel.parameters[2:])]
+        task.call(kernel.name, VOID, *steps, *operands)
+        task.leave()
+        self.module.add(task)
+
+
+def _nest(kernel: Kernel, evaluator: Evaluator, depth: int) -> None:
+    function = evaluator.function
+    if depth == len(kernel.axes):
+        _store(kernel, evaluator)
+        return
+    variable = kernel.axes[depth]
+    count, part = kernel.lanes.get(variable, 1), None
+    evaluator.hoist(kernel.roots())
+    if variable is kernel.parallel:
+        start, stop = (function.mul(step, count) for step in function.parameters[:2])
+        part = start, function.intrinsic("smin", stop, evaluator.value(variable.extent))
+    tile_start = kernel.tile_start if variable in kernel.lanes else None
+    inner = partial(_nest, kernel, evaluator, depth + 1)
+    evaluator.loop(variable, variable.extent, count, inner, part, tile_start)
+
+
+def _store(kernel: Kernel, evaluator: Evaluator) -> None:
+    addresses = (store.address for store in kernel.stores)
+    evaluator.values([*(store.value for store in kernel.stores), *loads_in(*addresses)])
+    by_buffer: dict[Buffer, list[tuple[Expr, Expr]]] = {}
+    for store in kernel.stores:
+        by_buffer.setdefault(store.buffer, []).append((store.address, store.value))
+    for buffer, stores in by_buffer.items():
+        evaluator.store_all(evaluator.pointer(buffer), buffer.dtype, stores)

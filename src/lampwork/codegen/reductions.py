@@ -1,0 +1,193 @@
+"""The inner loops of a kernel: reductions, and rows computed into a cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from lampwork.codegen import access
+from lampwork.codegen.builder import Value, Variable, lanes_of
+from lampwork.codegen.combiners import Combiner, State, combiner
+from lampwork.codegen.evaluator import Evaluator
+from lampwork.codegen.scalar import constant_value
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import Expr, Var, cast, minimum, substitute_all
+from lampwork.ir.program import MOST_ROW_BYTES
+
+# A float sum is added into a float64 total after this many steps, which bounds its error however
+# long it is. A matrix product rounds as BLAS does, unless it is far longer than usual.
+_BLOCK_STEPS = {"sum": 64, "dot": 4096}
+
+Values = Sequence[Value]
+
+
+def run_loops(lanes: Mapping[Var, int], evaluator: Evaluator, group: list[Expr]) -> list[Value]:
+    """The values of reductions, or of rows, that share their loops."""
+    own = lanes.get(group[0].data[1][-1])
+    if group[0].op == "row":
+        return _fill_rows(evaluator, group, own or 1)
+    outer = evaluator.lanes if evaluator.is_vector(group[0]) else None
+    if outer is None or own is None:
+        states = _Loops(evaluator, group, own or 1, outer.count if outer else 1).run()
+        return [
+            _finish(evaluator, x, [state], outer.count if outer else 1)
+            for x, state in zip(group, states, strict=True)
+        ]
+    # Each lane of the kernel's vectors gets a reduction of its own, vectorised along its own axis.
+    first = Var("first", bounds=(0, outer.axis.high))
+    evaluator.bind(first, outer.first)
+    copies = []
+    for lane in range(outer.count):
+        index = minimum(first + lane, outer.axis.extent - 1) if outer.mask else first + lane
+        copies += substitute_all(group, {outer.axis: index})
+    states = _Loops(evaluator, copies, own, 1).run()
+    return [
+        _finish(evaluator, x, states[n :: len(group)], outer.count) for n, x in enumerate(group)
+    ]
+
+
+def _apply(
+    evaluator: Evaluator, formula: Callable[..., State], like: State, *states: Values
+) -> Values:
+    """A formula over states, applied to ones that are already emitted."""
+    names = [tuple(Var("state", part.dtype) for part in like) for _ in states]
+    for variables, values in zip(names, states, strict=True):
+        evaluator.known.update(zip(variables, values, strict=True))
+    return evaluator.values(formula(*names))
+
+
+def _halve(
+    evaluator: Evaluator, rule: Combiner, state: Values, interleaved: bool = False
+) -> Values:
+    count = lanes_of(state[0].type)
+    lanes = range(count)
+    picks = (lanes[::2], lanes[1::2]) if interleaved else (lanes[: count // 2], lanes[count // 2 :])
+    halves = [[evaluator.function.shuffle(value, pick) for value in state] for pick in picks]
+    return _apply(evaluator, rule.merge, rule.start, *halves)
+
+
+def _finish(evaluator: Evaluator, x: Expr, states: Sequence[Values], count: int) -> Value:
+    """Merge lanes until `count` are left: one for each state, if there are several."""
+    function, rule, state = evaluator.function, combiner(x), states[0]
+    if len(states) > 1:
+        join = access.concatenate if lanes_of(state[0].type) > 1 else access.assemble
+        state = [join(function, parts) for parts in zip(*states, strict=True)]
+    while lanes_of(state[0].type) > count:
+        state = _halve(evaluator, rule, state, interleaved=len(states) > 1)
+    return _apply(evaluator, lambda named: (rule.finish(named),), rule.start, state)[0]
+
+
+class _Loops:
+    """One nest of reduction loops: `own` lanes along its last axis, or `outer` along the kernel's."""
+
+    def __init__(self, evaluator: Evaluator, group: list[Expr], own: int, outer: int) -> None:
+        self.evaluator, self.function, self.group = evaluator, evaluator.function, group
+        self.axes: tuple[Var, ...] = group[0].data[1]
+        self.extents = group[0].args[1:]
+        self.counts = [1] * (len(self.axes) - 1) + [own]
+        self.outer = outer
+        self.rules = [combiner(x) for x in group]
+        widths = [outer] if outer > 1 else evaluator.lane_counts(self.extents[-1], own)
+        # The tail is narrower than a whole step, so it accumulates apart.
+        self.running = {
+            width: [[self._variable(part, width) for part in rule.start] for rule in self.rules]
+            for width in widths
+        }
+        self.sums = [
+            n for n, x in enumerate(group) if x.data[0] in _BLOCK_STEPS and x.dtype.is_floating
+        ]
+        self.blocked, self.block = self._choose_block()
+        self.totals = {
+            (width, n): self._variable(cast(self.rules[n].start[0], DType.FLOAT64), width)
+            for width in self.running
+            for n in (self.sums if self.block else ())
+        }
+
+    def _variable(self, start: Expr, width: int) -> Variable:
+        return self.function.variable(self.function.splat(constant_value(start), width))
+
+    def _choose_block(self) -> tuple[int, int]:
+        """Which axis is run in blocks, and how long they are."""
+        budget = min((_BLOCK_STEPS[self.group[n].data[0]] for n in self.sums), default=0)
+        for depth in reversed(range(len(self.axes) if budget else 0)):
+            steps = -(-self.extents[depth].high // self.counts[depth])
+            if steps > 2 * budget:
+                return depth, budget * self.counts[depth]
+            budget = max(budget // max(steps, 1), 1)
+        return -1, 0
+
+    def run(self) -> list[Values]:
+        self._nest(0)
+        states = []
+        for n, rule in enumerate(self.rules):
+            merged: Values = []
+            for width, running in self.running.items():
+                state: Values = [variable.get() for variable in running[n]]
+                if (total := self.totals.get((width, n))) is not None:
+                    state = [self.function.convert("fptrunc", total.get(), state[0].type)]
+                while merged and lanes_of(merged[0].type) > width:
+                    merged = _halve(self.evaluator, rule, merged)
+                merged = (
+                    _apply(self.evaluator, rule.merge, rule.start, merged, state)
+                    if merged
+                    else state
+                )
+            states.append(merged)
+        return states
+
+    def _nest(self, depth: int) -> None:
+        evaluator, function = self.evaluator, self.function
+        if depth == len(self.axes):
+            self._step()
+            return
+        evaluator.hoist(x.args[0] for x in self.group)
+        extent = self.extents[depth]
+        loop = partial(
+            evaluator.loop,
+            self.axes[depth],
+            extent,
+            self.counts[depth],
+            partial(self._nest, depth + 1),
+        )
+        if depth != self.blocked:
+            loop()
+            return
+        stop = evaluator.value(extent)
+        with function.loop(0, stop, self.block) as begin:
+            loop((begin, function.intrinsic("smin", function.add(begin, self.block), stop)))
+            for (width, n), total in self.totals.items():
+                (running,) = self.running[width][n]
+                total.set(
+                    function.binary(
+                        "fadd", total.get(), function.convert("fpext", running.get(), total.type)
+                    )
+                )
+                running.set(0)
+
+    def _step(self) -> None:
+        evaluator, lanes = self.evaluator, self.evaluator.lanes
+        own = lanes if lanes is not None and lanes.axis is self.axes[-1] else None
+        width = own.count if own else self.outer
+        for rule, variables in zip(self.rules, self.running[width], strict=True):
+            old = [variable.get() for variable in variables]
+            new = _apply(evaluator, rule.step, rule.start, old)
+            for variable, before, after in zip(variables, old, new, strict=True):
+                after = self.function.splat(after, width)
+                variable.set(
+                    self.function.select(own.mask, after, before) if own and own.mask else after
+                )
+
+
+def _fill_rows(evaluator: Evaluator, rows: list[Expr], count: int) -> list[Value]:
+    function, (along,), extent = evaluator.function, rows[0].data[1], rows[0].args[1]
+    caches = [function.stack(min(extent.high * row.dtype.itemsize, MOST_ROW_BYTES)) for row in rows]
+
+    def fill() -> None:
+        for row, cache in zip(rows, caches, strict=True):
+            evaluator.store_all(cache, row.dtype, [(along, row.args[0])])
+
+    evaluator.hoist(row.args[0] for row in rows)
+    with evaluator.scope():
+        evaluator.lanes = None
+        evaluator.loop(along, extent, count, fill)
+    return caches

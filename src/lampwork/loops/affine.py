@@ -1,0 +1,143 @@
+"""Reasoning about addresses that are linear in the loop axes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from lampwork.errors import NotNative
+from lampwork.ir.expr import (
+    ONE,
+    ZERO,
+    Expr,
+    Terms,
+    Var,
+    axis,
+    const,
+    divide,
+    polynomial,
+    post_order,
+    terms,
+)
+from lampwork.ir.hints import exact_hint, hint
+from lampwork.ops.trace import is_guardable, settle
+
+
+def assume(condition: Expr) -> bool:
+    """Whether the condition is proved, or holds for this call and is now guarded."""
+    try:
+        return is_guardable(condition) and bool(exact_hint(condition) and settle(condition))
+    except NotNative:
+        return False
+
+
+def axes_of(x: Expr) -> list[Var]:
+    return sorted((v for v in x.free if v.extent is not ZERO), key=lambda v: v.serial)
+
+
+def _direct_coefficient(x: Expr, variable: Var) -> Expr | None:
+    found: Terms = {}
+    for monomial, scale in terms(x).items():
+        others = tuple(atom for atom in monomial if atom is not variable)
+        if len(monomial) - len(others) > 1:
+            return None
+        if len(others) < len(monomial):
+            found[others] = scale
+    return polynomial(found)
+
+
+def coefficient(x: Expr, variable: Var) -> Expr | None:
+    """How far `x` moves with each step of `variable`; None if that varies."""
+    if variable not in x.free:
+        return ZERO
+    if any(variable in a.free and a is not variable for monomial in terms(x) for a in monomial):
+        return None
+    return _direct_coefficient(x, variable)
+
+
+def constant_step(x: Expr, variable: Var) -> int | None:
+    step = coefficient(x, variable)
+    return step.data if step is not None and step.is_const else None
+
+
+def span(x: Expr) -> tuple[Expr, Expr]:
+    """Bounds on `x`, both attainable if it is linear, that depend on no axis."""
+    low = high = x
+    for variable in axes_of(x):
+        step = coefficient(x, variable)
+        if step is None or axes_of(step) or step.low < 0 < step.high:
+            return const(x.low), const(x.high)
+        first, last = step * variable, step * (variable - variable.extent + 1)
+        low, high = (low - first, high - last) if step.low >= 0 else (low - last, high - first)
+    return low, high
+
+
+def within(x: Expr, size: Expr) -> bool:
+    """Whether 0 <= x < size at every point."""
+    if x.low >= 0 and x.high < size.low:
+        return True
+    low, high = span(x)
+    return assume((low >= 0) & (high < size))
+
+
+def memory_order(shape: Sequence[Expr], strides: Sequence[Expr]) -> list[int]:
+    """The dims longer than 1, outermost first."""
+    dims = [dim for dim, size in enumerate(shape) if size is not ONE]
+    return sorted(dims, key=lambda dim: -abs(hint(strides[dim])))
+
+
+def is_packed(shape: Sequence[Expr], strides: Sequence[Expr]) -> bool:
+    """Whether the elements fill the addresses from 0 up to their count."""
+    expected = ONE
+    for dim in reversed(memory_order(shape, strides)):
+        if strides[dim] is not expected:
+            return False
+        expected = expected * shape[dim]
+    return True
+
+
+def delinearise(address: Expr, shape: Sequence[Expr], strides: Sequence[Expr]) -> list[Expr] | None:
+    """The indices of a valid address in a dense tensor, if they need no division at run time."""
+    indices = [ZERO] * len(shape)
+    for dim in memory_order(shape, strides):
+        stride = strides[dim]
+        index, address = divide(address, stride)
+        if address is not ZERO and not within(address, stride):
+            index, address = index - 1, address + stride  # An axis that runs backwards borrows.
+            if not within(address, stride):
+                return None
+        indices[dim] = index
+    return indices
+
+
+def merge_axes(axes: Sequence[Var], roots: Iterable[Expr]) -> tuple[list[Var], dict[Var, Expr]]:
+    """Make one axis of neighbours that `roots` only use as one. Gives the new axes, and what to
+    substitute for the old."""
+    roots = list(roots)
+    if len(axes) < 2:
+        return list(axes), {}
+    parts = list(post_order(roots, lambda x: () if x.free.isdisjoint(axes) else x.args))
+    sums = [x for x in parts if x.op == "poly"]
+    alone = {*roots, *(arg for x in parts if x.op != "poly" for arg in x.args)}
+
+    def move_together(outer: Var, inner: Var) -> bool:
+        for x in sums:
+            big, small = _direct_coefficient(x, outer), _direct_coefficient(x, inner)
+            if big is None or small is None or big is not small * inner.extent:
+                return False
+        return outer not in alone and inner not in alone
+
+    runs = [[axes[0]]]
+    for variable in axes[1:]:
+        if move_together(runs[-1][-1], variable):
+            runs[-1].append(variable)
+        else:
+            runs.append([variable])
+    merged, values = [], {}
+    for *outers, inner in runs:
+        extent = inner.extent
+        for outer in outers:
+            extent, values[outer] = extent * outer.extent, ZERO
+        merged.append(axis(extent, inner.data) if outers else inner)
+        if outers:
+            values[inner] = merged[-1]
+    return merged, values

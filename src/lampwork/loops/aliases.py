@@ -1,0 +1,55 @@
+"""Which buffers may be the same memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from lampwork.ir.program import (
+    Assign,
+    Buffer,
+    ListEdit,
+    ListRead,
+    ListRef,
+    Place,
+    Program,
+    Statement,
+    walk,
+)
+
+Holder = Buffer | ListRef
+
+
+def flows(statement: Statement) -> Iterator[tuple[Holder, Holder]]:
+    """Each (source, destination) along which the statement hands on a piece of memory."""
+    match statement:
+        case Assign():
+            for target, word in zip(statement.targets, statement.words, strict=True):
+                if isinstance(target, Buffer) and isinstance(word, Place):
+                    yield word.buffer, target
+        case ListEdit():
+            yield from (
+                (w.buffer, statement.items) for w in statement.words if isinstance(w, Place)
+            )
+        case ListRead():
+            yield from ((statement.items, t) for t in statement.targets if isinstance(t, Buffer))
+
+
+class Aliases:
+    """Buffers that ever meet at a join, in a list or as overlapping arguments form one group."""
+
+    def __init__(self, program: Program) -> None:
+        self._leader: dict[Holder, Holder] = {}
+        pairs = [pair for statement in walk(program.body) for pair in flows(statement)]
+        for a, b in (*pairs, *program.overlapping):
+            self._leader.setdefault(a, a)
+            self._leader.setdefault(b, b)
+            self._leader[self.group(a)] = self.group(b)
+
+    def group(self, holder: Holder) -> Holder:
+        while (leader := self._leader.get(holder, holder)) is not holder:
+            self._leader[holder] = self._leader[leader]
+            holder = leader
+        return holder
+
+    def is_alone(self, buffer: Buffer) -> bool:
+        return buffer not in self._leader

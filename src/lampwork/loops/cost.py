@@ -1,0 +1,75 @@
+"""Rough costs, in operations on single elements, for choosing between schedules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from math import prod
+
+from lampwork.ir.expr import INDEX, Expr, Var, post_order
+from lampwork.ir.hints import hint
+from lampwork.ir.program import TINY
+
+# Waking another core and joining it again costs about a microsecond. This much work takes ten.
+TASK_WORK = 100_000
+
+BINDERS = ("reduce", "row")
+_FREE = frozenset({"const", "var", "poly", "bitcast", *BINDERS})
+_SINGLE = frozenset(
+    {"load", "element", "add", "sub", "mul", "neg", "abs", "min", "max", "and", "or", "xor", "not"}
+    | {"shl", "shr", "lt", "le", "eq", "select", "cast", "fma", "copysign"}
+    | {"floor", "ceil", "trunc", "round"}
+)
+_DIVISION = 4
+_FUNCTION = 20
+
+
+def operation_cost(x: Expr) -> int:
+    if x.op in _FREE or (x.dtype is INDEX and x.op in _SINGLE):
+        return 0
+    return 1 if x.op in _SINGLE else _DIVISION if x.op in ("div", "sqrt") else _FUNCTION
+
+
+def straight_cost(roots: Iterable[Expr]) -> int:
+    """The cost of every operation once, whatever loop it is in."""
+    return sum(map(operation_cost, post_order(roots)))
+
+
+def binders(roots: Iterable[Expr]) -> list[Expr]:
+    """Every reduction and cached row, inner ones first."""
+    return [x for x in post_order(roots) if x.op in BINDERS]
+
+
+def points(axes: Iterable[Var]) -> int:
+    return prod(hint(variable.extent) for variable in axes)
+
+
+def is_tiny(variable: Var) -> bool:
+    return variable.extent.is_const and variable.extent.data <= TINY
+
+
+class Trips:
+    """How often each loop body of a kernel runs, given that tiny axes are unrolled."""
+
+    def __init__(self, axes: Iterable[Var]) -> None:
+        self.of: dict[Var, int] = {}
+        self.tiny: dict[Var, int] = {}
+        total = 1
+        for variable in axes:
+            if is_tiny(variable):
+                self.tiny[variable] = variable.extent.data
+            else:
+                self.of[variable] = total = total * hint(variable.extent)
+
+    def note_binders(self, roots: Iterable[Expr]) -> None:
+        for binder in reversed(binders(roots)):
+            total = self._rolled(binder.free)
+            for variable in binder.data[1]:
+                total *= hint(variable.extent)
+                self.of[variable] = max(total, self.of.get(variable, 0))
+
+    def _rolled(self, free: Iterable[Var]) -> int:
+        return max((self.of.get(variable, 1) for variable in free), default=1)
+
+    def evaluations(self, free: frozenset[Var]) -> int:
+        """How often an expression with these free variables is evaluated."""
+        return self._rolled(free) * prod(self.tiny.get(variable, 1) for variable in free)

@@ -1,0 +1,81 @@
+"""Splits a long reduction with few results into chunks, so that threads can share it.
+
+The chunks depend only on the length, so the result does not depend on the number of threads.
+"""
+
+from __future__ import annotations
+
+from lampwork.ir.expr import (
+    ONE,
+    ZERO,
+    Expr,
+    Var,
+    axis,
+    maximum,
+    minimum,
+    reduce,
+    rewrite,
+    substitute,
+)
+from lampwork.ir.hints import hint
+from lampwork.ir.program import Buffer, Define, Kernel, Origin, Statement, Store, load
+from lampwork.loops.cost import TASK_WORK, binders, points, straight_cost
+
+CHUNKS = 64
+# With more results than this, threads share those instead.
+MOST_RESULTS = 256
+# Chunks of a contiguous reduction start on whole vectors.
+_CHUNK_MULTIPLE = 32
+
+
+def split_long_reductions(kernel: Kernel) -> list[Statement]:
+    """Statements to run first, which leave partial results for `kernel` to combine."""
+    found = binders(kernel.roots())
+    if kernel.ordered or not found or points(kernel.axes) > MOST_RESULTS:
+        return []
+    groups: dict[tuple[Var, ...], list[Expr]] = {}
+    for x in found:
+        groups.setdefault(x.data[1], []).append(x)
+    before: list[Statement] = []
+    combined: dict[Expr, Expr] = {}
+    for axes, group in groups.items():
+        own = [a for a in kernel.axes if any(a in x.free for x in group)]
+        work = points(own) * points(axes) * straight_cost(group)
+        plain = all(_is_plain(x, kernel) for x in group)
+        if plain and work > 2 * TASK_WORK and hint(axes[0].extent) >= CHUNKS * max(points(own), 4):
+            before += _chunked(group, own, kernel, combined)
+    kernel.stores = kernel.with_roots(rewrite(kernel.roots(), lambda x: combined.get(x, x)))
+    return before
+
+
+def _is_plain(x: Expr, kernel: Kernel) -> bool:
+    inner = any(v.extent is not ZERO and v not in kernel.axes for v in x.free)
+    whole = x.args[1:] == tuple(variable.extent for variable in x.data[1])
+    simple = x.data[0] in ("sum", "dot", "prod", "max", "min") and not binders(x.args[:1])
+    return simple and whole and not inner
+
+
+def _chunked(
+    group: list[Expr], own: list[Var], kernel: Kernel, combined: dict[Expr, Expr]
+) -> list[Statement]:
+    long, *rest = group[0].data[1]
+    unit = 1 if rest else _CHUNK_MULTIPLE
+    length = (long.extent + (CHUNKS * unit - 1)) // (CHUNKS * unit) * unit
+    chunk, inside = axis(CHUNKS, "chunk"), axis(length, "k")
+    extents = [maximum(minimum(length, long.extent - chunk * length), 0)]
+    extents += [variable.extent for variable in rest]
+    address, size = ZERO, ONE
+    for variable in reversed(own):
+        address, size = address + variable * size, size * variable.extent
+    partial = Kernel((chunk, *own), [], (), list(kernel.sources), "threads each reduce a part")
+    defines: list[Statement] = []
+    gathering = axis(CHUNKS, "k")
+    for x in group:
+        buffer = Buffer(Origin.TEMPORARY, x.dtype, (size * CHUNKS,), (ONE,))
+        body = substitute(x.args[0], {long: chunk * length + inside})
+        part = reduce(x.data[0], body, (inside, *rest), extents)
+        partial.stores.append(Store(buffer, chunk * size + address, part))
+        defines.append(Define(buffer, []))
+        kind = "sum" if x.data[0] == "dot" else x.data[0]
+        combined[x] = reduce(kind, load(buffer, gathering * size + address), (gathering,))
+    return [*defines, partial]

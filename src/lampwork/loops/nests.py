@@ -1,0 +1,104 @@
+"""Building kernels from statements, and cutting one into parts along an axis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, const, substitute_all
+from lampwork.ir.hints import hint
+from lampwork.ir.program import TINY, Define, Kernel, Store, Update
+from lampwork.loops.affine import coefficient, memory_order
+
+MOST_STORES = 32
+
+
+def substituted(kernel: Kernel, axes: Iterable[Var], values: dict[Var, Expr]) -> Kernel:
+    """The same stores over other axes."""
+    stores = kernel.with_roots(substitute_all(kernel.roots(), values)) if values else kernel.stores
+    return replace(kernel, axes=tuple(axes), stores=list(stores), sources=list(kernel.sources))
+
+
+def _without_unit_axes(kernel: Kernel) -> Kernel:
+    units: dict[Var, Expr] = {a: ZERO for a in kernel.axes if a.extent is ONE}
+    kernel = substituted(kernel, (a for a in kernel.axes if a not in units), units)
+    kernel.ordered = tuple(a for a in kernel.ordered if a not in units)
+    return kernel
+
+
+def extents(kernel: Kernel) -> tuple[Expr, ...]:
+    return tuple(variable.extent for variable in kernel.axes)
+
+
+def aligned(kernel: Kernel, other: Kernel) -> Kernel:
+    """`kernel` over the axes of another with the same extents."""
+    pairs = zip(kernel.axes, other.axes, strict=True)
+    return substituted(kernel, other.axes, {a: b for a, b in pairs if a is not b})
+
+
+def _regroup(parts: Iterable[Kernel]) -> list[Kernel]:
+    """Put parts that write different elements and have the same extents into one nest."""
+    done: list[Kernel] = []
+    growing: dict[tuple[Expr, ...], Kernel] = {}
+    for part in map(_without_unit_axes, parts):
+        if ZERO in extents(part):
+            continue
+        first = growing.get(extents(part))
+        if first is None or len(first.stores) + len(part.stores) > MOST_STORES:
+            growing[extents(part)] = part
+            done.append(part)
+        else:
+            first.stores += aligned(part, first).stores
+    return done
+
+
+def split(kernel: Kernel, variable: Var, cuts: Sequence[Expr]) -> list[Kernel]:
+    """Cut an axis at these rising positions."""
+    parts = []
+    for start, stop in pairwise([ZERO, *cuts, variable.extent]):
+        own = axis(stop - start)
+        axes = (own if a is variable else a for a in kernel.axes)
+        parts.append(substituted(kernel, axes, {variable: own + start}))
+    return _regroup(parts)
+
+
+def unroll(kernel: Kernel, variable: Var) -> list[Kernel]:
+    return split(kernel, variable, [const(n) for n in range(1, variable.extent.data)])
+
+
+def piece_starts(define: Define) -> list[Expr]:
+    lengths = (piece.axes[define.dim].extent for piece in define.pieces[:-1])
+    return list(accumulate(lengths, initial=ZERO))
+
+
+def kernels_of(statement: Define | Update) -> list[Kernel]:
+    """Loop nests that do the statement's work, in the order of the memory that they write."""
+    sources = [statement.source] if statement.source else []
+    if isinstance(statement, Update):
+        axes = statement.axes
+        steps = {variable: coefficient(statement.address, variable) for variable in axes}
+        sizes = {a: abs(hint(step)) for a, step in steps.items() if step is not None}
+        if not statement.ordered and len(sizes) == len(axes):
+            axes = tuple(sorted(axes, key=lambda variable: -sizes[variable]))
+        store = Store(statement.buffer, statement.address, statement.value)
+        return _regroup([Kernel(axes, [store], statement.ordered, sources)])
+    order = memory_order(statement.shape, statement.strides)
+    parts = []
+    for piece, start in zip(statement.pieces, piece_starts(statement), strict=False):
+        address = start * statement.strides[statement.dim] if piece.axes else ZERO
+        for variable, stride in zip(piece.axes, statement.strides, strict=True):
+            address = address + variable * stride
+        units = [a for dim, a in enumerate(piece.axes) if dim not in order]
+        axes = (*units, *(piece.axes[dim] for dim in order))
+        part = Kernel(axes, [Store(statement.buffer, address, piece.body)], (), sources)
+        along = piece.axes[statement.dim] if len(statement.pieces) > 1 else None
+        if (
+            along is not None
+            and along.extent.is_const
+            and statement.shape[statement.dim].high <= TINY
+        ):
+            parts += unroll(part, along)
+        else:
+            parts.append(part)
+    return _regroup(parts)

@@ -1,0 +1,74 @@
+"""Copies an operand that is read many times into the order in which the vectors want it.
+
+For a frozen weight the copy is made once, when the program is compiled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, const, minimum, rewrite, substitute
+from lampwork.ir.hints import hint
+from lampwork.ir.program import Buffer, Kernel, Origin, Store, load, loads_in
+from lampwork.loops.affine import axes_of, coefficient
+from lampwork.loops.cost import points
+
+# A strided copy costs about a cycle an element, which this many vector reads of it repay.
+LEAST_REUSE = 16
+# Overlapping windows are copied once each, so a copy may outgrow its source, but only so far.
+_MOST_GROWTH = 16
+
+
+def is_fixed(read: Expr, constant: set[Buffer]) -> bool:
+    """Whether a load goes through the same elements of a weight on every call."""
+    weight = read.data.origin is Origin.CONSTANT or read.data in constant
+    return weight and all(v.extent is not ZERO and v.extent.is_const for v in read.free)
+
+
+def reuse(read: Expr, kernel: Kernel) -> int:
+    return points(variable for variable in kernel.axes if variable not in read.free)
+
+
+def can_pack(read: Expr, kernel: Kernel, constant: set[Buffer], shortened: set[Var]) -> bool:
+    axes = axes_of(read)
+    if kernel.ordered or not shortened.isdisjoint(axes) or loads_in(read.args[0]):
+        return False
+    if any(coefficient(read.args[0], variable) is None for variable in axes):
+        return False
+    worthwhile = is_fixed(read, constant) or reuse(read, kernel) >= LEAST_REUSE
+    return worthwhile and points(axes) <= _MOST_GROWTH * hint(read.data.size)
+
+
+def pack(kernel: Kernel, reads: Sequence[Expr], along: Var, order: Sequence[Var]) -> Kernel:
+    """Make `kernel` take these loads, which share their axes, from a copy; return what writes it.
+
+    `along` becomes contiguous. If it is the kernel's own vector axis, the copy is in panels one
+    tile wide, each of which the kernel then streams from start to end.
+    """
+    others = [variable for variable in order if variable in reads[0].free and variable is not along]
+    in_panels = along in kernel.axes and any(variable not in kernel.axes for variable in others)
+    width = const(kernel.lanes[along]) if in_panels else along.extent
+    address, size = ZERO, width * len(reads)
+    for variable in reversed(others):
+        address, size = address + variable * size, size * variable.extent
+    lane, panel = axis(width), axis((along.extent + width - 1) // width if in_panels else ONE)
+    buffer = Buffer(Origin.TEMPORARY, reads[0].dtype, (size * panel.extent,), (ONE,))
+    source: Expr = lane
+    start, axes = ZERO, (*others, lane)
+    if in_panels:
+        kernel.tile_start = (
+            kernel.tile_start
+            if kernel.tile_start is not None
+            else Var("tile", bounds=(0, along.high))
+        )
+        start, axes = kernel.tile_start // width * (size - width), (panel, *axes)
+        source = minimum(panel * width + lane, along.extent - 1)
+    copy = Kernel(axes, [], (), list(kernel.sources), "it is a copy laid out for vector loads")
+    packed = {}
+    for number, read in enumerate(reads):
+        place = address + width * number
+        target = place + lane + (panel * size if in_panels else 0)
+        copy.stores.append(Store(buffer, target, substitute(read, {along: source})))
+        packed[read] = load(buffer, start + place + along)
+    kernel.stores = kernel.with_roots(rewrite(kernel.roots(), lambda x: packed.get(x, x)))
+    return copy

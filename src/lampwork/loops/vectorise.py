@@ -1,0 +1,137 @@
+"""Chooses which axes of a kernel get the vectors, by estimating the cost of each choice."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from math import ceil
+
+from lampwork.ir.expr import INDEX, Expr, Var, post_order
+from lampwork.ir.hints import hint
+from lampwork.ir.program import TINY, Buffer, Kernel
+from lampwork.loops.affine import constant_step
+from lampwork.loops.cost import binders, operation_cost, points, straight_cost
+from lampwork.loops.packing import can_pack
+
+# Cycles, roughly: for an element loaded or stored alone, and for combining a vector's lanes.
+_GATHER = 1.0
+_HORIZONTAL = 8.0
+# A reduction this cheap may be run on each lane of the kernel's vectors at once.
+_MOST_ACROSS = 6
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    vector_bytes: int
+    vector_registers: int
+
+
+@dataclass(eq=False)
+class Group:
+    """Reductions that share their loops."""
+
+    axes: tuple[Var, ...]
+    members: list[Expr]
+
+    @property
+    def free(self) -> frozenset[Var]:
+        return frozenset().union(*(x.free for x in self.members))
+
+    @property
+    def inside(self) -> list[Expr]:
+        """What is evaluated inside the loops."""
+        own = frozenset(self.axes)
+        bodies = (x.args[0] for x in self.members)
+        parts = post_order(bodies, lambda x: () if x.free.isdisjoint(own) else x.args)
+        return [x for x in parts if not x.free.isdisjoint(own)]
+
+
+class Vectoriser:
+    def __init__(
+        self, kernel: Kernel, machine: Machine, constant: set[Buffer], packs: bool
+    ) -> None:
+        self.kernel, self.constant, self.packs = kernel, constant, packs
+        found = binders(kernel.roots())
+        members: dict[tuple[Var, ...], list[Expr]] = {}
+        for x in found:
+            members.setdefault(x.data[1], []).append(x)
+        self.groups = [Group(axes, group) for axes, group in members.items()]
+        self.parts = list(post_order(kernel.roots()))
+        # Axes that cannot have lanes: another loop's length or a cached row depends on them.
+        self.serial = {v for x in found for extent in x.args[1:] for v in extent.free}
+        self.serial |= {v for x in found if x.op == "row" for v in x.free} | set(kernel.ordered)
+        self.shortened = {
+            variable
+            for x in found
+            for variable, extent in zip(x.data[1], x.args[1:], strict=True)
+            if extent is not variable.extent
+        }
+        sizes = Counter(
+            max(x.dtype.itemsize, 4) for x in self.parts if x.args and x.dtype is not INDEX
+        )
+        self.width = machine.vector_bytes // (8 if sizes[8] > sizes[4] else 4)
+
+    def can_pack(self, read: Expr) -> bool:
+        return self.packs and can_pack(read, self.kernel, self.constant, self.shortened)
+
+    def choose(self) -> tuple[Var | None, list[Group]]:
+        """The kernel's vector axis, and the groups that are vectorised along their own last."""
+        candidates = [a for a in reversed(self.kernel.axes) if a not in self.serial]
+        options = [self._estimate(variable) for variable in (*candidates, None)]
+        return min(options, key=lambda option: option[0])[1:]
+
+    def _estimate(self, vector: Var | None) -> tuple[float, Var | None, list[Group]]:
+        inner = frozenset(variable for group in self.groups for variable in group.axes)
+        outside = [x for x in self.parts if x.free.isdisjoint(inner) and self._is_innermost(x)]
+        stores = sum(self._access(store.address, vector) for store in self.kernel.stores)
+        total = points(self.kernel.axes) * (self._pointwise(outside, vector) + stores)
+        own = []
+        for group in self.groups:
+            inside, free = group.inside, group.free
+            depth = max((n + 1 for n, a in enumerate(self.kernel.axes) if a in free), default=0)
+            runs, steps = points(self.kernel.axes[:depth]), points(group.axes)
+            combine = len(group.members) * _HORIZONTAL
+            alone = steps * self._pointwise(inside, group.axes[-1]) + combine
+            nested = not free.isdisjoint(inner)
+            if nested or vector in free:
+                along = steps * self._pointwise(inside, vector if vector in free else None)
+                light = straight_cost(group.members) <= _MOST_ACROSS * len(group.members)
+                crosses = (
+                    light
+                    and not nested
+                    and len(binders(group.members)) == len(group.members) <= TINY
+                )
+                if not crosses or along <= alone - combine * 0.75:
+                    total += runs * along
+                    continue
+                alone -= combine * 0.75
+            total += runs * alone
+            own.append(group)
+        return total, vector, own
+
+    def _is_innermost(self, x: Expr) -> bool:
+        return not self.kernel.axes or self.kernel.axes[-1] in x.free
+
+    def _share(self, vector: Var | None) -> float:
+        """Vector operations for each element."""
+        extent = 1 if vector is None else max(hint(vector.extent), 1)
+        return ceil(extent / self.width) / extent
+
+    def _access(self, address: Expr, vector: Var | None, packable: bool = False) -> float:
+        step = 0 if vector is None else constant_step(address, vector)
+        if step in (0, 1) or packable:
+            return self._share(vector) * (0.5 if step in (0, 1) else 0.55)
+        if step is not None and -1 <= step <= TINY:
+            return self._share(vector) * max(step, 1)
+        return _GATHER * self._share(vector) * self.width
+
+    def _pointwise(self, parts: list[Expr], vector: Var | None) -> float:
+        loads = [x for x in parts if x.op in ("load", "element")]
+        memory = sum(
+            self._access(x.args[1], vector)
+            if x.op == "element"
+            else self._access(x.args[0], vector, self.can_pack(x))
+            for x in loads
+        )
+        arithmetic = sum(map(operation_cost, parts)) - len(loads)
+        return memory + arithmetic * self._share(vector) / 2

@@ -1,0 +1,60 @@
+"""Splits off the work that depends only on constant weights, to be done once."""
+
+from __future__ import annotations
+
+from lampwork.ir.program import (
+    Buffer,
+    Define,
+    Kernel,
+    Origin,
+    Place,
+    Statement,
+    Update,
+    buffers_read,
+    loads_in,
+    nested_blocks,
+    walk,
+    words_of,
+)
+
+
+def constant_buffers(block: list[Statement]) -> set[Buffer]:
+    """The temporaries that hold the same on every call, and that only this program sees."""
+    statements = list(walk(block))
+    changeable = {s.buffer for s in statements if isinstance(s, Update)}
+    changeable |= {w.buffer for s in statements for w in words_of(s) if isinstance(w, Place)}
+    constant: set[Buffer] = set()
+    for define in statements:
+        if isinstance(define, Define) and define.buffer not in changeable:
+            reads = buffers_read(define)
+            only_weights = all(b.origin is Origin.CONSTANT or b in constant for b in reads)
+            if reads and only_weights and _needs_no_context(define):
+                constant.add(define.buffer)
+    return constant
+
+
+def _needs_no_context(define: Define) -> bool:
+    """A gather is left where it is, behind the check on its indices."""
+    return all(
+        piece.body.free <= set(piece.axes)
+        and all(variable.extent.is_const for variable in piece.axes)
+        and not any(loads_in(read.args[0]) for read in loads_in(piece.body))
+        for piece in define.pieces
+    )
+
+
+def take_constant_kernels(block: list[Statement], constant: set[Buffer]) -> list[Statement]:
+    """Remove the kernels that write constant buffers, and return them in order."""
+    taken: list[Statement] = []
+    kept: list[Statement] = []
+    for statement in block:
+        for nested in nested_blocks(statement):
+            taken += take_constant_kernels(nested, constant)
+        if isinstance(statement, Kernel) and statement.stores[0].buffer in constant:
+            taken.append(statement)
+        elif isinstance(statement, Define) and statement.buffer in constant:
+            taken.append(statement)
+        else:
+            kept.append(statement)
+    block[:] = kept
+    return taken
