@@ -9,7 +9,7 @@ from typing import Any
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, Expr, cast
 from lampwork.ir.schema import parse_schema
-from lampwork.ops.layout import result_order
+from lampwork.ops.layout import Order, preserved_order, result_order
 from lampwork.ops.mutation import register_with_in_place
 from lampwork.ops.primitives import compute
 from lampwork.ops.promotion import (
@@ -27,11 +27,15 @@ from lampwork.ops.trace import require
 
 @dataclass(frozen=True, slots=True)
 class Rule:
-    """How an operator treats its operands' promoted dtype. Those it does not take go to torch."""
+    """How an operator treats its operands' promoted dtype. Those it does not take go to torch.
+
+    `checks` is given the result's dtype and the operands, for what the formula cannot see.
+    """
 
     takes: Callable[[DType], bool] = lambda dtype: True
     converts: Callable[[DType], DType] = lambda dtype: dtype
     gives_bool: bool = False
+    checks: Callable[..., object] = lambda dtype, *operands: None
 
 
 ANY_TYPE = Rule()
@@ -42,26 +46,54 @@ TO_FLOAT = Rule(converts=to_float)
 TO_BOOL = Rule(gives_bool=True)
 
 
-def map_elements(formula: Callable[..., Expr], rule: Rule, *operands: Tensor | Scalar) -> Tensor:
-    """`formula` of each set of corresponding elements, all in one working dtype."""
+def map_unpromoted(
+    formula: Callable[..., Expr], *operands: Tensor | Scalar, order: Order | None = None
+) -> Tensor:
+    """`formula` of each set of corresponding elements, each in its own dtype."""
     tensors = [x for x in operands if isinstance(x, Tensor)]
-    promoted = result_type(*operands)
-    require(rule.takes(promoted), f"it has no native form for {promoted}")
-    dtype = rule.converts(promoted)
     shape = broadcast_shapes(x.shape for x in tensors)
     views = [broadcast_to(x, shape) if isinstance(x, Tensor) else x for x in operands]
 
     def element(*indices: Expr) -> Expr:
-        values = []
-        for x in views:
-            value = x.at(*indices) if isinstance(x, Tensor) else unwrap(x)
-            # A number keeps its precision in half arithmetic, but is rounded to be compared.
-            if rule.gives_bool or (isinstance(x, Tensor) and x.rank):
-                value = cast(value, dtype)
-            values.append(cast(value, working_type(dtype)))
-        return cast(formula(*values), BOOL if rule.gives_bool else dtype)
+        return formula(*(x.at(*indices) if isinstance(x, Tensor) else unwrap(x) for x in views))
 
-    return compute(shape, element, result_order(shape, [(x.shape, x.strides) for x in tensors]))
+    order = order or result_order(shape, [(x.shape, x.strides) for x in tensors])
+    return compute(shape, element, order)
+
+
+def map_elements(
+    formula: Callable[..., Expr], rule: Rule, *operands: Tensor | Scalar, order: Order | None = None
+) -> Tensor:
+    """`formula` of each set of corresponding elements, all in one working dtype."""
+    promoted = result_type(*operands)
+    require(rule.takes(promoted), f"it has no native form for {promoted}")
+    dtype = rule.converts(promoted)
+    rule.checks(dtype, *operands)
+
+    def promote(operand: Tensor | Scalar, value: Expr) -> Expr:
+        # A number keeps its precision in half arithmetic, but is rounded to be compared.
+        if rule.gives_bool or (isinstance(operand, Tensor) and operand.rank):
+            value = cast(value, dtype)
+        return cast(value, working_type(dtype))
+
+    def element(*values: Expr) -> Expr:
+        return cast(formula(*map(promote, operands, values)), BOOL if rule.gives_bool else dtype)
+
+    return map_unpromoted(element, *operands, order=order)
+
+
+def converted(x: Tensor, dtype: DType, order: Order | None = None) -> Tensor:
+    """A copy of `x` with this dtype, row major unless `order` says otherwise."""
+    return compute(x.shape, lambda *indices: cast(x.at(*indices), dtype), order)
+
+
+def as_type(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype is dtype else converted(x, dtype, preserved_order(x.shape, x.strides))
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in its working type, so that an operator composed of others rounds only once."""
+    return as_type(x, working_type(x.dtype))
 
 
 def elementwise(signature: str, rule: Rule, *aliases: str) -> Callable[[Definition], Definition]:

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Iterable
 from functools import reduce
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, INDEX
 from lampwork.ops.layout import Sizes
-from lampwork.ops.scalars import Scalar, Size, choose, same, scalar_dtype
+from lampwork.ops.scalars import Scalar, Size, all_of, choose, negate, same, scalar_dtype
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, decided, default_dtype, proven
+from lampwork.ops.trace import check, decided, default_dtype, proven, require
+
+LARGEST = {
+    DType.FLOAT16: (2 - 2**-10) * 2**15,
+    DType.BFLOAT16: (2 - 2**-7) * 2**127,
+    DType.FLOAT32: (2 - 2**-23) * 2**127,
+    DType.FLOAT64: sys.float_info.max,
+}
 
 
 def category(dtype: DType) -> int:
@@ -45,6 +54,40 @@ def to_float(dtype: DType) -> DType:
 def working_type(dtype: DType) -> DType:
     """Half types are computed in float32, and rounded once."""
     return DType.FLOAT32 if dtype.is_half else dtype
+
+
+def shared_type(*tensors: Tensor | None) -> DType:
+    """The dtype of the tensors given to an operator that does not promote."""
+    dtypes = list(dict.fromkeys(x.dtype for x in tensors if x is not None))
+    check(len(dtypes) == 1, RuntimeError, "the tensors must have one dtype, but have {}", dtypes)
+    return dtypes[0]
+
+
+def floating_type(*tensors: Tensor | None) -> DType:
+    """Like `shared_type`, for an operator that is only native on floats."""
+    dtype = shared_type(*tensors)
+    require(dtype.is_floating, f"it has no native form for {dtype}")
+    return dtype
+
+
+def check_fits(dtype: DType, *operands: Tensor | Scalar) -> None:
+    """Raise for a number that overflows `dtype`, as eager does where it converts one."""
+    for value in operands:
+        if isinstance(value, Tensor) or dtype in (BOOL, DType.FLOAT64):
+            continue
+        if dtype.is_floating:
+            fits = negate(abs(value) > LARGEST[dtype]) | (abs(value) == math.inf)
+        else:
+            low, high = dtype.limits
+            wraps = dtype is DType.UINT8 and scalar_dtype(value) is INDEX
+            fits = (value >= (-high if wraps else low)) & (value <= high)
+        check(fits, RuntimeError, "{} cannot be converted to {} without overflow", value, dtype)
+
+
+def check_shape(what: str, shape: Sizes, wanted: Sizes) -> None:
+    pairs = zip(shape, wanted, strict=True)
+    fits = len(shape) == len(wanted) and all_of(a == b for a, b in pairs)
+    check(fits, RuntimeError, "expected shape {} for {}, not {}", list(wanted), what, list(shape))
 
 
 def broadcast_shapes(shapes: Iterable[Sizes]) -> tuple[Size, ...]:

@@ -1,0 +1,215 @@
+"""Convolutions in one to three dims, and the moves between images and columns of patches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from math import prod
+from typing import Any
+
+from lampwork.ir.expr import TRUE, ZERO, Expr, cast, maximum, minimum, select
+from lampwork.ops.elementwise import converted
+from lampwork.ops.families.matmul import product_type, wide_at
+from lampwork.ops.layout import Order, Sizes, channels_last, row_major, suggested_order
+from lampwork.ops.primitives import compute, reduce_over
+from lampwork.ops.promotion import check_shape, floating_type
+from lampwork.ops.scalars import Size, same
+from lampwork.ops.table import op
+from lampwork.ops.tensor import Tensor
+from lampwork.ops.trace import check, require
+from lampwork.ops.windows import Window, patches, per_dim, windows_of
+
+
+def _result_order(x: Tensor, weight: Tensor) -> Order:
+    if all(suggested_order(t.shape, t.strides) == row_major(x.rank) for t in (x, weight)):
+        return row_major(x.rank)
+    require(x.rank == 4, "the layout of eager's result depends on the library that it picks")
+    return channels_last(4)
+
+
+def _grouped(x: Tensor, dim: int, groups: Size) -> Tensor:
+    message = "{} channels cannot be split into {} groups"
+    check(x.shape[dim] % groups == 0, RuntimeError, message, x.shape[dim], groups)
+    view: Tensor = x.unflatten(dim, [groups, x.shape[dim] // groups])
+    return view
+
+
+def _convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: Size
+) -> Tensor:
+    check_shape("the input's channels", x.shape[1:2], [weight.shape[1] * groups])
+    order = _result_order(x, weight)
+    inputs, filters = _grouped(patches(x, windows, 0), 1, groups), _grouped(weight, 0, groups)
+    biases = None if bias is None else _grouped(bias, 0, groups)
+    positions = inputs.shape[3 : 3 + len(windows)]
+
+    def element(n: Expr, group: Expr, channel: Expr, *position: Expr) -> Expr:
+        def term(source: Expr, *tap: Expr) -> Expr:
+            value = wide_at(inputs, n, group, source, *position, *tap)
+            return value * wide_at(filters, group, channel, source, *tap)
+
+        total = reduce_over("dot", weight.shape[1:], term)
+        return cast(total if biases is None else total + wide_at(biases, group, channel), x.dtype)
+
+    if same(groups, 1):
+        shape = (x.shape[0], weight.shape[0], *positions)
+        return compute(shape, lambda n, *rest: element(n, ZERO, *rest), order)
+    split = tuple(new for dim in order for new in {0: [0], 1: [1, 2]}.get(dim, [dim + 1]))
+    result = compute((x.shape[0], *filters.shape[:2], *positions), element, split)
+    return converted(result.flatten(1, 2), x.dtype, order)
+
+
+def _overlap_and_add(columns: Tensor, windows: Sequence[Window], sizes: Sizes) -> Tensor:
+    """The transpose of `patches`: each element is the sum of the taps that land on it."""
+    lead = columns.rank - 2 * len(windows)
+    counts = columns.shape[lead : lead + len(windows)]
+
+    def element(*i: Expr) -> Expr:
+        def term(*earlier: Expr) -> Expr:
+            lands, positions, taps = TRUE, [], []
+            for window, count, index, back in zip(windows, counts, i[lead:], earlier, strict=True):
+                position = (index + window.before) // window.stride - back
+                offset = (index + window.before) % window.stride + back * window.stride
+                lands &= (position >= 0) & (position < count) & (offset < window.span)
+                lands &= (offset % window.dilation).eq(0)
+                positions.append(minimum(maximum(position, 0), count - 1))
+                taps.append(minimum(offset // window.dilation, window.taps - 1))
+            return select(lands, wide_at(columns, *i[:lead], *positions, *taps), 0)
+
+        return reduce_over("sum", [(w.span - 1) // w.stride + 1 for w in windows], term)
+
+    return compute((*columns.shape[:lead], *sizes), element)
+
+
+def _convolve_transposed(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    windows: Sequence[Window],
+    groups: Size,
+    extra: Sizes,
+) -> Tensor:
+    check_shape("the input's channels", x.shape[1:2], weight.shape[:1])
+    rank, sizes = len(windows), []
+    for window, size, more in zip(windows, x.shape[2:], extra, strict=True):
+        require(more < window.stride, "its output padding is not less than its stride")
+        sizes.append((size - 1) * window.stride + window.span - 2 * window.before + more)
+        require(sizes[-1] > 0, "its padding leaves no output")
+    inputs, filters = _grouped(x, 1, groups), _grouped(weight, 0, groups)
+
+    def contribution(n: Expr, group: Expr, channel: Expr, *rest: Expr) -> Expr:
+        def term(source: Expr) -> Expr:
+            value = wide_at(inputs, n, group, source, *rest[:rank])
+            return value * wide_at(filters, group, source, channel, *rest[rank:])
+
+        return reduce_over("dot", inputs.shape[2:3], term)
+
+    shape = (x.shape[0], groups, weight.shape[1], *x.shape[2:], *weight.shape[2:])
+    result = _overlap_and_add(compute(shape, contribution), windows, sizes).flatten(1, 2)
+    if bias is not None:
+        result = result + bias.view([-1, *[1] * rank])
+    return converted(result, x.dtype, _result_order(x, weight))
+
+
+_GENERAL = (
+    "Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation,"
+    " bool transposed, int[] output_padding, int groups"
+)
+
+
+@op(f"aten::convolution({_GENERAL}) -> Tensor")
+def convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: Size,
+) -> Tensor:
+    (floating_type if transposed else product_type)(x, weight, bias)
+    message = "an input of shape {} cannot be convolved with a weight of shape {}"
+    check(3 <= x.rank == weight.rank <= 5, RuntimeError, message, [*x.shape], [*weight.shape])
+    check(groups > 0, RuntimeError, "groups must be positive, but is {}", groups)
+    require(prod(x.shape[1:]) * weight.count != 0, "it has an empty dim")
+    if bias is not None:
+        channels = weight.shape[1] * groups if transposed else weight.shape[0]
+        check_shape("the bias", bias.shape, [channels])
+    rank = x.rank - 2
+    margins = [0] if isinstance(padding, str) else padding
+    windows = windows_of(rank, weight.shape[2:], stride, margins, dilation)
+    require(x.dtype.is_floating or all(w.dilation == 1 for w in windows), "it dilates integers")
+    if padding == "same":
+        check(all(w.stride == 1 for w in windows), RuntimeError, "padding='same' needs stride 1")
+        windows = [replace(w, before=(w.span - 1) // 2, after=w.span // 2) for w in windows]
+    elif isinstance(padding, str):
+        check(padding == "valid", RuntimeError, "there is no padding {!r}", padding)
+    if transposed:
+        extra = per_dim("output_padding", output_padding, rank, 0)
+        return _convolve_transposed(x, weight, bias, windows, groups, extra)
+    return _convolve(x, weight, bias, windows, groups)
+
+
+@op(
+    f"aten::_convolution({_GENERAL}, bool benchmark, bool deterministic, bool cudnn_enabled,"
+    " bool allow_tf32=True) -> Tensor"
+)
+def convolution_with_gpu_options(*arguments: Any) -> Tensor:
+    return convolution(*arguments[:-4])
+
+
+def _with_optional_batch(rank: int, x: Tensor, *rest: Any) -> Tensor:
+    message = "a convolution in {} dims cannot take an input of shape {}"
+    check(x.rank - rank in (1, 2), RuntimeError, message, rank, list(x.shape))
+    return (
+        convolution(x, *rest)
+        if x.rank == rank + 2
+        else convolution(x.unsqueeze(0), *rest).squeeze(0)
+    )
+
+
+def _forward(rank: int, x: Tensor, *arguments: Any) -> Tensor:
+    *leading, groups = arguments
+    return _with_optional_batch(rank, x, *leading, False, [0], groups)
+
+
+def _transposed(rank: int, x: Tensor, *arguments: Any) -> Tensor:
+    *leading, output_padding, groups, dilation = arguments
+    return _with_optional_batch(rank, x, *leading, dilation, True, output_padding, groups)
+
+
+for _rank in (1, 2, 3):
+    _start = f"{_rank}d(Tensor input, Tensor weight, Tensor? bias=None, int[{_rank}] stride=1"
+    for _padding in (f"int[{_rank}] padding=0", "str padding"):
+        op(f"aten::conv{_start}, {_padding}, int[{_rank}] dilation=1, int groups=1) -> Tensor")(
+            partial(_forward, _rank)
+        )
+    op(
+        f"aten::conv_transpose{_start}, int[{_rank}] padding=0, int[{_rank}] output_padding=0,"
+        f" int groups=1, int[{_rank}] dilation=1) -> Tensor"
+    )(partial(_transposed, _rank))
+
+_PATCHES = "int[2] kernel_size, int[2] dilation, int[2] padding, int[2] stride) -> Tensor"
+
+
+@op(f"aten::im2col(Tensor self, {_PATCHES}")
+def im2col(x: Tensor, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Tensor:
+    require(x.rank in (3, 4) and prod(x.shape[-3:]) != 0, "its input is not an image")
+    dtype, windows = floating_type(x), windows_of(2, kernel, stride, padding, dilation)
+    columns = patches(x, windows, 0).movedim([-2, -1], [-4, -3])
+    return converted(columns.flatten(-2).flatten(-4, -2), dtype)
+
+
+@op(f"aten::col2im(Tensor self, int[2] output_size, {_PATCHES}")
+def col2im(
+    x: Tensor, sizes: Sizes, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes
+) -> Tensor:
+    require(x.rank in (2, 3) and prod(x.shape[-2:]) != 0, "its input is not columns")
+    dtype, windows = floating_type(x), windows_of(2, kernel, stride, padding, dilation)
+    sizes = per_dim("output_size", sizes, 2, 0)
+    counts = [window.positions(size) for window, size in zip(windows, sizes, strict=True)]
+    columns = x.unflatten(-1, counts).unflatten(-3, [-1, *(window.taps for window in windows)])
+    return converted(_overlap_and_add(columns.movedim([-2, -1], [-4, -3]), windows, sizes), dtype)

@@ -1,0 +1,166 @@
+"""Products of matrices and vectors. Each is one `dot` reduction, which `loops/` tiles."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import BOOL, Expr, cast
+from lampwork.ops.elementwise import converted, widened
+from lampwork.ops.families.arithmetic import scaled
+from lampwork.ops.layout import result_order
+from lampwork.ops.mutation import op_with_in_place
+from lampwork.ops.primitives import compute, reduce_over
+from lampwork.ops.promotion import (
+    broadcast_shapes,
+    broadcast_to,
+    check_shape,
+    floating_type,
+    shared_type,
+    working_type,
+)
+from lampwork.ops.scalars import FLOAT, Scalar, Size, scalar_dtype
+from lampwork.ops.table import op
+from lampwork.ops.tensor import Tensor, replaced, wrap_dim
+from lampwork.ops.trace import check, require
+
+
+def wide_at(x: Tensor, *indices: Expr) -> Expr:
+    return cast(x.at(*indices), working_type(x.dtype))
+
+
+def product_type(*tensors: Tensor | None) -> DType:
+    dtype = shared_type(*tensors)
+    require(dtype is not BOOL, "it has no native form for bools")
+    return dtype
+
+
+def _product(
+    a: Tensor, b: Tensor, addend: Tensor | None = None, beta: Scalar = 1, alpha: Scalar = 1
+) -> Tensor:
+    """`alpha * (a @ b) + beta * addend`, rounded once."""
+    dtype = product_type(a, b, addend)
+    message = "tensors of shapes {} and {} cannot be multiplied"
+    fits = a.rank > 0 and b.rank > 0 and a.shape[-1] == b.shape[-min(b.rank, 2)]
+    check(fits, RuntimeError, message, list(a.shape), list(b.shape))
+    batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]])
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
+    a, b = (broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
+    shape = (*batch, *rows, *columns)
+    addend = None if addend is None else broadcast_to(addend, shape)
+    # With a beta of zero eager does not read the addend, so its NaNs do not spread.
+    addend = None if beta == 0 else addend
+
+    def element(*i: Expr) -> Expr:
+        left, right = i[: len(batch) + len(rows)], i[len(batch) + len(rows) :]
+
+        def term(k: Expr) -> Expr:
+            return wide_at(a, *left, k) * wide_at(b, *i[: len(batch)], k, *right)
+
+        total = scaled(reduce_over("dot", a.shape[-1:], term), alpha)
+        return cast(total if addend is None else total + scaled(wide_at(addend, *i), beta), dtype)
+
+    return compute(shape, element)
+
+
+@op("aten::matmul(Tensor self, Tensor other) -> Tensor", "aten::linalg_matmul")
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return _product(a, b)
+
+
+def _check_ranks(ranks: tuple[int, int], a: Tensor, b: Tensor) -> None:
+    message = "expected tensors with {} and {} dims, but their shapes are {} and {}"
+    check((a.rank, b.rank) == ranks, RuntimeError, message, *ranks, list(a.shape), list(b.shape))
+    check_shape("the second tensor's batch", b.shape[:-2], a.shape[:-2])
+
+
+def _multiply(ranks: tuple[int, int], a: Tensor, b: Tensor) -> Tensor:
+    _check_ranks(ranks, a, b)
+    return _product(a, b)
+
+
+def _multiply_and_add(
+    ranks: tuple[int, int], x: Tensor, a: Tensor, b: Tensor, beta: Scalar, alpha: Scalar
+) -> Tensor:
+    _check_ranks(ranks, a, b)
+    whole = FLOAT not in (scalar_dtype(beta), scalar_dtype(alpha))
+    require(a.dtype.is_floating or whole, "it truncates its factors")
+    require(alpha != 0, "whether eager then reads the matrices depends on its library")
+    return _product(a, b, x, beta, alpha)
+
+
+op("aten::mm(Tensor self, Tensor mat2) -> Tensor")(partial(_multiply, (2, 2)))
+op("aten::bmm(Tensor self, Tensor mat2) -> Tensor")(partial(_multiply, (3, 3)))
+op("aten::mv(Tensor self, Tensor vec) -> Tensor")(partial(_multiply, (2, 1)))
+op("aten::dot(Tensor self, Tensor tensor) -> Tensor")(partial(_multiply, (1, 1)))
+op("aten::vdot(Tensor self, Tensor other) -> Tensor")(partial(_multiply, (1, 1)))
+
+_FACTORS = "*, Scalar beta=1, Scalar alpha=1) -> Tensor"
+for _signature, _ranks in (
+    (f"aten::addmm(Tensor self, Tensor mat1, Tensor mat2, {_FACTORS}", (2, 2)),
+    (f"aten::addmv(Tensor self, Tensor mat, Tensor vec, {_FACTORS}", (2, 1)),
+    (f"aten::baddbmm(Tensor self, Tensor batch1, Tensor batch2, {_FACTORS}", (3, 3)),
+):
+    op_with_in_place(_signature)(partial(_multiply_and_add, _ranks))
+
+
+@op_with_in_place(f"aten::addbmm(Tensor self, Tensor batch1, Tensor batch2, {_FACTORS}")
+def addbmm(x: Tensor, a: Tensor, b: Tensor, beta: Scalar, alpha: Scalar) -> Tensor:
+    _check_ranks((3, 3), a, b)
+    check_shape("the second tensor's rows", b.shape[1:2], a.shape[2:])
+    return _multiply_and_add((2, 2), x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta, alpha)
+
+
+@op("aten::linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor")
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    require(weight.rank == 2 or (weight.rank == 1 and bias is None), "the weight is not a matrix")
+    if bias is not None:
+        require(bias.dtype is x.dtype and bias.rank <= 1, "the bias is not a vector of its dtype")
+    return _product(x, weight.t(), bias)
+
+
+@op("aten::outer(Tensor self, Tensor vec2) -> Tensor", "aten::ger")
+def outer(a: Tensor, b: Tensor) -> Tensor:
+    _check_ranks((1, 1), a, b)
+    column: Tensor = a.unsqueeze(1)
+    return column * b
+
+
+@op_with_in_place(f"aten::addr(Tensor self, Tensor vec1, Tensor vec2, {_FACTORS}")
+def addr(x: Tensor, a: Tensor, b: Tensor, beta: Scalar, alpha: Scalar) -> Tensor:
+    _check_ranks((1, 1), a, b)
+    require(x.dtype is a.dtype is b.dtype, "its tensors differ in dtype")
+    require(BOOL not in (scalar_dtype(beta), scalar_dtype(alpha)), "a factor is a bool")
+    result = _product(a.unsqueeze(1), b.unsqueeze(0), x, beta, alpha)
+    addend = broadcast_to(x, result.shape)
+    return converted(result, x.dtype, result_order(result.shape, [(addend.shape, addend.strides)]))
+
+
+@op("aten::linalg_vecdot(Tensor x, Tensor y, *, int dim=-1) -> Tensor")
+def vecdot(a: Tensor, b: Tensor, dim: Size) -> Tensor:
+    dtype = floating_type(a, b)
+    return converted((widened(a) * widened(b)).sum([dim]), dtype)
+
+
+@op("aten::linalg_cross(Tensor self, Tensor other, *, int dim=-1) -> Tensor")
+def linalg_cross(a: Tensor, b: Tensor, dim: Size) -> Tensor:
+    dtype, dim = product_type(a, b), wrap_dim(dim, a.rank)
+    fits = a.rank == b.rank > 0 and (a.shape[dim] == 3) & (b.shape[dim] == 3)
+    message = "shapes {} and {} have no cross product along dim {}"
+    check(fits, RuntimeError, message, list(a.shape), list(b.shape), dim)
+    shape = broadcast_shapes([a.shape, b.shape])
+    a, b = broadcast_to(a, shape), broadcast_to(b, shape)
+
+    def element(*i: Expr) -> Expr:
+        following, last = (replaced(i, dim, (i[dim] + step) % 3) for step in (1, 2))
+        forward = wide_at(a, *following) * wide_at(b, *last)
+        return cast(forward - wide_at(a, *last) * wide_at(b, *following), dtype)
+
+    return compute(shape, element)
+
+
+@op("aten::cross(Tensor self, Tensor other, int? dim=None) -> Tensor")
+def cross(a: Tensor, b: Tensor, dim: Size | None) -> Tensor:
+    if dim is None:
+        dim = next((dim for dim, size in enumerate(a.shape) if size == 3), -1)
+    return linalg_cross(a, b, dim)

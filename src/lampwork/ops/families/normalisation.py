@@ -1,0 +1,245 @@
+"""Layer, RMS, group, instance and batch normalisation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from lampwork.ir.dtypes import DType
+from lampwork.ops.elementwise import as_type, converted, widened
+from lampwork.ops.families.reductions import count_over, fold
+from lampwork.ops.layout import Sizes, suggested_order
+from lampwork.ops.mutation import write_result
+from lampwork.ops.primitives import blank
+from lampwork.ops.promotion import check_shape, floating_type, working_type
+from lampwork.ops.scalars import Scalar, Size
+from lampwork.ops.table import op
+from lampwork.ops.tensor import Tensor
+from lampwork.ops.trace import check, require
+
+Parameter = Tensor | None
+Triple = tuple[Tensor, Tensor, Tensor]
+
+
+def _average(x: Tensor, dims: Sequence[int]) -> Tensor:
+    return fold("sum", x, dims, True) / count_over(x, dims)
+
+
+def moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance, with the dims kept. The second pass avoids cancellation."""
+    mean = _average(x, dims)
+    return mean, _average((x - mean).square(), dims)
+
+
+def _parameter_type(x: Tensor, *parameters: Parameter) -> DType:
+    """The dtype of the parameters and statistics. With a half input they may be float32."""
+    given = [parameter for parameter in parameters if parameter is not None]
+    if x.dtype.is_half and given and given[0].dtype is DType.FLOAT32:
+        return floating_type(*given)
+    return floating_type(x, *given)
+
+
+def _affine(x: Tensor, weight: Parameter, bias: Parameter) -> Tensor:
+    x = x if weight is None else x * widened(weight)
+    return x if bias is None else x + widened(bias)
+
+
+def _trailing_dims(x: Tensor, shape: Sizes, *parameters: Parameter) -> range:
+    check(len(shape) > 0, RuntimeError, "normalized_shape cannot be empty")
+    check_shape("the input's last dims", x.shape[-len(shape) :], shape)
+    for parameter in parameters:
+        if parameter is not None:
+            check_shape("the weight and the bias", parameter.shape, shape)
+    return range(x.rank - len(shape), x.rank)
+
+
+def _per_channel(x: Tensor, *parameters: Parameter) -> list[Any]:
+    """Each parameter as a view that broadcasts along dim 1 of `x`."""
+    check(x.rank >= 2, RuntimeError, "a tensor of shape {} has no channels", list(x.shape))
+    for parameter in parameters:
+        if parameter is not None:
+            require(parameter.rank == 1, "a parameter is not a vector")
+            check_shape("a value for each channel", parameter.shape, x.shape[1:2])
+    shape = [x.shape[1], *[1] * (x.rank - 2)]
+    return [None if parameter is None else parameter.view(shape) for parameter in parameters]
+
+
+@op(
+    "aten::native_layer_norm(Tensor input, int[] normalized_shape, Tensor? weight, Tensor? bias,"
+    " float eps) -> (Tensor, Tensor, Tensor)"
+)
+def native_layer_norm(
+    x: Tensor, shape: Sizes, weight: Parameter, bias: Parameter, eps: Scalar
+) -> Triple:
+    dtype, wide = _parameter_type(x, weight, bias), widened(x)
+    require(prod(shape) != 0, "it normalises over no elements")
+    mean, variance = moments(wide, _trailing_dims(x, shape, weight, bias))
+    scale = (variance + eps).rsqrt()
+    result = _affine((wide - mean) * scale, weight, bias)
+    return converted(result, x.dtype), converted(mean, dtype), converted(scale, dtype)
+
+
+@op(
+    "aten::layer_norm(Tensor input, int[1] normalized_shape, Tensor? weight=None,"
+    " Tensor? bias=None, float eps=1e-05, bool cudnn_enable=True) -> Tensor"
+)
+def layer_norm(
+    x: Tensor, shape: Sizes, weight: Parameter, bias: Parameter, eps: Scalar, cudnn: bool
+) -> Tensor:
+    return native_layer_norm(x, shape, weight, bias, eps)[0]
+
+
+@op(
+    "aten::rms_norm(Tensor input, int[1] normalized_shape, Tensor? weight=None, float? eps=None)"
+    " -> Tensor"
+)
+def rms_norm(x: Tensor, shape: Sizes, weight: Parameter, eps: Scalar | None) -> Tensor:
+    require(weight is None or weight.dtype is x.dtype, "the weight has another dtype")
+    check(x.rank >= len(shape), ValueError, "the input has fewer dims than {}", shape)
+    dtype, wide = floating_type(x), widened(x)
+    if eps is None:
+        eps = float(np.finfo(working_type(dtype).name.lower()).eps)
+    scale = (_average(wide * wide, _trailing_dims(x, shape, weight)) + eps).rsqrt()
+    return as_type(_affine(wide * scale, weight, None), dtype)
+
+
+def _group_norm(x: Tensor, groups: Size, weight: Parameter, bias: Parameter, eps: Scalar) -> Triple:
+    dtype = _parameter_type(x, weight, bias)
+    weight, bias = _per_channel(x, weight, bias)
+    batch, channels, *rest = x.shape
+    message = "{} channels cannot be split into {} groups"
+    check(groups > 0 and channels % groups == 0, RuntimeError, message, channels, groups)
+    require(x.count != 0, "it normalises no elements")
+    grouped = widened(x).view([batch, groups, channels // groups, *rest])
+    mean, variance = moments(grouped, range(2, grouped.rank))
+    scale = (variance + eps).rsqrt()
+    result = _affine(((grouped - mean) * scale).reshape(x.shape), weight, bias)
+    mean, scale = (converted(t.view([batch, groups]), dtype) for t in (mean, scale))
+    return converted(result, x.dtype, suggested_order(x.shape, x.strides)), mean, scale
+
+
+@op(
+    "aten::group_norm(Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None,"
+    " float eps=1e-05, bool cudnn_enabled=True) -> Tensor"
+)
+def group_norm(
+    x: Tensor, groups: Size, weight: Parameter, bias: Parameter, eps: Scalar, cudnn: bool
+) -> Tensor:
+    return _group_norm(x, groups, weight, bias, eps)[0]
+
+
+@op(
+    "aten::native_group_norm(Tensor input, Tensor? weight, Tensor? bias, int N, int C, int HxW,"
+    " int group, float eps) -> (Tensor, Tensor, Tensor)"
+)
+def native_group_norm(x: Tensor, weight: Parameter, bias: Parameter, *rest: Any) -> Triple:
+    *sizes, groups, eps = rest
+    require(sizes == [*x.shape[:2], prod(x.shape[2:])], "its sizes are not the input's")
+    return _group_norm(x, groups, weight, bias, eps)
+
+
+def _move_towards(running: Parameter, value: Tensor, momentum: Scalar) -> None:
+    if running is not None:
+        moved = value.reshape(running.shape) * momentum + widened(running) * (1 - momentum)
+        write_result(running, moved)
+
+
+_BATCH = (
+    "Tensor input, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, Tensor(b!)? running_var"
+)
+
+
+@op(
+    f"aten::native_batch_norm({_BATCH}, bool training, float momentum, float eps)"
+    " -> (Tensor, Tensor, Tensor)",
+    "aten::_native_batch_norm_legit",
+)
+def native_batch_norm(
+    x: Tensor,
+    weight: Parameter,
+    bias: Parameter,
+    running_mean: Parameter,
+    running_var: Parameter,
+    training: bool,
+    momentum: Scalar,
+    eps: Scalar,
+) -> Triple:
+    dtype, wide = _parameter_type(x, weight, bias, running_mean, running_var), widened(x)
+    weight, bias, mean, variance = _per_channel(x, weight, bias, running_mean, running_var)
+    require((mean is None) == (variance is None), "it has only one running statistic")
+    if training:
+        require(x.count != 0, "it has no elements to take statistics of")
+        dims = [0, *range(2, x.rank)]
+        mean, variance = moments(wide, dims)
+    require(mean is not None, "it has no statistics")
+    inverse = (widened(variance) + eps).rsqrt()
+    scale = _affine(inverse, weight, None)
+    shift = _affine(-widened(mean) * scale, None, bias)
+    result = converted(wide * scale + shift, x.dtype, suggested_order(x.shape, x.strides))
+    if not training:
+        return result, blank([0], dtype), blank([0], dtype)
+    count = count_over(x, dims)
+    _move_towards(running_mean, mean, momentum)
+    _move_towards(running_var, variance * count / (count - 1), momentum)
+    return result, converted(mean.flatten(), dtype), converted(inverse.flatten(), dtype)
+
+
+@op(
+    f"aten::batch_norm({_BATCH}, bool training, float momentum, float eps, bool cudnn_enabled)"
+    " -> Tensor"
+)
+def batch_norm(*arguments: Any) -> Tensor:
+    return native_batch_norm(*arguments[:-1])[0]
+
+
+@op(
+    "aten::_native_batch_norm_legit.no_stats(Tensor input, Tensor? weight, Tensor? bias,"
+    " bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)"
+)
+def batch_norm_without_statistics(
+    x: Tensor, weight: Parameter, bias: Parameter, *rest: Any
+) -> Triple:
+    return native_batch_norm(x, weight, bias, None, None, *rest)
+
+
+@op(
+    "aten::_native_batch_norm_legit_no_training(Tensor input, Tensor? weight, Tensor? bias,"
+    " Tensor running_mean, Tensor running_var, float momentum, float eps)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+def batch_norm_in_eval(*arguments: Any) -> Triple:
+    x, weight, bias, mean, variance, momentum, eps = arguments
+    return native_batch_norm(x, weight, bias, mean, variance, False, momentum, eps)
+
+
+@op(
+    f"aten::instance_norm({_BATCH}, bool use_input_stats, float momentum, float eps,"
+    " bool cudnn_enabled) -> Tensor"
+)
+def instance_norm(
+    x: Tensor,
+    weight: Parameter,
+    bias: Parameter,
+    running_mean: Parameter,
+    running_var: Parameter,
+    use_input_stats: bool,
+    momentum: Scalar,
+    eps: Scalar,
+    cudnn: bool,
+) -> Tensor:
+    parameters = (weight, bias, running_mean, running_var)
+    require(x.count != 0, "it normalises no elements")
+    if not use_input_stats:
+        return converted(native_batch_norm(x, *parameters, False, momentum, eps)[0], x.dtype)
+    _parameter_type(x, *parameters)
+    weight, bias, *_ = _per_channel(x, *parameters)
+    wide, dims = widened(x), range(2, x.rank)
+    mean, variance = moments(wide, dims)
+    result = converted(_affine((wide - mean) * (variance + eps).rsqrt(), weight, bias), x.dtype)
+    count = count_over(x, dims)
+    _move_towards(running_mean, _average(mean, [0]), momentum)
+    _move_towards(running_var, _average(variance * count / (count - 1), [0]), momentum)
+    return result

@@ -1,0 +1,205 @@
+"""Sums, products, extremes and counts over dims."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from math import prod
+
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import BOOL, ZERO, Expr, Var, axis, cast, reduce, select
+from lampwork.ops.elementwise import ANY_TYPE, as_type, converted, map_elements, widened
+from lampwork.ops.families.comparison import isnan
+from lampwork.ops.layout import Order, stride_order
+from lampwork.ops.primitives import compute, reduce_over
+from lampwork.ops.promotion import to_float, working_type
+from lampwork.ops.scalars import Size
+from lampwork.ops.table import op
+from lampwork.ops.tensor import Tensor, replaced, wrap_dim, wrap_dims
+from lampwork.ops.trace import check, require
+
+Dims = Sequence[Size] | None
+
+
+def chosen_dims(x: Tensor, dims: Dims) -> list[int]:
+    """The dims that an argument names. Naming none means all."""
+    return [dim for dim in wrap_dims(dims, x.rank) if x.rank] if dims else list(range(x.rank))
+
+
+def count_over(x: Tensor, dims: Sequence[int]) -> Size:
+    return prod(x.shape[dim] for dim in dims)
+
+
+def fold(
+    kind: str, x: Tensor, dims: Sequence[int], keepdim: bool = False, order: Order | None = None
+) -> Tensor:
+    """Reduce `x` over exactly these dims, in its working type, and round the result."""
+    inner = [dim for dim in stride_order(x.strides) if dim in dims]
+    outer = [dim for dim in range(x.rank) if keepdim or dim not in dims]
+    wide = widened(x)
+    if x.dtype is BOOL:
+        kind = {"sum": "max", "prod": "min"}.get(kind, kind)
+
+    def element(*i: Expr) -> Expr:
+        def term(*k: Expr) -> Expr:
+            index = dict(zip([*outer, *inner], [*i, *k], strict=True))
+            return wide.at(*(index[dim] for dim in range(x.rank)))
+
+        return cast(reduce_over(kind, [x.shape[dim] for dim in inner], term), x.dtype)
+
+    return compute([1 if dim in dims else x.shape[dim] for dim in outer], element, order)
+
+
+def _accumulate(kind: str, x: Tensor, dims: Dims, keepdim: bool, dtype: DType | None) -> Tensor:
+    if dtype is None:
+        dtype = x.dtype if x.dtype.is_floating else DType.INT64
+    return fold(kind, as_type(x, dtype), chosen_dims(x, dims), keepdim)
+
+
+_OVER_DIMS = (
+    "(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor"
+)
+_OVER_ALL = "(Tensor self, *, ScalarType? dtype) -> Tensor"
+
+
+@op(f"aten::sum{_OVER_DIMS}")
+def sum_(x: Tensor, dims: Dims, keepdim: bool = False, dtype: DType | None = None) -> Tensor:
+    return _accumulate("sum", x, dims, keepdim, dtype)
+
+
+@op(f"aten::mean{_OVER_DIMS}")
+def mean(x: Tensor, dims: Dims, keepdim: bool = False, dtype: DType | None = None) -> Tensor:
+    dtype = x.dtype if dtype is None else dtype
+    check(dtype.is_floating, RuntimeError, "a mean needs a floating dtype, not {}", dtype)
+    total = sum_(as_type(x, working_type(dtype)), dims, keepdim)
+    return converted(total / count_over(x, chosen_dims(x, dims)), dtype)
+
+
+@op("aten::prod(Tensor self, int dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor")
+def product(x: Tensor, dim: Size, keepdim: bool, dtype: DType | None) -> Tensor:
+    return _accumulate("prod", x, [dim], keepdim, dtype)
+
+
+@op("aten::prod.all(Tensor self, *, ScalarType? dtype=None) -> Tensor")
+def product_of_all(x: Tensor, dtype: DType | None) -> Tensor:
+    return _accumulate("prod", x, None, False, dtype)
+
+
+op(f"aten::sum.all{_OVER_ALL}")(lambda x, dtype: sum_(x, None, False, dtype))
+op(f"aten::mean.all{_OVER_ALL}")(lambda x, dtype: mean(x, None, False, dtype))
+
+
+@op(f"aten::nansum{_OVER_DIMS}")
+def nansum(x: Tensor, dims: Dims, keepdim: bool, dtype: DType | None) -> Tensor:
+    return sum_(map_elements(lambda v: select(isnan(v), 0, v), ANY_TYPE, x), dims, keepdim, dtype)
+
+
+@op(f"aten::nanmean{_OVER_DIMS}")
+def nanmean(x: Tensor, dims: Dims, keepdim: bool, dtype: DType | None) -> Tensor:
+    require(x.dtype.is_floating and (dtype is None or dtype.is_floating), "it averages integers")
+    return nansum(x, dims, keepdim, dtype) / sum_(~x.isnan(), dims, keepdim)
+
+
+@op("aten::count_nonzero(Tensor self, int[1]? dim=None) -> Tensor")
+def count_nonzero(x: Tensor, dims: Dims) -> Tensor:
+    return sum_(as_type(x, BOOL), dims)
+
+
+def _truth(kind: str, x: Tensor, dims: Dims, keepdim: bool) -> Tensor:
+    over = [] if dims is not None and not dims else chosen_dims(x, dims)
+    verdict = fold(kind, as_type(x, BOOL), over, keepdim)
+    return as_type(verdict, DType.UINT8 if x.dtype is DType.UINT8 else BOOL)
+
+
+for _name, _kind in (("any", "max"), ("all", "min")):
+    _signature = f"aten::{_name}(Tensor self, int[1]? dim=None, bool keepdim=False) -> Tensor"
+    op(_signature)(partial(_truth, _kind))
+
+
+def _check_not_empty(x: Tensor, dims: Sequence[int], error: type[Exception]) -> None:
+    message = "a tensor of shape {} has no extreme over dims {}, which hold no elements"
+    check(count_over(x, dims) != 0, error, message, list(x.shape), list(dims))
+
+
+def extreme(kind: str, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+    over = chosen_dims(x, dims)
+    _check_not_empty(x, over, IndexError if dims else RuntimeError)
+    return fold(kind, x, over, keepdim)
+
+
+def _along(kind: str, x: Tensor, dim: int, keepdim: bool, step: Var) -> Tensor:
+    """Reduce over one dim with a given loop variable, so that two results can share a loop."""
+    rows = as_type(x, DType.UINT8) if x.dtype is BOOL else widened(x)
+
+    def element(*i: Expr) -> Expr:
+        found = reduce(kind, rows.at(*i[:dim], step, *i[dim + keepdim :]), [step])
+        return found if kind.startswith("arg") else cast(found, x.dtype)
+
+    return compute(replaced(x.shape, dim, *[1] * keepdim), element)
+
+
+def _extreme_with_index(kind: str, x: Tensor, dim: Size, keepdim: bool) -> tuple[Tensor, Tensor]:
+    dim = wrap_dim(dim, x.rank)
+    if x.rank == 0:
+        return compute((), x.at), compute((), lambda: ZERO)
+    _check_not_empty(x, [dim], IndexError)
+    step = axis(x.shape[dim], "k")
+    return _along(kind, x, dim, keepdim, step), _along(f"arg{kind}", x, dim, keepdim, step)
+
+
+def _index_of_extreme(kind: str, x: Tensor, dim: Size | None, keepdim: bool) -> Tensor:
+    require(x.dtype is not BOOL, "it has no native form for bools")
+    if dim is not None:
+        return _extreme_with_index(kind, x, dim, keepdim)[1]
+    index = _extreme_with_index(kind, x.reshape([x.count]), 0, False)[1]
+    return compute([1] * x.rank, lambda *_: index.at()) if keepdim else index
+
+
+for _kind in ("max", "min"):
+    op(f"aten::{_kind}(Tensor self) -> Tensor")(partial(extreme, _kind))
+    op(
+        f"aten::{_kind}.dim(Tensor self, int dim, bool keepdim=False)"
+        " -> (Tensor values, Tensor indices)"
+    )(partial(_extreme_with_index, _kind))
+    _signature = f"aten::a{_kind}(Tensor self, int[1]? dim=None, bool keepdim=False) -> Tensor"
+    op(_signature)(partial(extreme, _kind))
+    _signature = f"aten::arg{_kind}(Tensor self, int? dim=None, bool keepdim=False) -> Tensor"
+    op(_signature)(partial(_index_of_extreme, _kind))
+
+
+@op("aten::aminmax(Tensor self, *, int? dim=None, bool keepdim=False) -> (Tensor min, Tensor max)")
+def aminmax(x: Tensor, dim: Size | None, keepdim: bool) -> tuple[Tensor, Tensor]:
+    dims = None if dim is None else [dim]
+    return extreme("min", x, dims, keepdim), extreme("max", x, dims, keepdim)
+
+
+@op(
+    "aten::logsumexp(Tensor self, int[1] dim, bool keepdim=False) -> Tensor",
+    "aten::special_logsumexp",
+)
+def logsumexp(x: Tensor, dims: Sequence[Size], keepdim: bool) -> Tensor:
+    require(dims, "it names no dim")
+    dtype, over = to_float(x.dtype), chosen_dims(x, dims)
+    x = as_type(x, working_type(dtype))
+    peak = fold("max", x, over, True)
+    shift = peak.masked_fill(peak.isinf(), 0)
+    result = fold("sum", (x - shift).exp(), over, True).log() + shift
+    return converted(result if keepdim else result.squeeze(over), dtype)
+
+
+@op("aten::trace(Tensor self) -> Tensor")
+def trace(x: Tensor) -> Tensor:
+    check(x.rank == 2, RuntimeError, "a trace needs a matrix, but the shape is {}", list(x.shape))
+    require(x.dtype is not BOOL and not x.dtype.is_half, f"it has no native form for {x.dtype}")
+    return sum_(x.diagonal(), None)
+
+
+@op("aten::sum_to_size(Tensor(a) self, int[] size) -> Tensor(a)")
+def sum_to_size(x: Tensor, shape: Sequence[Size]) -> Tensor:
+    extra = x.rank - len(shape)
+    fits = extra >= 0 and all(n == 1 or n == m for n, m in zip(shape, x.shape[extra:], strict=True))
+    check(fits, RuntimeError, "shape {} cannot be summed to {}", list(x.shape), shape)
+    dims = [dim for dim in range(x.rank) if dim < extra or shape[dim - extra] != x.shape[dim]]
+    if not shape:
+        return sum_(x, None)
+    return sum_(x, dims, True).view(shape) if dims else x

@@ -1,0 +1,57 @@
+"""Softmax and its logarithm."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from lampwork.ir.dtypes import DType
+from lampwork.ops.elementwise import as_type, converted, widened
+from lampwork.ops.families.reductions import chosen_dims, fold
+from lampwork.ops.families.selection import where
+from lampwork.ops.promotion import floating_type
+from lampwork.ops.scalars import Size
+from lampwork.ops.table import op
+from lampwork.ops.tensor import Tensor
+from lampwork.ops.trace import require
+
+Formula = Callable[[Tensor, list[int]], Tensor]
+
+
+def _softmax(x: Tensor, dims: list[int]) -> Tensor:
+    powers: Tensor = (x - fold("max", x, dims, True)).exp()
+    return powers * (1 / fold("sum", powers, dims, True))
+
+
+def _log_softmax(x: Tensor, dims: list[int]) -> Tensor:
+    shifted = x - fold("max", x, dims, True)
+    total: Tensor = fold("sum", shifted.exp(), dims, True).log()
+    return shifted - total
+
+
+def safe_softmax(x: Tensor, dims: list[int]) -> Tensor:
+    """A row that is masked throughout gives zeros rather than NaN."""
+    peak = fold("max", x, dims, True)
+    masked = peak.eq(-math.inf)
+    powers: Tensor = (x - where(masked, 0, peak)).exp()
+    return powers * where(masked, 0, 1 / fold("sum", powers, dims, True))
+
+
+def _along(formula: Formula, x: Tensor, dim: Size, dtype: DType | None) -> Tensor:
+    x = x if dtype is None else as_type(x, dtype)
+    dtype = floating_type(x)
+    return converted(formula(widened(x), chosen_dims(x, [dim])), dtype)
+
+
+def _in_same_type(formula: Formula, x: Tensor, dim: Size, half_to_float: bool) -> Tensor:
+    require(not half_to_float, "eager widens the result only on a GPU")
+    return _along(formula, x, dim, None)
+
+
+_PARAMETERS = "(Tensor self, int dim, ScalarType? dtype=None) -> Tensor"
+op(f"aten::_safe_softmax{_PARAMETERS}")(partial(_along, safe_softmax))
+for _name, _formula in (("softmax", _softmax), ("log_softmax", _log_softmax)):
+    op(f"aten::{_name}{_PARAMETERS}", f"aten::special_{_name}")(partial(_along, _formula))
+    _signature = f"aten::_{_name}(Tensor self, int dim, bool half_to_float) -> Tensor"
+    op(_signature)(partial(_in_same_type, _formula))

@@ -1,0 +1,110 @@
+"""Exponentials, logarithms, trigonometry and the special functions built from them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from lampwork.ir.expr import Expr, apply, as_expr, maximum, select
+from lampwork.ops.elementwise import FLOATING, TO_FLOAT, Rule, elementwise
+from lampwork.ops.families.comparison import isinf, isnan
+from lampwork.ops.scalars import Scalar, Size
+from lampwork.ops.trace import check, require
+
+
+def _unary(name: str, *aliases: str) -> Callable[[Expr], Expr]:
+    signature = f"aten::{name}(Tensor self) -> Tensor"
+    return elementwise(signature, TO_FLOAT, *(f"aten::{a}" for a in aliases))(partial(apply, name))
+
+
+def _binary(name: str, rule: Rule, *aliases: str) -> None:
+    signature = f"aten::{name}(Tensor self, Tensor other) -> Tensor"
+    elementwise(signature, rule, *aliases)(partial(apply, name))
+
+
+exp = _unary("exp")
+exp2 = _unary("exp2", "special_exp2")
+expm1 = _unary("expm1", "special_expm1")
+log = _unary("log")
+log1p = _unary("log1p", "special_log1p")
+sigmoid = _unary("sigmoid", "special_expit")
+sin = _unary("sin")
+tanh = _unary("tanh")
+erf = _unary("erf", "special_erf")
+erfc = _unary("erfc", "special_erfc")
+lgamma = _unary("lgamma", "special_gammaln")
+for _name in ("log2", "log10", "cos", "tan", "sinh", "cosh"):
+    _unary(_name)
+for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
+    _unary(f"a{_name}", f"arc{_name}")
+_binary("atan2", TO_FLOAT, "aten::arctan2")
+_binary("hypot", FLOATING)
+# A step of float32 would be lost in rounding to a half type.
+_binary("nextafter", Rule(takes=lambda dtype: dtype.is_floating and not dtype.is_half))
+
+
+@elementwise("aten::deg2rad(Tensor self) -> Tensor", TO_FLOAT)
+def deg2rad(x: Expr) -> Expr:
+    return x * (math.pi / 180)
+
+
+@elementwise("aten::rad2deg(Tensor self) -> Tensor", TO_FLOAT)
+def rad2deg(x: Expr) -> Expr:
+    return x * (180 / math.pi)
+
+
+@elementwise("aten::angle(Tensor self) -> Tensor", TO_FLOAT)
+def angle(x: Expr) -> Expr:
+    return select(x < 0, math.pi, select(isnan(x), x, 0))
+
+
+@elementwise("aten::sinc(Tensor self) -> Tensor", TO_FLOAT, "aten::special_sinc")
+def sinc(x: Expr) -> Expr:
+    return select(x.eq(0), 1, sin(x * math.pi) / (x * math.pi))
+
+
+@elementwise("aten::logit(Tensor self, float? eps=None) -> Tensor", TO_FLOAT, "aten::special_logit")
+def logit(x: Expr, eps: Scalar | None) -> Expr:
+    if eps is not None and eps >= 0:
+        low = as_expr(eps, x.dtype)
+        x = select(x < low, low, select(x > 1 - low, 1 - low, x))
+    return log(x / (1 - x))
+
+
+@elementwise("aten::logaddexp(Tensor self, Tensor other) -> Tensor", FLOATING)
+def logaddexp(a: Expr, b: Expr) -> Expr:
+    return select(isinf(a) & a.eq(b), a, maximum(a, b) + log1p(exp(-abs(a - b))))
+
+
+@elementwise("aten::logaddexp2(Tensor self, Tensor other) -> Tensor", FLOATING)
+def logaddexp2(a: Expr, b: Expr) -> Expr:
+    return select(isinf(a) & a.eq(b), a, maximum(a, b) + log1p(exp2(-abs(a - b))) / math.log(2))
+
+
+@elementwise("aten::xlogy(Operand self, Operand other) -> Tensor", TO_FLOAT, "aten::special_xlogy")
+def xlogy(x: Expr, y: Expr) -> Expr:
+    return select(x.eq(0) & ~isnan(y), 0, x * log(y))
+
+
+@elementwise("aten::special_xlog1py(Operand self, Operand other) -> Tensor", TO_FLOAT)
+def xlog1py(x: Expr, y: Expr) -> Expr:
+    return select(x.eq(0) & ~isnan(y), 0, x * log1p(y))
+
+
+@elementwise("aten::special_entr(Tensor self) -> Tensor", TO_FLOAT)
+def entr(x: Expr) -> Expr:
+    return select(x < 0, -math.inf, select(x.eq(0), 0, -x * log(x)))
+
+
+@elementwise("aten::special_ndtr(Tensor self) -> Tensor", TO_FLOAT)
+def ndtr(x: Expr) -> Expr:
+    return (1 + erf(x * math.sqrt(0.5))) * 0.5
+
+
+@elementwise("aten::mvlgamma(Tensor self, int p) -> Tensor", TO_FLOAT, "aten::special_multigammaln")
+def mvlgamma(x: Expr, p: Size) -> Expr:
+    check(p >= 1, RuntimeError, "p must be at least 1, but is {}", p)
+    require(p <= 64, "it has too many terms to write out")
+    total = sum((lgamma(x - term / 2) for term in range(1, p)), lgamma(x))
+    return total + p * (p - 1) * math.log(math.pi) / 4
