@@ -1,0 +1,216 @@
+"""Aligned blocks from malloc, with a bounded cache of the big ones.
+
+A call links the storages that it allocates into a list, and frees what is left on it at the end.
+So only the thread that runs the call may allocate and free for it.
+"""
+
+from __future__ import annotations
+
+import mmap
+from enum import IntEnum
+
+from lampwork.codegen.abi import ALIGNMENT, Storage
+from lampwork.codegen.builder import (
+    I1,
+    I32,
+    I64,
+    NULL,
+    PTR,
+    VOID,
+    WORD,
+    Function,
+    Module,
+    Value,
+    constant,
+)
+from lampwork.codegen.support.records import (
+    BLOCK_WORDS,
+    Block,
+    Call,
+    ElementType,
+    Host,
+    address,
+    element_type,
+    is_null,
+    is_set,
+    leave_if,
+)
+from lampwork.codegen.target import Target
+
+HEADER_BYTES = BLOCK_WORDS * WORD
+# From about here, malloc gives freed memory back to the system, and each page faults anew.
+BIG_BYTES = 64 << 10
+CACHED_BLOCKS = 32
+CACHED_BYTES = 512 << 20
+HUGE_PAGE_BYTES = 2 << 20
+ABSURD_BYTES = 1 << 47
+
+
+class Cache(IntEnum):
+    """A thread that finds the cache busy goes to malloc instead, so nobody ever waits."""
+
+    BUSY = 0
+    COUNT = 1
+    BYTES = 2
+    BLOCKS = 3  # Oldest first.
+
+
+def define(module: Module, target: Target) -> None:
+    cache = module.words("block_cache", Cache.BLOCKS + CACHED_BLOCKS + 1)
+    _define_cache(module, cache)
+    _define_blocks(module, target)
+    _define_storages(module)
+
+
+def _capacity(f: Function, size: Value) -> Value:
+    """A big size rounded up to one of eight steps in each doubling, so that near sizes match."""
+    zeros = f.call("llvm.ctlz.i64", I64, size, constant(I1, 0))
+    slack = f.binary("lshr", -1, f.add(zeros, 4))
+    return f.binary("and", f.add(size, slack), f.binary("xor", slack, -1))
+
+
+def _try_lock(f: Function, cache: Value) -> Value:
+    return f.compare("eq", f.update_atomic("xchg", f.offset(cache, Cache.BUSY, I64), 1), 0)
+
+
+def _unlock(f: Function, cache: Value) -> None:
+    f.store_atomic(0, f.offset(cache, Cache.BUSY, I64), "release")
+
+
+def _define_cache(module: Module, cache: Value) -> None:
+    """A block in the cache has its capacity in place of its size."""
+    with module.define("uncache", PTR, I64) as f:
+        (index,) = f.parameters
+        place = f.offset(cache, f.add(index, Cache.BLOCKS), I64)
+        block = f.load(PTR, place)
+        count = f.sub(f.load_word(I64, cache, Cache.COUNT), 1)
+        f.call("memmove", PTR, place, f.offset(place, WORD), f.mul(f.sub(count, index), WORD))
+        f.store_word(count, cache, Cache.COUNT)
+        total = f.load_word(I64, cache, Cache.BYTES)
+        f.store_word(f.sub(total, f.load_word(I64, block, Storage.BYTES)), cache, Cache.BYTES)
+        f.leave(block)
+
+    with module.define("take_cached", PTR, I64) as f:
+        (capacity,) = f.parameters
+        found = f.variable(NULL)
+        with f.when(_try_lock(f, cache)):
+            count, done = f.load_word(I64, cache, Cache.COUNT), f.label()
+            with f.loop(0, count) as age:
+                index = f.sub(f.sub(count, 1), age)
+                block = f.load_word(PTR, cache, f.add(index, Cache.BLOCKS))
+                with f.when(f.compare("eq", f.load_word(I64, block, Storage.BYTES), capacity)):
+                    found.set(f.call("uncache", PTR, index))
+                    f.jump(done)
+            f.place(done)
+            _unlock(f, cache)
+        f.leave(found.get())
+
+    with module.define("keep_cached", I1, PTR) as f:
+        (block,) = f.parameters
+        capacity = _capacity(f, f.load_word(I64, block, Storage.BYTES))
+        with f.when(f.compare("ule", capacity, CACHED_BYTES)), f.when(_try_lock(f, cache)):
+            with f.forever() as roomy:
+                count = f.load_word(I64, cache, Cache.COUNT)
+                total = f.add(f.load_word(I64, cache, Cache.BYTES), capacity)
+                crowded = f.compare("eq", count, CACHED_BLOCKS)
+                f.jump_unless(f.binary("or", crowded, f.compare("ugt", total, CACHED_BYTES)), roomy)
+                f.call("free", VOID, f.load_word(PTR, f.call("uncache", PTR, 0), Block.START))
+            f.store_word(capacity, block, Storage.BYTES)
+            f.store_word(block, cache, f.add(count, Cache.BLOCKS))
+            f.store_word(f.add(count, 1), cache, Cache.COUNT)
+            f.store_word(total, cache, Cache.BYTES)
+            _unlock(f, cache)
+            f.leave(1)
+        f.leave(0)
+
+
+def _align(f: Function, pointer: Value, alignment: int) -> Value:
+    return f.offset(pointer, f.binary("and", f.sub(0, address(f, pointer)), alignment - 1))
+
+
+def _malloc_block(f: Function, capacity: Value) -> Value:
+    start = f.call("malloc", PTR, f.add(capacity, HEADER_BYTES + ALIGNMENT))
+    leave_if(f, is_null(f, start), NULL)
+    data = _align(f, f.offset(start, HEADER_BYTES), ALIGNMENT)
+    block = f.offset(data, -HEADER_BYTES)
+    f.store_word(start, block, Block.START)
+    f.store_word(data, block, Storage.DATA)
+    return block
+
+
+def _define_blocks(module: Module, target: Target) -> None:
+    with module.define("new_big_block", PTR, I64) as f:
+        (size,) = f.parameters
+        leave_if(f, f.compare("uge", size, ABSURD_BYTES), NULL)
+        capacity = _capacity(f, size)
+        cached = f.call("take_cached", PTR, capacity)
+        with f.when(is_set(f, cached)):
+            f.store_word(size, cached, Storage.BYTES)
+            f.leave(cached)
+        block = _malloc_block(f, capacity)
+        if "linux" in target.triple:
+            with f.when(f.compare("uge", size, 2 * HUGE_PAGE_BYTES)):
+                pages, advice = _align(f, block, mmap.PAGESIZE), constant(I32, mmap.MADV_HUGEPAGE)
+                f.call("madvise", I32, pages, f.sub(capacity, mmap.PAGESIZE), advice)
+        f.store_word(size, block, Storage.BYTES)
+        f.leave(block)
+
+    with module.define("new_block", PTR, I64) as f:
+        (size,) = f.parameters
+        with f.when(f.compare("uge", size, BIG_BYTES), rare=True):
+            f.leave(f.call("new_big_block", PTR, size))
+        block = _malloc_block(f, size)
+        f.store_word(size, block, Storage.BYTES)
+        f.leave(block)
+
+    with module.define("free_block", VOID, PTR) as f:
+        (block,) = f.parameters
+        with f.when(f.compare("uge", f.load_word(I64, block, Storage.BYTES), BIG_BYTES), rare=True):
+            leave_if(f, f.call("keep_cached", I1, block))
+        f.call("free", VOID, f.load_word(PTR, block, Block.START))
+        f.leave()
+
+
+def _define_storages(module: Module) -> None:
+    with module.define("allocate", PTR, PTR, I64) as f:
+        context, size = f.parameters
+        block = f.call("new_block", PTR, size)
+        leave_if(f, is_null(f, block), NULL)
+        f.store_word(1, block, Storage.COUNT)
+        f.store_word(NULL, block, Block.OWNER)
+        head = f.offset(context, Call.STORAGES, I64)
+        following = f.load(PTR, head)
+        f.store_word(following, block, Block.NEXT)
+        f.store_word(head, block, Block.LINK)
+        f.store(block, head)
+        with f.when(is_set(f, following)):
+            f.store_word(f.offset(block, Block.NEXT, I64), following, Block.LINK)
+        f.leave(block)
+
+    with module.define("free_storage", VOID, PTR, PTR) as f:
+        context, block = f.parameters
+        following, link = f.load_word(PTR, block, Block.NEXT), f.load_word(PTR, block, Block.LINK)
+        f.store(following, link)
+        with f.when(is_set(f, following)):
+            f.store_word(link, following, Block.LINK)
+        owner = f.load_word(PTR, block, Block.OWNER)
+        with f.when(is_set(f, owner)):
+            # A NumPy owner has taken the block over, and frees it itself.
+            adopted = f.compare("eq", f.load_word(I64, block, Block.HOST), Host.NUMPY)
+            f.call("take_gil", VOID, context)
+            f.call("Py_DecRef", VOID, owner)
+            f.call("return_gil", VOID, context)
+            leave_if(f, adopted)
+        f.call("free_block", VOID, block)
+        f.leave()
+
+    # The bytes in a dense tensor of this dtype, rank and sizes; an absurd number on overflow.
+    with module.define("dense_bytes", I64, I64, I64, PTR) as f:
+        dtype, rank, sizes = f.parameters
+        total = f.variable(element_type(f, dtype, ElementType.SIZE))
+        with f.loop(0, rank) as dim:
+            size = f.load_word(I64, sizes, dim)
+            leave_if(f, f.compare("slt", size, 0), ABSURD_BYTES)
+            product = f.mul(f.convert("zext", total.get(), "i128"), f.convert("zext", size, "i128"))
+            total.set(f.convert("trunc", f.intrinsic("umin", product, ABSURD_BYTES), I64))
+        f.leave(total.get())
