@@ -93,6 +93,8 @@ _ENUMS = {"ScalarType": DType, "MemoryFormat": MemoryFormat, "Layout": Layout}
 def _convert(parameter: Parameter, value: Any) -> Any:
     if value is None:
         return None
+    if isinstance(value, complex):
+        raise NotNative("it has no native form for complex numbers")
     if parameter.is_list:
         if isinstance(value, (list, tuple)):
             return list(value)
