@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lampwork.ops.layout import Sizes
+from lampwork.ops.layout import Order, Sizes, suggested_order
 from lampwork.ops.scalars import Scalar, Size, greatest, same
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import check
@@ -31,6 +31,14 @@ class Window:
         message = "a window that spans {} does not fit a padded size of {}"
         check(room >= 0, RuntimeError, message, self.span, room + self.span)
         return greatest(room, 0) // self.stride + 1
+
+
+def image_order(x: Tensor) -> Order:
+    """The layout that eager keeps to for a batch of channels. A row counts as a flat image."""
+    if x.rank != 3:
+        return suggested_order(x.shape, x.strides)
+    image = x.unsqueeze(2)
+    return (0, 1, 2) if suggested_order(image.shape, image.strides)[1] == 1 else (0, 2, 1)
 
 
 def per_dim(name: str, values: Sizes, rank: int, least: int) -> list[Size]:

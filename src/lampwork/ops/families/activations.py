@@ -167,6 +167,11 @@ def dropout(x: Tensor, p: Scalar, train: bool) -> Tensor:
     return x
 
 
+@op("aten::native_dropout_backward(Tensor grad_output, Tensor mask, float scale) -> Tensor")
+def dropout_backward(gradient: Tensor, mask: Tensor, scale: Scalar) -> Tensor:
+    return gradient * mask * (scale * 1.0)
+
+
 for _name in ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"):
     op(f"aten::{_name}(Tensor(a) input, float p, bool train) -> Tensor(a)")(dropout)
     op(f"aten::{_name}_(Tensor(a!) self, float p, bool train) -> Tensor(a!)")(dropout)

@@ -193,6 +193,12 @@ def float_power(base: Operand, exponent: Operand) -> Tensor:
     return pow_(*(x.to(FLOAT) if isinstance(x, Tensor) else x for x in (base, exponent)))
 
 
+@op_with_in_place("aten::ldexp(Tensor self, Tensor other) -> Tensor")
+def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
+    require(exponent.dtype.is_floating, "it scales exactly by an integer exponent")
+    return x * pow_(2.0, exponent)
+
+
 @elementwise("aten::square(Tensor self) -> Tensor", NUMERIC)
 def square(x: Expr) -> Expr:
     return x * x

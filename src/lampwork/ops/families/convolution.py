@@ -11,18 +11,20 @@ from typing import Any
 from lampwork.ir.expr import TRUE, ZERO, Expr, cast, maximum, minimum, select
 from lampwork.ops.elementwise import converted
 from lampwork.ops.families.matmul import product_type, wide_at
-from lampwork.ops.layout import Order, Sizes, channels_last, row_major, suggested_order
+from lampwork.ops.layout import Order, Sizes, channels_last, row_major
 from lampwork.ops.primitives import compute, reduce_over
 from lampwork.ops.promotion import check_shape, floating_type
 from lampwork.ops.scalars import Size, same
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import check, require
-from lampwork.ops.windows import Window, patches, per_dim, windows_of
+from lampwork.ops.windows import Window, image_order, patches, per_dim, windows_of
 
 
 def _result_order(x: Tensor, weight: Tensor) -> Order:
-    if all(suggested_order(t.shape, t.strides) == row_major(x.rank) for t in (x, weight)):
+    if x.rank == 3:
+        return image_order(weight)
+    if all(image_order(t) == row_major(x.rank) for t in (x, weight)):
         return row_major(x.rank)
     require(x.rank == 4, "the layout of eager's result depends on the library that it picks")
     return channels_last(4)
@@ -130,7 +132,8 @@ def convolution(
     output_padding: Sizes,
     groups: Size,
 ) -> Tensor:
-    (floating_type if transposed else product_type)(x, weight, bias)
+    (floating_type if transposed else product_type)(x, weight)
+    require(bias is None or bias.dtype is x.dtype, "its bias has another dtype")
     message = "an input of shape {} cannot be convolved with a weight of shape {}"
     check(3 <= x.rank == weight.rank <= 5, RuntimeError, message, [*x.shape], [*weight.shape])
     check(groups > 0, RuntimeError, "groups must be positive, but is {}", groups)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from lampwork.ir.dtypes import DType
-from lampwork.ops.elementwise import as_type, converted, widened
+from lampwork.ops.elementwise import converted, widened
 from lampwork.ops.families.reductions import count_over, fold
-from lampwork.ops.layout import Sizes, suggested_order
+from lampwork.ops.layout import Sizes, is_dense, suggested_order
 from lampwork.ops.mutation import write_result
 from lampwork.ops.primitives import blank
 from lampwork.ops.promotion import check_shape, floating_type, working_type
@@ -103,7 +103,8 @@ def rms_norm(x: Tensor, shape: Sizes, weight: Parameter, eps: Scalar | None) -> 
     if eps is None:
         eps = float(np.finfo(working_type(dtype).name.lower()).eps)
     scale = (_average(wide * wide, _trailing_dims(x, shape, weight)) + eps).rsqrt()
-    return as_type(_affine(wide * scale, weight, None), dtype)
+    result = _affine(wide * scale, weight, None)
+    return converted(result, dtype, suggested_order(x.shape, x.strides))
 
 
 def _group_norm(x: Tensor, groups: Size, weight: Parameter, bias: Parameter, eps: Scalar) -> Triple:
@@ -137,6 +138,7 @@ def group_norm(
 )
 def native_group_norm(x: Tensor, weight: Parameter, bias: Parameter, *rest: Any) -> Triple:
     *sizes, groups, eps = rest
+    require(is_dense(x.shape, x.strides, suggested_order(x.shape, x.strides)), "it is strided")
     require(sizes == [*x.shape[:2], prod(x.shape[2:])], "its sizes are not the input's")
     return _group_norm(x, groups, weight, bias, eps)
 
@@ -167,11 +169,12 @@ def native_batch_norm(
     momentum: Scalar,
     eps: Scalar,
 ) -> Triple:
+    # An empty batch has no statistics, and eager checks little else about it.
+    require(x.count != 0 or (x.rank > 1 and not training), "it normalises no elements")
     dtype, wide = _parameter_type(x, weight, bias, running_mean, running_var), widened(x)
     weight, bias, mean, variance = _per_channel(x, weight, bias, running_mean, running_var)
     require((mean is None) == (variance is None), "it has only one running statistic")
     if training:
-        require(x.count != 0, "it has no elements to take statistics of")
         dims = [0, *range(2, x.rank)]
         mean, variance = moments(wide, dims)
     require(mean is not None, "it has no statistics")
@@ -213,6 +216,16 @@ def batch_norm_without_statistics(
 def batch_norm_in_eval(*arguments: Any) -> Triple:
     x, weight, bias, mean, variance, momentum, eps = arguments
     return native_batch_norm(x, weight, bias, mean, variance, False, momentum, eps)
+
+
+@op(
+    f"aten::_batch_norm_with_update({_BATCH}, float momentum, float eps)"
+    " -> (Tensor, Tensor, Tensor, Tensor)"
+)
+def batch_norm_in_training(*arguments: Any) -> tuple[Tensor, ...]:
+    x, weight, bias, mean, variance, momentum, eps = arguments
+    results = native_batch_norm(x, weight, bias, mean, variance, True, momentum, eps)
+    return *results, blank([0], DType.UINT8)
 
 
 @op(

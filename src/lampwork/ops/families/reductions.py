@@ -23,6 +23,7 @@ Dims = Sequence[Size] | None
 
 def chosen_dims(x: Tensor, dims: Dims) -> list[int]:
     """The dims that an argument names. Naming none means all."""
+    require(x.rank <= 64, "eager reduces at most 64 dims")
     return [dim for dim in wrap_dims(dims, x.rank) if x.rank] if dims else list(range(x.rank))
 
 

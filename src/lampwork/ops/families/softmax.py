@@ -55,3 +55,15 @@ for _name, _formula in (("softmax", _softmax), ("log_softmax", _log_softmax)):
     op(f"aten::{_name}{_PARAMETERS}", f"aten::special_{_name}")(partial(_along, _formula))
     _signature = f"aten::_{_name}(Tensor self, int dim, bool half_to_float) -> Tensor"
     op(_signature)(partial(_in_same_type, _formula))
+
+
+@op(
+    "aten::_softmax_backward_data(Tensor grad_output, Tensor output, int dim,"
+    " ScalarType input_dtype) -> Tensor"
+)
+def softmax_backward(gradient: Tensor, output: Tensor, dim: Size, dtype: DType) -> Tensor:
+    require(floating_type(gradient, output) is dtype, "it changes the dtype")
+    require(gradient.shape == output.shape, "its shapes differ")
+    gradient, output = widened(gradient), widened(output)
+    overlap = fold("sum", gradient * output, chosen_dims(output, [dim]), True)
+    return converted((gradient - overlap) * output, dtype)

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from lampwork.ir.expr import Expr, apply, as_expr, maximum, select
-from lampwork.ops.elementwise import FLOATING, TO_FLOAT, Rule, elementwise
+from lampwork.ops.elementwise import FLOATING, NUMERIC, TO_FLOAT, Rule, elementwise, map_elements
 from lampwork.ops.families.comparison import isinf, isnan
+from lampwork.ops.layout import row_major
+from lampwork.ops.mutation import op_with_in_place
+from lampwork.ops.promotion import to_float
 from lampwork.ops.scalars import Scalar, Size
+from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import check, require
 
 
@@ -102,9 +107,13 @@ def ndtr(x: Expr) -> Expr:
     return (1 + erf(x * math.sqrt(0.5))) * 0.5
 
 
-@elementwise("aten::mvlgamma(Tensor self, int p) -> Tensor", TO_FLOAT, "aten::special_multigammaln")
-def mvlgamma(x: Expr, p: Size) -> Expr:
+@op_with_in_place("aten::mvlgamma(Tensor self, int p) -> Tensor", "aten::special_multigammaln")
+def mvlgamma(x: Tensor, p: Size) -> Tensor:
     check(p >= 1, RuntimeError, "p must be at least 1, but is {}", p)
     require(p <= 64, "it has too many terms to write out")
-    total = sum((lgamma(x - term / 2) for term in range(1, p)), lgamma(x))
-    return total + p * (p - 1) * math.log(math.pi) / 4
+
+    def element(value: Expr) -> Expr:
+        total = sum((lgamma(value - term / 2) for term in range(1, p)), lgamma(value))
+        return total + p * (p - 1) * math.log(math.pi) / 4
+
+    return map_elements(element, replace(NUMERIC, converts=to_float), x, order=row_major(x.rank))

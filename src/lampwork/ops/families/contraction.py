@@ -1,0 +1,202 @@
+"""Sums of products over labelled dims: einsum, and the products that are cases of it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from math import prod
+from typing import Any
+
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import Expr, cast
+from lampwork.ops.elementwise import converted, widened
+from lampwork.ops.families.matmul import matmul, product_type, wide_at
+from lampwork.ops.layout import Sizes, is_dense, row_major, typical
+from lampwork.ops.primitives import compute, reduce_over
+from lampwork.ops.promotion import broadcast_shapes, broadcast_to, check_shape
+from lampwork.ops.scalars import Size, same
+from lampwork.ops.table import op
+from lampwork.ops.tensor import Tensor, wrap_dims
+from lampwork.ops.trace import check, fail, require
+
+Labels = Sequence[Hashable]
+
+_TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+
+
+@dataclass(frozen=True, slots=True)
+class Factor:
+    """A tensor with a label for each dim. A repeated label takes a diagonal."""
+
+    tensor: Tensor
+    labels: Labels
+
+
+def _sizes(factors: Sequence[Factor]) -> dict[Hashable, Size]:
+    sizes: dict[Hashable, Size] = {}
+    for factor in factors:
+        own: dict[Hashable, Size] = {}
+        for label, size in zip(factor.labels, factor.tensor.shape, strict=True):
+            check_shape("a repeated subscript", [size], [own.setdefault(label, size)])
+            (sizes[label],) = broadcast_shapes([[sizes.get(label, 1)], [size]])
+    return sizes
+
+
+def _contract(factors: Sequence[Factor], kept: Labels, layout: Labels = ()) -> Factor:
+    """The product of the factors, summed over each label that is not kept."""
+    sizes = _sizes(factors)
+    summed = [label for label in sizes if label not in kept]
+    views = [broadcast_to(f.tensor, [sizes[label] for label in f.labels]) for f in factors]
+
+    def element(*i: Expr) -> Expr:
+        def term(*k: Expr) -> Expr:
+            index = dict(zip([*kept, *summed], [*i, *k], strict=True))
+            pairs = zip(views, factors, strict=True)
+            return reduce(
+                Expr.__mul__, (wide_at(x, *map(index.__getitem__, f.labels)) for x, f in pairs)
+            )
+
+        kind = "dot" if len(factors) == 2 else "sum"
+        total = reduce_over(kind, [sizes[label] for label in summed], term) if summed else term()
+        return cast(total, views[0].dtype)
+
+    order = tuple(map(kept.index, layout or kept))
+    return Factor(compute([sizes[label] for label in kept], element, order), kept)
+
+
+def _labels(term: str, rank: int | None, hidden: int = 0) -> list[Hashable]:
+    """A letter, or for a dim under the ellipsis a number that counts from its end."""
+    match = _TERM.fullmatch(term)
+    if match is None:
+        fail(RuntimeError, "{!r} is not a list of subscripts", term)
+    before, ellipsis, after = match.groups()
+    if rank is not None:
+        hidden = rank - len(before + after)
+        fits = hidden >= 0 if ellipsis else hidden == 0
+        check(fits, RuntimeError, "subscripts {!r} do not fit a tensor with {} dims", term, rank)
+    return [*before, *(range(-hidden, 0) if ellipsis else ()), *after]
+
+
+def _contract_pair(a: Factor, b: Factor, needed: Labels) -> Factor:
+    """Eager leaves a batch of matrices: shared dims, then those of `a`, then those of `b`."""
+    a, b = (
+        _contract([one], own) if len(own) < len(set(one.labels)) else one
+        for one, other in ((a, b), (b, a))
+        for own in [[x for x in dict.fromkeys(one.labels) if x in needed or x in other.labels]]
+    )
+    kept = [label for label in dict.fromkeys(needed) if label in (*a.labels, *b.labels)]
+    left, right = (
+        {label for label, size in _sizes([x]).items() if not same(size, 1)} for x in (a, b)
+    )
+    if (left & right) <= set(kept):
+        return _multiply(a, b, kept)
+    layout = sorted(kept, key=lambda label: (label not in left) * 2 + (label not in right))
+    return _contract([a, b], kept, layout)
+
+
+def _multiply(a: Factor, b: Factor, kept: Labels) -> Factor:
+    return Factor(_arranged(a, kept) * _arranged(b, kept), kept)
+
+
+def _arranged(factor: Factor, kept: Labels) -> Tensor:
+    """The factor with its dims in this order: a view, unless one has to be summed."""
+    x, sizes = factor.tensor, _sizes([factor])
+    if not all(label in kept or same(size, 1) for label, size in sizes.items()):
+        return _arranged(_contract([factor], [label for label in kept if label in sizes]), kept)
+    steps = list(zip(factor.labels, x.strides, strict=True))
+    strides = [sum(stride for own, stride in steps if own == label) for label in kept]
+    return x.restride([sizes.get(label, 1) for label in kept], strides)
+
+
+@op("aten::einsum(str equation, Tensor(a)[] tensors, *, int[]? path=None) -> Tensor(a)")
+def einsum(equation: str, tensors: Sequence[Tensor], path: Sizes | None = None) -> Tensor:
+    require(isinstance(tensors, list) and tensors, "its operands are a list of unknown length")
+    require(len({x.dtype for x in tensors}) == 1, "its operands differ in dtype")
+    dtype = product_type(*tensors)
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    terms = inputs.split(",")
+    message = "the equation has {} operands, but {} are given"
+    check(len(terms) == len(tensors), RuntimeError, message, len(terms), len(tensors))
+    factors = [Factor(x, _labels(term, x.rank)) for term, x in zip(terms, tensors, strict=True)]
+    sizes = _sizes(factors)
+    if not arrow:
+        output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
+    kept = _labels(output, None, sum(isinstance(label, int) for label in sizes))
+    fits = len(set(kept)) == len(kept) and all(label in sizes for label in kept)
+    check(fits, RuntimeError, "each of the subscripts {!r} must name another input dim", output)
+    require(dtype.is_floating or dtype is DType.INT64, "eager's sums would widen its integers")
+    result, *rest = factors
+    while rest:
+        following = rest.pop(0)
+        result = _contract_pair(result, following, [*kept, *(x for f in rest for x in f.labels)])
+    return _arranged(result, kept)
+
+
+@op("aten::tensordot(Tensor self, Tensor other, int[] dims_self, int[] dims_other) -> Tensor")
+def tensordot(a: Tensor, b: Tensor, left: Sizes, right: Sizes) -> Tensor:
+    product_type(a, b)
+    check(len(left) == len(right), RuntimeError, "dims {} cannot be paired with {}", left, right)
+    require(not left or (a.rank and b.rank), "it contracts a 0-dim tensor")
+    pairs = dict(zip(wrap_dims(right, b.rank), wrap_dims(left, a.rank), strict=True))
+    labels = [pairs.get(dim, a.rank + dim) for dim in range(b.rank)]
+    kept = [label for label in (*range(a.rank), *labels) if label not in pairs.values()]
+    return _contract([Factor(a, range(a.rank)), Factor(b, labels)], kept).tensor
+
+
+@op("aten::inner(Tensor self, Tensor other) -> Tensor")
+def inner(a: Tensor, b: Tensor) -> Tensor:
+    if a.rank == 0 or b.rank == 0:
+        return a * b
+    check_shape("the second tensor's last dim", b.shape[-1:], a.shape[-1:])
+    return tensordot(a, b, [-1], [-1])
+
+
+@op("aten::bilinear(Tensor input1, Tensor input2, Tensor weight, Tensor? bias=None) -> Tensor")
+def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    dtype = product_type(a, b, weight, bias)
+    require(dtype.is_floating and a.rank and b.rank, "its inputs are not vectors of floats")
+    check_shape("the second input's batch", b.shape[:-1], a.shape[:-1])
+    check_shape("the weight", weight.shape, [*weight.shape[:1], a.shape[-1], b.shape[-1]])
+    result = einsum("...i,oij,...j->...o", [widened(x) for x in (a, weight, b)])
+    if bias is not None:
+        check_shape("the bias", bias.shape, weight.shape[:1])
+        result = result + bias
+    return converted(result, dtype)
+
+
+@op("aten::kron(Tensor self, Tensor other) -> Tensor")
+def kron(a: Tensor, b: Tensor) -> Any:
+    require(all(is_dense(x.shape, x.strides, row_major(x.rank)) for x in (a, b)), "it is strided")
+    rank = max(a.rank, b.rank)
+    left, right = ([*[1] * (rank - x.rank), *x.shape] for x in (a, b))
+    blocks = a.view([n for size in left for n in (size, 1)])
+    product = blocks * b.view([n for size in right for n in (1, size)])
+    return product.reshape([m * n for m, n in zip(left, right, strict=True)])
+
+
+@op("aten::linalg_multi_dot(Tensor[] tensors) -> Tensor")
+def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
+    # Eager picks the cheapest order, which from four matrices on takes a search.
+    require(isinstance(tensors, list) and len(tensors) in (2, 3), "it orders a long chain")
+    first, *middle, last = tensors
+    fits = {first.rank, last.rank} <= {1, 2} and all(x.rank == 2 for x in middle)
+    check(fits, RuntimeError, "a chain holds matrices, with a vector only at either end")
+    if middle:
+        rows, columns = typical(prod(first.shape[:-1])), typical(prod(last.shape[1:]))
+        m, n = map(typical, middle[0].shape)
+        if m * columns * (rows + n) < rows * n * (m + columns):
+            return matmul(first, matmul(middle[0], last))
+    return reduce(matmul, tensors)
+
+
+@op("aten::linalg_matrix_power(Tensor self, int n) -> Tensor", "aten::matrix_power")
+def matrix_power(x: Tensor, n: Size) -> Tensor:
+    require(x.rank >= 2 and n > 0, "it needs an inverse or an identity")
+    check_shape("a square matrix", x.shape[-1:], x.shape[-2:-1])
+    result = converted(x, x.dtype)
+    for bit in bin(n)[3:]:
+        result = matmul(result, result)
+        result = matmul(result, x) if bit == "1" else result
+    return result

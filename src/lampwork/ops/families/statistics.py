@@ -1,0 +1,113 @@
+"""Variances, covariances and integrals of samples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from lampwork.ir.dtypes import DType
+from lampwork.ops.elementwise import as_type, converted, widened
+from lampwork.ops.families.reductions import Dims, chosen_dims, count_over, fold
+from lampwork.ops.promotion import floating_type
+from lampwork.ops.scalars import Scalar, Size, choose
+from lampwork.ops.table import op
+from lampwork.ops.tensor import Tensor, wrap_dim
+from lampwork.ops.trace import check, require
+
+
+def _spread(
+    root: bool, x: Tensor, dims: Dims, correction: Scalar | None, keepdim: bool
+) -> tuple[Tensor, Tensor]:
+    """The variance or its root, and the mean."""
+    check(x.dtype.is_floating, RuntimeError, "a variance needs floats, not {}", x.dtype)
+    # A deviation can be in range when its square is not.
+    wide = as_type(x, DType.FLOAT64) if root else widened(x)
+    over = chosen_dims(x, dims)
+    count = count_over(x, over)
+    freedom = count - (1 if correction is None else correction)
+    mean = fold("sum", wide, over, True) / count
+    variance = fold("sum", (wide - mean).square(), over, keepdim) / choose(freedom > 0, freedom, 0)
+    spread = converted(variance.sqrt() if root else variance, x.dtype)
+    return spread, converted(mean if keepdim else mean.squeeze(over), x.dtype)
+
+
+def _define_spread(name: str, results: str, pick: Callable[[tuple[Tensor, Tensor]], Any]) -> None:
+    def corrected(x: Tensor, dims: Dims, correction: Scalar | None, keepdim: bool) -> Any:
+        return pick(_spread(name.startswith("std"), x, dims, correction, keepdim))
+
+    op(
+        f"aten::{name}(Tensor self, int[1]? dim=None, bool unbiased=True, bool keepdim=False)"
+        f" -> {results}"
+    )(corrected)
+    op(f"aten::{name}.all(Tensor self, bool unbiased) -> {results}")(
+        lambda x, unbiased: corrected(x, None, unbiased, False)
+    )
+    op(
+        f"aten::{name}.correction(Tensor self, int[1]? dim=None, *, Scalar? correction=None,"
+        f" bool keepdim=False) -> {results}"
+    )(corrected)
+
+
+for _name in ("var", "std"):
+    _define_spread(_name, "Tensor", lambda pair: pair[0])
+    _define_spread(f"{_name}_mean", "(Tensor, Tensor)", lambda pair: pair)
+
+
+@op(
+    "aten::cov(Tensor self, *, int correction=1, Tensor? fweights=None, Tensor? aweights=None)"
+    " -> Tensor"
+)
+def cov(x: Tensor, correction: Size, frequencies: Tensor | None, weights: Tensor | None) -> Any:
+    require(frequencies is None and weights is None, "its observations are weighted")
+    check(x.rank <= 2, RuntimeError, "expected at most two dims, not shape {}", list(x.shape))
+    dtype, rows = floating_type(x), widened(x if x.rank == 2 else x.reshape([1, x.count]))
+    centred = rows - rows.mean([1], True)
+    freedom = rows.shape[1] - correction
+    return converted((centred @ centred.t() / choose(freedom > 0, freedom, 0)).squeeze(), dtype)
+
+
+@op("aten::corrcoef(Tensor self) -> Tensor")
+def corrcoef(x: Tensor) -> Any:
+    covariance = cov(x, 1, None, None)
+    if covariance.rank == 0:
+        return covariance / covariance
+    deviation = covariance.diagonal().sqrt()
+    return (covariance / deviation.unsqueeze(1) / deviation).clamp(-1, 1)
+
+
+def _trapezoids(y: Tensor, spacing: Tensor | Scalar, dim: Size) -> tuple[Tensor, int]:
+    """The area between each sample and the next."""
+    dim = wrap_dim(dim, y.rank)
+    require(y.rank > 0 and y.shape[dim] > 0, "it has no samples")
+    require(y.dtype.is_floating, "its samples are not floats")
+
+    def ends(x: Tensor) -> tuple[Tensor, Tensor]:
+        return x.narrow(dim, 0, x.shape[dim] - 1), x.narrow(dim, 1, x.shape[dim] - 1)
+
+    if isinstance(spacing, Tensor):
+        require(1 <= spacing.rank <= y.rank, "its sample points have another rank")
+        if spacing.rank == 1:
+            require(spacing.count == y.shape[dim], "it lacks a point for each sample")
+            shape = [spacing.count if d == dim else 1 for d in range(y.rank)]
+        else:
+            shape = [*[1] * (y.rank - spacing.rank), *spacing.shape]
+        start, stop = ends(spacing.view(shape))
+        spacing = stop - start
+    left, right = ends(y)
+    return (left + right) * spacing / 2, dim
+
+
+def _integral(y: Tensor, spacing: Tensor | Scalar, dim: Size) -> Tensor:
+    areas, along = _trapezoids(y, spacing, dim)
+    return fold("sum", areas, [along])
+
+
+def _running_integral(y: Tensor, spacing: Tensor | Scalar, dim: Size) -> Any:
+    areas, along = _trapezoids(y, spacing, dim)
+    return areas.cumsum(along)
+
+
+for _spacing in ("Tensor x, *", "*, Scalar dx=1"):
+    _parameters = f"(Tensor y, {_spacing}, int dim=-1) -> Tensor"
+    op(f"aten::trapezoid{_parameters}", "aten::trapz")(_integral)
+    op(f"aten::cumulative_trapezoid{_parameters}")(_running_integral)
