@@ -43,7 +43,7 @@ def bind(
     """A builtin that runs the code and returns `(exit_code, *results)`, with tensors of `host`.
 
     It returns None if an argument does not fit its parameter, or a guard fails. The caller checks
-    what DLPack cannot show of a torch tensor: its Python type, `requires_grad` and the negative bit.
+    what DLPack cannot show of a torch tensor: its type, `requires_grad` and the negative bit.
     `result_words` is the most that the code writes to `results`, the count included. A long-running
     call releases the GIL.
     """

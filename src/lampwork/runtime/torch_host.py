@@ -97,7 +97,7 @@ _loans: list[_Loan] = []  # Oldest first.
 def _empty_large(sizes: Sequence[int], strides: Sequence[int], dtype: Any) -> Any:
     """A tensor in the storage of a result that has been dropped, if there is one of this size.
 
-    torch's allocator gives large blocks back to the system, so each of their pages would fault again.
+    torch's allocator gives large blocks back to the system, so their pages would fault again.
     """
     size = math.prod(sizes) * dtype.itemsize
     if (storage := _reclaim(size)) is None:
