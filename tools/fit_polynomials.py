@@ -63,7 +63,8 @@ def both(low, high, single, double):
     return (low, high, single), (low, high, double)
 
 
-# name: (what P approximates, P's target, the weight of its error, float32's fit, float64's fit)
+# The formula, what P should equal, the weight of its error, and then for float32 and for float64
+# the interval and the number of coefficients.
 FITS = {
     "EXP": (
         "exp(x) = 1 + x P(x)",
@@ -111,9 +112,10 @@ FITS = {
     "ERF_TAIL": (
         "erf(1 + x) = 1 - P(x)**4",
         lambda x: mp.erfc(1 + x) ** 0.25,
-        lambda x: 4 * mp.erfc(1 + x) ** 0.75,
+        # The true weight has the power 0.75. A little less makes the far end round to exactly 1.
+        lambda x: 4 * mp.erfc(1 + x) ** 0.7,
         (0, 3, 8),
-        (0, 5, 20),
+        (0, 5, 21),
     ),
     "ERFC": (
         "erfc(x) = exp(-x**2) (1 + P((x - 4) / (x + 4))) / (1 + 2 x)",

@@ -79,9 +79,12 @@ def log(x: Expr) -> Expr:
     return fma(k, math.log(2), _log1p_near_zero(f))
 
 
-def log2(x: Expr) -> Expr:
-    k, f = _decompose(x)
+def _log2(k: Expr, f: Expr) -> Expr:
     return fma(_log1p_near_zero(f), 1 / math.log(2), k)
+
+
+def log2(x: Expr) -> Expr:
+    return _log2(*_decompose(x))
 
 
 def log10(x: Expr) -> Expr:
@@ -104,8 +107,8 @@ def log1p(x: Expr) -> Expr:
     return from_bits(to_bits(_log1p(x)) | sign_bit(x))
 
 
-def _log_of_double_or(x: Expr, excess: Expr) -> Expr:
-    """log1p(excess); or log(2 x), where x is so large that `excess` may have overflowed."""
+def _area(x: Expr, excess: Expr) -> Expr:
+    """asinh or acosh: log1p(excess), or log(2 x) where `excess` may have overflowed."""
     large = x > 2.0 ** (format_of(x).fraction_bits + 2)
     result = _log1p(select(large, x, excess))
     return select(large, result + math.log(2), result)
@@ -114,12 +117,12 @@ def _log_of_double_or(x: Expr, excess: Expr) -> Expr:
 def asinh(x: Expr) -> Expr:
     size = abs(x)
     excess = size + x * x / (1 + apply("sqrt", fma(x, x, 1)))
-    return flip_sign(_log_of_double_or(size, excess), sign_bit(x))
+    return flip_sign(_area(size, excess), sign_bit(x))
 
 
 def acosh(x: Expr) -> Expr:
     t = select(x < 1, math.nan, x - 1)
-    return _log_of_double_or(x, t + apply("sqrt", fma(t, t, t + t)))
+    return _area(x, t + apply("sqrt", fma(t, t, t + t)))
 
 
 def atanh(x: Expr) -> Expr:
@@ -151,8 +154,8 @@ def _long_log(x: Expr) -> tuple[Expr, Expr]:
 
 def pow(x: Expr, y: Expr) -> Expr:
     if format_of(x) is SINGLE:
-        base, exponent = cast(abs(x), DOUBLE.dtype), cast(y, DOUBLE.dtype)
-        size = cast(exp2(exponent * log2(base)), x.dtype)
+        k, f, exponent = (cast(part, DOUBLE.dtype) for part in (*_decompose(abs(x)), y))
+        size = cast(exp2(exponent * _log2(k, f)), x.dtype)
     else:
         logarithm, tail = _long_log(abs(x))
         product, lost = exact_product(logarithm, y)

@@ -22,7 +22,7 @@ from lampwork.codegen.maths.floats import (
     sign_bit,
     to_bits,
 )
-from lampwork.ir.expr import Expr, apply, cast, const, select
+from lampwork.ir.expr import Expr, apply, cast, const, maximum, minimum, select
 
 
 def _too_large(x: Expr) -> Expr:
@@ -56,6 +56,8 @@ def _sine(x: Expr, n: Expr, shifted: Expr) -> Partial:
     r = _remainder(x, n, PI)
     # Adding zero to the cube makes the sum below keep the sign of -0.
     sine = fma(fma(r * r, r, 0), polynomial(r * r, SIN), r)
+    # Rounding may pass a peak by one ulp, which would make sqrt(1 - sin(x)**2) a NaN.
+    sine = minimum(maximum(sine, -1), 1)
     return Partial(flip_sign(sine, _parity(shifted)), _too_large(x))
 
 
