@@ -6,6 +6,7 @@ import operator
 import sys
 import warnings
 from functools import cache
+from types import UnionType
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ir.types import TensorType
+from lampwork.ops.builtins_containers import Size
 from lampwork.ops.builtins_scalars import Table
 
 
@@ -22,9 +24,10 @@ class Bound(tuple[Any, ...]):
     What the call does is a fact about the subclass, so dispatch needs only the value's type:
 
         closure    detail: a Function       items: the captured variables
+        partial    detail: a Function       items: its first arguments
         method     detail: a name           items: the receiver
         super      detail: a class          items: self
-        apply      detail: keyword names    items: the callee and all its arguments
+        apply      detail: count, keywords  items: the callee and all its arguments
         attribute  detail: a name           items: the object to read it from
         assign     detail: a name           items: the object and the value
     """
@@ -43,6 +46,9 @@ bound_class = cache(new_bound_class)
 
 class ArchiveObject:
     """The base of the classes that an archive defines: all that its code may look inside."""
+
+    __slots__ = ()
+    __methods__: ClassVar[dict[str, Any]] = {}
 
 
 class Limits(NamedTuple):
@@ -73,9 +79,13 @@ def _integer_limits(dtype: DType) -> Limits:
 
 def _isinstance(value: Any, classes: Any) -> bool:
     """`classes` is a class, `TENSOR`, or a tuple of those. A tensor may be given as `TENSOR`."""
-    if isinstance(classes, tuple):
-        return any(_isinstance(value, one) for one in classes)
-    tensors = (torch.Tensor,) if (torch := sys.modules.get("torch")) else ()
+    if isinstance(classes, tuple | UnionType):
+        return any(_isinstance(value, one) for one in getattr(classes, "__args__", classes))
+    tensors: tuple[type, ...] = ()
+    if torch := sys.modules.get("torch"):
+        tensors = (torch.Tensor,)
+        ours = {torch.dtype: DType, torch.device: Device, torch.Size: (Size, torch.Size)}
+        classes = ours.get(classes, classes)
     if isinstance(classes, TensorType) or classes in tensors:
         return isinstance(value, (TensorType, np.ndarray, *tensors))
     if isinstance(value, TensorType) and isinstance(classes, type) and issubclass(classes, tensors):
@@ -94,7 +104,7 @@ def _device(kind: Any, index: Any = None) -> Device:
 
 
 def _apply(callee: Any, args: Any, kwargs: dict[str, Any]) -> Bound:
-    return bound_class("apply", tuple(kwargs))((callee, *args, *kwargs.values()))
+    return bound_class("apply", (len(args), tuple(kwargs)))((callee, *args, *kwargs.values()))
 
 
 def _archive_object(value: Any) -> Any:

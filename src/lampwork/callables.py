@@ -1,0 +1,115 @@
+"""The public functions and methods, and the path that every call of one takes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import update_wrapper
+from types import FunctionType, MethodType
+from typing import Any
+
+from lampwork.frontend.function import Compiled, Function
+from lampwork.frontend.resolve import resolve_call
+from lampwork.ir.graph import Graph
+from lampwork.ops.builtins_objects import bound_class
+from lampwork.runtime.executor import Executor
+from lampwork.runtime.weights import PrivateWeights
+
+
+class Callable(Compiled):
+    """Calls one method of one receiver, with an executor for each way of passing arguments.
+
+    Its attributes have a prefix, because a compiled module also shows those of the user's own.
+    """
+
+    _lampwork_receiver: Any
+    _lampwork_name: str
+    _lampwork_weights: PrivateWeights | None
+    _lampwork_executors: dict[object, Executor]
+
+    def __init__(self, receiver: Any, name: str, weights: PrivateWeights | None) -> None:
+        vars(self).update(
+            _lampwork_receiver=receiver,
+            _lampwork_name=name,
+            _lampwork_weights=weights,
+            _lampwork_executors={},
+        )
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) not in self._lampwork_executors:
+            executor, everything = self.executor_for(args, kwargs)
+            return executor.call(*everything)
+        return self._lampwork_executors[len(args)].call(self._lampwork_receiver, *args)
+
+    def executor_for(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Executor, list[Any]]:
+        """The executor of this call, and the arguments of its graph."""
+        key = (len(args), *kwargs) if kwargs else len(args)
+        receiver, executors = self._lampwork_receiver, self._lampwork_executors
+        if key not in executors:
+            own = self._lampwork_function()
+            graph = resolve_call(receiver, self._lampwork_name, len(args), tuple(kwargs), own)
+            executors[key] = Executor(graph, self._lampwork_weights)
+        return executors[key], [receiver, *args, *kwargs.values()]
+
+    def _lampwork_function(self) -> Function | None:
+        """The function whose graph `graph` shows, and which calls therefore run."""
+        raise NotImplementedError
+
+    @property
+    def graph(self) -> Graph:
+        """The program as written. Editing it changes what the next call runs."""
+        function = self._lampwork_function()
+        if function is None:
+            raise AttributeError("there is no compiled `forward`, and so no graph")
+        return function.graph
+
+    def graph_for(self, /, *args: Any, **kwargs: Any) -> Graph:
+        """The program as optimised for these arguments."""
+        executor, everything = self.executor_for(args, kwargs)
+        return executor.graph_for(*everything)
+
+    def _lampwork_share(self, value: object) -> Any:
+        if self._lampwork_weights:
+            self._lampwork_weights.hand_out(value)
+        return value
+
+
+class ScriptFunction(Callable):
+    def __init__(self, python: FunctionType, function: Function) -> None:
+        update_wrapper(self, python, updated=())
+        super().__init__(function, "__call__", None)
+        self._lampwork_target = function
+
+    def _lampwork_function(self) -> Function:
+        function: Function = self._lampwork_receiver
+        return function
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> ScriptFunction:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<lampwork function {self._lampwork_receiver.name}>"
+
+
+class ScriptMethod(Callable):
+    def __init__(
+        self, receiver: Any, name: str, function: Function, weights: PrivateWeights | None
+    ) -> None:
+        super().__init__(receiver, name, weights)
+        self.__name__ = name
+        self._function = function
+
+    def _lampwork_function(self) -> Function:
+        return self._function
+
+    @property
+    def _lampwork_target(self) -> object:  # type: ignore[override]
+        receiver = self._lampwork_share(self._lampwork_receiver)
+        return bound_class("method", self.__name__)((receiver,))
+
+    def __repr__(self) -> str:
+        return f"<lampwork method {type(self._lampwork_receiver).__name__}.{self.__name__}>"

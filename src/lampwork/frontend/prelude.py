@@ -1,0 +1,173 @@
+"""Python's and torch's helpers, restated in the subset that compiles. Never called directly."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn.modules import module as modules
+
+
+def total(items: Any, start: Any = 0) -> Any:
+    for item in items:
+        start = start + item
+    return start
+
+
+def any_true(items: Any) -> Any:
+    return any(item for item in items)
+
+
+def all_true(items: Any) -> Any:
+    return all(item for item in items)
+
+
+def enumerated(iterable: Any, start: Any = 0) -> Any:
+    return [(position, item) for position, item in enumerate(iterable, start)]
+
+
+def zipped(*iterables: Any, strict: Any = False) -> Any:
+    columns = [list(iterable) for iterable in iterables]
+    lengths = [len(column) for column in columns]
+    if strict and lengths and min(lengths) != max(lengths):
+        raise ValueError("zip() arguments have different lengths")
+    return [tuple([c[row] for c in columns]) for row in range(min(lengths) if lengths else 0)]
+
+
+def mapped(function: Any, *iterables: Any) -> Any:
+    return [function(*row) for row in zipped(*iterables)]
+
+
+def filtered(function: Any, iterable: Any) -> Any:
+    return [item for item in iterable if (item if function is None else function(item))]
+
+
+def attribute_or(owner: Any, name: Any, default: Any) -> Any:
+    return getattr(owner, name) if hasattr(owner, name) else default
+
+
+def holds_attribute(owner: Any, name: Any) -> Any:
+    return name in owner.__dict__
+
+
+def module_holds_attribute(module: Any, name: Any) -> Any:
+    registered = name in module._parameters or name in module._buffers or name in module._modules
+    return registered or name in module.__dict__
+
+
+def call_partial(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function.func(*function.args, *args, **{**function.keywords, **kwargs})
+
+
+def check(condition: Any, message: Any = "Expected cond to be True, but got False") -> None:
+    if not condition:
+        raise RuntimeError(message if isinstance(message, str) else message())
+
+
+def assert_true(condition: Any, message: Any) -> None:
+    assert condition, message
+
+
+def default_dtype() -> Any:
+    return torch.empty([0]).dtype
+
+
+def einsum(equation: Any, *operands: Any) -> Any:
+    if not isinstance(equation, str):
+        return einsum_of_sublists(equation, *operands)
+    if len(operands) == 1 and isinstance(operands[0], (list, tuple)):
+        return torch._VF.einsum(equation, list(operands[0]))
+    return torch._VF.einsum(equation, list(operands))
+
+
+def einsum_of_sublists(*args: Any) -> Any:
+    return torch.einsum(*args)
+
+
+def new_tensor(
+    like: Any, data: Any, dtype: Any = None, device: Any = None, requires_grad: Any = False
+) -> Any:
+    dtype = like.dtype if dtype is None else dtype
+    device = like.device if device is None else device
+    if requires_grad:
+        return torch.tensor(data, dtype=dtype, device=device, requires_grad=True)
+    return torch.tensor(data, dtype=dtype, device=device)
+
+
+def has_hooks_for_python(module: Any) -> Any:
+    """Whether a call involves hooks that only torch's own `__call__` knows how to run."""
+    if modules._global_forward_hooks or modules._global_forward_pre_hooks:
+        return True
+    if not torch.is_grad_enabled():
+        return False
+    everywhere = bool(modules._global_backward_hooks or modules._global_backward_pre_hooks)
+    return everywhere or bool(module._backward_hooks) or bool(module._backward_pre_hooks)
+
+
+def has_forward_hooks(module: Any) -> Any:
+    return bool(module._forward_pre_hooks) or bool(module._forward_hooks)
+
+
+def call_with_hooks(module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+    for key, hook in module._forward_pre_hooks.items():
+        if key in module._forward_pre_hooks_with_kwargs:
+            replaced = hook(module, args, kwargs)
+            if replaced is not None:
+                args, kwargs = replaced
+        else:
+            replaced = hook(module, args)
+            if replaced is not None:
+                args = replaced if isinstance(replaced, tuple) else (replaced,)
+    output = forward(*args, **kwargs)
+    for key, hook in module._forward_hooks.items():
+        if key in module._forward_hooks_with_kwargs:
+            replaced = hook(module, args, kwargs, output)
+        else:
+            replaced = hook(module, args, output)
+        if replaced is not None:
+            output = replaced
+    return output
+
+
+def child_at(container: Any, index: Any) -> Any:
+    """`Sequential.__getitem__` and `ModuleList.__getitem__`, without making a module."""
+    found = list(container._modules.values())[index]
+    if isinstance(index, slice) and isinstance(container, torch.nn.Sequential):
+        return Chain(found)
+    return found
+
+
+def children(module: Any) -> Any:
+    return [child for _, child in named_children(module)]
+
+
+def named_children(module: Any) -> Any:
+    found: list[Any] = []
+    for name, child in module._modules.items():
+        if child is not None and not any(child is other for _, other in found):
+            found.append((name, child))
+    return found
+
+
+class Chain:
+    """A slice of a `Sequential`."""
+
+    def __init__(self, layers: Any) -> None:
+        self.layers = layers
+
+    def __call__(self, value: Any) -> Any:
+        for layer in self.layers:
+            value = layer(value)
+        return value
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __iter__(self) -> Any:
+        return iter(self.layers)
+
+    def __getitem__(self, index: Any) -> Any:
+        return Chain(self.layers[index]) if isinstance(index, slice) else self.layers[index]
+
+
+einsum_of_sublists._torchscript_modifier = "ignore"  # type: ignore[attr-defined]

@@ -1,0 +1,421 @@
+"""The Python dialect: names, attributes and calls as CPython would resolve them."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import importlib
+import inspect
+import re
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import EnumType
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+
+from lampwork.frontend import members, scopes
+from lampwork.frontend.builder import UNKNOWN, Keywords
+from lampwork.frontend.calls import call_known, call_python, compiled_form
+from lampwork.frontend.constants import is_definition, is_identified, is_immutable
+from lampwork.frontend.expressions import Text
+from lampwork.frontend.function import Compiled, Function
+from lampwork.frontend.python_nesting import Nesting
+from lampwork.frontend.python_source import Globals, constant_form, home_of
+from lampwork.frontend.result_types import NUMBERS, annotated_type, name_of, without_none
+from lampwork.frontend.statements import Iteration
+from lampwork.ir.graph import Graph, Value
+from lampwork.ir.types import ANY, BOOL, INT, STR, TENSOR, Type, type_of_constant
+from lampwork.ops.builtins_objects import SPELLED_AS_ATTRIBUTE, Bound, bound_class
+
+_CONSTANT_PACKAGES = ("torch", "math", "numpy", "sys", "string")
+_TYPE_COMMENT = re.compile(r"#\s*type:\s*(\(.*\))\s*->")
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """Where a function's free names are found. Functions nested in it share it."""
+
+    python: FunctionType
+    compiled: Function
+    globals: Globals
+
+
+def compile_function(
+    graph: Graph,
+    python: FunctionType,
+    compiled: Function,
+    definition: scopes.Definition,
+    text: Text | None,
+    grad_mode: bool | None,
+) -> None:
+    compiler = PythonCompiler(graph, text, Scope(python, compiled, Globals(python.__globals__)))
+    body = scopes.body_of(definition)
+    if grad_mode is not None:
+        manager = ast.Constant(torch.enable_grad if grad_mode else torch.no_grad)  # type: ignore[arg-type]
+        wrapped = ast.With([ast.withitem(ast.Call(manager, [], []))], body)
+        body = [ast.fix_missing_locations(ast.copy_location(wrapped, definition))]
+    compiler.lower_definition(definition, body)
+
+
+class PythonCompiler(Nesting):
+    def __init__(self, graph: Graph, text: Text | None, scope: Scope) -> None:
+        super().__init__(graph, text)
+        self.scope = scope
+
+    def nested_compiler(self, graph: Graph) -> PythonCompiler:
+        return PythonCompiler(graph, self.text, self.scope)
+
+    def add_parameters(self, definition: scopes.Definition) -> None:
+        parameters = scopes.parameters_of(definition)
+        comments = self._type_comment(definition)[::-1]
+        declared = dict(zip(parameters[::-1], comments, strict=False))
+        is_method = self._class_name() and definition.args.args[:1] and not self.is_nested
+        for position, parameter in enumerate(parameters):
+            annotation = parameter.annotation or declared.get(parameter)
+            is_variadic = parameter in (definition.args.vararg, definition.args.kwarg)
+            is_receiver = position == 0 and (parameter.arg in ("self", "cls") or is_method)
+            type = annotated_type(annotation) if annotation or is_receiver else TENSOR
+            value = self.graph.add_input(ANY if is_variadic else type, parameter.arg)
+            # Any value can stand where a bool is declared, and often does.
+            self.write(parameter.arg, value if annotation and type != BOOL else self.guess(value))
+
+    def _type_comment(self, definition: scopes.Definition) -> Sequence[ast.expr]:
+        if self.text is None or isinstance(definition, ast.Lambda):
+            return []
+        header = "".join(self.text.lines[definition.lineno - 1 : definition.body[0].lineno - 1])
+        found = _TYPE_COMMENT.search(header)
+        try:
+            parsed = ast.parse(f"{found[1]} -> None", mode="func_type") if found else None
+        except SyntaxError:
+            return []
+        return parsed.argtypes if parsed else []
+
+    def _class_name(self) -> str:
+        owner = [*self.scope.python.__code__.co_qualname.split(".")[-2:-1], ""][0]
+        return "" if owner == "<locals>" else owner
+
+    def _mangled(self, name: str) -> str:
+        is_private = name.startswith("__") and not name.endswith("__") and self._class_name()
+        return f"_{self._class_name().lstrip('_')}{name}" if is_private else name
+
+    def tensor_operator(self, kind: str, args: Sequence[Value], named: Keywords) -> Value:
+        type = members.operator_type(self, kind, args, named)
+        return self.emit(kind, *args, named=named, type=type)
+
+    # Names
+
+    def outer_name(self, name: str) -> Value:
+        python = self.scope.python
+        cells = dict(zip(python.__code__.co_freevars, python.__closure__ or (), strict=True))
+        if name in cells:
+            holder, attribute = cells[name], "cell_contents"
+        else:
+            holder, attribute = self.scope.globals, name
+        try:
+            value = vars(holder)[name] if holder is self.scope.globals else holder.cell_contents
+        except (KeyError, ValueError):
+            if name == python.__name__:  # A decorator runs before the name is bound.
+                return self.constant(self.scope.compiled)
+            if name in cells or not hasattr(builtins, name):
+                self.refuse(f"name `{name}` is not defined", "Define it before compiling.")
+            return self.constant(getattr(builtins, name))
+        is_torchs = home_of(python).startswith("torch.")
+        return self._stored(holder, attribute, value, never_changes=is_torchs)
+
+    def _stored(self, holder: object, name: str, value: object, never_changes: bool) -> Value:
+        if isinstance(value, Compiled) and isinstance(
+            vars(value).get("_lampwork_target"), Function
+        ):
+            return self.constant(value._lampwork_target)
+        if is_definition(value) or (never_changes and is_immutable(value)):
+            return self.constant(constant_form(value))
+        read = self.guess(self.get_attribute(self.constant(holder), name))
+        read.type = type_of_example(value)
+        return read
+
+    # Attributes
+
+    def attribute(self, node: ast.Attribute) -> Value:
+        return self.member(self.expression(node.value), node.attr)
+
+    def member(self, owner: Value, name: str) -> Value:
+        name = self._mangled(name)
+        known = self.known(owner)
+        if is_identified(known):
+            return self._static_member(known, name)
+        if name in members.TENSOR_ATTRIBUTES:
+            is_recoverable = name in SPELLED_AS_ATTRIBUTE.values() and self._may_be_tensor(owner)
+            if is_recoverable or self.is_sure(owner, TENSOR):
+                result = members.tensor_attribute(self, owner, name)
+                return self.guess(result) if name == "data" and owner in self.guesses else result
+        return self.get_attribute(owner, name)
+
+    def _static_member(self, owner: Any, name: str) -> Value:
+        try:
+            value = getattr(owner, name)
+        except AttributeError:
+            title = getattr(owner, "__name__", repr(owner))
+            if isinstance(owner, ModuleType) and title.startswith("torch"):
+                self.refuse(f"unknown operator `{title}.{name}`", "Check its name and namespace.")
+            self.refuse(f"`{title}` has no attribute `{name}`")
+        if isinstance(value, MethodType) and is_identified(value.__self__):
+            return self.constant(value)
+        package = owner.__name__.partition(".")[0] if isinstance(owner, ModuleType) else ""
+        never_changes = package in _CONSTANT_PACKAGES or isinstance(owner, EnumType)
+        return self._stored(owner, name, value, never_changes)
+
+    def set_member(self, owner: Value, name: str, value: Value) -> None:
+        self.node("prim::SetAttr", owner, value, name=self._mangled(name))
+
+    def _may_be_tensor(self, value: Value) -> bool:
+        if value.type != ANY:
+            return without_none(value.type) == TENSOR
+        node = value.node
+        is_call = node.kind == "prim::CallMethod" and not node.attributes["name"].startswith("__g")
+        return is_call or (node.kind.startswith("aten::") and node.kind != "aten::__getitem__")
+
+    def subscript(self, container: Value, syntax: ast.expr) -> Value:
+        generic = self.known(container)
+        if not is_definition(generic):
+            return super().subscript(container, syntax)
+        index = self.expression(syntax)
+        key = [self.known(item) for item in self.known_items(index) or [index]]
+        if UNKNOWN in key:
+            return call_python(self, generic.__class__.__getitem__, [container, index])
+        return self.constant(generic[tuple(key) if len(key) > 1 else key[0]])
+
+    # Calls
+
+    def call(self, node: ast.Call) -> Value:
+        if not isinstance(node.func, ast.Attribute):
+            return self._call_value(self.expression(node.func), node)
+        receiver, name = self.expression(node.func.value), self._mangled(node.func.attr)
+        if is_identified(self.known(receiver)):
+            with self.at(node.func):
+                callee = self.member(receiver, name)
+            return self._call_value(callee, node)
+        args, named = self._arguments(node)
+        if isinstance(args, Value) or isinstance(named, Value):
+            return self._apply(self.bound_method(receiver, name), args, named)
+        return self._call_method(receiver, name, args, named)
+
+    def _call_method(
+        self, receiver: Value, name: str, args: Sequence[Value], named: Keywords
+    ) -> Value:
+        if name in members.CONTAINER_METHODS.get(name_of(receiver.type), ()) and "key" not in named:
+            return members.container_method(self, receiver, name, args, named)
+        if self.is_sure(receiver, TENSOR):
+            if not hasattr(torch.Tensor, name):
+                self.refuse(f"unknown operator: a tensor has no method `{name}`", "Check its name.")
+            if not members.is_operator_method(name):
+                method = getattr(torch.Tensor, name)
+                if isinstance(method, FunctionType) or name == "new_tensor":
+                    return call_known(self, method, [receiver, *args], named)
+        elif name in ("split", "values", "sort", "count") and not _is_count(args, named):
+            return self.call_method(receiver, name, *args, named=named)
+        if self._may_be_tensor(receiver) and members.is_operator_method(name):
+            return members.tensor_method(self, receiver, name, args, named)
+        return self.call_method(receiver, name, *args, named=named)
+
+    def _call_value(self, callee: Value, node: ast.Call) -> Value:
+        known = self.known(callee)
+        if special := self._special_form(known, node):
+            return special
+        args, named = self._arguments(node)
+        if isinstance(args, Value) or isinstance(named, Value):
+            if isinstance(known, FunctionType) and not home_of(known).startswith("torch"):
+                compiled_form(known)
+            return self._apply(callee, args, named)
+        if known is not UNKNOWN:
+            return call_known(self, known, args, named)
+        if callee.node.kind == "py::record":
+            cls, *captured = callee.node.inputs
+            if issubclass(self.known(cls), Bound) and self.known(cls).how == "closure":
+                closure: Function = self.known(cls).detail
+                return closure.call(self, args, named, captured)
+        return self.call_method(callee, "__call__", *args, named=named)
+
+    def _special_form(self, callee: object, node: ast.Call) -> Value | None:
+        """Calls that depend on how their arguments are written."""
+        match node.args:
+            case [annotation, value] if callee is torch.jit.annotate or callee is typing.cast:
+                return self.annotate(self.expression(value), annotated_type(annotation))
+            case [ast.GeneratorExp(generators=[_]) as items] if callee is any or callee is all:
+                return self.search(items, stop_at=callee is any)
+            case [ast.GeneratorExp() | ast.Call() as items] if callee is next:
+                return self.item(self.sequence(self.expression(items)), self.constant(0))
+            case _ if callee is next:
+                self.refuse(
+                    "`next` of a stored iterator is not supported", "Use a list and an index."
+                )
+            case [] if callee is super:
+                return self._super(
+                    self.outer_name("__class__"), self.read(self.graph.inputs[0].name)
+                )
+            case [cls, receiver] if callee is super:
+                return self._super(self.expression(cls), self.expression(receiver))
+            case _ if any(callee is reflective for reflective in (locals, globals, eval, exec)):
+                self.refuse("compiled code has no variables that Python could look at")
+        return None
+
+    def _super(self, cls: Value, receiver: Value) -> Value:
+        if not isinstance(self.known(cls), type):
+            self.refuse("the first argument of `super` must name a class")
+        return self.emit(
+            "py::record", self.constant(bound_class("super", self.known(cls))), receiver
+        )
+
+    def _arguments(self, node: ast.Call) -> tuple[Sequence[Value] | Value, Keywords | Value]:
+        """Each of the two is one value where `*` or `**` leaves its length open."""
+        args = self.spread(node.args)
+        pairs = [(keyword.arg, self.expression(keyword.value)) for keyword in node.keywords]
+        if all(name for name, _ in pairs):
+            return args, {name: value for name, value in pairs if name}
+        merged = self.dict([], [])
+        for name, value in pairs:
+            more = self.keyword_dict({name: value}) if name else value
+            merged = self.emit("py::merge_keywords", merged, more)
+        return args, merged
+
+    def _apply(
+        self, callee: Value, args: Sequence[Value] | Value, named: Keywords | Value
+    ) -> Value:
+        args = args if isinstance(args, Value) else self.tuple(args)
+        named = named if isinstance(named, Value) else self.keyword_dict(named)
+        return self.call_method(self.emit("py::apply", callee, args, named), "__call__")
+
+    # Statements
+
+    def statement(self, node: ast.stmt) -> None:
+        match node:
+            case ast.Raise(ast.expr() as error):
+                self._raise(error)
+            case ast.Assert(test, message):
+                fail = partial(self._raise_class, AssertionError, [message] if message else [])
+                self.branch(self.condition(test), lambda: None, fail)
+            case ast.Delete(targets):
+                for target in targets:
+                    self._delete(target)
+            case ast.Import(aliases):
+                for alias in aliases:
+                    name = alias.name if alias.asname else alias.name.partition(".")[0]
+                    self._import(alias.name)
+                    self.write(alias.asname or name, self.constant(self._import(name)))
+            case ast.ImportFrom(module, aliases, level):
+                found = self._import("." * level + (module or ""))
+                for alias in aliases:
+                    self.write(alias.asname or alias.name, self._static_member(found, alias.name))
+            case _:
+                super().statement(node)
+
+    def _import(self, name: str) -> ModuleType:
+        try:
+            return importlib.import_module(name, self.scope.python.__globals__.get("__package__"))
+        except ImportError as error:
+            self.refuse(str(error))
+
+    def _delete(self, target: ast.expr) -> None:
+        match target:
+            case ast.Name(name) if name not in self.cells:
+                self.forget(name)
+            case ast.Subscript(container, index):
+                self.operator("aten::Delete", self.expression(container), self.expression(index))
+            case _:
+                self.unsupported(target)
+
+    def _raise(self, error: ast.expr) -> None:
+        call = error if isinstance(error, ast.Call) else ast.Call(error, [], [])
+        cls = self.known(self.expression(call.func))
+        takes_message = isinstance(cls, type) and not isinstance(cls.__init__, FunctionType)  # type: ignore[misc]
+        if takes_message and issubclass(cls, BaseException) and len(call.args) <= 1:
+            self._raise_class(cls, call.args)
+        else:
+            call_python(self, _raise, [self.expression(error)])
+            self.leave_by_error()
+
+    def _raise_class(self, cls: type, args: Sequence[ast.expr]) -> None:
+        message = self.expression(args[0]) if args else self.constant("")
+        if not self.is_sure(message, STR):
+            message = self.operator("aten::str", message)
+        name = f"builtins.{cls.__name__}" if cls.__module__ == "builtins" else cls
+        self.node("prim::RaiseException", message, self.constant(name))
+        self.leave_by_error()
+
+    def enter(self, manager: ast.expr) -> tuple[Value, Callable[[], object]]:
+        mode = None
+        match manager, self._callee_of(manager):
+            case ast.Call(args=[]), torch.no_grad | torch.enable_grad as callee:
+                mode = self.constant(callee is torch.enable_grad)
+            case ast.Call(args=[flag]), torch.set_grad_enabled:
+                mode = self.condition(flag)
+        if mode is None:
+            return self.enter_object(self.expression(manager))
+        previous = self.operator("aten::is_grad_enabled")
+        self.operator("aten::set_grad_enabled", mode)
+        return self.constant(None), partial(self.operator, "aten::set_grad_enabled", previous)
+
+    def _callee_of(self, node: ast.expr) -> object:
+        """What a call calls, where a name or a module's attribute says so. It emits no effect."""
+
+        def resolve(node: ast.expr) -> object:
+            match node:
+                case ast.Constant() | ast.Name():
+                    return self.known(self.expression(node))
+                case ast.Attribute(owner, name) if inspect.ismodule(module := resolve(owner)):
+                    return getattr(module, name, UNKNOWN)
+            return UNKNOWN
+
+        return resolve(node.func) if isinstance(node, ast.Call) else UNKNOWN
+
+    def iteration(self, node: ast.expr) -> Iteration:
+        callee = self._callee_of(node)
+        if isinstance(node, ast.Call) and not any(isinstance(a, ast.Starred) for a in node.args):
+            named = {keyword.arg: keyword.value for keyword in node.keywords}
+            with self.at(node):
+                if callee is range and not named:
+                    return self.over_range([self.expression(arg) for arg in node.args])
+                if callee is enumerate and node.args and set(named) <= {"start"}:
+                    return self._enumerate(*node.args, *named.values())
+                strict = named.pop("strict", ast.Constant(False))
+                if callee is zip and node.args and not named and isinstance(strict, ast.Constant):
+                    return self._zip(node.args, bool(strict.value))
+        return self.over_sequence(self.expression(node))
+
+    def _enumerate(self, items: ast.expr, start: ast.expr | None = None) -> Iteration:
+        inner = self.iteration(items)
+        first = self.expression(start) if start else None
+
+        def item(counter: Value) -> Value:
+            position = self.operator("aten::add", first, counter) if first else counter
+            return self.tuple([position, inner.item(counter)])
+
+        return Iteration(inner.length, item)
+
+    def _zip(self, columns: Sequence[ast.expr], strict: bool) -> Iteration:
+        inner = [self.iteration(column) for column in columns]
+
+        def length() -> Value:
+            lengths = [column.length() for column in inner]
+            kind = "py::zip_length" if strict else "prim::min"
+            return self.emit(kind, *lengths, type=INT) if len(lengths) > 1 else lengths[0]
+
+        return Iteration(length, lambda counter: self.tuple([c.item(counter) for c in inner]))
+
+
+def type_of_example(value: object) -> Type:
+    if isinstance(value, torch.Tensor):
+        return TENSOR
+    return type if (type := type_of_constant(value)) in (*NUMBERS, STR) else ANY
+
+
+def _is_count(args: Sequence[Value], named: Keywords) -> bool:
+    """Whether the arguments are a tensor method's, where a str, list or dict has one so named."""
+    return "dim" in named or (bool(args) and name_of(args[0].type) in ("int", "List"))
+
+
+def _raise(error: BaseException) -> None:
+    raise error

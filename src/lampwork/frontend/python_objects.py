@@ -1,0 +1,239 @@
+"""Calls and attributes on Python's own values, tensors and `nn.Module`s, for `resolve`."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+
+from lampwork.frontend import members, prelude
+from lampwork.frontend.builder import Builder, Keywords
+from lampwork.frontend.calls import call_known, call_python
+from lampwork.frontend.constants import is_identified
+from lampwork.frontend.function import Function
+from lampwork.frontend.python_source import Origin, fixed_or_read, function_origin
+from lampwork.ir.dtypes import DType
+from lampwork.ir.graph import Value
+from lampwork.ir.types import TENSOR
+from lampwork.ops.builtins_objects import Bound, bound_class, new_bound_class
+
+_MISSING: Any = object()
+_CONTAINERS = {list: "List", tuple: "Tuple", dict: "Dict", str: "str", range: "Tuple"}
+_DTYPE_PROPERTIES = {
+    "is_floating_point": "py::is_floating_dtype",
+    "is_complex": "py::is_complex_dtype",
+}
+_MODULE_CALL = torch.nn.Module.__call__
+
+
+def call(
+    builder: Builder,
+    receiver: Any,
+    this: Value,
+    name: str,
+    args: Sequence[Value],
+    named: Keywords,
+    own: Function | None,
+) -> Value:
+    if name == "__hasattr__":
+        return _has_attribute(builder, receiver, this, args[0])
+    if receiver is TENSOR:
+        return _call_tensor(builder, this, name, args, named)
+    if is_identified(receiver):
+        if name == "__call__":
+            return call_known(builder, receiver, args, named)
+        if name == "__iter__":
+            return call_python(builder, list, [this])
+        return builder.call_method(
+            builder.get_attribute(this, name), "__call__", *args, named=named
+        )
+    if isinstance(receiver, Bound) and receiver.how == "super":
+        (this,) = builder.unpack(this, 1)
+        cls = type(receiver[0])
+        member = _class_member(cls, name, after=receiver.detail)
+        if member is _MISSING:
+            return builder.raise_error(f"'super' object has no attribute '{name}'", AttributeError)
+        return _call_member(builder, cls, member, this, args, named, None)
+    if name == "__call__" and isinstance(receiver, MethodType):
+        function, owner = (builder.get_attribute(this, part) for part in ("__func__", "__self__"))
+        return builder.call_method(function, "__call__", owner, *args, named=named)
+    if name == "__call__" and type(receiver) is functools.partial:
+        return call_known(builder, prelude.call_partial, [this, *args], named)
+    return _call_object(builder, type(receiver), this, name, args, named, own)
+
+
+def _class_member(cls: type, name: str, after: type | None = None) -> Any:
+    order = cls.__mro__[cls.__mro__.index(after) + 1 :] if after else cls.__mro__
+    return next((vars(base)[name] for base in order if name in vars(base)), _MISSING)
+
+
+def _call_tensor(
+    builder: Builder, this: Value, name: str, args: Sequence[Value], named: Keywords
+) -> Value:
+    if name == "__iter__":
+        return this
+    if name in members.PROTOCOLS:
+        return builder.emit(members.PROTOCOLS[name], this, *args)
+    if members.is_operator_method(name):
+        return members.tensor_method(builder, this, name, args, named)
+    if name == "type" and len(args) == 1 and not named:
+        is_dtype = builder.operator("prim::isinstance", args[0], builder.constant(DType))
+        return builder.choose(
+            is_dtype,
+            lambda: builder.operator("aten::to", this, *args),
+            lambda: call_python(builder, torch.Tensor.type, [this, *args]),
+        )
+    if callable(method := getattr(torch.Tensor, name, None)) and name != "__call__":
+        return call_known(builder, method, [this, *args], named)
+    return call_python(builder, _call_by_name, [this, builder.constant(name), *args], named)
+
+
+def _call_by_name(receiver: object, name: str, /, *args: object, **kwargs: object) -> object:
+    callee: Any = receiver if name == "__call__" else getattr(receiver, name)
+    return callee(*args, **kwargs)
+
+
+def _call_object(
+    builder: Builder,
+    cls: type,
+    this: Value,
+    name: str,
+    args: Sequence[Value],
+    named: Keywords,
+    own: Function | None,
+) -> Value:
+    member = _class_member(cls, name)
+    is_python = isinstance(member, FunctionType | staticmethod | classmethod)
+    container = next((kind for base, kind in _CONTAINERS.items() if issubclass(cls, base)), None)
+    if container and not (is_python and cls.__module__.partition(".")[0] != "lampwork"):
+        if name == "__iter__":
+            return builder.operator("aten::keys", this) if container == "Dict" else this
+        if name in members.PROTOCOLS:
+            return builder.emit(members.PROTOCOLS[name], this, *args)
+        if name in members.CONTAINER_METHODS[container] and "key" not in named:
+            return members.container_method(builder, this, name, args, named)
+        if name == "numel" and cls.__name__ == "Size":
+            return builder.emit("py::product", this)
+    if name == "__iter__":
+        if not is_python or issubclass(cls, Iterator):
+            return call_python(builder, list, [this])
+        return builder.sequence(_call_member(builder, cls, member, this, args, named, None))
+    if name in members.PROTOCOLS and not is_python:
+        return call_python(builder, _PROTOCOL_FUNCTIONS[name], [this, *args])
+    if not is_python:
+        if name != "__call__" and (member is _MISSING or not callable(member)):
+            callee = builder.get_attribute(this, name)
+            return builder.call_method(callee, "__call__", *args, named=named)
+        return call_python(builder, _call_by_name, [this, builder.constant(name), *args], named)
+
+    def by_class() -> Value:
+        return _call_member(builder, cls, member, this, args, named, own)
+
+    def by_instance() -> Value:
+        callee = builder.emit("aten::__getitem__", attributes, builder.constant(name))
+        return builder.call_method(callee, "__call__", *args, named=named)
+
+    if name.startswith("__") or not cls.__dictoffset__ or container:
+        return by_class()
+    attributes = builder.get_attribute(this, "__dict__")
+    overridden = builder.operator("aten::__contains__", attributes, builder.constant(name))
+    return builder.choose(overridden, by_instance, by_class)
+
+
+_PROTOCOL_FUNCTIONS: dict[str, Any] = {
+    "__len__": len,
+    "__getitem__": operator.getitem,
+    "__setitem__": operator.setitem,
+    "__contains__": operator.contains,
+}
+
+
+def _call_member(
+    builder: Builder,
+    cls: type,
+    member: Any,
+    this: Value,
+    args: Sequence[Value],
+    named: Keywords,
+    own: Function | None,
+) -> Value:
+    if member is _MODULE_CALL:
+        return _call_module(builder, this, args, named, own)
+    if isinstance(member, staticmethod):
+        return call_known(builder, member.__func__, args, named)
+    if isinstance(member, classmethod):
+        return call_known(builder, member.__func__, [builder.constant(cls), *args], named)
+    return call_known(builder, own or member, [this, *args], named)
+
+
+def _call_module(
+    builder: Builder, this: Value, args: Sequence[Value], named: Keywords, own: Function | None
+) -> Value:
+    def forward() -> Value:
+        if own:
+            return own.call(builder, [this, *args], named)
+        return builder.call_method(this, "forward", *args, named=named)
+
+    def with_hooks() -> Value:
+        cls = new_bound_class("partial", own) if own else bound_class("method", "forward")
+        callee = builder.emit("py::record", builder.constant(cls), this)
+        operands = [this, callee, builder.tuple(args), builder.keyword_dict(named)]
+        return call_known(builder, prelude.call_with_hooks, operands)
+
+    return builder.choose(
+        call_known(builder, prelude.has_hooks_for_python, [this]),
+        lambda: call_python(builder, _MODULE_CALL, [this, *args], named),
+        lambda: builder.choose(
+            call_known(builder, prelude.has_forward_hooks, [this]), with_hooks, forward
+        ),
+    )
+
+
+def _has_attribute(builder: Builder, receiver: Any, this: Value, name: Value) -> Value:
+    cls = torch.Tensor if receiver is TENSOR else type(receiver)
+    fallback = _class_member(cls, "__getattr__")
+    is_module = fallback is torch.nn.Module.__getattr__
+    if (
+        is_identified(receiver)
+        or (hasattr(cls, "__slots__")
+        and not issubclass(cls, tuple))
+        or (fallback is not _MISSING and not is_module)
+    ):
+        return call_python(builder, hasattr, [this, name])
+
+    def on_instance() -> Value:
+        if receiver is TENSOR:
+            return call_python(builder, hasattr, [this, name])
+        if not cls.__dictoffset__ or issubclass(cls, tuple):
+            return builder.constant(False)
+        holds = prelude.module_holds_attribute if is_module else prelude.holds_attribute
+        return call_known(builder, holds, [this, name])
+
+    on_class = builder.operator("aten::__contains__", builder.constant(frozenset(dir(cls))), name)
+    return builder.choose(on_class, lambda: builder.constant(True), on_instance)
+
+
+def attribute(builder: Builder, receiver: Any, this: Value, name: str) -> Value | None:
+    if receiver is TENSOR:
+        if name in members.TENSOR_ATTRIBUTES:
+            return members.tensor_attribute(builder, this, name)
+        if callable(getattr(torch.Tensor, name, None)) and name != "__class__":
+            return builder.bound_method(this, name)
+        return call_python(builder, getattr, [this, builder.constant(name)])
+    if isinstance(receiver, DType) and name in _DTYPE_PROPERTIES:
+        return builder.emit(_DTYPE_PROPERTIES[name], this)
+    is_super = isinstance(receiver, Bound) and receiver.how == "super"
+    cls = type(receiver[0] if is_super else receiver)
+    member = _class_member(cls, name, after=receiver.detail if is_super else None)
+    if isinstance(member, property) and isinstance(member.fget, FunctionType):
+        if function_origin(member.fget) is Origin.RUNTIME:
+            return None
+        return call_known(builder, member.fget, builder.unpack(this, 1) if is_super else [this])
+    is_method = isinstance(member, FunctionType | staticmethod | classmethod)
+    if is_method or (callable(member) and isinstance(receiver, tuple(_CONTAINERS))):
+        return None if name == "__class__" else builder.bound_method(this, name)
+    return fixed_or_read(builder, member) if is_super and member is not _MISSING else None

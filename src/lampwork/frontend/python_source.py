@@ -1,0 +1,169 @@
+"""Finds a Python function's syntax tree and its variables, and keeps one `Function` for each."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import sys
+import sysconfig
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from functools import lru_cache, partial
+from types import CodeType, FunctionType, SimpleNamespace
+from typing import Any
+
+from lampwork.errors import CompileError, Source
+from lampwork.frontend.builder import Builder
+from lampwork.frontend.constants import from_torch, is_definition, is_immutable
+from lampwork.frontend.expressions import Text
+from lampwork.frontend.function import Default, Function
+from lampwork.frontend.scopes import Definition
+from lampwork.ir.graph import Graph, Value
+
+# The parts of torch that are tensor programs. The rest configures things, and runs in Python.
+_TORCH_PROGRAMS = ("torch.nn.", "torch.functional", "torch._tensor", "torch._jit_internal")
+_PRELUDE = "lampwork.frontend.prelude"
+_FUNCTIONS_KEPT = 4096
+
+
+class Origin(Enum):
+    USER = auto()  # Compiled, or refused.
+    LIBRARY = auto()  # Compiled where it can be, and otherwise called.
+    RUNTIME = auto()  # Always called.
+
+
+def origin_of(module: str | None) -> Origin:
+    module = module or ""
+    package = module.partition(".")[0]
+    if package == "torch":
+        compiled = module.startswith(_TORCH_PROGRAMS) and module != "torch.nn.modules.module"
+        return Origin.LIBRARY if compiled or module.startswith("torch.testing") else Origin.RUNTIME
+    if module == _PRELUDE:
+        return Origin.LIBRARY
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    if package in ("numpy", "lampwork") or file.startswith(sysconfig.get_path("purelib")):
+        return Origin.RUNTIME if package in ("numpy", "lampwork") else Origin.LIBRARY
+    is_standard = not file or file.startswith(sysconfig.get_path("stdlib"))
+    return Origin.RUNTIME if package in sys.stdlib_module_names and is_standard else Origin.USER
+
+
+def home_of(function: FunctionType) -> str:
+    """The module that holds its code, whatever `functools.wraps` has said."""
+    return str(function.__globals__.get("__name__", ""))
+
+
+class Globals:
+    """A module's variables as attributes, so that reading one is an ordinary guarded read."""
+
+    def __init__(self, variables: dict[str, Any]) -> None:
+        self.__dict__ = variables
+
+    def __repr__(self) -> str:
+        return f"<globals of {self.__dict__.get('__name__')}>"
+
+
+def fixed_or_read(builder: Builder, value: object) -> Value:
+    """A constant if nothing can change `value`, and otherwise a read of it at each call."""
+    if is_immutable(value) or is_definition(value):
+        return builder.constant(constant_form(value))
+    return builder.get_attribute(builder.constant(SimpleNamespace(value=value)), "value")
+
+
+def constant_form(value: object) -> object:
+    return tuple(map(constant_form, value)) if type(value) is tuple else from_torch(value)
+
+
+def with_defaults(signature: inspect.Signature) -> inspect.Signature:
+    """The signature with each default value as a `Default`."""
+
+    def emit(value: object, builder: Builder, _: Sequence[Value]) -> Value:
+        return fixed_or_read(builder, value)
+
+    parameters = [
+        p if p.default is p.empty else p.replace(default=Default(partial(emit, p.default)))
+        for p in signature.parameters.values()
+    ]
+    return signature.replace(parameters=parameters)
+
+
+def new_function(function: FunctionType) -> Function:
+    from lampwork.frontend.python import compile_function
+
+    inner, grad_mode = _without_grad_decorator(function)
+    signature = with_defaults(inspect.signature(inner, follow_wrapped=False))
+
+    def build(graph: Graph) -> None:
+        definition, text = _parse(inner.__code__)
+        has_location = home_of(inner) != _PRELUDE
+        compile_function(
+            graph, inner, result, definition, text if has_location else None, grad_mode
+        )
+
+    result = Function(inner.__name__, signature, build)
+    return result
+
+
+_library_function = lru_cache(_FUNCTIONS_KEPT)(new_function)
+_user_function = lru_cache(_FUNCTIONS_KEPT)(new_function)
+forget_user_functions: Callable[[], None] = _user_function.cache_clear
+
+
+def function_of(function: FunctionType) -> Function:
+    is_users = function_origin(function) is Origin.USER
+    return (_user_function if is_users else _library_function)(function)
+
+
+def function_origin(function: FunctionType) -> Origin:
+    return origin_of(home_of(_without_grad_decorator(function)[0]))
+
+
+def _without_grad_decorator(function: FunctionType) -> tuple[FunctionType, bool | None]:
+    """What `@torch.no_grad()` or `@torch.enable_grad()` was put on, and the mode that it sets."""
+    if function.__code__.co_name == "decorate_context":
+        cells = inspect.getclosurevars(function).nonlocals
+        manager = type(getattr(cells.get("ctx_factory"), "__self__", None)).__name__
+        if manager in ("no_grad", "enable_grad") and isinstance(cells.get("func"), FunctionType):
+            return cells["func"], manager == "enable_grad"
+    return function, None
+
+
+def _parse(code: CodeType) -> tuple[Definition, Text]:
+    try:
+        if code.co_name == "<lambda>":
+            lines, _ = inspect.findsource(code)
+            return _find_lambda(code, lines), Text(code.co_filename, lines)
+        lines, first = inspect.getsourcelines(code)
+        # Indented code is put in a block, since removing its indentation would move its columns.
+        indented = lines[0][0].isspace()
+        lines = ["if True:\n"] * indented + lines
+        (definition,) = ast.parse("".join(lines)).body
+    except (OSError, SyntaxError, ValueError):
+        raise CompileError(
+            f"the source of `{code.co_name}` cannot be read",
+            Source(code.co_filename, code.co_firstlineno),
+            "Define it in a file, or mark it with @torch.jit.ignore.",
+        ) from None
+    definition = definition.body[0] if isinstance(definition, ast.If) else definition
+    text = Text(code.co_filename, lines, first - 1 - indented)
+    if not isinstance(definition, ast.FunctionDef):
+        where = Source(code.co_filename, first, code.co_name, lines[indented].rstrip())
+        raise CompileError("only a plain `def` can be compiled", where)
+    return definition, text
+
+
+def _find_lambda(code: CodeType, lines: Sequence[str]) -> ast.Lambda:
+    """The innermost lambda on the code's first line whose body covers all its instructions."""
+    spans = [
+        ((line or 0, column or 0), (end_line or 0, end_column))
+        for line, end_line, column, end_column in code.co_positions()
+        if end_column
+    ]
+
+    def covered(node: ast.Lambda) -> tuple[int, int]:
+        body = node.body
+        start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+        return sum(start <= first and last <= end for first, last in spans), node.col_offset
+
+    nodes = ast.walk(ast.parse("".join(lines)))
+    found = (n for n in nodes if isinstance(n, ast.Lambda) and n.lineno == code.co_firstlineno)
+    return max(found, key=covered)

@@ -1,0 +1,184 @@
+"""Run-time dispatch: the graph that a `prim::CallMethod` or a `prim::GetAttr` stands for.
+
+The interpreter and the specialiser both come here, so they cannot disagree. An answer depends only
+on the receiver's type, or on its identity where `is_identified`. Everything else that matters is
+read by nodes of the graph, where it can be guarded.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lampwork.frontend.builder import Builder, Keywords
+from lampwork.frontend.constants import is_identified
+from lampwork.frontend.function import COMPILING, Compiled, Function
+from lampwork.frontend.prune import prune
+from lampwork.frontend.result_types import name_of
+from lampwork.ir.graph import Graph, Value
+from lampwork.ir.types import ANY, NONE, TENSOR, TensorType
+from lampwork.ops.builtins_objects import ArchiveObject, Bound
+
+__all__ = ["forget_resolved", "is_identified", "resolve_attribute", "resolve_call"]
+
+_GRAPHS_KEPT = 16384
+# Each entry holds its receiver's identity alive, so that the `id` in its key is not reused.
+_resolved: dict[tuple[object, ...], tuple[Graph | None, object]] = {}
+forget_resolved = _resolved.clear
+
+
+def resolve_call(
+    receiver: Any, name: str, count: int, keywords: Sequence[str] = (), own: Function | None = None
+) -> Graph:
+    """A graph of (receiver, *count positional, *keyword values) that makes the call.
+
+    `own` stands in for a module's method of that name, or for its `forward` under `__call__`.
+    """
+
+    def build(receiver: Any) -> Graph:
+        builder, this = _adapter(name, receiver)
+        args = [builder.guess(builder.graph.add_input(ANY)) for _ in range(count)]
+        named = {key: builder.guess(builder.graph.add_input(ANY, key)) for key in keywords}
+        return _finish(builder, _call(builder, receiver, this, name, args, named, own))
+
+    graph = _cached(receiver, (name, count, tuple(keywords), own), build)
+    assert graph is not None
+    return graph
+
+
+def resolve_attribute(receiver: Any, name: str) -> Graph | None:
+    """A graph of the receiver that computes the attribute, or None if it is plain data."""
+
+    def build(receiver: Any) -> Graph | None:
+        builder, this = _adapter(name, receiver)
+        result = _attribute(builder, receiver, this, name)
+        return _finish(builder, result) if result else None
+
+    return _cached(receiver, (name,), build)
+
+
+def _cached(
+    receiver: Any, request: tuple[object, ...], build: Callable[[Any], Graph | None]
+) -> Graph | None:
+    identity: object = type(receiver)
+    if _is_tensor(receiver):
+        identity = receiver = TENSOR
+    elif is_identified(receiver):
+        identity = receiver
+    elif isinstance(receiver, Bound) and receiver.how == "super":
+        request = (*request, type(receiver[0]))
+    key = (id(identity), identity is receiver, *request)
+    if (entry := _resolved.get(key)) is None:
+        with COMPILING:
+            if len(_resolved) > _GRAPHS_KEPT:
+                _resolved.clear()
+            entry = _resolved[key] = build(receiver), identity
+    return entry[0]
+
+
+def _is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return isinstance(value, TensorType | np.ndarray) or bool(
+        torch and isinstance(value, torch.Tensor)
+    )
+
+
+def _adapter(name: str, receiver: object) -> tuple[Builder, Value]:
+    builder = Builder(Graph(name))
+    return builder, builder.graph.add_input(TENSOR if receiver is TENSOR else ANY, "self")
+
+
+def _finish(builder: Builder, result: Value) -> Graph:
+    builder.graph.set_outputs([result])
+    prune(builder.graph)
+    return builder.graph
+
+
+def _call(
+    builder: Builder,
+    receiver: Any,
+    this: Value,
+    name: str,
+    args: Sequence[Value],
+    named: Keywords,
+    own: Function | None,
+) -> Value:
+    if isinstance(receiver, Function) and name == "__call__":
+        return receiver.call(builder, args, named)
+    if isinstance(receiver, Compiled):
+        target = builder.get_attribute(this, "_lampwork_target")
+        return builder.call_method(target, name, *args, named=named)
+    if isinstance(receiver, ArchiveObject):
+        return _call_archive(builder, type(receiver), this, name, args, named)
+    if isinstance(receiver, Bound) and name == "__call__" and receiver.how != "super":
+        return _call_bound(builder, receiver, builder.unpack(this, len(receiver)), args, named)
+    from lampwork.frontend import python_objects
+
+    return python_objects.call(builder, receiver, this, name, args, named, own)
+
+
+def _call_bound(
+    builder: Builder, bound: Bound, items: Sequence[Value], args: Sequence[Value], named: Keywords
+) -> Value:
+    detail = bound.detail
+    match bound.how:
+        case "closure":
+            return Function.call(detail, builder, args, named, items)
+        case "partial":
+            return Function.call(detail, builder, [*items, *args], named)
+        case "method":
+            return builder.call_method(items[0], detail, *args, named=named)
+        case "apply":
+            count, keywords = detail
+            named = dict(zip(keywords, items[1 + count :], strict=True))
+            return builder.call_method(items[0], "__call__", *items[1 : 1 + count], named=named)
+        case "attribute":
+            return builder.get_attribute(items[0], detail)
+    builder.node("prim::SetAttr", *items, name=detail)
+    return builder.constant(None)
+
+
+def _call_archive(
+    builder: Builder, cls: Any, this: Value, name: str, args: Sequence[Value], named: Keywords
+) -> Value:
+    methods: dict[str, Function] = cls.__methods__
+    method = methods.get("forward" if name == "__call__" else name)
+    if method is None:
+        missing = "forward" if name == "__call__" else name
+        return builder.raise_error(f"{cls.__name__} has no method `{missing}`", AttributeError)
+    if name != "__call__":
+        return method.call(builder, [this, *args], named)
+    # TorchScript's hooks have static types, so what each returns is known here.
+    for hook in cls.__forward_pre_hooks__:
+        result = methods[hook].call(builder, [this, builder.tuple(args)], {})
+        if result.type != NONE:
+            args = (
+                builder.unpack(result, len(args)) if name_of(result.type) == "Tuple" else [result]
+            )
+    output = method.call(builder, [this, *args], named)
+    for hook in cls.__forward_hooks__:
+        result = methods[hook].call(builder, [this, builder.tuple(args), output], {})
+        output = output if result.type == NONE else result
+    return output
+
+
+def _attribute(builder: Builder, receiver: Any, this: Value, name: str) -> Value | None:
+    cls: Any = type(receiver)
+    if isinstance(receiver, Compiled):
+        if name == "_lampwork_target":
+            return None
+        return builder.get_attribute(builder.get_attribute(this, "_lampwork_target"), name)
+    if isinstance(receiver, tuple):
+        fields = getattr(cls, "_fields", None) or getattr(cls, "__match_args__", ())
+        if name in fields:
+            return builder.emit("prim::TupleIndex", this, builder.constant(fields.index(name)))
+    if isinstance(receiver, ArchiveObject):
+        return builder.bound_method(this, name) if name in cls.__methods__ else None
+    if is_identified(receiver):
+        return None
+    from lampwork.frontend import python_objects
+
+    return python_objects.attribute(builder, receiver, this, name)

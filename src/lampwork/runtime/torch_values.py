@@ -1,0 +1,100 @@
+"""Converts values where they pass between compiled code and torch or its user.
+
+Inside, a dtype is a `DType`, a device a `Device`, and so on. Nothing here imports torch: while
+it is not loaded, no value of its own can exist.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lampwork.frontend import constants
+from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
+from lampwork.ops.builtins_containers import Size
+
+_ATOMS = frozenset({type(None), bool, int, float, str})
+
+
+def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """Apply `convert` throughout. A container in which nothing changes keeps its identity."""
+    if type(value) in _ATOMS:
+        return value
+    if isinstance(value, dict):
+        mapped = {key: map_leaves(item, convert) for key, item in value.items()}
+        return value if all(mapped[key] is item for key, item in value.items()) else mapped
+    if isinstance(value, list | tuple):
+        items = [map_leaves(item, convert) for item in value]
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            value = value._make(items) if hasattr(value, "_make") else type(value)(items)
+    return convert(value)
+
+
+def from_torch(value: Any) -> Any:
+    """Our dtypes, devices, layouts and memory formats for torch's, however deeply they are held."""
+    return map_leaves(value, constants.from_torch)
+
+
+def to_torch(value: Any) -> Any:
+    """The reverse of `from_torch`, with shapes as `torch.Size`. Arrays are left alone."""
+    return map_leaves(value, _leaf_to_torch) if "torch" in sys.modules else value
+
+
+def to_operand(value: Any) -> Any:
+    """`to_torch`, and each NumPy array as a tensor that shares its memory."""
+    return map_leaves(value, _leaf_to_operand)
+
+
+def to_numpy(value: Any) -> Any:
+    """Each torch tensor as a NumPy array that shares its memory."""
+    return map_leaves(value, _leaf_to_numpy) if "torch" in sys.modules else value
+
+
+def holds_array(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return any(map(holds_array, value))
+    return isinstance(value, np.ndarray)
+
+
+def is_tensor(value: object) -> bool:
+    if type(value) in _ATOMS:
+        return False
+    torch = sys.modules.get("torch")
+    return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
+
+
+def _leaf_to_torch(value: Any) -> Any:
+    kind, torch = type(value), sys.modules["torch"]
+    if kind in (DType, Layout, MemoryFormat):
+        return getattr(torch, value.name.lower())
+    if kind is Device:
+        return torch.device(value.type, value.index)
+    if kind is Size and all(type(size) is int for size in value):
+        return torch.Size(value)
+    return value
+
+
+def _leaf_to_operand(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return _leaf_to_torch(value)
+    torch = sys.modules["torch"]
+    is_shareable = value.flags.writeable and value.dtype.isnative
+    if not is_shareable or any(stride < 0 for stride in value.strides):
+        value = value.astype(value.dtype.newbyteorder("="), order="C")
+    if value.dtype == DType.BFLOAT16.numpy:
+        return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(value)
+
+
+def _leaf_to_numpy(value: Any) -> Any:
+    torch = sys.modules["torch"]
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.dtype is torch.bfloat16:
+        return value.detach().view(torch.int16).numpy(force=True).view(DType.BFLOAT16.numpy)
+    return value.numpy(force=True)

@@ -1,0 +1,94 @@
+"""`script` and `freeze`. Their use of torch waits until they are called."""
+
+from __future__ import annotations
+
+import copy
+from types import FunctionType, MethodType
+from typing import Any
+
+from lampwork.callables import Callable, ScriptFunction
+from lampwork.frontend.resolve import forget_resolved
+from lampwork.modules import CompiledModule, LoadedModule
+from lampwork.runtime.weights import PrivateWeights
+
+
+def script(program: Any) -> Any:
+    """Compile a function, an `nn.Module` or a class. It may be used as a decorator.
+
+    A compiled module shares its parameters and attributes with the original. A class is checked
+    and returned as it is, since compiled code works on ordinary instances.
+    """
+    if isinstance(program, Callable):
+        return program
+    import torch
+
+    from lampwork.frontend.python_source import forget_user_functions, new_function
+
+    # Functions and classes named by globals may have been redefined since they were last read.
+    forget_user_functions()
+    forget_resolved()
+    if isinstance(program, torch.nn.Module):
+        return _script_module(program, None)
+    if isinstance(program, MethodType) and isinstance(program.__self__, torch.nn.Module):
+        return getattr(script(program.__self__), program.__name__)
+    if isinstance(program, FunctionType):
+        function = new_function(program)
+        function.compile()
+        return ScriptFunction(program, function)
+    if isinstance(program, type) and not issubclass(program, torch.nn.Module):
+        return _script_class(program)
+    given = "a module's class" if isinstance(program, type) else f"a {type(program).__name__}"
+    raise TypeError(
+        f"script takes a Python function, an nn.Module instance or a class, not {given}"
+    )
+
+
+def _script_module(module: Any, weights: PrivateWeights | None) -> CompiledModule:
+    from lampwork.frontend.calls import modifier_of
+    from lampwork.frontend.examples import follow_calls
+    from lampwork.torch_modules import ScriptModule
+
+    compiled = ScriptModule(module, weights)
+    cls = type(module)
+    exported = [name for name in dir(cls) if modifier_of(getattr(cls, name, None)) == "export"]
+    for name in ("forward", *exported):
+        if method := compiled._lampwork_method(name):
+            follow_calls(method.graph, module)
+    return compiled
+
+
+def _script_class(cls: type) -> type:
+    from lampwork.frontend.calls import compiled_form
+
+    # The class is not yet bound to its name, so a method that uses the name must wait.
+    for method in vars(cls).values():
+        is_written = (
+            isinstance(method, FunctionType) and method.__qualname__ == method.__code__.co_qualname
+        )
+        if is_written and cls.__name__ not in (
+            *method.__code__.co_names,
+            *method.__code__.co_freevars,
+        ):
+            compiled_form(method)
+    return cls
+
+
+def freeze(module: Any) -> Any:
+    """A compiled copy of a module whose weights, being private, may be folded and packed.
+
+    Its parameters do not require gradients. It keeps the module's mode, so call `eval()` first.
+    """
+    if isinstance(module, LoadedModule):
+        root = copy.deepcopy(module._lampwork_receiver)
+        for parameter in type(module)(root, None).parameters():
+            if getattr(parameter, "requires_grad", False):
+                parameter.requires_grad_(False)
+        return type(module)(root, PrivateWeights(root))
+    import torch
+
+    from lampwork.torch_modules import private_copy
+
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"freeze takes a module, not a {type(module).__name__}")
+    root = private_copy(script(module)._lampwork_receiver)
+    return _script_module(root, PrivateWeights(root))

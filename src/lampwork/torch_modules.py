@@ -1,0 +1,128 @@
+"""Compiled modules that are `nn.Module`s, and so may be part of one."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any, NoReturn, Self
+
+import torch
+
+from lampwork.errors import CompileError
+from lampwork.frontend.calls import compiled_form, modifier_of
+from lampwork.frontend.function import Function
+from lampwork.frontend.python_source import Origin, function_origin
+from lampwork.modules import CompiledModule, LoadedModule
+from lampwork.runtime.weights import PrivateWeights
+
+# A module may override these, so its own must run, and not `nn.Module`'s on its stand-in.
+_DELEGATED = (
+    "_apply", "state_dict", "load_state_dict", "_load_from_state_dict", "register_buffer",
+    "register_parameter", "add_module", "register_forward_hook", "register_forward_pre_hook",
+    "register_backward_hook", "register_full_backward_hook", "register_full_backward_pre_hook",
+    "apply",
+)  # fmt: skip
+
+
+class ScriptModule(CompiledModule, torch.nn.Module):  # type: ignore[misc]
+    """Stands for a live `nn.Module`, whose parameters, buffers and attributes it shares."""
+
+    def _lampwork_compile(self, name: str) -> Function | None:
+        method = inspect.getattr_static(type(self._lampwork_receiver), name, None)
+        if not isinstance(method, FunctionType):
+            return None
+        is_entry = name == "forward" or modifier_of(method) == "export"
+        try:
+            is_users = function_origin(method) is Origin.USER
+            function = compiled_form(method) if is_entry or is_users else None
+        except CompileError:
+            if is_entry:
+                raise
+            return None  # A method that compiled code never calls stays a Python method.
+        return function.private_copy() if function else None
+
+    def _lampwork_read(self, name: str) -> Any:
+        value = getattr(self._lampwork_receiver, name)
+        if inspect.ismethod(value):
+            self._lampwork_share(self._lampwork_receiver)
+        return value
+
+    def _lampwork_is_module(self, value: object) -> bool:
+        return isinstance(value, torch.nn.Module)
+
+    @property
+    def _modules(self) -> dict[str, Any]:
+        children = self._lampwork_receiver._modules
+        return {name: self._lampwork_show(child) for name, child in children.items()}
+
+    def train(self, mode: bool = True) -> Self:
+        for module in self._lampwork_receiver.modules():
+            self._lampwork_note_write(module, "training")
+        self._lampwork_receiver.train(mode)
+        return self
+
+    def __delattr__(self, name: str) -> None:
+        self._lampwork_note_write(self._lampwork_receiver, name)
+        delattr(self._lampwork_receiver, name)
+
+    def __dir__(self) -> list[str]:
+        return dir(self._lampwork_receiver)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        return len(self._lampwork_receiver)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._lampwork_show, self._lampwork_receiver)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._lampwork_show(self._lampwork_receiver[key])
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self._lampwork_receiver
+
+
+def _delegate(name: str) -> Any:
+    def method(self: ScriptModule, /, *args: Any, **kwargs: Any) -> Any:
+        module = self._lampwork_target
+        result = getattr(module, name)(*args, **kwargs)
+        return self if result is module else result
+
+    return method
+
+
+for _name in _DELEGATED:
+    setattr(ScriptModule, _name, _delegate(_name))
+
+
+class TensorModule(LoadedModule, torch.nn.Module):  # type: ignore[misc]
+    """A module loaded with torch present. `nn.Module`'s own methods work on it."""
+
+    def __init__(self, module: Any, weights: PrivateWeights | None) -> None:
+        super().__init__(module, weights)
+        bookkeeping = vars(torch.nn.Module())
+        for name in ("training", "_parameters", "_buffers", "_modules"):
+            del bookkeeping[name]
+        vars(self).update(bookkeeping)
+
+    def _lampwork_refuse_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError("hooks cannot be added to a loaded module; wrap it in an nn.Module")
+
+    register_forward_hook = register_forward_pre_hook = _lampwork_refuse_hook
+    register_backward_hook = register_full_backward_hook = _lampwork_refuse_hook
+    register_full_backward_pre_hook = _lampwork_refuse_hook
+
+
+def private_copy(module: Any) -> Any:
+    """A deep copy that also takes tensors computed from parameters, as weight norm keeps."""
+    computed = {
+        id(value): value.detach().clone()
+        for part in module.modules()
+        for value in vars(part).values()
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
+    return copy.deepcopy(module, computed).requires_grad_(False)
