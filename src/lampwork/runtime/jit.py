@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -18,7 +18,7 @@ from lampwork.runtime.cache import cached
 
 # The text arrives vectorised and hoisted, so all that is left is to put its variables in registers.
 PASSES = ("always_inliner", "sroa", "simplify_cfg")
-_MACHINE_OPTIONS = {"opt": 2, "reloc": "pic", "codemodel": "small"}
+_MACHINE_OPTIONS = {"reloc": "pic", "codemodel": "small"}
 
 _EXPORT = re.compile(r"^(?:define (?!internal |private )[^@\n]*@([\w.]+)|@([\w.]+) = global)", re.M)
 _TARGET_INTRINSIC = re.compile(r"@llvm\.(x86|aarch64)\.(\w+)")
@@ -36,40 +36,49 @@ _lock = llvm.ffi.lib._lock._lock
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
-_library_numbers = itertools.count()
 
 
 class Code:
     """Loaded machine code. Its addresses are valid for as long as this object lives."""
 
-    def __init__(self, library: Any) -> None:
+    def __init__(self, linker: Any, library: Any) -> None:
         self._library = library
+        # At exit, another thread may still be running the code.
+        weakref.finalize(self, _unload, linker, library).atexit = False
 
     def address(self, name: str) -> int:
         """Where an exported function or global is."""
         return int(self._library[name])
 
 
-def load_code(text: str) -> Code:
+def _unload(linker: Any, library: Any) -> None:
+    library.close()
+    linker.close()
+
+
+def load_code(text: str, quick: bool = False) -> Code:
     """Compile for this processor, unless the disk cache has the result, and link it.
 
-    The code may call whatever the process has loaded, such as libc and libm.
+    The code may call whatever the process has loaded, such as libc and libm. `quick` compiles
+    five times sooner to worse code, for glue that has no hot loop.
     """
     target = host_target()
-    toolchain = (llvmlite.__version__, llvm.llvm_version_info, PASSES, _MACHINE_OPTIONS)
+    toolchain = (llvmlite.__version__, llvm.llvm_version_info, PASSES, _MACHINE_OPTIONS, quick)
     key = (repr(toolchain), target.triple, target.cpu, _features(target), text)
     builder = llvm.JITLibraryBuilder().add_current_process()
-    builder.add_object_img(cached(key, lambda: object_code(text, target)))
+    builder.add_object_img(cached(key, lambda: object_code(text, target, quick)))
     for function, variable in _EXPORT.findall(text):
         builder.export_symbol(function or variable)
     with _lock:
-        return Code(builder.link(_linker(), f"lampwork{next(_library_numbers)}"))
+        # A shared linker would keep 10 kB for every library that it has ever loaded.
+        linker = llvm.create_lljit_compiler(_machine(target, quick), use_jit_link=True)
+        return Code(linker, builder.link(linker, "lampwork"))
 
 
-def object_code(text: str, target: Target) -> bytes:
+def object_code(text: str, target: Target, quick: bool = False) -> bytes:
     """A position-independent object file, which the system's linker accepts too."""
     with _optimised(text, target) as module:
-        return bytes(_machine(target).emit_object(module))
+        return bytes(_machine(target, quick).emit_object(module))
 
 
 def optimised_ir(text: str, target: Target) -> str:
@@ -120,14 +129,9 @@ def _features(target: Target) -> str:
 
 
 @cache
-def _machine(target: Target) -> Any:
+def _machine(target: Target, quick: bool = False) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, _features(target), **_MACHINE_OPTIONS
+        target.cpu, _features(target), opt=0 if quick else 2, **_MACHINE_OPTIONS
     )
-
-
-@cache
-def _linker() -> Any:
-    return llvm.create_lljit_compiler(_machine(host_target()), use_jit_link=True)

@@ -63,7 +63,8 @@ class SupportLibrary:
     def __init__(self) -> None:
         # Workers and arrays may still use the library while the interpreter shuts down.
         _keep_for_ever(self)
-        self._code = load_code(library_text(host_target()))
+        # Optimising it would add 80 ms to the first result, and save 0.04 us a call.
+        self._code = load_code(library_text(host_target()), quick=True)
         address = self._code.address
         self._method = _MethodDefinition(b"native_call", address(BUILTIN), _METH_FASTCALL)
         functions = tuple(map(address, ALLOCATOR_FUNCTIONS))

@@ -38,6 +38,7 @@ def connect_torch() -> None:
             Import.TORCH_EMPTY_LARGE: _empty_large,
             Import.TORCH_VIEW: _view,
             Import.TORCH_CONVERT: _convert,
+            Import.TORCH_STORAGE_OFFSET: torch.Tensor.storage_offset,
         }
     )
     library.describe_dtypes(ElementType.TORCH, lambda dtype: getattr(torch, dtype.name.lower()))

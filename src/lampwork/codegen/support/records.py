@@ -71,6 +71,7 @@ class Import(IntEnum):
     TORCH_EMPTY_LARGE = 10
     TORCH_VIEW = 11
     TORCH_CONVERT = 12
+    TORCH_STORAGE_OFFSET = 13
 
 
 class ElementType(IntEnum):

@@ -24,6 +24,8 @@ LARGE_BYTES = 1 << 20
 
 _DLPACK_CPU = 1
 _DLTENSOR_BYTES = 48
+# Real data seldom lies below this address, and no offset into a storage reaches it.
+_LOW_ADDRESS = 1 << 40
 
 
 class DLTensor(IntEnum):
@@ -55,6 +57,20 @@ def _data(f: Function, described: Value) -> Value:
     return f.offset(start, f.load(I64, f.offset(described, DLTensor.BYTE_OFFSET)))
 
 
+def _has_memory(f: Function, tensor: Value, data: Value, dtype: Value) -> Value:
+    """A view of a storage with no memory, such as a wrapper's, gives its offset as its address."""
+    start = f.variable(address(f, data))
+    with f.when(f.compare("ult", start.get(), _LOW_ADDRESS), rare=True):
+        offset = f.call(
+            "PyObject_CallOneArg", PTR, imported(f, Import.TORCH_STORAGE_OFFSET), tensor
+        )
+        leave_if(f, is_null(f, offset), 0)
+        elements = f.call("PyLong_AsLongLong", I64, offset)
+        f.call("Py_DecRef", VOID, offset)
+        start.set(f.sub(start.get(), f.mul(elements, element_type(f, dtype, ElementType.SIZE))))
+    return is_set(f, start.get())
+
+
 def _define_read(module: Module) -> None:
     # Fill in a descriptor's data, sizes and strides, and say whether the object fits the parameter.
     with module.define("read_tensor", I1, PTR, PTR, PTR) as f:
@@ -75,7 +91,7 @@ def _define_read(module: Module) -> None:
         f.store_word(data, descriptor, Descriptor.DATA)
         sizes = f.load(PTR, f.offset(described, DLTensor.SIZES))
         strides = f.load(PTR, f.offset(described, DLTensor.STRIDES))
-        reachable = f.variable(is_set(f, data))
+        reachable = f.variable(_has_memory(f, tensor, data, dtype))
         with f.loop(0, rank) as dim:
             size = f.load_word(I64, sizes, dim)
             reachable.set(f.binary("or", reachable.get(), f.compare("eq", size, 0)))

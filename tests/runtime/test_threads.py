@@ -1,0 +1,149 @@
+import os
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import lampwork as lw
+from lampwork.codegen.abi import Descriptor
+from lampwork.codegen.builder import I32, I64, constant
+from lampwork.ir.dtypes import DType
+from lampwork.runtime.binding import Host, TensorParameter
+from lampwork.runtime.threads import cpu_allowance
+from native_programs import INT, Program
+
+WORDS = TensorParameter(Host.NUMPY, DType.INT64, 1, written=True)
+
+
+@pytest.fixture(autouse=True)
+def restore_thread_count():
+    count = lw.get_num_threads()
+    yield
+    lw.set_num_threads(count)
+
+
+@pytest.fixture(scope="module")
+def add_range_length():
+    """Add to each element the length of the range that it was handed out in."""
+    f = Program(WORDS, INT)
+    (_, data, _, length, _), grain = f.arguments
+    with f.parallel(data, length, grain) as task:
+        words, begin, end = task.parameters
+        with task.loop(begin, end) as i:
+            task.update_atomic("add", task.offset(words, i, I64), task.sub(end, begin))
+    f.finish()
+    return f.bound(long_running=True)
+
+
+@pytest.fixture(scope="module")
+def thread_identities():
+    """Run `count` items, of which none ends before all have begun, and list their threads."""
+    f = Program(WORDS, INT)
+    data, count = f.arguments[0][Descriptor.DATA], f.arguments[1]
+    with f.parallel(data, count, 1) as task:
+        words, begin, _ = task.parameters
+        deep = task.stack(4 << 20)
+        task.call("memset", "ptr", deep, constant(I32, 1), 4 << 20)
+        task.store_word(task.call("pthread_self", I64), words, task.add(begin, 1))
+        task.update_atomic("sub", words, 1)
+        with task.loop(0, 10_000), task.when(task.compare("ne", task.load_atomic(words), 0)):
+            task.call("usleep", I32, constant(I32, 1000))
+    f.finish()
+    run = f.bound(long_running=True)
+
+    def identities(count):
+        lw.set_num_threads(count)
+        words = np.full(count + 1, count)
+        run(words, count)
+        return set(words[1:].tolist())
+
+    return identities
+
+
+def check_partitions(add_range_length, seed, rounds):
+    random = np.random.default_rng(seed)
+    for _ in range(rounds):
+        count, grain = int(2 ** random.uniform(0, 12)) - 1, int(random.choice([0, 1, 3, 64, 5000]))
+        lengths = np.zeros(count, np.int64)
+        add_range_length(lengths, grain)
+        start = 0
+        while start < count:
+            length = lengths[start]
+            assert length >= max(min(grain, count), 1) and start % max(grain, 1) == 0
+            assert (lengths[start : start + length] == length).sum() == length
+            start += length
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 64])
+def test_ranges_partition_the_work(add_range_length, threads):
+    lw.set_num_threads(threads)
+    assert lw.get_num_threads() == threads
+    check_partitions(add_range_length, threads, 200)
+
+
+def test_concurrent_callers(add_range_length):
+    lw.set_num_threads(3)
+    with ThreadPoolExecutor(4) as callers:
+        list(callers.map(lambda seed: check_partitions(add_range_length, seed, 200), range(4)))
+
+
+def test_every_thread_takes_part_even_after_sleeping(thread_identities):
+    for count in (2, 9, 3):
+        assert len(thread_identities(count)) == count
+        time.sleep(0.01)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on Linux's pthread_getcpuclockid")
+def test_idle_workers_stop(thread_identities):
+    caller = threading.get_ident()
+    clocks = [time.pthread_getcpuclockid(thread) for thread in thread_identities(3) - {caller}]
+    readings = []
+    while len(readings) < 2 or readings[-1] != readings[-2]:
+        assert len(readings) < 100
+        time.sleep(0.05)
+        readings.append([time.clock_gettime_ns(clock) for clock in clocks])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_has_its_own_workers(thread_identities):
+    thread_identities(3)
+    if (child := os.fork()) == 0:
+        found = 0
+        try:
+            signal.alarm(30)
+            found = len(thread_identities(3))
+        finally:
+            os._exit(found)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
+
+
+def test_bad_counts_are_refused():
+    for count in (0, -1, 10**6):
+        with pytest.raises(ValueError, match="number of threads"):
+            lw.set_num_threads(count)
+    with pytest.raises(TypeError):
+        lw.set_num_threads(1.5)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {}, 8),
+        ("0::/", {"cpu.max": "max 100000"}, 8),
+        ("0::/a/b", {"a/cpu.max": "250000 100000", "a/b/cpu.max": "600000 100000"}, 3),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 8),
+        ("1:cpu:/a", {"cpu/cpu.cfs_quota_us": "50", "cpu/cpu.cfs_period_us": "100"}, 1),
+    ],
+)
+def test_allowance_follows_the_quota(tmp_path, monkeypatch, membership, files, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    files = {Path("sys/fs/cgroup", name): text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cpu_allowance(tmp_path) == expected
