@@ -10,6 +10,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 import torch
+from native_programs import INT, Program, add_vectors, scalar, tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from lampwork.codegen.abi import ALIGNMENT, Context, Descriptor, Status, Tag
@@ -18,7 +19,6 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.program import Role
 from lampwork.runtime.binding import Host, ScalarParameter, TensorParameter
 from lampwork.runtime.support import ELEMENT_DTYPES
-from native_programs import INT, Program, add_vectors, scalar, tensor
 
 FLOAT = DType.FLOAT32
 

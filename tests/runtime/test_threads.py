@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from native_programs import INT, Program
 
 import lampwork as lw
 from lampwork.codegen.abi import Descriptor
@@ -15,7 +16,6 @@ from lampwork.codegen.builder import I32, I64, constant
 from lampwork.ir.dtypes import DType
 from lampwork.runtime.binding import Host, TensorParameter
 from lampwork.runtime.threads import cpu_allowance
-from native_programs import INT, Program
 
 WORDS = TensorParameter(Host.NUMPY, DType.INT64, 1, written=True)
 
