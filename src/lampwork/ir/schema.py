@@ -66,7 +66,8 @@ def kind_of_constant(value: object) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Parameter:
-    """A parameter or a result. `Operand` is our own type: a Tensor or a Scalar."""
+    """A parameter or a result. `Operand` is our own type: a Tensor or a Scalar. `Any` takes every
+    value, and its definition must tell them apart."""
 
     name: str
     type: str
@@ -81,6 +82,8 @@ class Parameter:
 
     def accepts(self, value: Any, kind_of: KindOf) -> bool:
         """Whether `value` fits. A kind of "Any" fits all, and "int[]" is a list of ints."""
+        if self.type == "Any":
+            return True
         kinds = _ACCEPTS.get(self.type, ())
         if isinstance(value, (list, tuple)):
             if self.optional_items:
@@ -133,6 +136,8 @@ class Schema:
             if not parameter.accepts(value, kind_of):
                 return None
             bound.append(value)
+        if "out" in named and kind_of(named["out"]) == "NoneType":
+            del named["out"]
         return None if named else bound
 
 

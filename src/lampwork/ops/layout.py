@@ -7,11 +7,13 @@ a symbolic stride arises: by a guard at the entry, and by agreement at a join.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
+from typing import Any
 
 from lampwork.ir.dtypes import MemoryFormat
 from lampwork.ir.expr import as_expr
 from lampwork.ir.hints import hint
-from lampwork.ops.scalars import Size, same
+from lampwork.ops.scalars import Size, all_of, same
 
 Order = tuple[int, ...]  # Dims, from the outermost in memory to the innermost.
 Sizes = Sequence[Size]
@@ -48,6 +50,14 @@ def is_dense(shape: Sizes, strides: Sizes, order: Order | None = None) -> bool:
     return any(same(size, 0) for size in shape) or all(
         same(size, 1) or same(a, b) for size, a, b in zip(shape, strides, wanted, strict=True)
     )
+
+
+def lies_in_order(shape: Sizes, strides: Sizes, order: Order) -> Any:
+    """Whether the elements fill their span in `order`, without deciding it: `is_contiguous`."""
+    if is_dense(shape, strides, order):
+        return True
+    dims = zip(shape, strides, dense_strides(shape, order), strict=True)
+    return all_of((size == 1) | (a == b) for size, a, b in dims) | (prod(shape) == 0)
 
 
 def result_order(shape: Sizes, operands: Sequence[tuple[Sizes, Sizes]]) -> Order:

@@ -27,7 +27,18 @@ def check_writable(target: Tensor, *sources: Any) -> None:
     for source in sources:
         if isinstance(source, Tensor) and source is not target and may_share(target, source):
             message = "the tensor being written partly overlaps one being read; clone that first"
-            check(negate(_partly_overlap(target, source)), RuntimeError, message)
+            meet, coincide = _overlap(target, source)
+            check(negate(meet) | coincide, RuntimeError, message)
+
+
+def check_apart(target: Tensor, *sources: Any) -> None:
+    """Like `check_writable`, for the operators that refuse even a source that is `target`."""
+    check_writable(target)
+    for source in sources:
+        if isinstance(source, Tensor) and may_share(target, source):
+            meet = target.count > 0 if source is target else _overlap(target, source)[0]
+            message = "the tensor being written overlaps one being read; clone that first"
+            check(negate(meet), RuntimeError, message)
 
 
 def may_share(a: Tensor, b: Tensor) -> bool:
@@ -38,16 +49,17 @@ def may_share(a: Tensor, b: Tensor) -> bool:
     return (a.buffer, b.buffer) in pairs or (b.buffer, a.buffer) in pairs
 
 
-def _partly_overlap(a: Tensor, b: Tensor) -> Any:
+def _overlap(a: Tensor, b: Tensor) -> tuple[Any, Any]:
+    """Whether two tensors share memory, and whether they do so element for element."""
     # Eager notices only between dense tensors. Otherwise we read everything before writing.
     if not is_dense(a.shape, a.strides) or not is_dense(b.shape, b.strides):
-        return False
+        return False, False
     gap = address_of(b.buffer) - address_of(a.buffer)
     start = wrap(gap + as_expr(b.offset * b.dtype.itemsize - a.offset * a.dtype.itemsize))
     a_bytes, b_bytes = a.count * a.dtype.itemsize, b.count * b.dtype.itemsize
     meet = (a_bytes > 0) & (b_bytes > 0) & (start < a_bytes) & (-start < b_bytes)
     alike = a.rank == b.rank and all_of(s == t for s, t in zip(a.strides, b.strides, strict=True))
-    return meet & negate((start == 0) & (a_bytes == b_bytes) & alike)
+    return meet, (start == 0) & (a_bytes == b_bytes) & alike
 
 
 def write_result(target: Tensor, result: Tensor, *sources: Any) -> Tensor:

@@ -1,0 +1,76 @@
+"""Running sums, products and extremes along a dim."""
+
+from __future__ import annotations
+
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import BOOL, Expr, apply, cast, const, maximum, neutral, select
+from lampwork.ops.families.conversion import converted
+from lampwork.ops.mutation import write_result
+from lampwork.ops.positions import scan
+from lampwork.ops.primitives import compute
+from lampwork.ops.promotion import working_type
+from lampwork.ops.scalars import Size
+from lampwork.ops.table import op
+from lampwork.ops.tensor import Tensor, wrap_dim
+from lampwork.ops.trace import check, require
+
+
+def _accumulator(dtype: DType) -> DType:
+    """The type that eager keeps a running total in."""
+    return DType.FLOAT64 if dtype is DType.FLOAT32 else working_type(dtype)
+
+
+def _define_total(kind: str, how: str) -> None:
+    @op(f"aten::cum{kind}(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor")
+    def running_total(x: Tensor, dim: Size, dtype: DType | None) -> Tensor:
+        if dtype is None:
+            dtype = x.dtype if x.dtype.is_floating else DType.INT64
+        require(dtype is not BOOL, "it has no native form for torch.bool")
+        terms, wide = converted(x, dtype), _accumulator(dtype)
+        start = neutral(kind, wide)
+        running = compute(x.shape, lambda *point: apply(how, start, cast(terms.at(*point), wide)))
+        return converted(scan(running, wrap_dim(dim, x.rank), lambda a, b: apply(how, a, b)), dtype)
+
+    @op(f"aten::cum{kind}_(Tensor(a!) self, int dim, *, ScalarType? dtype=None) -> Tensor(a!)")
+    def in_place(x: Tensor, dim: Size, dtype: DType | None) -> Tensor:
+        message = "a result of type {} cannot be written into a tensor of type {}"
+        check(dtype in (None, x.dtype), RuntimeError, message, dtype, x.dtype)
+        return write_result(x, running_total(x, dim, x.dtype))
+
+
+_define_total("sum", "add")
+_define_total("prod", "mul")
+
+
+def _define_extreme(how: str) -> None:
+    @op(f"aten::cum{how}(Tensor self, int dim) -> (Tensor values, Tensor indices)")
+    def running_extreme(x: Tensor, dim: Size) -> tuple[Tensor, Tensor]:
+        along = wrap_dim(dim, x.rank)
+        terms = converted(x, working_type(x.dtype))
+        best = scan(compute(x.shape, terms.at), along, lambda a, b: apply(how, a, b))
+
+        def record(*point: Expr) -> Expr:
+            """An element's own position if it ties the best so far, or is a NaN."""
+            own = terms.at(*point)
+            leads = own.eq(best.at(*point)) | own.ne(own)
+            return select(leads, point[along], 0) if point else const(0)
+
+        positions = scan(compute(x.shape, record), along, maximum)
+        return x.gather(along, positions), positions
+
+
+_define_extreme("max")
+_define_extreme("min")
+
+
+@op("aten::logcumsumexp(Tensor self, int dim) -> Tensor")
+def logcumsumexp(x: Tensor, dim: Size) -> Tensor:
+    require(x.dtype.is_floating, f"it has no native form for {x.dtype}")
+
+    def log_add_exp(a: Expr, b: Expr) -> Expr:
+        low, high = apply("min", a, b), apply("max", a, b)
+        infinite = low.eq(high) & abs(low).eq(float("inf"))
+        return select(infinite, a, high + apply("log1p", apply("exp", low - high)))
+
+    running = converted(x, _accumulator(x.dtype))
+    return converted(scan(running, wrap_dim(dim, x.rank), log_add_exp), x.dtype)

@@ -1,0 +1,292 @@
+"""Writing to the elements that an index tensor or a mask picks, in eager's order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import BOOL, Expr, apply, cast, const, neutral, select
+from lampwork.ops.arguments import element_of, equal_shapes, without
+from lampwork.ops.families import views
+from lampwork.ops.families.conversion import copy_
+from lampwork.ops.families.gathering import check_index_type, check_index_within
+from lampwork.ops.families.reshaping import at_least, copied_as
+from lampwork.ops.layout import dense_strides, is_dense, row_major
+from lampwork.ops.mutation import check_apart, check_writable, clone, op_with_functional
+from lampwork.ops.positions import (
+    checked_positions,
+    flat_truth,
+    position_at,
+    reread,
+    starts_of,
+)
+from lampwork.ops.primitives import compute, concatenate, store, update
+from lampwork.ops.promotion import broadcast_shapes, broadcast_to, working_type
+from lampwork.ops.scalars import Scalar, Size, same
+from lampwork.ops.table import Definition, op
+from lampwork.ops.tensor import Tensor, replaced, wrap_dim
+from lampwork.ops.trace import check, decided, require
+
+# The scalar operation of each reduction, and the kind whose neutral value it starts from.
+_REDUCTIONS = {
+    "sum": ("add", "sum"),
+    "mean": ("add", "sum"),
+    "prod": ("mul", "prod"),
+    "amax": ("max", "max"),
+    "amin": ("min", "min"),
+}
+
+
+def scatter_op(head: str) -> Callable[[Definition], Definition]:
+    """Define `name_`, and derive `name`, which does the same to a contiguous copy."""
+    name, _, parameters = head.partition("(")
+    name, dot, overload = name.partition(".")
+
+    def define(function: Definition) -> Definition:
+        op(f"aten::{name}_{dot}{overload}(Tensor(a!) self, {parameters} -> Tensor(a!)")(function)
+        op(f"aten::{name}{dot}{overload}(Tensor self, {parameters} -> Tensor")(
+            lambda x, *others: function(compute(x.shape, x.at), *others)
+        )
+        return function
+
+    return define
+
+
+def _write(target: Tensor, dim: int, positions: Tensor, source: Tensor, how: str | None) -> None:
+    """The loop of every scatter: each of the checked `positions` gets the element of `source` at
+    the same point, combined by the operation `how` with what is there."""
+    source = compute(positions.shape, source.at)
+    working = working_type(target.dtype)
+
+    def step(*point: Expr) -> tuple[Sequence[Expr], Expr]:
+        at, value = replaced(point, dim, position_at(positions, *point)), source.at(*point)
+        if how is None:
+            return at, value
+        return at, apply(how, cast(reread(target, at, [point[dim]]), working), cast(value, working))
+
+    update(target, positions.shape, step, (dim,))
+
+
+def _like(positions: Tensor, value: Expr) -> Tensor:
+    return compute(positions.shape, lambda *_: value)
+
+
+def _reduce(
+    target: Tensor, dim: int, positions: Tensor, source: Tensor, kind: str, include_self: bool
+) -> None:
+    how, start = _REDUCTIONS[kind]
+    require(kind != "mean" or target.dtype is not BOOL, "it has no native form for torch.bool")
+    if not include_self:
+        _write(target, dim, positions, _like(positions, neutral(start, target.dtype)), None)
+    _write(target, dim, positions, source, how)
+    if kind == "mean":
+        counts = compute(target.shape, lambda *_: const(include_self, target.dtype))
+        _write(counts, dim, positions, _like(positions, const(1, target.dtype)), "add")
+        rounding = None if target.dtype.is_floating else "floor"
+        store(target, target.div(counts.masked_fill(counts.eq(0), 1), rounding_mode=rounding))
+
+
+def _check_same_type(target: Tensor, source: Tensor) -> None:
+    message = "values of type {} cannot be put into a tensor of type {}"
+    check(source.dtype is target.dtype, RuntimeError, message, source.dtype, target.dtype)
+
+
+def _scatter(
+    target: Tensor, dim: Size, index: Tensor, source: Any, kind: str | None, include_self: bool
+) -> Tensor:
+    dim = wrap_dim(dim, target.rank)
+    if isinstance(source, Tensor):
+        _check_same_type(target, source)
+    if decided(index.count == 0):
+        return target
+    check_index_type(index)
+    tensors = [x for x in (target, source) if isinstance(x, Tensor)]
+    ranks_agree = all(max(x.rank, 1) == max(index.rank, 1) for x in tensors)
+    require(ranks_agree or index.count > 0, "its index may be empty")
+    check_index_within(index, target, dim)
+    if isinstance(source, Tensor):
+        check_index_within(index, source)
+    check_apart(target, index, source)
+    view = at_least(target, 1)
+    positions = checked_positions(at_least(index, 1), view.shape[dim], RuntimeError)
+    if not isinstance(source, Tensor):
+        source = _like(positions, element_of(source, target.dtype))
+    if kind is None:
+        _write(view, dim, positions, at_least(source, 1), None)
+    else:
+        _reduce(view, dim, positions, at_least(source, 1), kind, include_self)
+    return target
+
+
+@scatter_op("scatter.src(int dim, Tensor index, Operand src, *, str? reduce=None)")
+@scatter_op("scatter.value(int dim, Tensor index, Scalar value, *, str? reduce=None)")
+def scatter_(target: Tensor, dim: Size, index: Tensor, source: Any, how: str | None) -> Tensor:
+    kinds = {None: None, "add": "sum", "multiply": "prod"}
+    check(how in kinds, RuntimeError, "reduce must be 'add' or 'multiply', not {!r}", how)
+    return _scatter(target, dim, index, source, kinds[how], True)
+
+
+@scatter_op("scatter_add(int dim, Tensor index, Tensor src)")
+def scatter_add_(target: Tensor, dim: Size, index: Tensor, source: Tensor) -> Tensor:
+    return _scatter(target, dim, index, source, "sum", True)
+
+
+@scatter_op(
+    "scatter_reduce.two(int dim, Tensor index, Tensor src, str reduce, *, bool include_self=True)"
+)
+def scatter_reduce_(
+    target: Tensor, dim: Size, index: Tensor, source: Tensor, kind: str, include_self: bool
+) -> Tensor:
+    kind = {"max": "amax", "min": "amin"}.get(kind, kind)
+    check(kind in _REDUCTIONS, RuntimeError, "there is no reduction {!r}", kind)
+    return _scatter(target, dim, index, source, kind, include_self)
+
+
+def _slices(
+    target: Tensor, dim: int, index: Tensor, error: type[Exception], from_end: bool = False
+) -> Tensor:
+    """Checked positions along `dim`, repeated along every other dim of `target`."""
+    check(index.rank <= 1, IndexError, "the index must have 1 dim, not {}", index.rank)
+    shape = replaced(target.shape, dim, index.count)
+    positions = checked_positions(at_least(index, 1), target.shape[dim], error, from_end)
+    return positions.restride(shape, replaced([0] * len(shape), dim, 1))
+
+
+def _check_slices(target: Tensor, dim: int, index: Tensor, source: Tensor) -> None:
+    _check_same_type(target, source)
+    require(source.rank == target.rank, "its source has another rank")
+    message = "a source of shape {} does not suit {} indices along dim {} of a tensor of shape {}"
+    details = (list(source.shape), index.count, dim, list(target.shape))
+    fits = equal_shapes(without(source.shape, dim), without(target.shape, dim))
+    check(fits, RuntimeError, message, *details)
+    check_apart(target, index, source)
+
+
+def _index_reduce(
+    target: Tensor, dim: Size, index: Tensor, source: Tensor, kind: str, include_self: bool
+) -> Tensor:
+    dim = wrap_dim(dim, target.rank)
+    check_index_type(index)
+    _check_slices(target, dim, index, source)
+    view, source = at_least(target, 1), at_least(source, 1)
+    message = "{} indices do not suit a source of shape {}"
+    check(source.shape[dim] == index.count, RuntimeError, message, index.count, list(source.shape))
+    _reduce(view, dim, _slices(view, dim, index, IndexError), source, kind, include_self)
+    return target
+
+
+@scatter_op("index_add(int dim, Tensor index, Tensor source, *, Scalar alpha=1)")
+def index_add_(target: Tensor, dim: Size, index: Tensor, source: Tensor, alpha: Scalar) -> Tensor:
+    if not same(alpha, 1):
+        check_apart(target, source)
+        scale = element_of(alpha, source.dtype)
+        source = source * compute((), lambda: scale)
+    return _index_reduce(target, dim, index, source, "sum", True)
+
+
+@scatter_op(
+    "index_reduce(int dim, Tensor index, Tensor source, str reduce, *, bool include_self=True)"
+)
+def index_reduce_(
+    target: Tensor, dim: Size, index: Tensor, source: Tensor, kind: str, include_self: bool
+) -> Tensor:
+    check(kind in _REDUCTIONS and kind != "sum", RuntimeError, "there is no reduction {!r}", kind)
+    return _index_reduce(target, dim, index, source, kind, include_self)
+
+
+@scatter_op("index_copy(int dim, Tensor index, Tensor source)")
+def index_copy_(target: Tensor, dim: Size, index: Tensor, source: Tensor) -> Tensor:
+    dim = wrap_dim(dim, target.rank)
+    check_index_type(index, (DType.INT64,))
+    view, source = at_least(target, 1), at_least(source, 1)
+    _check_slices(view, dim, index, source)
+    message = "{} indices do not suit a source of shape {}"
+    check(source.shape[dim] == index.count, IndexError, message, index.count, list(source.shape))
+    _write(view, dim, _slices(view, dim, index, IndexError), source, None)
+    return target
+
+
+@op_with_functional(
+    "aten::index_fill_(Tensor(a!) self, int dim, Tensor index, Operand value) -> Tensor(a!)"
+)
+def index_fill_(target: Tensor, dim: Size, index: Tensor, value: Tensor | Scalar) -> Tensor:
+    if isinstance(value, Tensor):
+        check(value.rank == 0, RuntimeError, "a fill value cannot have dims")
+        value = value.item()
+    assert not isinstance(value, Tensor)
+    check(index.dtype is DType.INT64, IndexError, "an index cannot be of type {}", index.dtype)
+    check(index.rank <= 1, RuntimeError, "the index must have 1 dim, not {}", index.rank)
+    check_apart(target, index)
+    view, dim = at_least(target, 1), wrap_dim(dim, target.rank)
+    positions = _slices(view, dim, index, IndexError, from_end=True)
+    _write(view, dim, positions, _like(positions, element_of(value, target.dtype)), None)
+    return target
+
+
+@op_with_functional(
+    "aten::put_(Tensor(a!) self, Tensor index, Tensor source, bool accumulate=False) -> Tensor(a!)"
+)
+def put_(target: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    check_index_type(index, (DType.INT64,))
+    _check_same_type(target, source)
+    message = "{} indices do not suit {} values"
+    check(index.count == source.count, IndexError, message, index.count, source.count)
+    check_apart(target, index, source)
+    index, source = (copied_as(x, (index.count,)) for x in (index, source))
+    positions = checked_positions(index, target.count, IndexError, from_end=True)
+    in_place = is_dense(target.shape, target.strides, row_major(target.rank))
+    flat = target.view(-1) if in_place else copied_as(target, (target.count,))
+    _write(flat, 0, positions, source, "add" if accumulate else None)
+    if not in_place:
+        store(target, flat.view(target.shape))
+    return target
+
+
+@op("aten::masked_scatter_(Tensor(a!) self, Tensor mask, Tensor source) -> Tensor(a!)")
+def masked_scatter_(target: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    check_writable(target)
+    _check_same_type(target, source)
+    check(mask.dtype is BOOL, RuntimeError, "a mask cannot be of type {}", mask.dtype)
+    mask = broadcast_to(mask, target.shape)
+    starts, count = starts_of(flat_truth(mask))
+    message = "a mask picks {} elements, but there are only {} values"
+    check(count <= source.count, RuntimeError, message, count, source.count)
+    # The elements after the last one picked read a spare value.
+    spare = compute((1,), lambda _: const(0, source.dtype))
+    values = concatenate([copied_as(source, (source.count,)), spare], 0)
+    starts = starts.restride(target.shape, dense_strides(target.shape))
+
+    def element(*point: Expr) -> Expr:
+        return select(mask.at(*point), values.at(position_at(starts, *point)), target.at(*point))
+
+    store(target, compute(target.shape, element))
+    return target
+
+
+@op("aten::masked_scatter(Tensor self, Tensor mask, Tensor source) -> Tensor")
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x = broadcast_to(x, broadcast_shapes((x.shape, mask.shape)))
+    return masked_scatter_(compute(x.shape, x.at), mask, source)
+
+
+def _define_view_scatter(name: str, parameters: str, view_of: Callable[..., Tensor]) -> None:
+    @op(f"aten::{name}_scatter(Tensor self, Tensor src, {parameters}) -> Tensor")
+    def view_scatter(x: Tensor, source: Tensor, *arguments: Any) -> Tensor:
+        # Eager's result keeps even the gaps between elements, unless they overlap.
+        expanded = any(same(stride, 0) for stride in x.strides)
+        require(expanded or is_dense(x.shape, x.strides), "its result would not be dense")
+        result = clone(x)
+        part = view_of(result, *arguments)
+        message = "a source of shape {} cannot replace a part of shape {}"
+        fits = equal_shapes(source.shape, part.shape)
+        check(fits, RuntimeError, message, list(source.shape), list(part.shape))
+        copy_(part, source)
+        return result
+
+
+_define_view_scatter("select", "int dim, int index", views.select)
+_define_view_scatter(
+    "slice", "int dim=0, int? start=None, int? end=None, int step=1", views.slice_dim
+)
+_define_view_scatter("diagonal", "int offset=0, int dim1=0, int dim2=1", views.diagonal)

@@ -1,0 +1,227 @@
+"""Sorting, order statistics and searching. Ties keep their order, and NaN is the greatest value."""
+
+from __future__ import annotations
+
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import (
+    BOOL,
+    INDEX,
+    Expr,
+    as_expr,
+    bitcast,
+    cast,
+    const,
+    maximum,
+    minimum,
+    select,
+)
+from lampwork.ops.arguments import equal_shapes, known_size
+from lampwork.ops.families.conversion import converted
+from lampwork.ops.families.reshaping import at_least, copied_as
+from lampwork.ops.families.views import movedim, window
+from lampwork.ops.layout import Order, preserved_order
+from lampwork.ops.positions import position_at
+from lampwork.ops.primitives import accumulate, compute, reduce_over, sorted_order, store
+from lampwork.ops.promotion import result_type, working_type
+from lampwork.ops.scalars import Scalar, Size, same, unwrap
+from lampwork.ops.table import op
+from lampwork.ops.tensor import Tensor, replaced, wrap_dim
+from lampwork.ops.trace import check, require
+
+Pair = tuple[Tensor, Tensor]
+_PAIR = "(Tensor values, Tensor indices)"
+
+
+def _key(value: Expr) -> Expr:
+    """An int64 that sorts as the value does."""
+    if not value.dtype.is_floating:
+        return cast(value, DType.INT64)
+    value = cast(value, working_type(value.dtype))
+    bits = bitcast(value, DType.INT32 if value.dtype is DType.FLOAT32 else DType.INT64)
+    largest = bits.dtype.limits[1]
+    # Sign and magnitude become two's complement, in which both zeros are the same.
+    magnitude = bits & largest
+    key = select(value.ne(value), largest, select(bits < 0, -magnitude, magnitude))
+    return cast(key, DType.INT64)
+
+
+def _ranking(x: Tensor, dim: int, descending: bool, count: Size | None = None) -> Tensor:
+    """The positions that sort `x` along `dim`: at least the first `count` of them."""
+    rows = movedim(at_least(x, 1), [dim], [-1])
+    keys = compute(
+        rows.shape, lambda *at: ~_key(rows.at(*at)) if descending else _key(rows.at(*at))
+    )
+
+    def first(*point: Expr) -> Expr:
+        return reduce_over("argmin", keys.shape[-1:], lambda k: keys.at(*point[:-1], k))
+
+    just_one = count is not None and same(count, 1)
+    order = compute((*keys.shape[:-1], 1), first) if just_one else sorted_order(keys)
+    return movedim(order, [-1], [dim])
+
+
+def _picked(x: Tensor, dim: int, positions: Tensor, order: Order | None = None) -> Pair:
+    """The elements at positions that are known to be in range, and those positions."""
+    if x.rank == 0:
+        return compute((), x.at), compute((), lambda: const(0))
+    values = compute(
+        positions.shape, lambda *at: x.at(*replaced(at, dim, position_at(positions, *at))), order
+    )
+    return values, compute(positions.shape, positions.at, order)
+
+
+@op(f"aten::sort(Tensor self, int dim=-1, bool descending=False) -> {_PAIR}")
+def sort(x: Tensor, dim: Size, descending: bool) -> Pair:
+    dim = wrap_dim(dim, x.rank)
+    return _picked(x, dim, _ranking(x, dim, descending), preserved_order(x.shape, x.strides))
+
+
+@op(
+    f"aten::sort.stable(Tensor self, *, bool? stable, int dim=-1, bool descending=False) -> {_PAIR}"
+)
+def stable_sort(x: Tensor, stable: bool | None, dim: Size, descending: bool) -> Pair:
+    return sort(x, dim, descending)
+
+
+@op("aten::argsort(Tensor self, int dim=-1, bool descending=False, bool stable=False) -> Tensor")
+def argsort(x: Tensor, dim: Size, descending: bool, stable: bool) -> Tensor:
+    return sort(x, dim, descending)[1]
+
+
+@op(
+    "aten::argsort.stable(Tensor self, *, bool stable, int dim=-1, bool descending=False) -> Tensor"
+)
+def stable_argsort(x: Tensor, stable: bool, dim: Size, descending: bool) -> Tensor:
+    return sort(x, dim, descending)[1]
+
+
+@op("aten::msort(Tensor self) -> Tensor")
+def msort(x: Tensor) -> Tensor:
+    return sort(x, 0, False)[0]
+
+
+@op(f"aten::topk(Tensor self, int k, int dim=-1, bool largest=True, bool sorted=True) -> {_PAIR}")
+def topk(x: Tensor, k: Size, dim: Size, largest: bool, in_order: bool) -> Pair:
+    require(x.dtype is not BOOL, "it has no native form for torch.bool")
+    require(in_order or same(k, 1), "eager's order for an unsorted result is its own")
+    dim = wrap_dim(dim, x.rank)
+    size = at_least(x, 1).shape[dim]
+    check((k >= 0) & (k <= size), RuntimeError, "a dim of size {} has no top {}", size, k)
+    return _picked(x, dim, window(_ranking(x, dim, largest, k), dim, 0, known_size(k)))
+
+
+def _statistic(x: Tensor, dim: int, ranks: Tensor, keepdim: bool) -> Pair:
+    """The element of each row that has the place given in `ranks` when the row is sorted."""
+    positions, _ = _picked(_ranking(x, dim, False), dim, ranks)
+    values, positions = _picked(x, dim, positions)
+    if keepdim or x.rank == 0:
+        return values, positions
+    return values.squeeze(dim), positions.squeeze(dim)
+
+
+def _row_length(x: Tensor, dim: int) -> Size:
+    require(x.dtype is not BOOL, "it has no native form for torch.bool")
+    size = at_least(x, 1).shape[dim]
+    check(size > 0, IndexError, "dim {} is empty, and has no element to pick", dim)
+    return size
+
+
+@op(f"aten::kthvalue(Tensor self, int k, int dim=-1, bool keepdim=False) -> {_PAIR}")
+def kthvalue(x: Tensor, k: Size, dim: Size, keepdim: bool) -> Pair:
+    dim = wrap_dim(dim, x.rank)
+    size = _row_length(x, dim)
+    check((k >= 1) & (k <= size), RuntimeError, "a dim of size {} has no element {}", size, k)
+    return _statistic(
+        x, dim, compute(replaced(x.shape, dim, 1), lambda *_: as_expr(k - 1)), keepdim
+    )
+
+
+def _define_median(name: str, skips_nan: bool) -> None:
+    @op(f"aten::{name}.dim(Tensor self, int dim, bool keepdim=False) -> {_PAIR}")
+    def median(x: Tensor, dim: Size, keepdim: bool) -> Pair:
+        along = wrap_dim(dim, x.rank)
+        size, rows = _row_length(x, along), converted(at_least(x, 1), working_type(x.dtype))
+
+        def rank(*point: Expr) -> Expr:
+            def is_number(k: Expr) -> Expr:
+                value = rows.at(*replaced(point, along, k))
+                return cast(value.eq(value), DType.INT64)
+
+            numbers = reduce_over("sum", (size,), is_number)
+            middle = maximum(numbers - 1, 0) >> 1
+            return middle if skips_nan else select(numbers < size, numbers, middle)
+
+        return _statistic(x, along, compute(replaced(rows.shape, along, 1), rank), keepdim)
+
+    @op(f"aten::{name}(Tensor self) -> Tensor")
+    def overall(x: Tensor) -> Tensor:
+        require(x.count > 0, "its tensor is empty")
+        return median(copied_as(x, (x.count,)), 0, False)[0]
+
+
+_define_median("median", False)
+_define_median("nanmedian", True)
+
+
+def _search(rows: Tensor, values: Tensor, right: bool, dtype: DType) -> Tensor:
+    """Bisect as eager does, so that even rows that are not sorted give its answer."""
+    size = rows.shape[-1]
+    low, high = (compute(values.shape, lambda *_, end=end: as_expr(end)) for end in (0, size))
+
+    def halve(_: Size, total: Size) -> Size:
+        def bounds(*point: Expr) -> tuple[Expr, Expr]:
+            start, end, value = low.at(*point), high.at(*point), values.at(*point)
+            middle = (start + end) >> 1
+            probe = rows.at(*point[: rows.rank - 1], minimum(cast(middle, INDEX), size - 1))
+            onward = (start < end) & ~(probe > value if right else probe >= value)
+            return select(onward, middle + 1, start), select(onward, end, middle)
+
+        lows = compute(values.shape, lambda *point: bounds(*point)[0])
+        highs = compute(values.shape, lambda *point: bounds(*point)[1])
+        store(low, lows)
+        store(high, highs)
+        return total
+
+    accumulate(sum(size >= 1 << bit for bit in range(as_expr(size).high.bit_length())[:63]), halve)
+    return converted(low, dtype)
+
+
+@op(
+    "aten::searchsorted(Tensor sorted_sequence, Operand self, *, bool out_int32=False,"
+    " bool right=False, str? side=None, Tensor? sorter=None) -> Tensor"
+)
+def searchsorted(
+    rows: Tensor,
+    values: Tensor | Scalar,
+    narrow: bool,
+    right: bool,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    message = "side must be 'left' or 'right', and agree with `right`; it is {!r}"
+    check(side in (None, "right") or (side == "left" and not right), RuntimeError, message, side)
+    dtype = result_type(rows, values)
+    require(dtype is not BOOL, "it has no native form for torch.bool")
+    if not isinstance(values, Tensor):
+        number = unwrap(values)
+        values = compute((), lambda: number)
+    fits = rows.rank == 1 or (
+        rows.rank == values.rank > 1 and equal_shapes(rows.shape[:-1], values.shape[:-1])
+    )
+    message = "rows of shape {} cannot be searched for values of shape {}"
+    check(fits, RuntimeError, message, list(rows.shape), list(values.shape))
+    if sorter is not None:
+        suits = sorter.dtype is DType.INT64 and equal_shapes(sorter.shape, rows.shape)
+        check(suits, RuntimeError, "a sorter must be int64, with the shape of the rows")
+        rows = rows.gather(-1, sorter)
+    rows, values = (converted(converted(x, dtype), working_type(dtype)) for x in (rows, values))
+    return _search(rows, values, right or side == "right", DType.INT32 if narrow else DType.INT64)
+
+
+@op(
+    "aten::bucketize(Operand self, Tensor boundaries, *, bool out_int32=False, bool right=False)"
+    " -> Tensor"
+)
+def bucketize(values: Tensor | Scalar, boundaries: Tensor, narrow: bool, right: bool) -> Tensor:
+    check(boundaries.rank == 1, RuntimeError, "the boundaries must have 1 dim")
+    return searchsorted(boundaries, values, narrow, right)
