@@ -8,3 +8,10 @@ from lampwork.errors import CompileError as CompileError
 from lampwork.loading import load as load
 from lampwork.scripting import freeze as freeze
 from lampwork.scripting import script as script
+from lampwork import passes as passes
+from lampwork import testing as testing
+from lampwork.compiling import compile as compile
+from lampwork.ir.parser import parse_ir as parse_ir
+from lampwork.ir.scanner import ParseError as ParseError
+from lampwork.passes import run_pass as run_pass
+from lampwork.explanation import explain as explain

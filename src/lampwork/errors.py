@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,3 +64,11 @@ class NotNative(Exception):
 
     It never reaches the user as an exception; `explain` shows its text as the reason.
     """
+
+    culprit: Any = None  # The innermost node that is to blame, and where it was reached from.
+    source: Source | None = None
+    node: Any = None  # The outermost node that holds it.
+
+    def blame(self, culprit: object, source: Source | None) -> None:
+        if self.culprit is None:
+            self.culprit, self.source = culprit, source

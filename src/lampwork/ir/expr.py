@@ -92,7 +92,9 @@ class Expr:
         return apply("neg", self) if self.dtype.is_floating else 0 - self
 
     def __abs__(self) -> Expr:
-        return apply("abs", self) if self.dtype.is_floating else maximum(self, -self)
+        if self.dtype.is_floating:
+            return apply("abs", self)
+        return self if self.dtype.limits[0] == 0 else maximum(self, -self)
 
     def __and__(self, other: Operand) -> Expr:
         return apply("and", self, other)

@@ -56,11 +56,8 @@ def pack(kernel: Kernel, reads: Sequence[Expr], along: Var, order: Sequence[Var]
     source: Expr = lane
     start, axes = ZERO, (*others, lane)
     if in_panels:
-        kernel.tile_start = (
-            kernel.tile_start
-            if kernel.tile_start is not None
-            else Var("tile", bounds=(0, along.high))
-        )
+        if kernel.tile_start is None:
+            kernel.tile_start = axis(along.extent, "tile")
         start, axes = kernel.tile_start // width * (size - width), (panel, *axes)
         source = minimum(panel * width + lane, along.extent - 1)
     copy = Kernel(axes, [], (), list(kernel.sources), "it is a copy laid out for vector loads")

@@ -31,8 +31,9 @@ class Mismatch(NotNative):
 
 
 class Join:
-    def __init__(self) -> None:
-        self._start = next_serial()  # Variables made after this do not outlive the paths.
+    def __init__(self, since: int | None = None) -> None:
+        # Variables made after this do not outlive the paths.
+        self._start = next_serial() if since is None else since
         self.own: dict[Target, None] = {}
         self._merged: dict[tuple[Expr, Expr], Var] = {}
 

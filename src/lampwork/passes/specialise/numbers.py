@@ -1,0 +1,123 @@
+"""Builtins that stay symbolic on run-time numbers, where Python's own would ask for their values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+from lampwork.ir.expr import BOOL, INDEX, Expr, apply, cast, const, fits, terms
+from lampwork.ops.scalars import FLOAT, Scalar, choose, greatest, negate, scalar_dtype, unwrap, wrap
+from lampwork.ops.trace import check, decided, require
+
+_LIMIT = 2.0**63
+_TOO_WIDE = "an int has grown past 64 bits, which is as wide as compiled code goes"
+
+
+def _float(x: Scalar) -> Expr:
+    return cast(unwrap(x), FLOAT)
+
+
+def _is_finite(x: Expr) -> Expr:
+    return abs(x) < math.inf
+
+
+def _check_width(estimate: Expr) -> None:
+    holds = abs(estimate) < _LIMIT
+    require(decided(holds) is not False, "an int is wider than 64 bits")
+    check(holds, OverflowError, _TOO_WIDE)
+
+
+def check_no_overflow(x: Expr) -> None:
+    """Python's ints never wrap, so neither may one that the program computed."""
+    if x.dtype is INDEX and not fits(x):
+        total = const(0, FLOAT)
+        for monomial, scale in terms(x).items():
+            factors = [f for atom in monomial for f in (atom.args if atom.op == "mul" else [atom])]
+            require(abs(scale) < _LIMIT**2, "an int is wider than 64 bits")
+            total = total + math.prod((cast(f, FLOAT) for f in factors), start=const(scale, FLOAT))
+        _check_width(total)
+
+
+def _to_int(rounding: str, x: Scalar) -> Any:
+    if scalar_dtype(x) is not FLOAT:
+        return wrap(cast(unwrap(x), INDEX))
+    value = unwrap(x)
+    check(value.eq(value), ValueError, "cannot convert float NaN to integer")
+    check(_is_finite(value), OverflowError, "cannot convert float infinity to integer")
+    _check_width(value)
+    return wrap(cast(apply(rounding, value), INDEX))
+
+
+def _extreme(better: Callable[[Any, Any], Any], *args: Scalar) -> Any:
+    def pick(a: Any, b: Any) -> Any:
+        if scalar_dtype(a) is scalar_dtype(b):
+            return choose(better(b, a), b, a)
+        return b if better(b, a) else a
+
+    return reduce(pick, args)
+
+
+def _ints_or(exact: str, general: Callable[..., Any]) -> Callable[..., Any]:
+    def function(*args: Scalar) -> Any:
+        require(len(args) > 1, "it needs a sequence")
+        if all(scalar_dtype(arg) is INDEX for arg in args):
+            return wrap(reduce(partial(apply, exact), map(unwrap, args)))
+        return general(*args)
+
+    return function
+
+
+def _range_length(start: Any, stop: Any, step: Any) -> Any:
+    require(FLOAT not in map(scalar_dtype, (start, stop, step)), "a range needs ints")
+    check(step != 0, ValueError, "the step of a range must not be zero")
+    check_no_overflow(unwrap(stop - start))
+    return greatest(-((start - stop) // step), 0)
+
+
+def _maths(name: str, domain: Callable[[Expr], Expr] | None = None, grows: bool = False) -> Any:
+    def function(x: Scalar, *others: Scalar) -> Any:
+        require(not others, "it has no native form with several arguments")
+        value = _float(x)
+        if domain is not None:
+            check(domain(value) | value.ne(value), ValueError, "math domain error")
+        result = apply(name, value)
+        if grows:
+            check(_is_finite(result) | ~_is_finite(value), OverflowError, "math range error")
+        return wrap(result)
+
+    return function
+
+
+def _round(x: Scalar, *digits: Scalar) -> Any:
+    require(not digits, "it rounds a run-time number to some digits")
+    return _to_int("round", x)
+
+
+SYMBOLIC: dict[str, Callable[..., Any]] = {
+    "aten::Int": partial(_to_int, "trunc"),
+    "aten::trunc": partial(_to_int, "trunc"),
+    "aten::floor": partial(_to_int, "floor"),
+    "aten::ceil": partial(_to_int, "ceil"),
+    "py::round": _round,
+    "aten::round": lambda x: wrap(apply("round", _float(x))),
+    "aten::Float": lambda x: wrap(_float(x)),
+    "aten::FloatImplicit": lambda x: wrap(_float(x)),
+    "aten::Bool": lambda x: wrap(cast(unwrap(x), BOOL)),
+    "aten::__not__": negate,
+    "prim::min": _ints_or("min", partial(_extreme, lambda a, b: a < b)),
+    "prim::max": _ints_or("max", partial(_extreme, lambda a, b: a > b)),
+    "aten::divmod": lambda a, b: (a // b, a % b),
+    "aten::__range_length": _range_length,
+    "aten::isnan": lambda x: wrap(_float(x).ne(_float(x))),
+    "aten::isinf": lambda x: wrap(abs(_float(x)).eq(math.inf)),
+    "aten::isfinite": lambda x: wrap(_is_finite(_float(x))),
+    "aten::fabs": _maths("abs"),
+    "aten::sqrt": _maths("sqrt", lambda x: x >= 0),
+    "aten::log1p": _maths("log1p", lambda x: x > -1),
+    **{f"aten::{name}": _maths(name, lambda x: x > 0) for name in ("log", "log2", "log10")},
+    **{f"aten::{name}": _maths(name, _is_finite) for name in ("sin", "cos", "tan")},
+    **{f"aten::{name}": _maths(name, grows=True) for name in ("exp", "expm1", "sinh", "cosh")},
+    **{f"aten::{name}": _maths(name) for name in ("tanh", "atan", "erf")},
+}

@@ -1,0 +1,166 @@
+"""What the specialiser knows at one point of the program, besides the values of the graph."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from lampwork.errors import NotNative
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import TRUE, Expr, as_expr, next_serial
+from lampwork.ir.graph import Block, Node
+from lampwork.ir.program import Exit, ListResult, Place, Result, Statement, TensorResult
+from lampwork.ops.joins import UNDEFINED
+from lampwork.ops.lists import NativeList
+from lampwork.ops.scalars import Sym, scalar_dtype
+from lampwork.ops.tensor import Tensor
+from lampwork.ops.trace import Failure, Trace
+from lampwork.passes.specialise.recorder import Names, Recorder
+from lampwork.passes.specialise.values import (
+    Caller,
+    Leaf,
+    Local,
+    Outcome,
+    Outside,
+    leaf_key,
+    leaves,
+    parts,
+)
+
+Attribute = tuple[Outside | Local, str]
+
+
+class Diverged(Exception):
+    """Control never gets past this point."""
+
+
+class Restart(Exception):
+    """`Choices` has learnt something that changes code already written."""
+
+
+@dataclass
+class Choices:
+    """Whether run-time control flow is preferred to guards and unrolling."""
+
+    branches: bool  # Keep a branch on the call's own sizes and numbers, instead of guarding it.
+    lists: bool = True  # Make a list native, instead of unrolling a long loop that changes it.
+    has_gradients: bool = True  # False for a graph already shown to need none.
+    made_any: bool = False
+    native_lists: set[Node] = field(default_factory=set)  # The nodes that make them.
+
+
+@dataclass
+class Path:
+    """A block that may or may not run, once it has been specialised."""
+
+    statements: list[Statement]
+    block: Block
+    names: Names
+    attributes: dict[Attribute, Any] = field(default_factory=dict)
+    values: list[Any] | None = None  # None if it always raises.
+    first_serial: int = field(default_factory=next_serial)
+
+
+class State:
+    def __init__(self, caller: Caller, choices: Choices, name: str) -> None:
+        self.caller, self.choices = caller, choices
+        self.trace = Trace(self, caller.new_program())
+        self.recorder = Recorder(name)
+        self.outcomes: list[Outcome] = []
+        self.attributes: dict[Attribute, Any] = {}  # Those that have been assigned.
+        # Until the program sets it, it is the caller's.
+        self.grad_mode = None if choices.has_gradients else False
+        self.lists: list[NativeList] = []
+        self.fewest_trips = math.inf  # Among the enclosing loops that are being kept.
+        self.top_node: Node | None = None
+        # Lists and dicts exist only while compiling, so only code that is sure to run may change one.
+        self._clock = itertools.count(1)
+        self._path_start = -1
+        self._made: dict[int, tuple[Any, int, Node]] = {}
+        self._published: dict[int, Any] = {}
+
+    def default_dtype(self) -> DType:
+        return self.caller.default_dtype()
+
+    def grad_enabled(self) -> bool:
+        return self.caller.grad_enabled() if self.grad_mode is None else self.grad_mode
+
+    @contextmanager
+    def path(self, block: Block, assuming: Expr = TRUE) -> Iterator[Path]:
+        saved = self.attributes, self._path_start, self.grad_mode, self.fewest_trips
+        self.attributes, self._path_start = dict(self.attributes), next(self._clock)
+        try:
+            with self.trace.nested(assuming) as statements, self.recorder.inside(block) as names:
+                path = Path(statements, block, names, self.attributes)
+                try:
+                    yield path
+                except Diverged:
+                    path.values = None
+                path.attributes = self.attributes
+            if path.values is not None and self.grad_mode != saved[2]:
+                inner, self.grad_mode = self.grad_enabled(), saved[2]
+                if inner != self.grad_enabled():
+                    raise NotNative("it changes the grad mode on one path only")
+        finally:
+            self.attributes, self._path_start, self.grad_mode, self.fewest_trips = saved
+
+    def read_attribute(self, attributes: dict[Attribute, Any], key: Attribute) -> Any:
+        owner, name = key
+        if key in attributes:
+            return attributes[key]
+        if isinstance(owner, Local):
+            return UNDEFINED
+        return self.recorder.adopt(self.caller.attribute(owner, name), name)
+
+    def note_made(self, container: Any, node: Node) -> None:
+        self._made.setdefault(id(container), (container, next(self._clock), node))
+
+    def maker_of(self, container: Any) -> Node | None:
+        return self._made[id(container)][2] if id(container) in self._made else None
+
+    def may_change(self, container: Any) -> bool:
+        if id(container) in self._published:
+            raise NotNative("it changes a list or dict that an attribute holds")
+        return self._made.get(id(container), (None, 0))[1] > self._path_start
+
+    def publish(self, value: Any) -> None:
+        """`value` is about to become Python objects, which from then on are the real ones."""
+        found = list(parts(value))
+        for part in found:
+            if isinstance(part, Local):
+                self.top_node = part.made_by
+                raise NotNative("the object that it makes outlives the compiled code")
+            if id(part) in self._published:
+                raise NotNative("one list or dict is both kept and returned")
+        self._published.update((id(part), part) for part in found if isinstance(part, (list, dict)))
+
+    def exit_for(self, failure: Failure) -> Exit:
+        return self.exit(None, failure)
+
+    def exit(self, value: Any, failure: Failure | None = None) -> Exit:
+        writes = [
+            (o, name, new) for (o, name), new in self.attributes.items() if isinstance(o, Outside)
+        ]
+        found = leaves((value, [write[2] for write in writes], failure and failure.text))
+        kept = list({leaf_key(leaf): leaf for leaf in found}.values())
+        self.outcomes.append(Outcome(value, writes, failure, self.trace.source, kept))
+        return Exit(len(self.outcomes) - 1, list(map(_result, kept)))
+
+
+def _result(leaf: Leaf) -> Result:
+    if isinstance(leaf, Sym):
+        return leaf.expr
+    if isinstance(leaf, Tensor):
+        shape, strides = tuple(map(as_expr, leaf.shape)), tuple(map(as_expr, leaf.strides))
+        return TensorResult(
+            Place(leaf.buffer, as_expr(leaf.offset)), as_expr(leaf.role), shape, strides
+        )
+    if leaf.kind == "Tensor[]":
+        return ListResult(leaf.items, leaf.element.dtype, leaf.element.rank)
+    return ListResult(
+        leaf.items, scalar_dtype(0 if leaf.element is UNDEFINED else leaf.element), None
+    )

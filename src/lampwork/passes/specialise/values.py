@@ -1,0 +1,96 @@
+"""The values that the specialiser computes with, and its view of the call being compiled.
+
+Beside tensors, run-time numbers and native lists there are ordinary constants, and ordinary tuples,
+lists and dicts of any of these, which exist only while compiling.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from lampwork.errors import NotNative, Source
+from lampwork.ir.dtypes import DType
+from lampwork.ir.graph import Graph, Node
+from lampwork.ir.program import Program
+from lampwork.ops.lists import NativeList
+from lampwork.ops.scalars import Sym
+from lampwork.ops.tensor import Tensor
+from lampwork.ops.trace import Failure, Text
+
+Leaf = Tensor | Sym | NativeList
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Outside:
+    """An object, list or dict of the caller's. Only `Caller` may look inside, since it guards."""
+
+    value: Any
+    handle: Any = None
+
+    def __repr__(self) -> str:
+        return f"<{type(self.value).__name__}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Local:
+    """An object that the program makes and that never leaves it."""
+
+    value: Any  # A blank instance of its class, to look methods up on.
+    made_by: Node | None
+
+
+class NeedsTorch(NotNative):
+    """The whole graph must run on torch's operators, so it is no use compiling parts of it."""
+
+
+class Caller(Protocol):
+    """Whatever it tells the specialiser, it has also made a guard of."""
+
+    def constant(self, value: Any) -> Any: ...
+    def attribute(self, owner: Outside, name: str) -> Any: ...
+    def will_write(self, owner: Outside, name: str) -> None: ...
+    def contents(self, container: Outside) -> Any: ...
+    def length(self, container: Outside) -> int: ...
+    def holds(self, mapping: Outside, key: Any) -> bool: ...
+    def item(self, mapping: Outside, key: Any) -> Any: ...
+    def identical(self, a: Outside | Tensor, b: Outside | Tensor) -> bool: ...
+    def grad_enabled(self) -> bool: ...
+    def requires_grad(self, tensor: Tensor) -> bool: ...
+    def default_dtype(self) -> DType: ...
+    def depend_on(self, graph: Graph) -> None: ...
+    def new_program(self) -> Program: ...
+
+
+@dataclass
+class Outcome:
+    """What one exit of the program means. `leaves` are its results, in order."""
+
+    value: Any
+    writes: list[tuple[Outside, str, Any]]
+    failure: Failure | None = None
+    source: Source | None = None
+    leaves: list[Leaf] = field(default_factory=list)
+
+
+def parts(value: Any) -> Iterator[Any]:
+    """`value`, and all that it holds."""
+    yield value
+    if isinstance(value, dict):
+        value = list(value.values())
+    elif isinstance(value, slice):
+        value = (value.start, value.stop, value.step)
+    elif isinstance(value, Text):
+        value = value.arguments
+    if isinstance(value, (list, tuple)):
+        for item in value:
+            yield from parts(item)
+
+
+def leaves(value: Any) -> list[Leaf]:
+    return [part for part in parts(value) if isinstance(part, (Tensor, Sym, NativeList))]
+
+
+def leaf_key(leaf: Leaf) -> object:
+    return leaf.expr if isinstance(leaf, Sym) else id(leaf)

@@ -1,0 +1,120 @@
+"""What the compiler needs to know of a torch tensor or a NumPy array, and how to guard the rest."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lampwork.frontend.constants import from_torch
+from lampwork.ir.dtypes import DType
+from lampwork.passes.specialise.values import NeedsTorch
+from lampwork.runtime.binding import Host
+from lampwork.runtime.python_code import PythonCode
+
+
+@dataclass(frozen=True, slots=True)
+class Array:
+    host: Host
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # In elements.
+    address: int
+
+    @property
+    def span(self) -> range:
+        """The bytes from its first element in memory to its last."""
+        reaches = [
+            (n - 1) * s * self.dtype.itemsize for n, s in zip(self.shape, self.strides, strict=True)
+        ]
+        low = self.address + sum(reach for reach in reaches if reach < 0)
+        high = self.address + sum(reach for reach in reaches if reach > 0) + self.dtype.itemsize
+        return range(0) if 0 in self.shape else range(low, high)
+
+
+class Unguardable(NeedsTorch):
+    """No guard can tell such a call from an ordinary one, so the verdict must not be kept."""
+
+
+def is_awkward(array: np.ndarray) -> bool:
+    """Whether native code can only work on a copy."""
+    whole = (
+        all(stride % array.itemsize == 0 for stride in array.strides) if array.itemsize else True
+    )
+    return not (array.dtype.isnative and array.flags.aligned and whole)
+
+
+def tidied(array: np.ndarray) -> np.ndarray:
+    return array.astype(array.dtype.newbyteorder("="), order="C")
+
+
+def describe(tensor: Any) -> Array | None:
+    """None for a tensor that only torch can compute with, such as a complex or sparse one."""
+    if isinstance(tensor, np.ndarray):
+        dtype = DType.from_numpy(tensor.dtype)
+        if dtype is None or not dtype.is_native:
+            return None
+        strides = tuple(stride // tensor.itemsize for stride in tensor.strides)
+        return Array(Host.NUMPY, dtype, tensor.shape, strides, tensor.ctypes.data)
+    torch = sys.modules["torch"]
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        raise NeedsTorch(f"{type(tensor).__name__} is a subclass of Tensor, with rules of its own")
+    if not tensor.is_cpu:
+        raise NeedsTorch(f"a tensor is on {tensor.device}, and native code runs on the CPU")
+    if tensor.is_nested or (tensor.layout is torch.strided and not torch._C._has_storage(tensor)):
+        raise Unguardable("a tensor has no ordinary storage")
+    dtype = from_torch(tensor.dtype)
+    if (
+        not isinstance(dtype, DType)
+        or not dtype.is_native
+        or tensor.layout is not torch.strided
+        or tensor.is_neg()
+    ):
+        return None
+    return Array(Host.TORCH, dtype, tuple(tensor.shape), tensor.stride(), tensor.data_ptr())
+
+
+def kind_guard(code: PythonCode, name: str, tensor: Any, with_shape: bool) -> str:
+    """In Python, the part of a tensor's guard that native code makes when there is any."""
+    facts = ["dtype", "shape" if with_shape else "ndim"]
+    if not isinstance(tensor, np.ndarray):
+        facts += ["device", "layout"]
+    tests = [f"{name}.{fact} == {code.constant(getattr(tensor, fact))}" for fact in facts]
+    if not isinstance(tensor, np.ndarray):
+        tests.append(f"{name}.is_neg() is {tensor.is_neg()}")
+    return " and ".join(tests)
+
+
+def host_of(value: Any) -> Host | None:
+    """Whose tensors a call passes: torch's, if it passes any of those."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, (list, tuple)):
+        hosts = set(map(host_of, value))
+        return next((host for host in (Host.TORCH, Host.NUMPY) if host in hosts), None)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        return Host.TORCH
+    return Host.NUMPY if isinstance(value, np.ndarray) else None
+
+
+def _mode_tests() -> dict[str, Any]:
+    core = sys.modules["torch"]._C
+    return {
+        "autocast is on": core._is_any_autocast_enabled,
+        "a torch function mode is active": core._len_torch_function_stack,
+        "a torch dispatch mode is active": core._len_torch_dispatch_stack,
+        "torch is tracing": core._is_tracing,
+    }
+
+
+def guard_modes(code: PythonCode) -> str:
+    """The test that torch's operators have their ordinary meaning, as they must have now."""
+    forward_ad = sys.modules["torch"].autograd.forward_ad
+    active = [reason for reason, test in _mode_tests().items() if test()]
+    if active or forward_ad._current_level >= 0:
+        raise Unguardable(active[0] if active else "forward-mode differentiation is on")
+    tests = " or ".join(map(code.call, _mode_tests().values()))
+    return f"not ({tests}) and {code.constant(forward_ad)}._current_level < 0"

@@ -1,0 +1,362 @@
+"""Shows the specialiser the arguments of a call, and writes a guard for each fact that it shows."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lampwork.frontend.constants import from_torch, is_definition, is_immutable
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import INDEX, Var, const
+from lampwork.ir.graph import Graph
+from lampwork.ir.program import Buffer, Origin, Program, Role
+from lampwork.ops.builtins_containers import Size
+from lampwork.ops.scalars import Sym, same
+from lampwork.ops.tensor import Tensor
+from lampwork.ops.trace import require
+from lampwork.passes.specialise.evaluate import results_class
+from lampwork.passes.specialise.values import Local, NeedsTorch, Outside
+from lampwork.runtime import arrays
+from lampwork.runtime.binding import Host
+from lampwork.runtime.python_code import PythonCode
+from lampwork.runtime.shapes import Geometry, History
+from lampwork.runtime.torch_values import is_tensor
+from lampwork.runtime.weights import PrivateWeights
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    """How the generated code names a value, and the path by which every call reaches it."""
+
+    name: str
+    path: Hashable
+    fixed: bool = False  # It is the same object on every call.
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Parameter:
+    """A tensor or number that the native code takes, or a tensor that it has as a constant."""
+
+    symbol: Buffer | Var
+    name: str
+    value: Any
+    array: arrays.Array | None = None
+    original: str = ""  # The caller's array, if `name` is a copy of it.
+
+
+class Inputs:
+    def __init__(
+        self, history: History, weights: PrivateWeights | None, args: Sequence[Any]
+    ) -> None:
+        self.history, self.weights = history, weights
+        self.code = PythonCode()
+        self.geometry = Geometry(history)
+        self.parameters: list[Parameter] = []
+        self.constants: dict[Buffer, Any] = {}
+        self.overlapping: list[tuple[Buffer, Buffer]] = []
+        self.graphs: dict[Graph, None] = {}
+        self.kind_guards: list[str] = []  # Needed only where no native code checks the tensors.
+        self.is_stale = False  # Something that was shown as a constant has turned out not to be.
+        usual = Host.TORCH if "torch" in sys.modules else Host.NUMPY
+        self.host = usual if (passed := arrays.host_of(args)) is None else passed
+        self._objects: dict[int, tuple[Any, Any, str]] = {}  # By id: real, abstract, name.
+        self._answers: dict[Hashable, Any] = {}
+
+    def start(self, args: Sequence[Any]) -> list[Any]:
+        if self.host is Host.TORCH:
+            self.expect(arrays.guard_modes(self.code))
+        return [self._show(arg, Access(f"a{n}", n)) for n, arg in enumerate(args)]
+
+    def expect(self, test: str) -> None:
+        self.code.lines.append(f"if not ({test}): break")
+
+    def _ask(self, question: Hashable, answer: Callable[[], Any]) -> Any:
+        if question not in self._answers:
+            self._answers[question] = answer()
+        return self._answers[question]
+
+    def _observe(self, expression: str, value: Any) -> Any:
+        self._ask(expression, lambda: self.expect(f"({expression}) == {self.code.constant(value)}"))
+        return value
+
+    def _fixed(self, value: Any, path: Hashable = None) -> Access:
+        return Access(self.code.constant(value), id(value) if path is None else path, fixed=True)
+
+    def _show(self, value: Any, access: Access) -> Any:
+        """The abstract value for a real one."""
+        code, name, kind = self.code, access.name, type(value)
+        if isinstance(value, (tuple, slice)):
+            return self._show_record(value, access)
+        if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+            self._expect_type(value, access)
+            return self._show(value.item(), Access(code.local(f"{name}.item()"), access.path))
+        if kind in (int, float) and not access.fixed:
+            return self._show_number(value, access)
+        if is_immutable(value) or is_definition(value) or kind in (range, frozenset):
+            by_value = (
+                isinstance(value, (str, bytes, complex, range, frozenset))
+                or "evice" in kind.__name__
+            )
+            if not access.fixed and by_value:
+                self._expect_type(value, access)
+            if not access.fixed:
+                self.expect(f"{name} {'==' if by_value else 'is'} {code.constant(value)}")
+            return from_torch(value)
+        if id(value) in self._objects:
+            _, abstract, first = self._objects[id(value)]
+            if name != first:
+                self.expect(f"{name} is {first}")
+            return abstract
+        private = self.weights is not None and self.weights.holds(value)
+        if private and not access.fixed and not is_tensor(value):
+            self.expect(f"{name} is {code.constant(value)}")
+            access = self._fixed(value, access.path)
+        self._expect_type(value, access)
+        abstract = (
+            self._show_tensor(value, access, private)
+            if is_tensor(value)
+            else Outside(value, access)
+        )
+        self._objects[id(value)] = value, abstract, access.name
+        return abstract
+
+    def _expect_type(self, value: Any, access: Access) -> None:
+        if not access.fixed:
+            self.expect(f"type({access.name}) is {self.code.constant(type(value))}")
+
+    def _child(
+        self, value: Any, parent: Access, step: Hashable, expression: str, fixed: bool
+    ) -> Any:
+        path = (parent.path, step)
+        access = self._fixed(value, path) if fixed else Access(self.code.local(expression), path)
+        return self._show(value, access)
+
+    def _show_record(self, record: Any, access: Access) -> Any:
+        self._expect_type(record, access)
+        name, kind, fixed = access.name, type(record), access.fixed
+        if isinstance(record, slice):
+            fields = ("start", "stop", "step")
+            return slice(
+                *(self._child(getattr(record, f), access, f, f"{name}.{f}", fixed) for f in fields)
+            )
+        if not fixed:
+            self.expect(f"len({name}) == {len(record)}")
+        items = [
+            self._child(item, access, n, f"{name}[{n}]", fixed) for n, item in enumerate(record)
+        ]
+        if kind.__module__ == "torch":
+            kind = Size
+        elif hasattr(kind, "n_fields"):
+            kind = results_class(kind.__name__, kind.__match_args__)
+        return tuple.__new__(kind, items)
+
+    def _show_number(self, number: float, access: Access) -> Any:
+        self._expect_type(number, access)
+        is_float = isinstance(number, float)
+        spelling = number.hex() if isinstance(number, float) else number
+        fits = is_float or INDEX.limits[0] <= number <= INDEX.limits[1]
+        if fits and self.history.varies((access.path, is_float), spelling):
+            symbol = Var("number", DType.FLOAT64 if is_float else INDEX, number, entry=True)
+            self.parameters.append(Parameter(symbol, access.name, number))
+            return Sym(symbol)
+        if is_float and (number == 0 or math.isnan(number)):
+            self._observe(f"{access.name}.hex()", spelling)
+            return number
+        return self._observe(access.name, number)
+
+    def _show_tensor(self, tensor: Any, access: Access, private: bool) -> Any:
+        code, name, original = self.code, access.name, ""
+        if (
+            isinstance(tensor, np.ndarray)
+            and tensor.dtype.kind in "biuf"
+            and arrays.is_awkward(tensor)
+        ):
+            self.expect(code.call(arrays.is_awkward, name))
+            tensor, name, original = (
+                arrays.tidied(tensor),
+                code.local(code.call(arrays.tidied, name)),
+                name,
+            )
+        try:
+            array = arrays.describe(tensor)
+        except NeedsTorch:
+            self.kind_guards.append(arrays.kind_guard(code, name, tensor, with_shape=False))
+            raise
+        if array is None:
+            self.expect(arrays.kind_guard(code, name, tensor, with_shape=False))
+            return Outside(tensor, access)
+        if private and access.fixed:
+            shape, strides = tuple(map(const, array.shape)), tuple(map(const, array.strides))
+            buffer = Buffer(Origin.CONSTANT, array.dtype, shape, strides)
+            self.constants[buffer] = tensor
+        else:
+            buffer = Buffer(
+                Origin.ARGUMENT,
+                array.dtype,
+                *self.geometry.describe(access.path, array.shape, array.strides),
+            )
+            self._note_overlaps(buffer, array)
+            self.parameters.append(Parameter(buffer, name, tensor, array, original))
+            self.kind_guards.append(arrays.kind_guard(code, name, tensor, buffer.size.is_const))
+            if array.host is Host.TORCH:
+                self.expect(f"not {name}.is_neg()")
+        shown = Tensor.of(buffer)
+        is_settled = array.host is Host.NUMPY or (
+            buffer in self.constants and not tensor.requires_grad
+        )
+        sources = frozenset() if is_settled else frozenset({Parameter(buffer, name, tensor)})
+        return Tensor(buffer, shown.shape, shown.strides, grad_sources=sources)
+
+    def _note_overlaps(self, buffer: Buffer, array: arrays.Array) -> None:
+        span = array.span
+        for other in self.parameters:
+            if isinstance(other.symbol, Buffer) and other.array is not None:
+                theirs = other.array.span
+                if span and theirs and span.start < theirs.stop and theirs.start < span.stop:
+                    self.overlapping.append((buffer, other.symbol))
+
+    def _access(self, outside: Outside) -> Access:
+        access: Access = outside.handle or self._fixed(outside.value)
+        return access
+
+    def _is_private(self, outside: Outside) -> bool:
+        return (
+            self.weights is not None
+            and self._access(outside).fixed
+            and self.weights.holds(outside.value)
+        )
+
+    def constant(self, value: Any) -> Any:
+        if type(value) in (int, float, bool, str, type(None)) or isinstance(
+            value, (Outside, Local)
+        ):
+            return value
+        if type(value) is list:
+            return [self.constant(item) for item in value]
+        return self._show(value, self._fixed(value))
+
+    def attribute(self, owner: Outside, name: str) -> Any:
+        def read() -> Any:
+            access, real = self._access(owner), owner.value
+            require(hasattr(real, name), f"there is no attribute `{name}`")
+            expression = self.code.attribute(access.name, name)
+            if name not in getattr(real, "__dict__", (name,)):
+                # nn.Module finds these only after Python's own search has failed, which is slow.
+                for table in ("_parameters", "_buffers", "_modules"):
+                    if name in vars(real).get(table, ()) and not hasattr(type(real), name):
+                        expression = f"{access.name}.{table}[{self.code.constant(name)}]"
+            fixed = self.weights is not None and access.fixed and self.weights.is_fixed(real, name)
+            return owner, self._child(getattr(real, name), access, name, expression, fixed)
+
+        return self._ask((id(owner.value), name), read)[1]
+
+    def will_write(self, owner: Outside, name: str) -> None:
+        real, cls = owner.value, type(owner.value)
+        torch = sys.modules.get("torch")
+        ordinary = (object.__setattr__, *([torch.nn.Module.__setattr__] if torch else []))
+        plain = cls.__setattr__ in ordinary and not hasattr(getattr(cls, name, None), "fset")
+        require(plain and not is_tensor(real), "the class decides how it is assigned")
+        require(hasattr(real, name), "it adds an attribute")
+        if self.weights is not None and self.weights.is_fixed(real, name):
+            self.weights.note_write(real, name)
+            self.is_stale = True
+        self._answers[id(real), "written"] = owner
+
+    def guard_written_objects(self) -> None:
+        """Two objects were taken to be different ones, which matters once either is changed."""
+        for real, abstract, _ in list(self._objects.values()):
+            if (id(real), "written") in self._answers:
+                for other, shown, _ in list(self._objects.values()):
+                    if type(other) is type(real) and other is not real:
+                        self.identical(abstract, shown)
+
+    def length(self, container: Outside) -> int:
+        if not self._is_private(container):
+            name = self._access(container).name
+            test = f"len({name}) == {len(container.value)}" if container.value else f"not {name}"
+            self._ask(test, lambda: self.expect(test))
+        return len(container.value)
+
+    def holds(self, mapping: Outside, key: Any) -> bool:
+        found = key in mapping.value
+        if not self._is_private(mapping):
+            test = f"{self.code.constant(key)} {'in' if found else 'not in'} {self._access(mapping).name}"
+            self._ask(test, lambda: self.expect(test))
+        return found
+
+    def item(self, mapping: Outside, key: Any) -> Any:
+        def read() -> Any:
+            access = self._access(mapping)
+            expression = f"{access.name}[{self.code.constant(key)}]"
+            return self._child(
+                mapping.value[key], access, key, expression, self._is_private(mapping)
+            )
+
+        return self._ask((id(mapping.value), "item", key), read)
+
+    def contents(self, container: Outside) -> Any:
+        real = container.value
+        require(
+            type(real).__module__ in ("builtins", "collections"),
+            "it looks inside a container with rules of its own",
+        )
+        require(not hasattr(real, "__missing__"), "it looks inside a dict that has defaults")
+        if isinstance(real, list):
+            return [self.item(container, n) for n in range(self.length(container))]
+        require(all(map(is_immutable, real)), "it looks inside a dict keyed by objects")
+        if not self._is_private(container):
+            self._observe(f"list({self._access(container).name})", list(real))
+        return {key: self.item(container, key) for key in real}
+
+    def identical(self, a: Outside | Tensor, b: Outside | Tensor) -> bool:
+        names = [
+            next((n for _, shown, n in self._objects.values() if shown is x), None) for x in (a, b)
+        ]
+        if None not in names:
+            self._observe(f"{names[0]} is {names[1]}", False)
+        elif (
+            isinstance(a, Tensor)
+            and isinstance(b, Tensor)
+            and Origin.REFERENCE in (a.buffer.origin, b.buffer.origin)
+        ):
+            distinct = not (a.buffer.shared and b.buffer.shared) or a.dtype is not b.dtype
+            require(
+                distinct
+                or same(a.role, Role.VIEW) != same(b.role, Role.VIEW)
+                and isinstance(a.role, int)
+                and isinstance(b.role, int),
+                "which tensor this is depends on a branch or a loop",
+            )
+        return False
+
+    def grad_enabled(self) -> bool:
+        if self.host is Host.NUMPY:
+            return False
+        test = sys.modules["torch"].is_grad_enabled
+        return bool(self._observe(self.code.call(test), test()))
+
+    def requires_grad(self, tensor: Tensor) -> bool:
+        sources = sorted(tensor.grad_sources, key=lambda source: source.name)
+        answers = {self._observe(f"{s.name}.requires_grad", s.value.requires_grad) for s in sources}
+        if True in answers and tensor.buffer.origin is Origin.REFERENCE:
+            raise NeedsTorch("gradients are computed by torch's operators")
+        return True in answers
+
+    def default_dtype(self) -> DType:
+        if (torch := sys.modules.get("torch")) is None:
+            return DType.FLOAT32
+        dtype: DType = from_torch(
+            self._observe(self.code.call(torch.get_default_dtype), torch.get_default_dtype())
+        )
+        return dtype
+
+    def depend_on(self, graph: Graph) -> None:
+        self.graphs[graph] = None
+
+    def new_program(self) -> Program:
+        return Program(overlapping=self.overlapping)

@@ -1,0 +1,110 @@
+"""Turns a specialised program into a loaded native function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lampwork.codegen.abi import ALIGNMENT
+from lampwork.codegen.driver import generate
+from lampwork.codegen.target import host_target
+from lampwork.ir.program import Buffer, Kernel, Place, Program, Sort, Update, While, walk, words_of
+from lampwork.loops.aliases import Aliases
+from lampwork.loops.cost import TASK_WORK
+from lampwork.loops.lower import Lowered, lower
+from lampwork.loops.vectorise import Machine
+from lampwork.ops.trace import Trace
+from lampwork.runtime.binding import Host, ScalarParameter, TensorParameter, bind
+from lampwork.runtime.inputs import Inputs, Parameter
+from lampwork.runtime.jit import load_code
+from lampwork.runtime.shapes import apart
+from lampwork.runtime.torch_values import to_numpy
+
+
+@dataclass(frozen=True)
+class Native:
+    call: Callable[..., tuple[Any, ...] | None]
+    lowered: Lowered
+    text: str
+    written: list[Parameter]
+
+
+def exposed_constants(program: Program, inputs: Inputs) -> list[Any]:
+    """The weights that the program writes or lets out, which therefore are not constants."""
+    buffers = []
+    for statement in walk(program.body):
+        buffers += [word.buffer for word in words_of(statement) if isinstance(word, Place)]
+        buffers += [statement.buffer] if isinstance(statement, Update) else []
+    return [inputs.constants[buffer] for buffer in buffers if buffer in inputs.constants]
+
+
+def written_parameters(program: Program, inputs: Inputs) -> list[Parameter]:
+    aliases = Aliases(Program(body=program.body))
+    groups = {aliases.group(s.buffer) for s in walk(program.body) if isinstance(s, Update)}
+    return [
+        p
+        for p in inputs.parameters
+        if isinstance(p.symbol, Buffer) and aliases.group(p.symbol) in groups
+    ]
+
+
+def compile_native(program: Program, inputs: Inputs) -> Native:
+    written = written_parameters(program, inputs)
+    program.parameters = [parameter.symbol for parameter in inputs.parameters]
+    program.guards += inputs.geometry.guards
+    tensors = [symbol for symbol in program.parameters if isinstance(symbol, Buffer)]
+    exempt = {frozenset(pair) for pair in inputs.overlapping}
+    for a in (parameter.symbol for parameter in written):
+        for b in tensors:
+            if isinstance(a, Buffer) and a is not b and frozenset((a, b)) not in exempt:
+                exempt.add(frozenset((a, b)))
+                program.guards.append(apart(a, b))
+    target = host_target()
+    with Trace(None, program).active():  # type: ignore[arg-type]
+        lowered = lower(program, Machine(target.vector_bytes, target.vector_registers))
+    memory = {buffer: to_numpy(tensor) for buffer, tensor in inputs.constants.items()}
+    if lowered.preparation is not None:
+        _prepare(lowered.preparation, memory, inputs)
+    generated = generate(lowered, target)
+    signature = [
+        ScalarParameter(p.symbol.dtype)
+        if p.array is None
+        else TensorParameter(p.array.host, p.array.dtype, len(p.array.shape), p in written)
+        for p in inputs.parameters
+    ]
+    constants = [memory[buffer] for buffer in lowered.constants]
+    code = load_code(generated.text)
+    call = bind(
+        code, signature, constants, generated.result_words, _may_be_long(program), inputs.host
+    )
+    return Native(call, lowered, generated.text, written)
+
+
+def _prepare(preparation: Lowered, memory: dict[Buffer, np.ndarray], inputs: Inputs) -> None:
+    """Fold and pack weights, unless another specialisation has already done the very same."""
+    assert inputs.weights is not None
+    generated = generate(preparation, host_target())
+    made = [buffer for buffer in preparation.constants if buffer not in memory]
+    sources = (memory[buffer].ctypes.data for buffer in preparation.constants if buffer in memory)
+    key = (generated.text, *sources)
+    if key not in inputs.weights.prepared:
+        blocks = {buffer: _aligned(buffer.size.data * buffer.dtype.itemsize) for buffer in made}
+        constants = [(memory | blocks)[buffer] for buffer in preparation.constants]
+        bind(load_code(generated.text), [], constants, generated.result_words, False, Host.NUMPY)()
+        inputs.weights.prepared[key] = list(blocks.values())
+    memory.update(zip(made, inputs.weights.prepared[key], strict=True))
+
+
+def _aligned(size: int) -> np.ndarray:
+    block = np.empty(size + ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % ALIGNMENT
+    return block[start : start + size]
+
+
+def _may_be_long(program: Program) -> bool:
+    statements = list(walk(program.body))
+    work = sum(s.work.high for s in statements if isinstance(s, Kernel))
+    return work > 10 * TASK_WORK or any(isinstance(s, (While, Sort)) for s in statements)

@@ -1,0 +1,42 @@
+"""Writes the small Python function that stands in front of each native one."""
+
+from __future__ import annotations
+
+import keyword
+from collections.abc import Callable
+from typing import Any
+
+
+class PythonCode:
+    """Every value reaches the code as a name in its globals, so no user's text becomes code."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._globals: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
+        self._locals = 0
+
+    def constant(self, value: object) -> str:
+        if id(value) not in self._names:
+            self._names[id(value)] = f"c{len(self._names)}"
+            self._globals[self._names[id(value)]] = value
+        return self._names[id(value)]
+
+    def local(self, expression: str) -> str:
+        self._locals += 1
+        self.lines.append(f"v{self._locals} = {expression}")
+        return f"v{self._locals}"
+
+    def attribute(self, owner: str, name: str) -> str:
+        if name.isascii() and name.isidentifier() and not keyword.iskeyword(name):
+            return f"{owner}.{name}"
+        return f"getattr({owner}, {self.constant(name)})"
+
+    def call(self, function: Callable[..., Any], *args: str) -> str:
+        return f"{self.constant(function)}({', '.join(args)})"
+
+    def define(self, lines: list[str], name: str) -> Any:
+        """Run `lines`, and return what they call `name`."""
+        namespace = dict(self._globals)
+        exec(compile("\n".join(lines), "<lampwork>", "exec"), namespace)
+        return namespace[name]

@@ -1,0 +1,98 @@
+"""Decides which sizes, strides and numbers of a call are constants and which are symbols."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from itertools import pairwise
+
+from lampwork.ir.expr import TRUE, ZERO, Expr, Var, const, maximum, minimum
+from lampwork.ir.hints import hint
+from lampwork.ir.program import Buffer, address_of
+from lampwork.ops.scalars import MAX_SIZE
+
+_VARIES = object()
+
+
+class History:
+    """Everything starts as a constant, and is a symbol for good once it has been seen to change."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Hashable, object] = {}
+        self.widenings = 0
+
+    def varies(self, key: Hashable, value: object) -> bool:
+        before = self._seen.setdefault(key, value)
+        if before is not _VARIES and before != value:
+            self.declare_varying(key)
+        return self._seen[key] is _VARIES
+
+    def declare_varying(self, key: Hashable) -> None:
+        self.widenings += self._seen.get(key) is not _VARIES
+        self._seen[key] = _VARIES
+
+
+class Geometry:
+    """The sizes and strides of one call's tensors. Sizes that are equal share a symbol."""
+
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.guards: list[Expr] = []
+        self._symbols: dict[int, Var] = {}
+
+    def describe(
+        self, key: Hashable, shape: Sequence[int], strides: Sequence[int]
+    ) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
+        rank = len(shape)
+        sizes = tuple(self._size((key, rank, dim), size) for dim, size in enumerate(shape))
+        steps = [ZERO] * rank
+        spans: dict[int, Expr] = {}  # What an outer dim's stride is if it follows on from these.
+        inner_first = sorted(
+            reversed(range(rank)), key=lambda dim: (abs(strides[dim]), shape[dim] != 1)
+        )
+        for dim in inner_first:
+            stride = strides[dim]
+            if stride in spans or stride in (0, 1):
+                steps[dim] = spans.get(stride, const(stride))
+            elif self.history.varies((key, rank, dim, "stride"), stride):
+                bounds = (2, MAX_SIZE) if stride > 0 else (-MAX_SIZE, -1)
+                steps[dim] = Var("stride", hint=stride, bounds=bounds, entry=True)
+            else:
+                steps[dim] = const(stride)
+            if abs(stride * shape[dim]) > 1:
+                spans[stride * shape[dim]] = steps[dim] * sizes[dim]
+        # Results are laid out by the order of their operands' strides, so that must not change.
+        for a, b in pairwise(abs(steps[dim]) for dim in inner_first if shape[dim] != 1):
+            order = a < b if hint(a) < hint(b) else a.eq(b)
+            if order is not TRUE and not _is_multiple(a, b, sizes):
+                self.guards.append(order)
+        return sizes, tuple(steps)
+
+    def _size(self, key: Hashable, size: int) -> Expr:
+        if size < 2 or not self.history.varies(key, size):
+            return const(size)
+        if size not in self._symbols:
+            self._symbols[size] = Var("size", hint=size, bounds=(2, MAX_SIZE), entry=True)
+        return self._symbols[size]
+
+
+def _is_multiple(inner: Expr, outer: Expr, sizes: Sequence[Expr]) -> bool:
+    return inner.low > 0 and any(size.low > 1 and inner * size is outer for size in sizes)
+
+
+def byte_range(
+    start: Expr, shape: Sequence[Expr], strides: Sequence[Expr], itemsize: int
+) -> tuple[Expr, Expr]:
+    """From the first byte of a tensor's memory up to its end."""
+    low, high = start, start + itemsize
+    for size, stride in zip(shape, strides, strict=True):
+        reach = (size - 1) * stride * itemsize
+        low, high = low + minimum(reach, 0), high + maximum(reach, 0)
+    return (start, start) if ZERO in shape else (low, high)
+
+
+def apart(a: Buffer, b: Buffer) -> Expr:
+    """Whether two arguments have no memory in common."""
+    (a_low, a_high), (b_low, b_high) = (
+        byte_range(address_of(x), x.shape, x.strides, x.dtype.itemsize) for x in (a, b)
+    )
+    return TRUE if a_low is a_high or b_low is b_high else (a_high <= b_low) | (b_high <= a_low)

@@ -1,0 +1,56 @@
+"""Undoes what a call did to everything that it could reach."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lampwork.runtime.torch_values import is_tensor
+from lampwork.runtime.weights import reachable
+
+
+@contextmanager
+def undoing_changes(roots: object) -> Iterator[None]:
+    """Afterwards the tensors, containers and objects in `roots` are as they were, and so is
+    torch's random generator."""
+    with ExitStack() as stack:
+        if torch := sys.modules.get("torch"):
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
+        for value in reachable(roots):
+            if (undo := _undo(value)) is not None:
+                stack.callback(undo)
+        yield
+
+
+def _undo(value: Any) -> Callable[[], None] | None:
+    if isinstance(value, list):
+        return partial(value.__setitem__, slice(None), list(value))
+    if isinstance(value, dict):
+        return partial(_refill, value, dict(value))
+    if isinstance(value, np.ndarray):
+        return partial(np.copyto, value, value.copy()) if value.flags.writeable else None
+    if is_tensor(value) and not value.is_sparse and not value.is_meta:
+        version = 0 if value.is_inference() else value._version
+        return partial(_restore, value, value.detach().clone(), version)
+    return None
+
+
+def _refill(mapping: dict[Any, Any], items: dict[Any, Any]) -> None:
+    if list(mapping) != list(items):
+        mapping.clear()
+    mapping.update(items)
+
+
+def _restore(tensor: Any, saved: Any, version: int) -> None:
+    torch = sys.modules["torch"]
+    if tensor.is_inference() or tensor._version != version:
+        distinct = tuple(slice(None if stride else 1) for stride in tensor.stride())
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data[distinct] = saved[distinct]
+        if not tensor.is_inference():
+            torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))

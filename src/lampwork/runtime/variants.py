@@ -1,0 +1,184 @@
+"""One compiled version of a fragment: its guards, its native call, and what each exit then does."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lampwork.errors import NotNative, Source
+from lampwork.ir.graph import Graph
+from lampwork.ops.builtins_containers import Size
+from lampwork.ops.builtins_objects import ArchiveObject
+from lampwork.ops.joins import UNDEFINED
+from lampwork.ops.lists import NativeList
+from lampwork.ops.scalars import Sym
+from lampwork.ops.tensor import Tensor
+from lampwork.ops.trace import Text
+from lampwork.passes.specialise import Specialised
+from lampwork.passes.specialise.values import Outcome, Outside, leaf_key
+from lampwork.runtime.binding import Host
+from lampwork.runtime.inputs import Inputs
+from lampwork.runtime.interpreter import add_location
+from lampwork.runtime.native import Native
+from lampwork.runtime.torch_values import to_operand, to_torch
+
+Function = Callable[..., Any]
+
+
+@dataclass(eq=False)
+class Variant:
+    """`entry(miss)` is a function of the fragment's inputs, which calls `miss` if a guard fails.
+
+    A variant that is not native has a `refusal`, and its function returns the variant itself.
+    """
+
+    entry: Callable[[Function], Function]
+    refusal: NotNative | None = None
+    graph: Graph | None = None
+    native: Native | None = None
+
+
+def _entry(
+    inputs: Inputs, count: int, guards: Sequence[str], call: Sequence[str], finish: Sequence[str]
+) -> Any:
+    args = ", ".join(f"a{n}" for n in range(count))
+    lines = [
+        "def entry(miss):",
+        f" def run({args}):",
+        "  while True:",
+        "   try:",
+        *(f"    {line}" for line in guards or ["pass"]),
+        "   except (AttributeError, LookupError): break",
+        *(f"   {line}" for line in (*call, *finish)),
+        f"  return miss({args})",
+        " return run",
+    ]
+    return inputs.code.define(lines, "entry")
+
+
+def refused_variant(inputs: Inputs, count: int, refusal: NotNative) -> Variant:
+    variant = Variant(lambda miss: miss, refusal.with_traceback(None))
+    for test in inputs.kind_guards:
+        inputs.expect(test)
+    variant.entry = _entry(
+        inputs, count, inputs.code.lines, [], [f"return {inputs.code.constant(variant)}"]
+    )
+    return variant
+
+
+def native_variant(
+    inputs: Inputs, count: int, done: Specialised, native: Native, is_public: bool
+) -> Variant:
+    """A public variant returns what the user sees, and any other a tuple of the outputs."""
+    code = inputs.code
+    guards, code.lines = code.lines, []
+    call = [
+        f"r = {code.call(native.call, *(p.name for p in inputs.parameters))}",
+        "if r is None: break",
+    ]
+    call += [f"{p.original}[...] = {p.name}" for p in native.written if p.original]
+    if changed := [p.name for p in native.written if p.array and p.array.host is Host.TORCH]:
+        call.append(
+            code.call(sys.modules["torch"]._C._increment_version, f"({', '.join(changed)},)")
+        )
+    finish = []
+    exits = sorted(enumerate(done.outcomes), key=lambda exit: exit[1].failure is not None)
+    for number, outcome in exits:
+        _Finisher(inputs, outcome, is_public).write()
+        lines, code.lines = code.lines, []
+        finish += (
+            lines if len(exits) == 1 else [f"if r[0] == {number}:", *(f" {line}" for line in lines)]
+        )
+    return Variant(_entry(inputs, count, guards, call, finish), None, done.graph, native)
+
+
+class _Finisher:
+    """Writes the code that rebuilds Python values from one exit's results."""
+
+    def __init__(self, inputs: Inputs, outcome: Outcome, is_public: bool) -> None:
+        self.code, self.host, self.outcome, self.is_public = (
+            inputs.code,
+            inputs.host,
+            outcome,
+            is_public,
+        )
+        self.names: dict[object, str] = {
+            leaf_key(x): f"r[{n}]" for n, x in enumerate(outcome.leaves, 1)
+        }
+
+    def write(self) -> None:
+        code, outcome = self.code, self.outcome
+        for owner, name, value in outcome.writes:
+            new = self.expression(value, True)
+            if (
+                self.host is Host.NUMPY
+                and "torch" in sys.modules
+                and not isinstance(owner.value, ArchiveObject)
+            ):
+                new = code.call(to_operand, new)
+            target = code.attribute(self.expression(owner, True), name)
+            is_plain = not target.startswith("getattr(")
+            code.lines.append(f"{target} = {new}" if is_plain else f"s{target[1:-1]}, {new})")
+        if outcome.failure is not None:
+            error, source = code.constant(outcome.failure.error), code.constant(outcome.source)
+            code.lines.append(
+                f"raise {code.call(_error, error, self.expression(outcome.failure.text, True), source)}"
+            )
+            return
+        results = outcome.value
+        if self.is_public and len(results) < 2:
+            results = results[0] if results else None
+        code.lines.append(f"return {self.expression(results, self.is_public)}")
+
+    def expression(self, value: Any, for_user: bool) -> str:
+        code = self.code
+
+        def items(values: Any) -> str:
+            return "".join(f"{self.expression(item, for_user)}, " for item in values)
+
+        if isinstance(value, (Tensor, Sym, NativeList)):
+            return self.names[leaf_key(value)]
+        if isinstance(value, Outside):
+            return value.handle.name if value.handle else code.constant(value.value)
+        if isinstance(value, (list, dict)):
+            if id(value) not in self.names:
+                text = (
+                    f"[{items(value)}]"
+                    if isinstance(value, list)
+                    else f"dict([{items(value.items())}])"
+                )
+                self.names[id(value)] = code.local(text)
+            return self.names[id(value)]
+        if isinstance(value, Text):
+            return code.call(_fill, code.constant(value.template), items(value.arguments))
+        if isinstance(value, slice):
+            return f"slice({items((value.start, value.stop, value.step))})"
+        if type(value) is tuple:
+            return f"({items(value)})"
+        if isinstance(value, tuple):
+            if (cls := self._torch_class(type(value), for_user)) is not None:
+                return code.call(cls, f"({items(value)})")
+            return code.call(tuple.__new__, code.constant(type(value)), f"({items(value)})")
+        return code.constant(None if value is UNDEFINED else to_torch(value) if for_user else value)
+
+    def _torch_class(self, cls: type, for_user: bool) -> Any:
+        if self.host is not Host.TORCH:
+            return None
+        torch = sys.modules["torch"]
+        if hasattr(cls, "is_operator_result"):
+            return getattr(torch.return_types, cls.__name__, None)
+        return torch.Size if cls is Size and for_user else None
+
+
+def _fill(template: str, *arguments: Any) -> str:
+    first, *pieces = template.split("{}")
+    filled = (format(argument) + piece for argument, piece in zip(arguments, pieces, strict=False))
+    return first + "".join(filled)
+
+
+def _error(cls: type[BaseException], message: str, source: Source | None) -> BaseException:
+    error = cls(message)
+    add_location(error, source)
+    return error
