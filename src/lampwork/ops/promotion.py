@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Iterable
 from functools import reduce
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, INDEX
+from lampwork.ops.arguments import element_of, equal_shapes
 from lampwork.ops.layout import Sizes
-from lampwork.ops.scalars import Scalar, Size, all_of, choose, negate, same, scalar_dtype
+from lampwork.ops.scalars import Scalar, Size, choose, same, scalar_dtype
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import check, decided, default_dtype, proven, require
 
@@ -73,20 +73,12 @@ def floating_type(*tensors: Tensor | None) -> DType:
 def check_fits(dtype: DType, *operands: Tensor | Scalar) -> None:
     """Raise for a number that overflows `dtype`, as eager does where it converts one."""
     for value in operands:
-        if isinstance(value, Tensor) or dtype in (BOOL, DType.FLOAT64):
-            continue
-        if dtype.is_floating:
-            fits = negate(abs(value) > LARGEST[dtype]) | (abs(value) == math.inf)
-        else:
-            low, high = dtype.limits
-            wraps = dtype is DType.UINT8 and scalar_dtype(value) is INDEX
-            fits = (value >= (-high if wraps else low)) & (value <= high)
-        check(fits, RuntimeError, "{} cannot be converted to {} without overflow", value, dtype)
+        if not isinstance(value, Tensor):
+            element_of(value, dtype)
 
 
 def check_shape(what: str, shape: Sizes, wanted: Sizes) -> None:
-    pairs = zip(shape, wanted, strict=True)
-    fits = len(shape) == len(wanted) and all_of(a == b for a, b in pairs)
+    fits = equal_shapes(shape, wanted)
     check(fits, RuntimeError, "expected shape {} for {}, not {}", list(wanted), what, list(shape))
 
 

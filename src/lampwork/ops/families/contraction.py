@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from math import prod
 from typing import Any
 
@@ -178,17 +178,32 @@ def kron(a: Tensor, b: Tensor) -> Any:
 
 @op("aten::linalg_multi_dot(Tensor[] tensors) -> Tensor")
 def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
-    # Eager picks the cheapest order, which from four matrices on takes a search.
-    require(isinstance(tensors, list) and len(tensors) in (2, 3), "it orders a long chain")
+    require(isinstance(tensors, list) and 2 <= len(tensors) <= 32, "its chain has another length")
     first, *middle, last = tensors
     fits = {first.rank, last.rank} <= {1, 2} and all(x.rank == 2 for x in middle)
     check(fits, RuntimeError, "a chain holds matrices, with a vector only at either end")
-    if middle:
-        rows, columns = typical(prod(first.shape[:-1])), typical(prod(last.shape[1:]))
-        m, n = map(typical, middle[0].shape)
-        if m * columns * (rows + n) < rows * n * (m + columns):
-            return matmul(first, matmul(middle[0], last))
-    return reduce(matmul, tensors)
+    edges = [prod(first.shape[:-1]), *(x.shape[0] for x in tensors[1:]), prod(last.shape[1:])]
+    sizes = list(map(typical, edges))
+
+    @cache
+    def cheapest(start: int, stop: int) -> tuple[int, int]:
+        """The multiplications that a part of the chain needs, and where it is best split."""
+        outer = sizes[start] * sizes[stop]
+        costs = (
+            (cheapest(start, split)[0] + cheapest(split, stop)[0] + outer * sizes[split], split)
+            for split in range(start + 1, stop)
+        )
+        return min(costs, default=(0, start))
+
+    def product(start: int, stop: int) -> Tensor:
+        split = cheapest(start, stop)[1]
+        return (
+            tensors[start]
+            if split == start
+            else matmul(product(start, split), product(split, stop))
+        )
+
+    return product(0, len(tensors))
 
 
 @op("aten::linalg_matrix_power(Tensor self, int n) -> Tensor", "aten::matrix_power")

@@ -95,7 +95,8 @@ def _convolve_transposed(
     check_shape("the input's channels", x.shape[1:2], weight.shape[:1])
     rank, sizes = len(windows), []
     for window, size, more in zip(windows, x.shape[2:], extra, strict=True):
-        require(more < window.stride, "its output padding is not less than its stride")
+        fits = (more < window.stride) | (more < window.dilation)
+        require(fits, "its output padding is not less than its stride or its dilation")
         sizes.append((size - 1) * window.stride + window.span - 2 * window.before + more)
         require(sizes[-1] > 0, "its padding leaves no output")
     inputs, filters = _grouped(x, 1, groups), _grouped(weight, 0, groups)

@@ -113,7 +113,7 @@ def _group_norm(x: Tensor, groups: Size, weight: Parameter, bias: Parameter, eps
     batch, channels, *rest = x.shape
     message = "{} channels cannot be split into {} groups"
     check(groups > 0 and channels % groups == 0, RuntimeError, message, channels, groups)
-    require(x.count != 0, "it normalises no elements")
+    require(prod(x.shape[1:]) != 0, "it normalises no elements")
     grouped = widened(x).view([batch, groups, channels // groups, *rest])
     mean, variance = moments(grouped, range(2, grouped.rank))
     scale = (variance + eps).rsqrt()
@@ -169,8 +169,7 @@ def native_batch_norm(
     momentum: Scalar,
     eps: Scalar,
 ) -> Triple:
-    # An empty batch has no statistics, and eager checks little else about it.
-    require(x.count != 0 or (x.rank > 1 and not training), "it normalises no elements")
+    require(x.count != 0, "it normalises no elements")
     dtype, wide = _parameter_type(x, weight, bias, running_mean, running_var), widened(x)
     weight, bias, mean, variance = _per_channel(x, weight, bias, running_mean, running_var)
     require((mean is None) == (variance is None), "it has only one running statistic")
@@ -194,8 +193,10 @@ def native_batch_norm(
     f"aten::batch_norm({_BATCH}, bool training, float momentum, float eps, bool cudnn_enabled)"
     " -> Tensor"
 )
-def batch_norm(*arguments: Any) -> Tensor:
-    return native_batch_norm(*arguments[:-1])[0]
+def batch_norm(x: Tensor, weight: Parameter, bias: Parameter, *rest: Any) -> Tensor:
+    if x.count == 0 and x.dtype.is_floating:
+        return converted(x, x.dtype)
+    return native_batch_norm(x, weight, bias, *rest[:-1])[0]
 
 
 @op(

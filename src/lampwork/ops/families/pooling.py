@@ -136,7 +136,8 @@ def _adaptive_patches(x: Tensor, fill: Scalar, counts: Sizes) -> Tensor:
 
 
 def _output_counts(rank: int, counts: Sizes) -> Sequence[Size]:
-    require(len(counts) == rank and all(count > 0 for count in counts), "its output is empty")
+    check(len(counts) == rank, RuntimeError, "expected {} output sizes, not {}", rank, counts)
+    require(all(count > 0 for count in counts), "its output is empty")
     return counts
 
 

@@ -179,7 +179,7 @@ def aminmax(x: Tensor, dim: Size | None, keepdim: bool) -> tuple[Tensor, Tensor]
     "aten::special_logsumexp",
 )
 def logsumexp(x: Tensor, dims: Sequence[Size], keepdim: bool) -> Tensor:
-    require(dims, "it names no dim")
+    require(dims or x.rank == 0, "it names no dim")
     dtype, over = to_float(x.dtype), chosen_dims(x, dims)
     x = as_type(x, working_type(dtype))
     peak = fold("max", x, over, True)
