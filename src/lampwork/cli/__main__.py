@@ -1,0 +1,3 @@
+from lampwork.cli import main
+
+main()
