@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import update_wrapper
+from functools import cached_property, update_wrapper
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -74,6 +74,10 @@ class Callable(Compiled):
             self._lampwork_weights.hand_out(value)
         return value
 
+    @cached_property
+    def _lampwork_shared_receiver(self) -> Any:
+        return self._lampwork_share(self._lampwork_receiver)
+
 
 class ScriptFunction(Callable):
     def __init__(self, python: FunctionType, function: Function) -> None:
@@ -108,8 +112,7 @@ class ScriptMethod(Callable):
 
     @property
     def _lampwork_target(self) -> object:  # type: ignore[override]
-        receiver = self._lampwork_share(self._lampwork_receiver)
-        return bound_class("method", self.__name__)((receiver,))
+        return bound_class("method", self.__name__)((self._lampwork_shared_receiver,))
 
     def __repr__(self) -> str:
         return f"<lampwork method {type(self._lampwork_receiver).__name__}.{self.__name__}>"

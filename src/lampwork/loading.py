@@ -20,7 +20,15 @@ from lampwork.runtime.weights import PrivateWeights
 # The `__setstate__` methods of real archives take some tens of steps each.
 _STEPS_WHILE_LOADING = 1_000_000
 # What malformed data raises where a pickle's values are put to use.
-_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
+_MALFORMED = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    RuntimeError,
+    MemoryError,
+)
 
 
 def load(

@@ -20,7 +20,7 @@ class CompiledModule(Callable):
     """Shows a module's attributes, and tells its weights of each that is read or written."""
 
     _lampwork_methods: dict[str, ScriptMethod | None]
-    _lampwork_children: dict[int, Self]
+    _lampwork_children: dict[int, CompiledModule]
 
     def __init__(self, module: Any, weights: PrivateWeights | None) -> None:
         Callable.__init__(self, module, "__call__", weights)
@@ -60,7 +60,7 @@ class CompiledModule(Callable):
     @property
     def _lampwork_target(self) -> object:  # type: ignore[override]
         # Code that inlines this module changes it without telling its weights.
-        return self._lampwork_share(self._lampwork_receiver)
+        return self._lampwork_shared_receiver
 
     @property
     def forward(self) -> Any:
@@ -92,7 +92,8 @@ class CompiledModule(Callable):
         return self.train(False)
 
     def train(self, mode: bool = True) -> Self:
-        self.training = mode
+        if self.training != mode:
+            self.training = mode
         for child in self._modules.values():
             if child is not None:
                 child.train(mode)

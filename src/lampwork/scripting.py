@@ -6,7 +6,7 @@ import copy
 from types import FunctionType, MethodType
 from typing import Any
 
-from lampwork.callables import Callable, ScriptFunction
+from lampwork.callables import Callable, ScriptFunction, ScriptMethod
 from lampwork.frontend.resolve import forget_resolved
 from lampwork.modules import CompiledModule, LoadedModule
 from lampwork.runtime.weights import PrivateWeights
@@ -28,7 +28,7 @@ def script(program: Any) -> Any:
     forget_user_functions()
     forget_resolved()
     if isinstance(program, torch.nn.Module):
-        return _script_module(program, None)
+        return _script_module(program)
     if isinstance(program, MethodType) and isinstance(program.__self__, torch.nn.Module):
         return getattr(script(program.__self__), program.__name__)
     if isinstance(program, FunctionType):
@@ -43,17 +43,17 @@ def script(program: Any) -> Any:
     )
 
 
-def _script_module(module: Any, weights: PrivateWeights | None) -> CompiledModule:
+def _script_module(module: Any) -> CompiledModule:
     from lampwork.frontend.calls import modifier_of
-    from lampwork.frontend.examples import follow_calls
+    from lampwork.frontend.examples import CallFollower
     from lampwork.torch_modules import ScriptModule
 
-    compiled = ScriptModule(module, weights)
+    compiled = ScriptModule(module, None)
     cls = type(module)
     exported = [name for name in dir(cls) if modifier_of(getattr(cls, name, None)) == "export"]
     for name in ("forward", *exported):
         if method := compiled._lampwork_method(name):
-            follow_calls(method.graph, module)
+            CallFollower(method.graph).follow(method.graph, module)
     return compiled
 
 
@@ -90,5 +90,12 @@ def freeze(module: Any) -> Any:
 
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"freeze takes a module, not a {type(module).__name__}")
-    root = private_copy(script(module)._lampwork_receiver)
-    return _script_module(root, PrivateWeights(root))
+    scripted = script(module)
+    root = private_copy(scripted._lampwork_receiver)
+    frozen = type(scripted)(root, weights := PrivateWeights(root))
+    for name, method in scripted._lampwork_methods.items():
+        if method:  # Its graph may have been edited.
+            function = method._lampwork_function().private_copy()
+            function.compile()
+            frozen._lampwork_methods[name] = ScriptMethod(root, name, function, weights)
+    return frozen

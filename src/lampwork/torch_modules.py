@@ -46,7 +46,7 @@ class ScriptModule(CompiledModule, torch.nn.Module):  # type: ignore[misc]
     def _lampwork_read(self, name: str) -> Any:
         value = getattr(self._lampwork_receiver, name)
         if inspect.ismethod(value):
-            self._lampwork_share(self._lampwork_receiver)
+            _ = self._lampwork_shared_receiver
         return value
 
     def _lampwork_is_module(self, value: object) -> bool:
@@ -59,7 +59,8 @@ class ScriptModule(CompiledModule, torch.nn.Module):  # type: ignore[misc]
 
     def train(self, mode: bool = True) -> Self:
         for module in self._lampwork_receiver.modules():
-            self._lampwork_note_write(module, "training")
+            if module.training != mode:
+                self._lampwork_note_write(module, "training")
         self._lampwork_receiver.train(mode)
         return self
 
@@ -107,7 +108,7 @@ class TensorModule(LoadedModule, torch.nn.Module):  # type: ignore[misc]
         bookkeeping = vars(torch.nn.Module())
         for name in ("training", "_parameters", "_buffers", "_modules"):
             del bookkeeping[name]
-        vars(self).update(bookkeeping)
+        self.__dict__.update(bookkeeping)
 
     def _lampwork_refuse_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError("hooks cannot be added to a loaded module; wrap it in an nn.Module")

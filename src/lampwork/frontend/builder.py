@@ -156,8 +156,9 @@ class Builder:
         return [self.constant(item) for item in known] if type(known) is tuple else None
 
     def underlying(self, value: Value) -> Value:
-        """The fresh list behind a tuple of sizes or of chunks, for a reader that cannot tell."""
-        if value.node.kind in _TUPLE_VIEWS and value.node.attributes.get("fresh"):
+        """The sizes or chunks that `value` is a copy of, for a reader that cannot tell."""
+        is_unshared = value.node.kind == "aten::list" and not value.name
+        if (value.node.kind in _TUPLE_VIEWS or is_unshared) and "fresh" in value.node.attributes:
             return value.node.inputs[0]
         return value
 

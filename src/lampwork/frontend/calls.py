@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import itertools
 import math
 import operator
 import warnings
@@ -282,7 +283,7 @@ def _fork(builder: Builder, args: Sequence[Value], named: Keywords) -> Value:
 
 
 def _size(builder: Builder, items: Value) -> Value:
-    return builder.operator("py::Size", builder.sequence(items))
+    return builder.operator("py::Size", builder.operator("aten::list", builder.sequence(items)))
 
 
 def _as_tensor(kind: str) -> Lowering:
@@ -299,7 +300,6 @@ _NEVER_TRUE = (
     torch.overrides.has_torch_function_unary,
     torch.overrides.has_torch_function_variadic,
     torch.compiler.is_compiling,
-    torch._C._get_tracing_state,
 )
 # torch.jit's functions are told by identity, to stand in for them. None of them is called.
 _BY_CALLEE: dict[Any, Lowering] = {
@@ -324,6 +324,7 @@ _BY_CALLEE: dict[Any, Lowering] = {
     sorted: _over_items("aten::sorted", ("reverse",)),
     reversed: _over_items("py::reversed"),
     iter: _positional(1, lambda builder, items: _list(builder, [items], {})),
+    itertools.repeat: _positional(2, lambda b, item, n: b.operator("aten::mul", b.list([item]), n)),
     list: _list,
     dict: _dict,
     getattr: _getattr,
@@ -344,6 +345,7 @@ _BY_CALLEE: dict[Any, Lowering] = {
     torch.set_grad_enabled: _positional(1, _set_grad_enabled),
     torch.jit.is_scripting: _always(True),
     torch.jit.is_tracing: _always(False),
+    torch._C._get_tracing_state: _always(None),
     torch.jit.isinstance: _positional(2, _jit_isinstance),
     torch.jit.fork: _fork,
     torch.jit.wait: _positional(1, lambda builder, result: result),
@@ -360,6 +362,7 @@ _RESTATED_BY_CALLEE: dict[Any, Any] = {
     enumerate: prelude.enumerated,
     map: prelude.mapped,
     filter: prelude.filtered,
+    torch.broadcast_shapes: prelude.broadcast_shapes,
     torch.einsum: prelude.einsum,
     torch.get_default_dtype: prelude.default_dtype,
     torch._check: prelude.check,

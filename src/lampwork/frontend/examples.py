@@ -15,60 +15,68 @@ from lampwork.frontend.function import Compiled
 from lampwork.frontend.python import type_of_example
 from lampwork.frontend.resolve import resolve_call
 from lampwork.ir.graph import Block, Graph, Node, Value
-from lampwork.ir.types import ANY
+from lampwork.ir.types import ANY, Type
+from lampwork.ops.builtins import builtin_named
+
+# Enough to skip a branch that a flag or a missing submodule turns off.
+_TESTS = ("aten::Bool", "aten::__not__", "aten::__is__", "aten::__isnot__")
 
 
-def follow_calls(graph: Graph, module: Any, seen: set[tuple[Graph, int]] | None = None) -> None:
-    """`module` is the graph's first input."""
-    seen = set() if seen is None else seen
-    if graph.inputs and (graph, id(module)) not in seen:
-        seen.add((graph, id(module)))
-        _follow_block(graph, {graph.inputs[0]: module}, seen)
+class CallFollower:
+    def __init__(self, graph: Graph) -> None:
+        """Only `graph` is given types, because other modules share the graphs that it calls."""
+        self._own = graph
+        self._seen: set[tuple[Graph, int]] = set()
 
+    def follow(self, graph: Graph, module: Any) -> None:
+        """`module` is the graph's first input."""
+        if graph.inputs and (graph, id(module)) not in self._seen:
+            self._seen.add((graph, id(module)))
+            self._follow_block(graph, {graph.inputs[0]: module})
 
-def _follow_block(block: Block, examples: dict[Value, Any], seen: set[tuple[Graph, int]]) -> None:
-    for node in block.nodes():
-        first = examples.get(node.inputs[0]) if node.inputs else None
-        if node.kind == "prim::If" and isinstance(first, bool):
-            _follow_block(node.blocks[0 if first else 1], examples, seen)
-        elif node.blocks:
-            for inner in node.blocks:
-                _follow_block(inner, examples, seen)
-        elif node.kind == "aten::Bool" and isinstance(first, bool):
-            examples[node.output] = first
-        elif isinstance(first, torch.nn.Module) and not isinstance(first, Compiled):
-            try:
-                _follow_node(node, first, examples, seen)
-            except CompileError as error:
-                raise CompileError(str(error), node.source) if node.source else error from None
+    def _follow_block(self, block: Block, examples: dict[Value, Any]) -> None:
+        for node in block.nodes():
+            first = examples.get(node.inputs[0]) if node.inputs else None
+            if node.kind == "prim::Constant":
+                examples[node.output] = node.attributes.get("value")
+            elif node.kind == "prim::If" and isinstance(first, bool):
+                self._follow_block(node.blocks[0 if first else 1], examples)
+            elif node.blocks:
+                for inner in node.blocks:
+                    self._follow_block(inner, examples)
+            elif node.kind in _TESTS and (test := builtin_named(node.kind)):
+                operands = [examples.get(value, self) for value in node.inputs]
+                if all(isinstance(operand, bool | None) for operand in operands):
+                    examples[node.output] = test.function(*operands)
+            elif isinstance(first, torch.nn.Module) and not isinstance(first, Compiled):
+                try:
+                    type = self._follow_use(node, first, examples)
+                except CompileError as error:
+                    raise CompileError(str(error), node.source) from None
+                if type != ANY and block.graph is self._own and node.output.type == ANY:
+                    node.output.type = type
 
+    def _follow_use(self, node: Node, module: Any, examples: dict[Value, Any]) -> Type:
+        name = node.attributes.get("name", "")
+        if node.kind == "prim::GetAttr" and not hasattr(type(module), name):
+            examples[node.output] = getattr(module, name, None)
+            return type_of_example(examples[node.output])
+        if node.kind == "prim::CallFunction":
+            self.follow(node.attributes["graph"], module)
+        elif node.kind == "prim::CallMethod" and name == "__iter__":
+            for child in module.children():
+                self._follow_call(child, "__call__", 1, ())
+        elif node.kind == "prim::CallMethod":
+            if module._modules.get(name) is not None:
+                module, name = module._modules[name], "__call__"
+            count = len(node.inputs) - len(node.keywords) - 1
+            return self._follow_call(module, name, count, node.keywords)
+        return ANY
 
-def _follow_node(
-    node: Node, module: Any, examples: dict[Value, Any], seen: set[tuple[Graph, int]]
-) -> None:
-    name = node.attributes.get("name", "")
-    if node.kind == "prim::GetAttr" and not hasattr(type(module), name):
-        examples[node.output] = getattr(module, name, None)
-        if node.output.type == ANY:
-            node.output.type = type_of_example(examples[node.output])
-    elif node.kind == "prim::CallFunction":
-        follow_calls(node.attributes["graph"], module, seen)
-    elif node.kind == "prim::CallMethod" and name == "__iter__":
-        for child in module.children():
-            _follow_forward(child, seen)
-    elif node.kind == "prim::CallMethod":
-        if name in module._modules:
-            module, name = module._modules[name], "__call__"
-        count = len(node.inputs) - len(node.keywords) - 1
-        graph = resolve_call(
-            module, "forward" if name == "__call__" else name, count, node.keywords
-        )
-        follow_calls(graph, module, seen)
-        callees = [inner for inner in graph.walk() if inner.kind == "prim::CallFunction"]
-        if len(callees) == 1 and node.output.type == ANY and not name.startswith("__g"):
-            node.output.type = callees[0].output.type
-
-
-def _follow_forward(module: Any, seen: set[tuple[Graph, int]]) -> None:
-    if not isinstance(module, Compiled):
-        follow_calls(resolve_call(module, "forward", 1), module, seen)
+    def _follow_call(self, module: Any, name: str, count: int, keywords: tuple[str, ...]) -> Type:
+        if isinstance(module, Compiled):
+            return ANY
+        graph = resolve_call(module, "forward" if name == "__call__" else name, count, keywords)
+        self.follow(graph, module)
+        callees = [node for node in graph.walk() if node.kind == "prim::CallFunction"]
+        return callees[0].output.type if len(callees) == 1 else ANY

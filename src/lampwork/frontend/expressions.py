@@ -86,8 +86,8 @@ class Expressions(Flow, ABC):
 
     def lower_expression(self, node: ast.expr) -> Value:
         match node:
-            case ast.Constant(value):
-                return self.constant(value)
+            case ast.Constant(literal):
+                return self.constant(literal)
             case ast.Name(name):
                 return self.name(name)
             case ast.Attribute():
@@ -112,8 +112,9 @@ class Expressions(Flow, ABC):
                 return self.choose(self.condition(test), *arms)
             case ast.Tuple(items):
                 values = self.spread(items)
-                is_list = isinstance(values, Value)
-                return self.operator("py::tuple", values) if is_list else self.tuple(values)  # type: ignore[arg-type]
+                if isinstance(values, Value):
+                    return self.operator("py::tuple", values)
+                return self.tuple(values)
             case ast.List(items):
                 values = self.spread(items)
                 return values if isinstance(values, Value) else self.list(values)

@@ -72,6 +72,11 @@ def default_dtype() -> Any:
     return torch.empty([0]).dtype
 
 
+def broadcast_shapes(*shapes: Any) -> Any:
+    one = torch.empty([])
+    return torch.broadcast_tensors(one, *[one.expand(shape) for shape in shapes])[0].shape
+
+
 def einsum(equation: Any, *operands: Any) -> Any:
     if not isinstance(equation, str):
         return einsum_of_sublists(equation, *operands)

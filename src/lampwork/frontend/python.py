@@ -25,13 +25,15 @@ from lampwork.frontend.expressions import Text
 from lampwork.frontend.function import Compiled, Function
 from lampwork.frontend.python_nesting import Nesting
 from lampwork.frontend.python_source import Globals, constant_form, home_of
-from lampwork.frontend.result_types import NUMBERS, annotated_type, name_of, without_none
+from lampwork.frontend.result_types import annotated_type, name_of, without_none
 from lampwork.frontend.statements import Iteration
 from lampwork.ir.graph import Graph, Value
-from lampwork.ir.types import ANY, BOOL, INT, STR, TENSOR, Type, type_of_constant
+from lampwork.ir.types import ANY, BOOL, FLOAT, INT, STR, TENSOR, Type, type_of_constant
 from lampwork.ops.builtins_objects import SPELLED_AS_ATTRIBUTE, Bound, bound_class
 
 _CONSTANT_PACKAGES = ("torch", "math", "numpy", "sys", "string")
+# These refuse to run when scripted, for reasons that are TorchScript's alone.
+_EAGER_ONLY = ("get_parametrized", "triplet_margin_with_distance_loss")
 _TYPE_COMMENT = re.compile(r"#\s*type:\s*(\(.*\))\s*->")
 
 
@@ -80,8 +82,11 @@ class PythonCompiler(Nesting):
             is_receiver = position == 0 and (parameter.arg in ("self", "cls") or is_method)
             type = annotated_type(annotation) if annotation or is_receiver else TENSOR
             value = self.graph.add_input(ANY if is_variadic else type, parameter.arg)
-            # Any value can stand where a bool is declared, and often does.
-            self.write(parameter.arg, value if annotation and type != BOOL else self.guess(value))
+            # A flag is often given an int or None, and a float a tensor.
+            self.write(
+                parameter.arg,
+                value if annotation and type not in (BOOL, FLOAT) else self.guess(value),
+            )
 
     def _type_comment(self, definition: scopes.Definition) -> Sequence[ast.expr]:
         if self.text is None or isinstance(definition, ast.Lambda):
@@ -111,12 +116,10 @@ class PythonCompiler(Nesting):
     def outer_name(self, name: str) -> Value:
         python = self.scope.python
         cells = dict(zip(python.__code__.co_freevars, python.__closure__ or (), strict=True))
-        if name in cells:
-            holder, attribute = cells[name], "cell_contents"
-        else:
-            holder, attribute = self.scope.globals, name
+        holder: Any = cells.get(name) or self.scope.globals
+        attribute = "cell_contents" if name in cells else name
         try:
-            value = vars(holder)[name] if holder is self.scope.globals else holder.cell_contents
+            value = holder.cell_contents if name in cells else python.__globals__[name]
         except (KeyError, ValueError):
             if name == python.__name__:  # A decorator runs before the name is bound.
                 return self.constant(self.scope.compiled)
@@ -248,6 +251,8 @@ class PythonCompiler(Nesting):
                 return self.search(items, stop_at=callee is any)
             case [ast.GeneratorExp() | ast.Call() as items] if callee is next:
                 return self.item(self.sequence(self.expression(items)), self.constant(0))
+            case [] if callee is torch.jit.is_scripting and self._is_eager_only():
+                return self.false
             case _ if callee is next:
                 self.refuse(
                     "`next` of a stored iterator is not supported", "Use a list and an index."
@@ -261,6 +266,10 @@ class PythonCompiler(Nesting):
             case _ if any(callee is reflective for reflective in (locals, globals, eval, exec)):
                 self.refuse("compiled code has no variables that Python could look at")
         return None
+
+    def _is_eager_only(self) -> bool:
+        python = self.scope.python
+        return python.__name__ in _EAGER_ONLY and home_of(python).startswith("torch.")
 
     def _super(self, cls: Value, receiver: Value) -> Value:
         if not isinstance(self.known(cls), type):
@@ -330,7 +339,7 @@ class PythonCompiler(Nesting):
     def _raise(self, error: ast.expr) -> None:
         call = error if isinstance(error, ast.Call) else ast.Call(error, [], [])
         cls = self.known(self.expression(call.func))
-        takes_message = isinstance(cls, type) and not isinstance(cls.__init__, FunctionType)  # type: ignore[misc]
+        takes_message = isinstance(cls, type) and not isinstance(cls.__init__, FunctionType)
         if takes_message and issubclass(cls, BaseException) and len(call.args) <= 1:
             self._raise_class(cls, call.args)
         else:
@@ -409,7 +418,7 @@ class PythonCompiler(Nesting):
 def type_of_example(value: object) -> Type:
     if isinstance(value, torch.Tensor):
         return TENSOR
-    return type if (type := type_of_constant(value)) in (*NUMBERS, STR) else ANY
+    return type_of_constant(value) if type(value) in (bool, int, float, str) else ANY
 
 
 def _is_count(args: Sequence[Value], named: Keywords) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -14,12 +14,12 @@ from lampwork.frontend import members, prelude
 from lampwork.frontend.builder import Builder, Keywords
 from lampwork.frontend.calls import call_known, call_python
 from lampwork.frontend.constants import is_identified
-from lampwork.frontend.function import Function
+from lampwork.frontend.function import Compiled, Function
 from lampwork.frontend.python_source import Origin, fixed_or_read, function_origin
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Value
 from lampwork.ir.types import TENSOR
-from lampwork.ops.builtins_objects import Bound, bound_class, new_bound_class
+from lampwork.ops.builtins_objects import Bound, new_bound_class
 
 _MISSING: Any = object()
 _CONTAINERS = {list: "List", tuple: "Tuple", dict: "Dict", str: "str", range: "Tuple"}
@@ -107,7 +107,9 @@ def _call_object(
     own: Function | None,
 ) -> Value:
     member = _class_member(cls, name)
-    is_python = isinstance(member, FunctionType | staticmethod | classmethod)
+    if isinstance(member, Compiled):
+        member = vars(member).get("_lampwork_target", member)
+    is_python = isinstance(member, FunctionType | staticmethod | classmethod | Function)
     container = next((kind for base, kind in _CONTAINERS.items() if issubclass(cls, base)), None)
     if container and not (is_python and cls.__module__.partition(".")[0] != "lampwork"):
         if name == "__iter__":
@@ -131,17 +133,33 @@ def _call_object(
         return call_python(builder, _call_by_name, [this, builder.constant(name), *args], named)
 
     def by_class() -> Value:
-        return _call_member(builder, cls, member, this, args, named, own)
-
-    def by_instance() -> Value:
-        callee = builder.emit("aten::__getitem__", attributes, builder.constant(name))
-        return builder.call_method(callee, "__call__", *args, named=named)
+        is_own_call = name == "__call__" and member is not _MODULE_CALL
+        return _call_member(builder, cls, member, this, args, named, None if is_own_call else own)
 
     if name.startswith("__") or not cls.__dictoffset__ or container:
         return by_class()
-    attributes = builder.get_attribute(this, "__dict__")
-    overridden = builder.operator("aten::__contains__", attributes, builder.constant(name))
-    return builder.choose(overridden, by_instance, by_class)
+    return _unless_overridden(
+        builder,
+        this,
+        name,
+        lambda f: builder.call_method(f, "__call__", *args, named=named),
+        by_class,
+    )
+
+
+def _unless_overridden(
+    builder: Builder,
+    this: Value,
+    name: str,
+    by_instance: Callable[[Value], Value],
+    by_class: Callable[[], Value],
+) -> Value:
+    operands = builder.get_attribute(this, "__dict__"), builder.constant(name)
+    return builder.choose(
+        builder.operator("aten::__contains__", *operands),
+        lambda: by_instance(builder.emit("aten::__getitem__", *operands)),
+        by_class,
+    )
 
 
 _PROTOCOL_FUNCTIONS: dict[str, Any] = {
@@ -162,7 +180,7 @@ def _call_member(
     own: Function | None,
 ) -> Value:
     if member is _MODULE_CALL:
-        return _call_module(builder, this, args, named, own)
+        return _call_module(builder, cls, this, args, named, own)
     if isinstance(member, staticmethod):
         return call_known(builder, member.__func__, args, named)
     if isinstance(member, classmethod):
@@ -171,16 +189,23 @@ def _call_member(
 
 
 def _call_module(
-    builder: Builder, this: Value, args: Sequence[Value], named: Keywords, own: Function | None
+    builder: Builder,
+    cls: type,
+    this: Value,
+    args: Sequence[Value],
+    named: Keywords,
+    own: Function | None,
 ) -> Value:
     def forward() -> Value:
-        if own:
-            return own.call(builder, [this, *args], named)
-        return builder.call_method(this, "forward", *args, named=named)
+        return _call_object(builder, cls, this, "forward", args, named, own)
+
+    def bound_forward() -> Value:
+        if own is None:
+            return builder.bound_method(this, "forward")
+        return builder.emit("py::record", builder.constant(new_bound_class("partial", own)), this)
 
     def with_hooks() -> Value:
-        cls = new_bound_class("partial", own) if own else bound_class("method", "forward")
-        callee = builder.emit("py::record", builder.constant(cls), this)
+        callee = _unless_overridden(builder, this, "forward", lambda f: f, bound_forward)
         operands = [this, callee, builder.tuple(args), builder.keyword_dict(named)]
         return call_known(builder, prelude.call_with_hooks, operands)
 
@@ -199,8 +224,7 @@ def _has_attribute(builder: Builder, receiver: Any, this: Value, name: Value) ->
     is_module = fallback is torch.nn.Module.__getattr__
     if (
         is_identified(receiver)
-        or (hasattr(cls, "__slots__")
-        and not issubclass(cls, tuple))
+        or (hasattr(cls, "__slots__") and not issubclass(cls, tuple))
         or (fallback is not _MISSING and not is_module)
     ):
         return call_python(builder, hasattr, [this, name])

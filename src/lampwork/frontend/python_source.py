@@ -21,7 +21,13 @@ from lampwork.frontend.scopes import Definition
 from lampwork.ir.graph import Graph, Value
 
 # The parts of torch that are tensor programs. The rest configures things, and runs in Python.
-_TORCH_PROGRAMS = ("torch.nn.", "torch.functional", "torch._tensor", "torch._jit_internal")
+_TORCH_PROGRAMS = (
+    "torch.nn.",
+    "torch.functional",
+    "torch._tensor",
+    "torch._jit_internal",
+    "torch.backends.mha",
+)
 _PRELUDE = "lampwork.frontend.prelude"
 _FUNCTIONS_KEPT = 4096
 
@@ -37,7 +43,7 @@ def origin_of(module: str | None) -> Origin:
     package = module.partition(".")[0]
     if package == "torch":
         compiled = module.startswith(_TORCH_PROGRAMS) and module != "torch.nn.modules.module"
-        return Origin.LIBRARY if compiled or module.startswith("torch.testing") else Origin.RUNTIME
+        return Origin.LIBRARY if compiled else Origin.RUNTIME
     if module == _PRELUDE:
         return Origin.LIBRARY
     file = getattr(sys.modules.get(module), "__file__", None) or ""

@@ -6,6 +6,7 @@ import ast
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from inspect import Parameter, Signature
+from typing import Any
 
 Definition = ast.FunctionDef | ast.Lambda
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.GeneratorExp, ast.DictComp)
@@ -55,7 +56,7 @@ def signature_of(definition: Definition, default: Callable[[ast.expr], object]) 
     defaults |= {
         p: value for p, value in zip(args.kwonlyargs, args.kw_defaults, strict=True) if value
     }
-    kinds = {
+    kinds: dict[ast.arg | None, Any] = {
         **dict.fromkeys(args.posonlyargs, Parameter.POSITIONAL_ONLY),
         **dict.fromkeys(args.kwonlyargs, Parameter.KEYWORD_ONLY),
         args.vararg: Parameter.VAR_POSITIONAL,

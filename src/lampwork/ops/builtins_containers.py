@@ -88,7 +88,7 @@ READERS: Table = {
     "aten::len": len,
     "aten::list": list,
     "py::tuple": tuple,
-    "py::Size": Size,
+    "py::Size": lambda sizes: Size(sizes) if isinstance(sizes, list) else sizes,
     "py::range": range,
     "aten::dict": dict,
     "aten::keys": lambda mapping: list(mapping.keys()),

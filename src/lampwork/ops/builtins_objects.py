@@ -79,8 +79,9 @@ def _integer_limits(dtype: DType) -> Limits:
 
 def _isinstance(value: Any, classes: Any) -> bool:
     """`classes` is a class, `TENSOR`, or a tuple of those. A tensor may be given as `TENSOR`."""
-    if isinstance(classes, tuple | UnionType):
-        return any(_isinstance(value, one) for one in getattr(classes, "__args__", classes))
+    classes = classes.__args__ if isinstance(classes, UnionType) else classes
+    if isinstance(classes, tuple):
+        return any(_isinstance(value, one) for one in classes)
     tensors: tuple[type, ...] = ()
     if torch := sys.modules.get("torch"):
         tensors = (torch.Tensor,)
@@ -93,6 +94,11 @@ def _isinstance(value: Any, classes: Any) -> bool:
     if isinstance(value, (DType, Layout, MemoryFormat)):
         return classes in (type(value), object)
     return isinstance(value, classes)
+
+
+def _wrap_int(value: Any) -> Any:
+    """TorchScript's ints have 64 bits. So has a symbolic one, already."""
+    return (value + 2**63) % 2**64 - 2**63 if type(value) is int else value
 
 
 def _device(kind: Any, index: Any = None) -> Device:
@@ -138,6 +144,7 @@ STRUCTURE: Table = {
     "aten::__isnot__": operator.is_not,
     "prim::isinstance": _isinstance,
     "prim::unchecked_cast": lambda value: value,
+    "prim::wrap_int": _wrap_int,
     "prim::DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
     "prim::EnumName": operator.attrgetter("name"),
     "prim::EnumValue": operator.attrgetter("value"),

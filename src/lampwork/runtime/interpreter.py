@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from lampwork.errors import CompileError, Source, located
+from lampwork.frontend import constants
 from lampwork.frontend.function import Function
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
@@ -98,7 +99,13 @@ class Interpreter:
             args = [env[value] for value in node.inputs]
         if kind not in _STRUCTURAL:
             if builtin := find_builtin(kind, args, is_tensor):
-                return builtin.function(*args, **kwargs)
+                # A list or a dict of the user's is not copied, so it still holds torch's dtypes.
+                args = (
+                    from_torch(args)
+                    if kind == "aten::__contains__" and type(args[0]) is list
+                    else args
+                )
+                return constants.from_torch(builtin.function(*args, **kwargs))
             return self.run_operator(node, args, kwargs)
         match kind:
             case "prim::GetAttr":
@@ -183,7 +190,7 @@ class Interpreter:
         return from_torch(function(*map(self._export, args), **named))
 
     def _export(self, value: Any) -> Any:
-        """A value as Python code expects it: with torch's dtypes, and closures that can be called."""
+        """A value as Python expects it: with torch's dtypes, and closures that can be called."""
         if not isinstance(value, Bound | Function):
             return to_torch(value)
 

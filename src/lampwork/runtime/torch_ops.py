@@ -55,7 +55,6 @@ _DIRECT: dict[str, Runner] = {
     "aten::len": len,
     "aten::list": list,
     "py::tuple": tuple,
-    "py::Size": torch.Size,
     "py::range": range,
     "py::reversed": lambda tensor: list(reversed(tensor)),
     "py::unpack_starred": lambda t, i, n: (*t[:i], list(t[i : len(t) - n]), *t[len(t) - n :]),

@@ -47,9 +47,11 @@ is_quantized is_sparse is_sparse_csr is_xpu layout requires_grad
 """)
 
 _ATEN = _names("""
-_adaptive_avg_pool2d _convolution _convolution_mode _dim_arange _log_softmax
-_native_multi_head_attention _pack_padded_sequence _pad_circular _pad_packed_sequence
-_shape_as_tensor _softmax _to_copy _transformer_encoder_layer_fwd _unique _unique2 _weight_norm abs
+_adaptive_avg_pool2d _convolution _convolution_mode _dim_arange _infer_size _log_softmax
+_native_multi_head_attention _nested_tensor_from_mask _nested_tensor_from_mask_left_aligned
+_pack_padded_sequence _pad_circular _pad_packed_sequence _shape_as_tensor _softmax _to_copy
+_transformer_encoder_layer_fwd _unique _unique2 _upsample_bicubic2d_aa _upsample_bilinear2d_aa
+_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d _weight_norm abs
 absolute acos acosh adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d
 adaptive_max_pool2d adaptive_max_pool3d add addbmm addcdiv addcmul addmm addmv addr adjoint
 affine_grid_generator alias all allclose alpha_dropout amax amin aminmax angle any arange arccos
@@ -57,17 +59,17 @@ arccosh arcsin arcsinh arctan arctan2 arctanh argmax argmin argsort argwhere as_
 as_strided_scatter as_tensor asin asinh atan atan2 atanh atleast_1d atleast_2d atleast_3d avg_pool1d
 avg_pool2d avg_pool3d baddbmm bartlett_window batch_norm bernoulli bilinear binary_cross_entropy
 binary_cross_entropy_with_logits bincount binomial bitwise_and bitwise_left_shift bitwise_not
-bitwise_or bitwise_right_shift bitwise_xor blackman_window block_diag bmm broadcast_tensors
-broadcast_to bucketize can_cast cartesian_prod cat cauchy cdist ceil celu chain_matmul chalf
-channel_shuffle cholesky cholesky_inverse cholesky_solve chunk clamp clamp_max clamp_min clip clone
-col2im column_stack combinations complex concat concatenate conj conj_physical constant_pad_nd
-contiguous conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d
-convolution copy copysign corrcoef cos cosh cosine_embedding_loss cosine_similarity count_nonzero
-cov cpu cross cross_entropy_loss ctc_loss cuda cummax cummin cumprod cumsum cumulative_trapezoid
-deg2rad det detach device diag diag_embed diagflat diagonal diagonal_scatter diff digamma dim dist
-div divide dot dropout dsplit dstack einsum element_size elu embedding embedding_bag
-embedding_renorm empty empty_like eq equal erf erfc erfinv exp exp2 expand expand_as expm1
-exponential eye fake_quantize_per_tensor_affine feature_alpha_dropout feature_dropout fft_fft
+bitwise_or bitwise_right_shift bitwise_xor blackman_window block_diag bmm broadcast_shapes
+broadcast_tensors broadcast_to bucketize can_cast cartesian_prod cat cauchy cdist ceil celu
+chain_matmul chalf channel_shuffle cholesky cholesky_inverse cholesky_solve chunk clamp clamp_max
+clamp_min clip clone col2im column_stack combinations complex concat concatenate conj conj_physical
+constant_pad_nd contiguous conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d
+conv_transpose3d convolution copy copysign corrcoef cos cosh cosine_embedding_loss cosine_similarity
+count_nonzero cov cpu cross cross_entropy_loss ctc_loss cuda cummax cummin cumprod cumsum
+cumulative_trapezoid deg2rad det detach device diag diag_embed diagflat diagonal diagonal_scatter
+diff digamma dim dist div divide dot dropout dsplit dstack einsum element_size elu embedding
+embedding_bag embedding_renorm empty empty_like eq equal erf erfc erfinv exp exp2 expand expand_as
+expm1 exponential eye fake_quantize_per_tensor_affine feature_alpha_dropout feature_dropout fft_fft
 fft_fft2 fft_fftfreq fft_fftn fft_fftshift fft_hfft fft_hfft2 fft_hfftn fft_ifft fft_ifft2 fft_ifftn
 fft_ifftshift fft_ihfft fft_ihfft2 fft_ihfftn fft_irfft fft_irfft2 fft_irfftn fft_rfft fft_rfft2
 fft_rfftfreq fft_rfftn fill fill_diagonal_ fix flatten flip fliplr flipud float_power floor
@@ -121,9 +123,9 @@ special_shifted_chebyshev_polynomial_v special_shifted_chebyshev_polynomial_w sp
 special_softmax special_spherical_bessel_j0 special_xlog1py special_xlogy special_zeta split
 split_with_sizes sqrt square squeeze stack std std_mean stft storage_offset stride sub subtract sum
 sum_to_size svd swapaxes swapdims t take take_along_dim tan tanh tensor tensor_split tensordot
-threshold tile to tolist topk trace transpose trapezoid trapz triangular_solve tril tril_indices
-triplet_margin_loss triu triu_indices true_divide trunc type_as unbind unflatten unfold uniform
-unique_consecutive unique_dim unique_dim_consecutive unsqueeze upsample_bicubic2d
+threshold tile to to_padded_tensor tolist topk trace transpose trapezoid trapz triangular_solve tril
+tril_indices triplet_margin_loss triu triu_indices true_divide trunc type_as unbind unflatten unfold
+uniform unique_consecutive unique_dim unique_dim_consecutive unsqueeze upsample_bicubic2d
 upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
 upsample_trilinear3d vander var var_mean vdot view view_as view_as_complex view_as_real vsplit
 vstack where xlogy zero zeros zeros_like

@@ -64,7 +64,8 @@ class Code(Definitions):
                 self._texts[member[5:-3].replace("/", ".")] = data.decode(errors="replace")
         if refused := self._refused_operators():
             raise container.refusal(
-                f"it uses operators that are unknown, or not allowed in a file: {', '.join(refused)}"
+                "it uses operators that are unknown, or not allowed in a file: "
+                + ", ".join(refused)
             )
         self._texts |= restated.MODULES
 

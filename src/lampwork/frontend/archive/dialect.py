@@ -44,6 +44,23 @@ _LIST_RESULTS = frozenset(
     f"aten::{name}"
     for name in ("chunk", "split", "split_with_sizes", "unbind", "meshgrid", "broadcast_tensors")
 )
+_PROMOTING = frozenset(
+    f"aten::{name}"
+    for name in (
+        "add",
+        "sub",
+        "rsub",
+        "mul",
+        "div",
+        "floor_divide",
+        "remainder",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+    )
+)
+_WRAPPING = ("aten::add", "aten::sub", "aten::mul", "aten::__lshift__")
 _ROOTS = ("__torch__", "CONSTANTS", "torch", "ops", restated.MODULE)
 
 
@@ -74,7 +91,7 @@ class ArchiveCompiler(Statements):
                 if value.type == FLOAT:  # TorchScript takes an int here, and makes it a float.
                     value = self.operator("aten::Float", value)
                 self.write(parameter.arg, self.guess(value))
-            if cls and self.graph.inputs:
+            if cls and (definition.args.posonlyargs or definition.args.args):
                 self._receiver, self._class = self.graph.inputs[0], cls
                 self._receiver.type = NamedType(f"{cls.__module__}.{cls.__name__}")
             self.finish(definition.body)
@@ -261,10 +278,16 @@ class ArchiveCompiler(Statements):
         self.refuse(f"the archive does not define `{dotted}`")
 
     def _call_operator(self, kind: str, args: Sequence[Value], named: Keywords) -> Value:
+        if kind in _PROMOTING and len(args) >= 2:
+            args = [args[0], self._as_number(args[1]), *args[2:]]
+            if kind in ("aten::add", "aten::mul") and len(args) == 2 and args[1].type == TENSOR:
+                args = [self._as_number(args[0]), args[1]] if not named else args
         if function := self._restatement(kind, args, named):
             return function.call(self, args, named)
         if not is_allowed(kind):
             self.refuse(f"the operator `{kind}` is unknown, or not allowed in a file")
+        if ("key" in named and kind != "aten::scaled_dot_product_attention") or "file" in named:
+            self.refuse(f"an archive may not pass a function or a file to `{kind}`")
         if kind == "prim::RaiseException":
             self.node(kind, *[*args, self.constant(None), self.constant(None)][:2])
             self.leave_by_error()
@@ -272,7 +295,20 @@ class ArchiveCompiler(Statements):
         if kind == "aten::device" and len(args) == 1 and self.known(args[0]) == "cpu":
             return self.constant(Device("cpu"))
         named = {name: self._as_enum(name, value) for name, value in named.items()}
-        return self.operator("aten::abs" if kind == "prim::abs" else kind, *args, named=named)
+        result = self.operator("aten::abs" if kind == "prim::abs" else kind, *args, named=named)
+        if kind in ("aten::size", "aten::stride") and result.type != INT:
+            return self.emit("aten::list", result, type=result.type, fresh=True)
+        if kind in _WRAPPING and result.type in (INT, SCALAR, ANY):
+            return self.guess(self.emit("prim::wrap_int", result, type=result.type))
+        return result
+
+    def _as_number(self, value: Value) -> Value:
+        """Tracing saves the 2.5 of `x * 2.5` as a tensor, which still promotes as a number."""
+        known = self.known(value)
+        is_scalar = value.type == TENSOR and getattr(known, "ndim", None) == 0
+        if is_scalar and str(known.dtype).removeprefix("torch.") in ("float64", "int64"):
+            return self.constant(known.item())
+        return value
 
     def _as_enum(self, keyword: str, value: Value) -> Value:
         members = {int(member): member for member in _ENUM_KEYWORDS.get(keyword, ())}

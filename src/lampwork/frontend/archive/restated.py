@@ -22,6 +22,7 @@ OPERATORS: dict[str, tuple[str, float]] = {
             "quantized::linear_prepack_fp16", "quantized::linear_unpack",
             "quantized::linear_unpack_fp16", "quantized::linear_dynamic",
             "quantized::linear_dynamic_fp16", "quantized::linear_relu_dynamic",
+            "aten::quantized_lstm",
         )
     },
 }  # fmt: skip
@@ -100,6 +101,40 @@ def linear_relu_dynamic(x, packed, reduce_range=False):
   return torch.relu(lampwork.linear_dynamic(x, packed, reduce_range))
 def linear_dynamic_fp16(x, packed):
   return torch.linear(x, torch.to(torch.to(packed.weight, 5), 6), packed.bias)
+def project(x, packed, cell):
+  if cell.is_half:
+    return lampwork.linear_dynamic_fp16(x, packed)
+  return lampwork.linear_dynamic(x, packed, cell.reduce_range)
+def lstm_direction(input, h, c, cell, backward):
+  from_input = lampwork.project(input, cell.input_weights, cell)
+  steps = torch.size(input, 0)
+  outputs = []
+  for step in range(steps):
+    t = torch.sub(torch.sub(steps, 1), step) if backward else step
+    gates = torch.add(lampwork.project(h, cell.hidden_weights, cell), torch.select(from_input, 0, t))
+    i, f, g, o = torch.chunk(gates, 4, 1)
+    c = torch.add(torch.mul(torch.sigmoid(f), c), torch.mul(torch.sigmoid(i), torch.tanh(g)))
+    h = torch.mul(torch.sigmoid(o), torch.tanh(c))
+    torch.append(outputs, h)
+  output = torch.stack(outputs)
+  return (torch.flip(output, [0]) if backward else output, h, c)
+def quantized_lstm(input, hx, params, has_biases, num_layers, dropout, train, bidirectional,
+    batch_first, dtype=None, use_dynamic=False):
+  x = torch.transpose(input, 0, 1) if batch_first else input
+  hs, cs = [], []
+  for layer in range(num_layers):
+    if layer:
+      x = torch.dropout(x, dropout, train)
+    outputs = []
+    for backward in range(2 if bidirectional else 1):
+      index = torch.len(hs)
+      h, c = torch.select(hx[0], 0, index), torch.select(hx[1], 0, index)
+      output, h, c = lampwork.lstm_direction(x, h, c, params[index], backward)
+      torch.append(outputs, output)
+      torch.append(hs, h)
+      torch.append(cs, c)
+    x = torch.cat(outputs, 2)
+  return (torch.transpose(x, 0, 1) if batch_first else x, torch.stack(hs), torch.stack(cs))
 """
 
 _QUANTIZED_CLASSES = """
@@ -108,4 +143,19 @@ class LinearPackedParamsBase:
     self.weight, self.bias = state
 """
 
-MODULES = {MODULE: _FUNCTIONS, "__torch__.torch.classes.quantized": _QUANTIZED_CLASSES}
+_RECURRENT_CLASSES = """
+class CellParamsBase:
+  def __setstate__(self, state):
+    kind, tensors, doubles, longs, packed = state
+    if kind not in ("quantized_dynamic", "quantized_fp16"):
+      ops.prim.RaiseException("only a dynamically quantized LSTM can be read", "builtins.ValueError")
+    self.is_half = torch.eq(kind, "quantized_fp16")
+    self.reduce_range = bool(torch.len(longs)) and bool(longs[0])
+    self.input_weights, self.hidden_weights = packed
+"""
+
+MODULES = {
+    MODULE: _FUNCTIONS,
+    "__torch__.torch.classes.quantized": _QUANTIZED_CLASSES,
+    "__torch__.torch.classes.rnn": _RECURRENT_CLASSES,
+}
