@@ -65,8 +65,14 @@ class Generated:
 
 
 def generate(lowered: Lowered, target: Target) -> Generated:
-    driver = _Driver(lowered, target)
-    return Generated(driver.module.text(), driver.result_words)
+    kernels = KernelTable(Module(), target)
+    result_words = add_entry(kernels, ENTRY, lowered)
+    return Generated(kernels.module.text(), result_words)
+
+
+def add_entry(kernels: KernelTable, name: str, lowered: Lowered) -> int:
+    """Add a program to the table's module, and say how many words of results it may write."""
+    return _Driver(kernels, name, lowered).result_words
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,13 +84,13 @@ class _Slot:
 
 
 class _Driver:
-    def __init__(self, lowered: Lowered, target: Target) -> None:
-        self.module, self.target, self.plan = Module(), target, lowered.plan
-        self.f = f = Function(self.module, ENTRY, I32, [PTR] * 4, exported=True)
+    def __init__(self, kernels: KernelTable, name: str, lowered: Lowered) -> None:
+        self.kernels, self.plan = kernels, lowered.plan
+        self.module, self.target = kernels.module, kernels.target
+        self.f = f = Function(self.module, name, I32, [PTR] * 4, exported=True)
         self.context, self.constants, arguments, self.results = f.parameters
         self.constant_numbers = {buffer: n for n, buffer in enumerate(lowered.constants)}
-        self.kernels = KernelTable(self.module, target)
-        self.evaluator = Evaluator(f, target, lambda v: self.variable(v).get(), self.pointer)
+        self.evaluator = Evaluator(f, self.target, lambda v: self.variable(v).get(), self.pointer)
         self.variables: dict[Var, Variable] = {}
         self.descriptors: dict[Buffer, Value] = {}
         self.slots: dict[Buffer | None, _Slot] = {}

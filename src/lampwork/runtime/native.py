@@ -10,7 +10,7 @@ import numpy as np
 
 from lampwork.codegen.abi import ALIGNMENT
 from lampwork.codegen.driver import generate
-from lampwork.codegen.target import host_target
+from lampwork.codegen.target import Target, host_target
 from lampwork.ir.program import Buffer, Kernel, Place, Program, Sort, Update, While, walk, words_of
 from lampwork.loops.aliases import Aliases
 from lampwork.loops.cost import TASK_WORK
@@ -51,8 +51,10 @@ def written_parameters(program: Program, inputs: Inputs) -> list[Parameter]:
     ]
 
 
-def compile_native(program: Program, inputs: Inputs) -> Native:
-    written = written_parameters(program, inputs)
+def lower_for(
+    target: Target, program: Program, inputs: Inputs, written: list[Parameter]
+) -> tuple[Lowered, list[np.ndarray]]:
+    """The scheduled program, and the memory of its constants, folded and packed for `target`."""
     program.parameters = [parameter.symbol for parameter in inputs.parameters]
     program.guards += inputs.geometry.guards
     tensors = [symbol for symbol in program.parameters if isinstance(symbol, Buffer)]
@@ -62,12 +64,17 @@ def compile_native(program: Program, inputs: Inputs) -> Native:
             if isinstance(a, Buffer) and a is not b and frozenset((a, b)) not in exempt:
                 exempt.add(frozenset((a, b)))
                 program.guards.append(apart(a, b))
-    target = host_target()
     with Trace(None, program).active():  # type: ignore[arg-type]
         lowered = lower(program, Machine(target.vector_bytes, target.vector_registers))
     memory = {buffer: to_numpy(tensor) for buffer, tensor in inputs.constants.items()}
     if lowered.preparation is not None:
         _prepare(lowered.preparation, memory, inputs)
+    return lowered, [memory[buffer] for buffer in lowered.constants]
+
+
+def compile_native(program: Program, inputs: Inputs) -> Native:
+    target, written = host_target(), written_parameters(program, inputs)
+    lowered, constants = lower_for(target, program, inputs, written)
     generated = generate(lowered, target)
     signature = [
         ScalarParameter(p.symbol.dtype)
@@ -75,7 +82,6 @@ def compile_native(program: Program, inputs: Inputs) -> Native:
         else TensorParameter(p.array.host, p.array.dtype, len(p.array.shape), p in written)
         for p in inputs.parameters
     ]
-    constants = [memory[buffer] for buffer in lowered.constants]
     code = load_code(generated.text)
     call = bind(
         code, signature, constants, generated.result_words, _may_be_long(program), inputs.host

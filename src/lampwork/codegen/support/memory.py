@@ -28,7 +28,6 @@ from lampwork.codegen.support.records import (
     Block,
     Call,
     ElementType,
-    Host,
     address,
     element_type,
     is_null,
@@ -123,6 +122,13 @@ def _define_cache(module: Module, cache: Value) -> None:
             f.leave(1)
         f.leave(0)
 
+    with module.define("empty_cache", VOID) as f:
+        with f.when(_try_lock(f, cache)):
+            with f.loop(0, f.load_word(I64, cache, Cache.COUNT)):
+                f.call("free", VOID, f.load_word(PTR, f.call("uncache", PTR, 0), Block.START))
+            _unlock(f, cache)
+        f.leave()
+
 
 def _align(f: Function, pointer: Value, alignment: int) -> Value:
     return f.offset(pointer, f.binary("and", f.sub(0, address(f, pointer)), alignment - 1))
@@ -187,21 +193,12 @@ def _define_storages(module: Module) -> None:
             f.store_word(f.offset(block, Block.NEXT, I64), following, Block.LINK)
         f.leave(block)
 
-    with module.define("free_storage", VOID, PTR, PTR) as f:
-        context, block = f.parameters
+    with module.define("unlink_storage", VOID, PTR) as f:
+        (block,) = f.parameters
         following, link = f.load_word(PTR, block, Block.NEXT), f.load_word(PTR, block, Block.LINK)
         f.store(following, link)
         with f.when(is_set(f, following)):
             f.store_word(link, following, Block.LINK)
-        owner = f.load_word(PTR, block, Block.OWNER)
-        with f.when(is_set(f, owner)):
-            # A NumPy owner has taken the block over, and frees it itself.
-            adopted = f.compare("eq", f.load_word(I64, block, Block.HOST), Host.NUMPY)
-            f.call("take_gil", VOID, context)
-            f.call("Py_DecRef", VOID, owner)
-            f.call("return_gil", VOID, context)
-            leave_if(f, adopted)
-        f.call("free_block", VOID, block)
         f.leave()
 
     # The bytes in a dense tensor of this dtype, rank and sizes; an absurd number on overflow.

@@ -81,6 +81,20 @@ def _define_callbacks(module: Module) -> None:
         f.store_word(Host.TORCH, storage, Block.HOST)
         f.leave(f.select(is_null(f, tensor), NULL, storage))
 
+    with module.define("free_storage", VOID, PTR, PTR) as f:
+        context, block = f.parameters
+        f.call("unlink_storage", VOID, block)
+        owner = f.load_word(PTR, block, Block.OWNER)
+        with f.when(is_set(f, owner)):
+            # A NumPy owner has taken the block over, and frees it itself.
+            adopted = f.compare("eq", f.load_word(I64, block, Block.HOST), Host.NUMPY)
+            f.call("take_gil", VOID, context)
+            f.call("Py_DecRef", VOID, owner)
+            f.call("return_gil", VOID, context)
+            leave_if(f, adopted)
+        f.call("free_block", VOID, block)
+        f.leave()
+
     with module.define("poll_signals", I64, PTR) as f:
         (context,) = f.parameters
         now, due = f.call("now", I64), f.load_word(I64, context, Call.NEXT_POLL)
