@@ -255,6 +255,10 @@ def test_format_has_no_fields_but_braces():
     assert load(with_code('torch.format("{0.__class__} {}", 1)'))(X) == "{0.__class__} 1"
 
 
+def with_pickle(pickled):
+    return lambda data: replaced(data, **{"data.pkl": lambda _: pickled})
+
+
 def checkpoint():
     file = io.BytesIO()
     torch.save({"weight": X}, file)
@@ -271,12 +275,12 @@ def checkpoint():
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (lambda data: replaced(data, version=lambda _: b"11"), "format version is 11"),
         (lambda data: replaced(data, **{"data/1": lambda old: old[:8]}), "reaches element"),
-        (lambda data: replaced(data, **{"data.pkl": lambda _: b"cbuiltins\nprint\n)R."}), "no Python"),
-        (lambda data: replaced(data, **{"data.pkl": lambda _: b")" + b"\x85" * 200 + b"."}), "nests"),
-        (lambda data: replaced(data, **{"data.pkl": lambda _: b")" + b"q\0h\0\x86" * 60 + b"."}), "too large"),
-        (lambda data: replaced(data, **{"data.pkl": lambda _: pickle.dumps((), 2)}), "not hold a module"),
+        (with_pickle(b"cbuiltins\nprint\n)R."), "no Python"),
+        (with_pickle(b")" + b"\x85" * 200 + b"."), "nests"),
+        (with_pickle(b")" + b"q\0h\0\x86" * 60 + b"."), "too large"),
+        (with_pickle(pickle.dumps((), 2)), "not hold a module"),
     ],
-)  # fmt: skip
+)
 def test_bad_files_are_refused_with_the_cause(archive, make, message):
     with pytest.raises(lw.CompileError, match=message):
         load(make(archive))

@@ -19,6 +19,7 @@ from lampwork.runtime.weights import PrivateWeights
 class CompiledModule(Callable):
     """Shows a module's attributes, and tells its weights of each that is read or written."""
 
+    training: bool
     _lampwork_methods: dict[str, ScriptMethod | None]
     _lampwork_children: dict[int, CompiledModule]
 

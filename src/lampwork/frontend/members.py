@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
+
 from lampwork.frontend.builder import NO_KEYWORDS, Builder, Keywords
 from lampwork.frontend.result_types import name_of
 from lampwork.frontend.torch_operators import result_type, schemas
@@ -55,6 +57,11 @@ CONTAINER_METHODS = {
 }  # fmt: skip
 
 
+def super_prefix(cls: type) -> str:
+    """Before a member's name, it means the member that comes after `cls` among the bases."""
+    return f"super({cls.__qualname__}/{len(cls.__mro__)})."
+
+
 def tensor_attribute(builder: Builder, tensor: Value, name: str) -> Value:
     kind = TENSOR_ATTRIBUTES[name]
     if name in _FLAGS:
@@ -63,8 +70,6 @@ def tensor_attribute(builder: Builder, tensor: Value, name: str) -> Value:
 
 
 def is_operator_method(name: str) -> bool:
-    import torch
-
     if name in _CASTS or name in _SYNONYMS or name in (*_THIN_WRAPPERS, *_WITHOUT_SCHEMA):
         return True
     is_native = name not in vars(torch.Tensor) and callable(getattr(torch.Tensor, name, None))

@@ -29,11 +29,11 @@ from lampwork.frontend.result_types import annotated_type, name_of, without_none
 from lampwork.frontend.statements import Iteration
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.types import ANY, BOOL, FLOAT, INT, STR, TENSOR, Type, type_of_constant
-from lampwork.ops.builtins_objects import SPELLED_AS_ATTRIBUTE, Bound, bound_class
+from lampwork.ops.builtins_objects import SPELLED_AS_ATTRIBUTE, Bound
 
 _CONSTANT_PACKAGES = ("torch", "math", "numpy", "sys", "string")
 # These refuse to run when scripted, for reasons that are TorchScript's alone.
-_EAGER_ONLY = ("get_parametrized", "triplet_margin_with_distance_loss")
+_EAGER_ONLY = (torch.nn.functional.triplet_margin_with_distance_loss,)
 _TYPE_COMMENT = re.compile(r"#\s*type:\s*(\(.*\))\s*->")
 
 
@@ -57,7 +57,7 @@ def compile_function(
     compiler = PythonCompiler(graph, text, Scope(python, compiled, Globals(python.__globals__)))
     body = scopes.body_of(definition)
     if grad_mode is not None:
-        manager = ast.Constant(torch.enable_grad if grad_mode else torch.no_grad)  # type: ignore[arg-type]
+        manager = ast.Constant(torch.enable_grad if grad_mode else torch.no_grad)
         wrapped = ast.With([ast.withitem(ast.Call(manager, [], []))], body)
         body = [ast.fix_missing_locations(ast.copy_location(wrapped, definition))]
     compiler.lower_definition(definition, body)
@@ -143,7 +143,7 @@ class PythonCompiler(Nesting):
     # Attributes
 
     def attribute(self, node: ast.Attribute) -> Value:
-        return self.member(self.expression(node.value), node.attr)
+        return self.member(*self._owner_and_name(node))
 
     def member(self, owner: Value, name: str) -> Value:
         name = self._mangled(name)
@@ -196,7 +196,7 @@ class PythonCompiler(Nesting):
     def call(self, node: ast.Call) -> Value:
         if not isinstance(node.func, ast.Attribute):
             return self._call_value(self.expression(node.func), node)
-        receiver, name = self.expression(node.func.value), self._mangled(node.func.attr)
+        receiver, name = self._owner_and_name(node.func)
         if is_identified(self.known(receiver)):
             with self.at(node.func):
                 callee = self.member(receiver, name)
@@ -211,7 +211,7 @@ class PythonCompiler(Nesting):
     ) -> Value:
         if name in members.CONTAINER_METHODS.get(name_of(receiver.type), ()) and "key" not in named:
             return members.container_method(self, receiver, name, args, named)
-        if self.is_sure(receiver, TENSOR):
+        if self.is_sure(receiver, TENSOR) and name.isidentifier():
             if not hasattr(torch.Tensor, name):
                 self.refuse(f"unknown operator: a tensor has no method `{name}`", "Check its name.")
             if not members.is_operator_method(name):
@@ -257,26 +257,28 @@ class PythonCompiler(Nesting):
                 self.refuse(
                     "`next` of a stored iterator is not supported", "Use a list and an index."
                 )
-            case [] if callee is super:
-                return self._super(
-                    self.outer_name("__class__"), self.read(self.graph.inputs[0].name)
-                )
-            case [cls, receiver] if callee is super:
-                return self._super(self.expression(cls), self.expression(receiver))
+            case _ if callee is super:
+                self.refuse("`super()` must be followed by the name of a member")
             case _ if any(callee is reflective for reflective in (locals, globals, eval, exec)):
                 self.refuse("compiled code has no variables that Python could look at")
         return None
 
     def _is_eager_only(self) -> bool:
         python = self.scope.python
-        return python.__name__ in _EAGER_ONLY and home_of(python).startswith("torch.")
+        return home_of(python) == "torch.nn.utils.parametrize" or python in _EAGER_ONLY
 
-    def _super(self, cls: Value, receiver: Value) -> Value:
+    def _owner_and_name(self, node: ast.Attribute) -> tuple[Value, str]:
+        """`super().name` is a member of `self`, whose name says where in its bases to look."""
+        name = self._mangled(node.attr)
+        if not isinstance(node.value, ast.Call) or self._callee_of(node.value) is not super:
+            return self.expression(node.value), name
+        if len(node.value.args) == 2:
+            cls, receiver = map(self.expression, node.value.args)
+        else:
+            cls, receiver = self.outer_name("__class__"), self.name(self.graph.inputs[0].name)
         if not isinstance(self.known(cls), type):
             self.refuse("the first argument of `super` must name a class")
-        return self.emit(
-            "py::record", self.constant(bound_class("super", self.known(cls))), receiver
-        )
+        return receiver, members.super_prefix(self.known(cls)) + name
 
     def _arguments(self, node: ast.Call) -> tuple[Sequence[Value] | Value, Keywords | Value]:
         """Each of the two is one value where `*` or `**` leaves its length open."""
@@ -339,7 +341,9 @@ class PythonCompiler(Nesting):
     def _raise(self, error: ast.expr) -> None:
         call = error if isinstance(error, ast.Call) else ast.Call(error, [], [])
         cls = self.known(self.expression(call.func))
-        takes_message = isinstance(cls, type) and not isinstance(cls.__init__, FunctionType)
+        takes_message = isinstance(cls, type) and not inspect.isfunction(
+            inspect.getattr_static(cls, "__init__")
+        )
         if takes_message and issubclass(cls, BaseException) and len(call.args) <= 1:
             self._raise_class(cls, call.args)
         else:

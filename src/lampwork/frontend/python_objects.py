@@ -19,7 +19,7 @@ from lampwork.frontend.python_source import Origin, fixed_or_read, function_orig
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Value
 from lampwork.ir.types import TENSOR
-from lampwork.ops.builtins_objects import Bound, new_bound_class
+from lampwork.ops.builtins_objects import new_bound_class
 
 _MISSING: Any = object()
 _CONTAINERS = {list: "List", tuple: "Tuple", dict: "Dict", str: "str", range: "Tuple"}
@@ -41,6 +41,8 @@ def call(
 ) -> Value:
     if name == "__hasattr__":
         return _has_attribute(builder, receiver, this, args[0])
+    if name.startswith("super("):
+        return _call_inherited(builder, receiver, this, name, args, named)
     if receiver is TENSOR:
         return _call_tensor(builder, this, name, args, named)
     if is_identified(receiver):
@@ -51,13 +53,6 @@ def call(
         return builder.call_method(
             builder.get_attribute(this, name), "__call__", *args, named=named
         )
-    if isinstance(receiver, Bound) and receiver.how == "super":
-        (this,) = builder.unpack(this, 1)
-        cls = type(receiver[0])
-        member = _class_member(cls, name, after=receiver.detail)
-        if member is _MISSING:
-            return builder.raise_error(f"'super' object has no attribute '{name}'", AttributeError)
-        return _call_member(builder, cls, member, this, args, named, None)
     if name == "__call__" and isinstance(receiver, MethodType):
         function, owner = (builder.get_attribute(this, part) for part in ("__func__", "__self__"))
         return builder.call_method(function, "__call__", owner, *args, named=named)
@@ -66,9 +61,27 @@ def call(
     return _call_object(builder, type(receiver), this, name, args, named, own)
 
 
-def _class_member(cls: type, name: str, after: type | None = None) -> Any:
-    order = cls.__mro__[cls.__mro__.index(after) + 1 :] if after else cls.__mro__
+def _class_member(cls: type, name: str) -> Any:
+    order = list(cls.__mro__)
+    if name.startswith("super("):
+        after = [base for base in order if name.startswith(members.super_prefix(base))]
+        order, name = order[order.index(after[0]) + 1 :] if after else [], name.rpartition(".")[2]
     return next((vars(base)[name] for base in order if name in vars(base)), _MISSING)
+
+
+def _call_inherited(
+    builder: Builder, receiver: Any, this: Value, name: str, args: Sequence[Value], named: Keywords
+) -> Value:
+    cls = (
+        torch.Tensor
+        if receiver is TENSOR
+        else receiver
+        if isinstance(receiver, type)
+        else type(receiver)
+    )
+    if (member := _class_member(cls, name)) is _MISSING:
+        return builder.raise_error(f"there is no attribute {name}", AttributeError)
+    return _call_member(builder, cls, member, this, args, named, None)
 
 
 def _call_tensor(
@@ -250,13 +263,11 @@ def attribute(builder: Builder, receiver: Any, this: Value, name: str) -> Value 
         return call_python(builder, getattr, [this, builder.constant(name)])
     if isinstance(receiver, DType) and name in _DTYPE_PROPERTIES:
         return builder.emit(_DTYPE_PROPERTIES[name], this)
-    is_super = isinstance(receiver, Bound) and receiver.how == "super"
-    cls = type(receiver[0] if is_super else receiver)
-    member = _class_member(cls, name, after=receiver.detail if is_super else None)
+    is_super = name.startswith("super(")
+    member = _class_member(type(receiver), name)
     if isinstance(member, property) and isinstance(member.fget, FunctionType):
-        if function_origin(member.fget) is Origin.RUNTIME:
-            return None
-        return call_known(builder, member.fget, builder.unpack(this, 1) if is_super else [this])
+        is_data = function_origin(member.fget) is Origin.RUNTIME and not is_super
+        return None if is_data else call_known(builder, member.fget, [this])
     is_method = isinstance(member, FunctionType | staticmethod | classmethod)
     if is_method or (callable(member) and isinstance(receiver, tuple(_CONTAINERS))):
         return None if name == "__class__" else builder.bound_method(this, name)

@@ -68,8 +68,6 @@ def _cached(
         identity = receiver = TENSOR
     elif is_identified(receiver):
         identity = receiver
-    elif isinstance(receiver, Bound) and receiver.how == "super":
-        request = (*request, type(receiver[0]))
     key = (id(identity), identity is receiver, *request)
     if (entry := _resolved.get(key)) is None:
         with COMPILING:
@@ -113,7 +111,7 @@ def _call(
         return builder.call_method(target, name, *args, named=named)
     if isinstance(receiver, ArchiveObject):
         return _call_archive(builder, type(receiver), this, name, args, named)
-    if isinstance(receiver, Bound) and name == "__call__" and receiver.how != "super":
+    if isinstance(receiver, Bound) and name == "__call__":
         return _call_bound(builder, receiver, builder.unpack(this, len(receiver)), args, named)
     from lampwork.frontend import python_objects
 

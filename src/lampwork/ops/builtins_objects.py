@@ -26,7 +26,6 @@ class Bound(tuple[Any, ...]):
         closure    detail: a Function       items: the captured variables
         partial    detail: a Function       items: its first arguments
         method     detail: a name           items: the receiver
-        super      detail: a class          items: self
         apply      detail: count, keywords  items: the callee and all its arguments
         attribute  detail: a name           items: the object to read it from
         assign     detail: a name           items: the object and the value

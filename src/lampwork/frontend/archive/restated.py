@@ -111,7 +111,8 @@ def lstm_direction(input, h, c, cell, backward):
   outputs = []
   for step in range(steps):
     t = torch.sub(torch.sub(steps, 1), step) if backward else step
-    gates = torch.add(lampwork.project(h, cell.hidden_weights, cell), torch.select(from_input, 0, t))
+    from_hidden = lampwork.project(h, cell.hidden_weights, cell)
+    gates = torch.add(from_hidden, torch.select(from_input, 0, t))
     i, f, g, o = torch.chunk(gates, 4, 1)
     c = torch.add(torch.mul(torch.sigmoid(f), c), torch.mul(torch.sigmoid(i), torch.tanh(g)))
     h = torch.mul(torch.sigmoid(o), torch.tanh(c))
@@ -148,7 +149,7 @@ class CellParamsBase:
   def __setstate__(self, state):
     kind, tensors, doubles, longs, packed = state
     if kind not in ("quantized_dynamic", "quantized_fp16"):
-      ops.prim.RaiseException("only a dynamically quantized LSTM can be read", "builtins.ValueError")
+      ops.prim.RaiseException("only dynamic quantization can be read", "builtins.ValueError")
     self.is_half = torch.eq(kind, "quantized_fp16")
     self.reduce_range = bool(torch.len(longs)) and bool(longs[0])
     self.input_weights, self.hidden_weights = packed
