@@ -73,8 +73,11 @@ class Trace:
             yield self.block
         finally:
             self.block = outer
-            while len(self.facts) > known:
-                self.facts.popitem()
+            self.forget_after(known)
+
+    def forget_after(self, count: int) -> None:
+        while len(self.facts) > count:
+            self.facts.popitem()
 
     def learn(self, condition: Expr) -> None:
         self.facts[condition] = None

@@ -19,7 +19,10 @@ from lampwork.ops.trace import emit, require
 from lampwork.passes.pipeline import optimise
 from lampwork.passes.specialise.evaluate import Evaluator
 from lampwork.passes.specialise.state import Choices, Diverged, Restart, State
+from lampwork.passes.specialise.survey import refusals
 from lampwork.passes.specialise.values import Caller, NeedsTorch, Outcome
+
+__all__ = ["Fragment", "Specialised", "refusals", "specialise"]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -88,6 +88,32 @@ class State:
 
     def grad_enabled(self) -> bool:
         return self.caller.grad_enabled() if self.grad_mode is None else self.grad_mode
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that takes back all that is written into the current block from now on."""
+        logs: list[list[Any]] = [self.trace.block, self.trace.program.guards, self.outcomes]
+        lengths, known = list(map(len, logs)), len(self.trace.facts)
+        end = self.recorder.block.tail
+        last = end.previous
+
+        def take_back() -> None:
+            for log, length in zip(logs, lengths, strict=True):
+                del log[length:]
+            self.trace.forget_after(known)
+            while end.previous is not last:
+                end.previous.remove()
+
+        return take_back
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Code that leaves no mark if it turns out not to be native."""
+        take_back = self.checkpoint()
+        try:
+            yield
+        except NotNative:
+            take_back()
+            raise
 
     @contextmanager
     def path(self, block: Block, assuming: Expr = TRUE) -> Iterator[Path]:
