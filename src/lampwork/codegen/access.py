@@ -75,6 +75,12 @@ def gather(function: Function, pointers: Value, dtype: DType, lanes: Lanes) -> V
     return function.call(name, type, pointers, _mask(lanes), constant(type, 0))
 
 
+def prefetch(function: Function, pointer: Value) -> None:
+    """Start reading a line of data into the second-level cache. No address is invalid."""
+    reading, locality, data = (constant(I32, number) for number in (0, 2, 1))
+    function.call("llvm.prefetch.p0", VOID, pointer, reading, locality, data)
+
+
 def store_run(function: Function, value: Value, pointer: Value, lanes: Lanes) -> None:
     if lanes.mask is None:
         function.store(value, pointer)

@@ -23,11 +23,11 @@ from lampwork.codegen.builder import (
     Variable,
 )
 from lampwork.codegen.evaluator import Evaluator
-from lampwork.codegen.kernels import KernelTable
+from lampwork.codegen.kernels import KernelTable, step_counts
 from lampwork.codegen.scalar import register_type
 from lampwork.codegen.target import Target
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import Expr, Var, cast, const, maximum, select
+from lampwork.ir.expr import ONE, Expr, Var, cast, const, maximum, select
 from lampwork.ir.program import (
     Assign,
     Buffer,
@@ -287,11 +287,10 @@ class _Driver:
         ]
         if self.loop_depth:
             self.spent.set(f.add(self.spent.get(), self.evaluator.value(kernel.work)))
-        if kernel.parallel is None or emitted.task is None:
+        if emitted.task is None:
             f.call(emitted.name, VOID, *operands)
             return
-        lanes = kernel.lanes.get(kernel.parallel, 1)
-        steps = (kernel.parallel.extent + (lanes - 1)) // lanes
+        steps = prod(step_counts(kernel), start=ONE)
         grain = select(
             kernel.work < 2 * TASK_WORK, steps, steps * TASK_WORK // maximum(kernel.work, 1)
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,10 +14,12 @@ from lampwork.codegen.target import Target
 from lampwork.ir.expr import Expr, Var
 from lampwork.ir.program import Buffer, Kernel, loads_in
 
+Run = tuple[Value, Value]
+
 
 @dataclass(frozen=True, slots=True)
 class Emitted:
-    """`name` takes the operands, after a range of steps of the parallel axis if there is one.
+    """`name` takes the operands, after a range of steps if threads share it.
     `task` then takes a record of the operands, and that range."""
 
     name: str
@@ -32,7 +35,7 @@ class KernelTable:
         self._names: dict[str, str] = {}
 
     def emit(self, kernel: Kernel) -> Emitted:
-        is_parallel = kernel.parallel is not None
+        is_parallel = kernel.parallel > 0
         function = Function(
             self.module, "kernel", VOID, [I64, I64] * is_parallel, attributes="noinline"
         )
@@ -44,14 +47,12 @@ class KernelTable:
                 operands[thing] = function.add_parameter(type)
             return operands[thing]
 
-        evaluator = Evaluator(
-            function, self.target, operand, operand, partial(run_loops, kernel.lanes)
-        )
+        evaluator = Evaluator(function, self.target, operand, operand, partial(run_loops, kernel))
         for variable in kernel.axes:
             if variable.extent.low < 1:
                 with function.when(evaluator.value(variable.extent < 1)):
                     function.leave()
-        _nest(kernel, evaluator, 0)
+        (_share if is_parallel else _nest)(kernel, evaluator)
         function.leave()
         text = function.text()
         if text not in self._names:
@@ -71,7 +72,35 @@ class KernelTable:
         self.module.add(task)
 
 
-def _nest(kernel: Kernel, evaluator: Evaluator, depth: int) -> None:
+def step_counts(kernel: Kernel) -> list[Expr]:
+    """How many steps each of the axes that threads share has."""
+    widths = [kernel.lanes.get(variable, 1) for variable in kernel.axes]
+    pairs = zip(kernel.axes[: kernel.parallel], widths, strict=False)
+    return [(variable.extent + (width - 1)) // width for variable, width in pairs]
+
+
+def _share(kernel: Kernel, evaluator: Evaluator) -> None:
+    """Run a range of steps, as runs along the last of the shared axes."""
+    f = evaluator.function
+    begin, end = f.parameters[:2]
+    *outer, last = evaluator.values(step_counts(kernel))
+    evaluator.hoist(kernel.roots())
+    position = f.variable(begin)
+    with f.forever() as done:
+        rest = here = position.get()
+        first = f.binary("urem", here, last) if outer else here
+        length = f.intrinsic("smin", f.sub(last, first), f.sub(end, here))
+        runs = [(first, f.add(first, length))]
+        for size, inner in zip(reversed(outer), (last, *reversed(outer)), strict=False):
+            rest = f.binary("udiv", rest, inner)
+            index = f.binary("urem", rest, size)
+            runs.insert(0, (index, f.add(index, 1)))
+        _nest(kernel, evaluator, runs)
+        position.set(f.add(here, length))
+        f.jump_unless(f.compare("slt", position.get(), end), done)
+
+
+def _nest(kernel: Kernel, evaluator: Evaluator, runs: Sequence[Run] = (), depth: int = 0) -> None:
     function = evaluator.function
     if depth == len(kernel.axes):
         _store(kernel, evaluator)
@@ -79,11 +108,11 @@ def _nest(kernel: Kernel, evaluator: Evaluator, depth: int) -> None:
     variable = kernel.axes[depth]
     count, part = kernel.lanes.get(variable, 1), None
     evaluator.hoist(kernel.roots())
-    if variable is kernel.parallel:
-        start, stop = (function.mul(step, count) for step in function.parameters[:2])
+    if depth < len(runs):
+        start, stop = (function.mul(step, count) for step in runs[depth])
         part = start, function.intrinsic("smin", stop, evaluator.value(variable.extent))
     tile_start = kernel.tile_start if variable in kernel.lanes else None
-    inner = partial(_nest, kernel, evaluator, depth + 1)
+    inner = partial(_nest, kernel, evaluator, runs, depth + 1)
     evaluator.loop(variable, variable.extent, count, inner, part, tile_start)
 
 

@@ -92,6 +92,7 @@ class Define:
     pieces: list[Piece]
     dim: int = 0
     source: Source | None = None
+    preferred: Sequence[int] = ()  # The order of dims that suits its kernel, if it may choose.
     # How the pieces index the memory. The buffer's owner may see it under another shape.
     shape: tuple[Expr, ...] = ()
     strides: tuple[Expr, ...] = ()
@@ -230,7 +231,8 @@ class Kernel:
     # The schedule. `lanes` holds the vectorised axes: one of `axes` at most, and reductions' own.
     lanes: dict[Var, int] = field(default_factory=dict)
     tile_start: Var | None = None  # The first index of the widest step along the vector axis.
-    parallel: Var | None = None
+    parallel: int = 0  # How many of the leading axes threads share, as one range of steps.
+    prefetches: list[Expr] = field(default_factory=list)  # Loads, of no value and at any address.
     work: Expr = ONE  # Roughly, operations on single elements.
 
     def roots(self) -> list[Expr]:

@@ -117,7 +117,7 @@ class _Printer:
         match s:
             case Kernel():
                 notes = [f"{lanes} lanes of {self.name(a)}" for a, lanes in s.lanes.items()]
-                notes += [] if s.parallel is None else [f"threads share {self.name(s.parallel)}"]
+                notes += [f"threads share {self.words(s.axes[: s.parallel])}"] * bool(s.parallel)
                 yield f"for {self.loops(s.axes)}:" + (f"  # {', '.join(notes)}" if notes else "")
                 lines, roots = self.expressions(s.roots())
                 yield from (f"  {line}" for line in lines)

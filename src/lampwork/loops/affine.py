@@ -59,6 +59,12 @@ def constant_step(x: Expr, variable: Var) -> int | None:
     return step.data if step is not None and step.is_const else None
 
 
+def typical_step(x: Expr, variable: Var) -> int:
+    """How far `x` is likely to move with each step; zero if that varies."""
+    step = coefficient(x, variable)
+    return 0 if step is None else abs(hint(step))
+
+
 def span(x: Expr) -> tuple[Expr, Expr]:
     """Bounds on `x`, both attainable if it is linear, that depend on no axis."""
     low = high = x

@@ -9,6 +9,7 @@ from lampwork.loops.aliases import Aliases
 from lampwork.loops.forward_stores import forward_stores
 from lampwork.loops.fusion import Sweep
 from lampwork.loops.memory import MemoryPlan, plan_memory
+from lampwork.loops.relayout import relayout
 from lampwork.loops.schedule import schedule
 from lampwork.loops.vectorise import Machine
 from lampwork.loops.weights import constant_buffers, take_constant_kernels
@@ -28,6 +29,7 @@ def lower(program: Program, machine: Machine) -> Lowered:
     """Needs an active trace, to which it may add guards."""
     aliases = Aliases(program)
     body = forward_stores(program.body, aliases)
+    relayout(body)
     constant = constant_buffers(body)
     body = Sweep(aliases, constant).run(body)
     program.body = body = schedule(body, machine, constant)

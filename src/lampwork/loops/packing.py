@@ -39,8 +39,11 @@ def can_pack(read: Expr, kernel: Kernel, constant: set[Buffer], shortened: set[V
     return worthwhile and points(axes) <= _MOST_GROWTH * hint(read.data.size)
 
 
-def pack(kernel: Kernel, reads: Sequence[Expr], along: Var, order: Sequence[Var]) -> Kernel:
-    """Make `kernel` take these loads, which share their axes, from a copy; return what writes it.
+def pack(
+    kernel: Kernel, reads: Sequence[Expr], along: Var, order: Sequence[Var]
+) -> tuple[Kernel, Expr]:
+    """Make `kernel` take these loads, which share their axes, from a copy. Returns the kernel that
+    writes the copy, and what the first load has become.
 
     `along` becomes contiguous. If it is the kernel's own vector axis, the copy is in panels one
     tile wide, each of which the kernel then streams from start to end.
@@ -68,4 +71,4 @@ def pack(kernel: Kernel, reads: Sequence[Expr], along: Var, order: Sequence[Var]
         copy.stores.append(Store(buffer, target, substitute(read, {along: source})))
         packed[read] = load(buffer, start + place + along)
     kernel.stores = kernel.with_roots(rewrite(kernel.roots(), lambda x: packed.get(x, x)))
-    return copy
+    return copy, packed[reads[0]]

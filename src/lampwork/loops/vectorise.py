@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from math import ceil
 
 from lampwork.ir.expr import INDEX, Expr, Var, post_order
@@ -11,13 +12,14 @@ from lampwork.ir.hints import hint
 from lampwork.ir.program import TINY, Buffer, Kernel
 from lampwork.loops.affine import constant_step
 from lampwork.loops.cost import binders, operation_cost, points, straight_cost
-from lampwork.loops.packing import can_pack
+from lampwork.loops.packing import can_pack, is_fixed, reuse
 
 # Cycles, roughly: for an element loaded or stored alone, and for combining a vector's lanes.
 _GATHER = 1.0
 _HORIZONTAL = 8.0
 # A reduction this cheap may be run on each lane of the kernel's vectors at once.
 _MOST_ACROSS = 6
+_TILE_ROWS = 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,10 +36,18 @@ class Group:
     members: list[Expr]
 
     @property
+    def contracts(self) -> bool:
+        return any(x.data[0] == "dot" for x in self.members)
+
+    @property
+    def cost(self) -> int:
+        return sum(map(operation_cost, self.inside))
+
+    @cached_property
     def free(self) -> frozenset[Var]:
         return frozenset().union(*(x.free for x in self.members))
 
-    @property
+    @cached_property
     def inside(self) -> list[Expr]:
         """What is evaluated inside the loops."""
         own = frozenset(self.axes)
@@ -95,6 +105,8 @@ class Vectoriser:
             nested = not free.isdisjoint(inner)
             if nested or vector in free:
                 along = steps * self._pointwise(inside, vector if vector in free else None)
+                if group.contracts and vector in free:
+                    along = steps * self._tiled(group, vector)
                 light = straight_cost(group.members) <= _MOST_ACROSS * len(group.members)
                 crosses = (
                     light
@@ -108,6 +120,20 @@ class Vectoriser:
             total += runs * alone
             own.append(group)
         return total, vector, own
+
+    def _tiled(self, group: Group, vector: Var) -> float:
+        """A step of a product, whose vector loads serve several rows of a register tile."""
+        cost = len(group.members) * self._share(vector) / 2
+        for read in (x for x in group.inside if x.op == "load" and vector in x.free):
+            uses, packable = max(reuse(read, self.kernel), 1), self.can_pack(read)
+            cost += self._access(read.args[0], vector, packable) / min(uses, _TILE_ROWS) / 2
+            if (
+                packable
+                and not is_fixed(read, self.constant)
+                and constant_step(read.args[0], vector) != 1
+            ):
+                cost += _GATHER / uses
+        return cost
 
     def _is_innermost(self, x: Expr) -> bool:
         return not self.kernel.axes or self.kernel.axes[-1] in x.free

@@ -74,6 +74,14 @@ def compute(shape: Sizes, element: Element, order: Order | None = None) -> Tenso
     return _define(shape, piece.body.dtype, order, [piece])
 
 
+def prefer_layout(x: Tensor, order: Order) -> Tensor:
+    """Ask that `x`, which has just been computed, lie in memory in this order if nobody can tell."""
+    define = current().block[-1]
+    assert isinstance(define, Define) and define.buffer is x.buffer
+    define.preferred = order
+    return x
+
+
 def blank(shape: Sizes, dtype: DType, order: Order | None = None) -> Tensor:
     """A new tensor, each element of which must be written before anything reads it."""
     return _define(shape, dtype, order, [])
@@ -97,7 +105,9 @@ def reduce_over(kind: str, extents: Sizes, element: Element) -> Expr:
         axes, _ = _axes(extents, "k")
         return reduce(kind, element(*axes), axes)
     tiny = [isinstance(extent, int) and 0 < extent <= TINY for extent in extents]
-    if prod(extent for extent, unroll in zip(extents, tiny, strict=True) if unroll) > TINY**2:
+    copies = prod(extent for extent, unroll in zip(extents, tiny, strict=True) if unroll)
+    # A register tile is unrolled enough as it is.
+    if copies > TINY**2 or (kind == "dot" and not all(tiny)):
         tiny = [isinstance(extent, int) and extent == 1 for extent in extents]
     choices: list[list[Expr]] = [
         [const(k) for k in range(extent)] if unroll else [axis(extent, "k")]

@@ -12,7 +12,7 @@ from lampwork.ir.expr import TRUE, ZERO, Expr, cast, maximum, minimum, select
 from lampwork.ops.elementwise import converted
 from lampwork.ops.families.matmul import product_type, wide_at
 from lampwork.ops.layout import Order, Sizes, channels_last, row_major
-from lampwork.ops.primitives import compute, reduce_over
+from lampwork.ops.primitives import compute, prefer_layout, reduce_over
 from lampwork.ops.promotion import check_shape, floating_type
 from lampwork.ops.scalars import Size, same
 from lampwork.ops.table import op
@@ -56,10 +56,12 @@ def _convolve(
 
     if same(groups, 1):
         shape = (x.shape[0], weight.shape[0], *positions)
-        return compute(shape, lambda n, *rest: element(n, ZERO, *rest), order)
+        result = compute(shape, lambda n, *rest: element(n, ZERO, *rest), order)
+        return prefer_layout(result, channels_last(x.rank))
     split = tuple(new for dim in order for new in {0: [0], 1: [1, 2]}.get(dim, [dim + 1]))
     result = compute((x.shape[0], *filters.shape[:2], *positions), element, split)
-    return converted(result.flatten(1, 2), x.dtype, order)
+    prefer_layout(result, (0, *range(3, result.rank), 1, 2))
+    return prefer_layout(converted(result.flatten(1, 2), x.dtype, order), channels_last(x.rank))
 
 
 def _overlap_and_add(columns: Tensor, windows: Sequence[Window], sizes: Sizes) -> Tensor:

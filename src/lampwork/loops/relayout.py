@@ -1,0 +1,89 @@
+"""Lays temporaries out in memory as suits the kernels, whatever their logical strides.
+
+A definition may name the order that it would rather have, as a convolution names channels last.
+Whatever is computed from it then follows suit, so a whole network changes layout once.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container, Sequence
+
+from lampwork.ir.expr import ONE, ZERO, Expr, rewrite
+from lampwork.ir.program import (
+    Buffer,
+    Define,
+    Piece,
+    Statement,
+    Update,
+    buffers_read,
+    buffers_written,
+    load,
+    loads_in,
+    walk,
+    words_of,
+)
+from lampwork.loops.affine import delinearise, memory_order, typical_step
+
+
+def relayout(block: list[Statement]) -> None:
+    statements = list(walk(block))
+    if not any(isinstance(s, Define) and s.preferred for s in statements):
+        return
+    fixed: set[Buffer] = set()
+    reads: dict[Buffer, list[Expr]] = defaultdict(list)
+    for statement in statements:
+        if isinstance(statement, (Define, Update)):
+            for read in loads_in(*(x for x in words_of(statement) if isinstance(x, Expr))):
+                reads[read.data].append(read.args[0])
+        else:
+            fixed.update(buffers_read(statement))
+        if not isinstance(statement, Define):
+            fixed.update(buffers_written(statement))
+    moved: dict[Buffer, tuple[Define, tuple[Expr, ...]]] = {}  # With the strides that it had.
+
+    def follow(x: Expr) -> Expr:
+        if x.op != "load" or x.data not in moved:
+            return x
+        define, before = moved[x.data]
+        indices = delinearise(x.args[0], define.shape, before)
+        assert indices is not None
+        return load(
+            x.data, sum((i * s for i, s in zip(indices, define.strides, strict=True)), ZERO)
+        )
+
+    for s in statements:
+        follows = not moved.keys().isdisjoint(buffers_read(s))
+        if isinstance(s, Update) and follows:
+            s.address, s.value = rewrite([s.address, s.value], follow)
+        if not isinstance(s, Define):
+            continue
+        if follows:
+            s.pieces = [Piece(piece.axes, *rewrite([piece.body], follow)) for piece in s.pieces]
+        order = s.preferred or (_order_of_source(s, moved) if follows else None)
+        if order is None or s.buffer in fixed:
+            continue
+        order = [dim for dim in order if s.shape[dim] is not ONE]
+        if order != memory_order(s.shape, s.strides) and all(
+            delinearise(address, s.shape, s.strides) for address in reads[s.buffer]
+        ):
+            moved[s.buffer] = s, s.strides
+            s.strides = _strides(s.shape, order)
+
+
+def _order_of_source(define: Define, moved: Container[Buffer]) -> Sequence[int] | None:
+    """The order in which the definition would walk straight through what it reads."""
+    dims = memory_order(define.shape, define.strides)
+    for piece in define.pieces:
+        for read in loads_in(piece.body):
+            steps = {dim: typical_step(read.args[0], piece.axes[dim]) for dim in dims}
+            if read.data in moved and all(steps.values()):
+                return sorted(dims, key=steps.__getitem__, reverse=True)
+    return None
+
+
+def _strides(shape: Sequence[Expr], order: Sequence[int]) -> tuple[Expr, ...]:
+    strides, stride = [ZERO] * len(shape), ONE
+    for dim in reversed(order):
+        strides[dim], stride = stride, stride * shape[dim]
+    return tuple(strides)

@@ -1,0 +1,87 @@
+"""Brings a fused kernel to its fewest and longest loops, before it is scheduled."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+
+from lampwork.ir.expr import Expr, Var, post_order, reduce, rewrite, substitute, substitute_all
+from lampwork.ir.program import Kernel, load, loads_in
+from lampwork.loops.affine import merge_axes, typical_step
+from lampwork.loops.cost import binders, is_tiny, operation_cost, straight_cost
+from lampwork.loops.nests import MOST_STORES, substituted, unroll
+
+_MOST_UNROLLED_COST = 1500
+
+Axes = tuple[Var, ...]
+
+
+def simplify(kernel: Kernel) -> Kernel:
+    merge_reduction_axes(kernel)
+    if kernel.ordered:
+        _reread_written(kernel)
+        return kernel
+    while True:
+        kernel = substituted(kernel, *merge_axes(kernel.axes, kernel.roots()))
+        tiny = (a for a in reversed(kernel.axes) if is_tiny(a) and _pays_to_unroll(kernel, a))
+        if (variable := next(tiny, None)) is None:
+            return kernel
+        (kernel,) = unroll(kernel, variable)
+
+
+def _reread_written(kernel: Kernel) -> None:
+    written = {store.buffer for store in kernel.stores}
+
+    def reread(x: Expr) -> Expr:
+        is_written = x.op == "load" and x.data in written
+        return load(x.data, x.args[0], *kernel.ordered) if is_written else x
+
+    kernel.stores = kernel.with_roots(rewrite(kernel.roots(), reread))
+
+
+def _pays_to_unroll(kernel: Kernel, variable: Var) -> bool:
+    copies, last = variable.extent.data, kernel.axes[-1]
+    too_big = straight_cost(kernel.roots()) * copies > _MOST_UNROLLED_COST
+    if too_big or len(kernel.stores) * copies > MOST_STORES:
+        return False
+    if variable is last:
+        return len(kernel.axes) > 1
+    # An outer one only if its steps share work, which fusion has counted on.
+    shared = [x for x in post_order(kernel.roots()) if variable not in x.free and x.free]
+    return any(
+        x.op in ("reduce", "row") or (last in x.free and operation_cost(x) > 1) for x in shared
+    )
+
+
+def merge_reduction_axes(
+    kernel: Kernel, extra: Sequence[Expr] = (), only: Container[Axes] | None = None
+) -> list[Expr]:
+    """Put each reduction's axes in the order of memory, and merge those that run on.
+
+    Returns `extra`, which are loads made inside the reductions, over the new axes.
+    """
+    groups: dict[Axes, list[Expr]] = {}
+    for x in binders(kernel.roots()):
+        whole = x.args[1:] == tuple(variable.extent for variable in x.data[1])
+        if len(x.data[1]) > 1 and whole and (only is None or x.data[1] in only):
+            groups.setdefault(x.data[1], []).append(x.args[0])
+    plans = {
+        axes: merge_axes(axes if only else _in_memory_order(axes, bodies, kernel), bodies)
+        for axes, bodies in groups.items()
+    }
+
+    def merged(x: Expr) -> Expr:
+        if x.op != "reduce" or x.data[1] not in plans:
+            return x
+        axes, values = plans[x.data[1]]
+        return reduce(x.data[0], substitute(x.args[0], values), axes)
+
+    if plans:
+        kernel.stores = kernel.with_roots(rewrite(kernel.roots(), merged))
+    return substitute_all(extra, {k: v for _, values in plans.values() for k, v in values.items()})
+
+
+def _in_memory_order(axes: Axes, bodies: Sequence[Expr], kernel: Kernel) -> Sequence[Var]:
+    """An operand that changes along the kernel's last axis can be packed to suit the other."""
+    reads = [x for x in loads_in(*bodies) if all(typical_step(x.args[0], a) for a in axes)]
+    read = min(reads, key=lambda x: not x.free.isdisjoint(kernel.axes[-1:]), default=None)
+    return axes if read is None else sorted(axes, key=lambda a: -typical_step(read.args[0], a))

@@ -1,0 +1,144 @@
+"""The register tile and the cache blocks of a kernel that reduces along its vectors.
+
+The vector axis is some registers wide, and the axes that share the vectors' loads give the tile
+its rows. With the vector operand packed, that is the matmul micro-kernel, and whatever was fused
+around the product is its epilogue. Convolution and attention need nothing more.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil, prod
+
+from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, maximum, minimum, substitute
+from lampwork.ir.hints import hint
+from lampwork.ir.program import Kernel, load
+from lampwork.loops.affine import typical_step
+from lampwork.loops.cost import points
+from lampwork.loops.nests import MOST_STORES, substituted
+from lampwork.loops.vectorise import Group, Machine, Vectoriser
+
+# The rows of one block should stay in the second-level cache, beside two panels.
+_BLOCK_BYTES = 160 * 1024
+# A packed operand up to this size stays there whole, and is not worth prefetching.
+_RESIDENT_BYTES = 256 * 1024
+_LINE_BYTES = 64
+# A multiply-add takes four cycles, and two can start in each.
+_LATENCY = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    vectors: int
+    rows: int
+    shared: Sequence[Var]  # The axes along which the vector operand does not change.
+
+
+def shared_axes(
+    kernel: Kernel, vector: Var, groups: Sequence[Group], vectoriser: Vectoriser
+) -> list[Var]:
+    streamed = [x for group in groups for x in group.inside if x.op == "load" and vector in x.free]
+    free = frozenset({vector, *vectoriser.serial}).union(*(x.free for x in streamed))
+    return [variable for variable in kernel.axes if variable not in free]
+
+
+def choose_tile(
+    kernel: Kernel, vector: Var, along: Sequence[Group], vectoriser: Vectoriser, machine: Machine
+) -> Tile:
+    held = max(len(group.members) for group in along)
+    budget = max(machine.vector_registers * 3 // 4 // held, 1)
+    vectors = max(ceil(hint(vector.extent) / vectoriser.width), 1)
+    shared = shared_axes(kernel, vector, along, vectoriser)
+    height = max(points(shared), 1)
+    most_rows = min(height, MOST_STORES // len(kernel.stores))
+
+    def cycles(shape: tuple[int, int]) -> tuple[float, int]:
+        wide, rows = shape
+
+        def step(wide: int) -> float:
+            return max(wide * rows * held / 2, (wide + rows * held) / 1.5, _LATENCY + 0.4)
+
+        whole, left = divmod(vectors, wide)
+        tail = step(1 << (left - 1).bit_length()) if left else 0
+        return (whole * step(wide) + tail) * ceil(height / rows), -wide * rows
+
+    shapes = [
+        (wide, rows)
+        for wide in (1, 2, 4, 8)
+        for rows in range(1, most_rows + 1)
+        if wide * rows <= budget and wide // 2 < vectors
+        if rows == 1 or wide * rows * held + wide < machine.vector_registers
+    ]
+    return Tile(*min(shapes, key=cycles), shared)
+
+
+def apply_tile(
+    kernel: Kernel, vector: Var, tile: Tile, along: Sequence[Group], panels: Sequence[Expr]
+) -> Kernel:
+    """Order the loops as block, vector, tile, and unroll the rows of a tile into its stores.
+
+    The rows run through all the shared axes as one. The last tile repeats its last row to fill up.
+    """
+    height = prod((variable.extent for variable in tile.shared), start=ONE)
+    count = (height + tile.rows - 1) // tile.rows
+    depth = sum(points(group.axes) * group.members[0].dtype.itemsize for group in along)
+    resident = depth * hint(vector.extent) <= _RESIDENT_BYTES
+    per_block = (
+        1
+        if resident and depth < _BLOCK_BYTES // 32
+        else max(_BLOCK_BYTES // max(depth * tile.rows, 1), 4)
+    )
+    outer, inner, number = blocks(count, per_block)
+    axes = [a for a in kernel.axes if a is not vector and a not in tile.shared]
+    copies = []
+    for row in range(tile.rows):
+        index = minimum(number * tile.rows + row, height - 1) if row else number * tile.rows
+        values = {}
+        for variable in reversed(tile.shared):
+            is_first = variable is tile.shared[0]
+            values[variable], index = (
+                (index if is_first else index % variable.extent),
+                index // variable.extent,
+            )
+        copies.append(substituted(kernel, (*axes, *outer, vector, *inner), values))
+    tiled = copies[0]
+    tiled.stores = [store for copy in copies for store in copy.stores]
+    if not resident:
+        tiled.prefetches = [x for read in panels for x in _prefetches(tiled, vector, inner, read)]
+    return tiled
+
+
+def blocks(count: Expr, per_block: int) -> tuple[list[Var], list[Var], Expr]:
+    """Cut `count` steps into blocks: the axis of blocks, that inside one, and the step's number.
+    An axis that would have one step is left out."""
+    if count is ONE:
+        return [], [], ZERO
+    if per_block == 1 or count.high <= per_block:
+        whole = axis(count)
+        return ([whole], [], whole) if per_block == 1 else ([], [whole], whole)
+    if count.is_const:
+        per_block = ceil(count.data / ceil(count.data / per_block))
+    block = axis((count + per_block - 1) // per_block, "block")
+    inside = axis(maximum(minimum(count - block * per_block, per_block), 1))
+    return [block], [inside], block * per_block + inside
+
+
+def _prefetches(kernel: Kernel, vector: Var, inner: Sequence[Var], read: Expr) -> list[Expr]:
+    """Each tile that runs over a panel fetches its share of the next, so memory is never idle."""
+    assert kernel.tile_start is not None
+    start, address = kernel.tile_start, read.args[0]
+    inside = [
+        variable
+        for variable in address.free
+        if variable.extent is not ZERO and variable not in kernel.axes and variable is not start
+    ]
+    width = min(typical_step(address, variable) for variable in inside)
+    panel = substitute(address, {vector: start, **dict.fromkeys(inside, ZERO)})
+    steps = prod((variable.extent for variable in inside), start=ONE)
+    position = (substitute(address, {vector: start}) - panel) // width
+    tiles = min(inner[0].extent.high, 16) if inner else 1
+    share = ceil(width / tiles)
+    ahead = panel + steps * width + (position + (inner[0] * steps if inner else 0)) * share
+    line = _LINE_BYTES // read.dtype.itemsize
+    return [load(read.data, ahead + offset) for offset in range(0, share, line)]
