@@ -35,6 +35,7 @@ class Rule:
     takes: Callable[[DType], bool] = lambda dtype: True
     converts: Callable[[DType], DType] = lambda dtype: dtype
     gives_bool: bool = False
+    exact_factor: bool = False  # A number or a 0-dim tensor is not rounded to a half type first.
     checks: Callable[..., object] = lambda dtype, *operands: None
 
 
@@ -71,8 +72,7 @@ def map_elements(
     rule.checks(dtype, *operands)
 
     def promote(operand: Tensor | Scalar, value: Expr) -> Expr:
-        # A number keeps its precision in half arithmetic, but is rounded to be compared.
-        if rule.gives_bool or (isinstance(operand, Tensor) and operand.rank):
+        if not rule.exact_factor or (isinstance(operand, Tensor) and operand.rank):
             value = cast(value, dtype)
         return cast(value, working_type(dtype))
 

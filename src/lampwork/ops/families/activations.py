@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import Expr, minimum, select
+from lampwork.ir.expr import Expr, apply, minimum, select
 from lampwork.ops.elementwise import FLOATING, NUMERIC, elementwise, map_elements
 from lampwork.ops.families.selection import clamp, clamp_min, where
 from lampwork.ops.families.transcendental import exp, expm1, log1p, ndtr, sigmoid, tanh
@@ -149,7 +149,7 @@ def hardshrink(x: Tensor, limit: Scalar) -> Tensor:
 def softshrink(x: Expr, limit: Scalar) -> Expr:
     check(limit >= 0, RuntimeError, "lambd cannot be negative, but is {}", limit)
     require(limit <= LARGEST[DType.FLOAT16], "lambd may overflow")
-    return select(x > limit, x - limit, select(x < -limit, x + limit, x * 0))
+    return select(abs(x) <= limit, 0, x - apply("copysign", limit, x))
 
 
 @op("aten::glu(Tensor self, int dim=-1) -> Tensor")

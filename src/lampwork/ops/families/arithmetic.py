@@ -50,7 +50,7 @@ def _refuse_zero(dtype: DType, dividend: Operand, divisor: Operand) -> None:
         return
     shape = broadcast_shapes(x.shape for x in (dividend, divisor) if isinstance(x, Tensor))
     unused = as_expr(math.prod(shape) == 0, BOOL)
-    error = (RuntimeError, "integer division by zero (ZeroDivisionError)")
+    error = (RuntimeError, "integer division by zero")
     if isinstance(divisor, Tensor):
         check_each(divisor.shape, lambda *i: cast(divisor.at(*i), dtype).ne(0) | unused, *error)
     else:
@@ -70,7 +70,10 @@ def _refuse_integer_quotient(dtype: DType, x: Tensor, a: Tensor, b: Tensor) -> N
 
 SUBTRACTION = Rule(checks=_refuse_bools)
 DIVISION = replace(NUMERIC, checks=_refuse_zero)
-ONE_FLOAT_TYPE = replace(FLOATING, checks=_refuse_mixed_types)
+PRODUCT = Rule(exact_factor=True)
+QUOTIENT = replace(TO_FLOAT, exact_factor=True)
+FLOORED_QUOTIENT = replace(DIVISION, exact_factor=True)
+BLEND = replace(FLOATING, checks=_refuse_mixed_types, exact_factor=True)
 _BINARY = "(Operand self, Operand other) -> Tensor"
 _WITH_ALPHA = "(Operand self, Operand other, *, Scalar alpha=1) -> Tensor"
 
@@ -92,17 +95,17 @@ def rsub(a: Tensor, b: Operand, alpha: Scalar) -> Tensor:
     return map_elements(partial(sub, alpha=alpha), SUBTRACTION, b, a)
 
 
-@elementwise(f"aten::mul{_BINARY}", ANY_TYPE, "aten::multiply")
+@elementwise(f"aten::mul{_BINARY}", PRODUCT, "aten::multiply")
 def mul(a: Expr, b: Expr) -> Expr:
     return a * b
 
 
-@elementwise(f"aten::div{_BINARY}", TO_FLOAT, "aten::divide", "aten::true_divide")
+@elementwise(f"aten::div{_BINARY}", QUOTIENT, "aten::divide", "aten::true_divide")
 def div(a: Expr, b: Expr) -> Expr:
     return a / b
 
 
-@elementwise(f"aten::floor_divide{_BINARY}", DIVISION, "aten::floordiv")
+@elementwise(f"aten::floor_divide{_BINARY}", FLOORED_QUOTIENT, "aten::floordiv")
 def floor_divide(a: Expr, b: Expr) -> Expr:
     return select(b.eq(0), a / b, float_divmod(a, b)[0]) if a.dtype.is_floating else a // b
 
@@ -118,10 +121,10 @@ def _truncating_divide(a: Expr, b: Expr) -> Expr:
 )
 def div_with_rounding(a: Operand, b: Operand, mode: str | None) -> Tensor:
     if mode is None:
-        return map_elements(div, TO_FLOAT, a, b)
+        return map_elements(div, QUOTIENT, a, b)
     check(mode in ("floor", "trunc"), RuntimeError, "there is no rounding mode {!r}", mode)
     if mode == "floor":
-        return map_elements(floor_divide, DIVISION, a, b)
+        return map_elements(floor_divide, FLOORED_QUOTIENT, a, b)
     # Eager rounds the quotient to a half type before it truncates, which can change the integer.
     require(not result_type(a, b).is_half, "it truncates a quotient of half precision")
     return map_elements(_truncating_divide, DIVISION, a, b)
@@ -262,7 +265,7 @@ def addcdiv(x: Expr, a: Expr, b: Expr, value: Scalar) -> Expr:
     return x + scaled(a, value) / b
 
 
-@elementwise("aten::lerp(Tensor self, Tensor end, Operand weight) -> Tensor", ONE_FLOAT_TYPE)
+@elementwise("aten::lerp(Tensor self, Tensor end, Operand weight) -> Tensor", BLEND)
 def lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
     # Starting from the nearer end makes both ends exact.
     near = abs(weight) < 0.5

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 
+from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, apply, as_expr
 from lampwork.ops.elementwise import as_type, converted, widened
 from lampwork.ops.families.selection import where
 from lampwork.ops.families.softmax import safe_softmax
-from lampwork.ops.layout import Order, preserved_order
+from lampwork.ops.layout import preserved_order
 from lampwork.ops.primitives import compute
-from lampwork.ops.promotion import broadcast_to, floating_type, working_type
+from lampwork.ops.promotion import broadcast_to, floating_type
 from lampwork.ops.scalars import FLOAT, Scalar, same, wrap
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor
@@ -27,15 +28,20 @@ def _share_heads(x: Tensor, query: Tensor) -> Tensor:
     return result
 
 
-def _result_order(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Order | None:
-    """Eager's fused kernel, where it applies, lays its result out like the query."""
-    fused = (
+def _is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """Whether eager uses its fused kernel, which lays its result out like the query."""
+    return (
         all(x.rank == 4 and same(x.strides[-1], 1) for x in (query, key, value))
         and query.shape[:2] == key.shape[:2] == value.shape[:2]
         and query.shape[-1] == value.shape[-1]
         and (mask is None or mask.rank in (2, 4))
     )
-    return preserved_order(query.shape, query.strides) if fused else None
+
+
+def _masked(scores: Tensor, mask: Tensor, dtype: DType) -> Tensor:
+    require(mask.dtype in (BOOL, dtype, scores.dtype), "its mask has another dtype")
+    bias = where(mask, 0.0, -math.inf) if mask.dtype is BOOL else mask
+    return scores + broadcast_to(as_type(bias, scores.dtype), scores.shape)
 
 
 @op(
@@ -63,12 +69,13 @@ def attention(
     if scale is None:
         scale = wrap(1 / apply("sqrt", as_expr(query.shape[-1], FLOAT)))
     scores = (widened(query) @ widened(key).transpose(-2, -1)) * scale
-    bias = compute(scores.shape[-2:], lambda row, column: column <= row) if is_causal else mask
-    if bias is not None and bias.dtype is BOOL:
-        bias = where(bias, 0.0, -math.inf)
-    elif bias is not None:
-        require(bias.dtype in (dtype, working_type(dtype)), "its mask has another dtype")
-    if bias is not None:
-        scores = scores + broadcast_to(as_type(bias, scores.dtype), scores.shape)
+    is_fused = _is_fused(query, key, value, mask)
+    if is_causal:
+        # The fused kernel overwrites a later key's score, so even a NaN there is not seen.
+        earlier = compute(scores.shape[-2:], lambda row, column: column <= row)
+        scores = where(earlier, scores, -math.inf) if is_fused else _masked(scores, earlier, dtype)
+    elif mask is not None:
+        scores = _masked(scores, mask, dtype)
     result = safe_softmax(scores, [scores.rank - 1]) @ widened(value)
-    return converted(result, dtype, _result_order(query, key, value, mask))
+    order = preserved_order(query.shape, query.strides) if is_fused else None
+    return converted(result, dtype, order)

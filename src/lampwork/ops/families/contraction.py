@@ -79,25 +79,27 @@ def _labels(term: str, rank: int | None, hidden: int = 0) -> list[Hashable]:
     return [*before, *(range(-hidden, 0) if ellipsis else ()), *after]
 
 
-def _contract_pair(a: Factor, b: Factor, needed: Labels) -> Factor:
+def _without_private_labels(factor: Factor, wanted: Labels) -> Factor:
+    """Summing first over what no other factor has keeps the work to that of a matrix product."""
+    kept = [label for label in dict.fromkeys(factor.labels) if label in wanted]
+    return factor if len(kept) == len(set(factor.labels)) else _contract([factor], kept)
+
+
+def _contract_pair(a: Factor, b: Factor, needed: Labels, is_first: bool) -> Factor:
     """Eager leaves a batch of matrices: shared dims, then those of `a`, then those of `b`."""
-    a, b = (
-        _contract([one], own) if len(own) < len(set(one.labels)) else one
-        for one, other in ((a, b), (b, a))
-        for own in [[x for x in dict.fromkeys(one.labels) if x in needed or x in other.labels]]
-    )
+    a = _without_private_labels(a, [*needed, *b.labels])
+    b = _without_private_labels(b, [*needed, *a.labels])
     kept = [label for label in dict.fromkeys(needed) if label in (*a.labels, *b.labels)]
     left, right = (
         {label for label, size in _sizes([x]).items() if not same(size, 1)} for x in (a, b)
     )
     if (left & right) <= set(kept):
-        return _multiply(a, b, kept)
+        return Factor(_arranged(a, kept) * _arranged(b, kept), kept)
+    sides = [label in left for label in kept if label not in left & right]
+    if is_first and sides == sorted(sides):  # The other way round then needs no transpose.
+        left, right = right, left
     layout = sorted(kept, key=lambda label: (label not in left) * 2 + (label not in right))
     return _contract([a, b], kept, layout)
-
-
-def _multiply(a: Factor, b: Factor, kept: Labels) -> Factor:
-    return Factor(_arranged(a, kept) * _arranged(b, kept), kept)
 
 
 def _arranged(factor: Factor, kept: Labels) -> Tensor:
@@ -127,10 +129,10 @@ def einsum(equation: str, tensors: Sequence[Tensor], path: Sizes | None = None) 
     fits = len(set(kept)) == len(kept) and all(label in sizes for label in kept)
     check(fits, RuntimeError, "each of the subscripts {!r} must name another input dim", output)
     require(dtype.is_floating or dtype is DType.INT64, "eager's sums would widen its integers")
-    result, *rest = factors
-    while rest:
-        following = rest.pop(0)
-        result = _contract_pair(result, following, [*kept, *(x for f in rest for x in f.labels)])
+    result = factors[0]
+    for done, factor in enumerate(factors[1:], 2):
+        needed = [*kept, *(label for later in factors[done:] for label in later.labels)]
+        result = _contract_pair(result, factor, needed, is_first=done == 2)
     return _arranged(result, kept)
 
 

@@ -167,7 +167,7 @@ _LINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 
 
-def _folded_in(position: Expr, size: Size, padding: Size, aligned: bool) -> Expr:
+def _folded_in(position: Expr, size: Size, padding: Size, aligned: bool, rank: int) -> Expr:
     """A position moved inside the image, as the padding mode says."""
     if padding == _ZEROS:
         return position
@@ -175,7 +175,9 @@ def _folded_in(position: Expr, size: Size, padding: Size, aligned: bool) -> Expr
         start, span = 0 if aligned else -0.5, as_expr(greatest(size - aligned, 1), position.dtype)
         rest = apply("fmod", abs(position - start), span * 2)
         position = minimum(rest, span * 2 - rest) + start
-    return select(position > 0, minimum(position, size - 1), 0)
+    # Eager sends NaN to the first pixel of an image, but to the last voxel of a volume.
+    for_nan = as_expr(0 if rank == 2 else size - 1, position.dtype)
+    return select(position.eq(position), minimum(maximum(position, 0), size - 1), for_nan)
 
 
 @op(
@@ -194,10 +196,13 @@ def grid_sampler(x: Tensor, grid: Tensor, mode: Size, padding: Size, aligned: bo
         position = (coordinate + 1) * ((size - aligned) / 2) - (0 if aligned else 0.5)
         if mode == _BICUBIC:
             return [
-                (_split(_folded_in(cast(index, dtype), size, padding, aligned))[0], weight)
+                (
+                    _split(_folded_in(cast(index, dtype), size, padding, aligned, len(sizes)))[0],
+                    weight,
+                )
                 for index, weight in _cubic_taps(position)
             ]
-        position = _folded_in(position, size, padding, aligned)
+        position = _folded_in(position, size, padding, aligned, len(sizes))
         if mode == _NEAREST:
             return [(cast(apply("round", position), INDEX), const(1, dtype))]
         return _linear_taps(position)
@@ -209,7 +214,9 @@ def grid_sampler(x: Tensor, grid: Tensor, mode: Size, padding: Size, aligned: bo
             indices, weights = zip(*corner, strict=True)
             nearest = list(map(_within, indices, sizes))
             inside = reduce(Expr.__and__, map(Expr.eq, indices, nearest))
-            total += select(inside, x.at(n, channel, *nearest), 0) * reduce(Expr.__mul__, weights)
+            weight = reduce(Expr.__mul__, weights)
+            weight = weight if len(sizes) == 2 else select(inside, weight, 0)
+            total += select(inside, x.at(n, channel, *nearest), 0) * weight
         return total
 
     return compute([*x.shape[:2], *grid.shape[1:-1]], element)

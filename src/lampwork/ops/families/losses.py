@@ -183,7 +183,8 @@ def triplet_margin_loss(anchor: Tensor, like: Tensor, unlike: Tensor, *options: 
 
 
 def _class_dim(x: Tensor, weight: Tensor | None) -> int:
-    floating_type(x, weight)
+    floating_type(x)
+    require(weight is None or weight.dtype is x.dtype, "its weight has another dtype")
     require(x.rank > 0, "it has no classes")
     dim = min(x.rank - 1, 1)
     require(x.shape[dim] != 0, "it has no classes")

@@ -133,6 +133,8 @@ def cdist(a: Tensor, b: Tensor, p: Scalar, mode: Size | None) -> Tensor:
     check(p >= 0, RuntimeError, "p cannot be negative, but is {}", p)
     require(a.shape[-1] != 0, "its points have no coordinates")
     difference = a.unsqueeze(-2) - b.unsqueeze(-3)
+    if p == 0:  # Unlike a norm of order zero, this passes on NaN.
+        difference, p = difference.abs().ceil().clamp_max(1), 1
     return converted(_norm(difference, p, [difference.rank - 1]), a.dtype)
 
 

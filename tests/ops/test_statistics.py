@@ -1,0 +1,35 @@
+import pytest
+import torch
+from operator_cases import (
+    assert_same,
+    cases,
+    randn,
+)
+
+
+@cases(
+    (
+        lambda x: (
+            x.var(),
+            x.var(1, False),
+            x.std(0, correction=2),
+            torch.var_mean(x, 1, keepdim=True),
+        ),
+        randn(5, 19),
+    ),
+    (lambda x: (x.var(0), x.std(0, correction=3)), randn(1, 5)),
+    (lambda x: x.std(), randn(19) * 1e30),
+    (lambda x: (torch.cov(x), torch.corrcoef(x)), randn(3, 19)),
+    (
+        lambda y, x: (torch.trapezoid(y, x), torch.cumulative_trapezoid(y, dx=2, dim=0)),
+        randn(5, 9),
+        randn(9),
+    ),
+)
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+def test_values(program, arguments):
+    assert_same(program, arguments)
+
+
+def test_variance_far_from_zero():
+    assert_same(lambda x: x.var(1), [randn(4, 300) + 3000], rtol=1e-4, atol=0)
