@@ -12,6 +12,7 @@ import itertools
 import linecache
 import math
 import multiprocessing
+import re
 import sys
 import textwrap
 import warnings
@@ -20,6 +21,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -87,6 +89,23 @@ class Outcome:
 _serials = itertools.count()
 
 
+def as_users(function: Any) -> Any:
+    """The database wraps methods in small functions. Being torch's, they would not be compiled."""
+    if not isinstance(function, FunctionType) or not function.__module__.startswith(
+        "torch.testing"
+    ):
+        return function
+    code, names = function.__code__, {**function.__globals__, "__name__": "sample"}
+    names |= {name: as_users(names[name]) for name in code.co_names if name in names}
+    adopted = FunctionType(code, names, None, function.__defaults__, function.__closure__)
+    adopted.__kwdefaults__ = function.__kwdefaults__
+    return adopted
+
+
+def call_directly(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return operator(*args, **kwargs)
+
+
 def write_case(operator: Callable[..., Any], sample: SampleInput) -> Case:
     tensors: list[torch.Tensor] = []
     names: dict[str, Any] = {"operator": operator, "__name__": "sample"}
@@ -109,6 +128,8 @@ def write_case(operator: Callable[..., Any], sample: SampleInput) -> Case:
     arguments = [spell(value) for value in (sample.input, *sample.args)]
     arguments += [f"{keyword}={spell(value)}" for keyword, value in sample.kwargs.items()]
     text = f"operator({', '.join(arguments)})"
+    if operator is torch.Tensor.__getitem__:
+        text = "{}[{}]".format(*arguments)
     source = f"def sample({', '.join(f'x{n}' for n in range(len(tensors)))}):\n    return {text}\n"
     file = f"<sample {next(_serials)}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
@@ -117,7 +138,7 @@ def write_case(operator: Callable[..., Any], sample: SampleInput) -> Case:
 
 
 def cases_of(entry: OpInfo, dtype: torch.dtype, variant: str, cap: int | None) -> Iterator[Case]:
-    operator = entry.inplace_variant if variant == "in-place" else entry.op
+    operator = as_users(entry.inplace_variant if variant == "in-place" else entry.op)
     if variant == "errors":
         has_errors = entry.error_inputs_func is not None and dtype is torch.float32
         samples = [error.sample_input for error in entry.error_inputs("cpu")] if has_errors else []
@@ -224,7 +245,7 @@ def run_case(entry: OpInfo, case: Case, outcome: Outcome) -> None:
         if isinstance(report, Exception):
             outcome.failures.append(f"{case}: explain raised {report!r}")
         elif report.fallbacks:
-            outcome.reasons[str(report.fallbacks[0]).splitlines()[0]] += 1
+            outcome.reasons[re.sub(r" at <sample \d+>:2", "", str(report.fallbacks[0]))] += 1
         else:
             outcome.native += 1
 
@@ -333,10 +354,6 @@ def main() -> int:
         if options.write and dtype is torch.float32:
             options.write.write_text(operator_page(outcomes))
     return int(wrong > 0)
-
-
-def call_directly(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return operator(*args, **kwargs)
 
 
 if __name__ == "__main__":

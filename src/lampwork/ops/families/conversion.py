@@ -122,20 +122,9 @@ def to_copy(x: Tensor, *options: Any) -> Tensor:
     return to_place(x, dtype, layout, device, pinned, non_blocking, True, memory_format)
 
 
-@op("aten::type(Tensor(a) self, ScalarType dtype, bool non_blocking=False) -> Tensor(a)")
-def to_type(x: Tensor, dtype: DType, non_blocking: bool) -> Tensor:
-    return to(x, dtype)
-
-
-_SHORTHANDS = {
-    "cpu": None, "bool": BOOL, "byte": DType.UINT8, "char": DType.INT8, "short": DType.INT16,
-    "int": DType.INT32, "long": DType.INT64, "half": DType.FLOAT16, "bfloat16": DType.BFLOAT16,
-    "float": DType.FLOAT32, "double": DType.FLOAT64,
-}  # fmt: skip
-for _name, _dtype in _SHORTHANDS.items():
-    op(f"aten::{_name}(Tensor(a) self, *, MemoryFormat? memory_format=None) -> Tensor(a)")(
-        lambda x, memory_format, dtype=_dtype: to(x, dtype, memory_format=memory_format)
-    )
+@op("aten::cpu(Tensor(a) self, *, MemoryFormat? memory_format=None) -> Tensor(a)")
+def cpu(x: Tensor, memory_format: MemoryFormat | None) -> Tensor:
+    return to(x, None, memory_format=memory_format)
 
 
 def _same_view(a: Tensor, b: Tensor) -> bool:

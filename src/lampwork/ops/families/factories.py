@@ -210,10 +210,7 @@ def _flatten_literal(data: Any) -> tuple[list[int], list[Any]]:
 def _literal_element(item: Any, dtype: DType) -> Expr:
     if isinstance(item, Tensor):
         return cast(item.at(), dtype)
-    if not dtype.is_integer:
-        return cast(unwrap(item), dtype)
-    require(scalar_dtype(item) is not FLOAT or math.isfinite(item), "its data is not finite")
-    return element_of(item, dtype)
+    return element_of(item, dtype) if dtype.is_integer else cast(unwrap(item), dtype)
 
 
 def _chain(elements: Sequence[Expr]) -> Tensor:

@@ -133,11 +133,6 @@ def nonzero_columns(x: Tensor) -> tuple[Tensor, ...]:
     return columns
 
 
-@op("aten::nonzero.as_tuple(Tensor self, *, bool as_tuple) -> Any")
-def nonzero_either(x: Tensor, as_tuple: bool) -> Tensor | tuple[Tensor, ...]:
-    return nonzero_columns(x) if as_tuple else nonzero(x)
-
-
 @op("aten::one_hot(Tensor self, int num_classes=-1) -> Tensor")
 def one_hot(x: Tensor, classes: Size) -> Tensor:
     check_index_type(x, (DType.INT64,))

@@ -26,7 +26,7 @@ from lampwork.ops.positions import (
     unravel,
 )
 from lampwork.ops.primitives import compute, store, update
-from lampwork.ops.promotion import broadcast_shapes, broadcast_to, working_type
+from lampwork.ops.promotion import broadcast_shapes, broadcast_to, shared_type, working_type
 from lampwork.ops.scalars import Size, is_scalar, same, scalar_dtype, unwrap
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor
@@ -110,15 +110,13 @@ def _select(x: Tensor, indices: Indices) -> _Selection:
     start = dims[0] if dims[-1] - dims[0] < len(dims) else 0
     source = views.in_order(x, [*others[:start], *dims, *others[start:]])
     shape = (*source.shape[:start], *common, *source.shape[start + len(dims) :])
-    nothing_picked = prod(common) == 0
-    positions = [
-        index
-        if dim in in_range
-        else checked_positions(index, x.shape[dim], IndexError, True, nothing_picked)
-        for dim, index in by_dim.items()
-    ]
-    picked = range(start, start + len(common))
-    return _Selection(source, shape, picked, [broadcast_to(index, common) for index in positions])
+    positions = []
+    for dim, index in by_dim.items():
+        unused = (prod(common) == 0) | ((prod(shape) == 0) & (x.shape[dim] > 0))
+        if dim not in in_range:
+            index = checked_positions(index, x.shape[dim], IndexError, True, unused)
+        positions.append(broadcast_to(index, common))
+    return _Selection(source, shape, range(start, start + len(common)), positions)
 
 
 @op("aten::index(Tensor self, Tensor?[] indices) -> Tensor", "aten::_unsafe_index")
@@ -144,7 +142,7 @@ def _fill_where(target: Tensor, dim: int, mask: Tensor, value: Tensor) -> None:
     store(target, compute(target.shape, chosen))
 
 
-def added(a: Expr, b: Expr) -> Expr:
+def _added(a: Expr, b: Expr) -> Expr:
     working = working_type(a.dtype)
     return cast(cast(a, working) + cast(b, working), a.dtype)
 
@@ -166,14 +164,13 @@ def index_put_(target: Tensor, indices: Indices, values: Tensor, accumulate: boo
         return target
     selection = _select(target, indices)
     source = broadcast_to(compute(values.shape, values.at), selection.shape)
-    message = "values of type {} cannot be put into a tensor of type {}"
-    check(values.dtype is target.dtype, RuntimeError, message, values.dtype, target.dtype)
+    shared_type(target, values)
     check_apart(target, values, *indices)
 
     def step(*point: Expr) -> tuple[Sequence[Expr], Expr]:
         at, value = selection.locate(point), source.at(*point)
         steps = [point[dim] for dim in selection.picked]
-        return at, added(reread(selection.source, at, steps), value) if accumulate else value
+        return at, _added(reread(selection.source, at, steps), value) if accumulate else value
 
     update(selection.source, selection.shape, step, selection.picked)
     return target

@@ -25,7 +25,17 @@ _CONSTANT_FACTS = {
     "aten::is_neg(Tensor self) -> bool": False,
     **{
         f"prim::is_{name}(Tensor self) -> bool": False
-        for name in ("cuda", "xpu", "mps", "meta", "mkldnn", "nested", "quantized", "sparse")
+        for name in (
+            "cuda",
+            "xpu",
+            "mps",
+            "meta",
+            "mkldnn",
+            "nested",
+            "quantized",
+            "sparse",
+            "sparse_csr",
+        )
     },
 }
 for _signature, _fact in _CONSTANT_FACTS.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from math import prod
 
 from lampwork.ir.expr import BOOL, Expr
 from lampwork.ops.arguments import checked_shape, element_of, known_size, larger
@@ -98,7 +99,8 @@ def _pad_from_edges(x: Tensor, pad: Sizes, count: int, borders: Borders) -> Tens
     order: Order | None = suggested_order(x.shape, x.strides) if x.rank == count + 2 else None
     for dim, before, after in _sides(x, pad):
         x = _cropped(_bordered(x, dim, before, after, borders), dim, before, after)
-    require(all_of(size > 0 for size in x.shape[-count:]) is not False, "it leaves nothing")
+    check(sum(x.shape[-count:]) > 0, RuntimeError, "a padding of {} leaves nothing", pad)
+    require(decided(prod(x.shape[-count:]) > 0) is not False, "it leaves an empty dim")
     return compute(x.shape, x.at, order)
 
 

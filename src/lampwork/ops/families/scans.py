@@ -1,11 +1,12 @@
-"""Running sums, products and extremes along a dim."""
+"""Running sums, products and extremes along a dim, and differences."""
 
 from __future__ import annotations
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, Expr, apply, cast, const, maximum, neutral, select
 from lampwork.ops.families.conversion import converted
-from lampwork.ops.mutation import write_result
+from lampwork.ops.families.joining import cat
+from lampwork.ops.mutation import clone, write_result
 from lampwork.ops.positions import scan
 from lampwork.ops.primitives import compute
 from lampwork.ops.promotion import working_type
@@ -13,6 +14,8 @@ from lampwork.ops.scalars import Size
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor, wrap_dim
 from lampwork.ops.trace import check, require
+
+_MOST_DIFFERENCES = 64  # Each order is more code.
 
 
 def _accumulator(dtype: DType) -> DType:
@@ -40,6 +43,25 @@ def _define_total(kind: str, how: str) -> None:
 
 _define_total("sum", "add")
 _define_total("prod", "mul")
+
+
+@op(
+    "aten::diff(Tensor self, int n=1, int dim=-1, Tensor? prepend=None, Tensor? append=None)"
+    " -> Tensor"
+)
+def diff(x: Tensor, times: Size, dim: Size, before: Tensor | None, after: Tensor | None) -> Tensor:
+    check(x.rank > 0, RuntimeError, "a tensor with no dims has no differences")
+    check(times >= 0, RuntimeError, "the order of differences cannot be {}", times)
+    dim, parts = wrap_dim(dim, x.rank), [part for part in (before, x, after) if part is not None]
+    check(all(part.rank == x.rank for part in parts), RuntimeError, "its ends have another rank")
+    require(times <= _MOST_DIFFERENCES, f"its order is above {_MOST_DIFFERENCES}")
+    if times == 0:
+        return clone(x)
+    x = cat(parts, dim) if len(parts) > 1 else x
+    for _ in range(times):
+        later, earlier = x.slice(dim, 1), x.slice(dim, 0, -1)
+        x = later.logical_xor(earlier) if x.dtype is BOOL else later - earlier
+    return x
 
 
 def _define_extreme(how: str) -> None:

@@ -22,7 +22,7 @@ from lampwork.ops.positions import (
     starts_of,
 )
 from lampwork.ops.primitives import compute, concatenate, store, update
-from lampwork.ops.promotion import broadcast_shapes, broadcast_to, working_type
+from lampwork.ops.promotion import broadcast_shapes, broadcast_to, shared_type, working_type
 from lampwork.ops.scalars import Scalar, Size, same
 from lampwork.ops.table import Definition, op
 from lampwork.ops.tensor import Tensor, replaced, wrap_dim
@@ -87,17 +87,12 @@ def _reduce(
         store(target, target.div(counts.masked_fill(counts.eq(0), 1), rounding_mode=rounding))
 
 
-def _check_same_type(target: Tensor, source: Tensor) -> None:
-    message = "values of type {} cannot be put into a tensor of type {}"
-    check(source.dtype is target.dtype, RuntimeError, message, source.dtype, target.dtype)
-
-
 def _scatter(
     target: Tensor, dim: Size, index: Tensor, source: Any, kind: str | None, include_self: bool
 ) -> Tensor:
     dim = wrap_dim(dim, target.rank)
     if isinstance(source, Tensor):
-        _check_same_type(target, source)
+        shared_type(target, source)
     if decided(index.count == 0):
         return target
     check_index_type(index)
@@ -154,7 +149,7 @@ def _slices(
 
 
 def _check_slices(target: Tensor, dim: int, index: Tensor, source: Tensor) -> None:
-    _check_same_type(target, source)
+    shared_type(target, source)
     require(source.rank == target.rank, "its source has another rank")
     message = "a source of shape {} does not suit {} indices along dim {} of a tensor of shape {}"
     details = (list(source.shape), index.count, dim, list(target.shape))
@@ -164,7 +159,13 @@ def _check_slices(target: Tensor, dim: int, index: Tensor, source: Tensor) -> No
 
 
 def _index_reduce(
-    target: Tensor, dim: Size, index: Tensor, source: Tensor, kind: str, include_self: bool
+    target: Tensor,
+    dim: Size,
+    index: Tensor,
+    source: Tensor,
+    kind: str,
+    include_self: bool,
+    error: type[Exception] = IndexError,
 ) -> Tensor:
     dim = wrap_dim(dim, target.rank)
     check_index_type(index)
@@ -172,7 +173,7 @@ def _index_reduce(
     view, source = at_least(target, 1), at_least(source, 1)
     message = "{} indices do not suit a source of shape {}"
     check(source.shape[dim] == index.count, RuntimeError, message, index.count, list(source.shape))
-    _reduce(view, dim, _slices(view, dim, index, IndexError), source, kind, include_self)
+    _reduce(view, dim, _slices(view, dim, index, error), source, kind, include_self)
     return target
 
 
@@ -182,7 +183,11 @@ def index_add_(target: Tensor, dim: Size, index: Tensor, source: Tensor, alpha: 
         check_apart(target, source)
         scale = element_of(alpha, source.dtype)
         source = source * compute((), lambda: scale)
-    return _index_reduce(target, dim, index, source, "sum", True)
+    # Where eager hands the work to `scatter_add`, it has that operator's error.
+    at_an_end = target.rank > 1 and wrap_dim(dim, target.rank) in (0, target.rank - 1)
+    scatters = at_an_end and index.dtype is DType.INT64 and decided(alpha == 1)
+    error = RuntimeError if scatters else IndexError
+    return _index_reduce(target, dim, index, source, "sum", True, error)
 
 
 @scatter_op(
@@ -229,7 +234,7 @@ def index_fill_(target: Tensor, dim: Size, index: Tensor, value: Tensor | Scalar
 )
 def put_(target: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     check_index_type(index, (DType.INT64,))
-    _check_same_type(target, source)
+    shared_type(target, source)
     message = "{} indices do not suit {} values"
     check(index.count == source.count, IndexError, message, index.count, source.count)
     check_apart(target, index, source)
@@ -246,7 +251,7 @@ def put_(target: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Ten
 @op("aten::masked_scatter_(Tensor(a!) self, Tensor mask, Tensor source) -> Tensor(a!)")
 def masked_scatter_(target: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     check_writable(target)
-    _check_same_type(target, source)
+    shared_type(target, source)
     check(mask.dtype is BOOL, RuntimeError, "a mask cannot be of type {}", mask.dtype)
     mask = broadcast_to(mask, target.shape)
     starts, count = starts_of(flat_truth(mask))

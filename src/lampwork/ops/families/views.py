@@ -185,7 +185,7 @@ def slice_dim(x: Tensor, dim: Size, start: Size | None, end: Size | None, step: 
     return x.restride(shape, strides, first * stride)
 
 
-@view_op("aten::narrow(Tensor(a) self, int dim, int start, int length) -> Tensor(a)")
+@op("aten::narrow(Tensor(a) self, int dim, int start, int length) -> Tensor(a)")
 def narrow(x: Tensor, dim: Size, start: Size, length: Size) -> Tensor:
     check(x.rank > 0, RuntimeError, "a tensor with no dims cannot be narrowed")
     check(length >= 0, RuntimeError, "a length cannot be negative, as {} is", length)
@@ -196,6 +196,14 @@ def narrow(x: Tensor, dim: Size, start: Size, length: Size) -> Tensor:
     first = choose(start < 0, start + size, start)
     check(length <= size - first, RuntimeError, message, length, start, size)
     return window(x, dim, first, known_size(length))
+
+
+@op("aten::narrow_copy(Tensor self, int dim, int start, int length) -> Tensor")
+def narrow_copy(x: Tensor, dim: Size, start: Size, length: Size) -> Tensor:
+    message = "dim {} is out of range for a tensor with {} dims"
+    check(dim < x.rank, RuntimeError, message, dim, x.rank)
+    part = narrow(x, dim, start, length)
+    return compute(part.shape, part.at)
 
 
 @op("aten::narrow.Tensor(Tensor(a) self, int dim, Tensor start, int length) -> Tensor(a)")
