@@ -60,7 +60,9 @@ def relayout(block: list[Statement]) -> None:
             continue
         if follows:
             s.pieces = [Piece(piece.axes, *rewrite([piece.body], follow)) for piece in s.pieces]
-        order = s.preferred or (_order_of_source(s, moved) if follows else None)
+        # Eager pads into row-major order whatever the source, which would be a transposition.
+        sources = buffers_read(s) if len(s.pieces) > 1 else moved
+        order = s.preferred or (_order_of_source(s, sources) if follows or s.pieces[1:] else None)
         if order is None or s.buffer in fixed:
             continue
         order = [dim for dim in order if s.shape[dim] is not ONE]
@@ -71,13 +73,13 @@ def relayout(block: list[Statement]) -> None:
             s.strides = _strides(s.shape, order)
 
 
-def _order_of_source(define: Define, moved: Container[Buffer]) -> Sequence[int] | None:
+def _order_of_source(define: Define, sources: Container[Buffer]) -> Sequence[int] | None:
     """The order in which the definition would walk straight through what it reads."""
     dims = memory_order(define.shape, define.strides)
     for piece in define.pieces:
         for read in loads_in(piece.body):
             steps = {dim: typical_step(read.args[0], piece.axes[dim]) for dim in dims}
-            if read.data in moved and all(steps.values()):
+            if read.data in sources and all(steps.values()):
                 return sorted(dims, key=steps.__getitem__, reverse=True)
     return None
 

@@ -1,0 +1,110 @@
+"""Time single operators beside eager: python operators.py [--only A,B] [--below RATIO]
+
+Each runs at three sizes, on contiguous and transposed inputs, in four dtypes. The two engines take
+turns and each one's best round counts. The ratio is eager's time over lampwork's.
+"""
+
+import argparse
+import itertools
+import statistics
+import time
+
+import torch
+
+import lampwork as lw
+
+SHAPES = [(2, 5), (100, 100), (3125, 3200)]
+DTYPES = [torch.float32, torch.float64, torch.int64, torch.bfloat16]
+ROUNDS = 3
+ROUND_SECONDS = 0.01
+
+# Each takes two tensors of one shape and dtype, and an index tensor of that shape.
+OPERATORS = {
+    "add": lambda x, y, index: x + y,
+    "add_row": lambda x, y, index: x + y[0],
+    "mul_scalar": lambda x, y, index: x * 3,
+    "div": lambda x, y, index: x / y,
+    "compare": lambda x, y, index: x < y,
+    "where": lambda x, y, index: torch.where(x < y, x, y),
+    "relu": lambda x, y, index: x.relu(),
+    "exp": lambda x, y, index: x.exp(),
+    "tanh": lambda x, y, index: x.tanh(),
+    "sqrt": lambda x, y, index: x.sqrt(),
+    "to_float": lambda x, y, index: x.to(torch.float32, copy=True),
+    "transposed_copy": lambda x, y, index: x.t().clone(memory_format=torch.contiguous_format),
+    "cat": lambda x, y, index: torch.cat([x, y], 1),
+    "sum": lambda x, y, index: x.sum(),
+    "sum_0": lambda x, y, index: x.sum(0),
+    "sum_1": lambda x, y, index: x.sum(1),
+    "amax_0": lambda x, y, index: x.amax(0),
+    "amax_1": lambda x, y, index: x.amax(1),
+    "argmax": lambda x, y, index: x.argmax(),
+    "argmax_0": lambda x, y, index: x.argmax(0),
+    "argmax_1": lambda x, y, index: x.argmax(1),
+    "var_0": lambda x, y, index: x.var(0),
+    "var_1": lambda x, y, index: x.var(1),
+    "softmax_0": lambda x, y, index: x.softmax(0),
+    "softmax_1": lambda x, y, index: x.softmax(1),
+    "cumsum_0": lambda x, y, index: x.cumsum(0),
+    "cumsum_1": lambda x, y, index: x.cumsum(1),
+    "sort_0": lambda x, y, index: x.sort(0)[0],
+    "sort_1": lambda x, y, index: x.sort(1)[0],
+    "topk_0": lambda x, y, index: x.topk(2, 0)[0],
+    "topk_1": lambda x, y, index: x.topk(5, 1)[0],
+    "gather_0": lambda x, y, index: x.gather(0, index),
+    "gather_1": lambda x, y, index: x.gather(1, index),
+    "index_select": lambda x, y, index: x.index_select(0, index[0]),
+    "scatter_add_0": lambda x, y, index: x.scatter_add(0, index, y),
+    "scatter_add_1": lambda x, y, index: x.scatter_add(1, index, y),
+}
+
+
+def inputs(shape, dtype, transposed):
+    stored = shape[::-1] if transposed else shape
+    x, y = ((1 + 9 * torch.rand(stored)).to(dtype) for _ in range(2))
+    tensors = x, y, torch.randint(min(shape), stored)
+    return [tensor.t() if transposed else tensor for tensor in tensors]
+
+
+def best_times(functions, args):
+    best = [float("inf")] * len(functions)
+    for _, (position, function) in itertools.product(range(ROUNDS), enumerate(functions)):
+        start = time.perf_counter()
+        function(*args)
+        calls = max(1, int(ROUND_SECONDS / (time.perf_counter() - start)))
+        start = time.perf_counter()
+        for _ in range(calls):
+            function(*args)
+        best[position] = min(best[position], (time.perf_counter() - start) / calls)
+    return best
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", help="operator names, separated by commas")
+    parser.add_argument("--below", type=float, default=0.8, help="print ratios under this")
+    parser.add_argument("--threads", type=int, default=lw.get_num_threads())
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    lw.set_num_threads(options.threads)
+    torch.set_grad_enabled(False)
+    for shape in SHAPES:
+        ratios = []
+        for dtype, transposed in itertools.product(DTYPES, (False, True)):
+            args = inputs(shape, dtype, transposed)
+            for name in options.only.split(",") if options.only else OPERATORS:
+                if not dtype.is_floating_point and name.startswith(("var", "softmax")):
+                    continue
+                compiled = lw.script(OPERATORS[name])
+                compiled(*args)
+                eager, ours = best_times([OPERATORS[name], compiled], args)
+                ratios.append(eager / ours)
+                if ratios[-1] < options.below:
+                    case = f"{name} {shape} {dtype}{' transposed' * transposed}"
+                    print(f"  {case:58}{ratios[-1]:5.2f}x {ours * 1e6:12.1f} us", flush=True)
+        summary = f"geometric mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x"
+        print(f"{shape[0] * shape[1]} elements: {summary}, of {len(ratios)} cases", flush=True)
+
+
+if __name__ == "__main__":
+    main()
