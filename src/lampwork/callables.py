@@ -21,6 +21,10 @@ class Callable(Compiled):
     Its attributes have a prefix, because a compiled module also shows those of the user's own.
     """
 
+    # As a slot, it can hold a closure over the last executor, which halves the cost of a call.
+    __slots__ = ("__call__",)
+
+    __call__: Any
     _lampwork_receiver: Any
     _lampwork_name: str
     _lampwork_weights: PrivateWeights | None
@@ -33,12 +37,20 @@ class Callable(Compiled):
             _lampwork_weights=weights,
             _lampwork_executors={},
         )
+        object.__setattr__(self, "__call__", self._lampwork_call)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) not in self._lampwork_executors:
-            executor, everything = self.executor_for(args, kwargs)
-            return executor.call(*everything)
-        return self._lampwork_executors[len(args)].call(self._lampwork_receiver, *args)
+    def _lampwork_call(self, /, *args: Any, **kwargs: Any) -> Any:
+        executor, everything = self.executor_for(args, kwargs)
+        if not kwargs:
+            count, receiver = len(args), (self._lampwork_receiver,)
+
+            def call_again(*args: Any, **kwargs: Any) -> Any:
+                if kwargs or len(args) != count:
+                    return self._lampwork_call(*args, **kwargs)
+                return executor.call(*(receiver + args))
+
+            object.__setattr__(self, "__call__", call_again)
+        return executor.call(*everything)
 
     def executor_for(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]

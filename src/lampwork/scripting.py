@@ -93,6 +93,8 @@ def freeze(module: Any) -> Any:
     scripted = script(module)
     root = private_copy(scripted._lampwork_receiver)
     frozen = type(scripted)(root, weights := PrivateWeights(root))
+    if hasattr(type(scripted), "_lampwork_take_traces_of"):
+        return frozen._lampwork_take_traces_of(scripted)
     for name, method in scripted._lampwork_methods.items():
         if method:  # Its graph may have been edited.
             function = method._lampwork_function().private_copy()

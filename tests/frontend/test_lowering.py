@@ -1,6 +1,7 @@
 """The graphs that ordinary code becomes, and the errors that other code gets."""
 
 import importlib.util
+import random
 import warnings
 
 import pytest
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 import lampwork as lw
+from lampwork.ir.verify import verify
+from lampwork.runtime.interpreter import Interpreter
 
 SCALE = 2.0
 
@@ -51,11 +54,68 @@ def test_raise_and_return_need_no_flags():
     assert [len(node.outputs) for node in branches] == [0, 1]
 
 
-def test_long_programs_do_not_overflow_the_stack(tmp_path):
-    returns = "".join(f"    if n == {i}:\n        return {i * i}\n" for i in range(400))
+@pytest.mark.parametrize("word", ["if", "elif"])
+def test_long_programs_do_not_overflow_the_stack(tmp_path, word):
+    returns = "".join(f"    {word if i else 'if'} n == {i}: return {i * i}\n" for i in range(400))
     text = f"def program(n: int):\n{returns}    return {' + '.join(['n'] * 900)}\n"
     program = lw.script(from_text(tmp_path, text))
     assert [program(n) for n in (0, 30, 399, 400)] == [0, 900, 399**2, 400 * 900]
+
+
+def random_block(generator, depth, in_loop):
+    def name():
+        return generator.choice("abc")
+
+    def test():
+        single = f"{name()} % {generator.randint(2, 4)}"
+        return generator.choice([single, f"{single} and {name()} > 3", f"not {single} or n == 2"])
+
+    def nested(header, in_loop):
+        return [header, *(f"    {line}" for line in random_block(generator, depth + 1, in_loop))]
+
+    kinds = ["assign"] * 3 + ["return", "raise"] * (depth > 0) + ["break", "continue"] * in_loop
+    kinds += ["if", "if", "if", "for", "while"] * (depth < 3)
+    lines = []
+    for _ in range(generator.randint(1, 4)):
+        match kind := generator.choice(kinds):
+            case "assign":
+                lines.append(f"{name()} = {name()} + {generator.randint(1, 5)}")
+            case "return":
+                lines += [f"if {test()}: return {name()}"]
+            case "raise":
+                lines += [f"if {test()}: raise ValueError()"]
+            case "break" | "continue":
+                return [*lines, kind]
+            case "if":
+                lines += nested(f"if {test()}:", in_loop)
+            case "for":
+                lines += nested(f"for {name()} in range(n):", True)
+            case "while":
+                lines += nested(f"while (fuel := fuel - 1) > 0 and ({test()}):", True)
+        if kind in ("if", "for", "while") and generator.random() < 0.4:
+            lines += nested("else:", in_loop)
+    return [*lines, f"return {name()}"] if generator.random() < 0.15 else lines
+
+
+def outcome(function, *args):
+    try:
+        return function(*args)
+    except (ValueError, UnboundLocalError) as error:
+        return type(error)
+
+
+@pytest.mark.parametrize("deepest", [2, 16])
+def test_random_control_flow_agrees_with_python(tmp_path, monkeypatch, deepest):
+    monkeypatch.setattr("lampwork.frontend.statements._DEEPEST_NESTING", deepest)
+    for seed in range(30):
+        body = random_block(random.Random(seed), 0, False)
+        lines = ["a, b, fuel = n, 1, 9", "if n != 1: c = 2", *body, "return a, b, c"]
+        text = "def program(n: int):\n" + "".join(f"    {line}\n" for line in lines)
+        (folder := tmp_path / str(seed)).mkdir()
+        program = from_text(folder, text)
+        verify(graph := lw.script(program).graph)
+        for n in range(5):
+            assert outcome(Interpreter().run_graph, graph, [n]) == outcome(program, n), text
 
 
 def test_editing_a_graph_changes_that_function_alone():

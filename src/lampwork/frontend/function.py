@@ -97,3 +97,10 @@ class Compiled:
     """A public object. Compiled code that calls one goes straight to what it wraps."""
 
     _lampwork_target: object
+
+    @classmethod
+    def _lampwork_lower_call(
+        cls, builder: Builder, this: Value, name: str, args: Sequence[Value], named: Keywords
+    ) -> Value:
+        target = builder.get_attribute(this, "_lampwork_target")
+        return builder.call_method(target, name, *args, named=named)

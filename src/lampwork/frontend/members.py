@@ -77,6 +77,10 @@ def is_operator_method(name: str) -> bool:
     return is_native and name not in _NOT_OPERATORS and bool(schemas(f"aten::{name}"))
 
 
+def method_kind(name: str) -> str:
+    return "aten::to" if name in _CASTS else f"aten::{_SYNONYMS.get(name, name)}"
+
+
 def tensor_method(
     builder: Builder, tensor: Value, name: str, args: Sequence[Value], named: Keywords
 ) -> Value:
@@ -88,7 +92,7 @@ def tensor_method(
         named = dict(named)
         args = [named.pop("condition")]
     operands = [args[0], tensor, *args[1:]] if name in _OPERAND_SECOND and args else [tensor, *args]
-    result = torch_call(builder, f"aten::{_SYNONYMS.get(name, name)}", operands, named)
+    result = torch_call(builder, method_kind(name), operands, named)
     is_number = result.type in (INT, BOOL) or name == "size"
     return result if is_number or builder.is_sure(tensor, TENSOR) else builder.guess(result)
 

@@ -107,8 +107,7 @@ def _call(
     if isinstance(receiver, Function) and name == "__call__":
         return receiver.call(builder, args, named)
     if isinstance(receiver, Compiled):
-        target = builder.get_attribute(this, "_lampwork_target")
-        return builder.call_method(target, name, *args, named=named)
+        return receiver._lampwork_lower_call(builder, this, name, args, named)
     if isinstance(receiver, ArchiveObject):
         return _call_archive(builder, type(receiver), this, name, args, named)
     if isinstance(receiver, Bound) and name == "__call__":
@@ -166,7 +165,7 @@ def _call_archive(
 def _attribute(builder: Builder, receiver: Any, this: Value, name: str) -> Value | None:
     cls: Any = type(receiver)
     if isinstance(receiver, Compiled):
-        if name == "_lampwork_target":
+        if name.startswith("_lampwork_"):
             return None
         return builder.get_attribute(builder.get_attribute(this, "_lampwork_target"), name)
     if isinstance(receiver, tuple):

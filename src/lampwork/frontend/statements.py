@@ -67,6 +67,7 @@ class Statements(Expressions):
     def statements(self, body: Sequence[ast.stmt]) -> None:
         self._depth += 1
         may_nest = self._depth < _DEEPEST_NESTING
+        body = body if may_nest else _flattened(body)
         for position, statement in enumerate(body):
             skip = self.variables[SKIP]
             if skip is self.true:
@@ -170,7 +171,8 @@ class Statements(Expressions):
 
     def unpackable(self, value: Value) -> Value:
         is_call = value.node.kind.startswith("aten::") and value.node.kind != "aten::__getitem__"
-        return value if is_call or name_of(value.type) == "Tuple" else self.sequence(value)
+        is_sequence = is_call or "fresh" in value.node.attributes or name_of(value.type) == "Tuple"
+        return value if is_sequence else self.sequence(value)
 
     def _augmented(self, node: ast.AugAssign) -> None:
         def updated(current: Value) -> Value:
@@ -280,6 +282,18 @@ class Statements(Expressions):
 def _jumps(body: list[ast.stmt]) -> bool:
     """A `raise` needs no flag, so what follows it need not move into the other branch."""
     return scopes.always_leaves(body) and not isinstance(body[-1], ast.Raise)
+
+
+def _flattened(body: Sequence[ast.stmt]) -> list[ast.stmt]:
+    """With each `else` that follows a branch that leaves moved out, to come after its `if`."""
+    flat, pending = [], list(reversed(body))
+    while pending:
+        statement = pending.pop()
+        if isinstance(statement, ast.If) and scopes.always_leaves(statement.body):
+            pending += reversed(statement.orelse)
+            statement = ast.copy_location(ast.If(statement.test, statement.body, []), statement)
+        flat.append(statement)
+    return flat
 
 
 def _resizes_iterable(loop: ast.For) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 import warnings
+from collections import OrderedDict
 from functools import cache
 from types import UnionType
 from typing import Any, ClassVar, NamedTuple
@@ -16,6 +17,7 @@ from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ir.types import TensorType
 from lampwork.ops.builtins_containers import Size
 from lampwork.ops.builtins_scalars import Table
+from lampwork.ops.scalars import Sym
 
 
 class Bound(tuple[Any, ...]):
@@ -95,6 +97,38 @@ def _isinstance(value: Any, classes: Any) -> bool:
     return isinstance(value, classes)
 
 
+def _has_value(value: Any, expected: Any) -> Any:
+    """Whether no program could tell the two apart, as it can 1 from True, and 0.0 from -0.0."""
+    if isinstance(value, Sym):
+        return type(expected) in (bool, int, float) and value == expected
+    if type(value) is not type(expected):
+        return False
+    if isinstance(value, tuple):
+        return len(value) == len(expected) and all(map(_has_value, value, expected))
+    return repr(value) == repr(expected) if isinstance(value, float) else bool(value == expected)
+
+
+class Blueprint(NamedTuple):
+    """An object as it is to be made, without running any code of its class."""
+
+    cls: type
+    attributes: dict[str, Any]
+    items: list[Any] | dict[Any, Any] | None  # What it holds as a list or a dict, if it is one.
+
+
+def build_object(cls: Any, attributes: dict[str, Any], items: Any) -> Any:
+    base: Any = next(base for base in cls.__mro__ if base in (OrderedDict, dict, list, object))
+    instance = base.__new__(cls)
+    for name, value in attributes.items():
+        object.__setattr__(instance, name, value)
+    if base is list:
+        list.extend(instance, items)
+    elif base is not object:
+        for key, value in items.items():
+            base.__setitem__(instance, key, value)
+    return instance
+
+
 def _wrap_int(value: Any) -> Any:
     """TorchScript's ints have 64 bits. So has a symbolic one, already."""
     return (value + 2**63) % 2**64 - 2**63 if type(value) is int else value
@@ -147,6 +181,9 @@ STRUCTURE: Table = {
     "prim::DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
     "prim::EnumName": operator.attrgetter("name"),
     "prim::EnumValue": operator.attrgetter("value"),
+    "py::has_type": lambda value, cls: type(value) is cls,
+    "py::has_value": _has_value,
+    "py::object": build_object,
     "py::slice": slice,
     "py::record": lambda cls, *items: tuple.__new__(cls, items),
     "py::apply": _apply,
