@@ -15,3 +15,6 @@ from lampwork.ir.parser import parse_ir as parse_ir
 from lampwork.ir.scanner import ParseError as ParseError
 from lampwork.passes import run_pass as run_pass
 from lampwork.explanation import explain as explain
+from lampwork.errors import GuardFailed as GuardFailed
+from lampwork.tracing import trace as trace
+from lampwork.tracing import trace_module as trace_module

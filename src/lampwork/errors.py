@@ -59,6 +59,12 @@ class CompileError(RuntimeError):
         self.source = source
 
 
+class GuardFailed(RuntimeError):
+    """A call is not one of those that a trace holds for. Nothing has been changed by it."""
+
+    __module__ = "lampwork"
+
+
 class NotNative(Exception):
     """Native code cannot give eager's answer here, so the interpreter takes over.
 

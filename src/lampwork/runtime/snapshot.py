@@ -22,12 +22,13 @@ def undoing_changes(roots: object) -> Iterator[None]:
         if torch := sys.modules.get("torch"):
             stack.callback(torch.set_rng_state, torch.get_rng_state())
         for value in reachable(roots):
-            if (undo := _undo(value)) is not None:
+            if (undo := undoer(value)) is not None:
                 stack.callback(undo)
         yield
 
 
-def _undo(value: Any) -> Callable[[], None] | None:
+def undoer(value: Any) -> Callable[[], None] | None:
+    """A function that gives a tensor, list or dict its present contents again."""
     if isinstance(value, list):
         return partial(value.__setitem__, slice(None), list(value))
     if isinstance(value, dict):

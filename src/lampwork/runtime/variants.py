@@ -10,7 +10,7 @@ from typing import Any
 from lampwork.errors import NotNative, Source
 from lampwork.ir.graph import Graph
 from lampwork.ops.builtins_containers import Size
-from lampwork.ops.builtins_objects import ArchiveObject
+from lampwork.ops.builtins_objects import ArchiveObject, Blueprint, build_object
 from lampwork.ops.joins import UNDEFINED
 from lampwork.ops.lists import NativeList
 from lampwork.ops.scalars import Sym
@@ -150,6 +150,11 @@ class _Finisher:
                     else f"dict([{items(value.items())}])"
                 )
                 self.names[id(value)] = code.local(text)
+            return self.names[id(value)]
+        if isinstance(value, Blueprint):
+            if id(value) not in self.names:
+                pieces = (self.expression(piece, True) for piece in value)
+                self.names[id(value)] = code.local(code.call(build_object, *pieces))
             return self.names[id(value)]
         if isinstance(value, Text):
             return code.call(_fill, code.constant(value.template), items(value.arguments))

@@ -83,7 +83,7 @@ def run_builtin(
     if kind in ("aten::__is__", "aten::__isnot__"):
         verdict = _identical(state, *args)
         return verdict if kind == "aten::__is__" else negate(verdict), args
-    if kind == "prim::isinstance":
+    if kind in ("prim::isinstance", "py::has_type"):
         args = [stand_in(args[0]), *args[1:]]
     elif kind == "py::archive_object" and isinstance(args[0], (Outside, Local)):
         _plain(kind, [args[0].value], {})

@@ -7,13 +7,14 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from lampwork.errors import NotNative, Source
+from lampwork.errors import GuardFailed, NotNative, Source
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.ir.expr import as_expr
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ir.program import Define, Exit, Role, Statement, walk
 from lampwork.ops import table
 from lampwork.ops.builtins import exception_class
+from lampwork.ops.builtins_objects import Blueprint
 from lampwork.ops.joins import UNDEFINED
 from lampwork.ops.layout import is_dense
 from lampwork.ops.lists import NativeList
@@ -42,6 +43,7 @@ class Evaluator:
         self.state, self.recorder = state, state.recorder
         self.calls: Source | None = None
         self.depth = 0
+        self.is_in_trace = False
 
     def run_block(self, block: Block, args: Sequence[Any], env: Environment) -> list[Any]:
         env.update(zip(block.inputs, args, strict=True))
@@ -118,6 +120,11 @@ class Evaluator:
                 return self._set_attribute(args[0], node.attributes["name"], args[1])
             case "prim::CreateObject":
                 return Local(object.__new__(args[0]), state.top_node)
+            case "py::object":
+                require(not self.is_in_trace, "a trace that it calls returns an object")
+                return Blueprint(*args)
+            case "prim::PythonOp" if "traced" in node.attributes:
+                return self._inline_trace(node.attributes["function"].graph, args)
             case "prim::PythonOp":
                 name = getattr(node.attributes["function"], "__qualname__", "a function")
                 raise NotNative(f"it calls {name} in Python")
@@ -143,7 +150,16 @@ class Evaluator:
             self.calls, self.depth = saved, self.depth - 1
         return results[0] if len(results) == 1 else tuple(results) or None
 
+    def _inline_trace(self, graph: Graph, args: Sequence[Any]) -> Any:
+        """Only where its guards hold: if one can fail, the trace must be called, to trace again."""
+        was, self.is_in_trace = self.is_in_trace, True
+        try:
+            return self._inline(graph, args)
+        finally:
+            self.is_in_trace = was
+
     def _raise(self, message: Any, error: type[BaseException]) -> None:
+        require(not (self.is_in_trace and error is GuardFailed), f"{message}, which may not hold")
         require(isinstance(message, (str, Text)), "its message is not a string")
         self.recorder.add("prim::RaiseException", [message, error])
         text = message if isinstance(message, Text) else Text("{}", (message,))

@@ -1,0 +1,235 @@
+"""Joins the tapes of one program into one graph of ordinary nodes.
+
+Tapes run alike up to a guard that came out differently, which becomes a branch. A guard that no
+tape passes takes back the call's writes and raises `GuardFailed`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from lampwork.errors import GuardFailed
+from lampwork.frontend.builder import Builder
+from lampwork.frontend.constants import is_immutable
+from lampwork.tracer.tape import COMMIT, GUARD, SAVE, SCRIPT_IT
+from lampwork.ir.graph import Graph, Node, Value
+from lampwork.ir.types import ANY, BOOL, NONE, TENSOR, TensorType
+
+# Emitted in case they were needed. None of them can be noticed, or fail where eager did not.
+_READS = frozenset(
+    {"prim::GetAttr", "aten::__getitem__", "aten::len", "aten::keys", "py::tuple", "aten::__is__"}
+)
+_SCAFFOLDING = _READS | {"prim::Constant", "aten::size", "aten::dim", "prim::dtype", "prim::device"}
+
+
+class Trace:
+    """A finished tape. Two that have equal `steps` up to some point have done the same so far."""
+
+    def __init__(self, graph: Graph, is_random: bool) -> None:
+        self.graph, self.is_random = graph, is_random
+        self.nodes = [node for node in graph.nodes() if node.kind != "prim::Constant"]
+        self.nodes.append(graph.tail)
+        self.numbers: dict[Value, Hashable] = {value: n for n, value in enumerate(graph.inputs)}
+        self.steps: list[Hashable] = []
+        for node in self.nodes:
+            inputs = tuple(map(self._number, node.inputs))
+            facts = () if node.kind == GUARD else tuple(map(_key, node.attributes.values()))
+            self.steps.append((node.kind, inputs, node.keywords, facts, len(node.outputs)))
+            self.numbers.update((value, len(self.numbers)) for value in node.outputs)
+
+    def _number(self, value: Value) -> Hashable:
+        is_constant = value.node.kind == "prim::Constant"
+        return _key(value.node.attributes["value"]) if is_constant else self.numbers[value]
+
+    def parts_at_a_guard_from(self, other: Trace) -> bool:
+        for position, step in enumerate(self.steps):
+            if step != other.steps[position]:
+                break
+            if _outcome(self.nodes[position]) != _outcome(other.nodes[position]):
+                return True
+        return False
+
+
+def _key(value: object) -> Hashable:
+    return (type(value), repr(value)) if is_immutable(value) else (id(value),)
+
+
+def _outcome(node: Node) -> Hashable:
+    facts = node.attributes
+    return (facts["of_type"], _key(facts["expected"])) if node.kind == GUARD else None
+
+
+@dataclass
+class _Path:
+    """What is known on the way to one point of the graph. Values are listed by their number."""
+
+    values: dict[Hashable, Value]
+    saved: list[tuple[Value, Value]] = field(default_factory=list)
+    is_committed: bool = False
+
+    def fork(self) -> _Path:
+        return _Path(dict(self.values), list(self.saved), self.is_committed)
+
+
+def assemble(traces: Sequence[Trace], varying: Mapping[int, Sequence[int]]) -> Graph:
+    """The graph takes what each tape does: the program, then its arguments.
+
+    `varying` lists, by input, the dims whose sizes are to be symbols from the first call.
+    """
+    first = traces[0].graph
+    builder, symbols = _Assembler(Graph(first.name)), 1
+    for position, value in enumerate(first.inputs):
+        type = value.type
+        if isinstance(type, TensorType) and type.sizes:
+            sizes = list(type.sizes)
+            for dim in varying.get(position, ()):
+                sizes[dim] = -(symbols := symbols + 1)
+            type = TensorType(type.dtype, tuple(sizes), device=type.device)
+        builder.graph.add_input(type, value.name)
+    builder.graph.set_outputs(
+        [builder.follow(traces, 0, _Path(dict(enumerate(builder.graph.inputs))))]
+    )
+    for node in reversed(list(builder.graph.walk())):
+        if node in builder.spare and not any(value.uses for value in node.outputs):
+            node.remove()
+    return builder.graph
+
+
+class _Assembler(Builder):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self.spare: set[Node] = set()
+
+    def constant(self, value: object) -> Value:
+        result = super().constant(value)
+        self.spare.add(result.node)
+        return result
+
+    def follow(self, traces: Sequence[Trace], start: int, path: _Path) -> Value:
+        trace, state = traces[0], _StateChecks(self, path)
+        for position in range(start, len(trace.nodes)):
+            node = trace.nodes[position]
+            self.source = node.source
+            inputs = [self._value(trace, value, path) for value in node.inputs]
+            if node.kind == GUARD:
+                groups: dict[Hashable, list[Trace]] = {}
+                for each in traces:
+                    groups.setdefault(_outcome(each.nodes[position]), []).append(each)
+                if len(groups) > 1:
+                    return self._branch(list(groups.values()), position, inputs[0], path)
+                if path.is_committed or not state.take(node, inputs[0]):
+                    self.check(node, inputs[0], path)
+            elif node.kind == SAVE:
+                path.saved.append((inputs[0], self.emit("aten::clone", *inputs, type=TENSOR)))
+                self.spare.add(path.saved[-1][1].node)
+            elif node.kind == COMMIT:
+                path.is_committed = True
+            elif node is not trace.graph.tail:
+                copy = node.copy_before(
+                    self.block.tail, dict(zip(node.inputs, inputs, strict=True))
+                )
+                copy.attributes.pop("fresh", None)
+                if node.kind in _SCAFFOLDING and not _indexes_a_tensor(node):
+                    self.spare.add(copy)
+                for old, new in zip(node.outputs, copy.outputs, strict=True):
+                    path.values[trace.numbers[old]] = new
+        return inputs[0]
+
+    def _value(self, trace: Trace, value: Value, path: _Path) -> Value:
+        if value.node.kind == "prim::Constant":
+            return self.constant(value.node.attributes["value"])
+        return path.values[trace.numbers[value]]
+
+    def _branch(
+        self, groups: list[list[Trace]], position: int, subject: Value, path: _Path
+    ) -> Value:
+        guard = groups[0][0].nodes[position]
+
+        def otherwise() -> Value:
+            self.source = guard.source
+            if groups[1:]:
+                return self._branch(groups[1:], position, subject, path)
+            self._fail(guard, path)
+            return self.uninitialized()
+
+        test = self._test(guard, subject)
+        return self.choose(
+            test, lambda: self.follow(groups[0], position + 1, path.fork()), otherwise
+        )
+
+    def _test(self, guard: Node, subject: Value) -> Value:
+        expected = guard.attributes["expected"]
+        if guard.attributes["of_type"]:
+            kind = "prim::isinstance" if expected is torch.Tensor else "py::has_type"
+        elif subject.type == BOOL and subject.node.kind != "prim::Param":
+            return subject if expected else self.emit("aten::__not__", subject, type=BOOL)
+        else:
+            is_value = is_immutable(expected) or type(expected).__module__ == "numpy"
+            kind = "py::has_value" if is_value else "aten::__is__"
+        return self.emit(kind, subject, self.constant(expected), type=BOOL)
+
+    def check(self, guard: Node, subject: Value, path: _Path) -> None:
+        node = self.node("prim::If", self._test(guard, subject))
+        node.add_block()
+        with self.inside(node.add_block()):
+            self._fail(guard, path)
+
+    def _fail(self, guard: Node, path: _Path) -> None:
+        facts = guard.attributes
+        expected = facts["expected"]
+        if facts["of_type"]:
+            expected = f"a {expected.__name__}"
+        elif not is_immutable(expected):
+            expected = f"another {type(expected).__name__}"
+        message = f"the trace was made where {facts['what']} was {expected}"
+        if path.is_committed:
+            message += f", and it is too late in this call to trace again. {SCRIPT_IT}"
+        else:
+            for tensor, saved in reversed(path.saved):
+                self.emit("aten::copy_", tensor, saved, type=TENSOR)
+        error = RuntimeError if path.is_committed else GuardFailed
+        self.node("prim::RaiseException", self.constant(message), self.constant(error))
+
+
+def _indexes_a_tensor(node: Node) -> bool:
+    return node.kind == "aten::__getitem__" and isinstance(node.inputs[0].type, TensorType)
+
+
+class _StateChecks:
+    """The guards on a module's own attributes, as a function that is called before the rest.
+
+    They are most of a trace's guards and none of its meaning, so `.graph` reads better this way.
+    """
+
+    def __init__(self, outer: _Assembler, path: _Path) -> None:
+        self._outer, self._path = outer, path.fork()
+        self._anchor = outer.block.tail.previous
+        self._inner = _Assembler(Graph("check_state"))
+        self._copies = {outer.graph.inputs[0]: self._inner.graph.add_input(ANY, "self")}
+        self._is_called = False
+
+    def take(self, guard: Node, subject: Value) -> bool:
+        # After a write, a failure has to take it back, which only the main graph can do.
+        if self._path.saved or (copy := self._copy(subject)) is None:
+            return False
+        self._inner.source = guard.source
+        self._inner.check(guard, copy, self._path)
+        if not self._is_called:
+            this, graph = self._outer.graph.inputs[0], self._inner.graph
+            call = Node("prim::CallFunction", [this], [NONE], guard.source, graph=graph)
+            call.move_before(self._anchor.next)
+            self._is_called = True
+        return True
+
+    def _copy(self, value: Value) -> Value | None:
+        node = value.node
+        if node.kind == "prim::Constant":
+            return self._inner.constant(node.attributes["value"])
+        if value not in self._copies and node.kind in _READS and not _indexes_a_tensor(node):
+            inputs = {operand: copy for operand in node.inputs if (copy := self._copy(operand))}
+            if len(inputs) == len(set(node.inputs)):
+                self._copies[value] = node.copy_before(self._inner.graph.tail, inputs).output
+        return self._copies.get(value)

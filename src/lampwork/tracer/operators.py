@@ -1,0 +1,279 @@
+"""Records each call into torch, under the name that the user's code gave it, and then makes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lampwork.frontend import members
+from lampwork.frontend.python_source import Origin, home_of, origin_of
+from lampwork.frontend.torch_calls import emit_call, operator_of
+from lampwork.frontend.torch_operators import packet, schemas
+from lampwork.tracer.numbers import actual, number
+from lampwork.tracer.objects import Objects
+from lampwork.tracer.tape import COMMIT, SAVE, Tape
+from lampwork.ir.graph import Value
+from lampwork.ir.types import INT, TENSOR
+
+# What these give cannot be tied to the tensor again.
+_ESCAPES = frozenset(
+    {"numpy", "__array__", "__dlpack__", "data_ptr", "storage", "untyped_storage", "__reduce_ex__"}
+    | {"backward", "register_hook", "apply_", "map_", "set_", "__set__", "__deepcopy__"}
+)
+_FOR_PEOPLE = ("__repr__", "__format__", "__dir__")
+_CONVERSIONS = {"__bool__": "aten::Bool", "__int__": "aten::Int", "__index__": "aten::IntImplicit"}
+# These choose code far more often than they are computed with, and seldom change.
+_SETTLED = ("aten::dim", "aten::element_size", "aten::get_device")
+# The signatures of these do not say that they may return their argument, or write statistics.
+_MAY_RETURN_ARGUMENT = (
+    "aten::type_as",
+    "aten::__getitem__",
+    "aten::as_tensor",
+    "aten::sum_to_size",
+)
+_KEEP_STATISTICS = ("aten::batch_norm", "aten::instance_norm", "aten::native_batch_norm")
+
+Emit = Callable[[Sequence[Value], Mapping[str, Value]], Value]
+
+
+class Operators(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, tape: Tape, objects: Objects) -> None:
+        super().__init__()
+        self.tape, self.objects = tape, objects
+        self.is_grad_switched = False
+        self._entered: list[Any] = []
+        self._modes = _modes()
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        tape, kwargs = self.tape, kwargs or {}
+        if not tape.is_recording:
+            return function(*args, **kwargs)
+        name = getattr(function, "__name__", "")
+        if name in _ESCAPES:
+            spelled = f"{function.__self__.__name__} = " if name == "__set__" else name
+            tape.cannot(f"`.{spelled}` on a tensor", "Use torch's operators, or do it outside.")
+        if self._is_written_in_python(function):
+            self._entered.append(function)
+            try:
+                with self:
+                    return redispatch_function(function, types, args, kwargs)
+            finally:
+                self._entered.pop()
+        with tape.paused():
+            tape.locate()
+            if name in _FOR_PEOPLE:
+                return function(*args, **kwargs)
+            if _modes() != self._modes:
+                tape.cannot("a change of autocast or inference mode", "Set it outside the call.")
+            if name == "__get__":
+                return self._attribute(function, args[0])
+            return self._call(function, name, args, kwargs)
+
+    def _is_written_in_python(self, function: Any) -> bool:
+        """A method that defers to its base class comes here twice, under one name."""
+        is_new = type(function) is FunctionType and function not in self._entered[-1:]
+        is_program = is_new and origin_of(home_of(function)) is not Origin.RUNTIME
+        return is_program and function.__name__ not in _FOR_PEOPLE and not operator_of(function)
+
+    def _attribute(self, getter: Any, tensor: Any) -> Any:
+        tape, descriptor = self.tape, getter.__self__
+        name = getattr(descriptor, "__name__", None) or descriptor.fget.__name__
+        this, result = self.objects.value_of(tensor), getter(tensor)
+        if name == "shape":
+            return self._shape(tensor)
+        if name not in members.TENSOR_ATTRIBUTES:
+            return self.opaque(partial(_emit_python, tape, getattr), getattr, [tensor, name], {})
+        read = partial(members.tensor_attribute, tape, this, name)
+        if isinstance(result, torch.Tensor):
+            return self._result(result, read(), [tensor], may_alias=True)
+        is_steady = name not in ("requires_grad", "grad", "is_leaf")
+        value = tape.once((this, name), read) if is_steady else read()
+        tape.guard(value, result, f"{_name(this)}.{name}")
+        return result
+
+    def size(self, tensor: Any, dim: int) -> Any:
+        tape, this = self.tape, self.objects.value_of(tensor)
+        size, what = tensor.size(dim), f"{_name(this)}.size({dim})"
+        value = tape.once((this, dim), lambda: tape.emit("aten::size", this, tape.constant(dim)))
+        return number(tape, value, size, what)
+
+    def _shape(self, tensor: Any) -> Any:
+        tape, this = self.tape, self.objects.value_of(tensor)
+        rank = tape.once((this, "ndim"), lambda: tape.emit("aten::dim", this, type=INT))
+        tape.guard(rank, tensor.dim(), f"{_name(this)}.ndim")
+        return torch.Size([self.size(tensor, dim) for dim in range(tensor.dim())])
+
+    def _call(self, function: Any, name: str, args: Sequence[Any], kwargs: Any) -> Any:
+        tape = self.tape
+        if name == "size" and not kwargs and all(type(dim) is int for dim in args[1:]):
+            return self.size(*args) if args[1:] else self._shape(args[0])
+        if name in ("__float__", "__complex__"):
+            tape.cannot("float() of a tensor", "Write `.item()`, whose result it can follow.")
+        if name in _CONVERSIONS:
+            result, this = function(*args), self.objects.value_of(args[0])
+            tape.guard(tape.emit(_CONVERSIONS[name], this), result, f"the value of {_name(this)}")
+            return result
+        emit = partial(emit_call, tape, function)
+        if not (kind := operator_of(function)).startswith("aten::"):
+            return self.opaque(emit, function, args, kwargs)
+        written = list(_tensors(_written(kind, args, kwargs)))
+        for tensor in written:
+            self._before_write(tensor, kind)
+        result = function(*map(actual, args), **{k: actual(v) for k, v in kwargs.items()})
+        value = self._emit(emit, args, kwargs)
+        if _changes_shape(kind):
+            tape.forget_answers()
+        if result is None or any(result is tensor for tensor in written):
+            return result
+        if kind in _SETTLED:
+            tape.guard(value, result, f"{_name(value.node.inputs[0])}.{name}()")
+            return result
+        operands = list(_tensors([*args, *kwargs.values()]))
+        return self._result(result, value, operands, _may_alias(kind))
+
+    def _emit(self, emit: Emit, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Value:
+        operand = self.objects.operand
+        return emit([operand(arg) for arg in args], {k: operand(v) for k, v in kwargs.items()})
+
+    def _result(self, result: Any, value: Value, operands: Sequence[Any], may_alias: bool) -> Any:
+        tape = self.tape
+        if isinstance(result, torch.Tensor):
+            shared = [x for x in operands if may_alias or torch._C._is_alias_of(x, result)]
+            if tape.find(result) is not None and result.layout is torch.strided:
+                # `x.float()` is `x` for some calls only, so the two must stay distinct.
+                result = torch.ops.aten.alias(result)
+            tape.bind(result, value, any(tape.find(x) in tape.exposed for x in shared))
+            return result
+        what = f"the result of {value.node.kind.partition('::')[2]}"
+        if not isinstance(result, (list, tuple)):
+            if type(result) in (int, float) and value.node.kind != "aten::numel":
+                tape.guard(value, type(result), what, of_type=True)
+            return number(tape, value, result, what)
+        if not hasattr(result, "n_fields"):
+            tape.guard(tape.emit("aten::len", value), len(result), f"the length of {what}")
+        parts = tape.node("prim::TupleUnpack", value)
+        items = [
+            self._result(item, parts.add_output(TENSOR), operands, may_alias) for item in result
+        ]
+        if hasattr(result := type(result)(items), "n_fields"):
+            self.objects.remember(result, value)
+        return result
+
+    def _before_write(self, tensor: Any, kind: str) -> None:
+        tape, value = self.tape, self.objects.value_of(tensor)
+        if kind == "aten::requires_grad_":
+            if tensor.is_leaf:
+                tape.changes.callback(tensor.requires_grad_, tensor.requires_grad)
+        elif _changes_shape(kind):
+            if id(tensor) in self.objects.known:
+                remedy = "Use the form that returns a new tensor."
+                tape.cannot(f"`{kind}` on {self.objects.known[id(tensor)].path}", remedy)
+        elif value in tape.exposed:
+            is_untracked = self.is_grad_switched or (tensor.is_leaf and tensor.requires_grad)
+            tape.node(SAVE, tape.emit("aten::detach", value) if is_untracked else value)
+            tape.changes.save(tensor)
+
+    def opaque(
+        self, emit: Emit, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """A call that is kept whole. It may change anything that it can reach."""
+        tape, objects = self.tape, self.objects
+        objects.keep_writes()
+        objects.forget_built()
+        value = self._emit(emit, args, kwargs)
+        objects.forget_built()
+        args, kwargs = list(map(actual, args)), {k: actual(v) for k, v in kwargs.items()}
+        has_changed = tape.changes.watch([args, kwargs])
+        result = function(*args, **kwargs)
+        if has_changed():
+            tape.node(COMMIT)
+            tape.forget_answers()
+            objects.forget_state()
+        return objects.show(self._distinct(result), value, "a call's result", varies=True)
+
+    def _distinct(self, result: Any) -> Any:
+        if type(result) is tuple:
+            return tuple(map(self._distinct, result))
+        is_old = isinstance(result, torch.Tensor) and self.tape.find(result) is not None
+        return torch.ops.aten.alias(result) if is_old else result
+
+
+class Bypasses(TorchDispatchMode):  # type: ignore[misc]
+    """Sees the operators that C++ code runs without a call from Python that names them."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self.tape = tape
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise torch imports Dynamo, which takes seconds.
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        tape, kwargs = self.tape, kwargs or {}
+        with tape.paused(), torch._C.DisableTorchFunction():
+            result = operator(*args, **kwargs)
+            if operator is torch.ops.aten.lift_fresh.default:
+                tape.locate()
+                tape.bind_made(result)
+            elif operator is not torch.ops.aten.empty.memory_format:
+                what = f"`{operator._schema.name}`, which is run by TorchScript or other C++ code"
+                tape.cannot(what, "Use lw.script or lw.load for that part, or a custom operator.")
+            return result
+
+
+def _emit_python(tape: Tape, function: Any, args: Sequence[Value], named: Any) -> Value:
+    return tape.emit("prim::PythonOp", *args, named=named, function=function)
+
+
+def _modes() -> tuple[bool, bool]:
+    return torch._C._is_any_autocast_enabled(), torch.is_inference_mode_enabled()
+
+
+def _name(value: Value) -> str:
+    return value.name or f"{value.node.kind.partition('::')[2]}(...)"
+
+
+def _tensors(values: Any) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            yield from _tensors(value)
+        elif isinstance(value, torch.Tensor):
+            yield value
+
+
+def _written(kind: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+    if kind in _KEEP_STATISTICS:
+        return args[3:5] if len(args) < 6 or args[5] else ()
+    if _is_in_place(kind):
+        return args[:1] or [kwargs.get("input"), kwargs.get("self")]
+    return [kwargs.get("out")]
+
+
+@cache
+def _is_in_place(kind: str) -> bool:
+    firsts = (schema.parameters[0] for schema in schemas(kind) if schema.parameters)
+    return kind == "aten::_set_item" or any(p.written and not p.keyword_only for p in firsts)
+
+
+@cache
+def _changes_shape(kind: str) -> bool:
+    overloads = packet(kind)
+    names = overloads.overloads() if overloads else ()
+    return any(torch.Tag.inplace_view in getattr(overloads, name).tags for name in names)
+
+
+@cache
+def _may_alias(kind: str) -> bool:
+    results = (result for schema in schemas(kind) for result in schema.results)
+    return kind in _MAY_RETURN_ARGUMENT or any(r.alias and not r.written for r in results)
