@@ -1,0 +1,110 @@
+"""A model as an object file and a C header, which need only libc, libm and pthreads.
+
+`closure` compiles the variants, with the same passes and the same driver as a call from Python.
+`dispatch` and `instance` put C functions in front of them, and `header` declares those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from inspect import Parameter
+from typing import Any
+
+from lampwork.codegen.kernels import KernelTable
+from lampwork.codegen.target import Target, host_target
+from lampwork.errors import CompileError
+from lampwork.export import ownership
+from lampwork.export.closure import Closure
+from lampwork.export.dispatch import define_method
+from lampwork.export.header import header_text
+from lampwork.export.instance import FUNCTIONS, Instance
+from lampwork.export.interface import Method, identifier
+from lampwork.export.library import Library
+from lampwork.export.samples import form_of
+from lampwork.export.signatures import MOST_SYMBOLS, AnyNumber, AnyTensor, Signature, Symbol
+from lampwork.frontend.function import COMPILING
+from lampwork.runtime.jit import object_code
+
+__all__ = ["AnyNumber", "AnyTensor", "Exported", "Signature", "Symbol", "export_object"]
+
+
+@dataclass(frozen=True)
+class Exported:
+    object: bytes
+    header: str
+    variants: int
+    gaps: dict[str, str]  # Calls that the signatures allow but that are not covered, and why.
+
+
+def export_object(
+    model: Any,
+    signatures: Sequence[Signature],
+    name: str = "model",
+    target: Target | None = None,
+    progress: Callable[[str], None] = lambda message: None,
+) -> Exported:
+    """Compile what `load`, `script` or `freeze` returned. Each C function starts with `name`.
+
+    The model is left as it was. `target` is this machine's processor unless given.
+    """
+    if identifier(name, set()) != name:
+        raise CompileError(
+            f"{name!r} cannot start a C function's name; try {identifier(name, set())}"
+        )
+    target = target or host_target()
+    with COMPILING:
+        methods = _methods(model, signatures)
+        closure = Closure(methods, target, progress)
+        progress("Generating machine code")
+        library = Library()
+        instance, kernels = Instance(library, closure.layout, target), KernelTable(library, target)
+        ownership.define(library)
+        taken = {*FUNCTIONS, "instance"}
+        symbols = {f"{name}_{identifier(method.name, taken)}": method for method in methods}
+        for symbol, method in symbols.items():
+            define_method(instance, kernels, symbol, method)
+        instance.finish(name)
+    code, header = object_code(library.text(), target), header_text(name, symbols, target)
+    return Exported(code, header, sum(len(method.variants) for method in methods), closure.gaps)
+
+
+def find_method(model: Any, name: str) -> Any:
+    """What runs `name`. For `forward` that is the model itself, so that its hooks run too."""
+    if not hasattr(model, "executor_for"):
+        raise TypeError("expected what lampwork's load, script, freeze or compile returned")
+    lookup = getattr(model, "_lampwork_method", lambda name: name == "forward")
+    if not (method := lookup(name)):
+        known = ", ".join(getattr(model._lampwork_receiver, "__methods__", ()))
+        raise CompileError(f"the model has no method `{name}`", remedy=known and f"It has {known}.")
+    return model if name == "forward" else method
+
+
+def parameters_of(method: Any) -> list[Parameter]:
+    """Those that a caller fills."""
+    function = method._lampwork_function()
+    return list(function.signature.parameters.values())[function is not method._lampwork_receiver :]
+
+
+def _methods(model: Any, signatures: Sequence[Signature]) -> list[Method]:
+    methods: dict[str, Method] = {}
+    for signature in signatures:
+        typical = signature.typical()
+        if len(typical) > MOST_SYMBOLS:
+            raise CompileError(
+                f"{signature} leaves more than {MOST_SYMBOLS} sizes and numbers open"
+            )
+        sample, compiled = signature.sample(typical), find_method(model, signature.method)
+        executor, (receiver, *_) = compiled.executor_for(signature.args, signature.kwargs)
+        names = [parameter.name for parameter in parameters_of(compiled)][: len(signature.args)]
+        names += [*["argument"] * (len(signature.args) - len(names)), *signature.kwargs]
+        method = methods.setdefault(
+            signature.method, Method(signature.method, executor.graph, receiver, names, sample)
+        )
+        if (names, form_of(sample)) != (method.parameter_names, form_of(method.sample)):
+            raise CompileError(
+                f"{method.signatures[0]} and {signature} cannot be one C function",
+                remedy="The calls of a method may differ only in their sizes and numbers.",
+            )
+        method.signatures.append(signature)
+    return list(methods.values())

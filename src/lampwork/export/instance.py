@@ -1,0 +1,224 @@
+"""An instance: the context that its calls run in, its state, and the functions that keep it.
+
+It is one array of words that starts with the context, so the allocator's list of storages lasts
+from call to call, and destroying it frees whatever is on that list.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from lampwork.codegen import counting
+from lampwork.codegen.abi import Context, Descriptor, Storage
+from lampwork.codegen.builder import (
+    I32,
+    I64,
+    NULL,
+    PTR,
+    VOID,
+    WORD,
+    Function,
+    Operand,
+    Value,
+    constant,
+)
+from lampwork.codegen.support import clock, memory, pool
+from lampwork.codegen.support.records import (
+    CALL_WORDS,
+    Binding,
+    Call,
+    ElementType,
+    is_null,
+    is_set,
+    leave_if,
+)
+from lampwork.codegen.target import Target
+from lampwork.export.library import Code, Library, encoded
+from lampwork.export.samples import FORM, Figure, Shaped, layout, record_words
+from lampwork.export.state import Attribute, Layout, describes, sample_of
+from lampwork.ir.dtypes import DType
+from lampwork.ir.program import Role
+from lampwork.passes.specialise.values import parts
+
+FUNCTIONS = ("create", "destroy", "set_threads", "error")
+
+_BINDING = CALL_WORDS
+_THREADS = _BINDING + len(Binding)
+_MESSAGE = _THREADS + 1  # The address of the last error's text, which follows the words.
+_BLOCKS = _MESSAGE + 1
+_CALLBACKS = {
+    Context.ALLOCATE: "allocate",
+    Context.ALLOCATE_RESULT: "allocate_result",
+    Context.FREE: "free_storage",
+    Context.PARALLEL: "parallel",
+    Context.POLL: "never_interrupted",
+}
+_CONVERSIONS = {I64: "%lld", "double": "%.15g", PTR: "%s"}
+_LONGEST_NUMBER = 24
+
+
+class Instance:
+    """Words and messages are added to it until `finish`, which fixes its size."""
+
+    def __init__(self, library: Library, state: Layout, target: Target) -> None:
+        self.library, self.state = library, state
+        self.blocks = state.blocks()
+        self._words, self._message_bytes = _BLOCKS + len(self.blocks), 1
+        self.records = {
+            attribute: self.reserve(max(map(record_words, attribute.forms.values())))
+            for attribute in state.attributes.values()
+        }
+        _define_services(library, target)
+
+    def reserve(self, words: int) -> int:
+        self._words += words
+        return self._words - words
+
+    def record(self, f: Function, attribute: Attribute) -> Value:
+        return f.offset(f.parameters[0], self.records[attribute], I64)
+
+    def descriptor(self, f: Function, tensor: Any) -> list[Operand]:
+        """The words for this instance's copy of one of the model's tensors."""
+        array = describes(tensor)
+        assert array is not None
+        storage = data = NULL
+        for number, block in enumerate(self.blocks):
+            if array.span and array.address in block:
+                storage = f.load_word(PTR, f.parameters[0], _BLOCKS + number)
+                start = f.load_word(PTR, storage, Storage.DATA)
+                data = f.offset(start, array.address - block.start)
+        return [storage, data, Role.OWNER, *array.shape, *array.strides]
+
+    def assign(self, f: Function, attribute: Attribute, sample: Any, words: list[Operand]) -> None:
+        """Give an attribute a value of the sample's form, taking a count on each of its tensors."""
+        record = self.record(f, attribute)
+        for offset, leaf in layout(sample):
+            if isinstance(leaf, Shaped):
+                counting.retain(f, words[offset - 1 + Descriptor.STORAGE])
+        form = f.load_word(I64, record, FORM)
+        for number, old in enumerate(attribute.forms.values()):
+            if tensors := [offset for offset, leaf in layout(old) if isinstance(leaf, Shaped)]:
+                with f.when(f.compare("eq", form, number)):
+                    for offset in tensors:
+                        storage = f.load_word(PTR, record, offset + Descriptor.STORAGE)
+                        counting.release(f, f.parameters[0], storage)
+        store_words(f, [attribute.form_number(sample), *words], record)
+
+    def set_error(self, f: Function, pieces: Sequence[str | Value]) -> None:
+        """A piece is plain text, or a number or a short string that is known at run time."""
+        values = [piece for piece in pieces if isinstance(piece, Value)]
+        template = "".join(
+            x.replace("%", "%%") if isinstance(x, str) else _CONVERSIONS[x.type] for x in pieces
+        )
+        size = len(encoded(template)) + _LONGEST_NUMBER * len(values) + 1
+        self._message_bytes = max(self._message_bytes, size)
+        self.library.declarations["snprintf"] = "declare i32 @snprintf(ptr, i64, ptr, ...)"
+        buffer = f.load_word(PTR, f.parameters[0], _MESSAGE)
+        operands = [buffer, constant(I64, size), self.library.string(template), *values]
+        f.emit(I32, f"call i32 (ptr, i64, ptr, ...) @snprintf({', '.join(map(str, operands))})")
+
+    def fail_if(self, f: Function, condition: Value, code: Code, *pieces: str | Value) -> None:
+        with f.when(condition, rare=True):
+            self.set_error(f, pieces)
+            f.leave(code)
+
+    @contextmanager
+    def public(self, name: str, result: str, *parameters: str) -> Iterator[Function]:
+        function = Function(self.library, name, result, parameters)
+        yield function
+        self.library.publish(function)
+
+    def finish(self, prefix: str) -> None:
+        self._define_lifetime(prefix)
+        with self.public(f"{prefix}_error", PTR, PTR) as f:
+            leave_if(f, is_null(f, f.parameters[0]), self.library.string("the instance is null"))
+            f.leave(f.load_word(PTR, f.parameters[0], _MESSAGE))
+        with self.public(f"{prefix}_set_threads", I32, PTR, I64) as f:
+            instance, count = f.parameters
+            leave_if(f, is_null(f, instance), Code.INVALID_ARGUMENT)
+            is_wrong = f.compare("uge", f.sub(count, 1), pool.MAX_THREADS)
+            limits = f"the number of threads must be from 1 to {pool.MAX_THREADS}, not "
+            self.fail_if(f, is_wrong, Code.INVALID_ARGUMENT, limits, count)
+            was_set = f.update_atomic("xchg", self.library.words("watches_forks", 1), 1)
+            with f.when(f.compare("eq", was_set, 0)):
+                f.call("pthread_atfork", I32, NULL, NULL, Value(PTR, "@forget_workers"))
+            f.store_word(count, instance, _THREADS)
+            f.leave(Code.OK)
+        # Each use of this table declares it blank, so it is filled in last.
+        sizes = {(dtype, ElementType.SIZE): dtype.itemsize for dtype in DType}
+        cells = ((dtype, field) for dtype in range(max(DType) + 1) for field in ElementType)
+        self.library.table("element_types", [constant(I64, sizes.get(cell, 0)) for cell in cells])  # type: ignore[arg-type]
+
+    def _define_lifetime(self, prefix: str) -> None:
+        with self.library.define("discard", VOID, PTR) as f:
+            (instance,) = f.parameters
+            with f.forever() as released:
+                storage = f.load_word(PTR, instance, Call.STORAGES)
+                f.jump_unless(is_set(f, storage), released)
+                f.call("free_storage", VOID, instance, storage)
+            f.call("empty_cache", VOID)
+            f.call("free", VOID, instance)
+            f.leave()
+
+        with self.library.define("start", "i1", PTR) as f:
+            self._start(f, f.parameters[0])
+
+        with self.public(f"{prefix}_create", PTR) as f:
+            instance = f.call("calloc", PTR, self._words * WORD + self._message_bytes, 1)
+            leave_if(f, is_null(f, instance), NULL)
+            leave_if(f, f.call("start", "i1", instance), instance)
+            f.call("discard", VOID, instance)
+            f.leave(NULL)
+
+        with self.public(f"{prefix}_destroy", VOID, PTR) as f:
+            with f.when(is_set(f, f.parameters[0])):
+                f.call("discard", VOID, f.parameters[0])
+            f.leave()
+
+    def _start(self, f: Function, instance: Value) -> None:
+        for service, name in _CALLBACKS.items():
+            f.store_word(Value(PTR, f"@{name}"), instance, service)
+        f.store_word(f.offset(instance, _BINDING, I64), instance, Call.BINDING)
+        f.store_word(f.offset(instance, _THREADS, I64), instance, _BINDING + Binding.THREADS)
+        f.store_word(1, instance, _THREADS)
+        f.store_word(f.offset(instance, self._words, I64), instance, _MESSAGE)
+        for number, block in enumerate(self.blocks):
+            storage = f.call("allocate", PTR, instance, len(block))
+            leave_if(f, is_null(f, storage), 0)
+            data = f.load_word(PTR, storage, Storage.DATA)
+            f.call("memcpy", PTR, data, self.library.memory(block), len(block))
+            f.store_word(storage, instance, _BLOCKS + number)
+        for attribute in self.records:
+            words: list[Operand] = []
+            for part in parts(attribute.initial):
+                if Figure.fits(part):
+                    words.append(Figure.of(part).word)
+                elif describes(part):
+                    words += self.descriptor(f, part)
+            self.assign(f, attribute, sample_of(attribute.initial), words)
+        f.leave(1)
+
+
+def store_words(f: Function, words: Iterable[Operand], record: Value, start: int = 0) -> None:
+    for position, word in enumerate(words, start):
+        f.store_word(word, record, position)
+
+
+def _define_services(library: Library, target: Target) -> None:
+    clock.define(library)
+    memory.define(library, target)
+    pool.define(library, target)
+
+    with library.define("allocate_result", PTR, PTR, I64, I64, PTR) as f:
+        context, *shape = f.parameters
+        f.leave(f.call("allocate", PTR, context, f.call("dense_bytes", I64, *shape)))
+
+    with library.define("free_storage", VOID, PTR, PTR) as f:
+        f.call("unlink_storage", VOID, f.parameters[1])
+        f.call("free_block", VOID, f.parameters[1])
+        f.leave()
+
+    with library.define("never_interrupted", I64, PTR) as f:
+        f.leave(0)

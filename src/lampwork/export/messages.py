@@ -1,0 +1,44 @@
+"""The text of an error, as plain pieces between the numbers that are only known at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from lampwork.errors import located
+from lampwork.ir.hints import hint
+from lampwork.ops.lists import NativeList
+from lampwork.ops.scalars import Sym
+from lampwork.ops.tensor import Tensor
+from lampwork.ops.trace import Text
+from lampwork.passes.specialise.values import Outcome, Outside, leaves
+
+
+def failure_pieces(outcome: Outcome) -> list[str | Sym]:
+    assert outcome.failure is not None
+    place = f"\n{located('', outcome.source)}" if outcome.source else ""
+    return [f"{outcome.failure.error.__name__}: ", *_pieces(outcome.failure.text), place]
+
+
+def describe_failure(outcome: Outcome) -> str:
+    """Its text for the call that was compiled."""
+    return "".join(x if isinstance(x, str) else str(hint(x.expr)) for x in failure_pieces(outcome))
+
+
+def _pieces(value: Any) -> Iterator[str | Sym]:
+    if isinstance(value, Text):
+        first, *rest = value.template.split("{}")
+        yield first
+        for argument, text in zip(value.arguments, rest, strict=False):
+            yield from (*_pieces(argument), text)
+    elif isinstance(value, Sym):
+        yield value
+    elif isinstance(value, (Tensor, NativeList)):
+        yield f"<{value.kind}>"
+    elif isinstance(value, (list, tuple)) and leaves(value):
+        yield "["
+        for position, item in enumerate(value):
+            yield from (", " * bool(position), *_pieces(item))
+        yield "]"
+    else:
+        yield format(value.value if isinstance(value, Outside) else value)

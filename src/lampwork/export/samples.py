@@ -1,0 +1,127 @@
+"""Values as far as guards can see them: numbers, and tensors without their elements.
+
+A *sample* is a tuple, list or dict of these and of constants. Exported code keeps one as a *record*
+of words: the number of its form, then a word for each number and a descriptor for each tensor.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lampwork.codegen.abi import Descriptor
+from lampwork.frontend.constants import is_immutable
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import INDEX
+from lampwork.ops.scalars import scalar_dtype
+from lampwork.passes.specialise.values import parts
+
+FORM = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Figure:
+    """A number, held as its bits so that NaN equals itself and -0.0 is not 0.0."""
+
+    dtype: DType
+    word: int
+    varies: bool = False  # Whether code for it should serve other values too.
+
+    @staticmethod
+    def fits(value: object) -> bool:
+        low, high = INDEX.limits
+        return isinstance(value, float) or (type(value) in (int, bool) and low <= value <= high)  # type: ignore[operator]
+
+    @staticmethod
+    def of(value: float, varies: bool = False) -> Figure:
+        dtype = scalar_dtype(value)
+        word = struct.unpack("q", struct.pack("d", value))[0] if dtype.is_floating else int(value)
+        return Figure(dtype, word, varies and dtype is not DType.BOOL)
+
+    @property
+    def value(self) -> float:
+        if self.dtype.is_floating:
+            return float(struct.unpack("d", struct.pack("q", self.word))[0])
+        return bool(self.word) if self.dtype is DType.BOOL else self.word
+
+
+@dataclass(frozen=True, slots=True)
+class Shaped:
+    dtype: DType
+    sizes: tuple[Figure, ...]
+    strides: tuple[Figure, ...]
+
+    @staticmethod
+    def dense(dtype: DType, sizes: Sequence[Figure]) -> Shaped:
+        strides, step = [], Figure.of(1)
+        for size in reversed(sizes):
+            strides.append(step)
+            step = Figure.of(step.word * max(size.word, 1), step.varies or size.varies)
+        return Shaped(dtype, tuple(sizes), tuple(reversed(strides)))
+
+    @property
+    def rank(self) -> int:
+        return len(self.sizes)
+
+
+def mapped(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """A copy of the containers in `value`, with everything else converted, in order."""
+    if isinstance(value, dict):
+        return {key: mapped(item, convert) for key, item in value.items()}
+    if isinstance(value, list):
+        return [mapped(item, convert) for item in value]
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), [mapped(item, convert) for item in value])
+    return convert(value)
+
+
+def form_of(sample: Any) -> Hashable:
+    """All that a record's words do not say."""
+    match sample:
+        case Figure():
+            return sample.dtype
+        case Shaped():
+            return sample.dtype, sample.rank
+        case dict():
+            return dict, tuple(sample), tuple(map(form_of, sample.values()))
+        case list() | tuple():
+            return type(sample), tuple(map(form_of, sample))
+    return f"{type(sample)} {sample!r}" if is_immutable(sample) else ("object", id(sample))
+
+
+def width(leaf: Figure | Shaped) -> int:
+    return 1 if isinstance(leaf, Figure) else Descriptor.SIZES + 2 * leaf.rank
+
+
+def layout(sample: Any) -> Iterator[tuple[int, Figure | Shaped]]:
+    """Each number and tensor, and where it starts in the record."""
+    offset = FORM + 1
+    for part in parts(sample):
+        if isinstance(part, (Figure, Shaped)):
+            yield offset, part
+            offset += width(part)
+
+
+def record_words(sample: Any) -> int:
+    return 1 + sum(width(leaf) for _, leaf in layout(sample))
+
+
+def figures(sample: Any) -> dict[int, Figure]:
+    """The record's numbers, sizes and strides, by position."""
+    found: dict[int, Figure] = {}
+    for offset, leaf in layout(sample):
+        if isinstance(leaf, Figure):
+            found[offset] = leaf
+        else:
+            found.update(enumerate((*leaf.sizes, *leaf.strides), offset + Descriptor.SIZES))
+    return found
+
+
+def with_offsets(sample: Any, convert: Callable[[int, Any], Any]) -> Any:
+    """`sample` with each number and tensor converted, given where it starts in the record."""
+    offsets = (offset for offset, _ in layout(sample))
+    return mapped(
+        sample, lambda x: convert(next(offsets), x) if isinstance(x, (Figure, Shaped)) else x
+    )
