@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
+from typing import Any
 
 from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, const, substitute_all
 from lampwork.ir.hints import hint
@@ -17,7 +18,8 @@ MOST_STORES = 32
 def substituted(kernel: Kernel, axes: Iterable[Var], values: dict[Var, Expr]) -> Kernel:
     """The same stores over other axes."""
     stores = kernel.with_roots(substitute_all(kernel.roots(), values)) if values else kernel.stores
-    return replace(kernel, axes=tuple(axes), stores=list(stores), sources=list(kernel.sources))
+    own: dict[str, Any] = {"sources": list(kernel.sources), "lanes": dict(kernel.lanes)}
+    return replace(kernel, axes=tuple(axes), stores=list(stores), **own)
 
 
 def _without_unit_axes(kernel: Kernel) -> Kernel:
