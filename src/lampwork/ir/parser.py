@@ -6,7 +6,10 @@ import re
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
+import numpy as np
+
 from lampwork.errors import Source
+from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Block, Graph, Node, Value
 from lampwork.ir.literals import Elided
 from lampwork.ir.scanner import NAME, Scanner, as_declared
@@ -23,6 +26,7 @@ _PYTHON_CALL = re.compile(r"\^[^(\n]*\(.*?\)(?=(?:\[[^\]\n]*\])?\((?:%|\)))")
 _CALLEE = re.compile(r"@[\w.]+|\w+::\w+")
 _SCOPE = re.compile(r", scope: [^#\n]*")
 _LOCATION = re.compile(r"[ \t]*# ([^\n]+):([0-9]{1,9}):([0-9]{1,9})[ \t\r]*$", re.MULTILINE)
+_TAKES_TRACED_NUMBERS = ("aten::add", "aten::sub", "aten::mul", "aten::div", "aten::floor_divide")
 # TorchScript numbers the kind of a node that holds a graph, and prints that graph afterwards.
 _HOLDS_GRAPH = re.compile(r"(prim::\w+)_[0-9]+")
 
@@ -32,6 +36,23 @@ def parse_ir(text: str, file: str = "<ir>") -> Graph:
     if not isinstance(text, str):
         raise TypeError(f"parse_ir takes the text of a graph, not a {type(text).__name__}")
     return _Parser(text, file).parse()
+
+
+def _is_traced_number(value: Value) -> bool:
+    """A trace spells `x * 0.5` with a 0-dim Double, which would promote where a number does not.
+
+    Only the dtype that it gives for the result tells the two apart.
+    """
+    array = value.node.attributes["value"]
+    if not isinstance(array, np.ndarray) or array.ndim or not value.uses:
+        return False
+    dtype = DType.from_numpy(array.dtype)
+    return dtype in (DType.INT64, DType.FLOAT64) and all(
+        position == 1
+        and user.kind in _TAKES_TRACED_NUMBERS
+        and all(getattr(output.type, "dtype", None) not in (None, dtype) for output in user.outputs)
+        for user, position in value.uses
+    )
 
 
 class _Parser(Scanner):
@@ -77,6 +98,9 @@ class _Parser(Scanner):
         self.expect("graph")
         self.expect("(")
         self.block(graph, "return", 0)
+        for node in graph.walk():
+            if node.kind == "prim::Constant" and _is_traced_number(node.output):
+                node.attributes["value"] = node.attributes["value"].item()
         return graph
 
     def block(self, block: Block, exit_word: str, depth: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from lampwork.errors import Source
 from lampwork.ir.graph import Block, Graph, Node, Value
@@ -15,6 +16,9 @@ class TextSource(Source):
     """A place in IR text. Errors cite it, but it is not printed back into the text."""
 
     __slots__ = ()
+
+    def called_from(self, caller: Source | None) -> Source:
+        return replace(self, caller=super().called_from(caller).caller)
 
 
 def print_graph(graph: Graph) -> str:

@@ -137,7 +137,10 @@ class Scanner:
             if dtype is not None or name == "Tensor":
                 type = self._tensor_type(dtype, has_rank=not name.endswith("Tensor"))
             else:
-                parameters = self.items(parameter, ")") if self.accept("(") else ()
+                closer = self.accept("(") and ")"
+                if not closer and not self.sees("[]") and self.accept("["):
+                    closer = "]"
+                parameters = self.items(parameter, closer) if closer else []
                 type = NamedType(_TYPE_SYNONYMS.get(name, name), tuple(parameters))
         while (
             wrap := list_of if self.accept("[]") else self.accept("?") and optional

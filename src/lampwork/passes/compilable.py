@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from lampwork.ir.graph import Graph
 from lampwork.ir.printer import print_nodes
+from lampwork.passes.specialise.survey import refusals
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +24,6 @@ class Compilability:
 
 def is_graph_compilable(graph: Graph) -> Compilability:
     """Whether every node runs natively, for arguments of the types that the inputs declare."""
-    from lampwork.passes.specialise import refusals
 
     refused = refusals(graph)
     reasons = []

@@ -29,11 +29,14 @@ from lampwork.passes.edits import insert
 # Twins that ignore the old contents, and keep the dtype and layout by definition.
 _FILLS = {"aten::zero_": "aten::zeros_like", "aten::fill_": "aten::full_like"}
 _DRAWS = {"aten::normal_": "aten::randn_like", "aten::uniform_": "aten::rand_like"}
-_NO_TWIN = aten("copy_ fill_")
+_NO_TWIN = aten("copy_ fill_ float_power_")
+# As `//=` this may be given Python numbers, which only one of its twins takes.
+_RENAMED = {"aten::floor_divide_": "aten::floordiv"}
 _READS_ITEMS = frozenset({*UNPACKS, "aten::__getitem__"})
 # Reading a list between two edits copies its items, which may cost this many for each node.
 _ITEMS_PER_NODE = 4
 
+# `aten::copy` would be shorter, but it has no derivative.
 _AS_WRITTEN = """
 graph(%target : Tensor, %result : Tensor):
   %tensor : Any = prim::Constant[value=Tensor]()
@@ -50,8 +53,12 @@ graph(%target : Tensor, %result : Tensor):
           %message : str = prim::Constant[value="the result cannot be cast to the target's type"]()
            = prim::RaiseException(%message)
           -> ()
-      %converted : Tensor = aten::copy(%target, %result)
-      -> (%converted)
+      %same_shape : Tensor = aten::expand_as(%result, %target)
+      %same_dtype : Tensor = aten::type_as(%same_shape, %target)
+      %bool : int = prim::Constant[value=torch.bool]()
+      %everywhere : Tensor = aten::ones_like(%target, dtype=%bool)
+      %same_layout : Tensor = aten::where(%everywhere, %same_dtype, %target)
+      -> (%same_layout)
     block1():
       -> (%result)
   return (%written)
@@ -196,6 +203,7 @@ class _Remover:
             is_standard = not node.keywords and given == [0, 1, None][: len(given)]
             return _DRAWS[node.kind] if is_standard else "", True
         name = node.kind.replace("::__i", "::__") if "::__i" in node.kind else node.kind[:-1]
+        name = _RENAMED.get(node.kind, name)
         if node.kind in _NO_TWIN or not node.kind.endswith("_") or not overloads(name):
             return "", False
         trial = Node(name, node.inputs, (), keywords=node.keywords)

@@ -64,6 +64,7 @@ class Aliases:
         self._parents: dict[Region, Region] = {}
         self._origins: dict[Value, Sequence[Value]] = {}
         self._acting: list[Node] = []
+        self._only_read: set[Value] = set()
         self._holds_objects = False
 
         self._unite(OUTSIDE, graph.inputs)
@@ -110,7 +111,7 @@ class Aliases:
             return []
         values = list(node.inputs)
         for value in node.inputs:
-            if value.node.kind in CONSTRUCTS:
+            if value in self._only_read and node.kind != "aten::len":
                 values += value.node.inputs
         return [MODE, *(self.region(value) for value in values if value not in self._plain)]
 
@@ -184,6 +185,7 @@ class Aliases:
             elif node.kind in CONSTRUCTS and self._is_only_read(node.output):
                 # Its items keep regions of their own, which `reads` looks through it for.
                 self._origins[node.output] = node.inputs
+                self._only_read.add(node.output)
             elif behaviour.shared:
                 origins = [node.inputs[position] for position in behaviour.shared]
                 for output in node.outputs:

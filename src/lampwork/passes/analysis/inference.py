@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
@@ -16,6 +17,7 @@ from lampwork.passes.analysis.behaviour import (
     PURE,
     UNPACKS,
     Behaviour,
+    aten,
     kind_of_value,
 )
 from lampwork.passes.analysis.evaluate import UNKNOWN, Call, Outcome, evaluate
@@ -32,12 +34,19 @@ from lampwork.passes.analysis.facts import (
     is_number,
     items_of,
     join,
+    type_of,
 )
 
 # What a loop carries is given up on if it still changes after this many passes over the body.
 _MOST_ROUNDS = 4
 # Functions that each call the next twice, with new arguments, would take exponential time.
 _MOST_CALLS = 4096
+# Random operators have no definition, but their results are typed as those of these.
+_TYPED_LIKE = {
+    **dict.fromkeys(aten("rand randn"), "aten::zeros"),
+    **dict.fromkeys(aten("rand_like randn_like"), "aten::zeros_like"),
+}
+_DROPOUTS = aten("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 _NEVER_RAISE = frozenset({"prim::Constant", "prim::Uninitialized", *CONSTRUCTS, *IDENTITY_TESTS})
 
 
@@ -68,7 +77,8 @@ class Analysis(Aliases):
     def fact(self, value: Value) -> Fact:
         """What holds of a value for as long as it lives."""
         fact = self.facts.get(value, ANY)
-        if isinstance(fact, Items) and fact.container is list and value in self.mutated:
+        may_change = isinstance(fact, Items) and (fact.container is list or fact.depth > 1)
+        if may_change and value in self.mutated:
             return ANY
         if self._past_reshaping and self.may_be_reshaped(value):
             if isinstance(fact, TensorFact):
@@ -200,6 +210,8 @@ class Analysis(Aliases):
                 return Outcome(fact, True) if len(items) == len(node.outputs) else UNKNOWN
             case "prim::CallFunction", _ if self._callees.behaviour(node):
                 return self._call_outcome(node.attributes["graph"], tuple(facts))
+            case "aten::Int", [_] if (size := self._traced_int(node.inputs[0])) is not None:
+                return Outcome(size, True)
             case "aten::len", [Items(items=items)]:
                 return Outcome(Known(len(items)), True)
             case "aten::__getitem__" | "prim::TupleIndex", [Items(items=items), Known(int(index))]:
@@ -213,14 +225,35 @@ class Analysis(Aliases):
                 return Outcome(BOOL, True)
         if facts and all(map(self.is_immutable, node.inputs)) and self.behaviour(node).stores:
             self._behaviours[node] = PURE  # `n += 1` makes a new number.
-        if self.behaviour(node).effect and not self.behaviour(node).shared:
-            return UNKNOWN
+        if kind in _TYPED_LIKE and not self.specialised:
+            result = evaluate(self.call(node, _TYPED_LIKE[kind])).result
+            return UNKNOWN if result is NEVER else Outcome(result)
         gives_numbers = self._plain.issuperset(node.outputs)
         if self.specialised and not (gives_numbers and all(map(is_constant, facts))):
             return UNKNOWN
 
         outcome = evaluate(self.call(node))
-        return UNKNOWN if outcome.result is NEVER else outcome
+        if outcome.result is NEVER or outcome.result == ANY:
+            return Outcome(self._without_definition(node))
+        return outcome
+
+    def _without_definition(self, node: Node) -> Fact:
+        """What is known of a result even where no definition can be run."""
+        first, behaviour = self.fact(node.inputs[0]) if node.inputs else ANY, self.behaviour(node)
+        if not isinstance(first, TensorFact) or first.type.dtype is None or len(node.outputs) != 1:
+            return ANY
+        if node.kind in _DROPOUTS:
+            return TensorFact.of(replace(first.type, strides=None))
+        returns_target = node.kind.endswith("_") and behaviour.shared == behaviour.written == (0,)
+        return first if returns_target else ANY
+
+    def _traced_int(self, value: Value) -> Fact | None:
+        """The int that a tensor was made from, which is how a trace passes a size along."""
+        made = value.node
+        if made.kind != "prim::NumToTensor" or value in self.mutated or len(made.inputs) != 1:
+            return None
+        fact = self.fact(made.inputs[0])
+        return fact if type_of(fact) == INT else None
 
     def _call_outcome(self, callee: Graph, arguments: tuple[Fact, ...]) -> Outcome:
         if (callee, arguments) not in self._calls and len(self._calls) < _MOST_CALLS:
