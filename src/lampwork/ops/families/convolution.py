@@ -140,7 +140,9 @@ def convolution(
     message = "an input of shape {} cannot be convolved with a weight of shape {}"
     check(3 <= x.rank == weight.rank <= 5, RuntimeError, message, [*x.shape], [*weight.shape])
     check(groups > 0, RuntimeError, "groups must be positive, but is {}", groups)
-    require(prod(x.shape[1:]) * weight.count != 0, "it has an empty dim")
+    require(x.shape[1] * weight.count != 0, "it has no channels or no taps")
+    has_extent = (prod(x.shape[2:]) != 0) | (x.shape[0] == 0)
+    check(has_extent, RuntimeError, "an input of shape {} is empty", list(x.shape))
     if bias is not None:
         channels = weight.shape[1] * groups if transposed else weight.shape[0]
         check_shape("the bias", bias.shape, [channels])

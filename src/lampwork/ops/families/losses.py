@@ -261,7 +261,7 @@ def cross_entropy_loss(
     require(0 <= smoothing <= 1, "its smoothing is not a fraction")
     surprise, classes = -widened(x).log_softmax(dim), x.shape[dim]
     weights = _class_weights(surprise, weight, dim)
-    if target.shape == x.shape:
+    if target.rank == x.rank and target.shape == x.shape:
         require(target.dtype is x.dtype and ignored < 0, "its targets are not probabilities")
         wanted = widened(target) * (1 - smoothing) + smoothing / classes
         return as_type(_reduced((surprise * wanted * weights).sum(dim), reduction), x.dtype)

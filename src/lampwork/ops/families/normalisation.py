@@ -18,7 +18,7 @@ from lampwork.ops.promotion import check_shape, floating_type, working_type
 from lampwork.ops.scalars import Scalar, Size
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, require
+from lampwork.ops.trace import check, decided, require
 
 Parameter = Tensor | None
 Triple = tuple[Tensor, Tensor, Tensor]
@@ -169,7 +169,8 @@ def native_batch_norm(
     momentum: Scalar,
     eps: Scalar,
 ) -> Triple:
-    require(x.count != 0, "it normalises no elements")
+    is_empty = x.count == 0 if training else decided(x.count == 0)
+    require(not is_empty, "it normalises no elements")
     dtype, wide = _parameter_type(x, weight, bias, running_mean, running_var), widened(x)
     weight, bias, mean, variance = _per_channel(x, weight, bias, running_mean, running_var)
     require((mean is None) == (variance is None), "it has only one running statistic")
@@ -194,7 +195,7 @@ def native_batch_norm(
     " -> Tensor"
 )
 def batch_norm(x: Tensor, weight: Parameter, bias: Parameter, *rest: Any) -> Tensor:
-    if x.count == 0 and x.dtype.is_floating:
+    if decided(x.count == 0) and x.dtype.is_floating:
         return converted(x, x.dtype)
     return native_batch_norm(x, weight, bias, *rest[:-1])[0]
 

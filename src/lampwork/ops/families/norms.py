@@ -97,7 +97,7 @@ def linalg_norm(x: Tensor, p: Scalar | str | None, dims: Dims, *rest: Any) -> Te
 def norm(x: Tensor, p: Scalar | str | None, dims: Dims, *rest: Any) -> Tensor:
     if isinstance(p, str):
         require(p == "fro" and len(dims or ()) <= 2, "it is not a norm of vectors")
-    require(x.count != 0 or p is None or isinstance(p, str) or 0 <= p < math.inf, "it is empty")
+    require(p is None or isinstance(p, str) or 0 <= p < math.inf or x.count != 0, "it is empty")
     return vector_norm(x, 2 if p is None or isinstance(p, str) else p, dims, *rest)
 
 

@@ -19,7 +19,7 @@ from lampwork.ops.promotion import broadcast_to, check_shape, floating_type
 from lampwork.ops.scalars import Scalar, Size, choose, greatest
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, decided, require
+from lampwork.ops.trace import check, proven, require
 from lampwork.ops.windows import Window, image_order, patches, windows_of
 
 # Turns the last dims of a tensor into positions and taps, with a filler where a tap misses.
@@ -120,7 +120,7 @@ def _adaptive_range(index: Expr, size: Size, count: Size) -> tuple[Expr, Expr]:
 def _adaptive_patches(x: Tensor, fill: Scalar, counts: Sizes) -> Tensor:
     lead = x.rank - len(counts)
     dims = list(zip(x.shape[lead:], counts, strict=True))
-    if all(decided(size % count == 0) for size, count in dims):
+    if all(proven(size % count == 0) for size, count in dims):
         return patches(x, [Window(n // m, n // m, 1, 0, 0) for n, m in dims], fill)
 
     def element(*i: Expr) -> Expr:
