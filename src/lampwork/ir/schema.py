@@ -118,7 +118,10 @@ class Schema:
             spreads = last == 0 or (last == 1 and positional[0].type == "Tensor")
             if spreads and not positional[last].accepts(args[last], kind_of):
                 args = [*args[:last], list(args[last:])]
-        if len(args) > len(self.parameters):
+        # A printed call has every argument. Were fewer taken, `arange(end, dtype, ...)` would fit
+        # `arange(start, end, *, dtype, ...)`. Only Python passes `requires_grad` to a factory.
+        printed = sum(p.name != "requires_grad" for p in self.parameters)
+        if len(args) > len(self.parameters) or len(positional) < len(args) < printed:
             return None
         named = {_KEYWORD_SYNONYMS.get(name, name): value for name, value in kwargs.items()}
         bound = []

@@ -148,7 +148,6 @@ def one_hot(x: Tensor, classes: Size) -> Tensor:
     )
 
 
-@op("aten::repeat_interleave.Tensor(Tensor repeats, *, int? output_size=None) -> Tensor")
 def repeated_positions(repeats: Tensor, total: Size | None) -> Tensor:
     """Each position, as often as `repeats` says there."""
     check(repeats.rank == 1, RuntimeError, "the repeats must have 1 dim, not {}", repeats.rank)
@@ -190,3 +189,9 @@ def repeat_by_tensor(x: Tensor, repeats: Tensor, dim: Size | None, total: Size |
     x, dim = (x.flatten(), 0) if dim is None else (x, dim)
     check(repeats.rank <= 1, RuntimeError, "the repeats must have at most 1 dim")
     return index_select(x, dim, repeated_positions(broadcast_to(repeats, (x.size(dim),)), total))
+
+
+# Last, or it would take `x.repeat_interleave(2)` for a printed call with an `output_size`.
+op("aten::repeat_interleave.Tensor(Tensor repeats, *, int? output_size=None) -> Tensor")(
+    repeated_positions
+)

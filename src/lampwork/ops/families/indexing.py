@@ -30,7 +30,7 @@ from lampwork.ops.promotion import broadcast_shapes, broadcast_to, shared_type, 
 from lampwork.ops.scalars import Size, is_scalar, same, scalar_dtype, unwrap
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import Failure, check, decided, require
+from lampwork.ops.trace import check, decided, require
 
 Indices = Sequence[Tensor | None]
 _SEQUENCES = (list, tuple, range, NativeList)
@@ -95,10 +95,13 @@ def _coordinate(positions: Tensor, shape: Sizes, dim: int) -> Tensor:
 
 
 def _common_shape(indices: Sequence[Tensor]) -> tuple[Size, ...]:
-    try:
-        return broadcast_shapes(index.shape for index in indices)
-    except Failure as failure:
-        raise Failure(IndexError, failure.text) from None
+    shape: tuple[Size, ...] = ()
+    for index in indices:
+        for a, b in zip(shape[::-1], index.shape[::-1], strict=False):
+            message = "indices of shapes {} and {} cannot be broadcast"
+            check((a == b) | (a == 1) | (b == 1), IndexError, message, [*shape], [*index.shape])
+        shape = broadcast_shapes((shape, index.shape))
+    return shape
 
 
 def _select(x: Tensor, indices: Indices) -> _Selection:

@@ -173,7 +173,8 @@ def _index_reduce(
     view, source = at_least(target, 1), at_least(source, 1)
     message = "{} indices do not suit a source of shape {}"
     check(source.shape[dim] == index.count, RuntimeError, message, index.count, list(source.shape))
-    _reduce(view, dim, _slices(view, dim, index, error), source, kind, include_self)
+    if not decided(target.count == 0):
+        _reduce(view, dim, _slices(view, dim, index, error), source, kind, include_self)
     return target
 
 

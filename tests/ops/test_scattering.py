@@ -1,0 +1,36 @@
+import torch
+from operator_cases import cases, randn
+from structural_cases import assert_same_on_each, some_rows
+
+INDICES = [torch.tensor(index) for index in ([2, 0, 2, 2], [0, 1, 2, 3], [0, -1, 0, 0])]
+ROWS = [(randn(3, 19), index, randn(4, 19)) for index in INDICES]
+SPREAD = [(x, index[:, None].repeat(1, 19), source) for x, index, source in ROWS]
+
+
+@cases(
+    (lambda x, i, s: (x.scatter(0, i, s), x.scatter(0, i, 2.0), x.scatter_add_(0, i, s)), *SPREAD),
+    (
+        lambda x, i, s: [
+            x.scatter_reduce(0, i, s, how, include_self=False) for how in ("mean", "amax", "prod")
+        ],
+        SPREAD[0],
+    ),
+    (lambda x, i, s: (x.index_add(0, i, s, alpha=2), x.index_copy_(0, i, s)), *ROWS),
+    (lambda x, i, s: (x.index_fill(0, i, 1.5), x.t().put_(i, s[:, 0], accumulate=True)), *ROWS),
+    (lambda x, i: x.scatter_add(0, i.expand(40), torch.ones(40)), (randn(3), torch.tensor([1]))),
+    (
+        lambda x, m, s: x.masked_scatter_(m[:, None], s),
+        *((*some_rows(n), randn(7)) for n in (0, 2, 3)),
+    ),
+    (
+        lambda x, s: (
+            x.select_scatter(s, 0, 1),
+            x.diagonal_scatter(s),
+            x.slice_scatter(s[None], 0, 2),
+        ),
+        (randn(3, 3), randn(3)),
+    ),
+    (lambda i: i.scatter_(0, i, 5), torch.tensor([1, 0])),
+)
+def test_as_eager(program, arguments):
+    assert_same_on_each(program, arguments)

@@ -1,0 +1,48 @@
+from operator_cases import cases, randn
+from structural_cases import EXTREMES, assert_same_on_each, ints
+
+BOUNDS = (-7, -2, 0, 3, 5, *EXTREMES)
+
+
+@cases(
+    (
+        lambda x: (x.t(), x.T, x.permute(1, 0), x[None].movedim(0, -1), x.detach(), x.mT),
+        randn(3, 4),
+    ),
+    (lambda x: (x.squeeze(), x.squeeze(0), x.squeeze((1, 2)), x.unsqueeze(-1)), randn(1, 3, 1)),
+    (
+        lambda x: (
+            x.chunk(3, 1),
+            x.split(3, 1),
+            x.split([1, 6], -1),
+            x.unbind(),
+            x.tensor_split(3, 1),
+        ),
+        *(randn(2, n) for n in (7, 8, 7)),
+    ),
+    (lambda x, i: x[i], *((randn(5, 2), i) for i in (0, 4, -5, 5, -6, 2**63 - 1))),
+    (lambda x, i: x.select(1, int(i)), *((randn(2, 5), *ints(i)) for i in BOUNDS)),
+    (
+        lambda x, a, b: x.narrow(0, 0, 5)[int(a) : int(b)] * 2,
+        *((randn(5), *ints(a, b)) for a in BOUNDS for b in BOUNDS),
+    ),
+    (
+        lambda x, a: (x[a:], x[:a:2], x[len(x) // 2 :]),
+        *((randn(n), a) for n in (6, 9) for a in (2, -3, 20)),
+    ),
+    (lambda x, k: x[:: int(k)], *((randn(5), *ints(k)) for k in (1, 2, 7, 2**62))),
+    (
+        lambda x, a, n: x.narrow(0, int(a), int(n)),
+        *((randn(5), *ints(a, n)) for a in BOUNDS for n in (-1, 2, 2**63 - 1)),
+    ),
+    (lambda x, k: x.diagonal(int(k)), *((randn(3, 5), *ints(k)) for k in (-7, -2, 0, 4, 2**62))),
+    (
+        lambda x, n, k: x.unfold(0, int(n), int(k)),
+        *((randn(7), *ints(*a)) for a in ((3, 2), (7, 9), (8, 1), (2, 0), (-1, 1))),
+    ),
+    (lambda x, n: x.expand(2, int(n), -1), *((randn(1, 3), *ints(n)) for n in (4, -1, 0, -2))),
+    (lambda x: x.transpose(0, 2), randn(2, 3)),
+    (lambda x: x.permute(0, 0), randn(2, 3)),
+)
+def test_as_eager(program, arguments):
+    assert_same_on_each(program, arguments)
