@@ -159,7 +159,8 @@ class Evaluator:
             self.is_in_trace = was
 
     def _raise(self, message: Any, error: type[BaseException]) -> None:
-        require(not (self.is_in_trace and error is GuardFailed), f"{message}, which may not hold")
+        if self.is_in_trace and error is GuardFailed:
+            raise NotNative(f"{message}, which may not hold")
         require(isinstance(message, (str, Text)), "its message is not a string")
         self.recorder.add("prim::RaiseException", [message, error])
         text = message if isinstance(message, Text) else Text("{}", (message,))
