@@ -24,9 +24,10 @@ from lampwork.export.library import Library
 from lampwork.export.samples import form_of
 from lampwork.export.signatures import MOST_SYMBOLS, AnyNumber, AnyTensor, Signature, Symbol
 from lampwork.frontend.function import COMPILING
+from lampwork.ir.dtypes import DType
 from lampwork.runtime.jit import object_code
 
-__all__ = ["AnyNumber", "AnyTensor", "Exported", "Signature", "Symbol", "export_object"]
+__all__ = ["AnyNumber", "AnyTensor", "DType", "Exported", "Signature", "Symbol", "export_object"]
 
 
 @dataclass(frozen=True)

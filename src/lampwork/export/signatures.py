@@ -112,10 +112,11 @@ class Signature:
         ]
         yield from enumerate(bases)
         others = {key: _SIZES if isinstance(key, str) else _VALUES[key.kind] for key in typical}
-        for number, base in enumerate(bases if thorough else bases[:1]):
-            for key, values in others.items():
-                for value in values if thorough else values[:1]:
-                    yield (number, key), base | {key: value}
+        for key, values in others.items():
+            for number, base in enumerate(bases if thorough else bases[:1]):
+                if base[key] == typical[key]:
+                    for value in values if thorough else values[:1]:
+                        yield (number, key), base | {key: value}
         if thorough and len(typical) > 1:
             choose = random.Random(0).choice
             yield "equal", typical | {key: 2 for key in typical if isinstance(key, str)}
