@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,8 +38,15 @@ class CompiledGraph:
         return [float(arg) if value.type == FLOAT else arg for value, arg in pairs]
 
 
-def compile(graph: Graph) -> CompiledGraph:
-    """A callable that runs `graph`. Its inputs' types are checked; no other type is believed."""
+def compile(graph: Any) -> Any:
+    """A callable that runs a graph, or a program from `torch.export`.
+
+    Its inputs' types are checked; no other type is believed.
+    """
+    if (export := sys.modules.get("torch.export")) and isinstance(graph, export.ExportedProgram):
+        from lampwork.torch_backend import CompiledExport
+
+        return CompiledExport(graph)
     if not isinstance(graph, Graph):
         raise TypeError(
             f"compile takes a graph, not a {type(graph).__name__}; see script, parse_ir"

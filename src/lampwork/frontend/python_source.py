@@ -30,6 +30,7 @@ _TORCH_PROGRAMS = (
 )
 _PRELUDE = "lampwork.frontend.prelude"
 _FUNCTIONS_KEPT = 4096
+_PATHS = sysconfig.get_paths()
 
 
 class Origin(Enum):
@@ -47,9 +48,9 @@ def origin_of(module: str | None) -> Origin:
     if module == _PRELUDE:
         return Origin.LIBRARY
     file = getattr(sys.modules.get(module), "__file__", None) or ""
-    if package in ("numpy", "lampwork") or file.startswith(sysconfig.get_path("purelib")):
+    if package in ("numpy", "lampwork") or file.startswith(_PATHS["purelib"]):
         return Origin.RUNTIME if package in ("numpy", "lampwork") else Origin.LIBRARY
-    is_standard = not file or file.startswith(sysconfig.get_path("stdlib"))
+    is_standard = not file or file.startswith(_PATHS["stdlib"])
     return Origin.RUNTIME if package in sys.stdlib_module_names and is_standard else Origin.USER
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,11 @@ import torch
 from lampwork.frontend import members
 from lampwork.frontend.builder import Builder, Keywords
 from lampwork.frontend.calls import call_known, call_python
+from lampwork.frontend.constants import from_torch
 from lampwork.frontend.torch_operators import kind_of_callable
+from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Value
-from lampwork.ir.types import TENSOR
+from lampwork.ir.types import TENSOR, TensorType
 
 _SPECIAL_METHODS = {
     **{f"__{name}__": f"aten::{name}" for name in ("eq", "ne", "lt", "le", "gt", "ge")},
@@ -48,7 +50,7 @@ def operator_of(function: Any) -> str:
 def emit_call(builder: Builder, function: Any, args: Sequence[Value], named: Keywords) -> Value:
     name = _method_name(function)
     if name == "type":
-        is_cast = len(args) == 2 and type(builder.known(args[1])).__name__ == "DType"
+        is_cast = len(args) == 2 and isinstance(builder.known(args[1]), DType)
         if not is_cast:
             return call_python(builder, function, args, named)
     if name in _SPECIAL_METHODS:
@@ -56,3 +58,12 @@ def emit_call(builder: Builder, function: Any, args: Sequence[Value], named: Key
     if name is not None and members.is_operator_method(name):
         return members.tensor_method(builder, args[0], name, args[1:], named)
     return call_known(builder, function, args, named)
+
+
+def type_of_tensor(tensor: Any, symbol_of: Callable[[Any], int] = int) -> TensorType:
+    """`symbol_of` numbers a size that is not an int."""
+    dtype, device = from_torch(tensor.dtype), from_torch(tensor.device)
+    shape = () if tensor.is_nested else tensor.shape
+    sizes = tuple(size if type(size) is int else symbol_of(size) for size in shape)
+    known = dtype if isinstance(dtype, DType) else None
+    return TensorType(known, None if tensor.is_nested else sizes, device=device)

@@ -9,20 +9,17 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import torch
-
 from lampwork.errors import GuardFailed
 from lampwork.frontend.builder import Builder
 from lampwork.frontend.constants import is_immutable
+from lampwork.tracer.guards import describe, expect, lacks_hooks, test_of
 from lampwork.tracer.tape import COMMIT, GUARD, SAVE, SCRIPT_IT
 from lampwork.ir.graph import Graph, Node, Value
 from lampwork.ir.types import ANY, BOOL, NONE, TENSOR, TensorType
 
 # Emitted in case they were needed. None of them can be noticed, or fail where eager did not.
-_READS = frozenset(
-    {"prim::GetAttr", "aten::__getitem__", "aten::len", "aten::keys", "py::tuple", "aten::__is__"}
-)
-_SCAFFOLDING = _READS | {"prim::Constant", "aten::size", "aten::dim", "prim::dtype", "prim::device"}
+_READS = frozenset({"prim::GetAttr", "aten::len", "aten::keys", "py::tuple", "aten::__is__"})
+_SCAFFOLDING = frozenset({"aten::size", "aten::dim", "prim::dtype", "prim::device"})
 
 
 class Trace:
@@ -132,7 +129,7 @@ class _Assembler(Builder):
                     self.block.tail, dict(zip(node.inputs, inputs, strict=True))
                 )
                 copy.attributes.pop("fresh", None)
-                if node.kind in _SCAFFOLDING and not _indexes_a_tensor(node):
+                if node.kind in _SCAFFOLDING or _reads_state(node):
                     self.spare.add(copy)
                 for old, new in zip(node.outputs, copy.outputs, strict=True):
                     path.values[trace.numbers[old]] = new
@@ -161,30 +158,23 @@ class _Assembler(Builder):
         )
 
     def _test(self, guard: Node, subject: Value) -> Value:
-        expected = guard.attributes["expected"]
-        if guard.attributes["of_type"]:
-            kind = "prim::isinstance" if expected is torch.Tensor else "py::has_type"
-        elif subject.type == BOOL and subject.node.kind != "prim::Param":
-            return subject if expected else self.emit("aten::__not__", subject, type=BOOL)
-        else:
-            is_value = is_immutable(expected) or type(expected).__module__ == "numpy"
-            kind = "py::has_value" if is_value else "aten::__is__"
-        return self.emit(kind, subject, self.constant(expected), type=BOOL)
+        kind, expected = test_of(guard), self.constant(guard.attributes["expected"])
+        return self.emit(kind, subject, expected, type=BOOL)
 
     def check(self, guard: Node, subject: Value, path: _Path) -> None:
-        node = self.node("prim::If", self._test(guard, subject))
-        node.add_block()
-        with self.inside(node.add_block()):
-            self._fail(guard, path)
+        if path.saved or path.is_committed:
+            node = self.node("prim::If", self._test(guard, subject))
+            node.add_block()
+            with self.inside(node.add_block()):
+                self._fail(guard, path)
+            return
+        constants = map(self.constant, (guard.attributes["expected"], describe(guard)))
+        self.emit(
+            "prim::CallFunction", subject, *constants, type=NONE, graph=expect(test_of(guard))
+        )
 
     def _fail(self, guard: Node, path: _Path) -> None:
-        facts = guard.attributes
-        expected = facts["expected"]
-        if facts["of_type"]:
-            expected = f"a {expected.__name__}"
-        elif not is_immutable(expected):
-            expected = f"another {type(expected).__name__}"
-        message = f"the trace was made where {facts['what']} was {expected}"
+        message = describe(guard)
         if path.is_committed:
             message += f", and it is too late in this call to trace again. {SCRIPT_IT}"
         else:
@@ -194,8 +184,15 @@ class _Assembler(Builder):
         self.node("prim::RaiseException", self.constant(message), self.constant(error))
 
 
-def _indexes_a_tensor(node: Node) -> bool:
-    return node.kind == "aten::__getitem__" and isinstance(node.inputs[0].type, TensorType)
+def _reads_state(node: Node) -> bool:
+    if node.kind == "aten::__getitem__":
+        return not isinstance(node.inputs[0].type, TensorType)
+    asks_for_attribute = (
+        node.kind == "prim::CallMethod" and node.attributes["name"] == "__hasattr__"
+    )
+    return (
+        node.kind in _READS or asks_for_attribute or node.attributes.get("graph") is lacks_hooks()
+    )
 
 
 class _StateChecks:
@@ -228,7 +225,7 @@ class _StateChecks:
         node = value.node
         if node.kind == "prim::Constant":
             return self._inner.constant(node.attributes["value"])
-        if value not in self._copies and node.kind in _READS and not _indexes_a_tensor(node):
+        if value not in self._copies and _reads_state(node):
             inputs = {operand: copy for operand in node.inputs if (copy := self._copy(operand))}
             if len(inputs) == len(set(node.inputs)):
                 self._copies[value] = node.copy_before(self._inner.graph.tail, inputs).output

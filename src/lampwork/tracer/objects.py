@@ -24,6 +24,8 @@ from lampwork.frontend.python_source import Origin, constant_form, home_of, orig
 from lampwork.tracer.numbers import is_number, number
 from lampwork.tracer.tape import COMMIT, Tape
 from lampwork.ir.graph import Value
+from lampwork.ir.types import BOOL
+from lampwork.tracer.guards import HOOKS, lacks_hooks
 
 MISSING: Any = object()
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -165,6 +167,10 @@ class Objects:
             self.follow_function(member)
             return found
         tape.locate()
+        if name in HOOKS and self._lacks_hooks(known):
+            value = tape.get_attribute(known.value, name)
+            self.known[id(found)] = Known(found, value, path, contents={})
+            return found
         if found is MISSING:
             memory.optional.add(path)
         if path in memory.optional:
@@ -177,6 +183,18 @@ class Objects:
         value = tape.get_attribute(known.value, name)
         value.name = name if name.isidentifier() else ""
         return self.show(found, value, path, path in memory.varying)
+
+    def _lacks_hooks(self, known: Known) -> bool:
+        """Every call of every module asks this, so it is one guard rather than a dozen."""
+
+        def ask() -> bool:
+            answer = not any(vars(known.real)[name] for name in HOOKS)
+            test = self.tape.emit("prim::CallFunction", known.value, type=BOOL, graph=lacks_hooks())
+            self.tape.guard(test, answer, f"{known.path} has no hooks")
+            return answer
+
+        is_module = isinstance(known.real, torch.nn.Module)
+        return is_module and bool(self.tape.once((known.value, HOOKS), ask))
 
     def will_write(self, known: Known, name: str) -> None:
         real = known.real

@@ -18,10 +18,10 @@ import torch
 from lampwork import errors
 from lampwork.errors import CompileError, Source
 from lampwork.frontend.builder import Builder
-from lampwork.frontend.constants import from_torch
 from lampwork.frontend.python_source import constant_form
+from lampwork.frontend.torch_calls import type_of_tensor
 from lampwork.ir.graph import Graph, Value
-from lampwork.ir.types import BOOL, TensorType
+from lampwork.ir.types import BOOL
 from lampwork.tracer.changes import Changes
 
 # These kinds exist only on a tape. Assembling it turns them into ordinary nodes.
@@ -110,12 +110,6 @@ class Tape(Builder):
             data = copy.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
             copy = self.memory.constants.setdefault((copy.dtype, copy.shape, data), copy)
         self.bind(tensor, self.emit("aten::clone", self.constant(copy)), is_exposed=False)
-
-
-def type_of_tensor(tensor: Any) -> TensorType:
-    dtype, sizes = from_torch(tensor.dtype), None if tensor.is_nested else tuple(tensor.shape)
-    known = dtype if dtype is not tensor.dtype else None
-    return TensorType(known, sizes, device=from_torch(tensor.device))
 
 
 @lru_cache(4096)
