@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import Expr, apply, cast, const, neutral, select
+from lampwork.ir.expr import BOOL, Expr, apply, cast, const, neutral, select
+from lampwork.ir.program import loads_in
 
 State = tuple[Expr, ...]
 
@@ -26,6 +27,8 @@ def combiner(x: Expr) -> Combiner:
         return _position(kind.removeprefix("arg"), body, x.data[1][0])
     if kind in ("max", "min") and body.dtype.is_floating:
         return _extreme(kind, body)
+    if body.dtype is BOOL:
+        return _truth(kind in ("min", "prod"), body)
     op = {"sum": "add", "dot": "add", "prod": "mul"}.get(kind, kind)
 
     def step(state: State) -> State:
@@ -39,6 +42,19 @@ def _multiply_add(terms: Expr, total: Expr) -> Expr:
     if terms.op == "add":
         return _multiply_add(terms.args[1], _multiply_add(terms.args[0], total))
     return apply("fma", *terms.args, total) if terms.op == "mul" else total + terms
+
+
+def _truth(every: bool, body: Expr) -> Combiner:
+    """Kept as a mask as wide as what was compared, since packing it to bits is slow."""
+    size = max((read.dtype.itemsize for read in loads_in(body)), default=4)
+    mask = {1: DType.INT8, 2: DType.INT16, 4: DType.INT32, 8: DType.INT64}[size]
+    found = select(~body if every else body, const(-1, mask), 0)
+    return Combiner(
+        (const(0, mask),),
+        lambda state: (state[0] | found,),
+        lambda a, b: (a[0] | b[0],),
+        lambda state: state[0].eq(0) if every else state[0].ne(0),
+    )
 
 
 def _extreme(kind: str, body: Expr) -> Combiner:

@@ -25,6 +25,7 @@ from lampwork.codegen.builder import (
 from lampwork.codegen.evaluator import Evaluator
 from lampwork.codegen.kernels import KernelTable, step_counts
 from lampwork.codegen.scalar import register_type
+from lampwork.codegen.selection import selection_task
 from lampwork.codegen.target import Target
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import ONE, Expr, Var, cast, const, maximum, select
@@ -290,16 +291,7 @@ class _Driver:
         if emitted.task is None:
             f.call(emitted.name, VOID, *operands)
             return
-        steps = prod(step_counts(kernel), start=ONE)
-        grain = select(
-            kernel.work < 2 * TASK_WORK, steps, steps * TASK_WORK // maximum(kernel.work, 1)
-        )
-        record = f.stack(len(operands) * WORD, WORD)
-        self.write_words(operands, record)
-        count, least = self.evaluator.values([steps, maximum(grain, 1)])
-        counting.service(
-            f, self.context, Context.PARALLEL, VOID, emitted.task, record, count, least
-        )
+        self.share(emitted.task, operands, prod(step_counts(kernel), start=ONE), kernel.work)
 
     def loop(self, loop: While) -> None:
         f = self.f
@@ -315,7 +307,22 @@ class _Driver:
                 f.jump_unless(f.compare("eq", verdict, 0), self.done)
         self.loop_depth -= 1
 
+    def share(self, task: Value, operands: list[Value], steps: Expr, work: Expr) -> None:
+        grain = select(work < 2 * TASK_WORK, steps, steps * TASK_WORK // maximum(work, 1))
+        record = self.f.stack(len(operands) * WORD, WORD)
+        self.write_words(operands, record)
+        count, least = self.evaluator.values([steps, maximum(grain, 1)])
+        counting.service(self.f, self.context, Context.PARALLEL, VOID, task, record, count, least)
+
     def sort(self, s: Sort) -> None:
+        if s.count is not None:
+            operands = [
+                self.pointer(s.order),
+                self.pointer(s.keys),
+                *self.words([s.length, s.count]),
+            ]
+            self.share(selection_task(self.module), operands, s.rows, s.rows * s.length * 16)
+            return
         f, name = self.f, sort.sort_function(self.module, self.target)
         scratch = Buffer(Origin.TEMPORARY, DType.INT64, (s.length * sort.SCRATCH_WORDS,), ())
         self.define(scratch)

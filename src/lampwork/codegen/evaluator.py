@@ -14,6 +14,7 @@ from lampwork.codegen.builder import (
     I64,
     Function,
     Value,
+    Variable,
     constant,
     constant_vector,
     lanes_of,
@@ -21,7 +22,7 @@ from lampwork.codegen.builder import (
 from lampwork.codegen.scalar import constant_value, emit_operation, memory_type
 from lampwork.codegen.target import Target
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import ZERO, Expr, Var, post_order
+from lampwork.ir.expr import ZERO, Expr, Var, apply, post_order
 from lampwork.ir.program import TINY, Buffer
 from lampwork.loops.affine import constant_step
 from lampwork.loops.cost import BINDERS
@@ -47,6 +48,7 @@ class Evaluator:
         self.known: ChainMap[Expr, Value] = ChainMap()
         self.open: frozenset[Var] = frozenset()  # The axes of the enclosing loops.
         self.lanes: Lanes | None = None
+        self.running: dict[Expr, Variable] = {}
         self._first_lane: dict[Expr, Value] = {}
 
     @contextmanager
@@ -120,6 +122,19 @@ class Evaluator:
         match x.op:
             case "const":
                 return constant_value(x)
+            case "below":
+                return self.known[x.args[0]]
+            case "running":
+                total = self.running[x]
+                total.set(
+                    emit_operation(
+                        function,
+                        self.target,
+                        apply(x.data, Var("a", x.dtype), x.args[0]),
+                        [total.get(), self.widened(x.args[0])],
+                    )
+                )
+                return total.get()
             case "address":
                 return function.convert("ptrtoint", self.pointer(x.data), I64)
             case "load":

@@ -11,7 +11,7 @@ from lampwork.codegen.evaluator import Evaluator
 from lampwork.codegen.reductions import run_loops
 from lampwork.codegen.scalar import register_type
 from lampwork.codegen.target import Target
-from lampwork.ir.expr import Expr, Var
+from lampwork.ir.expr import Expr, Var, neutral, post_order
 from lampwork.ir.program import Buffer, Kernel, loads_in
 
 Run = tuple[Value, Value]
@@ -108,6 +108,9 @@ def _nest(kernel: Kernel, evaluator: Evaluator, runs: Sequence[Run] = (), depth:
     variable = kernel.axes[depth]
     count, part = kernel.lanes.get(variable, 1), None
     evaluator.hoist(kernel.roots())
+    for x in post_order(kernel.roots()) if variable in kernel.ordered else ():
+        if x.op == "running" and x.args[1] is variable:
+            evaluator.running[x] = function.variable(evaluator.widened(neutral(x.data, x.dtype)))
     if depth < len(runs):
         start, stop = (function.mul(step, count) for step in runs[depth])
         part = start, function.intrinsic("smin", stop, evaluator.value(variable.extent))

@@ -229,6 +229,10 @@ def apply(op: str, *operands: Operand) -> Expr:
             return args[0]
         if op == "mul" and args[0].is_const and args[0].data == 1:
             return args[1]
+        if op in _FLOAT_FOLDS and all(arg.is_const for arg in args):
+            with np.errstate(all="ignore"):
+                numbers = [dtype.numpy.type(arg.data) for arg in args]
+                return const(_FLOAT_FOLDS[op](*numbers).item(), result)
     elif all(arg.is_const for arg in args) and (op not in ("floordiv", "mod") or args[1].data):
         fold = operator.not_ if op == "not" and dtype is BOOL else FOLDS[op]
         return const(fold(*(arg.data for arg in args)), result)
@@ -246,6 +250,28 @@ FOLDS: dict[str, Callable[..., Any]] = {
     "xor": operator.xor, "not": operator.invert, "lt": operator.lt, "le": operator.le,
     "eq": operator.eq, "shl": lambda a, b: a << (b & 63), "shr": lambda a, b: a >> (b & 63),
 }  # fmt: skip
+
+
+# Exactly rounded, so NumPy and native code agree. Any other function is left to run time.
+_FLOAT_FOLDS: dict[str, Callable[..., Any]] = {
+    **{name: FOLDS[name] for name in ("add", "sub", "mul", "lt", "le", "eq")},
+    "div": np.divide, "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt, "floor": np.floor,
+    "ceil": np.ceil, "trunc": np.trunc, "round": np.rint, "copysign": np.copysign,
+    "min": np.minimum, "max": np.maximum,
+}  # fmt: skip
+
+
+def below(index: Expr, size: Expr) -> Expr:
+    """`index`, which is known to lie in `range(size)` though its formula does not show it."""
+    shown = index.low >= 0 and index.high < size.low
+    return index if shown or index.op == "below" else make("below", INDEX, (index, size))
+
+
+def running(op: str, value: Expr, along: Expr) -> Expr:
+    """`value` combined by add, mul, min or max over the steps so far of an ordered axis."""
+    if isinstance(along, Var):
+        return make("running", value.dtype, (value, along), op)
+    return apply(op, neutral(op, value.dtype), value)
 
 
 def minimum(a: Operand, b: Operand) -> Expr:
@@ -301,7 +327,8 @@ def reduce(kind: str, body: Expr, axes: Iterable[Var], extents: Iterable[Expr] =
 def neutral(kind: str, dtype: DType) -> Expr:
     """What a reduction starts from."""
     low, high = (-math.inf, math.inf) if dtype.is_floating else dtype.limits
-    return const({"sum": 0, "dot": 0, "prod": 1, "max": low, "min": high}[kind], dtype)
+    starts = {"sum": 0, "dot": 0, "add": 0, "prod": 1, "mul": 1, "max": low, "min": high}
+    return const(starts[kind], dtype)
 
 
 def _simplify_logic(op: str, args: tuple[Expr, ...]) -> Expr | None:
@@ -440,6 +467,8 @@ def _range(x: Expr) -> tuple[int, int]:
             return 0, max(b[1] - 1, 0)
         case (("min" | "max"), [a, b]):
             return FOLDS[x.op](a[0], b[0]), FOLDS[x.op](a[1], b[1])
+        case "below", [_, size]:
+            return 0, max(size[1] - 1, 0)
         case "select", [_, a, b]:
             return min(a[0], b[0]), max(a[1], b[1])
         case "cast", _ if not x.args[0].dtype.is_floating:
@@ -472,6 +501,10 @@ def rebuild(x: Expr, args: tuple[Expr, ...]) -> Expr:
             return cast(args[0], x.dtype)
         case "reduce":
             return reduce(x.data[0], args[0], x.data[1], args[1:])
+        case "below":
+            return below(*args)
+        case "running":
+            return running(x.data, *args)
         case "load" | "bitcast" | "row" | "element" | "address":
             return make(x.op, x.dtype, args, x.data)
     return apply(x.op, *args)

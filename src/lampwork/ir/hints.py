@@ -3,22 +3,9 @@ on that call's arguments."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
-import numpy as np
-
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import FOLDS, Expr, Number, Var, const, post_order, rebuild
-
-# Exactly rounded, so NumPy and native code agree. A guard on any other function might not hold.
-_FLOAT_FOLDS: dict[str, Callable[..., Any]] = {
-    **{name: FOLDS[name] for name in ("add", "sub", "mul", "lt", "le", "eq")},
-    "div": np.divide, "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt, "floor": np.floor,
-    "ceil": np.ceil, "trunc": np.trunc, "round": np.rint, "min": np.minimum, "max": np.maximum,
-    "copysign": np.copysign,
-}  # fmt: skip
+from lampwork.ir.expr import Expr, Number, Var, const, post_order, rebuild
 
 
 def exact_hint(x: Expr) -> Number:
@@ -28,10 +15,6 @@ def exact_hint(x: Expr) -> Number:
         args = tuple(values[arg] for arg in part.args)
         if isinstance(part, Var):
             value = const(part.hint, part.dtype)
-        elif part.op in _FLOAT_FOLDS and args[0].dtype.is_floating:
-            with np.errstate(all="ignore"):
-                numbers = [arg.dtype.numpy.type(arg.data) for arg in args]
-                value = const(_FLOAT_FOLDS[part.op](*numbers).item(), part.dtype)
         elif part.op in ("floordiv", "mod") and args[1].data == 0:
             value = args[1]  # A check raises before this is used.
         elif part.op == "cast" and part.dtype is DType.INDEX and abs(args[0].data) < 2**63:

@@ -116,17 +116,19 @@ class Update:
     value: Expr
     ordered: tuple[Var, ...] = ()
     source: Source | None = None
+    unshared: bool = False  # Nothing else stands for the buffer yet.
 
 
 @dataclass(eq=False, slots=True)
 class Sort:
     """Fill `order` with the stable ascending order of each row of `keys`. Both are int64 and
-    contiguous, and `keys` is left as it was."""
+    contiguous, and `keys` is left as it was. Rows of `order` hold only the first `count`, if given."""
 
     order: Buffer
     keys: Buffer
     rows: Expr
     length: Expr
+    count: Expr | None = None
     source: Source | None = None
 
 

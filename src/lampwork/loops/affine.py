@@ -16,6 +16,7 @@ from lampwork.ir.expr import (
     divide,
     polynomial,
     post_order,
+    rebuild,
     terms,
 )
 from lampwork.ir.hints import exact_hint, hint
@@ -67,6 +68,11 @@ def typical_step(x: Expr, variable: Var) -> int:
 
 def span(x: Expr) -> tuple[Expr, Expr]:
     """Bounds on `x`, both attainable if it is linear, that depend on no axis."""
+    known = {
+        atom: axis(atom.args[1]) for monomial in terms(x) for atom in monomial if atom.op == "below"
+    }
+    if known:
+        x = known[x] if x in known else rebuild(x, tuple(known.get(arg, arg) for arg in x.args))
     low = high = x
     for variable in axes_of(x):
         step = coefficient(x, variable)
@@ -89,6 +95,13 @@ def memory_order(shape: Sequence[Expr], strides: Sequence[Expr]) -> list[int]:
     """The dims longer than 1, outermost first."""
     dims = [dim for dim, size in enumerate(shape) if size is not ONE]
     return sorted(dims, key=lambda dim: -abs(hint(strides[dim])))
+
+
+def packed_strides(shape: Sequence[Expr], order: Sequence[int]) -> tuple[Expr, ...]:
+    strides, stride = [ZERO] * len(shape), ONE
+    for dim in reversed(order):
+        strides[dim], stride = stride, stride * shape[dim]
+    return tuple(strides)
 
 
 def is_packed(shape: Sequence[Expr], strides: Sequence[Expr]) -> bool:

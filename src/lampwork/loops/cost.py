@@ -13,11 +13,11 @@ from lampwork.ir.program import TINY
 TASK_WORK = 100_000
 
 BINDERS = ("reduce", "row")
-_FREE = frozenset({"const", "var", "poly", "bitcast", *BINDERS})
+_FREE = frozenset({"const", "var", "poly", "bitcast", "below", *BINDERS})
 _SINGLE = frozenset(
     {"load", "element", "add", "sub", "mul", "neg", "abs", "min", "max", "and", "or", "xor", "not"}
     | {"shl", "shr", "lt", "le", "eq", "select", "cast", "fma", "copysign"}
-    | {"floor", "ceil", "trunc", "round"}
+    | {"running", "floor", "ceil", "trunc", "round"}
 )
 _DIVISION = 4
 _FUNCTION = 20

@@ -9,7 +9,8 @@ from __future__ import annotations
 from dataclasses import replace
 from math import prod
 
-from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, make, rewrite
+from lampwork.ir.expr import ONE, ZERO, Expr, axis, make, rewrite
+from lampwork.ir.hints import hint
 from lampwork.ir.program import (
     TINY,
     Assign,
@@ -32,8 +33,9 @@ from lampwork.ir.program import (
     nested_blocks,
     walk,
 )
-from lampwork.loops.affine import coefficient, delinearise, is_packed
+from lampwork.loops.affine import coefficient, delinearise, is_packed, memory_order, packed_strides
 from lampwork.loops.aliases import Aliases
+from lampwork.loops.cost import points
 
 
 def forward_stores(
@@ -60,17 +62,18 @@ def forward_stores(
             buffer = statement.buffer
             update = _rename(statement, renamed)
             assert isinstance(update, Update)
-            contents = None
+            contents = []
             if buffer in private:
                 contents = _whole(update) or _part(update)
             elif aliases.is_alone(buffer) and is_packed(buffer.shape, buffer.strides):
                 contents = _whole(update)
-            if contents is not None:
-                renamed[buffer] = contents.buffer
+            if contents:
+                renamed[buffer] = contents[-1].buffer
                 if buffer not in private:
-                    unwritten[buffer] = contents
-                result.append(contents)
+                    unwritten[buffer] = contents[-1]
+                result += contents
                 continue
+            statement.unshared = buffer in private
             write_back([buffer] if buffer in unwritten else [])
         elif isinstance(statement, Define):
             private.add(statement.buffer)
@@ -106,57 +109,67 @@ def _successor(buffer: Buffer) -> Buffer:
     return replace(buffer, origin=Origin.TEMPORARY)
 
 
-def _whole(update: Update) -> Define | None:
-    """The new contents of a buffer whose every element is written."""
+def _whole(update: Update) -> list[Define]:
+    """The new contents of a buffer, if its every element is written."""
     shape = tuple(variable.extent for variable in update.axes)
-    steps = [coefficient(update.address, variable) for variable in update.axes]
-    strides = tuple(step for step in steps if step is not None)
+    strides = tuple(
+        step for a in update.axes if (step := coefficient(update.address, a)) is not None
+    )
+    covers = len(strides) == len(shape) and prod(shape, start=ONE) is update.buffer.size
     if (
         update.ordered
-        or len(strides) < len(steps)
-        or prod(shape, start=ONE) is not update.buffer.size
+        or not covers
+        or not is_packed(shape, strides)
+        or _address(update.axes, strides) is not update.address
     ):
-        return None
-    if not is_packed(shape, strides) or _address(update.axes, strides) is not update.address:
-        return None
-    piece = Piece(update.axes, update.value)
-    contents = Define(_successor(update.buffer), [piece], 0, update.source)
+        return []
+    contents = Define(
+        _successor(update.buffer), [Piece(update.axes, update.value)], 0, update.source
+    )
     contents.shape, contents.strides = shape, strides
-    return contents
+    return [contents]
 
 
-def _part(update: Update) -> Define | None:
-    """The new contents of a buffer of which some entries along one tiny dim are written."""
+def _part(update: Update) -> list[Define]:
+    """The new contents of a buffer, if a box is written that is much of it or spans a tiny dim.
+
+    The box is widened to the whole one dim at a time, by concatenating what was there before.
+    """
     buffer = update.buffer
     indices = None if update.ordered else delinearise(update.address, buffer.shape, buffer.strides)
     if indices is None:
-        return None
-    axes: list[Var] = []
-    starts: dict[int, int] = {}
-    for dim, (index, size) in enumerate(zip(indices, buffer.shape, strict=True)):
-        moving = [variable for variable in update.axes if variable in index.free]
-        axes.append(moving[0] if moving else axis(1))
-        start = index - moving[0] if moving else index
-        if not start.is_const:
-            return None
-        if axes[-1].extent is not size:
-            starts[dim] = start.data
-    if len(starts) != 1 or any(a.extent is not ONE and a not in axes for a in update.axes):
-        return None
-    ((dim, first),) = starts.items()
-    if not (buffer.shape[dim].high <= TINY and buffer.shape[dim].is_const):
-        return None
-    if len(set(axes)) < len(axes) or not axes[dim].extent.is_const:
-        return None
-
-    def kept(start: int, stop: int) -> list[Piece]:
-        own = tuple(axis(stop - start) if a is axes[dim] else a for a in axes)
-        address = _address(own, buffer.strides) + start * buffer.strides[dim]
-        return [Piece(own, load(buffer, address))] if start < stop else []
-
-    after = kept(first + axes[dim].extent.data, buffer.shape[dim].data)
-    pieces = [*kept(0, first), Piece(tuple(axes), update.value), *after]
-    return Define(_successor(buffer), pieces, dim, update.source)
+        return []
+    axes = [next((a for a in update.axes if a in index.free), axis(1)) for index in indices]
+    starts = [
+        index - a if a in index.free else index for index, a in zip(indices, axes, strict=True)
+    ]
+    is_box = len(set(axes)) == len(axes) and all(a.extent is ONE or a in axes for a in update.axes)
+    order = memory_order(buffer.shape, buffer.strides)
+    partial = [dim for dim in reversed(order) if axes[dim].extent is not buffer.shape[dim]]
+    tiny = len(partial) == 1 and buffer.shape[partial[0]].high <= TINY
+    if not is_box or not all(start.is_const for start in starts):
+        return []
+    if not (tiny or 2 * points(axes) >= hint(buffer.size)) or any(a.extent.low < 1 for a in axes):
+        return []
+    defines, body = [], update.value
+    for dim in partial:
+        first, stop = starts[dim], starts[dim] + axes[dim].extent
+        pieces = [Piece(tuple(axes), body)]
+        for position, start, end in ((0, ZERO, first), (2, stop, buffer.shape[dim])):
+            if start is not end:
+                axes[dim], starts[dim] = axis(end - start), start
+                old = _address(
+                    tuple(a + s for a, s in zip(axes, starts, strict=True)), buffer.strides
+                )
+                pieces.insert(position, Piece(tuple(axes), load(buffer, old)))
+        axes[dim], starts[dim] = axis(buffer.shape[dim]), ZERO
+        shape = tuple(variable.extent for variable in axes)
+        wider = Buffer(Origin.TEMPORARY, buffer.dtype, shape, packed_strides(shape, order))
+        defines.append(
+            Define(_successor(buffer) if dim == partial[-1] else wider, pieces, dim, update.source)
+        )
+        body = load(wider, _address(tuple(axes), wider.strides))
+    return defines
 
 
 def _rename(statement: Statement, renamed: dict[Buffer, Buffer]) -> Statement:

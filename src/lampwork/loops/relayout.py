@@ -23,7 +23,7 @@ from lampwork.ir.program import (
     walk,
     words_of,
 )
-from lampwork.loops.affine import delinearise, memory_order, typical_step
+from lampwork.loops.affine import delinearise, memory_order, packed_strides, typical_step
 
 
 def relayout(block: list[Statement]) -> None:
@@ -70,7 +70,7 @@ def relayout(block: list[Statement]) -> None:
             delinearise(address, s.shape, s.strides) for address in reads[s.buffer]
         ):
             moved[s.buffer] = s, s.strides
-            s.strides = _strides(s.shape, order)
+            s.strides = packed_strides(s.shape, order)
 
 
 def _order_of_source(define: Define, sources: Container[Buffer]) -> Sequence[int] | None:
@@ -82,10 +82,3 @@ def _order_of_source(define: Define, sources: Container[Buffer]) -> Sequence[int
             if read.data in sources and all(steps.values()):
                 return sorted(dims, key=steps.__getitem__, reverse=True)
     return None
-
-
-def _strides(shape: Sequence[Expr], order: Sequence[int]) -> tuple[Expr, ...]:
-    strides, stride = [ZERO] * len(shape), ONE
-    for dim in reversed(order):
-        strides[dim], stride = stride, stride * shape[dim]
-    return tuple(strides)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, INDEX, Expr, Operand, Var, as_expr, cast, const, select
+from lampwork.ir.expr import BOOL, INDEX, Expr, Operand, Var, as_expr, cast, running, select
 from lampwork.ir.program import load
 from lampwork.ops.layout import Sizes, stride_order
-from lampwork.ops.primitives import blank, check_each, compute, read_size, update
+from lampwork.ops.primitives import blank, check_each, compute, read_size, reduce_over, update
 from lampwork.ops.scalars import Size, greatest
 from lampwork.ops.tensor import Tensor, replaced
 
@@ -72,14 +72,13 @@ def starts_of(lengths: Tensor) -> tuple[Tensor, Size]:
     `lengths` has one dim, and its sum is known to be a size.
     """
     (count,) = lengths.shape
-    starts = blank((count + 1,), DType.INT64)
-    update(starts, (), lambda: ((0,), const(0)))
 
-    def step(i: Expr) -> tuple[Sequence[Expr], Expr]:
-        return (i + 1,), reread(starts, (i,), (i,)) + cast(lengths.at(i), DType.INT64)
+    def length(i: Expr) -> Expr:
+        return cast(lengths.at(i), DType.INT64)
 
-    update(starts, (count,), step, (0,))
-    return starts.restride((count,), (1,)), read_size(starts.at(count))
+    starts = blank((count,), DType.INT64)
+    update(starts, (count,), lambda i: ((i,), running("add", length(i), i) - length(i)), (0,))
+    return starts, read_size(reduce_over("sum", (count,), length))
 
 
 def flat_truth(mask: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ from lampwork.ir.expr import (
     const,
     neutral,
     reduce,
+    running,
 )
 from lampwork.ir.hints import TYPICAL_SIZE
 from lampwork.ir.program import (
@@ -41,9 +42,12 @@ from lampwork.ir.program import (
 from lampwork.ops.layout import Order, Sizes, dense_strides, stride_order
 from lampwork.ops.scalars import MAX_SIZE, Scalar, Size, Sym, wrap
 from lampwork.ops.tensor import Tensor, replaced
-from lampwork.ops.trace import check, current, emit, require
+from lampwork.ops.trace import check, current, decided, emit, require
 
 Element = Callable[..., Expr]
+
+# Up to this many of the least keys are found by insertion, which beats sorting them all.
+_MOST_SELECTED = 64
 
 
 def _axes(extents: Sizes, name: str = "i") -> tuple[tuple[Var, ...], list[Expr]]:
@@ -147,6 +151,19 @@ def update(
     emit(Update(target.buffer, axes, target.address(*indices), value, in_order, current().source))
 
 
+def cumulative(op: str, shape: Sizes, dim: int, element: Element, dtype: DType) -> Tensor:
+    """Each `element(*indices)` combined with those before it along `dim`, by add, mul, min or max.
+    The total is kept in the element's own type."""
+    result = blank(shape, dtype)
+
+    def step(*point: Expr) -> tuple[Sequence[Expr], Expr]:
+        indices = (*point[:dim], *point[-1:], *point[dim:-1])
+        return indices, running(op, element(*indices), point[-1] if point else ZERO)
+
+    update(result, (*replaced(shape, dim), *shape[dim : dim + 1]), step, [-1] if shape else [])
+    return result
+
+
 def read_scalar(value: Expr) -> Any:
     """An expression over tensor elements, as a Python number."""
     cell = compute((), lambda: value)
@@ -172,12 +189,24 @@ def check_each(
     check(verdict, error, template, *arguments)
 
 
-def sorted_order(keys: Tensor) -> Tensor:
-    """The stable ascending order of int64 `keys` along their last dim."""
+def sorted_order(keys: Tensor, count: Size | None = None) -> Tensor:
+    """The stable ascending order of int64 `keys` along their last dim: at least its first `count`."""
     keys = compute(keys.shape, keys.at)
-    order = blank(keys.shape, DType.INT64)
-    rows, length = as_expr(prod(keys.shape[:-1])), as_expr(keys.shape[-1])
-    emit(Sort(order.buffer, keys.buffer, rows, length, current().source))
+    *leading, length = keys.shape
+    few = count is not None and decided((count <= _MOST_SELECTED) & (4 * count <= length))
+    kept = count if few else None
+    order = blank((*leading, length if kept is None else kept), DType.INT64)
+    first = None if kept is None else as_expr(kept)
+    emit(
+        Sort(
+            order.buffer,
+            keys.buffer,
+            as_expr(prod(leading)),
+            as_expr(length),
+            first,
+            current().source,
+        )
+    )
     return order
 
 

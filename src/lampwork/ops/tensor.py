@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import Expr, Operand, as_expr
-from lampwork.ir.program import Buffer, Role, load
+from lampwork.ir.expr import Expr, Operand, as_expr, below
+from lampwork.ir.program import Buffer, Role, load, loads_in
 from lampwork.ops import table
 from lampwork.ops.scalars import Size, wrap
 from lampwork.ops.trace import fail
@@ -63,8 +63,11 @@ class Tensor:
 
     def address(self, *indices: Operand) -> Expr:
         address = as_expr(self.offset)
-        for index, stride in zip(indices, self.strides, strict=True):
-            address = address + as_expr(index) * stride
+        for index, size, stride in zip(
+            map(as_expr, indices), self.shape, self.strides, strict=True
+        ):
+            from_data = index.args and loads_in(index)
+            address = address + (below(index, as_expr(size)) if from_data else index) * stride
         return address
 
     def at(self, *indices: Operand) -> Expr:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, Expr, apply, cast, const, maximum, neutral, select
+from lampwork.ir.expr import BOOL, Expr, apply, cast, const, maximum, select
 from lampwork.ops.families.conversion import converted
 from lampwork.ops.families.joining import cat
 from lampwork.ops.mutation import clone, write_result
 from lampwork.ops.positions import scan
-from lampwork.ops.primitives import compute
+from lampwork.ops.primitives import compute, cumulative
 from lampwork.ops.promotion import working_type
 from lampwork.ops.scalars import Size
 from lampwork.ops.table import op
@@ -30,9 +30,8 @@ def _define_total(kind: str, how: str) -> None:
             dtype = x.dtype if x.dtype.is_floating else DType.INT64
         require(dtype is not BOOL, "it has no native form for torch.bool")
         terms, wide = converted(x, dtype), _accumulator(dtype)
-        start = neutral(kind, wide)
-        running = compute(x.shape, lambda *point: apply(how, start, cast(terms.at(*point), wide)))
-        return converted(scan(running, wrap_dim(dim, x.rank), lambda a, b: apply(how, a, b)), dtype)
+        along = wrap_dim(dim, x.rank)
+        return cumulative(how, x.shape, along, lambda *point: cast(terms.at(*point), wide), dtype)
 
     @op(f"aten::cum{kind}_(Tensor(a!) self, int dim, *, ScalarType? dtype=None) -> Tensor(a!)")
     def in_place(x: Tensor, dim: Size, dtype: DType | None) -> Tensor:

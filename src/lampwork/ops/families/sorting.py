@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import (
     BOOL,
@@ -17,12 +19,20 @@ from lampwork.ir.expr import (
 )
 from lampwork.ops.arguments import equal_shapes, known_size
 from lampwork.ops.families.conversion import converted
+from lampwork.ops.families.factories import filled
 from lampwork.ops.families.reshaping import at_least, copied_as
 from lampwork.ops.families.views import movedim, window
 from lampwork.ops.layout import Order, preserved_order
 from lampwork.ops.positions import position_at
-from lampwork.ops.primitives import accumulate, compute, reduce_over, sorted_order, store
-from lampwork.ops.promotion import result_type, working_type
+from lampwork.ops.primitives import (
+    accumulate,
+    check_each,
+    compute,
+    reduce_over,
+    sorted_order,
+    store,
+)
+from lampwork.ops.promotion import result_type, shared_type, working_type
 from lampwork.ops.scalars import Scalar, Size, same, unwrap
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor, replaced, wrap_dim
@@ -30,6 +40,9 @@ from lampwork.ops.trace import check, require
 
 Pair = tuple[Tensor, Tensor]
 _PAIR = "(Tensor values, Tensor indices)"
+_QUANTILE_ROUNDINGS = {
+    "linear": "floor", "midpoint": "floor", "lower": "floor", "higher": "ceil", "nearest": "round",
+}  # fmt: skip
 
 
 def _key(value: Expr) -> Expr:
@@ -56,7 +69,7 @@ def _ranking(x: Tensor, dim: int, descending: bool, count: Size | None = None) -
         return reduce_over("argmin", keys.shape[-1:], lambda k: keys.at(*point[:-1], k))
 
     just_one = count is not None and same(count, 1)
-    order = compute((*keys.shape[:-1], 1), first) if just_one else sorted_order(keys)
+    order = compute((*keys.shape[:-1], 1), first) if just_one else sorted_order(keys, count)
     return movedim(order, [-1], [dim])
 
 
@@ -161,6 +174,45 @@ def _define_median(name: str, skips_nan: bool) -> None:
 
 _define_median("median", False)
 _define_median("nanmedian", True)
+
+
+def _define_quantile(name: str, skips_nan: bool) -> None:
+    @op(
+        f"aten::{name}(Tensor self, Operand q, int? dim=None, bool keepdim=False, *,"
+        ' str interpolation="linear") -> Tensor'
+    )
+    def quantile(x: Tensor, q: Any, dim: Size | None, keepdim: bool, how: str) -> Tensor:
+        require(x.dtype in (DType.FLOAT32, DType.FLOAT64), f"it has no native form for {x.dtype}")
+        check(how in _QUANTILE_ROUNDINGS, RuntimeError, "there is no interpolation {!r}", how)
+        check(x.count > 0, RuntimeError, "an empty tensor has no quantiles")
+        outside = "a quantile must lie between 0 and 1"
+        if not isinstance(q, Tensor):
+            check((q >= 0) & (q <= 1), RuntimeError, outside)
+            q = filled((), q, x.dtype)
+        shared_type(x, q)
+        check(q.rank <= 1, RuntimeError, "the quantiles must have at most 1 dim")
+        check_each(q.shape, lambda *i: (q.at(*i) >= 0) & (q.at(*i) <= 1), RuntimeError, outside)
+        dims = range(x.rank) if dim is None else [wrap_dim(dim, x.rank)]
+        rows = x.flatten() if dim is None else movedim(at_least(x, 1), [dim], [-1])
+        rows, last = sort(rows, -1, False)[0], rows.shape[-1] - 1
+        check(last < 1 << 24, RuntimeError, "a row of {} elements is too long to rank", last + 1)
+        gaps = rows.isnan().sum(-1, keepdim=True)
+        if skips_nan:
+            ranks = q * (last - gaps).clamp(min=0)
+        else:
+            ranks = (gaps > 0).where(last, q * last)
+        below = getattr(ranks, _QUANTILE_ROUNDINGS[how])()
+        values = rows.gather(-1, below.to(DType.INT64))
+        if how in ("linear", "midpoint"):
+            above = rows.gather(-1, ranks.ceil().to(DType.INT64))
+            values = values.lerp(above, ranks - below if how == "linear" else 0.5)
+        shape = [1 if d in dims else n for d, n in enumerate(x.shape) if keepdim or d not in dims]
+        values = copied_as(values, (*shape, *q.shape))
+        return movedim(values, [-1], [0]) if q.rank else values
+
+
+_define_quantile("quantile", False)
+_define_quantile("nanquantile", True)
 
 
 def _search(rows: Tensor, values: Tensor, right: bool, dtype: DType) -> Tensor:
