@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from lampwork.ir.program import (
     Assign,
     Buffer,
+    Define,
     ListEdit,
     ListRead,
     ListRef,
     Place,
     Program,
     Statement,
+    Update,
     walk,
 )
 
@@ -50,6 +52,16 @@ class Aliases:
             self._leader[holder] = self._leader[leader]
             holder = leader
         return holder
+
+    def written(self, statement: Define | Update) -> object:
+        """A name for the memory that a statement changes: its buffer's group, or while nothing else
+        can stand for the buffer, that alone."""
+        is_unshared = isinstance(statement, Define) or statement.unshared
+        return (statement.buffer,) if is_unshared else self.group(statement.buffer)
+
+    def read(self, buffer: Buffer) -> tuple[object, object]:
+        """The names under which a buffer's contents may be changed."""
+        return (buffer,), self.group(buffer)
 
     def is_alone(self, buffer: Buffer) -> bool:
         return buffer not in self._leader

@@ -7,13 +7,12 @@ A `cat` is fused by cutting the reader's loop where the parts meet.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from lampwork.ir.expr import Expr, Var, make, post_order, rebuild, substitute
-from lampwork.ir.hints import hint
+from lampwork.ir.expr import Expr, post_order, rebuild
 from lampwork.ir.program import (
-    MOST_ROW_BYTES,
     Buffer,
     Define,
     Kernel,
@@ -24,80 +23,21 @@ from lampwork.ir.program import (
     nested_blocks,
     walk,
 )
-from lampwork.loops.affine import assume, axes_of, constant_step, memory_order
-from lampwork.loops.aliases import Aliases, Holder
-from lampwork.loops.cost import BINDERS, TASK_WORK, Trips, is_tiny, points
-from lampwork.loops.nests import (
-    MOST_STORES,
-    aligned,
-    extents,
-    kernels_of,
-    piece_starts,
-    split,
-    unroll,
+from lampwork.loops.aliases import Aliases
+from lampwork.loops.inlining import (
+    ROUND_TRIP,
+    Refusal,
+    cut,
+    element,
+    evaluations,
+    rows,
+    worth_repeating,
 )
+from lampwork.loops.kernels import MOST_STORES, aligned, extents, kernels_of
+from lampwork.loops.nest import MOST_OPERATIONS, Nest
 from lampwork.loops.producers import Producer, find_producers
 
-# Writing an element and reading it back costs about as much as this many operations.
-ROUND_TRIP = 4
-# Past this many operations a kernel spills registers, and compiles slower than two would.
-MOST_OPERATIONS = 600
-MOST_PIECES = 16
-
-
-class Refusal(Exception):
-    """Why a temporary is written to memory."""
-
-
-class Nest:
-    """A kernel that is still taking in producers. They are substituted once, by `settle`."""
-
-    def __init__(self, kernel: Kernel, position: int) -> None:
-        self.kernel, self.position = kernel, position
-        self.allocates: list[Buffer] = []
-        self.parts = [self]  # What it has been cut into.
-        self.restart()
-
-    def restart(self) -> None:
-        self.inlined: dict[Expr, Expr] = {}
-        self.reads: dict[Buffer, dict[Expr, None]] = defaultdict(dict)
-        self.seen: set[Expr] = set()
-        self.has_loops = self.contracts = False
-        self.trips = Trips(self.kernel.axes)
-        self.take(self.kernel.roots())
-
-    def take(self, roots: list[Expr]) -> None:
-        self.trips.note_binders(roots)
-        for x in post_order(roots, lambda x: () if x in self.seen else x.args):
-            if x.op == "load" and x not in self.inlined:
-                self.reads[x.data][x] = None
-            self.has_loops |= x.op in BINDERS
-            self.contracts |= x.op == "reduce" and x.data[0] == "dot"
-            if x.op not in ("const", "var", "poly"):
-                self.seen.add(x)
-
-    @property
-    def operations(self) -> int:
-        return len(self.seen) - len(self.inlined)
-
-    def settle(self) -> Kernel:
-        def operands(x: Expr) -> tuple[Expr, ...]:
-            return (self.inlined[x],) if x in self.inlined else x.args
-
-        if self.inlined:
-            new: dict[Expr, Expr] = {}
-            for x in post_order(self.kernel.roots(), operands):
-                args = tuple(new[arg] for arg in operands(x))
-                new[x] = args[0] if x in self.inlined else rebuild(x, args)
-            self.kernel.stores = self.kernel.with_roots([new[x] for x in self.kernel.roots()])
-            self.restart()
-        return self.kernel
-
-    def stores_at(self, read: Expr) -> bool:
-        """Whether this very point of the kernel is the one that writes what `read` reads."""
-        stores = self.kernel.stores
-        same = any(store.buffer is read.data and store.address is read.args[0] for store in stores)
-        return same and not self.kernel.ordered
+_MOST_PIECES = 16
 
 
 class Sweep:
@@ -106,16 +46,15 @@ class Sweep:
         self.later: list[Nest | Statement] = []  # Last first.
         self.readers: dict[Buffer, dict[Nest, None]] = defaultdict(dict)
         self.pinned: dict[Buffer, str] = {}
-        self.next_write: dict[Holder, int] = {}
+        self.next_write: dict[object, int] = {}  # By what `Aliases.written` calls the memory.
 
     def run(self, block: list[Statement]) -> list[Statement]:
         producers = find_producers(block)
         for position, statement in reversed(list(enumerate(block))):
             if isinstance(statement, Update):
                 self.pinned[statement.buffer] = "it is written in place afterwards"
-                nests = self.add_kernels(statement, position, "")
-                for nest in nests:
-                    self.next_write[self.aliases.group(statement.buffer)] = nest.position
+                for nest in self.add_kernels(statement, position, ""):
+                    self.next_write[self.aliases.written(statement)] = nest.position
             elif not isinstance(statement, Define):
                 self.add_barrier(statement, position)
             elif statement.buffer in self.pinned or self.consumers(statement.buffer):
@@ -151,11 +90,15 @@ class Sweep:
             self.later.append(Define(define.buffer, []))
 
     def add_kernels(self, statement: Define | Update, position: int, reason: str) -> list[Nest]:
-        kernels = kernels_of(statement)
+        kernels, memory = kernels_of(statement), self.aliases.written(statement)
         following = self.later[-1] if self.later else None
-        if len(kernels) == 1 and isinstance(following, Nest) and self.join(kernels[0], following):
+        if (
+            len(kernels) == 1
+            and isinstance(following, Nest)
+            and self.join(kernels[0], memory, following)
+        ):
             return [following]
-        nests = [Nest(kernel, position) for kernel in reversed(kernels)]
+        nests = [Nest(kernel, position, {memory}) for kernel in reversed(kernels)]
         for nest in nests:
             nest.kernel.unfused = reason
             self.register(nest)
@@ -172,7 +115,7 @@ class Sweep:
     def is_constant(self, kernel: Kernel) -> bool:
         return kernel.stores[0].buffer in self.constant
 
-    def join(self, kernel: Kernel, nest: Nest) -> bool:
+    def join(self, kernel: Kernel, memory: object, nest: Nest) -> bool:
         """Put `kernel` at the start of the nest that follows it, if no point needs another's work."""
         if nest.parts != [nest] or kernel.ordered or nest.kernel.ordered:
             return False
@@ -180,12 +123,11 @@ class Sweep:
             return False
         if len(kernel.stores) + len(nest.kernel.stores) > MOST_STORES:
             return False
-        first = Nest(aligned(kernel, nest.kernel), nest.position)
+        first = Nest(aligned(kernel, nest.kernel), nest.position, {memory})
         if self.is_constant(kernel) != self.is_constant(nest.kernel) or first.has_loops:
             return False
         nest.settle()
-        group = self.aliases.group(kernel.stores[0].buffer)
-        if any(self.aliases.group(store.buffer) is group for store in nest.kernel.stores):
+        if not nest.writes.isdisjoint(self.aliases.read(kernel.stores[0].buffer)):
             return False
         for reader, writer in ((first, nest), (nest, first)):
             if self.conflicts(writer, (read for reads in reader.reads.values() for read in reads)):
@@ -198,14 +140,19 @@ class Sweep:
         following = nest.kernel.with_roots([new[x] for x in nest.kernel.roots()])
         nest.kernel.stores = [*first.kernel.stores, *following]
         nest.kernel.sources += kernel.sources
+        nest.writes = nest.writes | {memory}
         nest.restart()
         self.register(nest)
         return True
 
     def conflicts(self, writer: Nest, reads: Iterable[Expr]) -> bool:
         """Whether one point of `writer` may write what these loads read at another."""
-        written = {self.aliases.group(store.buffer) for store in writer.kernel.stores}
-        return any(self.aliases.group(x.data) in written and not writer.stores_at(x) for x in reads)
+        affected = (x for x in reads if not writer.writes.isdisjoint(self.aliases.read(x.data)))
+        return not all(map(writer.stores_at, affected))
+
+    def written_at(self, buffer: Buffer) -> float:
+        """The position of the next statement that may change the buffer."""
+        return min(self.next_write.get(memory, math.inf) for memory in self.aliases.read(buffer))
 
     def fuse(self, define: Define, producer: Producer | None) -> None:
         buffer = define.buffer
@@ -216,11 +163,10 @@ class Sweep:
         if len(define.pieces) > 1:
             self.cut_consumers(producer)
         nests = self.consumers(buffer)
-        evaluations = sum(n.trips.evaluations(x.free) for n in nests for x in n.reads[buffer])
-        if _worth_repeating(producer, evaluations):
-            plans = [{x: self.element(producer, x, n) for x in n.reads[buffer]} for n in nests]
+        if worth_repeating(producer, nests):
+            plans = [{x: element(producer, x, n) for x in n.reads[buffer]} for n in nests]
         elif len(nests) == 1:
-            plans = [self.rows(producer, nests[0])]
+            plans = [rows(producer, nests[0])]
         else:
             raise Refusal("several kernels read it, and it costs more to repeat than to store")
         for nest, plan in zip(nests, plans, strict=True):
@@ -241,125 +187,34 @@ class Sweep:
         if is_constant and producer.reads and not self.is_constant(nest.kernel):
             raise Refusal("it depends only on weights, so it is computed once")
         for buffer in producer.reads:
-            if self.next_write.get(self.aliases.group(buffer), nest.position) < nest.position:
+            if self.written_at(buffer) < nest.position:
                 raise Refusal("what it reads is overwritten before it is used")
 
     def check_reads(self, producer: Producer, nest: Nest, plan: dict[Expr, Expr]) -> None:
         for read in post_order(plan.values()):
             if read.op == "load" and read.data in producer.reads:
-                written_here = self.next_write.get(self.aliases.group(read.data)) == nest.position
+                written_here = self.written_at(read.data) == nest.position
                 if written_here and not nest.stores_at(read):
                     raise Refusal("the kernel that reads it overwrites what it reads")
-
-    def element(self, producer: Producer, read: Expr, nest: Nest) -> Expr:
-        if producer.reductions:
-            axes = [variable for variable in nest.kernel.axes if not is_tiny(variable)]
-            if any(variable not in nest.kernel.axes for variable in axes_of(read)):
-                raise Refusal("it is a reduction that another reduction reads")
-            if producer.contracts and not read.free.issuperset(axes):
-                raise Refusal("it is a matrix product that is then broadcast")
-            if (
-                axes
-                and read.free.isdisjoint(axes)
-                and max(points(axes), producer.cost) > TASK_WORK // 8
-            ):
-                raise Refusal("every thread needs the whole of this reduction")
-        element = producer.at_address(read.args[0])
-        if element is None:
-            raise Refusal("it is read through a view or an index that would need divisions")
-        return element
-
-    def rows(self, producer: Producer, nest: Nest) -> dict[Expr, Expr]:
-        """Compute the producer's innermost dim into a cache, once for each row of the nest."""
-        define = producer.define
-        refusal = Refusal("it is read several times, and costs more to repeat than to store")
-        order = memory_order(define.shape, define.strides)
-        if not order or len(define.pieces) > 1 or producer.reductions or producer.contracts:
-            raise refusal
-        dim, piece = order[-1], define.pieces[0]
-        along = piece.axes[dim]
-        rows: dict[Expr, int] = {}
-        plan = {}
-        for read in nest.reads[define.buffer]:
-            if (indices := producer.indices(read.args[0])) is None:
-                raise refusal
-            values: dict[Var, Expr] = dict(zip(piece.axes, indices, strict=True))
-            position = values.pop(along)
-            leading = frozenset(variable for x in values.values() for variable in axes_of(x))
-            inner = [a for a in nest.kernel.axes[-1:] if a in leading]
-            if not leading <= set(nest.kernel.axes) or (inner and len(nest.kernel.axes) > 1):
-                raise refusal
-            if not leading and max(nest.trips.of.values(), default=1) > TASK_WORK // 8:
-                raise refusal
-            body = substitute(piece.body, values)
-            row = make("row", body.dtype, (body, along.extent), ("row", (along,)))
-            rows[row] = nest.trips.evaluations(leading) * hint(along.extent)
-            plan[read] = make("element", body.dtype, (row, position))
-        if is_tiny(along) or sum(rows.values()) > producer.size or nest.contracts:
-            raise refusal
-        if not assume(along.extent * define.buffer.dtype.itemsize * len(rows) <= MOST_ROW_BYTES):
-            raise Refusal("its rows are too long to keep in the cache")
-        return plan
 
     def cut_consumers(self, producer: Producer) -> None:
         """Cut each reader's loops until every read lies within one piece."""
         buffer = producer.define.buffer
         pending = self.consumers(buffer)
-        evaluations = sum(n.trips.evaluations(x.free) for n in pending for x in n.reads[buffer])
-        if len(producer.define.pieces) > MOST_PIECES or evaluations > ROUND_TRIP * producer.size:
+        if (
+            len(producer.define.pieces) > _MOST_PIECES
+            or evaluations(producer, pending) > ROUND_TRIP * producer.size
+        ):
             raise Refusal("it is a concatenation, whose parts are written into place")
-        for _ in range(MOST_PIECES * len(pending)):
+        for _ in range(_MOST_PIECES * len(pending)):
             if not pending:
                 return
             nest = pending.pop()
-            if (kernels := _cut(producer, nest)) is not None:
-                nest.parts = [Nest(kernel, nest.position) for kernel in kernels]
+            if (kernels := cut(producer, nest)) is not None:
+                nest.parts = [Nest(kernel, nest.position, nest.writes) for kernel in kernels]
                 for part in nest.parts:
                     self.register(part)
                 pending += nest.parts
-
-
-def _cut(producer: Producer, nest: Nest) -> list[Kernel] | None:
-    """The parts of `nest` that one of its reads asks for; None if no read spans pieces."""
-    define = producer.define
-    refusal = Refusal("it is a concatenation, and the loop that reads it cannot be cut to match")
-
-    def spanning() -> Expr | None:
-        for read in nest.reads[define.buffer]:
-            if (indices := producer.indices(read.args[0])) is None:
-                raise refusal
-            if producer.at(indices) is None:
-                return indices[define.dim]
-        return None
-
-    if spanning() is None:
-        return None
-    kernel = nest.settle()
-    if (index := spanning()) is None:
-        return None
-    moving = axes_of(index)
-    if len(moving) != 1 or moving[0] not in kernel.axes or kernel.ordered:
-        raise refusal
-    (variable,) = moving
-    if is_tiny(variable):
-        copies = variable.extent.data
-        if len(kernel.stores) * copies > MOST_STORES or nest.operations * copies > MOST_OPERATIONS:
-            raise refusal
-        return unroll(kernel, variable)
-    if nest.has_loops or constant_step(index, variable) != 1:
-        raise refusal
-    cuts = [start - (index - variable) for start in piece_starts(define)[1:]]
-    cuts = [cut for cut in cuts if assume((cut >= 0) & (cut <= variable.extent))]
-    cuts = [cut for cut in cuts if cut.high > 0 and cut is not variable.extent]
-    if not cuts or 2 * len(kernel.stores) > MOST_STORES:
-        raise refusal
-    return split(kernel, variable, cuts)
-
-
-def _worth_repeating(producer: Producer, evaluations: int) -> bool:
-    stored = producer.size * (producer.cost + ROUND_TRIP) + evaluations
-    once = evaluations <= producer.size
-    return once or (not producer.reductions and evaluations * producer.cost <= stored)
 
 
 def _leaves(nest: Nest) -> list[Nest]:

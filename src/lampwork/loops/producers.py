@@ -10,7 +10,7 @@ from lampwork.ir.hints import hint
 from lampwork.ir.program import Buffer, Define, Statement, buffers_read
 from lampwork.loops.affine import delinearise, memory_order, merge_axes, within
 from lampwork.loops.cost import binders, points, straight_cost
-from lampwork.loops.nests import piece_starts
+from lampwork.loops.kernels import piece_starts
 
 
 @dataclass(eq=False)
@@ -22,6 +22,7 @@ class Producer:
     reductions: list[Expr]
     cost: int
     contracts: bool  # Whether it holds a matrix product or a convolution.
+    depth: int = 0  # The most reductions on any path that leads to it.
 
     @cached_property
     def size(self) -> int:
@@ -82,6 +83,9 @@ def find_producers(block: list[Statement]) -> dict[Buffer, Producer]:
         producer = producers[define.buffer] = Producer(define, read, reductions, cost, contracts)
         for buffer in read:
             inner = producers.get(buffer)
+            producer.depth = max(
+                producer.depth, inner.depth + bool(inner.reductions) if inner else 0
+            )
             if inner and readers[buffer] == 1 and inner.size >= producer.size and len(bodies) == 1:
                 producer.cost += max(inner.cost - 1, 0)
                 producer.contracts |= inner.contracts

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from math import prod
 
-from lampwork.ir.expr import ONE, Expr, Var, substitute_all
+from lampwork.ir.expr import ONE, Expr, Var
 from lampwork.ir.hints import hint
 from lampwork.ir.program import TINY, Buffer, Define, Kernel, Statement, nested_blocks
 from lampwork.loops.affine import axes_of, constant_step, typical_step
-from lampwork.loops.cost import TASK_WORK, binders, operation_cost, straight_cost
+from lampwork.loops.cost import TASK_WORK, binders, straight_cost
+from lampwork.loops.kernels import substituted
 from lampwork.loops.long_reductions import split_long_reductions
-from lampwork.loops.nests import substituted
 from lampwork.loops.packing import LEAST_REUSE, is_fixed, pack, reuse
 from lampwork.loops.simplify import merge_reduction_axes, simplify
 from lampwork.loops.tiling import apply_tile, blocks, choose_tile, shared_axes

@@ -8,7 +8,7 @@ from lampwork.ir.expr import Expr, Var, post_order, reduce, rewrite, substitute,
 from lampwork.ir.program import Kernel, load, loads_in
 from lampwork.loops.affine import merge_axes, typical_step
 from lampwork.loops.cost import binders, is_tiny, operation_cost, straight_cost
-from lampwork.loops.nests import MOST_STORES, substituted, unroll
+from lampwork.loops.kernels import MOST_STORES, substituted, unroll
 
 _MOST_UNROLLED_COST = 1500
 

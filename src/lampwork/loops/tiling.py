@@ -16,7 +16,7 @@ from lampwork.ir.hints import hint
 from lampwork.ir.program import Kernel, load
 from lampwork.loops.affine import typical_step
 from lampwork.loops.cost import points
-from lampwork.loops.nests import MOST_STORES, substituted
+from lampwork.loops.kernels import MOST_STORES, substituted
 from lampwork.loops.vectorise import Group, Machine, Vectoriser
 
 # The rows of one block should stay in the second-level cache, beside two panels.

@@ -50,9 +50,9 @@ def take_constant_kernels(block: list[Statement], constant: set[Buffer]) -> list
     for statement in block:
         for nested in nested_blocks(statement):
             taken += take_constant_kernels(nested, constant)
-        if isinstance(statement, Kernel) and statement.stores[0].buffer in constant:
-            taken.append(statement)
-        elif isinstance(statement, Define) and statement.buffer in constant:
+        if (isinstance(statement, Kernel) and statement.stores[0].buffer in constant) or (
+            isinstance(statement, Define) and statement.buffer in constant
+        ):
             taken.append(statement)
         else:
             kept.append(statement)

@@ -11,7 +11,7 @@ from typing import Any
 from lampwork.ir.expr import TRUE, ZERO, Expr, cast, maximum, minimum, select
 from lampwork.ops.elementwise import converted
 from lampwork.ops.families.matmul import product_type, wide_at
-from lampwork.ops.layout import Order, Sizes, channels_last, row_major
+from lampwork.ops.layout import Order, Sizes, channels_last, row_major, typical
 from lampwork.ops.primitives import compute, prefer_layout, reduce_over
 from lampwork.ops.promotion import check_shape, floating_type
 from lampwork.ops.scalars import Size, same
@@ -19,6 +19,8 @@ from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import check, require
 from lampwork.ops.windows import Window, image_order, patches, per_dim, windows_of
+
+_FEWEST_CHANNELS, _LONG_ROW = 8, 64
 
 
 def _result_order(x: Tensor, weight: Tensor) -> Order:
@@ -54,14 +56,18 @@ def _convolve(
         total = reduce_over("dot", weight.shape[1:], term)
         return cast(total if biases is None else total + wide_at(biases, group, channel), x.dtype)
 
+    # Vectors go along the channels, unless those are few and rows of positions serve better.
+    along_rows = windows[-1].stride == 1 and typical(positions[-1]) >= _LONG_ROW
+    by_channel = typical(weight.shape[0]) >= (_LONG_ROW if along_rows else _FEWEST_CHANNELS)
     if same(groups, 1):
         shape = (x.shape[0], weight.shape[0], *positions)
         result = compute(shape, lambda n, *rest: element(n, ZERO, *rest), order)
-        return prefer_layout(result, channels_last(x.rank))
+        return prefer_layout(result, channels_last(x.rank) if by_channel else ())
     split = tuple(new for dim in order for new in {0: [0], 1: [1, 2]}.get(dim, [dim + 1]))
     result = compute((x.shape[0], *filters.shape[:2], *positions), element, split)
-    prefer_layout(result, (0, *range(3, result.rank), 1, 2))
-    return prefer_layout(converted(result.flatten(1, 2), x.dtype, order), channels_last(x.rank))
+    prefer_layout(result, (0, *range(3, result.rank), 1, 2) if by_channel else ())
+    result = converted(result.flatten(1, 2), x.dtype, order)
+    return prefer_layout(result, channels_last(x.rank) if by_channel else ())
 
 
 def _overlap_and_add(columns: Tensor, windows: Sequence[Window], sizes: Sizes) -> Tensor:

@@ -1,0 +1,147 @@
+"""The ways to compute a temporary where it is read: by element, by cached row, or piece by piece."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lampwork.ir.expr import Expr, Var, make, reduce, rewrite, substitute
+from lampwork.ir.hints import hint
+from lampwork.ir.program import MOST_ROW_BYTES, Kernel, loads_in
+from lampwork.loops.affine import assume, axes_of, constant_step, memory_order
+from lampwork.loops.cost import TASK_WORK, is_tiny, points
+from lampwork.loops.kernels import MOST_STORES, piece_starts, split, unroll
+from lampwork.loops.nest import MOST_OPERATIONS, Nest
+from lampwork.loops.producers import Producer
+
+# Writing an element and reading it back costs about as much as this many operations.
+ROUND_TRIP = 4
+
+
+class Refusal(Exception):
+    """Why a temporary is written to memory."""
+
+
+def evaluations(producer: Producer, nests: Sequence[Nest]) -> int:
+    """How often the producer's formula would run. Where data picks the element it counts for more,
+    since every load in the formula becomes a gather."""
+    total = 0
+    for nest in nests:
+        for read in nest.reads[producer.define.buffer]:
+            gathers = read.args[0].args and loads_in(read.args[0])
+            total += nest.trips.evaluations(read.free) * (ROUND_TRIP if gathers else 1)
+    return total
+
+
+def worth_repeating(producer: Producer, nests: Sequence[Nest]) -> bool:
+    count = evaluations(producer, nests)
+    stored = producer.size * (producer.cost + ROUND_TRIP) + count
+    # A few elements picked out of many, beside one pass over them all, is still about one pass.
+    about_once = count <= producer.size + producer.size // 16
+    return about_once or (not producer.reductions and count * producer.cost <= stored)
+
+
+def element(producer: Producer, read: Expr, nest: Nest) -> Expr:
+    if producer.reductions:
+        axes = [variable for variable in nest.kernel.axes if not is_tiny(variable)]
+        if any(variable not in nest.kernel.axes for variable in axes_of(read)):
+            raise Refusal("it is a reduction that another reduction reads")
+        if producer.contracts and loads_in(read.args[0]):
+            raise Refusal("it is a matrix product that is then indexed by data")
+        if producer.contracts and not read.free.issuperset(axes):
+            raise Refusal("it is a matrix product that is then broadcast")
+        if (
+            axes
+            and read.free.isdisjoint(axes)
+            and max(points(axes), producer.cost) > TASK_WORK // 8
+        ):
+            raise Refusal("every thread needs the whole of this reduction")
+    element = producer.at_address(read.args[0])
+    if element is None:
+        raise Refusal("it is read through a view or an index that would need divisions")
+    return _sharing_loops(element, producer, nest)
+
+
+def _sharing_loops(element: Expr, producer: Producer, nest: Nest) -> Expr:
+    if len(producer.reductions) != 1 or producer.reductions[0].data[0] == "dot":
+        return element
+    kind, own = producer.reductions[0].data
+    axes = nest.loops.setdefault((producer.depth, producer.reductions[0].args[1:]), own)
+
+    def rename(x: Expr) -> Expr:
+        if x.op != "reduce" or x.data[1] != own:
+            return x
+        return reduce(
+            kind, substitute(x.args[0], dict(zip(own, axes, strict=True))), axes, x.args[1:]
+        )
+
+    return element if axes == own else rewrite([element], rename)[0]
+
+
+def rows(producer: Producer, nest: Nest) -> dict[Expr, Expr]:
+    """Compute the producer's innermost dim into a cache, once for each row of the nest."""
+    define = producer.define
+    refusal = Refusal("it is read several times, and costs more to repeat than to store")
+    order = memory_order(define.shape, define.strides)
+    if not order or len(define.pieces) > 1 or producer.reductions or producer.contracts:
+        raise refusal
+    dim, piece = order[-1], define.pieces[0]
+    along = piece.axes[dim]
+    rows: dict[Expr, int] = {}
+    plan = {}
+    for read in nest.reads[define.buffer]:
+        if (indices := producer.indices(read.args[0])) is None:
+            raise refusal
+        values: dict[Var, Expr] = dict(zip(piece.axes, indices, strict=True))
+        position = values.pop(along)
+        leading = frozenset(variable for x in values.values() for variable in axes_of(x))
+        inner = [a for a in nest.kernel.axes[-1:] if a in leading]
+        if not leading <= set(nest.kernel.axes) or (inner and len(nest.kernel.axes) > 1):
+            raise refusal
+        if not leading and max(nest.trips.of.values(), default=1) > TASK_WORK // 8:
+            raise refusal
+        body = substitute(piece.body, values)
+        row = make("row", body.dtype, (body, along.extent), ("row", (along,)))
+        rows[row] = nest.trips.evaluations(leading) * hint(along.extent)
+        plan[read] = make("element", body.dtype, (row, position))
+    if is_tiny(along) or sum(rows.values()) > producer.size or nest.contracts:
+        raise refusal
+    if not assume(along.extent * define.buffer.dtype.itemsize * len(rows) <= MOST_ROW_BYTES):
+        raise Refusal("its rows are too long to keep in the cache")
+    return plan
+
+
+def cut(producer: Producer, nest: Nest) -> list[Kernel] | None:
+    """The parts of `nest` that one of its reads asks for; None if no read spans pieces."""
+    define = producer.define
+    refusal = Refusal("it is a concatenation, and the loop that reads it cannot be cut to match")
+
+    def spanning() -> Expr | None:
+        for read in nest.reads[define.buffer]:
+            if (indices := producer.indices(read.args[0])) is None:
+                raise refusal
+            if producer.at(indices) is None:
+                return indices[define.dim]
+        return None
+
+    if spanning() is None:
+        return None
+    kernel = nest.settle()
+    if (index := spanning()) is None:
+        return None
+    moving = axes_of(index)
+    if len(moving) != 1 or moving[0] not in kernel.axes or kernel.ordered:
+        raise refusal
+    (variable,) = moving
+    if is_tiny(variable):
+        copies = variable.extent.data
+        if len(kernel.stores) * copies > MOST_STORES or nest.operations * copies > MOST_OPERATIONS:
+            raise refusal
+        return unroll(kernel, variable)
+    if nest.has_loops or constant_step(index, variable) != 1:
+        raise refusal
+    cuts = [start - (index - variable) for start in piece_starts(define)[1:]]
+    cuts = [cut for cut in cuts if assume((cut >= 0) & (cut <= variable.extent))]
+    cuts = [cut for cut in cuts if cut.high > 0 and cut is not variable.extent]
+    if not cuts or 2 * len(kernel.stores) > MOST_STORES:
+        raise refusal
+    return split(kernel, variable, cuts)
