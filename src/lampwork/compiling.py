@@ -32,6 +32,9 @@ class CompiledGraph:
         """The graph as optimised for these arguments."""
         return self._executor.graph_for(*self._checked(args))
 
+    def executor_for(self, args: Sequence[Any], kwargs: Any) -> tuple[Executor, list[Any]]:
+        return self._executor, self._checked(args, **kwargs)
+
     def _checked(self, args: Sequence[Any]) -> list[Any]:
         check_arguments(self.graph, args)
         pairs = zip(self.graph.inputs, args, strict=True)

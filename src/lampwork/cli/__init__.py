@@ -7,6 +7,7 @@ import typer
 from lampwork.cli.arguments import TAKES_WORDS
 from lampwork.cli.bench import bench
 from lampwork.cli.common import without_traceback
+from lampwork.cli.explain import explain
 from lampwork.cli.export import export
 from lampwork.cli.opt import opt
 from lampwork.cli.reduce import reduce
@@ -19,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     help="Run, export, inspect and debug PyTorch programs.",
 )
-for caller in (run, bench, export):
+for caller in (run, explain, bench, export):
     app.command(context_settings=TAKES_WORDS)(without_traceback(caller))
 for command in (opt, reduce):
     app.command()(without_traceback(command))

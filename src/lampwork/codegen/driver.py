@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -21,6 +22,7 @@ from lampwork.codegen.builder import (
     Operand,
     Value,
     Variable,
+    constant,
 )
 from lampwork.codegen.evaluator import Evaluator
 from lampwork.codegen.kernels import KernelTable, step_counts
@@ -65,10 +67,15 @@ class Generated:
     result_words: int
 
 
-def generate(lowered: Lowered, target: Target) -> Generated:
+def generate(lowered: Lowered, target: Target, timed: bool = False) -> Generated:
+    """Timed code takes one more constant: the nanoseconds spent in each of `timed_statements`."""
     kernels = KernelTable(Module(), target)
-    result_words = add_entry(kernels, ENTRY, lowered)
+    result_words = _Driver(kernels, ENTRY, lowered, timed).result_words
     return Generated(kernels.module.text(), result_words)
+
+
+def timed_statements(lowered: Lowered) -> list[Kernel | Sort]:
+    return [s for s in walk(lowered.program.body) if isinstance(s, (Kernel, Sort))]
 
 
 def add_entry(kernels: KernelTable, name: str, lowered: Lowered) -> int:
@@ -85,7 +92,12 @@ class _Slot:
 
 
 class _Driver:
-    def __init__(self, kernels: KernelTable, name: str, lowered: Lowered) -> None:
+    def __init__(
+        self, kernels: KernelTable, name: str, lowered: Lowered, timed: bool = False
+    ) -> None:
+        self.timers: dict[Statement, int] = {
+            s: n for n, s in enumerate(timed_statements(lowered) * timed)
+        }
         self.kernels, self.plan = kernels, lowered.plan
         self.module, self.target = kernels.module, kernels.target
         self.f = f = Function(self.module, name, I32, [PTR] * 4, exported=True)
@@ -249,7 +261,18 @@ class _Driver:
     def block(self, block: list[Statement]) -> None:
         with self.evaluator.scope():
             for statement in block:
+                start = self.clock() if statement in self.timers else None
                 self.statement(statement)
+                if start is not None:
+                    f, number = self.f, self.timers[statement]
+                    totals = f.load_word(PTR, self.constants, len(self.constant_numbers))
+                    spent = f.sub(self.clock(), start)
+                    f.store_word(f.add(f.load_word(I64, totals, number), spent), totals, number)
+
+    def clock(self) -> Value:
+        f, now = self.f, self.f.stack(2 * WORD, WORD)
+        f.call("clock_gettime", I32, constant(I32, time.CLOCK_MONOTONIC), now)
+        return f.add(f.mul(f.load_word(I64, now, 0), 10**9), f.load_word(I64, now, 1))
 
     def statement(self, s: Statement) -> None:
         f = self.f

@@ -41,7 +41,8 @@ def lower(program: Program, machine: Machine) -> Lowered:
     if kept:
         once = [s for s in once if not (isinstance(s, Define) and s.buffer in kept)]
         lowered.preparation = _finish(Program(body=[*once, Exit(0, [])]), aliases)
-        lowered.preparation.constants += [b for b in lowered.constants if b in kept]
+        sources = [b for b in lowered.preparation.constants if b not in kept]
+        lowered.preparation.constants = [*sources, *(b for b in lowered.constants if b in kept)]
     return lowered
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from lampwork.codegen.abi import ALIGNMENT
-from lampwork.codegen.driver import generate
+from lampwork.codegen.driver import generate, timed_statements
 from lampwork.codegen.target import Target, host_target
 from lampwork.ir.program import Buffer, Kernel, Place, Program, Sort, Update, While, walk, words_of
 from lampwork.loops.aliases import Aliases
@@ -23,6 +25,8 @@ from lampwork.runtime.jit import load_code
 from lampwork.runtime.shapes import apart
 from lampwork.runtime.torch_values import to_numpy
 
+timing = ContextVar("timing", default=False)
+
 
 @dataclass(frozen=True)
 class Native:
@@ -30,6 +34,7 @@ class Native:
     lowered: Lowered
     text: str
     written: list[Parameter]
+    nanoseconds: np.ndarray  # So far, in each kernel, if it was compiled while `timing`.
 
 
 def exposed_constants(program: Program, inputs: Inputs) -> list[Any]:
@@ -75,7 +80,9 @@ def lower_for(
 def compile_native(program: Program, inputs: Inputs) -> Native:
     target, written = host_target(), written_parameters(program, inputs)
     lowered, constants = lower_for(target, program, inputs, written)
-    generated = generate(lowered, target)
+    generated = generate(lowered, target, timing.get())
+    nanoseconds = np.zeros(len(timed_statements(lowered)), np.int64)
+    constants.append(nanoseconds)
     signature = [
         ScalarParameter(p.symbol.dtype)
         if p.array is None
@@ -86,7 +93,7 @@ def compile_native(program: Program, inputs: Inputs) -> Native:
     call = bind(
         code, signature, constants, generated.result_words, _may_be_long(program), inputs.host
     )
-    return Native(call, lowered, generated.text, written)
+    return Native(call, lowered, generated.text, written, nanoseconds)
 
 
 def _prepare(preparation: Lowered, memory: dict[Buffer, np.ndarray], inputs: Inputs) -> None:
@@ -97,17 +104,20 @@ def _prepare(preparation: Lowered, memory: dict[Buffer, np.ndarray], inputs: Inp
     sources = (memory[buffer].ctypes.data for buffer in preparation.constants if buffer in memory)
     key = (generated.text, *sources)
     if key not in inputs.weights.prepared:
-        blocks = {buffer: _aligned(buffer.size.data * buffer.dtype.itemsize) for buffer in made}
-        constants = [(memory | blocks)[buffer] for buffer in preparation.constants]
+        blocks = _consecutive([buffer.size.data * buffer.dtype.itemsize for buffer in made])
+        memory.update(zip(made, blocks, strict=True))
+        constants = [memory[buffer] for buffer in preparation.constants]
         bind(load_code(generated.text), [], constants, generated.result_words, False, Host.NUMPY)()
-        inputs.weights.prepared[key] = list(blocks.values())
+        inputs.weights.prepared[key] = blocks
     memory.update(zip(made, inputs.weights.prepared[key], strict=True))
 
 
-def _aligned(size: int) -> np.ndarray:
-    block = np.empty(size + ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % ALIGNMENT
-    return block[start : start + size]
+def _consecutive(sizes: list[int]) -> list[np.ndarray]:
+    """Aligned blocks in the order of their use, so that prefetching runs on from layer to layer."""
+    ends = list(accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
+    memory = np.empty(ends[-1] + ALIGNMENT, np.uint8)
+    memory = memory[-memory.ctypes.data % ALIGNMENT :]
+    return [memory[start:end] for start, end in pairwise(ends)]
 
 
 def _may_be_long(program: Program) -> bool:

@@ -1,0 +1,43 @@
+"""What a call runs: its kernels, what stayed in the interpreter and why, its memory and its time."""
+
+from __future__ import annotations
+
+from contextvars import copy_context
+from typing import Any
+
+import numpy as np
+
+from lampwork.explanation.report import Report
+from lampwork.runtime.executor import Executor, observed
+from lampwork.runtime.native import timing
+from lampwork.runtime.snapshot import undoing_changes
+from lampwork.runtime.variants import Variant
+
+_TIMED_RUNS = 3
+
+
+def explain(function: Any, /, *args: Any, **kwargs: Any) -> Report:
+    """Report on a call of something compiled. Its state and the arguments are left as they were."""
+    if not hasattr(function, "executor_for"):
+        raise TypeError("explain takes what lampwork's script, trace, load, freeze or compile gave")
+    original, arguments = function.executor_for(args, kwargs)
+    return copy_context().run(_run, Executor(original.graph, original.weights), arguments)
+
+
+def _run(executor: Executor, arguments: list[Any]) -> Report:
+    variants: list[Variant] = []
+    observed.set(variants)
+    timing.set(True)
+    best: dict[Variant, np.ndarray] = {}
+    for _ in range(_TIMED_RUNS):
+        with undoing_changes(arguments):
+            executor.dispatch(*arguments)
+        for variant in dict.fromkeys(variants):
+            if variant.native is not None:
+                spent = variant.native.nanoseconds
+                best[variant] = np.minimum(best.get(variant, spent), spent)
+                spent[:] = 0
+        # What the interpreter does may be seen, as printing is, so it is done only once.
+        if any(variant.refusal for variant in variants):
+            break
+    return Report(list(dict.fromkeys(variants)), best)
