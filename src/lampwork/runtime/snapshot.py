@@ -49,7 +49,8 @@ def _refill(mapping: dict[Any, Any], items: dict[Any, Any]) -> None:
 
 def _restore(tensor: Any, saved: Any, version: int) -> None:
     torch = sys.modules["torch"]
-    if tensor.is_inference() or tensor._version != version:
+    # Batch norm changes its statistics and leaves their version as it was.
+    if tensor.is_inference() or tensor._version != version or not torch.equal(tensor, saved):
         distinct = tuple(slice(None if stride else 1) for stride in tensor.stride())
         with torch.inference_mode(tensor.is_inference()):
             tensor.data[distinct] = saved[distinct]

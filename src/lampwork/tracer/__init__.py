@@ -95,6 +95,8 @@ def _run(patches: Patches, call: Callable[[], Any]) -> Any:
             return call()
         finally:
             tape.is_recording = False
+            if tape.refusal:
+                raise tape.refusal from None
 
 
 def _without_history(args: Sequence[Any]) -> list[Any]:

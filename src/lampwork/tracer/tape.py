@@ -50,6 +50,7 @@ class Tape(Builder):
         self.memory = memory
         self.is_recording = False
         self.changes = Changes()
+        self.refusal: CompileError | None = None  # Kept, since the program may catch it.
         self.exposed: set[Value] = set()  # Tensors whose memory may outlive the call.
         self._tensors: dict[int, tuple[ref[Any], Value]] = {}
         self._answers: dict[Hashable, Any] = {}
@@ -73,7 +74,8 @@ class Tape(Builder):
 
     def cannot(self, what: str, remedy: str = SCRIPT_IT) -> NoReturn:
         self.locate()
-        raise CompileError(f"a trace cannot follow {what}", self.source, remedy)
+        self.refusal = CompileError(f"a trace cannot follow {what}", self.source, remedy)
+        raise self.refusal
 
     def once(self, question: Hashable, answer: Callable[[], Any]) -> Any:
         if question not in self._answers:
