@@ -53,15 +53,15 @@ graph(%x : Float(4, 4), %flag : bool, %n : int):
     assert kinds == ["custom::first", "custom::second", "custom::third", "prim::Print"]
 
 
-def test_branches_that_disagree_on_a_type():
+def test_a_loop_whose_type_depends_on_data():
     text = """
-graph(%x : Float(4), %y : Long(4), %z : Bool()):
+graph(%x : Float(4), %n : int, %z : Bool()):
   %flag : bool = aten::Bool(%z)
-  %b : Tensor = prim::If(%flag)
-    block0():
-      -> (%x)
-    block1():
-      -> (%y)
+  %zero : int = prim::Constant[value=0]()
+  %b : Tensor = prim::Loop(%n, %flag, %x)
+    block0(%i : int, %y : Tensor):
+      %wider : Tensor = aten::unsqueeze(%y, %zero)
+      -> (%flag, %wider)
   return (%b)"""
     ((kind, why),) = refused(text)
-    assert kind == "prim::If" and "on one path" in why
+    assert kind == "prim::Loop" and "on one path" in why

@@ -36,10 +36,12 @@ class Join:
         self._start = next_serial() if since is None else since
         self.own: dict[Target, None] = {}
         self._merged: dict[tuple[Expr, Expr], Var] = {}
+        self._tensors: dict[tuple[int, int], Tensor] = {}
+        self._matched: dict[Buffer, Tensor] = {}
 
     def merge_all(self, first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
-        """Merge pairwise. Numbers that are equal to each other on both paths stay equal."""
-        self._merged = {}
+        """Merge pairwise. Values that are one and the same on both paths stay so."""
+        self._merged, self._tensors = {}, {}
         return [self._merge(a, b) for a, b in zip(first, second, strict=True)]
 
     def _merge(self, a: Any, b: Any) -> Any:
@@ -84,6 +86,11 @@ class Join:
         return size
 
     def _tensor(self, a: Tensor, b: Tensor) -> Tensor:
+        if (id(a), id(b)) not in self._tensors:
+            self._tensors[id(a), id(b)] = self._reference(a, b)
+        return self._tensors[id(a), id(b)]
+
+    def _reference(self, a: Tensor, b: Tensor) -> Tensor:
         if a.dtype is not b.dtype or a.rank != b.rank:
             raise Mismatch(f"a value is {describe(a)} on one path and {describe(b)} on another")
         shape = tuple(map(self._size, a.shape, b.shape))
@@ -114,6 +121,7 @@ class Join:
     def match(self, merged: Sequence[Any], values: Sequence[Any]) -> Assign | None:
         """What makes `merged` stand for `values`; None if they are not an instance of it."""
         words: dict[Target, Word] = {}
+        self._matched = {}
         if all(self._match(a, b, words) for a, b in zip(merged, values, strict=True)):
             return Assign(list(words), list(words.values()))
         return None
@@ -138,6 +146,8 @@ class Join:
     def _match_tensor(self, merged: Tensor, value: Tensor, words: dict[Target, Word]) -> bool:
         if (merged.dtype, merged.rank) != (value.dtype, value.rank):
             return False
+        if self._matched.setdefault(merged.buffer, value) is not value:
+            return False
         if not self._match((*merged.shape, merged.role), (*value.shape, value.role), words):
             return False
         order = stride_order(merged.strides)
@@ -150,23 +160,50 @@ class Join:
         words[merged.buffer] = Place(value.buffer, as_expr(value.offset))
         return agree and value.grad_sources <= merged.grad_sources
 
-    def refresh(self, merged: Any) -> Any:
-        """A merged tensor or number, over variables of its own."""
+    def loosened(self, merged: Any, value: Any) -> Any:
+        """Something that differs from `value` just where `merged` has this join's variables."""
+        if value is UNDEFINED or (is_scalar(merged) and unwrap(merged) in self.own):
+            return merged
+        if isinstance(merged, tuple) and type(merged) is type(value) and len(merged) == len(value):
+            return tuple.__new__(type(value), map(self.loosened, merged, value))
+        is_reference = isinstance(merged, Tensor) and merged.buffer in self.own
+        if not is_reference or describe(merged) != describe(value):
+            return value
+        shape = self.loosened(merged.shape, value.shape)
+        if is_dense(merged.shape, merged.strides):
+            strides = dense_strides(shape, stride_order(merged.strides))
+        else:
+            strides = self.loosened(merged.strides, value.strides)
+        role = self.loosened(merged.role, value.role)
+        return Tensor(merged.buffer, shape, strides, 0, role, merged.grad_sources)
+
+    def refresh(self, merged: Any) -> tuple[Any, dict[Expr, Var]]:
+        """A merged tensor or number over variables of its own, and those variables."""
+        is_tensor = isinstance(merged, Tensor)
+        numbers = (merged.role, *merged.shape, *merged.strides) if is_tensor else (merged,)
         fresh = {
             old: Var(old.data, old.dtype, old.hint, (old.low, old.high))
-            for old in self.own
-            if isinstance(old, Var)
+            for old in map(unwrap, numbers)
+            if isinstance(old, Var) and old in self.own
         }
+        made: dict[Expr, Var] = {variable: variable for variable in fresh.values()}
 
         def renew(number: Any) -> Any:
             return wrap(substitute(unwrap(number), fresh))
 
-        if not isinstance(merged, Tensor):
-            return renew(merged)
+        if not is_tensor:
+            return renew(merged), made
         shape, strides = tuple(map(renew, merged.shape)), tuple(map(renew, merged.strides))
         sizes, steps = tuple(map(as_expr, shape)), tuple(map(as_expr, strides))
         buffer = Buffer(Origin.REFERENCE, merged.dtype, sizes, steps, shared=True)
-        return Tensor(buffer, shape, strides, 0, renew(merged.role), merged.grad_sources)
+        return Tensor(buffer, shape, strides, 0, renew(merged.role), merged.grad_sources), made
+
+
+def may_be_one(a: Tensor, b: Tensor) -> bool:
+    """Whether two symbolic tensors may turn out to be the same object."""
+    roles_differ = isinstance(a.role, int) and isinstance(b.role, int) and a.role != b.role
+    is_joined = Origin.REFERENCE in (a.buffer.origin, b.buffer.origin)
+    return is_joined and (a.dtype, a.rank) == (b.dtype, b.rank) and not roles_differ
 
 
 def _layout(x: Tensor, shape: Sequence[Size]) -> list[tuple[int, int]]:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 from lampwork.errors import NotNative
-from lampwork.ir.expr import ZERO, Var, as_expr
+from lampwork.ir.expr import ZERO, Expr, Var, as_expr, next_serial, substitute
 from lampwork.ir.hints import TYPICAL_SIZE
 from lampwork.ir.program import ListEdit, ListRead, ListRef, Place, Target, Word
-from lampwork.ops.joins import UNDEFINED, Join
+from lampwork.ops.joins import UNDEFINED, Join, Mismatch
 from lampwork.ops.scalars import MAX_SIZE, Size, Sym, choose, is_scalar, unwrap
 from lampwork.ops.table import kind_of
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, emit, fail, require
+from lampwork.ops.trace import check, current, emit, fail, require
 
 
 class NativeList:
@@ -24,7 +24,7 @@ class NativeList:
     def __init__(self) -> None:
         self.items = ListRef()
         self.element: Any = UNDEFINED
-        self.stale_reads = 0  # How often `element` widened after code had relied on it.
+        self._serial = next_serial()
         self._relied_on = False
         self._join = Join()
         emit(ListEdit("new", self.items, ZERO))
@@ -40,36 +40,38 @@ class NativeList:
         return Sym(length)
 
     def position(self, index: Size) -> Size:
-        """A checked index, counted from the front."""
-        length = self.length()
-        inside = (-length <= index) & (index < length)
-        check(inside, IndexError, "index {} is out of range for a list of {}", index, length)
-        position: Size = choose(index < 0, index + length, index)
-        return position
+        return checked_position(index, self.length())
 
     def read(self, position: Size) -> Any:
         self._relied_on = True
         if self.element is UNDEFINED:
             fail(IndexError, "the list is empty")
-        value = self._join.refresh(self.element)
+        value, fresh = self._join.refresh(self.element)
         targets: list[Target] = []
-        for word, pattern in zip(_words(value), _words(self.element), strict=True):
+        for word in _words(value):
             if isinstance(word, Place):
                 targets.append(word.buffer)
-            else:
-                known = pattern not in self._join.own
-                targets.append(Var("known", word.dtype) if known else word)  # type: ignore[arg-type]
+            else:  # A word that follows from the others is read, and then ignored.
+                targets.append(fresh.get(word, Var("known", word.dtype)))
         emit(ListRead(self.items, as_expr(position), targets))
         return value
 
     def write(self, action: str, position: Size, value: Any) -> None:
         """`action` is insert or set."""
         require(isinstance(value, Tensor) or is_scalar(value), "it is a list of other things")
-        if self._join.match([self.element], [value]) is None:
+        if (assignment := self._join.match([self.element], [value])) is None:
             (self.element,) = self._join.merge_all([self.element], [value])
-            self.stale_reads += self._relied_on
+            current().widened_lists += [self._serial] * self._relied_on
             self._relied_on = False
-        words = _words(value)
+            if (assignment := self._join.match([self.element], [value])) is None:
+                raise Mismatch("the tensors of a list are laid out in different ways")
+        # Strides are stored as `element` has them: along a dim of size 1, the value's may differ.
+        given = dict(zip(assignment.targets, assignment.words, strict=True))
+        numbers = {v: x for v, x in given.items() if isinstance(v, Var) and isinstance(x, Expr)}
+        words = [
+            given[word.buffer] if isinstance(word, Place) else substitute(word, numbers)
+            for word in _words(self.element)
+        ]
         self.items.width = len(words) + isinstance(value, Tensor)
         emit(ListEdit(action, self.items, as_expr(position), words))
 
@@ -81,6 +83,14 @@ class NativeList:
 
     __bool__ = __eq__ = __iter__ = __len__ = __getitem__ = __str__ = __repr__ = _unknown
     __hash__ = object.__hash__
+
+
+def checked_position(index: Size, length: Size) -> Size:
+    """An index into a list, counted from the front."""
+    inside = (-length <= index) & (index < length)
+    check(inside, IndexError, "index {} is out of range for a list of {}", index, length)
+    position: Size = choose(index < 0, index + length, index)
+    return position
 
 
 def _words(value: Any) -> list[Word]:

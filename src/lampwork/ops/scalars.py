@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable
 from functools import reduce
@@ -17,13 +18,16 @@ from lampwork.ir.expr import (
     as_expr,
     cast,
     const,
+    fits,
     maximum,
     minimum,
     select,
+    terms,
 )
-from lampwork.ops.trace import NeedsConstant, check, require, settle
+from lampwork.ops.trace import NeedsConstant, check, decided, require, settle
 
 FLOAT = DType.FLOAT64
+INT_LIMIT = 2.0**63
 MAX_SIZE = 1 << 48  # No tensor has more elements along one dim.
 
 
@@ -117,13 +121,13 @@ class Sym:
         return wrap(abs(_promote(INDEX, self)[0]))
 
     def __invert__(self) -> Any:
-        return -1 - self
+        return -1 - _whole(self)
 
     def __lshift__(self, count: Any) -> Any:
-        return self * (1 << operator.index(count))
+        return _whole(self) * _power_of_two(count)
 
     def __rshift__(self, count: Any) -> Any:
-        return self // (1 << operator.index(count))
+        return _whole(self) // _power_of_two(count)
 
     def __rlshift__(self, other: Any) -> Any:
         return other << operator.index(self)
@@ -188,18 +192,60 @@ def _promote(least: DType, *values: Scalar) -> list[Expr]:
     return [cast(unwrap(value), dtype) for value in values]
 
 
+def _whole(number: Sym) -> Any:
+    require(number.expr.dtype is not FLOAT, "a float has no bits")
+    return number
+
+
+def _power_of_two(count: Any) -> int:
+    require(operator.index(count) < 63, "an int is shifted by its whole width")
+    return 1 << operator.index(count)
+
+
+def _expect(condition: Expr, reason: str, error: type[Exception]) -> None:
+    """Leave to Python what only it can do. If data decide that, all that is left is to raise."""
+    require(decided(condition) is not False, reason)
+    check(condition, error, f"{reason}, which compiled code cannot hold")
+
+
+def check_width(holds: Expr) -> None:
+    _expect(holds, "an int is wider than 64 bits", OverflowError)
+
+
+def check_no_overflow(x: Expr) -> None:
+    """Python's ints never wrap, so neither may one that the program computed."""
+    if x.dtype is not INDEX or fits(x):
+        return
+    estimate = const(0, FLOAT)
+    for monomial, scale in terms(x).items():
+        require(abs(scale) <= INT_LIMIT, "an int is wider than 64 bits")
+        factors = [f for atom in monomial for f in (atom.args if atom.op == "mul" else [atom])]
+        estimate += math.prod((cast(f, FLOAT) for f in factors), start=const(scale, FLOAT))
+    # The estimate is rounded, but is still far from a value that has wrapped.
+    is_near = abs(estimate - cast(x, FLOAT)) < INT_LIMIT
+    check_width((abs(estimate) <= INT_LIMIT) & is_near)
+
+
 def _power(base: Any, exponent: Any) -> Any:
-    if not isinstance(base, _NUMBERS) or not isinstance(exponent, _NUMBERS):
+    if not is_scalar(base) or not is_scalar(exponent):
         return NotImplemented
     if FLOAT not in (scalar_dtype(base), scalar_dtype(exponent)) and exponent >= 0:
         require(operator.index(exponent) < 64, "an int is raised to a large power")
-        return reduce(operator.mul, [base] * exponent, 1)
+        product = 1
+        for _ in range(exponent):
+            product *= base
+            check_no_overflow(unwrap(product))
+        return product
     a, b = _promote(FLOAT, base, exponent)
-    check(a.ne(0) | ~(b < 0), ZeroDivisionError, "zero cannot be raised to a negative power")
+    is_finite = (abs(a) < math.inf) & (abs(b) < math.inf)
+    message = "zero cannot be raised to a negative power"
+    check(~(a.eq(0) & (b < 0) & is_finite), ZeroDivisionError, message)
     if not (b.is_const and b.data.is_integer()):
-        whole = apply("floor", b).eq(b)
-        check(~(a < 0) | whole, ValueError, "a negative number has no real fractional power")
-    return wrap(apply("pow", a, b))
+        is_real = ~((a < 0) & is_finite) | apply("floor", b).eq(b)
+        _expect(is_real, "a fractional power of a negative number is complex", ValueError)
+    power = apply("pow", a, b)
+    check((abs(power) < math.inf) | ~is_finite, OverflowError, "a power is too large for a float")
+    return wrap(power)
 
 
 def least(a: Size, b: Size) -> Size:

@@ -19,7 +19,7 @@ from lampwork.ir.hints import exact_hint
 from lampwork.ir.program import Exit, If, Program, Statement
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Text:
     """A `str.format` template whose arguments may hold run-time numbers."""
 
@@ -53,7 +53,11 @@ class Trace:
         self.program = program or Program()
         self.block = self.program.body
         self.source: Source | None = None
-        self.facts: dict[Expr, None] = {}  # What holds at this point, in the order learnt.
+        # What holds at this point, in the order learnt, and whether only because a check passed.
+        self.facts: dict[Expr, bool] = {}
+        self.reliance = 0  # How often a passed check has been relied on.
+        # When each list was made whose elements turned out more varied than code had assumed.
+        self.widened_lists: list[int] = []
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -79,15 +83,19 @@ class Trace:
         while len(self.facts) > count:
             self.facts.popitem()
 
-    def learn(self, condition: Expr) -> None:
-        self.facts[condition] = None
-        for part in condition.args if condition.op == "and" else ():
-            self.learn(part)
+    def learn(self, condition: Expr, is_checked: bool = False) -> None:
+        pending = [condition]
+        while pending:
+            if (fact := pending.pop()) not in self.facts:
+                self.facts[fact] = is_checked
+                pending += fact.args if fact.op == "and" else ()
 
     def simplify(self, condition: Expr) -> Expr:
-        if condition in self.facts:
-            return TRUE
-        return FALSE if ~condition in self.facts else condition
+        for fact, verdict in ((condition, TRUE), (~condition, FALSE)):
+            if fact in self.facts and not fact.is_const:
+                self.reliance += self.facts[fact]
+                return verdict
+        return condition
 
 
 _current: ContextVar[Trace] = ContextVar("trace")
@@ -147,7 +155,7 @@ def check(condition: Operand, error: type[BaseException], template: str, *argume
     if holds is None:
         trace, test = current(), as_expr(condition, BOOL)
         emit(If(~test, [trace.host.exit_for(Failure(error, Text(template, arguments)))]))
-        trace.learn(test)
+        trace.learn(test, is_checked=True)
     elif not holds:
         fail(error, template, *arguments)
 

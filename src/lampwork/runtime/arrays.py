@@ -38,12 +38,12 @@ class Unguardable(NeedsTorch):
     """No guard can tell such a call from an ordinary one, so the verdict must not be kept."""
 
 
-def is_awkward(array: np.ndarray) -> bool:
-    """Whether native code can only work on a copy."""
-    whole = (
-        all(stride % array.itemsize == 0 for stride in array.strides) if array.itemsize else True
-    )
-    return not (array.dtype.isnative and array.flags.aligned and whole)
+def is_awkward(array: Any) -> bool:
+    """Whether it is a NumPy array of which native code can only take a copy."""
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
+        return False
+    is_whole = all(stride % array.itemsize == 0 for stride in array.strides)
+    return not (array.dtype.isnative and array.flags.aligned and is_whole)
 
 
 def tidied(array: np.ndarray) -> np.ndarray:
@@ -66,12 +66,8 @@ def describe(tensor: Any) -> Array | None:
     if tensor.is_nested or (tensor.layout is torch.strided and not torch._C._has_storage(tensor)):
         raise Unguardable("a tensor has no ordinary storage")
     dtype = from_torch(tensor.dtype)
-    if (
-        not isinstance(dtype, DType)
-        or not dtype.is_native
-        or tensor.layout is not torch.strided
-        or tensor.is_neg()
-    ):
+    is_native = isinstance(dtype, DType) and dtype.is_native
+    if not is_native or tensor.layout is not torch.strided or tensor.is_neg():
         return None
     return Array(Host.TORCH, dtype, tuple(tensor.shape), tensor.stride(), tensor.data_ptr())
 

@@ -6,21 +6,22 @@ and what lies before and after it are regions in their turn, compiled for the va
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakMethod
 
 from lampwork.errors import CompileError
-from lampwork.ir.graph import Block, Graph, Node, Value
+from lampwork.ir.graph import Block, Graph, Node
 from lampwork.passes.specialise import Fragment
 from lampwork.passes.specialise.values import NeedsTorch
 from lampwork.runtime.arrays import host_of
 from lampwork.runtime.binding import Host
 from lampwork.runtime.interpreter import Environment, Interpreter
-from lampwork.runtime.regions import Region
+from lampwork.runtime.regions import Region, Watchers
 from lampwork.runtime.variants import Variant
 from lampwork.runtime.weights import PrivateWeights
 
@@ -30,14 +31,25 @@ observed: ContextVar[list[Variant] | None] = ContextVar("observed", default=None
 # Nodes that are not worth compiling unless something else is compiled with them.
 _TRIVIAL = frozenset(
     {
-        "prim::Constant",
-        "prim::Uninitialized",
-        "prim::GetAttr",
-        "prim::ListConstruct",
-        "prim::TupleConstruct",
+        "prim::Constant", "prim::Uninitialized", "prim::GetAttr", "prim::ListConstruct",
+        "prim::TupleConstruct", "prim::TupleUnpack", "prim::DictConstruct", "py::slice",
+        "aten::format",
     }
-    | {"prim::TupleUnpack", "prim::DictConstruct", "py::slice", "aten::format"}
-)
+)  # fmt: skip
+# After an obstacle a region has at most this many nodes, and each next one twice as many. Were all
+# the rest of a block tried each time, the cost would be its length times its obstacles.
+_LOOKAHEAD = 256
+
+
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    """Graphs are shared and long-lived, and must not keep alive the code compiled from them."""
+    reference = WeakMethod(method)
+
+    def call() -> None:
+        if (alive := reference()) is not None:
+            alive()
+
+    return call
 
 
 class Executor:
@@ -45,14 +57,20 @@ class Executor:
 
     def __init__(self, graph: Graph, weights: PrivateWeights | None = None) -> None:
         self.graph, self.weights = graph, weights
-        reset = WeakMethod(self._reset)
-        self._on_stale: Callable[[], None] = lambda: (reset() or (lambda: None))()
-        self._reset()
+        self._watchers = Watchers(_weakly(self._forget_regions), _weakly(self._forget_variants))
+        self._mixed = _Mixed(weights, self._watchers)
+        self._forget_regions()
 
-    def _reset(self) -> None:
-        self.call: Callable[..., Any] = self.dispatch
+    def _forget_regions(self) -> None:
         self._whole: Region | None = None
-        self._mixed = _Mixed(self.weights, self._on_stale)
+        self._mixed.regions.clear()
+        self.call: Callable[..., Any] = self.dispatch
+
+    def _forget_variants(self) -> None:
+        """This may happen in the middle of a call, whose later regions must then see it."""
+        for region in filter(None, (self._whole, *self._mixed.regions.copy().values())):
+            region.variants = []
+        self.call = self.dispatch
 
     def dispatch(self, *args: Any) -> Any:
         if len(args) != len(self.graph.inputs):
@@ -61,10 +79,12 @@ class Executor:
         variant, result = region.run(args)
         if variant.refusal is None:
             _observe(variant)
-            if region is self._whole:
-                self.call = variant.entry(self.dispatch)
+            self.call = variant.entry(self.dispatch)
+            # Looking only afterwards leaves another thread no gap in which to make it stale.
+            if region is not self._whole or not region.holds(variant):
+                self.call = self.dispatch
             return result
-        walker = self._mixed
+        walker: Interpreter = self._mixed
         if isinstance(variant.refusal, NeedsTorch):
             _observe(variant)
             walker = self._mixed.plain
@@ -77,10 +97,9 @@ class Executor:
 
     def _region(self) -> Region:
         if (region := self._whole) is None:
-            region = self._whole = Region(
-                Fragment.of(self.graph), self.weights, self._on_stale, is_public=True
-            )
-            self.graph.watchers[self._on_stale] = None
+            self.graph.watchers[self._watchers.of_graphs] = None
+            region = Region(Fragment.of(self.graph), self.weights, self._watchers, is_public=True)
+            self._whole = region
         return region
 
     def graph_for(self, *args: Any) -> Graph:
@@ -122,74 +141,70 @@ class _Plain(Interpreter):
 class _Mixed(_Plain):
     """Runs as much of each block natively as it can."""
 
-    def __init__(self, weights: PrivateWeights | None, on_stale: Callable[[], None]) -> None:
+    def __init__(self, weights: PrivateWeights | None, watchers: Watchers) -> None:
         super().__init__(weights)
-        self.plain, self._on_stale = _Plain(weights), on_stale
-        self._regions: dict[tuple[Node, Node], Region | None] = {}
+        self.plain, self._watchers = _Plain(weights), watchers
+        # By first node, end and greatest length. None where it is quicker to interpret them all.
+        self.regions: dict[tuple[Node, Node, int], Region | None] = {}
 
     def run_block(self, block: Block, env: Environment) -> None:
-        block.graph.watchers[self._on_stale] = None
+        block.graph.watchers[self._watchers.of_graphs] = None
         self._run_between(block.head.next, block.tail, env)
 
     def _run_between(self, first: Node, end: Node, env: Environment) -> None:
+        most = sys.maxsize
         while first is not end:
-            if (first, end) not in self._regions:
-                fragment = _fragment(first, end)
-                is_trivial = all(node.kind in _TRIVIAL for node in fragment.nodes)
-                self._regions[first, end] = (
-                    None if is_trivial else Region(fragment, self.weights, self._on_stale)
-                )
-            if (region := self._regions[first, end]) is None:
-                self._interpret(self, first, end, env)
-                return
-            variant, results = region.run([env[value] for value in region.fragment.inputs])
-            refusal = variant.refusal
-            if refusal is None:
+            if (region := self._region(first, end, most)) is None:
+                return _interpret(self, first, end, env)
+            fragment = region.fragment
+            variant, results = region.run([env[value] for value in fragment.inputs])
+            if variant.refusal is None:
                 _observe(variant)
-                env.update(zip(region.fragment.outputs, results, strict=True))
-                return
-            if isinstance(refusal, NeedsTorch):
+                env.update(zip(fragment.outputs, results, strict=True))
+                first, most = fragment.nodes[-1].next, 2 * most
+            elif isinstance(variant.refusal, NeedsTorch):
                 _observe(variant)
-                self._interpret(self.plain, first, end, env)
-                return
-            obstacle: Node = refusal.node or first
-            self._run_between(first, obstacle, env)
-            if refusal.culprit is obstacle:
+                return _interpret(self.plain, first, end, env)
+            else:
+                obstacle: Node = variant.refusal.node or first
+                self._run_between(first, obstacle, env)
+                self._run_obstacle(obstacle, region, variant, env)
+                first, most = obstacle.next, _LOOKAHEAD
+
+    def _region(self, first: Node, end: Node, most: int) -> Region | None:
+        try:
+            return self.regions[first, end, most]
+        except KeyError:
+            region = None
+            if not all(node.kind in _TRIVIAL for node in _between(first, end)):
+                nodes = list(itertools.islice(_between(first, end), most))
+                region = Region(Fragment.of_nodes(nodes), self.weights, self._watchers)
+            return self.regions.setdefault((first, end, most), region)
+
+    def _run_obstacle(self, node: Node, region: Region, variant: Variant, env: Environment) -> None:
+        refusal, start = variant.refusal, len(observed.get() or [])
+        assert refusal is not None
+        try:
+            self.run_node(node, env)
+        except Exception as error:
+            # The verdict may be owed to a bad argument, and must not slow the good ones.
+            region.discard(variant)
+            if isinstance(error, CompileError) and refusal.culprit is node:
+                error.add_note(f"It is not native because {refusal}.")
+            raise
+        finally:
+            # A refusal further in names the cause better, if there is one.
+            inner = (observed.get() or [])[start:]
+            if refusal.culprit is node or not any(other.refusal for other in inner):
                 _observe(variant)
-            try:
-                self.run_node(obstacle, env)
-            except Exception as error:
-                # The verdict may be owed to a bad argument, and must not slow the good ones.
-                region.discard(variant)
-                if isinstance(error, CompileError) and refusal.culprit is obstacle:
-                    error.add_note(f"It is not native because {refusal}.")
-                raise
-            first = obstacle.next
-
-    @staticmethod
-    def _interpret(walker: Interpreter, node: Node, end: Node, env: Environment) -> None:
-        while node is not end:
-            walker.run_node(node, env)
-            node = node.next
 
 
-def _fragment(first: Node, end: Node) -> Fragment:
-    nodes = []
-    while first is not end:
-        nodes.append(first)
-        first = first.next
-    inside: dict[Node, None] = {}
-    for node in nodes:
-        inside[node] = None
-        for inner in (n for block in node.blocks for n in block.walk()):
-            inside[inner] = None
-    for block in [block for node in inside for block in node.blocks]:
-        inside.update({block.head: None, block.tail: None})
-    inputs: dict[Value, None] = {
-        v: None for node in inside for v in node.inputs if v.node not in inside
-    }
-    outputs = [
-        v for node in nodes for v in node.outputs if any(user not in inside for user, _ in v.uses)
-    ]
-    assert end.block is not None
-    return Fragment(end.block.graph.name, list(inputs), nodes, outputs)
+def _between(node: Node, end: Node) -> Iterator[Node]:
+    while node is not end:
+        yield node
+        node = node.next
+
+
+def _interpret(walker: Interpreter, first: Node, end: Node, env: Environment) -> None:
+    for node in _between(first, end):
+        walker.run_node(node, env)

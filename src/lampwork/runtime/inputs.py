@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import math
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from lampwork.frontend.constants import from_torch, is_definition, is_immutable
-from lampwork.ir.dtypes import DType
+from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.expr import INDEX, Var, const
 from lampwork.ir.graph import Graph
-from lampwork.ir.program import Buffer, Origin, Program, Role
+from lampwork.ir.program import Buffer, Origin, Program
 from lampwork.ops.builtins_containers import Size
-from lampwork.ops.scalars import Sym, same
+from lampwork.ops.joins import may_be_one
+from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import require
-from lampwork.passes.specialise.evaluate import results_class
-from lampwork.passes.specialise.values import Local, NeedsTorch, Outside
+from lampwork.passes.specialise.values import Local, NeedsTorch, Outside, results_class
 from lampwork.runtime import arrays
 from lampwork.runtime.binding import Host
 from lampwork.runtime.python_code import PythonCode
@@ -64,7 +65,10 @@ class Inputs:
         self.is_stale = False  # Something that was shown as a constant has turned out not to be.
         usual = Host.TORCH if "torch" in sys.modules else Host.NUMPY
         self.host = usual if (passed := arrays.host_of(args)) is None else passed
-        self._objects: dict[int, tuple[Any, Any, str]] = {}  # By id: real, abstract, name.
+        self._objects: dict[int, tuple[Any, Outside | Tensor]] = {}  # By id: real, abstract.
+        self._names: dict[Outside | Tensor, str] = {}
+        self._spans: dict[Buffer, range] = {}
+        self._written_types: set[type] = set()
         self._answers: dict[Hashable, Any] = {}
 
     def start(self, args: Sequence[Any]) -> list[Any]:
@@ -98,36 +102,39 @@ class Inputs:
         if kind in (int, float) and not access.fixed:
             return self._show_number(value, access)
         if is_immutable(value) or is_definition(value) or kind in (range, frozenset):
-            by_value = (
-                isinstance(value, (str, bytes, complex, range, frozenset))
-                or "evice" in kind.__name__
-            )
-            if not access.fixed and by_value:
-                self._expect_type(value, access)
             if not access.fixed:
-                self.expect(f"{name} {'==' if by_value else 'is'} {code.constant(value)}")
+                self._expect_constant(value, access)
             return from_torch(value)
         if id(value) in self._objects:
-            _, abstract, first = self._objects[id(value)]
-            if name != first:
-                self.expect(f"{name} is {first}")
-            return abstract
+            _, shown = self._objects[id(value)]
+            if name != self._names[shown]:
+                self.expect(f"{name} is {self._names[shown]}")
+            return shown
         private = self.weights is not None and self.weights.holds(value)
         if private and not access.fixed and not is_tensor(value):
             self.expect(f"{name} is {code.constant(value)}")
             access = self._fixed(value, access.path)
         self._expect_type(value, access)
-        abstract = (
+        shown = (
             self._show_tensor(value, access, private)
             if is_tensor(value)
             else Outside(value, access)
         )
-        self._objects[id(value)] = value, abstract, access.name
-        return abstract
+        self._objects[id(value)], self._names[shown] = (value, shown), access.name
+        return shown
 
     def _expect_type(self, value: Any, access: Access) -> None:
         if not access.fixed:
             self.expect(f"type({access.name}) is {self.code.constant(type(value))}")
+
+    def _expect_constant(self, value: Any, access: Access) -> None:
+        if isinstance(value, (complex, range)):  # Equal ones may yet be told apart.
+            self._observe(f"repr({access.name})", repr(value))
+        elif isinstance(from_torch(value), (str, bytes, frozenset, Device)):
+            self._expect_type(value, access)
+            self._observe(access.name, value)
+        else:
+            self.expect(f"{access.name} is {self.code.constant(value)}")
 
     def _child(
         self, value: Any, parent: Access, step: Hashable, expression: str, fixed: bool
@@ -169,19 +176,12 @@ class Inputs:
             return number
         return self._observe(access.name, number)
 
-    def _show_tensor(self, tensor: Any, access: Access, private: bool) -> Any:
+    def _show_tensor(self, tensor: Any, access: Access, private: bool) -> Outside | Tensor:
         code, name, original = self.code, access.name, ""
-        if (
-            isinstance(tensor, np.ndarray)
-            and tensor.dtype.kind in "biuf"
-            and arrays.is_awkward(tensor)
-        ):
+        if arrays.is_awkward(tensor):
             self.expect(code.call(arrays.is_awkward, name))
-            tensor, name, original = (
-                arrays.tidied(tensor),
-                code.local(code.call(arrays.tidied, name)),
-                name,
-            )
+            original, name = name, code.local(code.call(arrays.tidied, name))
+            tensor = arrays.tidied(tensor)
         try:
             array = arrays.describe(tensor)
         except NeedsTorch:
@@ -195,30 +195,22 @@ class Inputs:
             buffer = Buffer(Origin.CONSTANT, array.dtype, shape, strides)
             self.constants[buffer] = tensor
         else:
-            buffer = Buffer(
-                Origin.ARGUMENT,
-                array.dtype,
-                *self.geometry.describe(access.path, array.shape, array.strides),
-            )
+            shape, strides = self.geometry.describe(access.path, array.shape, array.strides)
+            buffer = Buffer(Origin.ARGUMENT, array.dtype, shape, strides)
             self._note_overlaps(buffer, array)
             self.parameters.append(Parameter(buffer, name, tensor, array, original))
             self.kind_guards.append(arrays.kind_guard(code, name, tensor, buffer.size.is_const))
             if array.host is Host.TORCH:
                 self.expect(f"not {name}.is_neg()")
-        shown = Tensor.of(buffer)
-        is_settled = array.host is Host.NUMPY or (
-            buffer in self.constants and not tensor.requires_grad
-        )
-        sources = frozenset() if is_settled else frozenset({Parameter(buffer, name, tensor)})
-        return Tensor(buffer, shown.shape, shown.strides, grad_sources=sources)
+        if array.host is Host.NUMPY or (buffer in self.constants and not tensor.requires_grad):
+            return Tensor.of(buffer)
+        return replace(Tensor.of(buffer), grad_sources=frozenset({Parameter(buffer, name, tensor)}))
 
     def _note_overlaps(self, buffer: Buffer, array: arrays.Array) -> None:
-        span = array.span
-        for other in self.parameters:
-            if isinstance(other.symbol, Buffer) and other.array is not None:
-                theirs = other.array.span
-                if span and theirs and span.start < theirs.stop and theirs.start < span.stop:
-                    self.overlapping.append((buffer, other.symbol))
+        if span := array.span:
+            met = (b for b, s in self._spans.items() if span.start < s.stop and s.start < span.stop)
+            self.overlapping += [(buffer, other) for other in met]
+            self._spans[buffer] = span
 
     def _access(self, outside: Outside) -> Access:
         access: Access = outside.handle or self._fixed(outside.value)
@@ -232,9 +224,7 @@ class Inputs:
         )
 
     def constant(self, value: Any) -> Any:
-        if type(value) in (int, float, bool, str, type(None)) or isinstance(
-            value, (Outside, Local)
-        ):
+        if type(value) in (int, float, bool, str, type(None), Outside, Local):
             return value
         if type(value) is list:
             return [self.constant(item) for item in value]
@@ -265,15 +255,14 @@ class Inputs:
         if self.weights is not None and self.weights.is_fixed(real, name):
             self.weights.note_write(real, name)
             self.is_stale = True
-        self._answers[id(real), "written"] = owner
+        self._written_types.add(cls)
 
     def guard_written_objects(self) -> None:
-        """Two objects were taken to be different ones, which matters once either is changed."""
-        for real, abstract, _ in list(self._objects.values()):
-            if (id(real), "written") in self._answers:
-                for other, shown, _ in list(self._objects.values()):
-                    if type(other) is type(real) and other is not real:
-                        self.identical(abstract, shown)
+        """Objects were taken to be different ones, which matters once one of them is changed."""
+        objects = self._objects.values()
+        names = [self._names[shown] for real, shown in objects if type(real) in self._written_types]
+        if len(names) > 1:
+            self.expect(f"len({{{', '.join(f'id({name})' for name in names)}}}) == {len(names)}")
 
     def length(self, container: Outside) -> int:
         if not self._is_private(container):
@@ -285,7 +274,8 @@ class Inputs:
     def holds(self, mapping: Outside, key: Any) -> bool:
         found = key in mapping.value
         if not self._is_private(mapping):
-            test = f"{self.code.constant(key)} {'in' if found else 'not in'} {self._access(mapping).name}"
+            relation = "in" if found else "not in"
+            test = f"{self.code.constant(key)} {relation} {self._access(mapping).name}"
             self._ask(test, lambda: self.expect(test))
         return found
 
@@ -301,37 +291,23 @@ class Inputs:
 
     def contents(self, container: Outside) -> Any:
         real = container.value
-        require(
-            type(real).__module__ in ("builtins", "collections"),
-            "it looks inside a container with rules of its own",
-        )
-        require(not hasattr(real, "__missing__"), "it looks inside a dict that has defaults")
+        is_plain = type(real) in (list, dict, OrderedDict)
+        require(is_plain, "it looks inside a container with rules of its own")
         if isinstance(real, list):
             return [self.item(container, n) for n in range(self.length(container))]
         require(all(map(is_immutable, real)), "it looks inside a dict keyed by objects")
         if not self._is_private(container):
-            self._observe(f"list({self._access(container).name})", list(real))
+            name = self._access(container).name
+            self._observe(f"list({name})", list(real))
+            if not all(type(key) is str for key in real):  # 1, 1.0 and True are equal.
+                self._observe(f"list(map(type, {name}))", list(map(type, real)))
         return {key: self.item(container, key) for key in real}
 
     def identical(self, a: Outside | Tensor, b: Outside | Tensor) -> bool:
-        names = [
-            next((n for _, shown, n in self._objects.values() if shown is x), None) for x in (a, b)
-        ]
-        if None not in names:
-            self._observe(f"{names[0]} is {names[1]}", False)
-        elif (
-            isinstance(a, Tensor)
-            and isinstance(b, Tensor)
-            and Origin.REFERENCE in (a.buffer.origin, b.buffer.origin)
-        ):
-            distinct = not (a.buffer.shared and b.buffer.shared) or a.dtype is not b.dtype
-            require(
-                distinct
-                or same(a.role, Role.VIEW) != same(b.role, Role.VIEW)
-                and isinstance(a.role, int)
-                and isinstance(b.role, int),
-                "which tensor this is depends on a branch or a loop",
-            )
+        if a in self._names and b in self._names:
+            self._observe(f"{self._names[a]} is {self._names[b]}", False)
+        elif isinstance(a, Tensor) and isinstance(b, Tensor):
+            require(not may_be_one(a, b), "which tensor this is depends on a branch or a loop")
         return False
 
     def grad_enabled(self) -> bool:
@@ -350,9 +326,8 @@ class Inputs:
     def default_dtype(self) -> DType:
         if (torch := sys.modules.get("torch")) is None:
             return DType.FLOAT32
-        dtype: DType = from_torch(
-            self._observe(self.code.call(torch.get_default_dtype), torch.get_default_dtype())
-        )
+        read = torch.get_default_dtype
+        dtype: DType = from_torch(self._observe(self.code.call(read), read()))
         return dtype
 
     def depend_on(self, graph: Graph) -> None:

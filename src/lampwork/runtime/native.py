@@ -33,7 +33,7 @@ class Native:
     call: Callable[..., tuple[Any, ...] | None]
     lowered: Lowered
     text: str
-    written: list[Parameter]
+    written: list[int]  # The positions of the parameters that it may change.
     nanoseconds: np.ndarray  # So far, in each kernel, if it was compiled while `timing`.
 
 
@@ -93,7 +93,8 @@ def compile_native(program: Program, inputs: Inputs) -> Native:
     call = bind(
         code, signature, constants, generated.result_words, _may_be_long(program), inputs.host
     )
-    return Native(call, lowered, generated.text, written, nanoseconds)
+    positions = list(map(inputs.parameters.index, written))
+    return Native(call, lowered, generated.text, positions, nanoseconds)
 
 
 def _prepare(preparation: Lowered, memory: dict[Buffer, np.ndarray], inputs: Inputs) -> None:

@@ -7,6 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 
+def _is_spellable(name: str) -> bool:
+    return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+
+
 class PythonCode:
     """Every value reaches the code as a name in its globals, so no user's text becomes code."""
 
@@ -28,9 +32,17 @@ class PythonCode:
         return f"v{self._locals}"
 
     def attribute(self, owner: str, name: str) -> str:
-        if name.isascii() and name.isidentifier() and not keyword.iskeyword(name):
+        if _is_spellable(name):
             return f"{owner}.{name}"
-        return f"getattr({owner}, {self.constant(name)})"
+        return self.call(getattr, owner, self.constant(name))
+
+    def assign(self, owner: str, name: str, value: str) -> None:
+        slow = self.call(setattr, owner, self.constant(name), value)
+        self.lines.append(f"{owner}.{name} = {value}" if _is_spellable(name) else slow)
+
+    def take_lines(self) -> list[str]:
+        lines, self.lines = self.lines, []
+        return lines
 
     def call(self, function: Callable[..., Any], *args: str) -> str:
         return f"{self.constant(function)}({', '.join(args)})"

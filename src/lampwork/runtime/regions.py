@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,59 +26,78 @@ MOST_VARIANTS = 64
 MISS: Any = object()
 
 
+# A child process must not inherit the lock from a thread that it does not have.
+os.register_at_fork(
+    before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Watchers:
+    """What to call when a graph that was compiled is edited, or a weight stops being constant."""
+
+    of_graphs: Callable[[], None]
+    of_weights: Callable[[], None]
+
+
 class Region:
     def __init__(
         self,
         fragment: Fragment,
         weights: PrivateWeights | None,
-        on_stale: Callable[[], None],
+        watchers: Watchers,
         is_public: bool = False,
     ) -> None:
         self.fragment, self.weights, self.is_public = fragment, weights, is_public
         self.history = History()
-        self.variants: list[tuple[Variant, Callable[..., Any]]] = []  # Native ones first.
-        self._on_stale = on_stale
+        # Native ones first. The list is replaced and never changed, so calls need no lock.
+        self.variants: list[tuple[Variant, Callable[..., Any]]] = []
+        self._watchers = watchers
         self._branches = False
         for position, value in enumerate(fragment.inputs):
-            sizes = value.type.sizes if isinstance(value.type, TensorType) else None
-            for dim, size in enumerate(sizes or ()):
+            sizes = (value.type.sizes if isinstance(value.type, TensorType) else None) or ()
+            for dim, size in enumerate(sizes):
                 if size is None or size < 0:
-                    self.history.declare_varying((position, len(sizes or ()), dim))
+                    self.history.declare_varying((position, len(sizes), dim))
 
     def run(self, args: Sequence[Any]) -> tuple[Variant, Any]:
         """The variant that fits, and its result: for one that is not native, the variant again."""
-        for variant, function in self.variants:
-            if (result := function(*args)) is not MISS:
-                return variant, result
-        variant = self.compile(args)
-        if variant.refusal is None and (result := variant.entry(_miss)(*args)) is not MISS:
-            return variant, result
+        while True:
+            tried = self.variants
+            for variant, function in tried:
+                if (result := function(*args)) is not MISS:
+                    return variant, result
+            with COMPILING:
+                if tried is self.variants:  # Or else another thread may just have compiled it.
+                    variant = self.compile(args)
+                    break
         if variant.refusal is None:
+            if (result := variant.entry(_miss)(*args)) is not MISS:
+                return variant, result
             self.discard(variant)
-            variant = Variant(
-                variant.entry, Unguardable("native code cannot take one of its arguments")
-            )
+            variant = Variant(variant.entry, Unguardable("native code cannot take an argument"))
         return variant, variant
 
+    def holds(self, variant: Variant) -> bool:
+        return any(held is variant for held, _ in self.variants)
+
     def discard(self, variant: Variant) -> None:
-        self.variants = [pair for pair in self.variants if pair[0] is not variant]
+        with COMPILING:
+            self.variants = [pair for pair in self.variants if pair[0] is not variant]
 
     def compile(self, args: Sequence[Any]) -> Variant:
         with COMPILING:
-            while True:
+            variant = None
+            while variant is None:
                 inputs = Inputs(self.history, self.weights, args)
                 variant = self._compile(inputs, args)
-                if variant is not None:
-                    break
-            watchers = [graph.watchers for graph in inputs.graphs]
-            for table in (*watchers, *([self.weights.watchers] if self.weights else [])):
-                table[self._on_stale] = None
+            for graph in inputs.graphs:
+                graph.watchers[self._watchers.of_graphs] = None
+            if self.weights is not None:
+                self.weights.watchers[self._watchers.of_weights] = None
             if not isinstance(variant.refusal, Unguardable):
-                newest_first = [
-                    (variant, variant.entry(_miss)),
-                    *self.variants[: MOST_VARIANTS - 1],
-                ]
-                self.variants = sorted(newest_first, key=lambda pair: pair[0].refusal is not None)
+                newest = [(variant, variant.entry(_miss)), *self.variants[: MOST_VARIANTS - 1]]
+                self.variants = sorted(newest, key=lambda pair: pair[0].refusal is not None)
             return variant
 
     def _compile(self, inputs: Inputs, args: Sequence[Any]) -> Variant | None:
@@ -85,12 +106,8 @@ class Region:
         try:
             shown = inputs.start(args)
             # If a guard on symbols has failed once, more would: decide such branches at run time.
-            if (
-                self.history.widenings == widenings
-                and any(v.native for v, _ in self.variants)
-                and widenings
-            ):
-                self._branches = True
+            has_missed = any(variant.native for variant, _ in self.variants)
+            self._branches |= has_missed and self.history.widenings == widenings > 0
             done = specialise(self.fragment, shown, inputs, self._branches)
         except NotNative as refusal:
             return None if inputs.is_stale else refused_variant(inputs, len(args), refusal)
@@ -102,21 +119,20 @@ class Region:
         return native_variant(inputs, len(args), done, native, self.is_public)
 
     def _hand_out(self, done: Specialised, inputs: Inputs) -> bool:
-        if self.weights is None:
+        """Give up the weights that the program lets out, and say whether there were any."""
+        if (weights := self.weights) is None:
             return False
-        changed: list[bool] = []
-        self.weights.watchers[lambda: changed.append(True)] = None
-        note = next(reversed(self.weights.watchers))
-        self.weights.hand_out(exposed_constants(done.program, inputs))
-        for outcome in done.outcomes:
-            for value, is_kept in (
-                (outcome.value, self.is_public),
-                ([w[2] for w in outcome.writes], True),
-            ):
-                outsiders = [part.value for part in parts(value) if isinstance(part, Outside)]
-                self.weights.hand_out(outsiders, into_objects=is_kept)
-        self.weights.watchers.pop(note, None)
-        return bool(changed)
+        values = [outcome.value for outcome in done.outcomes]
+        assigned = [new for outcome in done.outcomes for _, _, new in outcome.writes]
+        return (
+            weights.hand_out(exposed_constants(done.program, inputs))
+            | weights.hand_out(_outsiders(values), into_objects=self.is_public)
+            | weights.hand_out(_outsiders(assigned))
+        )
+
+
+def _outsiders(values: list[Any]) -> list[Any]:
+    return [part.value for part in parts(values) if isinstance(part, Outside)]
 
 
 def _miss(*_: Any) -> Any:

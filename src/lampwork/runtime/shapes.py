@@ -46,9 +46,7 @@ class Geometry:
         sizes = tuple(self._size((key, rank, dim), size) for dim, size in enumerate(shape))
         steps = [ZERO] * rank
         spans: dict[int, Expr] = {}  # What an outer dim's stride is if it follows on from these.
-        inner_first = sorted(
-            reversed(range(rank)), key=lambda dim: (abs(strides[dim]), shape[dim] != 1)
-        )
+        inner_first = sorted(range(rank), key=lambda d: (abs(strides[d]), shape[d] != 1, -d))
         for dim in inner_first:
             stride = strides[dim]
             if stride in spans or stride in (0, 1):

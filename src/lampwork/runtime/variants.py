@@ -17,11 +17,12 @@ from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import Text
 from lampwork.passes.specialise import Specialised
-from lampwork.passes.specialise.values import Outcome, Outside, leaf_key
+from lampwork.passes.specialise.values import OperatorResults, Outcome, Outside, leaf_key
 from lampwork.runtime.binding import Host
 from lampwork.runtime.inputs import Inputs
 from lampwork.runtime.interpreter import add_location
 from lampwork.runtime.native import Native
+from lampwork.runtime.python_code import PythonCode
 from lampwork.runtime.torch_values import to_operand, to_torch
 
 Function = Callable[..., Any]
@@ -40,9 +41,7 @@ class Variant:
     native: Native | None = None
 
 
-def _entry(
-    inputs: Inputs, count: int, guards: Sequence[str], call: Sequence[str], finish: Sequence[str]
-) -> Any:
+def _entry(code: PythonCode, count: int, guards: Sequence[str], body: Sequence[str]) -> Any:
     args = ", ".join(f"a{n}" for n in range(count))
     lines = [
         "def entry(miss):",
@@ -51,20 +50,20 @@ def _entry(
         "   try:",
         *(f"    {line}" for line in guards or ["pass"]),
         "   except (AttributeError, LookupError): break",
-        *(f"   {line}" for line in (*call, *finish)),
+        *(f"   {line}" for line in body),
         f"  return miss({args})",
         " return run",
     ]
-    return inputs.code.define(lines, "entry")
+    return code.define(lines, "entry")
 
 
 def refused_variant(inputs: Inputs, count: int, refusal: NotNative) -> Variant:
-    variant = Variant(lambda miss: miss, refusal.with_traceback(None))
+    # The frames that raised it hold the arguments, which a variant must not keep alive.
+    refusal.__traceback__ = refusal.__cause__ = refusal.__context__ = None
+    code, variant = inputs.code, Variant(lambda miss: miss, refusal)
     for test in inputs.kind_guards:
         inputs.expect(test)
-    variant.entry = _entry(
-        inputs, count, inputs.code.lines, [], [f"return {inputs.code.constant(variant)}"]
-    )
+    variant.entry = _entry(code, count, code.take_lines(), [f"return {code.constant(variant)}"])
     return variant
 
 
@@ -73,59 +72,41 @@ def native_variant(
 ) -> Variant:
     """A public variant returns what the user sees, and any other a tuple of the outputs."""
     code = inputs.code
-    guards, code.lines = code.lines, []
-    call = [
-        f"r = {code.call(native.call, *(p.name for p in inputs.parameters))}",
-        "if r is None: break",
-    ]
-    call += [f"{p.original}[...] = {p.name}" for p in native.written if p.original]
-    if changed := [p.name for p in native.written if p.array and p.array.host is Host.TORCH]:
-        call.append(
-            code.call(sys.modules["torch"]._C._increment_version, f"({', '.join(changed)},)")
-        )
-    finish = []
+    guards = code.take_lines()
+    body = [f"r = {code.call(native.call, *(p.name for p in inputs.parameters))}"]
+    body.append("if r is None: break")
+    written = [inputs.parameters[position] for position in native.written]
+    body += [f"{p.original}[...] = {p.name}" for p in written if p.original]
+    if changed := "".join(f"{p.name}, " for p in written if p.array and p.array.host is Host.TORCH):
+        body.append(code.call(sys.modules["torch"]._C._increment_version, f"({changed})"))
     exits = sorted(enumerate(done.outcomes), key=lambda exit: exit[1].failure is not None)
     for number, outcome in exits:
         _Finisher(inputs, outcome, is_public).write()
-        lines, code.lines = code.lines, []
-        finish += (
-            lines if len(exits) == 1 else [f"if r[0] == {number}:", *(f" {line}" for line in lines)]
-        )
-    return Variant(_entry(inputs, count, guards, call, finish), None, done.graph, native)
+        lines = code.take_lines()
+        body += lines if len(exits) == 1 else [f"if r[0] == {number}:", *(f" {x}" for x in lines)]
+    return Variant(_entry(code, count, guards, body), None, done.graph, native)
 
 
 class _Finisher:
     """Writes the code that rebuilds Python values from one exit's results."""
 
     def __init__(self, inputs: Inputs, outcome: Outcome, is_public: bool) -> None:
-        self.code, self.host, self.outcome, self.is_public = (
-            inputs.code,
-            inputs.host,
-            outcome,
-            is_public,
-        )
-        self.names: dict[object, str] = {
-            leaf_key(x): f"r[{n}]" for n, x in enumerate(outcome.leaves, 1)
-        }
+        self.code, self.host = inputs.code, inputs.host
+        self.outcome, self.is_public = outcome, is_public
+        self.names = {leaf_key(leaf): f"r[{n}]" for n, leaf in enumerate(outcome.leaves, 1)}
 
     def write(self) -> None:
         code, outcome = self.code, self.outcome
+        is_foreign = self.host is Host.NUMPY and "torch" in sys.modules
         for owner, name, value in outcome.writes:
             new = self.expression(value, True)
-            if (
-                self.host is Host.NUMPY
-                and "torch" in sys.modules
-                and not isinstance(owner.value, ArchiveObject)
-            ):
+            if is_foreign and not isinstance(owner.value, ArchiveObject):
                 new = code.call(to_operand, new)
-            target = code.attribute(self.expression(owner, True), name)
-            is_plain = not target.startswith("getattr(")
-            code.lines.append(f"{target} = {new}" if is_plain else f"s{target[1:-1]}, {new})")
-        if outcome.failure is not None:
-            error, source = code.constant(outcome.failure.error), code.constant(outcome.source)
-            code.lines.append(
-                f"raise {code.call(_error, error, self.expression(outcome.failure.text, True), source)}"
-            )
+            code.assign(self.expression(owner, True), name, new)
+        if (failure := outcome.failure) is not None:
+            cls, source = code.constant(failure.error), code.constant(outcome.source)
+            error = code.call(_error, cls, self.expression(failure.text, True), source)
+            code.lines.append(f"raise {error}")
             return
         results = outcome.value
         if self.is_public and len(results) < 2:
@@ -145,9 +126,9 @@ class _Finisher:
         if isinstance(value, (list, dict)):
             if id(value) not in self.names:
                 text = (
-                    f"[{items(value)}]"
-                    if isinstance(value, list)
-                    else f"dict([{items(value.items())}])"
+                    f"dict([{items(value.items())}])"
+                    if isinstance(value, dict)
+                    else f"[{items(value)}]"
                 )
                 self.names[id(value)] = code.local(text)
             return self.names[id(value)]
@@ -172,7 +153,7 @@ class _Finisher:
         if self.host is not Host.TORCH:
             return None
         torch = sys.modules["torch"]
-        if hasattr(cls, "is_operator_result"):
+        if issubclass(cls, OperatorResults):
             return getattr(torch.return_types, cls.__name__, None)
         return torch.Size if cls is Size and for_user else None
 

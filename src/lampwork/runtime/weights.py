@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from lampwork.frontend.constants import is_identified, is_immutable
+from lampwork.frontend.function import COMPILING, Compiled
 from lampwork.runtime.torch_values import is_tensor
 
 
@@ -25,11 +28,7 @@ def reachable(root: object, into_objects: bool = True) -> Iterator[Any]:
         elif isinstance(value, (list, tuple)):
             pending += value
         elif not is_tensor(value):
-            if (
-                not into_objects
-                or type(value).__module__.startswith("lampwork.")
-                and hasattr(value, "_lampwork_receiver")
-            ):
+            if not into_objects or isinstance(value, Compiled):
                 continue
             pending.append(getattr(value, "__dict__", None))
         yield value
@@ -40,7 +39,7 @@ def _memory(value: Any) -> object:
     if isinstance(value, np.ndarray):
         while getattr(value, "base", None) is not None:
             value = value.base
-    elif is_tensor(value) and not value.is_sparse:
+    elif is_tensor(value) and sys.modules["torch"]._C._has_storage(value):
         return ("storage", value.untyped_storage().data_ptr())
     return id(value)
 
@@ -69,20 +68,30 @@ class PrivateWeights:
             and (not on_class or name == "__dict__" or hasattr(owner, "__methods__"))
         )
 
-    def hand_out(self, value: object, into_objects: bool = True) -> None:
-        """`value`, and all that it holds, is about to reach code that may change it."""
-        lost = [self._private.pop(_memory(part), None) for part in reachable(value, into_objects)]
-        if any(part is not None for part in lost):
-            self._changed()
+    def hand_out(self, value: object, into_objects: bool = True) -> bool:
+        """`value`, and all that it holds, is about to reach code that may change it.
+
+        Says whether any of it was private until now.
+        """
+        lost = self._private.keys() & map(_memory, reachable(value, into_objects))
+        if lost:
+            with self._changing():
+                for memory in lost:
+                    self._private.pop(memory, None)
+        return bool(lost)
 
     def note_write(self, owner: object, name: str) -> None:
         """An attribute is about to be assigned."""
         if self.holds(owner) and (id(owner), name) not in self._assigned:
-            self._assigned.add((id(owner), name))
-            self.hand_out(getattr(owner, name, None))
-            self._changed()
+            with self._changing():
+                self._assigned.add((id(owner), name))
+                self.hand_out(getattr(owner, name, None))
 
-    def _changed(self) -> None:
-        self.prepared.clear()
-        while self.watchers:
-            self.watchers.popitem()[0]()
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Under the lock, so that no code is being compiled on what was true before."""
+        with COMPILING:
+            yield
+            self.prepared.clear()
+            while self.watchers:
+                self.watchers.popitem()[0]()

@@ -107,6 +107,9 @@ def _define_element(module: Module) -> None:
             with f.when(f.compare("eq", dtype, DType.BOOL)):
                 f.leave(f.call("PyBool_FromLong", PTR, f.load(I64, element)))
             f.leave(f.call("PyLong_FromLongLong", PTR, f.load(I64, element)))
+        # A variable that is unset on the path taken is never read, so any object will do.
+        with f.when(is_null(f, f.load_word(PTR, element, Descriptor.STORAGE))):
+            f.leave(f.call("PyBool_FromLong", PTR, Value(I64, "0")))
         owner = f.call("owner_of", PTR, host, dtype, rank, element)
         leave_if(f, is_null(f, owner), NULL)
         with f.when(_is_owner(f, element)):
@@ -127,7 +130,8 @@ def _define_results(module: Module) -> None:
             f.loop(0, result.length) as index,
         ):
             descriptor = result.element(f, index)
-            with f.when(_is_owner(f, descriptor)):
+            storage = f.load_word(PTR, descriptor, Descriptor.STORAGE)
+            with f.when(is_set(f, storage)), f.when(_is_owner(f, descriptor)):
                 owner = f.call("owner_of", PTR, host, result.dtype, result.rank, descriptor)
                 leave_if(f, is_null(f, owner), 0)
         f.leave(1)

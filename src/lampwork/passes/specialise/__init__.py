@@ -15,10 +15,9 @@ from typing import Any
 from lampwork.errors import NotNative
 from lampwork.ir.graph import Graph, Node, Value
 from lampwork.ir.program import Program
-from lampwork.ops.trace import emit, require
 from lampwork.passes.pipeline import optimise
 from lampwork.passes.specialise.evaluate import Evaluator
-from lampwork.passes.specialise.state import Choices, Diverged, Restart, State
+from lampwork.passes.specialise.state import Choices, Restart, State
 from lampwork.passes.specialise.survey import refusals
 from lampwork.passes.specialise.values import Caller, NeedsTorch, Outcome
 
@@ -37,6 +36,19 @@ class Fragment:
     @staticmethod
     def of(graph: Graph) -> Fragment:
         return Fragment(graph.name, graph.inputs, graph.nodes(), graph.outputs)
+
+    @staticmethod
+    def of_nodes(nodes: Sequence[Node]) -> Fragment:
+        inside = list(nodes)
+        for node in inside:
+            for block in node.blocks:
+                inside += (block.head, *block.nodes(), block.tail)
+        own = set(inside)
+        inputs = (value for node in inside for value in node.inputs if value.node not in own)
+        made = (value for node in nodes for value in node.outputs)
+        outputs = [value for value in made if any(user not in own for user, _ in value.uses)]
+        assert nodes[0].block is not None
+        return Fragment(nodes[0].block.graph.name, list(dict.fromkeys(inputs)), nodes, outputs)
 
 
 @dataclass
@@ -71,35 +83,8 @@ def specialise(
 def _evaluate(fragment: Fragment, args: Sequence[Any], caller: Caller, choices: Choices) -> State:
     while True:
         state = State(caller, choices, fragment.name)
-        try:
-            with state.trace.active(), suppress(Diverged):
-                _run(fragment, args, state)
+        pairs = zip(fragment.inputs, args, strict=True)
+        env = {value: state.recorder.adopt(arg, value.name) for value, arg in pairs}
+        with suppress(Restart):
+            Evaluator(state).run_fragment(fragment.nodes, fragment.outputs, env)
             return state
-        except Restart:
-            continue
-        except RecursionError:
-            error = NotNative("it nests too deeply to compile")
-            error.node = state.top_node
-            raise error from None
-        except NotNative as error:
-            error.node = state.top_node
-            raise
-
-
-def _run(fragment: Fragment, args: Sequence[Any], state: State) -> None:
-    evaluator, recorder = Evaluator(state), state.recorder
-    env = {
-        value: recorder.adopt(arg, value.name)
-        for value, arg in zip(fragment.inputs, args, strict=True)
-    }
-    for node in fragment.nodes:
-        state.top_node = node
-        evaluator.run_node(node, env)
-    state.top_node = None
-    results = tuple(env[value] for value in fragment.outputs)
-    if state.choices.has_gradients and state.grad_mode is not None:
-        require(state.grad_mode == state.caller.grad_enabled(), "it changes the grad mode")
-    state.publish(results)
-    made: dict[int, Value] = {}
-    recorder.graph.set_outputs([recorder.value(result, made) for result in results])
-    emit(state.exit(results))

@@ -1,4 +1,4 @@
-"""Builtins that stay symbolic on run-time numbers, where Python's own would ask for their values."""
+"""Builtins that stay symbolic on run-time numbers, where Python's own would ask for values."""
 
 from __future__ import annotations
 
@@ -7,12 +7,21 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-from lampwork.ir.expr import BOOL, INDEX, Expr, apply, cast, const, fits, terms
-from lampwork.ops.scalars import FLOAT, Scalar, choose, greatest, negate, scalar_dtype, unwrap, wrap
-from lampwork.ops.trace import check, decided, require
-
-_LIMIT = 2.0**63
-_TOO_WIDE = "an int has grown past 64 bits, which is as wide as compiled code goes"
+from lampwork.ir.expr import BOOL, INDEX, Expr, apply, cast
+from lampwork.ops.scalars import (
+    FLOAT,
+    INT_LIMIT,
+    Scalar,
+    check_no_overflow,
+    check_width,
+    choose,
+    greatest,
+    negate,
+    scalar_dtype,
+    unwrap,
+    wrap,
+)
+from lampwork.ops.trace import check, require
 
 
 def _float(x: Scalar) -> Expr:
@@ -23,30 +32,13 @@ def _is_finite(x: Expr) -> Expr:
     return abs(x) < math.inf
 
 
-def _check_width(estimate: Expr) -> None:
-    holds = abs(estimate) < _LIMIT
-    require(decided(holds) is not False, "an int is wider than 64 bits")
-    check(holds, OverflowError, _TOO_WIDE)
-
-
-def check_no_overflow(x: Expr) -> None:
-    """Python's ints never wrap, so neither may one that the program computed."""
-    if x.dtype is INDEX and not fits(x):
-        total = const(0, FLOAT)
-        for monomial, scale in terms(x).items():
-            factors = [f for atom in monomial for f in (atom.args if atom.op == "mul" else [atom])]
-            require(abs(scale) < _LIMIT**2, "an int is wider than 64 bits")
-            total = total + math.prod((cast(f, FLOAT) for f in factors), start=const(scale, FLOAT))
-        _check_width(total)
-
-
 def _to_int(rounding: str, x: Scalar) -> Any:
     if scalar_dtype(x) is not FLOAT:
         return wrap(cast(unwrap(x), INDEX))
     value = unwrap(x)
     check(value.eq(value), ValueError, "cannot convert float NaN to integer")
     check(_is_finite(value), OverflowError, "cannot convert float infinity to integer")
-    _check_width(value)
+    check_width(abs(value) < INT_LIMIT)
     return wrap(cast(apply(rounding, value), INDEX))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,7 +28,7 @@ class Recorder:
         self.block: Block = self.graph
         self.source: Source | None = None
         self.inputs: list[Leaf] = []  # What each of the graph's inputs stands for.
-        self._scopes: list[Names] = [{}]
+        self._scopes: list[Names] = [{}, {}]  # The inputs, and then each open block's.
         self._symbols: dict[Expr, int] = {}
 
     @contextmanager
@@ -40,6 +40,19 @@ class Recorder:
         finally:
             self.block = outer
             self._scopes.pop()
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that removes what is added to the current block from now on."""
+        end, names = self.block.tail, self._scopes[-1]
+        last, count = end.previous, len(names)
+
+        def forget() -> None:
+            while end.previous is not last:
+                end.previous.remove()
+            while len(names) > count:
+                names.popitem()
+
+        return forget
 
     def splice(self, block: Block, names: Names) -> None:
         """Move a nested block's nodes to the end of the current one."""
@@ -58,10 +71,8 @@ class Recorder:
         """Make inputs of the tensors and numbers in something that comes from the caller."""
         for leaf in leaves(value):
             if leaf_key(leaf) not in self._scopes[0]:
-                self._scopes[0][leaf_key(leaf)] = (
-                    leaf,
-                    self.graph.add_input(self.type_of(leaf), name),
-                )
+                added = self.graph.add_input(self.type_of(leaf), name)
+                self._scopes[0][leaf_key(leaf)] = leaf, added
                 self.inputs.append(leaf)
         return value
 
@@ -76,6 +87,13 @@ class Recorder:
         made: dict[int, Value] = {}
         inputs = [self.value(arg, made) for arg in (*args, *kwargs.values())]
         return self.block.append(Node(kind, inputs, (), self.source, tuple(kwargs), **attributes))
+
+    def add_return(self, results: Sequence[Any]) -> None:
+        if self.block is self.graph:
+            made: dict[int, Value] = {}
+            self.graph.set_outputs([self.value(result, made) for result in results])
+        else:
+            self.add("prim::ReturnStmt", results)
 
     def add_result(self, node: Node, result: Any, name: str = "") -> None:
         """Give `node` an output, and name what is new in it."""
@@ -104,12 +122,12 @@ class Recorder:
             return found
         if id(x) not in made:
             kind, items = _construction(x)
-            if kind:
-                node = Node(
-                    kind, [self.value(item, made) for item in items], [self.type_of(x)], self.source
-                )
-            else:
-                node = constant(x, self.source)
+            inputs = [self.value(item, made) for item in items]
+            node = (
+                Node(kind, inputs, [self.type_of(x)], self.source)
+                if kind
+                else constant(x, self.source)
+            )
             node.infallible = True
             if not isinstance(x, (list, dict)):
                 return self.block.append(node).output

@@ -7,31 +7,36 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import TRUE, Expr, as_expr, next_serial
 from lampwork.ir.graph import Block, Node
 from lampwork.ir.program import Exit, ListResult, Place, Result, Statement, TensorResult
-from lampwork.ops.joins import UNDEFINED
-from lampwork.ops.lists import NativeList
+from lampwork.ops.joins import UNDEFINED, Join
 from lampwork.ops.scalars import Sym, scalar_dtype
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import Failure, Trace
+from lampwork.ops.trace import Failure, Trace, emit
 from lampwork.passes.specialise.recorder import Names, Recorder
 from lampwork.passes.specialise.values import (
     Caller,
+    Incurable,
     Leaf,
     Local,
     Outcome,
     Outside,
+    copied,
     leaf_key,
     leaves,
     parts,
 )
 
 Attribute = tuple[Outside | Local, str]
+
+MOST_UNROLLED = 1024
+# A loop of at most this many steps is unrolled if that keeps a list out of the compiled code.
+_UNROLLED_FOR_A_LIST = 16
 
 
 class Diverged(Exception):
@@ -61,7 +66,7 @@ class Path:
     block: Block
     names: Names
     attributes: dict[Attribute, Any] = field(default_factory=dict)
-    values: list[Any] | None = None  # None if it always raises.
+    values: list[Any] | None = None  # None if control never gets to its end.
     first_serial: int = field(default_factory=next_serial)
 
 
@@ -74,14 +79,26 @@ class State:
         self.attributes: dict[Attribute, Any] = {}  # Those that have been assigned.
         # Until the program sets it, it is the caller's.
         self.grad_mode = None if choices.has_gradients else False
-        self.lists: list[NativeList] = []
+        self.top_node: Node | None = None  # The fragment's own node that is being run.
+        self.grad_setter: Node | None = None  # The last of those to set the grad mode.
         self.fewest_trips = math.inf  # Among the enclosing loops that are being kept.
-        self.top_node: Node | None = None
-        # Lists and dicts exist only while compiling, so only code that is sure to run may change one.
+        self.copies = 1  # How often the enclosing short loops repeat this code.
+        self.splits = 0  # How many branches have had what follows them copied.
+        self.settled_loops: dict[Node, tuple[Join, list[Attribute], list[Any]]] = {}
+        # Lists and dicts exist only while compiling, so only code sure to run may change one.
         self._clock = itertools.count(1)
         self._path_start = -1
         self._made: dict[int, tuple[Any, int, Node]] = {}
-        self._published: dict[int, Any] = {}
+        self._published: dict[int, tuple[Any, Node | None]] = {}
+
+    @property
+    def is_in_kept_loop(self) -> bool:
+        return self.fewest_trips < math.inf
+
+    @property
+    def prefers_unrolling(self) -> bool:
+        """Whether a list is better kept out of the code by unrolling an enclosing loop."""
+        return self.fewest_trips <= (_UNROLLED_FOR_A_LIST if self.choices.lists else MOST_UNROLLED)
 
     def default_dtype(self) -> DType:
         return self.caller.default_dtype()
@@ -93,15 +110,15 @@ class State:
         """A function that takes back all that is written into the current block from now on."""
         logs: list[list[Any]] = [self.trace.block, self.trace.program.guards, self.outcomes]
         lengths, known = list(map(len, logs)), len(self.trace.facts)
-        end = self.recorder.block.tail
-        last = end.previous
+        published, forget_nodes = len(self._published), self.recorder.checkpoint()
 
         def take_back() -> None:
             for log, length in zip(logs, lengths, strict=True):
                 del log[length:]
+            while len(self._published) > published:
+                self._published.popitem()
             self.trace.forget_after(known)
-            while end.previous is not last:
-                end.previous.remove()
+            forget_nodes()
 
         return take_back
 
@@ -153,16 +170,37 @@ class State:
             raise NotNative("it changes a list or dict that an attribute holds")
         return self._made.get(id(container), (None, 0))[1] > self._path_start
 
-    def publish(self, value: Any) -> None:
+    def check_may_leave(self, value: Any) -> None:
         """`value` is about to become Python objects, which from then on are the real ones."""
-        found = list(parts(value))
-        for part in found:
+        for part in parts(value):
             if isinstance(part, Local):
-                self.top_node = part.made_by
-                raise NotNative("the object that it makes outlives the compiled code")
+                self.refuse(part.made_by, "the object that it makes outlives the compiled code")
             if id(part) in self._published:
-                raise NotNative("one list or dict is both kept and returned")
-        self._published.update((id(part), part) for part in found if isinstance(part, (list, dict)))
+                self.refuse(self._published[id(part)][1], "one list or dict goes to two places")
+
+    def publish(self, value: Any) -> None:
+        """An attribute is about to hold `value`."""
+        self.check_may_leave(value)
+        containers = (part for part in parts(value) if isinstance(part, (list, dict)))
+        self._published.update((id(part), (part, self.top_node)) for part in containers)
+
+    def refuse(self, node: Node | None, reason: str) -> NoReturn:
+        """Put the blame on an earlier node of the fragment."""
+        error = Incurable(reason)
+        error.node = node
+        error.blame(node, node.source if node else None)
+        raise error
+
+    def leave(self, results: tuple[Any, ...]) -> NoReturn:
+        """End the program, here and with these results."""
+        mode = self.grad_mode
+        if self.choices.has_gradients and mode is not None and mode != self.caller.grad_enabled():
+            self.refuse(self.grad_setter, "it changes the grad mode")
+        self.check_may_leave(results)
+        self.recorder.add_return(results)
+        # Another path may go on to change the lists.
+        emit(self.exit(copied(results, {})))
+        raise Diverged
 
     def exit_for(self, failure: Failure) -> Exit:
         return self.exit(None, failure)

@@ -44,8 +44,7 @@ def refusals(graph: Graph) -> list[tuple[Node, str]]:
     while True:
         with suppress(Restart):
             state = State(_Declarations(), choices, graph.name)
-            with state.trace.active(), suppress(Diverged):
-                _Survey(state, graph, reasons).run()
+            _Survey(state, graph, reasons).run()
             return [(node, reasons[node]) for node in graph.walk() if reasons.get(node)]
 
 
@@ -58,15 +57,10 @@ class _Survey(Evaluator):
 
     def run(self) -> None:
         env = {value: self._declared(value, is_input=True) for value in self.graph.inputs}
-        for node in self.graph.nodes():
-            self.state.top_node = node
-            while True:
-                try:
-                    with self.state.attempt():
-                        self.run_node(node, env)
-                    break
-                except NotNative as error:
-                    self.reasons[self.culprits.pop(error)] = str(error)
+        self.run_fragment(self.graph.nodes(), self.graph.outputs, env)
+
+    def leave(self, results: Sequence[Any]) -> NoReturn:
+        raise Diverged
 
     def run_block(self, block: Block, args: Sequence[Any], env: Environment) -> list[Any]:
         results = super().run_block(block, args, env)
@@ -77,6 +71,16 @@ class _Survey(Evaluator):
     def run_node(self, node: Node, env: Environment) -> None:
         if node.block is None or node.block.graph is not self.graph:
             return super().run_node(node, env)
+        # Loops answer a refusal by peeling, so only one that reaches the top level is final.
+        while node.block is self.graph:
+            try:
+                with self.state.attempt():
+                    return self._judge(node, env)
+            except NotNative as error:
+                self.reasons[self.culprits.pop(error)] = str(error)
+        return self._judge(node, env)
+
+    def _judge(self, node: Node, env: Environment) -> None:
         untold = [env[value] for value in node.inputs if isinstance(env[value], _Untold)]
         if untold or node in self.reasons:
             for inner in (node, *(inner for block in node.blocks for inner in block.walk())):

@@ -6,8 +6,10 @@ lists and dicts of any of these, which exist only while compiling.
 
 from __future__ import annotations
 
+from collections import namedtuple
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Protocol
 
 from lampwork.errors import NotNative, Source
@@ -41,7 +43,11 @@ class Local:
     made_by: Node | None
 
 
-class NeedsTorch(NotNative):
+class Incurable(NotNative):
+    """No knowledge of values would make it native, so it is no use unrolling a loop round it."""
+
+
+class NeedsTorch(Incurable):
     """The whole graph must run on torch's operators, so it is no use compiling parts of it."""
 
 
@@ -74,11 +80,34 @@ class Outcome:
     leaves: list[Leaf] = field(default_factory=list)
 
 
+class OperatorResults(tuple[Any, ...]):
+    """What `x.max(dim)` and the like give. The user gets torch's class of the same name."""
+
+    __slots__ = ()
+
+
+@cache
+def results_class(operator: str, names: tuple[str, ...]) -> Any:
+    return type(operator, (namedtuple(operator, names), OperatorResults), {"__slots__": ()})
+
+
+def copied(value: Any, copies: dict[int, Any]) -> Any:
+    """`value` with lists and dicts of its own, shared within it as they were."""
+    if id(value) not in copies:
+        if isinstance(value, dict):
+            copies[id(value)] = {key: copied(item, copies) for key, item in value.items()}
+        elif isinstance(value, list):
+            copies[id(value)] = [copied(item, copies) for item in value]
+        elif isinstance(value, tuple):
+            copies[id(value)] = tuple.__new__(type(value), [copied(x, copies) for x in value])
+    return copies.get(id(value), value)
+
+
 def parts(value: Any) -> Iterator[Any]:
     """`value`, and all that it holds."""
     yield value
     if isinstance(value, dict):
-        value = list(value.values())
+        value = [*value, *value.values()]
     elif isinstance(value, slice):
         value = (value.start, value.stop, value.step)
     elif isinstance(value, Text):

@@ -1,25 +1,19 @@
-"""Immutable, interned scalar expressions: sizes, addresses, Python numbers and tensor elements.
-
-Two expressions with the same structure are the same object, so `==` is identity and `x.eq(y)`
-builds a comparison. The constructors simplify, exactly: none changes a float's rounding.
-
-INDEX expressions are mathematical integers, kept as polynomials in a normal form, each with the
-range it can take. Other integer types wrap. Both operands of an operation have one dtype, which a
-Python number takes on. Half types can only be loaded, selected, cast and stored.
-"""
+"""The expression type and its constructors, which simplify."""
 
 from __future__ import annotations
 
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from lampwork.ir.dtypes import DType
+from lampwork.ir.expr.folding import FLOAT_FOLDS, FOLDS
+from lampwork.ir.expr.ranges import range_of
 
 INDEX, BOOL = DType.INDEX, DType.BOOL
 Number = bool | int | float
@@ -43,8 +37,8 @@ class Expr:
         for arg in args:
             if not arg.free <= free:
                 free = free | arg.free if free else arg.free
-        self.free = free.difference(data[1]) if op in ("reduce", "row") else free
-        self.low, self.high = _range(self) if dtype is INDEX else (0, 0)
+        self.free: frozenset[Var] = free.difference(data[1]) if op in ("reduce", "row") else free
+        self.low, self.high = range_of(self) if dtype is INDEX else (0, 0)
 
     @property
     def is_const(self) -> bool:
@@ -229,10 +223,10 @@ def apply(op: str, *operands: Operand) -> Expr:
             return args[0]
         if op == "mul" and args[0].is_const and args[0].data == 1:
             return args[1]
-        if op in _FLOAT_FOLDS and all(arg.is_const for arg in args):
+        if op in FLOAT_FOLDS and all(arg.is_const for arg in args):
             with np.errstate(all="ignore"):
                 numbers = [dtype.numpy.type(arg.data) for arg in args]
-                return const(_FLOAT_FOLDS[op](*numbers).item(), result)
+                return const(FLOAT_FOLDS[op](*numbers).item(), result)
     elif all(arg.is_const for arg in args) and (op not in ("floordiv", "mod") or args[1].data):
         fold = operator.not_ if op == "not" and dtype is BOOL else FOLDS[op]
         return const(fold(*(arg.data for arg in args)), result)
@@ -242,23 +236,6 @@ def apply(op: str, *operands: Operand) -> Expr:
     elif dtype is BOOL and (simpler := _simplify_logic(op, args)) is not None:
         return simpler
     return make(op, result, args)
-
-
-FOLDS: dict[str, Callable[..., Any]] = {
-    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max,
-    "floordiv": operator.floordiv, "mod": operator.mod, "and": operator.and_, "or": operator.or_,
-    "xor": operator.xor, "not": operator.invert, "lt": operator.lt, "le": operator.le,
-    "eq": operator.eq, "shl": lambda a, b: a << (b & 63), "shr": lambda a, b: a >> (b & 63),
-}  # fmt: skip
-
-
-# Exactly rounded, so NumPy and native code agree. Any other function is left to run time.
-_FLOAT_FOLDS: dict[str, Callable[..., Any]] = {
-    **{name: FOLDS[name] for name in ("add", "sub", "mul", "lt", "le", "eq")},
-    "div": np.divide, "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt, "floor": np.floor,
-    "ceil": np.ceil, "trunc": np.trunc, "round": np.rint, "copysign": np.copysign,
-    "min": np.minimum, "max": np.maximum,
-}  # fmt: skip
 
 
 def below(index: Expr, size: Expr) -> Expr:
@@ -361,7 +338,7 @@ def polynomial(summands: Mapping[Monomial, int]) -> Expr:
     return make("poly", INDEX, atoms, tuple(kept))
 
 
-def _accumulate(total: Terms, a: Terms, b: Terms) -> Terms:
+def add_product(total: Terms, a: Terms, b: Terms) -> Terms:
     """Add the product of `a` and `b` to `total`."""
     for left, p in a.items():
         for right, q in b.items():
@@ -376,7 +353,7 @@ def _multiply(a: Expr, b: Expr) -> Expr | None:
     degree = max(map(len, left), default=0) + max(map(len, right), default=0)
     if not (a.is_const or b.is_const) and max(len(left) * len(right), degree) > _MOST_TERMS:
         return None
-    return polynomial(_accumulate({}, left, right))
+    return polynomial(add_product({}, left, right))
 
 
 def divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
@@ -394,7 +371,7 @@ def divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
         else:
             if rest[monomial] % scale == 0 or not monomial:
                 quotient[tuple(atoms)] = times = rest[monomial] // scale
-                _accumulate(rest, {tuple(atoms): -times}, divisor)
+                add_product(rest, {tuple(atoms): -times}, divisor)
     return polynomial(quotient), polynomial(rest)
 
 
@@ -429,8 +406,8 @@ def _lesser(a: Expr, b: Expr, if_a: Expr, if_b: Expr) -> Expr | None:
 
 
 _INDEX_RULES: dict[str, Callable[..., Expr | None]] = {
-    "add": lambda a, b: polynomial(_accumulate(terms(a), terms(b), {(): 1})),
-    "sub": lambda a, b: polynomial(_accumulate(terms(a), terms(b), {(): -1})),
+    "add": lambda a, b: polynomial(add_product(terms(a), terms(b), {(): 1})),
+    "sub": lambda a, b: polynomial(add_product(terms(a), terms(b), {(): -1})),
     "mul": _multiply,
     "floordiv": lambda a, b: _floor_divide(a, b, "floordiv"),
     "mod": lambda a, b: _floor_divide(a, b, "mod"),
@@ -440,115 +417,6 @@ _INDEX_RULES: dict[str, Callable[..., Expr | None]] = {
     "min": lambda a, b: _lesser(a, b, a, b),
     "max": lambda a, b: _lesser(a, b, b, a),
 }
-
-
-def _range(x: Expr) -> tuple[int, int]:
-    least, most = INDEX.limits
-    # What an operand's own range says past 64 bits cannot happen: it has been checked.
-    spans = [(max(arg.low, least), min(arg.high, most)) for arg in x.args]
-    match x.op, spans:
-        case "const", _:
-            return x.data, x.data
-        case "poly", _:
-            span_of = dict(zip(x.args, spans, strict=True))
-            low = high = 0
-            for monomial, coefficient in x.data:
-                span = (coefficient, coefficient)
-                for atom in monomial:
-                    span = _product_range(span, span_of[atom])
-                low, high = low + span[0], high + span[1]
-            return low, high
-        case "mul", [a, b]:
-            return _product_range(a, b)
-        case "floordiv", [a, b] if b[0] >= 0:
-            corners = [n // max(d, 1) for n in a for d in b]
-            return min(corners), max(corners)
-        case "mod", [_, b] if b[0] >= 0:
-            return 0, max(b[1] - 1, 0)
-        case (("min" | "max"), [a, b]):
-            return FOLDS[x.op](a[0], b[0]), FOLDS[x.op](a[1], b[1])
-        case "below", [_, size]:
-            return 0, max(size[1] - 1, 0)
-        case "select", [_, a, b]:
-            return min(a[0], b[0]), max(a[1], b[1])
-        case "cast", _ if not x.args[0].dtype.is_floating:
-            return x.args[0].dtype.limits
-    return least, most
-
-
-def _product_range(a: tuple[int, int], b: tuple[int, int]) -> tuple[int, int]:
-    corners = [p * q for p in a for q in b]
-    return min(corners), max(corners)
-
-
-def rebuild(x: Expr, args: tuple[Expr, ...]) -> Expr:
-    """`x` with other operands, simplified again."""
-    if args == x.args:
-        return x
-    match x.op:
-        case "poly":
-            new = dict(zip(x.args, args, strict=True))
-            total: Terms = {}
-            for monomial, coefficient in x.data:
-                product = new[monomial[0]] if monomial else ONE
-                for atom in monomial[1:]:
-                    product = product * new[atom]
-                _accumulate(total, terms(product), {(): coefficient})
-            return polynomial(total)
-        case "select":
-            return select(*args)
-        case "cast":
-            return cast(args[0], x.dtype)
-        case "reduce":
-            return reduce(x.data[0], args[0], x.data[1], args[1:])
-        case "below":
-            return below(*args)
-        case "running":
-            return running(x.data, *args)
-        case "load" | "bitcast" | "row" | "element" | "address":
-            return make(x.op, x.dtype, args, x.data)
-    return apply(x.op, *args)
-
-
-def post_order(
-    roots: Iterable[Expr],
-    operands: Callable[[Expr], Iterable[Expr]] = lambda x: x.args,
-) -> Iterator[Expr]:
-    """Each expression once, after its operands. There is no recursion, so any depth is safe."""
-    seen: set[Expr] = set()
-    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
-    while stack:
-        for operand in stack[-1][1]:
-            if operand not in seen:
-                seen.add(operand)
-                stack.append((operand, iter(operands(operand))))
-                break
-        else:
-            if (finished := stack.pop()[0]) is not None:
-                yield finished
-
-
-def rewrite(roots: Iterable[Expr], rule: Callable[[Expr], Expr]) -> list[Expr]:
-    """Apply `rule` to every subexpression, operands first."""
-    roots = list(roots)
-    new: dict[Expr, Expr] = {}
-    for x in post_order(roots):
-        new[x] = rule(rebuild(x, tuple(new[arg] for arg in x.args)))
-    return [new[root] for root in roots]
-
-
-def substitute_all(roots: Iterable[Expr], values: Mapping[Var, Expr]) -> list[Expr]:
-    """Replace free variables."""
-    roots = list(roots)
-    new: dict[Expr, Expr] = dict(values.items())
-    for x in post_order(roots, lambda x: () if x.free.isdisjoint(values) else x.args):
-        if x.args and not x.free.isdisjoint(values):
-            new[x] = rebuild(x, tuple(new.get(arg, arg) for arg in x.args))
-    return [new.get(root, root) for root in roots]
-
-
-def substitute(x: Expr, values: Mapping[Var, Expr]) -> Expr:
-    return substitute_all((x,), values)[0]
 
 
 ZERO, ONE = const(0), const(1)

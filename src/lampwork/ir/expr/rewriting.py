@@ -1,0 +1,92 @@
+"""Walking expressions, and making new ones from their parts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from lampwork.ir.expr.nodes import (
+    ONE,
+    Expr,
+    Terms,
+    Var,
+    add_product,
+    apply,
+    below,
+    cast,
+    make,
+    polynomial,
+    reduce,
+    running,
+    select,
+    terms,
+)
+
+
+def rebuild(x: Expr, args: tuple[Expr, ...]) -> Expr:
+    """`x` with other operands, simplified again."""
+    if args == x.args:
+        return x
+    match x.op:
+        case "poly":
+            new = dict(zip(x.args, args, strict=True))
+            total: Terms = {}
+            for monomial, coefficient in x.data:
+                product = new[monomial[0]] if monomial else ONE
+                for atom in monomial[1:]:
+                    product = product * new[atom]
+                add_product(total, terms(product), {(): coefficient})
+            return polynomial(total)
+        case "select":
+            return select(*args)
+        case "cast":
+            return cast(args[0], x.dtype)
+        case "reduce":
+            return reduce(x.data[0], args[0], x.data[1], args[1:])
+        case "below":
+            return below(*args)
+        case "running":
+            return running(x.data, *args)
+        case "load" | "bitcast" | "row" | "element" | "address":
+            return make(x.op, x.dtype, args, x.data)
+    return apply(x.op, *args)
+
+
+def post_order(
+    roots: Iterable[Expr],
+    operands: Callable[[Expr], Iterable[Expr]] = lambda x: x.args,
+) -> Iterator[Expr]:
+    """Each expression once, after its operands. There is no recursion, so any depth is safe."""
+    seen: set[Expr] = set()
+    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
+    while stack:
+        for operand in stack[-1][1]:
+            if operand not in seen:
+                seen.add(operand)
+                stack.append((operand, iter(operands(operand))))
+                break
+        else:
+            if (finished := stack.pop()[0]) is not None:
+                yield finished
+
+
+def rewrite(roots: Iterable[Expr], rule: Callable[[Expr], Expr]) -> list[Expr]:
+    """Apply `rule` to every subexpression, operands first."""
+    roots = list(roots)
+    new: dict[Expr, Expr] = {}
+    for x in post_order(roots):
+        new[x] = rule(rebuild(x, tuple(new[arg] for arg in x.args)))
+    return [new[root] for root in roots]
+
+
+def substitute_all(roots: Iterable[Expr], values: Mapping[Var, Expr]) -> list[Expr]:
+    """Replace free variables."""
+    roots = list(roots)
+    new: dict[Expr, Expr] = dict(values.items())
+    for x in post_order(roots, lambda x: () if x.free.isdisjoint(values) else x.args):
+        if x.args and not x.free.isdisjoint(values):
+            new[x] = rebuild(x, tuple(new.get(arg, arg) for arg in x.args))
+    return [new.get(root, root) for root in roots]
+
+
+def substitute(x: Expr, values: Mapping[Var, Expr]) -> Expr:
+    return substitute_all((x,), values)[0]

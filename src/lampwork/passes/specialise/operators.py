@@ -1,0 +1,52 @@
+"""Tensor operators: each runs its definition, which writes the loop program."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lampwork.ir.expr import as_expr
+from lampwork.ir.program import Buffer, Define, Role
+from lampwork.ops import table
+from lampwork.ops.layout import is_dense
+from lampwork.ops.lists import NativeList
+from lampwork.ops.scalars import same
+from lampwork.ops.tensor import Tensor
+from lampwork.passes.specialise.state import State
+from lampwork.passes.specialise.values import Incurable, NeedsTorch, leaves, results_class
+
+
+def run_operator(state: State, kind: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    for leaf in leaves((args, kwargs)):
+        x = leaf.element if isinstance(leaf, NativeList) else leaf
+        if isinstance(x, Tensor) and _needs_gradients(state, x):
+            raise NeedsTorch("gradients are computed by torch's operators")
+    if not table.overloads(kind):
+        raise Incurable("it has no native form")
+    operator, arguments = table.resolve(kind, args, kwargs)
+    start = len(state.trace.block)
+    result = operator.define(*arguments)
+    made = {s.buffer for s in state.trace.block[start:] if isinstance(s, Define)}
+    if not isinstance(result, tuple):
+        return _as_owner(result, made)
+    buffers = [x.buffer for x in result if isinstance(x, Tensor)]
+    if buffers and len(set(buffers)) == len(result):
+        result = tuple(_as_owner(x, made) for x in result)
+    names = tuple(part.name for part in operator.schema.results)
+    is_named = len(names) > 1 and all(names)
+    return results_class(kind.partition("::")[2], names)(*result) if is_named else result
+
+
+def _needs_gradients(state: State, x: Tensor) -> bool:
+    return bool(x.grad_sources) and state.grad_enabled() and state.caller.requires_grad(x)
+
+
+def _as_owner(x: Any, made: set[Buffer]) -> Any:
+    """A definition may end in a view of a tensor that it made itself. To its caller that is new."""
+    if not isinstance(x, Tensor) or x.buffer not in made or same(x.role, Role.OWNER):
+        return x
+    buffer = x.buffer
+    if not (same(x.offset, 0) and as_expr(x.count) is buffer.size and is_dense(x.shape, x.strides)):
+        return x
+    buffer.shape, buffer.strides = tuple(map(as_expr, x.shape)), tuple(map(as_expr, x.strides))
+    return Tensor.of(buffer)

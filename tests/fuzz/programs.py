@@ -1,0 +1,276 @@
+"""Writes random programs. Each line is tried in eager as it is written, so most of them run."""
+
+import itertools
+import linecache
+import math
+import re
+from contextlib import contextmanager
+from dataclasses import dataclass
+from random import Random
+
+import torch
+import torch.nn.functional as F
+from fuzz import vocabulary
+from fuzz.arguments import DTYPES, draw_calls
+from fuzz.reference import Bounded, Unjudged
+
+GLOBALS = {"torch": torch, "F": F, "math": math}
+PARAMETERS = ("x", "y", "z", "n", "f", "flag")
+EXPRESSIONS = (
+    *[vocabulary.ELEMENTWISE] * 4, *[vocabulary.VIEWS] * 3,
+    *[vocabulary.REDUCTIONS] * 2, *[vocabulary.REARRANGEMENTS] * 2,
+)  # fmt: skip
+_files = itertools.count()
+
+
+class Stateful(torch.nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        first, second, third = (x.clone() for x in call.build()[:3])
+        self.weight = torch.nn.Parameter(second.float() / 2)
+        self.register_buffer("level", first.flip(-1) if first.dim() else first)
+        self.last = third
+        self.calls = 0
+
+
+@dataclass(frozen=True)
+class Program:
+    lines: tuple[str, ...]
+    calls: list
+    kind: str  # function, module or frozen
+    uses_numpy: bool
+
+    @property
+    def text(self):
+        parameters = ["self"] * (self.kind != "function") + list(PARAMETERS)
+        lines = [f"def forward({', '.join(parameters)}):", *(f"    {line}" for line in self.lines)]
+        return "\n".join(lines) + "\n"
+
+    def instantiate(self):
+        file, namespace = f"<program {next(_files) % 64}>", {**GLOBALS, "__name__": "program"}
+        linecache.cache[file] = (len(self.text), None, self.text.splitlines(True), file)
+        exec(compile(self.text, file, "exec"), namespace)
+        if self.kind == "function":
+            return namespace["forward"]
+        return type("Model", (Stateful,), {"forward": namespace["forward"]})(self.calls[0])
+
+    def __repr__(self):
+        host = "NumPy" if self.uses_numpy else "torch"
+        return "\n".join([f"# A {self.kind}, on {host}", self.text, *map(repr, self.calls)])
+
+
+def write_program(random: Random) -> Program:
+    uses_numpy = random.random() < 0.15
+    dtypes = [dtype for dtype in DTYPES if not (uses_numpy and dtype is torch.bfloat16)]
+    calls = draw_calls(random, dtypes)
+    kind = random.choice([*["function"] * 4, "module", "frozen"])
+    with torch.no_grad():
+        writer = _Writer(random, calls[0], kind != "function", dtypes)
+        writer.statements(random.randint(2, 8))
+        writer.leave()
+    return Program(tuple(writer.lines), calls, kind, uses_numpy)
+
+
+class _Writer:
+    """`values` holds what each name in scope might be, had every branch been taken once."""
+
+    def __init__(self, random, call, has_state, dtypes):
+        self.random, self.dtypes = random, dtypes
+        self.values = dict(zip(PARAMETERS, call.build(), strict=True))
+        self.globals = {**GLOBALS, "self": Stateful(call)}
+        if has_state:
+            state = self.globals["self"]
+            for name in ("weight", "level", "last", "calls"):
+                self.values[f"self.{name}"] = getattr(state, name)
+        self.lines, self.names = [], itertools.count()
+        self.depth = self.loops = 0
+        self.early_results = None
+
+    def emit(self, line):
+        self.lines.append("    " * self.depth + line)
+
+    def named(self, kind):
+        return [name for name, value in self.values.items() if _kind(value) is kind]
+
+    def pick(self, kind):
+        """A variable, more often a recent one, so that results build on each other."""
+        names = self.named(kind)
+        return self.random.choice(names[-3:] if self.random.random() < 0.5 else names)
+
+    def fill(self, template, x=None):
+        random, x = self.random, x or self.pick(torch.Tensor)
+        rank = max(self.values[x].dim(), 1)
+        kept = {"x": x, "y": self.pick(torch.Tensor), "z": self.pick(torch.Tensor)}
+        kept |= {name: str(random.randrange(-rank, rank)) for name in "de"}
+        if "{l}" in template:
+            kept["l"] = self.pick(list)
+
+        def field(match):
+            match name := match[1]:
+                case "k":
+                    return str(random.randint(1, 4))
+                case "n":
+                    return self.pick(int) if random.random() < 0.85 else str(random.randint(0, 3))
+                case "f":
+                    return self.pick(float) if random.random() < 0.7 else "0.75"
+                case "s":
+                    return self.fill(random.choice(("{n}", "{f}", "{k}", "0.5", "-1")))
+                case "c":
+                    return f"({self.condition()})"
+                case "t":
+                    return str(random.choice(self.dtypes))
+                case "like":
+                    return self.expression_like(self.values[kept["l"]][0]) or f"{kept['l']}[0]"
+            return kept[name]
+
+        return re.sub(r"\{(\w+)\}", field, template)
+
+    def attempt(self, templates, run=eval, accept=lambda value: True, x=None):
+        """A filled template that eager takes, and its value; None if there seems to be none."""
+        for _ in range(6):
+            template = self.random.choice(templates)
+            for _ in range(4 if "{l}" not in template or self.named(list) else 0):
+                text = self.fill(template, x)
+                try:
+                    with Bounded():
+                        value = run(text, self.globals | self.values)
+                except Unjudged:
+                    continue
+                except Exception:
+                    if run is exec and self.random.random() < 0.01:
+                        return text, None
+                    continue
+                if accept(value):
+                    return text, value
+        return None
+
+    def condition(self):
+        found = self.random.random() < 0.9 and self.attempt(vocabulary.CONDITIONS)
+        return found[0] if found else "flag"
+
+    def expression_like(self, old):
+        def alike(new):
+            return (new.dtype, new.shape) == (old.dtype, old.shape)
+
+        peers = [name for name in self.named(torch.Tensor) if self.values[name].shape == old.shape]
+        x = self.random.choice(peers) if peers else None
+        found = self.attempt([*vocabulary.ELEMENTWISE, *["{x}"] * 8], accept=alike, x=x)
+        return found and found[0]
+
+    def bind(self, found):
+        if found:
+            name = f"v{next(self.names)}"
+            self.emit(f"{name} = {found[0]}")
+            self.values[name] = found[1]
+
+    def statements(self, count):
+        weights = {
+            self.define_tensor: 9, self.update: 4, self.reassign: 1 + 5 * bool(self.depth),
+            self.define_number: 1.5, self.reassign_number: 0.3 + bool(self.depth),
+            self.define_list: 0.8, self.update_list: 3 * bool(self.named(list)),
+            self.branch: 2 / (1 + self.depth) * (self.depth < 3),
+            self.loop: 2 / (1 + 2 * self.depth) * (self.depth < 3),
+            self.jump: 0.2 + 1.5 * bool(self.loops),
+        }  # fmt: skip
+        for write in self.random.choices(list(weights), list(weights.values()), k=count):
+            write()
+
+    def define_tensor(self):
+        self.bind(self.attempt(self.random.choice(EXPRESSIONS), accept=lambda x: x.dim() < 5))
+
+    def define_number(self):
+        self.bind(self.attempt(self.random.choice((vocabulary.INTS, vocabulary.FLOATS))))
+
+    def define_list(self):
+        self.bind(self.attempt(["[{x}]", "[{x}, {x} * {x}]", "[{x} * {y}]"]))
+
+    def update(self, templates=vocabulary.UPDATES):
+        if found := self.attempt(templates, exec):
+            self.emit(found[0])
+
+    def update_list(self):
+        self.update(vocabulary.LIST_UPDATES)
+
+    def reassign(self):
+        name = self.random.choice([n for n in self.named(torch.Tensor) if n != "self.weight"])
+        if self.random.random() < 0.15:
+            found = self.attempt(vocabulary.RESIZINGS, x=name)
+            text = found and found[0]
+        else:
+            text = self.expression_like(self.values[name])
+        if text:
+            self.emit(f"{name} = {text}")
+
+    def reassign_number(self):
+        kind, templates = self.random.choice(((int, vocabulary.INTS), (float, vocabulary.FLOATS)))
+        names = [name for name in self.named(kind) if not name.startswith("i")]
+        if found := self.attempt(templates):
+            self.emit(f"{self.random.choice(names)} = {found[0]}")
+
+    @contextmanager
+    def block(self, header, **variables):
+        self.emit(header)
+        outer, start = self.values, len(self.lines)
+        self.values, self.depth = outer | variables, self.depth + 1
+        yield
+        if len(self.lines) == start:
+            self.emit("pass")
+        self.values, self.depth = outer, self.depth - 1
+
+    def body(self):
+        self.statements(self.random.randint(1, 3))
+        self.random.choice((self.reassign, self.reassign, self.update))()
+
+    def branch(self):
+        with self.block(f"if {self.condition()}:"):
+            self.body()
+        if self.random.random() < 0.5:
+            with self.block("else:"):
+                self.body()
+
+    def loop(self):
+        index, chance = f"i{next(self.names)}", self.random.random()
+        self.loops += 1
+        if chance < 0.2:
+            self.emit(f"{index} = 0")
+            with self.block(f"while {index} < 5 and ({self.condition()}):", **{index: 1}):
+                self.emit(f"{index} += 1")
+                self.body()
+        elif chance < 0.3 and (rows := self.attempt(["{x}[:7]"], accept=len)):
+            row = f"v{next(self.names)}"
+            with self.block(f"for {row} in {rows[0]}:", **{row: rows[1][0]}):
+                self.body()
+        elif steps := self.attempt(vocabulary.RANGES):
+            with self.block(f"for {index} in {steps[0]}:", **{index: 1}):
+                self.body()
+        self.loops -= 1
+
+    def jump(self):
+        with self.block(f"if {self.condition()}:"):
+            word = self.random.choice(["return", "raise", *["break", "continue"] * 3 * self.loops])
+            if word == "return":
+                self.leave()
+            else:
+                self.emit("raise ValueError(f'n is {n}')" if word == "raise" else word)
+
+    def leave(self):
+        """Return the newest variables, or after an earlier `return`, something of its type."""
+        if self.early_results is None:
+            tensors = [name for name in self.values if name != "flag"]
+            names = tensors[-self.random.randint(1, 4) :] + self.random.sample(tensors, 2)
+            names = [name for name in names if not (self.depth and name in self.named(list))]
+            self.early_results = [self.values[name] for name in names]
+        else:
+            names = [self.stand_in_for(value) for value in self.early_results]
+        self.emit(f"return {', '.join(names)},")
+
+    def stand_in_for(self, value):
+        if _kind(value) is not torch.Tensor:
+            return self.pick(_kind(value))
+        return (
+            self.expression_like(value) or f"torch.ones({[2] * value.dim()}, dtype={value.dtype})"
+        )
+
+
+def _kind(value):
+    return torch.Tensor if isinstance(value, torch.Tensor) else type(value)

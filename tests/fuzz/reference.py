@@ -1,0 +1,94 @@
+"""Eager as the judge: how far rounding may move its answer, and when it has no one answer."""
+
+import math
+from contextlib import suppress
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+MOST_ELEMENTS = 500_000
+MOST_OPERATIONS = 4000
+
+# These round inside, so even a result that looks exact might have come out otherwise.
+_APPROXIMATE = {
+    "tanh", "sigmoid", "sin", "exp", "log", "gelu", "silu", "softmax", "log_softmax", "logsumexp",
+    "mean", "var", "linalg_vector_norm", "native_layer_norm",
+}  # fmt: skip
+# The error of these is relative to their terms, and not to their result.
+_CANCELLING = {"sum", "cumsum", "dot", "mv", "mm", "bmm", "addmm", "addmv", "lerp"}
+
+
+class Unjudged(BaseException):
+    """The program is too large to run, or eager does not define its answer."""
+
+
+class Bounded(TorchFunctionMode):
+    operations = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.operations += 1
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        sizes = []
+        if len(tensors) > 1 and tensors[0].numel() * tensors[1].numel() > 100 * MOST_ELEMENTS:
+            sizes.append(tensors[0].numel() * tensors[1].numel())
+            with suppress(RuntimeError):
+                sizes = [torch.broadcast_shapes(*(x.shape for x in tensors)).numel()]
+        if max(sizes, default=0) <= MOST_ELEMENTS and self.operations <= MOST_OPERATIONS:
+            result = function(*args, **kwargs or {})
+            if not isinstance(result, torch.Tensor) or result.numel() <= MOST_ELEMENTS:
+                return result
+        raise Unjudged("too large")
+
+
+class Rounding(TorchDispatchMode):
+    """Moves each inexact float by an ulp or two, as another order of operations might.
+
+    The spread of several such runs measures the program's conditioning. Arithmetic that was exact
+    is left alone, so where the spread is nil, only eager's very answer passes.
+    """
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        schema = operator._schema
+        name = operator.overloadpacket.__name__.strip("_")
+        approximate = name in _APPROXIMATE
+        if (approximate or name in _CANCELLING) and not schema.is_mutable:
+            args = tree_map_only(torch.Tensor, lambda x: _shake(x.clone(), approximate), args)
+        result = operator(*args, **kwargs)
+        if schema.is_mutable:
+            _check_defined(kwargs.get("out", args[0]), tree_leaves(args))
+        if schema.is_mutable or not any(part.alias_info for part in schema.returns):
+            tree_map_only(torch.Tensor, lambda x: _shake(x, approximate), result)
+        return result
+
+
+def _shake(x, everywhere):
+    if x.is_floating_point() and 0 not in x.stride():
+        eps = torch.finfo(x.dtype).eps
+        # An exact result seldom needs more than three quarters of its bits.
+        bits = round(-0.75 * math.log2(eps))
+        is_short = (torch.frexp(x.double()).mantissa * 2.0**bits).frac() == 0
+        noise = torch.randint(-2, 3, x.shape) * torch.tensor(eps, dtype=torch.float64)
+        x.copy_(torch.where(is_short & (not everywhere), x.double(), x.double() * (1 + noise)))
+    return x
+
+
+def addresses(x):
+    places = torch.tensor(x.data_ptr())
+    for size, stride in zip(x.shape, x.stride(), strict=True):
+        places = places[..., None] + torch.arange(size) * stride * x.itemsize
+    return places
+
+
+def _check_defined(target, operands):
+    """Eager misses some overlaps, and what it then writes depends on its order of visiting."""
+    written = addresses(target)
+    if written.unique().numel() < written.numel() and len(operands) > 1:
+        raise Unjudged("an operator writes one place twice")
+    for operand in operands:
+        if isinstance(operand, torch.Tensor) and operand is not target:
+            read = addresses(operand)
+            if not torch.equal(read, written) and torch.isin(read, written).any():
+                raise Unjudged("an operator reads what it is writing")

@@ -1,0 +1,34 @@
+"""Random programs against eager. LAMPWORK_FUZZ=20000 runs that many fresh ones."""
+
+import os
+
+from fuzz.comparison import judge, reduced
+from fuzz.programs import write_program
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+LONG_RUN = int(os.environ.get("LAMPWORK_FUZZ", "0"))
+
+
+def test_random_programs_agree_with_eager():
+    verdicts = []
+
+    @settings(
+        max_examples=LONG_RUN or 100,
+        derandomize=not LONG_RUN,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],  # `reduced` knows the grammar, and needs far fewer compilations.
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.randoms(use_true_random=True).map(write_program))
+    def agrees(program):
+        verdicts.append(judge(program))
+        if verdicts[-1].difference:
+            smallest = reduced(program, lambda smaller: judge(smaller).difference)
+            raise AssertionError(f"{judge(smallest).difference}\n{smallest}")
+
+    agrees()
+    telling = [v for v in verdicts if not (v.fallbacks or v.unjudged or v.raised)]
+    print(f"{len(telling)} of {len(verdicts)} ran natively to a result that could be judged")
+    assert len(telling) > 0.7 * len(verdicts)
