@@ -331,7 +331,8 @@ def main() -> int:
     torch.set_num_threads(1)  # Its thread pool does not survive a fork.
     # Many entries go through this to be seeded, which `attempt` does for all.
     database.wrapper_set_seed = call_directly
-    operators()
+    # What a first compilation loads is then inherited by every process, not loaded by each.
+    lw.script(lambda x: x.sum().exp())(torch.ones(2))
     wrong = 0
     for name in options.dtypes:
         dtype, outcomes = getattr(torch, name), {}

@@ -38,6 +38,7 @@ def from_a_growing_list(x):
         lambda x: (torch.tensor([x[0], x[1]]), torch.tensor(list(range(40))), torch.as_tensor(x)),
         randn(2),
     ),
+    (lambda x: (torch.arange(x.max()), torch.full([2], x[0])), torch.tensor([2, 5])),
     (lambda n: torch.tensor([[n, 2], [3]]), 1),
     (from_a_growing_list, randn(90), -torch.ones(90)),
 )

@@ -14,6 +14,11 @@ from structural_cases import assert_same_on_each, ints, some_rows
     (lambda x, m: x[m][:, :2].is_contiguous(), *map(some_rows, (0, 1, 4))),
     (lambda x: (x.item(), float(x), bool(x)), *ints(2.5, 0.0, True, -3), randn(2)),
     (lambda x: int(x), *ints(-2.7, 2.0**62, torch.nan, torch.inf, True, 2**63 - 1), randn(2)),
+    (
+        lambda x: (x.tolist(), 2 in x),
+        torch.tensor([[1, 2], [3, 4]]),
+        torch.tensor([[1, 0], [3, 4]]),
+    ),
 )
 def test_as_eager(program, arguments):
     assert_same_on_each(program, arguments)

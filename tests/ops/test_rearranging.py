@@ -14,6 +14,7 @@ from structural_cases import assert_same_on_each, ints
             x.tril(),
             x.triu(1),
             x.diag(1),
+            x.fill_diagonal_(9),
         ),
         randn(5, 3).t(),
     ),

@@ -16,6 +16,7 @@ from structural_cases import assert_same_on_each, ints, some_rows
         lambda x: (x.topk(1), x.topk(2, largest=False), x.kthvalue(2), x.median(1), x.median()),
         randn(3, 6),
     ),
+    (lambda x, q: (x.quantile(q, 1), x.nanquantile(q)), (randn(3, 6), 0.3), (randn(3, 6), 1.5)),
     (lambda x: (x.median(), x.nanmedian()), specials()),
     (lambda x, m: x[m].argsort(0), *map(some_rows, (0, 1, 5))),
     (

@@ -10,16 +10,6 @@ BOUNDS = (-7, -2, 0, 3, 5, *EXTREMES)
         randn(3, 4),
     ),
     (lambda x: (x.squeeze(), x.squeeze(0), x.squeeze((1, 2)), x.unsqueeze(-1)), randn(1, 3, 1)),
-    (
-        lambda x: (
-            x.chunk(3, 1),
-            x.split(3, 1),
-            x.split([1, 6], -1),
-            x.unbind(),
-            x.tensor_split(3, 1),
-        ),
-        *(randn(2, n) for n in (7, 8, 7)),
-    ),
     (lambda x, i: x[i], *((randn(5, 2), i) for i in (0, 4, -5, 5, -6, 2**63 - 1))),
     (lambda x, i: x.select(1, int(i)), *((randn(2, 5), *ints(i)) for i in BOUNDS)),
     (

@@ -22,6 +22,7 @@ from lampwork.ops.scalars import (
     choose,
     greatest,
     least,
+    negate,
     scalar_dtype,
     unwrap,
 )
@@ -72,6 +73,11 @@ def checked_shape(shape: Sizes) -> tuple[Size, ...]:
 def equal_shapes(a: Sizes, b: Sizes) -> Any:
     """Whether two shapes are equal, without deciding it."""
     return len(a) == len(b) and all_of(m == n for m, n in zip(a, b, strict=True))
+
+
+def is_empty(shape: Sizes) -> Any:
+    """Whether there are no elements. Unlike a product, it cannot be fooled by overflow."""
+    return negate(all_of(size != 0 for size in shape))
 
 
 def checked_position(index: Size, size: Size, dim: int) -> Size:

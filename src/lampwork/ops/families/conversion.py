@@ -127,6 +127,15 @@ def cpu(x: Tensor, memory_format: MemoryFormat | None) -> Tensor:
     return to(x, None, memory_format=memory_format)
 
 
+@op(
+    "aten::resolve_conj(Tensor(a) self) -> Tensor(a)",
+    *(f"aten::{name}" for name in ("resolve_neg", "conj", "conj_physical", "real", "lift_fresh")),
+)
+def unchanged(x: Tensor) -> Tensor:
+    """No native tensor is complex or has a pending negation."""
+    return x
+
+
 def _same_view(a: Tensor, b: Tensor) -> bool:
     numbers = [(x.rank, x.offset, *x.shape, *x.strides) for x in (a, b)]
     return a.buffer is b.buffer and all(map(same, *numbers))

@@ -10,9 +10,16 @@ from typing import Any
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import Device, DType, MemoryFormat
 from lampwork.ir.expr import INDEX, Expr, apply, as_expr, cast, fits, select
-from lampwork.ops.arguments import checked_shape, element_of, larger, pick, require_cpu
+from lampwork.ops.arguments import (
+    checked_shape,
+    element_of,
+    equal_shapes,
+    larger,
+    pick,
+    require_cpu,
+)
 from lampwork.ops.families.conversion import order_for, to
-from lampwork.ops.layout import Order, Sizes, dense_strides
+from lampwork.ops.layout import Order, Sizes, dense_strides, stride_order
 from lampwork.ops.lists import NativeList
 from lampwork.ops.primitives import accumulate, blank, compute, concatenate, update
 from lampwork.ops.promotion import promote_types, result_type
@@ -57,24 +64,34 @@ def _or_default(dtype: DType | None) -> DType:
     return default_dtype() if dtype is None else dtype
 
 
+def _number(value: Tensor | Scalar) -> Any:
+    """Python takes a tensor with no dims for a number, as in `arange(lengths.max())`."""
+    if not isinstance(value, Tensor):
+        return value
+    check(value.rank == 0, TypeError, "a tensor with dims cannot stand for a number")
+    return value.item()
+
+
 def filled(shape: Sizes, value: Scalar, dtype: DType, order: Order | None = None) -> Tensor:
     element = element_of(value, dtype)
     return compute(shape, lambda *_: element, order)
 
 
-@factory("full(int[] size, Scalar fill_value")
+@factory("full(int[] size, Operand fill_value")
 def full(shape: Sizes, value: Scalar, dtype: DType | None) -> Tensor:
+    value = _number(value)
     return filled(checked_shape(shape), value, result_type(value) if dtype is None else dtype)
 
 
-@factory("new_full(Tensor self, int[] size, Scalar fill_value")
+@factory("new_full(Tensor self, int[] size, Operand fill_value")
 def new_full(x: Tensor, shape: Sizes, value: Scalar, dtype: DType | None) -> Tensor:
     return full(shape, value, _or(dtype, x.dtype))
 
 
-@factory("full_like(Tensor self, Scalar fill_value", formats=True)
+@factory("full_like(Tensor self, Operand fill_value", formats=True)
 def full_like(x: Tensor, value: Scalar, dtype: DType | None, layout: MemoryFormat | None) -> Tensor:
-    return filled(x.shape, value, _or(dtype, x.dtype), order_for(x.shape, x.strides, layout))
+    order = order_for(x.shape, x.strides, layout)
+    return filled(x.shape, _number(value), _or(dtype, x.dtype), order)
 
 
 def _define_filled(name: str, value: int) -> None:
@@ -106,6 +123,15 @@ def empty_permuted(shape: Sizes, order: Sequence[int], dtype: DType | None) -> T
     return filled(checked_shape(shape), 0, _or_default(dtype), tuple(map(int, order)))
 
 
+@factory("empty_strided(int[] size, int[] stride")
+def empty_strided(shape: Sizes, strides: Sizes, dtype: DType | None) -> Tensor:
+    message = "strides {} do not suit the shape {}"
+    check(len(shape) == len(strides), RuntimeError, message, strides, shape)
+    shape, order = checked_shape(shape), stride_order(strides)
+    require(equal_shapes(strides, dense_strides(shape, order)), "its result would not be dense")
+    return filled(shape, 0, _or_default(dtype), order)
+
+
 @factory("scalar_tensor(Scalar s")
 def scalar_tensor(value: Scalar, dtype: DType | None) -> Tensor:
     return filled((), value, _or_default(dtype))
@@ -128,8 +154,9 @@ def _real(value: Scalar) -> Expr:
     return cast(unwrap(value), FLOAT)
 
 
-@factory("arange.start_step(Scalar start, Scalar end, Scalar step")
+@factory("arange.start_step(Operand start, Operand end, Operand step")
 def arange(start: Any, end: Any, step: Any, dtype: DType | None) -> Tensor:
+    start, end, step = map(_number, (start, end, step))
     whole = FLOAT not in map(scalar_dtype, (start, end, step))
     dtype = (DType.INT64 if whole else default_dtype()) if dtype is None else dtype
     require(dtype.is_floating or (whole and dtype.is_integer), f"it counts in {dtype}")
@@ -150,8 +177,8 @@ def arange(start: Any, end: Any, step: Any, dtype: DType | None) -> Tensor:
     return compute(checked_shape([count]), lambda i: cast(i * step + start, dtype))
 
 
-factory("arange.start(Scalar start, Scalar end")(lambda a, b, dtype: arange(a, b, 1, dtype))
-factory("arange(Scalar end")(lambda end, dtype: arange(0, end, 1, dtype))
+factory("arange.start(Operand start, Operand end")(lambda a, b, dtype: arange(a, b, 1, dtype))
+factory("arange(Operand end")(lambda end, dtype: arange(0, end, 1, dtype))
 
 
 def _evenly_spaced(start: Any, end: Any, steps: Size, dtype: DType) -> Callable[[Expr], Expr]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, cast, const, maximum, minimum
-from lampwork.ops.arguments import checked_shape, pick, without
+from lampwork.ops.arguments import checked_shape, is_empty, pick, without
 from lampwork.ops.families.joining import stack
 from lampwork.ops.families.reshaping import at_least, copied_as
 from lampwork.ops.families.views import t
@@ -67,7 +67,7 @@ def check_index_within(index: Tensor, x: Tensor, *free_dims: int) -> None:
         a <= b for a, b in zip(*sizes, strict=True)
     )
     message = "an index of shape {} does not suit a tensor of shape {}"
-    check(fits | (index.count == 0), RuntimeError, message, list(index.shape), list(x.shape))
+    check(fits | is_empty(index.shape), RuntimeError, message, list(index.shape), list(x.shape))
 
 
 @op("aten::gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor")

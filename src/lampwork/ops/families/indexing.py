@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, INDEX, Expr, cast, select
-from lampwork.ops.arguments import element_of, equal_shapes
+from lampwork.ops.arguments import element_of, equal_shapes, is_empty
 from lampwork.ops.families import views
 from lampwork.ops.families.conversion import copy_, fill_
 from lampwork.ops.families.factories import filled, from_data
@@ -115,7 +114,7 @@ def _select(x: Tensor, indices: Indices) -> _Selection:
     shape = (*source.shape[:start], *common, *source.shape[start + len(dims) :])
     positions = []
     for dim, index in by_dim.items():
-        unused = (prod(common) == 0) | ((prod(shape) == 0) & (x.shape[dim] > 0))
+        unused = is_empty(common) | (is_empty(shape) & (x.shape[dim] > 0))
         if dim not in in_range:
             index = checked_positions(index, x.shape[dim], IndexError, True, unused)
         positions.append(broadcast_to(index, common))

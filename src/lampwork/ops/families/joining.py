@@ -106,7 +106,9 @@ def cat(tensors: Tensors, dim: Size) -> Tensor:
             check(part.count == 0, RuntimeError, "tensors of different ranks cannot be joined")
         else:
             _check_fits(first, part, dim)
-    return joined([x for x in parts if x.rank == first.rank], dim, order)
+    parts = [x for x in parts if x.rank == first.rank]
+    checked_shape(replaced(first.shape, dim, sum(x.shape[dim] for x in parts)))
+    return joined(parts, dim, order)
 
 
 def _stacked_order(tensors: Sequence[Tensor], dim: int) -> Order:

@@ -6,6 +6,7 @@ from typing import Any
 
 from lampwork.ir.dtypes import CPU, DType, Layout, MemoryFormat
 from lampwork.ir.expr import BOOL, INDEX, cast
+from lampwork.ops.arguments import equal_shapes
 from lampwork.ops.builtins_containers import Size as Shape
 from lampwork.ops.layout import format_order, lies_in_order
 from lampwork.ops.primitives import read_scalar
@@ -13,7 +14,9 @@ from lampwork.ops.promotion import promote_types, result_type
 from lampwork.ops.scalars import FLOAT, Scalar, Size, unwrap, wrap
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor, wrap_dim
-from lampwork.ops.trace import check
+from lampwork.ops.trace import check, require
+
+_MOST_LISTED = 64  # Each element of a Python list is a variable of its own.
 
 _CONSTANT_FACTS = {
     "prim::device(Tensor self) -> Device": CPU,
@@ -111,6 +114,11 @@ def is_contiguous(x: Tensor, memory_format: MemoryFormat) -> Any:
     return order is not None and lies_in_order(x.shape, x.strides, order)
 
 
+@op("aten::is_same_size(Tensor self, Tensor other) -> bool")
+def is_same_size(a: Tensor, b: Tensor) -> Any:
+    return equal_shapes(a.shape, b.shape)
+
+
 @op("aten::result_type(Operand tensor, Operand other) -> ScalarType")
 def promoted_type(a: Tensor | Scalar, b: Tensor | Scalar) -> DType:
     return result_type(a, b)
@@ -133,6 +141,11 @@ def item(x: Tensor) -> Any:
 @op("aten::Bool.Tensor(Tensor a) -> bool", "aten::is_nonzero")
 def to_bool(x: Tensor) -> Any:
     return wrap(cast(unwrap(only_value(x)), BOOL))
+
+
+@op("aten::__contains__(Tensor self, Operand item) -> bool")
+def contains(x: Tensor, item: Tensor | Scalar) -> Any:
+    return to_bool(x.eq(item).any())
 
 
 @op("aten::__not__(Tensor self) -> bool")
@@ -159,3 +172,10 @@ def to_int(x: Tensor) -> Any:
 def to_index(x: Tensor) -> Any:
     check(not x.dtype.is_floating, TypeError, "a tensor of type {} cannot be an index", x.dtype)
     return wrap(cast(unwrap(only_value(x, TypeError)), INDEX))
+
+
+@op("aten::tolist(Tensor self) -> Any")
+def to_list(x: Tensor) -> Any:
+    is_short = all(isinstance(size, int) and size <= _MOST_LISTED for size in (*x.shape, x.count))
+    require(is_short, f"its tensor may have more than {_MOST_LISTED} elements")
+    return [to_list(row) for row in x.unbind(0)] if x.rank else item(x)

@@ -14,7 +14,7 @@ from lampwork.ops.layout import Sizes, dense_strides, preserved_order, suggested
 from lampwork.ops.mutation import clone, op_with_in_place
 from lampwork.ops.primitives import compute, store
 from lampwork.ops.promotion import broadcast_to
-from lampwork.ops.scalars import MAX_SIZE, Size, greatest
+from lampwork.ops.scalars import MAX_SIZE, Scalar, Size, all_of, greatest, least
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor, wrap_dim, wrap_dims
 from lampwork.ops.trace import check, decided, require
@@ -137,6 +137,15 @@ def diag_embed(x: Tensor, offset: Size, dim1: Size = -2, dim2: Size = -1) -> Ten
 def diag(x: Tensor, offset: Size) -> Tensor:
     check(x.rank in (1, 2), RuntimeError, "diag takes 1 or 2 dims, not {}", x.rank)
     return diag_embed(x, offset) if x.rank == 1 else clone(diagonal(x, offset, 0, 1))
+
+
+@op("aten::fill_diagonal_(Tensor(a!) self, Scalar fill_value, bool wrap=False) -> Tensor(a!)")
+def fill_diagonal_(x: Tensor, value: Scalar, wraps: bool) -> Tensor:
+    require(not wraps, "it has no native form that wraps")
+    fits = x.rank == 2 or (x.rank > 2 and all_of(size == x.shape[0] for size in x.shape))
+    check(fits, RuntimeError, "a tensor of shape {} has no main diagonal", list(x.shape))
+    x.restride((least(*x.shape[:2]),), (sum(x.strides),)).fill_(value)
+    return x
 
 
 @op("aten::diagflat(Tensor self, int offset=0) -> Tensor")

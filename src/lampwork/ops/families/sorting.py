@@ -197,10 +197,7 @@ def _define_quantile(name: str, skips_nan: bool) -> None:
         rows, last = sort(rows, -1, False)[0], rows.shape[-1] - 1
         check(last < 1 << 24, RuntimeError, "a row of {} elements is too long to rank", last + 1)
         gaps = rows.isnan().sum(-1, keepdim=True)
-        if skips_nan:
-            ranks = q * (last - gaps).clamp(min=0)
-        else:
-            ranks = (gaps > 0).where(last, q * last)
+        ranks = q * (last - gaps).clamp(min=0) if skips_nan else (gaps > 0).where(last, q * last)
         below = getattr(ranks, _QUANTILE_ROUNDINGS[how])()
         values = rows.gather(-1, below.to(DType.INT64))
         if how in ("linear", "midpoint"):

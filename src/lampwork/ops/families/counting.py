@@ -1,0 +1,118 @@
+"""Operators that count or list things, so that the size of their result depends on data."""
+
+from __future__ import annotations
+
+import operator
+from functools import reduce
+from itertools import pairwise
+
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import BOOL, TRUE, Expr, cast, maximum, minimum
+from lampwork.ops.arguments import checked_shape, equal_shapes
+from lampwork.ops.families.factories import factory, filled
+from lampwork.ops.families.gathering import index_select, nonzero
+from lampwork.ops.families.joining import cat, meshgrid, stack
+from lampwork.ops.families.reshaping import copied_as
+from lampwork.ops.families.scattering import index_add_, index_copy_
+from lampwork.ops.families.sorting import sort
+from lampwork.ops.positions import INDEX_TYPES, true_positions
+from lampwork.ops.primitives import compute, read_scalar, reduce_over
+from lampwork.ops.promotion import working_type
+from lampwork.ops.scalars import MAX_SIZE, Scalar, Size, greatest, least
+from lampwork.ops.table import op
+from lampwork.ops.tensor import Tensor
+from lampwork.ops.trace import check, require
+
+Triple = tuple[Tensor, Tensor, Tensor]
+_EXTRAS = "bool return_inverse=False, bool return_counts=False"
+_MOST_COMBINED = 8  # The grid of all candidates has this many dims.
+
+
+def _runs(x: Tensor) -> Triple:
+    """Of the runs of equal neighbours: their values, the run of each element, their lengths."""
+
+    def starts_run(i: Expr) -> Expr:
+        own, before = (cast(x.at(at), working_type(x.dtype)) for at in (i, maximum(i - 1, 0)))
+        return i.eq(0) | own.ne(before)
+
+    firsts = compute(x.shape, starts_run)
+    starts = true_positions(firsts)
+    lengths = cat([starts, filled((1,), x.count, DType.INT64)], 0).diff()
+    return index_select(x, 0, starts), firsts.cumsum(0) - 1, lengths
+
+
+def _if_asked(x: Tensor, asked: bool) -> Tensor:
+    return x if asked else filled((0,), 0, DType.INT64)
+
+
+@op(f"aten::unique_consecutive(Tensor self, {_EXTRAS}, int? dim=None) -> (Tensor, Tensor, Tensor)")
+def unique_consecutive(x: Tensor, inverse: bool, counts: bool, dim: Size | None) -> Triple:
+    require(dim is None, "it has no native form along a dim")
+    values, runs, lengths = _runs(copied_as(x, (x.count,)))
+    return values, _if_asked(copied_as(runs, x.shape), inverse), _if_asked(lengths, counts)
+
+
+@op(f"aten::_unique2(Tensor self, bool sorted=True, {_EXTRAS}) -> (Tensor, Tensor, Tensor)")
+def unique(x: Tensor, in_order: bool, inverse: bool, counts: bool) -> Triple:
+    ascending, order = sort(copied_as(x, (x.count,)), 0, False)
+    values, runs, lengths = _runs(ascending)
+    if inverse:
+        runs = index_copy_(filled(runs.shape, 0, DType.INT64), 0, order, runs)
+    return values, _if_asked(copied_as(runs, x.shape), inverse), _if_asked(lengths, counts)
+
+
+@op("aten::bincount(Tensor self, Tensor? weights=None, int minlength=0) -> Tensor")
+def bincount(x: Tensor, weights: Tensor | None, fewest: Size) -> Tensor:
+    require(x.dtype.is_integer, f"it has no native form for {x.dtype}")
+    check(x.rank == 1, RuntimeError, "bincount takes 1 dim, not {}", x.rank)
+    check(fewest >= 0, RuntimeError, "the number of bins cannot be {}", fewest)
+    bins = x.to(DType.INT64)
+    lowest = read_scalar(reduce_over("min", x.shape, bins.at))
+    check(lowest >= 0, RuntimeError, "{} has no bin, since it is negative", lowest)
+    highest = read_scalar(minimum(reduce_over("max", x.shape, bins.at), MAX_SIZE))
+    if weights is None:
+        weights = filled(x.shape, 1, DType.INT64)
+    else:
+        require(x.count > 0, "its tensor is empty")
+        check(equal_shapes(weights.shape, x.shape), RuntimeError, "each element needs one weight")
+        weights = weights if weights.dtype is DType.FLOAT32 else weights.to(DType.FLOAT64)
+    totals = filled(checked_shape([greatest(highest + 1, fewest)]), 0, weights.dtype)
+    return index_add_(totals, 0, bins, weights, 1)
+
+
+@op("aten::nonzero_static(Tensor self, *, int size, int fill_value=-1) -> Tensor")
+def nonzero_static(x: Tensor, size: Size, fill: Scalar) -> Tensor:
+    found, result = nonzero(x), filled(checked_shape((size, x.rank)), fill, DType.INT64)
+    kept = least(found.shape[0], result.shape[0])
+    result.narrow(0, 0, kept).copy_(found.narrow(0, 0, kept))
+    return result
+
+
+def _define_triangle_indices(name: str) -> None:
+    @factory(f"{name}_indices(int row, int col, int offset=0")
+    def indices(rows: Size, columns: Size, offset: Size, dtype: DType | None) -> Tensor:
+        require(dtype in (None, *INDEX_TYPES), f"it has no native form for {dtype}")
+        inside = getattr(filled(checked_shape((rows, columns)), True, BOOL), name)(offset)
+        pairs: Tensor = nonzero(inside).t().to(dtype)
+        return pairs
+
+
+_define_triangle_indices("tril")
+_define_triangle_indices("triu")
+
+
+@op("aten::combinations(Tensor self, int r=2, bool with_replacement=False) -> Tensor")
+def combinations(x: Tensor, length: Size, repeats: bool) -> Tensor:
+    check(x.rank == 1, RuntimeError, "combinations takes 1 dim, not {}", x.rank)
+    check(length >= 0, RuntimeError, "a combination cannot have {} elements", length)
+    require(length <= _MOST_COMBINED, f"it combines more than {_MOST_COMBINED} elements")
+    if length == 0:
+        return filled((0,), 0, x.dtype)
+    grids = meshgrid([x] * length, "ij")
+
+    def ascends(*point: Expr) -> Expr:
+        steps = (a <= b if repeats else a < b for a, b in pairwise(point))
+        return reduce(operator.and_, steps, TRUE)
+
+    chosen = nonzero(compute(grids[0].shape, ascends))
+    return stack([index_select(x, 0, column) for column in chosen.unbind(1)], 1)

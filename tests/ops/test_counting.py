@@ -1,0 +1,21 @@
+import torch
+from operator_cases import cases, randn
+from structural_cases import assert_same_on_each
+
+
+@cases(
+    (
+        lambda x: (x.unique(return_inverse=True, return_counts=True), x.unique_consecutive()),
+        randn(5, 7).mul(2).round(),
+        randn(0),
+        randn(9, dtype=torch.bool),
+    ),
+    (
+        lambda x: (x.bincount(minlength=4), x.bincount(x * 0.5)),
+        *(torch.tensor(x) for x in ([1, 6, 1], [0, 0, 1], [2, -1, 0])),
+    ),
+    (lambda n: (torch.triu_indices(n, n, 1), torch.tril_indices(n, 3, dtype=torch.int32)), 4, 5, 0),
+    (lambda x: (torch.combinations(x), x.nonzero_static(size=3)), randn(5).relu(), randn(2)),
+)
+def test_as_eager(program, arguments):
+    assert_same_on_each(program, arguments)
