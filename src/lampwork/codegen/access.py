@@ -47,7 +47,7 @@ def load_run(function: Function, pointer: Value, dtype: DType, lanes: Lanes) -> 
     """Consecutive elements."""
     type = vector(memory_type(dtype), lanes.count)
     if lanes.mask is None:
-        return function.load(type, pointer, dtype.itemsize)
+        return function.load(type, pointer)
     name = f"llvm.masked.load.{mangle(type)}.p0"
     return function.call(name, type, pointer, lanes.mask, constant(type, 0))
 
@@ -57,13 +57,11 @@ def load_strided(function: Function, pointer: Value, dtype: DType, count: int, s
     element = memory_type(dtype)
     type = vector(element, count)
     if step == -1:
-        run = function.load(type, function.offset(pointer, 1 - count, element), dtype.itemsize)
+        run = function.load(type, function.offset(pointer, 1 - count, element))
         return function.shuffle(run, range(count - 1, -1, -1))
     end = (count - 1) * step + 1
     starts = [min(n * count, end - count) for n in range(step)]
-    runs = [
-        function.load(type, function.offset(pointer, s, element), dtype.itemsize) for s in starts
-    ]
+    runs = [function.load(type, function.offset(pointer, s, element)) for s in starts]
     owners = [min(lane * step // count, step - 1) for lane in range(count)]
     picks = [n * count + lane * step - starts[n] for lane, n in enumerate(owners)]
     return function.shuffle(concatenate(function, runs), picks)

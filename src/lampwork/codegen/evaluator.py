@@ -176,7 +176,7 @@ class Evaluator:
         function, lanes, step = self.function, self.lanes, self.step(address)
         if lanes is None or not is_vector or step == 0:
             pointer = self.first_pointer(base, address, dtype)
-            value = function.load(memory_type(dtype), pointer, dtype.itemsize)
+            value = function.load(memory_type(dtype), pointer)
         elif step == 1:
             value = access.load_run(
                 function, self.first_pointer(base, address, dtype), dtype, lanes

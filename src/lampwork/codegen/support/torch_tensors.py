@@ -97,10 +97,8 @@ def _define_read(module: Module) -> None:
             reachable.set(f.binary("or", reachable.get(), f.compare("eq", size, 0)))
             f.store_word(size, layout, dim)
             f.store_word(f.load_word(I64, strides, dim), layout, f.add(rank, dim))
-        excess = f.binary(
-            "and", address(f, data), f.sub(element_type(f, dtype, ElementType.SIZE), 1)
-        )
-        f.leave(f.binary("and", reachable.get(), f.compare("eq", excess, 0)))
+        # Any address will do: weights mapped from a checkpoint often start at an odd one.
+        f.leave(reachable.get())
 
 
 def _define_call(module: Module) -> None:
