@@ -16,7 +16,8 @@ EXPRESSIONS = """
 {a}.type_as({b}); {a}.to(torch.int64); {a}.sum(0); torch.mm({a}, {b}) + {c}; {a} // {b}
 torch.cat([{a}, {b}]).tanh()[:3]; torch.cat([{a}, {b}], 0) * 2; torch.ones(3, 3); {a}[n]
 torch.rand(3, 3); items[{k}]; items[-1]; ({a}, {b})[1]; {a} if flag else {b}; {a} + len(items)
-{a} * {b}.size(0); torch.stack(items).sum(0); doubled({a}); bumped({a}); {a} > 0; {a} * (6 // n)
+{a} * {b}.size(0); torch.stack(items).sum(0); doubled({a}); bumped({a}); {a} > 0
+F.relu({a}); F.relu({a}, inplace=True); F.relu({a}, flag); {a}.sum() * 1; {a} * (6 // n)
 """
 STATEMENTS = """
 {a}.add_(1); {a}.mul_({b}); {a}.add_({b}.clone()); {a}.zero_(); {a}.fill_(2); {a}.relu_()
@@ -25,6 +26,7 @@ items = [{a}, {b}]; same = same + ({a} is {b}); {a}, {b} = {b}, {a}; {a}.copy_({
 items.insert({k}, {a}); {a}.unsqueeze_(0)
 """
 PRELUDE = """import torch
+import torch.nn.functional as F
 
 def doubled(x):
     return x * 2

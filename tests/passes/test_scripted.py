@@ -114,6 +114,22 @@ def test_types_follow_through_calls_and_draws():
     FileCheck().check("Bool(3, strides=[1]").check_same("aten::gt").run(function.graph)
 
 
+def activated(x):
+    return x.sin() + F.relu(x) + x.sin()
+
+
+def activated_in_place(x):
+    return x.sin() + F.relu(x, inplace=True) + x.sin()
+
+
+@pytest.mark.parametrize(("function", "sines"), [(activated, 1), (activated_in_place, 2)])
+def test_a_call_writes_only_where_its_flags_say(function, sines):
+    scripted = lw.script(function)
+    lw.run_pass("cse", scripted.graph)
+    FileCheck().check_count("aten::sin", sines, exactly=True).run(scripted.graph)
+    assert_same_behaviour(function, scripted, lambda: [torch.tensor([-1.0, 2.0])])
+
+
 def test_inlining_keeps_the_chain_of_callers():
     def inner(x):
         return x.view(7)

@@ -19,6 +19,7 @@ from lampwork.passes.analysis.behaviour import (
     behaviour_of,
 )
 from lampwork.passes.analysis.facts import is_atom
+from lampwork.passes.edits import splice
 
 Region = Hashable
 
@@ -268,9 +269,10 @@ class Aliases:
 
 
 class Callees:
-    """What calling each graph does, worked out once for all the calls of it."""
+    """What calling each graph does, worked out once for all the calls that are alike."""
 
     def __init__(self) -> None:
+        self._bodies: dict[tuple[Graph, tuple[bool | None, ...]], Graph] = {}
         self._behaviours: dict[Graph, Behaviour | None] = {}
         self._depth = 0
 
@@ -278,17 +280,37 @@ class Callees:
     def is_active(self) -> bool:
         return self._depth > 0
 
+    def body(self, call: Node) -> Graph:
+        """The callee, less the branches that the call's constant flags rule out.
+
+        Without this, `F.relu(x, inplace=False)` would seem to write `x`.
+        """
+        callee: Graph = call.attributes["graph"]
+        constants = (value.node.attributes.get("value") for value in call.inputs)
+        flags = tuple(flag if isinstance(flag, bool) else None for flag in constants)
+        if (callee, flags) not in self._bodies:
+            body = self._bodies[callee, flags] = callee.copy()
+            known = dict(zip(body.inputs, flags, strict=True))
+            for node in list(body.walk()):
+                flag = known.get(node.inputs[0]) if node.inputs else None
+                if flag is not None and node.kind == "aten::Bool":
+                    known[node.output] = flag
+                elif flag is not None and node.kind == "prim::If":
+                    splice(node.blocks[not flag], node)
+        return self._bodies[callee, flags]
+
     def behaviour(self, node: Node) -> Behaviour | None:
         """None unless the node calls a graph all of whose doings can be seen."""
         callee = node.attributes.get("graph") if node.kind == "prim::CallFunction" else None
         if not isinstance(callee, Graph) or len(callee.outputs) != 1 or len(node.outputs) != 1:
             return None
-        if callee not in self._behaviours and self._depth < _DEEPEST_CALL:
-            self._behaviours[callee] = None  # The answer for a call of itself.
+        body = self.body(node)
+        if body not in self._behaviours and self._depth < _DEEPEST_CALL:
+            self._behaviours[body] = None  # The answer for a call of itself.
             self._depth += 1
-            self._behaviours[callee] = Aliases(callee, False, {}, self).summary()
+            self._behaviours[body] = Aliases(body, False, {}, self).summary()
             self._depth -= 1
-        return self._behaviours.get(callee)
+        return self._behaviours.get(body)
 
 
 def _is_new_view(value: Value) -> bool:

@@ -65,6 +65,7 @@ _BY_KIND = {
     "prim::device": PURE,
 }
 _ONLY_MOVE_ITEMS = aten("append insert extend list slice add add_ mul copy") | {"py::tuple"}
+_EMPTY_CONTAINERS = aten("list dict") | {"prim::DictConstruct"}
 _RANDOM_FACTORIES = aten("rand randn randint randperm rand_like randn_like randint_like")
 _RANDOM_FILLS = aten("normal_ uniform_ bernoulli_ random_ exponential_")
 _RESHAPERS = aten(
@@ -89,9 +90,11 @@ def behaviour_of(node: Node) -> Behaviour:
         # A tensor copies the value, but an unannotated parameter may turn out to be a list.
         stores = container == TENSOR or not isinstance(container, TensorType)
         return Behaviour((0,), (0,), stores, compares=stores and key != INT)
+    if kind == "prim::GetAttr" and node.attributes.get("name") == "cell_contents":
+        return PASSES_ON  # Reading a captured variable runs no code.
     if kind in _BY_KIND and "out" not in node.keywords:
         return _BY_KIND[kind]
-    if kind in CONSTRUCTS:
+    if kind in CONSTRUCTS or (kind in _EMPTY_CONTAINERS and not node.inputs):
         return Behaviour(shared=everything)
     if kind == "prim::CallMethod" and node.attributes.get("name") in ("__enter__", "__exit__"):
         return _MODE_SWITCH
@@ -99,7 +102,12 @@ def behaviour_of(node: Node) -> Behaviour:
         return _PYTHON
     types = [value.type for value in node.inputs]
     builtin = builtin_named(kind)
-    if builtin and "out" not in node.keywords and find_builtin(kind, types, _is_tensor_type):
+    if (
+        builtin
+        and types
+        and "out" not in node.keywords
+        and find_builtin(kind, types, _is_tensor_type)
+    ):
         operands = types if overloads(kind) else types[:1]
         if any(isinstance(t, NamedType) and t.name not in _TRANSPARENT_TYPES for t in operands):
             return Behaviour(opaque=True, compares=True)  # It may run a method of the user's.

@@ -57,7 +57,7 @@ class TensorFact:
 
     @staticmethod
     def of(type: TensorType) -> TensorFact:
-        return TensorFact(type) if type.dtype is None else TensorFact(type).with_dtype(type.dtype)
+        return TensorFact(type, NATIVE_DTYPES if type.dtype is None else frozenset((type.dtype,)))
 
     def with_dtype(self, dtype: DType) -> TensorFact:
         return TensorFact(replace(self.type, dtype=dtype), frozenset((dtype,)))

@@ -209,7 +209,7 @@ class Analysis(Aliases):
             case "prim::ListUnpack" | "prim::TupleUnpack", [Items(items=items) as fact]:
                 return Outcome(fact, True) if len(items) == len(node.outputs) else UNKNOWN
             case "prim::CallFunction", _ if self._callees.behaviour(node):
-                return self._call_outcome(node.attributes["graph"], tuple(facts))
+                return self._call_outcome(self._callees.body(node), tuple(facts))
             case "aten::Int", [_] if (size := self._traced_int(node.inputs[0])) is not None:
                 return Outcome(size, True)
             case "aten::len", [Items(items=items)]:
@@ -232,7 +232,7 @@ class Analysis(Aliases):
         if self.specialised and not (gives_numbers and all(map(is_constant, facts))):
             return UNKNOWN
 
-        outcome = evaluate(self.call(node))
+        outcome = evaluate(self.call(node)) if facts else UNKNOWN
         if outcome.result is NEVER or outcome.result == ANY:
             return Outcome(self._without_definition(node))
         return outcome
