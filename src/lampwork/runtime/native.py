@@ -116,7 +116,7 @@ def _prepare(preparation: Lowered, memory: dict[Buffer, np.ndarray], inputs: Inp
 def _consecutive(sizes: list[int]) -> list[np.ndarray]:
     """Aligned blocks in the order of their use, so that prefetching runs on from layer to layer."""
     ends = list(accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
-    memory = np.empty(ends[-1] + ALIGNMENT, np.uint8)
+    memory = np.zeros(ends[-1] + ALIGNMENT, np.uint8)  # The gaps reach exported files too.
     memory = memory[-memory.ctypes.data % ALIGNMENT :]
     return [memory[start:end] for start, end in pairwise(ends)]
 
