@@ -174,6 +174,15 @@ def test_an_argument_that_is_changed_in_place(link):
     assert error.value.code == NOT_COVERED
 
 
+def test_other_dtypes_and_ranks_get_functions_of_their_own(link):
+    def twice(x):
+        return x * 2
+
+    x, y = torch.randn(3), torch.arange(4).view(2, 2)
+    instance = link(twice, forward(x), forward(y))()
+    assert_same((instance.forward(x), instance.forward_2(y)), (x * 2, y * 2))
+
+
 def test_a_result_may_be_the_next_argument(link):
     cell = nn.Linear(6, 6)
     instance, expected = link(cell, forward(floats(6)))(), torch.randn(6)
@@ -277,6 +286,32 @@ def test_state_in_a_tuple_and_of_a_size_that_depends_on_data(link):
     replay(link(module, forward(floats(1, 3))), module, calls)
 
 
+class Keyed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = {5: torch.ones(2), 9: 3}
+
+    def forward(self, x):
+        self.table = {5: self.table[5] + x, 9: self.table[9] * 2}
+        return self.table[5], self.table[9]
+
+
+def test_state_in_a_dict(link):
+    replay(link(Keyed(), forward(floats(2))), Keyed(), [("forward", torch.randn(2))] * 20)
+
+
+def test_a_trace_covers_the_paths_that_it_has_seen(tmp_path):
+    def signed(x):
+        return x.sin() if x.sum() > 0 else x.cos()
+
+    x = torch.rand(4)
+    instance = Linked(export_object(lw.trace(signed, x), [forward(x)]), tmp_path)()
+    assert_same(instance.forward(x), signed(x))
+    with pytest.raises(Failed) as error:
+        instance.forward(-x)
+    assert error.value.code == NOT_COVERED
+
+
 def test_threads_give_the_same_result(link):
     layer, x = nn.Linear(256, 256), torch.randn(600, 256)
     instance = link(layer, forward(x))()
@@ -319,7 +354,6 @@ def test_what_needs_the_interpreter_is_refused_with_its_line():
     ("signatures", "name", "message"),
     [
         ([forward(floats(2, 4))], "model", "always raises RuntimeError"),
-        ([forward(floats(3)), forward(floats(1, 3))], "model", "cannot be one C function"),
         ([Signature("missing")], "model", "no method `missing`"),
         ([forward(floats(*map(Symbol, "abcdefg")))], "model", "more than 6"),
         ([forward(floats(3))], "my-model", "try my_model"),

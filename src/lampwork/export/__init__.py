@@ -45,7 +45,7 @@ def export_object(
     target: Target | None = None,
     progress: Callable[[str], None] = lambda message: None,
 ) -> Exported:
-    """Compile what `load`, `script` or `freeze` returned. Each C function starts with `name`.
+    """Compile what `load`, `script`, `trace` or `freeze` returned. Each C function starts with `name`.
 
     The model is left as it was. `target` is this machine's processor unless given.
     """
@@ -72,8 +72,8 @@ def export_object(
 
 def find_method(model: Any, name: str) -> Any:
     """What runs `name`. For `forward` that is the model itself, so that its hooks run too."""
-    if not hasattr(model, "executor_for"):
-        raise TypeError("expected what lampwork's load, script, freeze or compile returned")
+    if not hasattr(model, "_lampwork_receiver"):
+        raise TypeError("expected what lampwork's load, script, trace or freeze returned")
     lookup = getattr(model, "_lampwork_method", lambda name: name == "forward")
     if not (method := lookup(name)):
         known = ", ".join(getattr(model._lampwork_receiver, "__methods__", ()))
@@ -88,7 +88,8 @@ def parameters_of(method: Any) -> list[Parameter]:
 
 
 def _methods(model: Any, signatures: Sequence[Signature]) -> list[Method]:
-    methods: dict[str, Method] = {}
+    """Calls of one method share a C function if they differ only in sizes and numbers."""
+    methods: dict[object, Method] = {}
     for signature in signatures:
         typical = signature.typical()
         if len(typical) > MOST_SYMBOLS:
@@ -100,12 +101,8 @@ def _methods(model: Any, signatures: Sequence[Signature]) -> list[Method]:
         names = [parameter.name for parameter in parameters_of(compiled)][: len(signature.args)]
         names += [*["argument"] * (len(signature.args) - len(names)), *signature.kwargs]
         method = methods.setdefault(
-            signature.method, Method(signature.method, executor.graph, receiver, names, sample)
+            (signature.method, *names, len(signature.args), form_of(sample)),
+            Method(signature.method, executor.graph, receiver, names, sample),
         )
-        if (names, form_of(sample)) != (method.parameter_names, form_of(method.sample)):
-            raise CompileError(
-                f"{method.signatures[0]} and {signature} cannot be one C function",
-                remedy="The calls of a method may differ only in their sizes and numbers.",
-            )
         method.signatures.append(signature)
     return list(methods.values())

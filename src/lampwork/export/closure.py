@@ -16,8 +16,8 @@ from lampwork.codegen.target import Target
 from lampwork.errors import CompileError, NotNative
 from lampwork.export.caller import Record
 from lampwork.export.interface import Method
-from lampwork.export.messages import describe_failure
-from lampwork.export.samples import FORM, Figure, Shaped, figures, form_of
+from lampwork.export.messages import describe_failure, is_untraced
+from lampwork.export.samples import FORM, Figure, Shaped, atoms, figures, form_of
 from lampwork.export.signatures import Signature
 from lampwork.export.state import Attribute, Layout, sample_of
 from lampwork.export.variants import (
@@ -29,7 +29,6 @@ from lampwork.export.variants import (
     guesses,
     sample_after,
 )
-from lampwork.passes.specialise.values import parts
 
 MOST_VARIANTS = 128
 MOST_STATES = 2048
@@ -118,6 +117,8 @@ class Closure:
                         if not (found := _choose(method, words)):
                             self.gaps.setdefault(call, "each value would need code of its own")
                             continue
+                    if all(map(is_untraced, found[0].outcomes)):
+                        self.gaps.setdefault(signature.spell(choice), "it has not been traced")
                     if series == 0:
                         self._served.setdefault(id(signature), []).append(found[0])
                     yield from self._after(state, *found, must)
@@ -129,7 +130,7 @@ class Closure:
             assigned = assignments(outcome, self.layout)
             for number, guess in enumerate(guesses(outcome, values) if assigned else ()):
                 new = {key: sample_after(value, guess) for key, value in assigned.items()}
-                tensors = (part for part in parts(new) if isinstance(part, Shaped))
+                tensors = (part for part in atoms(new) if isinstance(part, Shaped))
                 if all(size.word >= 0 for tensor in tensors for size in tensor.sizes):
                     is_sure = is_certain and outcome.failure is None and number == 0
                     yield _State(state.samples | self._widened(new), is_sure)

@@ -27,15 +27,15 @@ from lampwork.export.caller import Located, Record
 from lampwork.export.instance import Instance, store_words
 from lampwork.export.interface import Method, Port, returned
 from lampwork.export.library import Code
-from lampwork.export.messages import failure_pieces
-from lampwork.export.samples import Figure, record_words, width
+from lampwork.export.messages import failure_pieces, is_untraced
+from lampwork.export.samples import Figure, atoms, record_words, width
 from lampwork.export.variants import Variant, assignments, sample_after
 from lampwork.ir.dtypes import DType
 from lampwork.ir.program import Role
 from lampwork.ops.lists import NativeList
 from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
-from lampwork.passes.specialise.values import Outcome, leaf_key, leaves, parts
+from lampwork.passes.specialise.values import Outcome, leaf_key, leaves
 
 _NUMBER_TYPES = {DType.INDEX: I64, DType.FLOAT64: "double", DType.BOOL: I8}
 _NO_MEMORY = "there is not enough memory"
@@ -191,7 +191,8 @@ class _Exit:
                 self.give_tensor(number, *staged[number])
             else:
                 self.give_number(number, value)
-        self.leave(Code.RAISED if outcome.failure else Code.OK)
+        failed = Code.NOT_COVERED if is_untraced(outcome) else Code.RAISED
+        self.leave(failed if outcome.failure else Code.OK)
 
     def descriptor(self, value: Tensor | NativeList, port: Port) -> Value:
         f, place = self.f, self.places[id(value)]
@@ -205,7 +206,7 @@ class _Exit:
         return descriptor
 
     def words(self, value: Any) -> Iterator[Operand]:
-        for part in parts(value):
+        for part in atoms(value):
             if isinstance(part, Tensor):
                 place = self.places[id(part)]
                 yield self.f.load_word(PTR, place, Descriptor.STORAGE)

@@ -36,11 +36,10 @@ from lampwork.codegen.support.records import (
 )
 from lampwork.codegen.target import Target
 from lampwork.export.library import Code, Library, encoded
-from lampwork.export.samples import FORM, Figure, Shaped, layout, record_words
+from lampwork.export.samples import FORM, Figure, Shaped, atoms, layout, record_words
 from lampwork.export.state import Attribute, Layout, describes, sample_of
 from lampwork.ir.dtypes import DType
 from lampwork.ir.program import Role
-from lampwork.passes.specialise.values import parts
 
 FUNCTIONS = ("create", "destroy", "set_threads", "error")
 
@@ -192,7 +191,7 @@ class Instance:
             f.store_word(storage, instance, _BLOCKS + number)
         for attribute in self.records:
             words: list[Operand] = []
-            for part in parts(attribute.initial):
+            for part in atoms(attribute.initial):
                 if Figure.fits(part):
                     words.append(Figure.of(part).word)
                 elif describes(part):

@@ -66,9 +66,13 @@ class Method:
         results = self.results
         for outcome in variant.outcomes:
             if outcome.failure is None:
-                ports = [_port(name, value) for name, value in returned(outcome)]
-                results = ports if results is None else results
-                require(ports == results, "the number, dtypes or ranks of its results vary")
+                try:
+                    ports = [_port(name, value) for name, value in returned(outcome)]
+                    results = ports if results is None else results
+                    require(ports == results, "the number, dtypes or ranks of its results vary")
+                except NotNative as refusal:
+                    refusal.source = outcome.source
+                    raise
         self.results = results
         self.variants.append(variant)
 

@@ -5,13 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from lampwork.errors import located
+from lampwork.errors import GuardFailed, located
 from lampwork.ir.hints import hint
 from lampwork.ops.lists import NativeList
 from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import Text
 from lampwork.passes.specialise.values import Outcome, Outside, leaves
+
+
+def is_untraced(outcome: Outcome) -> bool:
+    """Whether a traced program has found that the call is not one that it knows."""
+    return outcome.failure is not None and outcome.failure.error is GuardFailed
 
 
 def failure_pieces(outcome: Outcome) -> list[str | Sym]:

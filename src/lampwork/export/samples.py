@@ -16,7 +16,6 @@ from lampwork.frontend.constants import is_immutable
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import INDEX
 from lampwork.ops.scalars import scalar_dtype
-from lampwork.passes.specialise.values import parts
 
 FORM = 0
 
@@ -77,6 +76,13 @@ def mapped(value: Any, convert: Callable[[Any], Any]) -> Any:
     return convert(value)
 
 
+def atoms(value: Any) -> list[Any]:
+    """What `mapped` would convert."""
+    found: list[Any] = []
+    mapped(value, found.append)
+    return found
+
+
 def form_of(sample: Any) -> Hashable:
     """All that a record's words do not say."""
     match sample:
@@ -98,7 +104,7 @@ def width(leaf: Figure | Shaped) -> int:
 def layout(sample: Any) -> Iterator[tuple[int, Figure | Shaped]]:
     """Each number and tensor, and where it starts in the record."""
     offset = FORM + 1
-    for part in parts(sample):
+    for part in atoms(sample):
         if isinstance(part, (Figure, Shaped)):
             yield offset, part
             offset += width(part)

@@ -9,10 +9,9 @@ from itertools import product
 from typing import Any
 
 from lampwork.errors import CompileError
-from lampwork.export.samples import Figure, Shaped, mapped
+from lampwork.export.samples import Figure, Shaped, atoms, mapped
 from lampwork.ir.dtypes import DType
 from lampwork.ir.hints import TYPICAL_SIZE
-from lampwork.passes.specialise.values import parts
 from lampwork.runtime import arrays
 from lampwork.runtime.torch_values import is_tensor
 
@@ -88,7 +87,7 @@ class Signature:
 
     def typical(self) -> dict[str | AnyNumber, Any]:
         given: dict[str | AnyNumber, Any] = {}
-        for part in parts(self.arguments):
+        for part in atoms(self.arguments):
             if isinstance(part, AnyNumber):
                 given[part] = part.typical
             for size in part.sizes if isinstance(part, AnyTensor) else ():

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lampwork.codegen.abi import Descriptor
-from lampwork.export.samples import Figure, Shaped, figures, form_of, mapped, with_offsets
-from lampwork.passes.specialise.values import parts
+from lampwork.export.samples import Figure, Shaped, atoms, figures, form_of, mapped, with_offsets
 from lampwork.runtime import arrays
 from lampwork.runtime.torch_values import is_tensor
 from lampwork.runtime.weights import PrivateWeights
@@ -59,7 +58,7 @@ class Layout(PrivateWeights):
     def note_write(self, owner: object, name: str) -> None:
         attribute = self.attributes[id(owner), name] = Attribute(owner, name)
         self.version += 1
-        self.own([part for part in parts(attribute.initial) if describes(part)])
+        self.own([part for part in atoms(attribute.initial) if describes(part)])
 
     def own(self, tensors: Sequence[Any]) -> None:
         new = {id(tensor): tensor for tensor in tensors if id(tensor) not in self.tensors}

@@ -13,7 +13,7 @@ from lampwork.codegen.abi import Descriptor
 from lampwork.codegen.target import Target
 from lampwork.errors import NotNative
 from lampwork.export.caller import Located, Record, RecordInputs
-from lampwork.export.samples import Figure, Shaped, mapped
+from lampwork.export.samples import Figure, Shaped, atoms, mapped
 from lampwork.export.state import Attribute, Layout
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import INDEX, Expr, Var, as_expr, const, substitute
@@ -21,12 +21,11 @@ from lampwork.ir.graph import Graph
 from lampwork.ir.hints import TYPICAL_SIZE, exact_hint
 from lampwork.ir.program import Buffer
 from lampwork.loops.lower import Lowered
-from lampwork.ops.lists import NativeList
 from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import Text, require
+from lampwork.ops.trace import require
 from lampwork.passes.specialise import Fragment, specialise
-from lampwork.passes.specialise.values import Outcome, Outside, leaves, parts
+from lampwork.passes.specialise.values import Outcome, Outside, leaves
 from lampwork.runtime.inputs import Parameter
 from lampwork.runtime.native import exposed_constants, lower_for, written_parameters
 
@@ -92,9 +91,8 @@ def compile_variant(
         return None
     for outcome in done.outcomes:
         for _, name, value in outcome.writes:
-            storable = not any(
-                isinstance(x, (NativeList, Outside, Text, slice)) for x in parts(value)
-            )
+            storable = len(leaves(value)) == sum(isinstance(x, (Tensor, Sym)) for x in atoms(value))
+            storable &= not any(isinstance(x, Outside) for x in atoms(value))
             require(storable, f"`{name}` is assigned an object, a text or a list of varying length")
     done.program.guards += inputs.distinct
     written = written_parameters(done.program, inputs)
