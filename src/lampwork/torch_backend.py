@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ _SIGNATURES_KEPT = 4096
 
 
 def backend(module: Any, example_inputs: Sequence[Any]) -> Any:
-    """Dynamo has guarded all that it assumed. Where gradients are wanted, autograd sees the call."""
+    """What `torch.compile` calls with each graph, having guarded all that it assumed."""
     executor = Executor(import_graph(module))
     return lambda *args: executor.call(*args)
 
@@ -32,7 +32,7 @@ class CompiledExport:
         self._placeholders = self._module.graph.find_nodes(op="placeholder")
         self.graph = import_graph(self._module)
         self._executor = Executor(self.graph)
-        self._accepted: set[Hashable] = set()
+        self._accepted: set[object] = set()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         executor, leaves = self.executor_for(args, kwargs)
@@ -81,6 +81,6 @@ def _check_unspoken(name: str, example: Any, tensor: Any) -> None:
     for dim, size in enumerate(example.shape):
         if isinstance(size, torch.SymInt) and size.node.expr.free_symbols and tensor.size(dim) < 2:
             raise GuardFailed(
-                f"dim {dim} of `{name}` is {tensor.size(dim)}, and torch.export takes every dynamic "
-                "size to be at least 2. Export it at this size, or use lw.trace."
+                f"dim {dim} of `{name}` is {tensor.size(dim)}, and torch.export takes every "
+                "dynamic size to be at least 2. Export it at this size, or use lw.trace."
             )

@@ -38,12 +38,13 @@ _ANNOTATIONS = (
     "aten::_assert_tensor_metadata", "aten::sym_constrain_range_for_size", "_guards_fn",
 )  # fmt: skip
 _NUMBER_TYPES = {
-    torch.SymInt: INT, int: INT, torch.SymFloat: FLOAT, float: FLOAT, torch.SymBool: BOOL, bool: BOOL
+    torch.SymInt: INT, torch.SymFloat: FLOAT, torch.SymBool: BOOL,
+    int: INT, float: FLOAT, bool: BOOL,
 }  # fmt: skip
 
 
 def import_graph(module: Any) -> Graph:
-    """It takes the placeholders, and gives what the output node does. Attributes are read in place."""
+    """Its inputs are the placeholders. The module's attributes are read at each call."""
     builder = Builder(Graph("forward"))
     symbols: dict[str, int] = {}
     inputs = [

@@ -14,11 +14,11 @@ import torch
 
 from lampwork.errors import CompileError
 from lampwork.frontend.function import COMPILING
+from lampwork.ir.types import ANY
 from lampwork.tracer.assemble import Trace
 from lampwork.tracer.operators import Bypasses
 from lampwork.tracer.patches import Patches
 from lampwork.tracer.tape import Memory, Tape
-from lampwork.ir.types import ANY
 
 
 def record(
@@ -84,7 +84,8 @@ def _record(
             for known in objects.changed_containers():
                 objects.take_back(known)
         tape.graph.set_outputs([output])
-        return Trace(tape.graph, not torch.equal(random_state, torch.get_rng_state()))
+        is_random = not torch.equal(random_state, torch.get_rng_state())
+        return Trace(tape.graph, is_random, tape.needs_autocast_off)
 
 
 def _run(patches: Patches, call: Callable[[], Any]) -> Any:

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from lampwork.errors import GuardFailed
 from lampwork.frontend.builder import Builder
 from lampwork.frontend.constants import is_immutable
-from lampwork.tracer.guards import describe, expect, lacks_hooks, test_of
-from lampwork.tracer.tape import COMMIT, GUARD, SAVE, SCRIPT_IT
 from lampwork.ir.graph import Graph, Node, Value
 from lampwork.ir.types import ANY, BOOL, NONE, TENSOR, TensorType
+from lampwork.tracer.guards import describe, expect, lacks_hooks, test_of
+from lampwork.tracer.tape import COMMIT, GUARD, SAVE, SCRIPT_IT
 
 # Emitted in case they were needed. None of them can be noticed, or fail where eager did not.
 _READS = frozenset({"prim::GetAttr", "aten::len", "aten::keys", "py::tuple", "aten::__is__"})
@@ -25,8 +25,8 @@ _SCAFFOLDING = frozenset({"aten::size", "aten::dim", "prim::dtype", "prim::devic
 class Trace:
     """A finished tape. Two that have equal `steps` up to some point have done the same so far."""
 
-    def __init__(self, graph: Graph, is_random: bool) -> None:
-        self.graph, self.is_random = graph, is_random
+    def __init__(self, graph: Graph, is_random: bool, needs_autocast_off: bool) -> None:
+        self.graph, self.is_random, self.needs_autocast_off = graph, is_random, needs_autocast_off
         self.nodes = [node for node in graph.nodes() if node.kind != "prim::Constant"]
         self.nodes.append(graph.tail)
         self.numbers: dict[Value, Hashable] = {value: n for n, value in enumerate(graph.inputs)}
@@ -51,7 +51,7 @@ class Trace:
 
 
 def _key(value: object) -> Hashable:
-    return (type(value), repr(value)) if is_immutable(value) else (id(value),)
+    return (id(type(value)), repr(value)) if is_immutable(value) else (id(value),)
 
 
 def _outcome(node: Node) -> Hashable:

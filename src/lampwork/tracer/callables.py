@@ -84,7 +84,7 @@ class TracedModule(_Traced, ScriptModule):
     def __init__(self, module: Any, weights: PrivateWeights | None) -> None:
         ScriptModule.__init__(self, module, weights)
         calls = TracedCalls(module, "__call__", weights)
-        vars(self).update(
+        self.__dict__.update(
             _lampwork_calls=calls, _lampwork_traced={"__call__": calls, "forward": calls}
         )
 

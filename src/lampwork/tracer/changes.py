@@ -1,4 +1,4 @@
-"""Takes back what a run did to tensors and objects, since tracing is not one of the user's calls."""
+"""Takes back what a run did to tensors and lists, since tracing is not a call of the user's."""
 
 from __future__ import annotations
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from lampwork.tracer.tape import Tape
 from lampwork.ir.graph import Value
 from lampwork.ir.types import FLOAT, INT
+from lampwork.tracer.tape import Tape
 
 
 class Number:
@@ -39,7 +39,7 @@ class Number:
         return getattr(self.settle(), name)
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return bool(operator.ne(self, 0))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self if self.tape.is_recording else self.actual

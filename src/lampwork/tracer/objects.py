@@ -21,11 +21,11 @@ import torch
 from lampwork.frontend.constants import is_definition, is_immutable
 from lampwork.frontend.function import Compiled
 from lampwork.frontend.python_source import Origin, constant_form, home_of, origin_of
-from lampwork.tracer.numbers import is_number, number
-from lampwork.tracer.tape import COMMIT, Tape
 from lampwork.ir.graph import Value
 from lampwork.ir.types import BOOL
 from lampwork.tracer.guards import HOOKS, lacks_hooks
+from lampwork.tracer.numbers import is_number, number
+from lampwork.tracer.tape import COMMIT, Tape
 
 MISSING: Any = object()
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -94,6 +94,10 @@ class Objects:
             if type(real) in (dict, OrderedDict) and real and all(map(is_immutable, real)):
                 keys = tape.emit("py::tuple", tape.emit("aten::keys", value))
                 tape.guard(keys, tuple(real), f"the keys of {known.path}")
+            elif isinstance(real, dict):
+                for key in map(tape.constant, map(constant_form, real)):
+                    what = f"a key is in {known.path}"
+                    tape.guard_test("aten::__contains__", value, key, outcome=True, what=what)
             pairs = list(real.items() if isinstance(real, dict) else enumerate(real))
             known.contents = dict(pairs) if isinstance(real, dict) else list(real)
             varies = varies and type(real) is tuple
@@ -253,7 +257,7 @@ class Objects:
         """The value that stands for anything that the program holds."""
         tape = self.tape
         if is_number(real):
-            return real.value if real.tape is tape else tape.constant(real.actual)  # type: ignore[no-any-return]
+            return real.value if real.tape is tape else tape.constant(real.actual)
         if isinstance(real, torch.Tensor):
             if (value := tape.find(real)) is None:
                 tape.bind(real, value := tape.constant(real), is_exposed=True)

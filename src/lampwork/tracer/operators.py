@@ -12,19 +12,19 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lampwork.frontend import members
-from lampwork.frontend.python_source import Origin, home_of, origin_of
+from lampwork.frontend.python_source import Origin, constant_form, home_of, origin_of
 from lampwork.frontend.torch_calls import emit_call, operator_of
 from lampwork.frontend.torch_operators import packet, schemas
+from lampwork.ir.graph import Value
+from lampwork.ir.types import INT, TENSOR
 from lampwork.tracer.numbers import actual, number
 from lampwork.tracer.objects import Objects
 from lampwork.tracer.tape import COMMIT, SAVE, Tape
-from lampwork.ir.graph import Value
-from lampwork.ir.types import INT, TENSOR
 
 # What these give cannot be tied to the tensor again.
 _ESCAPES = frozenset(
     {"numpy", "__array__", "__dlpack__", "data_ptr", "storage", "untyped_storage", "__reduce_ex__"}
-    | {"backward", "register_hook", "apply_", "map_", "set_", "__set__", "__deepcopy__"}
+    | {"backward", "register_hook", "apply_", "map_", "set_", "__set__"}
 )
 _FOR_PEOPLE = ("__repr__", "__format__", "__dir__")
 _CONVERSIONS = {"__bool__": "aten::Bool", "__int__": "aten::Int", "__index__": "aten::IntImplicit"}
@@ -48,7 +48,6 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
         self.tape, self.objects = tape, objects
         self.is_grad_switched = False
         self._entered: list[Any] = []
-        self._modes = _modes()
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -60,6 +59,9 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
         if name in _ESCAPES:
             spelled = f"{function.__self__.__name__} = " if name == "__set__" else name
             tape.cannot(f"`.{spelled}` on a tensor", "Use torch's operators, or do it outside.")
+        if name == "__deepcopy__":
+            with self:
+                return _as_leaf(args[0].detach().clone(), args[0].requires_grad)
         if self._is_written_in_python(function):
             self._entered.append(function)
             try:
@@ -71,8 +73,6 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
             tape.locate()
             if name in _FOR_PEOPLE:
                 return function(*args, **kwargs)
-            if _modes() != self._modes:
-                tape.cannot("a change of autocast or inference mode", "Set it outside the call.")
             if name == "__get__":
                 return self._attribute(function, args[0])
             return self._call(function, name, args, kwargs)
@@ -226,18 +226,27 @@ class Bypasses(TorchDispatchMode):  # type: ignore[misc]
             if operator is torch.ops.aten.lift_fresh.default:
                 tape.locate()
                 tape.bind_made(result)
-            elif operator is not torch.ops.aten.empty.memory_format:
+            elif operator is torch.ops.aten.empty.memory_format:
+                sizes, dtype = tape.constant(tuple(result.shape)), constant_form(result.dtype)
+                named = {"dtype": tape.constant(dtype), "device": tape.constant(str(result.device))}
+                tape.bind(result, tape.emit("aten::empty", sizes, named=named), is_exposed=False)
+            else:
                 what = f"`{operator._schema.name}`, which is run by TorchScript or other C++ code"
                 tape.cannot(what, "Use lw.script or lw.load for that part, or a custom operator.")
             return result
 
 
+def _as_leaf(tensor: Any, requires_grad: bool) -> Any:
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def variable(_: Any, cls: type, data: Any, requires_grad: bool = False) -> Any:
+    """`torch.autograd.Variable`, which older models still call."""
+    return _as_leaf(data.detach(), requires_grad)
+
+
 def _emit_python(tape: Tape, function: Any, args: Sequence[Value], named: Any) -> Value:
     return tape.emit("prim::PythonOp", *args, named=named, function=function)
-
-
-def _modes() -> tuple[bool, bool]:
-    return torch._C._is_any_autocast_enabled(), torch.is_inference_mode_enabled()
 
 
 def _name(value: Value) -> str:

@@ -18,11 +18,11 @@ import torch
 
 from lampwork import callables
 from lampwork.frontend.function import Compiled
-from lampwork.tracer.objects import MISSING, Objects
-from lampwork.tracer.operators import Operators
-from lampwork.tracer.tape import Tape
 from lampwork.ir.graph import Value
 from lampwork.ir.types import BOOL
+from lampwork.tracer.objects import MISSING, Objects
+from lampwork.tracer.operators import Operators, variable
+from lampwork.tracer.tape import Tape
 
 
 class GradMode(int):
@@ -38,11 +38,18 @@ class Patches(ExitStack):
         self.operators = Operators(tape, self.objects)
         self._thread = threading.get_ident()
         self._watched: set[type] = set()
+        self._outer_modes: list[Value] = []
 
     def install(self) -> None:
         self._replace(builtins, "len", self._len)
         self._replace(torch, "is_grad_enabled", self._is_grad_enabled)
         self._replace(torch._C, "_set_grad_enabled", self._set_grad_enabled)
+        self._replace(torch.inference_mode, "__enter__", self._enter_inference_mode)
+        self._replace(torch.inference_mode, "__exit__", self._exit_inference_mode)
+        self._replace(torch.autocast, "__enter__", self._enter_autocast)
+        self._set(
+            type(torch.autograd.Variable), "__call__", self._stand_in(type.__call__, variable)
+        )
         # Libraries then leave out the shortcuts that look at data, as they do for torch.export.
         self._replace(torch.compiler, "is_compiling", lambda original: True)
         self._replace(torch.nn.Module, "__init__", self._initialise)
@@ -116,6 +123,25 @@ class Patches(ExitStack):
             tape.node("aten::set_grad_enabled", value)
             self.operators.is_grad_switched = not isinstance(mode, GradMode)
             original(bool(mode))
+
+    def _enter_inference_mode(self, original: Any, manager: Any) -> None:
+        """To a graph it is a grad mode. Its results are ordinary tensors, which can do more."""
+        self._outer_modes.append(self.tape.emit("aten::is_grad_enabled", type=BOOL))
+        self.tape.node("aten::set_grad_enabled", self.tape.constant(not manager.mode))
+        self.operators.is_grad_switched = True
+        original(manager)
+
+    def _exit_inference_mode(self, original: Any, *args: Any) -> None:
+        self.tape.node("aten::set_grad_enabled", self._outer_modes.pop())
+        self.operators.is_grad_switched = False
+        original(*args)
+
+    def _enter_autocast(self, original: Any, manager: Any) -> Any:
+        """Turning it off where it is off, as numerically delicate layers do, changes nothing."""
+        if manager._enabled or torch._C._is_any_autocast_enabled():
+            self.tape.cannot("a change of autocast", "Set it outside the call.")
+        self.tape.needs_autocast_off = True
+        return original(manager)
 
     def _initialise(self, original: Any, module: Any, *args: Any, **kwargs: Any) -> None:
         self.objects.made[id(module)] = module

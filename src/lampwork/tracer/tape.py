@@ -49,6 +49,7 @@ class Tape(Builder):
         super().__init__(Graph(name))
         self.memory = memory
         self.is_recording = False
+        self.needs_autocast_off = False
         self.changes = Changes()
         self.refusal: CompileError | None = None  # Kept, since the program may catch it.
         self.exposed: set[Value] = set()  # Tensors whose memory may outlive the call.
@@ -87,7 +88,7 @@ class Tape(Builder):
 
     def guard(self, value: Value, expected: object, what: str, of_type: bool = False) -> None:
         expected = constant_form(expected)
-        facts = {"expected": expected, "of_type": of_type, "what": what}
+        facts: dict[str, Any] = {"expected": expected, "of_type": of_type, "what": what}
         self.once((GUARD, value, of_type), lambda: self.node(GUARD, value, **facts))
 
     def guard_test(self, kind: str, *operands: Value, outcome: bool, what: str) -> None:

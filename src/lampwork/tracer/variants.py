@@ -50,13 +50,14 @@ class Variants:
     def _use(self, graph: Graph) -> None:
         self.graph, self._executor = graph, Executor(graph, self.weights)
         self._is_random = any(trace.is_random for trace in self._traces)
+        self._needs_autocast_off = any(trace.needs_autocast_off for trace in self._traces)
 
     def take_traces_of(self, other: Variants) -> None:
         self._traces, self.varying = list(other._traces), other.varying
         self._use(other.graph.copy())
 
     def call(self, *args: Any) -> Any:
-        if self._is_random:
+        if self._is_random or self._needs_autocast_off:
             return self.dispatch(*args)
         try:
             return self._executor.call(*args)
@@ -69,6 +70,8 @@ class Variants:
         return self.call(self.program, *args)
 
     def dispatch(self, *args: Any) -> Any:
+        if self._needs_autocast_off and torch._C._is_any_autocast_enabled():
+            return self._run_in_python(args[1:], "it turns autocast off for a part")
         holds, outcome = self._try(args)
         return outcome if holds else self._trace_again(args, outcome)
 
@@ -80,16 +83,16 @@ class Variants:
     def _try(self, args: Sequence[Any]) -> tuple[bool, Any]:
         """True and the result, or False and the guard that failed."""
         random_state = torch.get_rng_state() if self._is_random else None
-        variants = observed.get() or []
-        seen = len(variants)
+        explained = observed.get()
+        seen = len(explained or ())
+        run = self._executor.call if explained is None else self._executor.dispatch
         try:
-            return True, (
-                self._executor.call if observed.get() is None else self._executor.dispatch
-            )(*args)
+            return True, run(*args)
         except GuardFailed as failure:
             if random_state is not None:
                 torch.set_rng_state(random_state)
-            del (observed.get() or [])[seen:]
+            if explained:
+                del explained[seen:]
             return False, str(failure)
 
     def _trace_again(self, args: Sequence[Any], reason: str) -> Any:
