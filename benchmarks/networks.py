@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from workload import Inputs, Pretrained, Workload, randn, tokens
 
 import lampwork as lw
+from lampwork.runtime.executor import observed
 
 GPT2_LAYERS, GPT2_HEADS, GPT2_HEAD_SIZE = 12, 12, 64
 
@@ -85,8 +86,10 @@ WORKLOADS = [
 
 
 def faults(compiled: Any, args: Inputs, expected: Tensor) -> list[str]:
+    # `lw.explain` would compile it again, for constant sizes. This sees the very code that ran.
+    observed.set(variants := [])
     result = compiled(*args)
-    found = [str(fallback) for fallback in lw.explain(compiled, *args).fallbacks]
+    found = [f"{v.refusal.source}: {v.refusal}" for v in variants if v.refusal]
     tolerance = 1e-4 * expected.abs().max().item()
     if result.shape != expected.shape or not torch.allclose(result, expected, 1e-3, tolerance):
         found.append("the result is not eager's")

@@ -21,7 +21,7 @@ def explain(function: Any, /, *args: Any, **kwargs: Any) -> Report:
     if not hasattr(function, "executor_for"):
         raise TypeError("explain takes what lampwork's script, trace, load, freeze or compile gave")
     original, arguments = function.executor_for(args, kwargs)
-    return copy_context().run(_run, Executor(original.graph, original.weights), arguments)
+    return copy_context().run(_run, original.afresh(), arguments)
 
 
 def _run(executor: Executor, arguments: list[Any]) -> Report:

@@ -61,6 +61,10 @@ class Executor:
         self._mixed = _Mixed(weights, self._watchers)
         self._forget_regions()
 
+    def afresh(self) -> Executor:
+        """An executor of the same program that has compiled nothing yet."""
+        return Executor(self.graph, self.weights)
+
     def _forget_regions(self) -> None:
         self._whole: Region | None = None
         self._mixed.regions.clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import warnings
 from collections.abc import Mapping, Sequence
@@ -55,6 +56,11 @@ class Variants:
     def take_traces_of(self, other: Variants) -> None:
         self._traces, self.varying = list(other._traces), other.varying
         self._use(other.graph.copy())
+
+    def afresh(self) -> Variants:
+        other = copy.copy(self)
+        other._use(self.graph.copy())
+        return other
 
     def call(self, *args: Any) -> Any:
         if self._is_random or self._needs_autocast_off:
