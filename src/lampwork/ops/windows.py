@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from lampwork.ops.layout import Order, Sizes, suggested_order
 from lampwork.ops.scalars import Scalar, Size, greatest, same
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check
+from lampwork.ops.trace import check, require
+
+# Below this, no sum or product of a window's arguments overflows.
+_MOST_STEP = 1 << 24
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +49,7 @@ def per_dim(name: str, values: Sizes, rank: int, least: int) -> list[Size]:
     check(len(values) in (1, rank), RuntimeError, "{} needs {} values, not {}", name, rank, values)
     for value in values:
         check(value >= least, RuntimeError, "{} must be at least {}, not {}", name, least, values)
+        require(value <= _MOST_STEP, f"{name} is too large")
     return list(values) * (rank // len(values))
 
 

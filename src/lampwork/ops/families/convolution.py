@@ -9,6 +9,7 @@ from math import prod
 from typing import Any
 
 from lampwork.ir.expr import TRUE, ZERO, Expr, cast, maximum, minimum, select
+from lampwork.ops.arguments import checked_shape
 from lampwork.ops.elementwise import converted
 from lampwork.ops.families.matmul import product_type, wide_at
 from lampwork.ops.layout import Order, Sizes, channels_last, row_major, typical
@@ -89,7 +90,7 @@ def _overlap_and_add(columns: Tensor, windows: Sequence[Window], sizes: Sizes) -
 
         return reduce_over("sum", [(w.span - 1) // w.stride + 1 for w in windows], term)
 
-    return compute((*columns.shape[:lead], *sizes), element)
+    return compute(checked_shape([*columns.shape[:lead], *sizes]), element)
 
 
 def _convolve_transposed(

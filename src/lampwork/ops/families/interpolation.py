@@ -21,6 +21,7 @@ from lampwork.ir.expr import (
     minimum,
     select,
 )
+from lampwork.ops.arguments import checked_shape
 from lampwork.ops.elementwise import converted, widened
 from lampwork.ops.layout import Sizes, suggested_order
 from lampwork.ops.primitives import compute
@@ -132,6 +133,7 @@ def _resize(
     for size in (*x.shape[1:], *sizes):
         message = "a tensor of shape {} cannot be resized to {}"
         check(size > 0, RuntimeError, message, list(x.shape), sizes)
+    checked_shape([*x.shape[:2], *sizes])
     result = x
     for dim in reversed(range(2, x.rank)):
         stretch = Stretch(x.shape[dim], greatest(sizes[dim - 2], 1), factors[dim - 2], aligned)

@@ -104,7 +104,7 @@ for _signature, _ranks in (
     op_with_in_place(_signature)(partial(_multiply_and_add, _ranks))
 
 
-@op_with_in_place(f"aten::addbmm(Tensor self, Tensor batch1, Tensor batch2, {_FACTORS}")
+@op(f"aten::addbmm(Tensor self, Tensor batch1, Tensor batch2, {_FACTORS}")
 def addbmm(x: Tensor, a: Tensor, b: Tensor, beta: Scalar, alpha: Scalar) -> Tensor:
     _check_ranks((3, 3), a, b)
     check_shape("the second tensor's rows", b.shape[1:2], a.shape[2:])

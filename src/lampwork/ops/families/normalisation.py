@@ -145,6 +145,7 @@ def native_group_norm(x: Tensor, weight: Parameter, bias: Parameter, *rest: Any)
 
 def _move_towards(running: Parameter, value: Tensor, momentum: Scalar) -> None:
     if running is not None:
+        require(is_dense(running.shape, running.strides), "a running statistic is strided")
         moved = value.reshape(running.shape) * momentum + widened(running) * (1 - momentum)
         write_result(running, moved)
 
@@ -179,9 +180,8 @@ def native_batch_norm(
         mean, variance = moments(wide, dims)
     require(mean is not None, "it has no statistics")
     inverse = (widened(variance) + eps).rsqrt()
-    scale = _affine(inverse, weight, None)
-    shift = _affine(-widened(mean) * scale, None, bias)
-    result = converted(wide * scale + shift, x.dtype, suggested_order(x.shape, x.strides))
+    result = _affine((wide - mean) * _affine(inverse, weight, None), None, bias)
+    result = converted(result, x.dtype, suggested_order(x.shape, x.strides))
     if not training:
         return result, blank([0], dtype), blank([0], dtype)
     count = count_over(x, dims)

@@ -10,6 +10,7 @@ from typing import Any
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, ONE, TRUE, ZERO, Expr, cast, const, maximum, minimum, select
+from lampwork.ops.arguments import checked_shape
 from lampwork.ops.elementwise import converted, widened
 from lampwork.ops.families.reductions import fold
 from lampwork.ops.families.selection import where
@@ -120,6 +121,7 @@ def _adaptive_range(index: Expr, size: Size, count: Size) -> tuple[Expr, Expr]:
 def _adaptive_patches(x: Tensor, fill: Scalar, counts: Sizes) -> Tensor:
     lead = x.rank - len(counts)
     dims = list(zip(x.shape[lead:], counts, strict=True))
+    checked_shape([*x.shape[:lead], *counts])
     if all(proven(size % count == 0) for size, count in dims):
         return patches(x, [Window(n // m, n // m, 1, 0, 0) for n, m in dims], fill)
 
@@ -138,7 +140,7 @@ def _adaptive_patches(x: Tensor, fill: Scalar, counts: Sizes) -> Tensor:
 def _output_counts(rank: int, counts: Sizes) -> Sequence[Size]:
     check(len(counts) == rank, RuntimeError, "expected {} output sizes, not {}", rank, counts)
     require(all(count > 0 for count in counts), "its output is empty")
-    return counts
+    return checked_shape(counts)
 
 
 def _adaptive_max_pool(rank: int, x: Tensor, counts: Sizes) -> tuple[Tensor, Tensor]:
@@ -163,15 +165,28 @@ def _max_pool_values(rank: int, *arguments: Any) -> Tensor:
     return converted(values, values.dtype) if rank == 1 else values
 
 
-@op("aten::max_unpool2d(Tensor self, Tensor indices, int[2] output_size) -> Tensor")
-def max_unpool2d(x: Tensor, indices: Tensor, sizes: Sizes) -> Tensor:
-    dtype, order = floating_type(x), _result_order(x, 2)
+def _max_unpool(rank: int, x: Tensor, indices: Tensor, sizes: Sizes) -> Tensor:
+    dtype, order = floating_type(x), _result_order(x, rank)
     require(indices.dtype is DType.INT64, "its indices are not int64")
     check_shape("the indices", indices.shape, x.shape)
-    height, width = _output_counts(2, sizes)
-    canvas = compute([*x.shape[:-2], height * width], lambda *_: const(0, dtype))
-    filled = canvas.scatter_(-1, indices.flatten(-2), x.flatten(-2))
+    area = math.prod(_output_counts(rank, sizes))
+    canvas = compute(checked_shape([*x.shape[:-rank], area]), lambda *_: const(0, dtype))
+    filled = canvas.scatter_(-1, indices.flatten(-rank), x.flatten(-rank))
     return converted(filled.unflatten(-1, sizes), dtype, order)
+
+
+op("aten::max_unpool2d(Tensor self, Tensor indices, int[2] output_size) -> Tensor")(
+    partial(_max_unpool, 2)
+)
+
+
+@op(
+    "aten::max_unpool3d(Tensor self, Tensor indices, int[3] output_size, int[3] stride,"
+    " int[3] padding) -> Tensor"
+)
+def max_unpool3d(x: Tensor, indices: Tensor, sizes: Sizes, stride: Sizes, padding: Sizes) -> Tensor:
+    require(len(stride) == len(padding) == 3 and min(stride) > 0, "its window is impossible")
+    return _max_unpool(3, x, indices, sizes)
 
 
 for _rank in (1, 2, 3):
