@@ -67,6 +67,49 @@ def load_strided(function: Function, pointer: Value, dtype: DType, count: int, s
     return function.shuffle(concatenate(function, runs), picks)
 
 
+def load_transposed(
+    function: Function, starts: Sequence[Value], dtype: DType, length: int, register: int
+) -> list[Value]:
+    """`length` adjacent elements from each lane's address, as one vector for each of them.
+
+    Shuffles are cheap only within 128 bits, so the loads themselves fill a register's parts.
+    """
+    if len(starts) > register:
+        halves = [
+            load_transposed(function, starts[n : n + register], dtype, length, register)
+            for n in range(0, len(starts), register)
+        ]
+        return [concatenate(function, parts) for parts in zip(*halves, strict=True)]
+    element, count = memory_type(dtype), len(starts)
+    side = min(16 // max(dtype.itemsize, 4), length, count)
+    columns: list[Value] = []
+    for offset in range(0, length, side):
+        rows = [
+            function.load(
+                vector(element, side), function.offset(start, offset, element), dtype.itemsize
+            )
+            for start in starts
+        ]
+        square = [concatenate(function, rows[n::side]) for n in range(side)]
+        for _ in range(side.bit_length() - 1):
+            pairs = zip(square[: side // 2], square[side // 2 :], strict=True)
+            square = [
+                function.shuffle(a, _zipped(count, side, half), b)
+                for a, b in pairs
+                for half in (0, 1)
+            ]
+        columns += square
+    return columns
+
+
+def _zipped(count: int, side: int, half: int) -> list[int]:
+    """The lanes that interleave the low or the high halves of two vectors, in each group of `side`."""
+    return [
+        lane - lane % side + half * side // 2 + lane % side // 2 + lane % 2 * count
+        for lane in range(count)
+    ]
+
+
 def gather(function: Function, pointers: Value, dtype: DType, lanes: Lanes) -> Value:
     type = vector(memory_type(dtype), lanes.count)
     name = f"llvm.masked.gather.{mangle(type)}.{mangle(pointers.type)}"

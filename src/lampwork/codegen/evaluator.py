@@ -73,7 +73,13 @@ class Evaluator:
 
     def values(self, roots: Sequence[Expr]) -> list[Value]:
         self._run_binders(roots)
-        for x in post_order(roots, self._operands):
+        parts = [x for x in post_order(roots, self._operands) if x not in self.known]
+        neighbours = self._neighbours(parts)
+        for x in parts:
+            if x in neighbours and x not in self.known:
+                self.known.update(
+                    zip(neighbours[x], self._load_neighbours(neighbours[x]), strict=True)
+                )
             if x not in self.known:
                 self.known[x] = self._emit(x)
         return [self.known[root] for root in roots]
@@ -90,8 +96,12 @@ class Evaluator:
     def _is_ready(self, x: Expr) -> bool:
         return all(v.extent is ZERO or v in self.open for v in x.free)
 
+    def _is_narrow_ramp(self, x: Expr) -> bool:
+        is_narrow = x.op == "cast" and x.dtype is DType.INT32 and x.args[0].dtype is DType.INDEX
+        return is_narrow and self.is_vector(x) and 0 < abs(self.step(x.args[0]) or 0) < 2**16
+
     def _operands(self, x: Expr) -> Sequence[Expr]:
-        if x in self.known or x.op in BINDERS:
+        if x in self.known or x.op in BINDERS or self._is_narrow_ramp(x):
             return ()
         if x.op in ("load", "element"):
             return x.args[: x.op == "element"]
@@ -120,6 +130,12 @@ class Evaluator:
             steps = constant_vector(I64, range(self.lanes.count))
             return function.add(function.splat(self.lanes.first, self.lanes.count), steps)
         match x.op:
+            case "cast" if self._is_narrow_ramp(x):
+                assert self.lanes is not None
+                step, count = self.step(x.args[0]) or 0, self.lanes.count
+                first = function.convert("trunc", self._first_offset(x.args[0]), I32)
+                ramp = constant_vector(I32, [lane * step for lane in range(count)])
+                return function.add(function.splat(first, count), ramp)
             case "const":
                 return constant_value(x)
             case "below":
@@ -151,26 +167,53 @@ class Evaluator:
         """The distance between neighbouring lanes' elements, if it is a constant."""
         return 0 if self.lanes is None else constant_step(address, self.lanes.axis)
 
-    def first_pointer(self, base: Value, address: Expr, dtype: DType) -> Value:
-        """Where lane 0 of an address with a constant step points."""
-        element = memory_type(dtype)
-        shift = address.data[-1][1] if address.op == "poly" and not address.data[-1][0] else 0
-        address = address - shift
-        if not self.is_vector(address):
-            offset = self.value(address)
-        elif (known := self._first_lane.get(address)) is not None:
-            offset = known
-        else:
-            assert self.lanes is not None
+    def _first_offset(self, address: Expr) -> Value:
+        """Lane 0 of an index with a constant step."""
+        if self.lanes is None or not self.is_vector(address):
+            return self.value(address)
+        if address not in self._first_lane:
             step = self.step(address) or 0
             rest = self.value(address - self.lanes.axis * step)
             along = self.function.mul(self.lanes.first, step) if step != 1 else self.lanes.first
-            offset = self._first_lane[address] = self.function.add(rest, along)
-        pointer = self.function.offset(base, offset, element)
+            self._first_lane[address] = self.function.add(rest, along)
+        return self._first_lane[address]
+
+    def first_pointer(self, base: Value, address: Expr, dtype: DType) -> Value:
+        element, shift = memory_type(dtype), _constant_term(address)
+        pointer = self.function.offset(base, self._first_offset(address - shift), element)
         return self.function.offset(pointer, shift, element) if shift else pointer
 
     def pointers(self, base: Value, address: Expr, dtype: DType) -> Value:
         return self.function.offset(base, self.widened(address), memory_type(dtype))
+
+    def _neighbours(self, parts: Iterable[Expr]) -> dict[Expr, list[Expr]]:
+        """Strided or gathered loads of 2, 4 or 8 adjacent elements, each with the whole run."""
+        if self.lanes is None or self.lanes.mask is not None:
+            return {}
+        loads = [x for x in parts if x.op == "load" and self.step(x.args[0]) not in (-1, 0, 1)]
+        left = {(x.data, x.args[0]): x for x in loads if len(x.args) == 1}
+        runs: dict[Expr, list[Expr]] = {}
+        for buffer, address in sorted(left, key=lambda key: _constant_term(key[1])):
+            for length in (8, 4, 2):
+                keys = [(buffer, address + n) for n in range(length)]
+                if all(key in left for key in keys) and (length > 2 or self.step(address) == 2):
+                    run = [left.pop(key) for key in keys]
+                    runs.update(dict.fromkeys(run, run))
+        return runs
+
+    def _load_neighbours(self, run: Sequence[Expr]) -> list[Value]:
+        function, lanes, dtype, address = self.function, self.lanes, run[0].dtype, run[0].args[0]
+        assert lanes is not None
+        base, step, element = self.pointer(run[0].data), self.step(address), memory_type(dtype)
+        if step is None:
+            pointers = self.pointers(base, address, dtype)
+            starts = [function.shuffle(pointers, [lane]) for lane in range(lanes.count)]
+        else:
+            first = self.first_pointer(base, address, dtype)
+            starts = [function.offset(first, lane * step, element) for lane in range(lanes.count)]
+        register = self.target.vector_bytes // max(dtype.itemsize, 4)
+        values = access.load_transposed(function, starts, dtype, len(run), register)
+        return [access.from_memory(function, value, dtype) for value in values]
 
     def _load(self, base: Value, address: Expr, dtype: DType, is_vector: bool) -> Value:
         function, lanes, step = self.function, self.lanes, self.step(address)
@@ -263,3 +306,7 @@ class Evaluator:
             )
             mask = function.compare("slt", constant_vector(I32, range(lanes)), remaining)
             step(first, lanes, mask, whole)
+
+
+def _constant_term(address: Expr) -> int:
+    return int(address.data[-1][1]) if address.op == "poly" and not address.data[-1][0] else 0

@@ -11,7 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from lampwork.ir.expr import Expr, post_order, rebuild
+from lampwork.ir.expr import Expr, post_order
 from lampwork.ir.program import (
     Buffer,
     Define,
@@ -20,6 +20,7 @@ from lampwork.ir.program import (
     Update,
     buffers_read,
     buffers_written,
+    load,
     nested_blocks,
     walk,
 )
@@ -33,7 +34,7 @@ from lampwork.loops.inlining import (
     rows,
     worth_repeating,
 )
-from lampwork.loops.kernels import MOST_STORES, aligned, extents, kernels_of
+from lampwork.loops.kernels import MOST_STORES, aligned, extents, kernels_of, replace_parts
 from lampwork.loops.nest import MOST_OPERATIONS, Nest
 from lampwork.loops.producers import Producer, find_producers
 
@@ -132,13 +133,11 @@ class Sweep:
         for reader, writer in ((first, nest), (nest, first)):
             if self.conflicts(writer, (read for reads in reader.reads.values() for read in reads)):
                 return False
-        written = {(store.buffer, store.address): store.value for store in first.kernel.stores}
-        new: dict[Expr, Expr] = {}
-        for x in post_order(nest.kernel.roots()):
-            stored = written.get((x.data, x.args[0])) if x.op == "load" else None
-            new[x] = rebuild(x, tuple(new[arg] for arg in x.args)) if stored is None else stored
-        following = nest.kernel.with_roots([new[x] for x in nest.kernel.roots()])
-        nest.kernel.stores = [*first.kernel.stores, *following]
+        stores = first.kernel.stores
+        replace_parts(
+            nest.kernel, {load(store.buffer, store.address): store.value for store in stores}
+        )
+        nest.kernel.stores[:0] = stores
         nest.kernel.sources += kernel.sources
         nest.writes = nest.writes | {memory}
         nest.restart()

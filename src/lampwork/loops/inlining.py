@@ -32,11 +32,23 @@ def evaluations(producer: Producer, nests: Sequence[Nest]) -> int:
     return total
 
 
+def _in_product(nest: Nest, producer: Producer) -> bool:
+    reads = nest.reads[producer.define.buffer]
+    return nest.contracts and any(a not in nest.kernel.axes for x in reads for a in axes_of(x))
+
+
 def worth_repeating(producer: Producer, nests: Sequence[Nest]) -> bool:
     count = evaluations(producer, nests)
     stored = producer.size * (producer.cost + ROUND_TRIP) + count
     # A few elements picked out of many, beside one pass over them all, is still about one pass.
     about_once = count <= producer.size + producer.size // 16
+    is_pattern = producer.from_indices and producer.cost <= ROUND_TRIP + 1
+    if (
+        is_pattern
+        and not producer.reductions
+        and not any(_in_product(nest, producer) for nest in nests)
+    ):
+        return True
     return about_once or (not producer.reductions and count * producer.cost <= stored)
 
 

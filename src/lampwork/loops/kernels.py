@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
-from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, const, substitute_all
+from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, const, post_order, rebuild, substitute_all
 from lampwork.ir.hints import hint
 from lampwork.ir.program import TINY, Define, Kernel, Store, Update
 from lampwork.loops.affine import coefficient, memory_order
@@ -22,7 +22,16 @@ def substituted(kernel: Kernel, axes: Iterable[Var], values: dict[Var, Expr]) ->
     return replace(kernel, axes=tuple(axes), stores=list(stores), **own)
 
 
-def _without_unit_axes(kernel: Kernel) -> Kernel:
+def replace_parts(kernel: Kernel, parts: Mapping[Expr, Expr]) -> None:
+    """Replace subexpressions, the outermost first, and not again inside their replacements."""
+    new = dict(parts)
+    for x in post_order(kernel.roots(), lambda x: () if x in parts else x.args):
+        if x not in parts:
+            new[x] = rebuild(x, tuple(new[arg] for arg in x.args))
+    kernel.stores = kernel.with_roots([new[x] for x in kernel.roots()])
+
+
+def without_unit_axes(kernel: Kernel) -> Kernel:
     units: dict[Var, Expr] = {a: ZERO for a in kernel.axes if a.extent is ONE}
     kernel = substituted(kernel, (a for a in kernel.axes if a not in units), units)
     kernel.ordered = tuple(a for a in kernel.ordered if a not in units)
@@ -43,7 +52,7 @@ def _regroup(parts: Iterable[Kernel]) -> list[Kernel]:
     """Put parts that write different elements and have the same extents into one nest."""
     done: list[Kernel] = []
     growing: dict[tuple[Expr, ...], Kernel] = {}
-    for part in map(_without_unit_axes, parts):
+    for part in map(without_unit_axes, parts):
         if ZERO in extents(part):
             continue
         first = growing.get(extents(part))

@@ -14,12 +14,12 @@ from lampwork.ir.expr import (
     maximum,
     minimum,
     reduce,
-    rewrite,
     substitute,
 )
 from lampwork.ir.hints import hint
 from lampwork.ir.program import Buffer, Define, Kernel, Origin, Statement, Store, load
 from lampwork.loops.cost import TASK_WORK, binders, points, straight_cost
+from lampwork.loops.kernels import replace_parts
 
 CHUNKS = 64
 # With more results than this, threads share those instead.
@@ -44,7 +44,7 @@ def split_long_reductions(kernel: Kernel) -> list[Statement]:
         plain = all(_is_plain(x, kernel) for x in group)
         if plain and work > 2 * TASK_WORK and hint(axes[0].extent) >= CHUNKS * max(points(own), 4):
             before += _chunked(group, own, kernel, combined)
-    kernel.stores = kernel.with_roots(rewrite(kernel.roots(), lambda x: combined.get(x, x)))
+    replace_parts(kernel, combined)
     return before
 
 

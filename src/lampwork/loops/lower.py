@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from lampwork.ir.program import Buffer, Define, Exit, Origin, Program, buffers_read, walk
 from lampwork.loops.aliases import Aliases
+from lampwork.loops.chunking import chunk_chains
 from lampwork.loops.forward_stores import forward_stores
 from lampwork.loops.fusion import Sweep
 from lampwork.loops.memory import MemoryPlan, plan_memory
@@ -31,7 +32,7 @@ def lower(program: Program, machine: Machine) -> Lowered:
     body = forward_stores(program.body, aliases)
     relayout(body)
     constant = constant_buffers(body)
-    body = Sweep(aliases, constant).run(body)
+    body = chunk_chains(Sweep(aliases, constant).run(body), constant)
     program.body = body = schedule(body, machine, constant)
     once = take_constant_kernels(body, constant)
     kept = constant.intersection(buffer for s in walk(body) for buffer in buffers_read(s))

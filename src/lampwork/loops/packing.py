@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, const, minimum, rewrite, substitute
+from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, const, minimum, substitute
 from lampwork.ir.hints import hint
 from lampwork.ir.program import Buffer, Kernel, Origin, Store, load, loads_in
 from lampwork.loops.affine import axes_of, coefficient
 from lampwork.loops.cost import points
+from lampwork.loops.kernels import replace_parts
 
 # A strided copy costs about a cycle an element, which this many vector reads of it repay.
 LEAST_REUSE = 16
@@ -70,5 +71,5 @@ def pack(
         target = place + lane + (panel * size if in_panels else 0)
         copy.stores.append(Store(buffer, target, substitute(read, {along: source})))
         packed[read] = load(buffer, start + place + along)
-    kernel.stores = kernel.with_roots(rewrite(kernel.roots(), lambda x: packed.get(x, x)))
+    replace_parts(kernel, packed)
     return copy, packed[reads[0]]

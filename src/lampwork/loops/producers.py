@@ -22,6 +22,7 @@ class Producer:
     reductions: list[Expr]
     cost: int
     contracts: bool  # Whether it holds a matrix product or a convolution.
+    from_indices: bool = False  # Whether it needs nothing from memory, as a causal mask does not.
     depth: int = 0  # The most reductions on any path that leads to it.
 
     @cached_property
@@ -81,6 +82,7 @@ def find_producers(block: list[Statement]) -> dict[Buffer, Producer]:
         cost += sum(points(x.data[1]) * straight_cost([x]) for x in reductions)
         contracts = any(x.data[0] == "dot" for x in reductions)
         producer = producers[define.buffer] = Producer(define, read, reductions, cost, contracts)
+        producer.from_indices = all(b in producers and producers[b].from_indices for b in read)
         for buffer in read:
             inner = producers.get(buffer)
             producer.depth = max(

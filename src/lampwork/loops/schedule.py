@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from math import prod
 
-from lampwork.ir.expr import ONE, Expr, Var
+from lampwork.ir.expr import ONE, Expr, Var, minimum
 from lampwork.ir.hints import hint
 from lampwork.ir.program import TINY, Buffer, Define, Kernel, Statement, nested_blocks
-from lampwork.loops.affine import axes_of, constant_step, typical_step
+from lampwork.loops.affine import assume, axes_of, constant_step, typical_step
 from lampwork.loops.cost import TASK_WORK, binders, straight_cost
-from lampwork.loops.kernels import substituted
+from lampwork.loops.kernels import MOST_STORES, substituted
 from lampwork.loops.long_reductions import split_long_reductions
 from lampwork.loops.packing import LEAST_REUSE, is_fixed, pack, reuse
 from lampwork.loops.simplify import merge_reduction_axes, simplify
+from lampwork.loops.tables import tabulate
 from lampwork.loops.tiling import apply_tile, blocks, choose_tile, shared_axes
 from lampwork.loops.vectorise import Group, Machine, Vectoriser
 
@@ -20,6 +21,7 @@ from lampwork.loops.vectorise import Group, Machine, Vectoriser
 _ENOUGH_STEPS = 256
 # Rows of a transposed operand to finish before moving on, so that each cache line is fetched once.
 _TRANSPOSED_BLOCK = 64
+_MOST_SQUARED_COST = 12
 
 
 def schedule(block: list[Statement], machine: Machine, constant: set[Buffer]) -> list[Statement]:
@@ -32,7 +34,10 @@ def schedule(block: list[Statement], machine: Machine, constant: set[Buffer]) ->
             continue
         kernel = simplify(statement)
         once = kernel.stores[0].buffer in constant
-        for part in (*(() if once else split_long_reductions(kernel)), kernel):
+        for part in (
+            *(() if once else [*tabulate(kernel), *split_long_reductions(kernel)]),
+            kernel,
+        ):
             if isinstance(part, Kernel):
                 result += _schedule(part, machine, constant, packs=not once)
             else:
@@ -72,7 +77,7 @@ def _schedule(
             # The few rows that the lanes read stay in the cache while everything else goes by.
             shared = shared_axes(kernel, vector, across, vectoriser)
             kernel.axes = (*(a for a in kernel.axes if a not in shared), *shared)
-        elif not vectoriser.groups and packs:
+        elif not vectoriser.groups:
             kernel = _block_transposed(kernel, vector, vectoriser)
     kernel.parallel = _parallel_axes(kernel)
     return [*before, kernel]
@@ -124,15 +129,39 @@ def _pack_operands(
 
 
 def _block_transposed(kernel: Kernel, vector: Var, vectoriser: Vectoriser) -> Kernel:
-    """If the lanes gather from far apart, run next along the axis where they are contiguous."""
-    addresses = [x.args[0] for x in vectoriser.parts if x.op == "load"]
-    for address in (*addresses, *(store.address for store in kernel.stores)):
-        inner = next((a for a in kernel.axes if constant_step(address, a) == 1), vector)
-        if inner is not vector and typical_step(address, vector) > TINY:
-            outer, inside, index = blocks(inner.extent, _TRANSPOSED_BLOCK)
-            rest = [a for a in kernel.axes if a is not inner and a is not vector]
-            return substituted(kernel, (*rest, *outer, vector, *inside), {inner: index})
-    return kernel
+    """If the lanes gather from far apart, go next along the axis where the elements are adjacent:
+    a square at a time, which is loaded by rows and transposed in registers."""
+    far = [x.args[0] for x in vectoriser.parts if x.op == "load"]
+    far = [x for x in far if vector in x.free and not 0 < typical_step(x, vector) <= TINY]
+    inner = next((a for x in far for a in kernel.axes if constant_step(x, a) == 1), None)
+    if inner is None:
+        return kernel
+    side = vectoriser.width
+    written = {store.buffer for store in kernel.stores}
+    in_place = any(x.op == "load" and x.data in written for x in vectoriser.parts)
+    squares = (
+        len(kernel.stores) * side <= MOST_STORES
+        and straight_cost(kernel.roots()) <= _MOST_SQUARED_COST
+    )
+    rows = (
+        side
+        if squares and inner.extent.low >= 2 and not in_place and assume(inner.extent >= side)
+        else 1
+    )
+    outer, inside, number = blocks((inner.extent + rows - 1) // rows, _TRANSPOSED_BLOCK // rows)
+    # The last square overlaps the one before it.
+    start = minimum(number * rows, inner.extent - rows) if rows > 1 else number
+    axes = (
+        *(a for a in kernel.axes if a is not inner and a is not vector),
+        *outer,
+        vector,
+        *inside,
+    )
+    copies = [substituted(kernel, axes, {inner: start + row}) for row in range(rows)]
+    copies[0].stores = [store for copy in copies for store in copy.stores]
+    if rows > 1:
+        copies[0].lanes[vector] = min(copies[0].lanes[vector], 2 * side)
+    return copies[0]
 
 
 def _work(kernel: Kernel, vectoriser: Vectoriser) -> Expr:

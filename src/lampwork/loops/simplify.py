@@ -4,9 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 
-from lampwork.ir.expr import Expr, Var, post_order, reduce, rewrite, substitute, substitute_all
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import (
+    INDEX,
+    Expr,
+    Var,
+    cast,
+    const,
+    post_order,
+    rebuild,
+    reduce,
+    rewrite,
+    substitute,
+    substitute_all,
+)
 from lampwork.ir.program import Kernel, load, loads_in
-from lampwork.loops.affine import merge_axes, typical_step
+from lampwork.loops.affine import axes_of, merge_axes, typical_step, within
 from lampwork.loops.cost import binders, is_tiny, operation_cost, straight_cost
 from lampwork.loops.kernels import MOST_STORES, substituted, unroll
 
@@ -24,8 +37,30 @@ def simplify(kernel: Kernel) -> Kernel:
         kernel = substituted(kernel, *merge_axes(kernel.axes, kernel.roots()))
         tiny = (a for a in reversed(kernel.axes) if is_tiny(a) and _pays_to_unroll(kernel, a))
         if (variable := next(tiny, None)) is None:
+            kernel.stores = kernel.with_roots(rewrite(kernel.roots(), _narrowed))
             return kernel
         (kernel,) = unroll(kernel, variable)
+
+
+def _narrowed(x: Expr) -> Expr:
+    """Compare positions, or make floats of them, in 32 bits: twice the lanes, and on AVX2 the only
+    conversion that there is."""
+    converts = x.op == "cast" and x.dtype.is_floating
+    if not (converts or x.op in ("lt", "le", "eq")) or x.args[0].dtype not in (INDEX, DType.INT64):
+        return x
+    indices = [_as_index(arg) for arg in x.args]
+    if not axes_of(x) or not all(
+        index is not None and within(index + 2**31, const(2**32)) for index in indices
+    ):
+        return x
+    return rebuild(x, tuple(cast(index, DType.INT32) for index in indices if index is not None))
+
+
+def _as_index(x: Expr) -> Expr | None:
+    """The position that an int64 was made from, if it was."""
+    if x.dtype is INDEX or x.is_const or (x.op == "cast" and x.args[0].dtype is INDEX):
+        return cast(x, INDEX)
+    return None
 
 
 def _reread_written(kernel: Kernel) -> None:

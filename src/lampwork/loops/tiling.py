@@ -57,7 +57,7 @@ def choose_tile(
         wide, rows = shape
 
         def step(wide: int) -> float:
-            return max(wide * rows * held / 2, (wide + rows * held) / 1.5, _LATENCY + 0.4)
+            return max(wide * rows * held / 2, (wide + rows * held) / 1.5, _LATENCY) + 0.2
 
         whole, left = divmod(vectors, wide)
         tail = step(1 << (left - 1).bit_length()) if left else 0

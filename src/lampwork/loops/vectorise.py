@@ -93,7 +93,9 @@ class Vectoriser:
     def _estimate(self, vector: Var | None) -> tuple[float, Var | None, list[Group]]:
         inner = frozenset(variable for group in self.groups for variable in group.axes)
         outside = [x for x in self.parts if x.free.isdisjoint(inner) and self._is_innermost(x)]
-        stores = sum(self._access(store.address, vector) for store in self.kernel.stores)
+        stores = sum(
+            self._access(store.address, vector, is_load=False) for store in self.kernel.stores
+        )
         total = points(self.kernel.axes) * (self._pointwise(outside, vector) + stores)
         own = []
         for group in self.groups:
@@ -143,13 +145,21 @@ class Vectoriser:
         extent = 1 if vector is None else max(hint(vector.extent), 1)
         return ceil(extent / self.width) / extent
 
-    def _access(self, address: Expr, vector: Var | None, packable: bool = False) -> float:
+    def _access(
+        self, address: Expr, vector: Var | None, packable: bool = False, is_load: bool = True
+    ) -> float:
         step = 0 if vector is None else constant_step(address, vector)
         if step in (0, 1) or packable:
             return self._share(vector) * (0.5 if step in (0, 1) else 0.55)
         if step is not None and -1 <= step <= TINY:
             return self._share(vector) * max(step, 1)
-        return _GATHER * self._share(vector) * self.width
+        # Next along another axis are its neighbours, so it can be loaded by rows and transposed.
+        by_rows = (
+            is_load
+            and not self.groups
+            and any(constant_step(address, a) == 1 for a in self.kernel.axes)
+        )
+        return _GATHER * self._share(vector) * self.width * (0.6 if by_rows else 1)
 
     def _pointwise(self, parts: list[Expr], vector: Var | None) -> float:
         loads = [x for x in parts if x.op in ("load", "element")]
