@@ -45,7 +45,7 @@ def export_object(
     target: Target | None = None,
     progress: Callable[[str], None] = lambda message: None,
 ) -> Exported:
-    """Compile what `load`, `script`, `trace` or `freeze` returned. Each C function starts with `name`.
+    """Compile what `load`, `script`, `trace` or `freeze` returned, as C functions after `name`.
 
     The model is left as it was. `target` is this machine's processor unless given.
     """

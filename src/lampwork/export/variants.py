@@ -94,6 +94,9 @@ def compile_variant(
             storable = len(leaves(value)) == sum(isinstance(x, (Tensor, Sym)) for x in atoms(value))
             storable &= not any(isinstance(x, Outside) for x in atoms(value))
             require(storable, f"`{name}` is assigned an object, a text or a list of varying length")
+        # The instance needs room for each form, even one that no call is found to reach.
+        for attribute, value in assignments(outcome, layout).items():
+            attribute.form_number(sample_after(value, {}))
     done.program.guards += inputs.distinct
     written = written_parameters(done.program, inputs)
     lowered, constants = lower_for(target, done.program, inputs, written)
