@@ -25,7 +25,7 @@ from lampwork.ir.expr import Var
 
 @dataclass(frozen=True, slots=True)
 class Lanes:
-    """One step of a vectorised axis. Only the lanes in `mask`, if there is one, may touch memory."""
+    """One step of a vectorised axis. Lanes outside `mask`, if there is one, touch no memory."""
 
     axis: Var
     count: int
@@ -103,7 +103,7 @@ def load_transposed(
 
 
 def _zipped(count: int, side: int, half: int) -> list[int]:
-    """The lanes that interleave the low or the high halves of two vectors, in each group of `side`."""
+    """The lanes that interleave two vectors' low or high halves, in each group of `side`."""
     return [
         lane - lane % side + half * side // 2 + lane % side // 2 + lane % 2 * count
         for lane in range(count)

@@ -1,4 +1,4 @@
-"""What each kind of reduction keeps, how it takes in an element, and how two lanes' results merge."""
+"""What each kind of reduction keeps, how it takes in an element, and how two lanes merge."""
 
 from __future__ import annotations
 

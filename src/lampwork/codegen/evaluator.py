@@ -33,7 +33,7 @@ _MOST_INTERLEAVED = 8
 
 
 class Evaluator:
-    """`variable` and `pointer` give what comes from outside; `binder` runs a group of reductions."""
+    """`variable` and `pointer` give what comes from outside, and `binder` runs reductions."""
 
     def __init__(
         self,

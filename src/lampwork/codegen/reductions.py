@@ -16,7 +16,7 @@ from lampwork.ir.program import MOST_ROW_BYTES, Kernel
 
 # A float sum is added into a float64 total after this many steps, which bounds its error however
 # long it is. A matrix product rounds as BLAS does, unless it is far longer than usual.
-_BLOCK_STEPS = {"sum": 64, "dot": 4096}
+_BLOCK_STEPS = {"sum": 32, "dot": 8192}
 
 Values = Sequence[Value]
 
@@ -80,7 +80,7 @@ def _finish(evaluator: Evaluator, x: Expr, states: Sequence[Values], count: int)
 
 
 class _Loops:
-    """One nest of reduction loops: `own` lanes along its last axis, or `outer` along the kernel's."""
+    """A nest of reduction loops: `own` lanes on its last axis, or `outer` on the kernel's."""
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class _Loops:
         budget = min((_BLOCK_STEPS[self.group[n].data[0]] for n in self.sums), default=0)
         for depth in reversed(range(len(self.axes) if budget else 0)):
             steps = -(-self.extents[depth].high // self.counts[depth])
-            if steps > 2 * budget:
+            if steps > budget:
                 return depth, budget * self.counts[depth]
             budget = max(budget // max(steps, 1), 1)
         return -1, 0

@@ -122,7 +122,7 @@ class Update:
 @dataclass(eq=False, slots=True)
 class Sort:
     """Fill `order` with the stable ascending order of each row of `keys`. Both are int64 and
-    contiguous, and `keys` is left as it was. Rows of `order` hold only the first `count`, if given."""
+    contiguous, and `keys` is left as it was. With a `count`, only that many of each row."""
 
     order: Buffer
     keys: Buffer

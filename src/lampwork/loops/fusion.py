@@ -117,7 +117,7 @@ class Sweep:
         return kernel.stores[0].buffer in self.constant
 
     def join(self, kernel: Kernel, memory: object, nest: Nest) -> bool:
-        """Put `kernel` at the start of the nest that follows it, if no point needs another's work."""
+        """Put `kernel` at the start of the following nest, if no point needs another's work."""
         if nest.parts != [nest] or kernel.ordered or nest.kernel.ordered:
             return False
         if extents(kernel) != extents(nest.kernel) or nest.operations > MOST_OPERATIONS // 2:

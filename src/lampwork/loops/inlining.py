@@ -1,4 +1,4 @@
-"""The ways to compute a temporary where it is read: by element, by cached row, or piece by piece."""
+"""The ways to compute a temporary where it is read: by element, by cached row, or by piece."""
 
 from __future__ import annotations
 

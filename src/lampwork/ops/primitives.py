@@ -79,7 +79,7 @@ def compute(shape: Sizes, element: Element, order: Order | None = None) -> Tenso
 
 
 def prefer_layout(x: Tensor, order: Order) -> Tensor:
-    """Ask that `x`, which has just been computed, lie in memory in this order if nobody can tell."""
+    """Ask that `x`, just computed, lie in memory in this order if nobody can tell."""
     define = current().block[-1]
     assert isinstance(define, Define) and define.buffer is x.buffer
     define.preferred = order
@@ -111,7 +111,9 @@ def reduce_over(kind: str, extents: Sizes, element: Element) -> Expr:
     tiny = [isinstance(extent, int) and 0 < extent <= TINY for extent in extents]
     copies = prod(extent for extent, unroll in zip(extents, tiny, strict=True) if unroll)
     # A register tile is unrolled enough as it is.
-    if copies > TINY**2 or (kind == "dot" and not all(tiny)):
+    is_tiled = kind == "dot" and not all(tiny)
+    # A derivative needs to see the reduction, and unrolls its own.
+    if copies > TINY**2 or is_tiled or current().substitutes is not None:
         tiny = [isinstance(extent, int) and extent == 1 for extent in extents]
     choices: list[list[Expr]] = [
         [const(k) for k in range(extent)] if unroll else [axis(extent, "k")]
@@ -190,7 +192,7 @@ def check_each(
 
 
 def sorted_order(keys: Tensor, count: Size | None = None) -> Tensor:
-    """The stable ascending order of int64 `keys` along their last dim: at least its first `count`."""
+    """The stable ascending order of int64 `keys` along their last dim, or its first `count`."""
     keys = compute(keys.shape, keys.at)
     *leading, length = keys.shape
     few = count is not None and decided((count <= _MOST_SELECTED) & (4 * count <= length))

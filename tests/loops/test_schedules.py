@@ -1,0 +1,97 @@
+"""Each way of running a loop nest, at constant and then at symbolic sizes with awkward tails."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiled_calls import agree
+from torch import nn, randn
+
+import lampwork as lw
+
+
+def integers(*shape):
+    """Floats whose sums and products are exact in any order."""
+    return torch.randint(-4, 5, shape).float()
+
+
+PROGRAMS = {
+    "rows": lambda x: (x.sum(1), x.amax(1), x.argmin(1), (x > 3).any(1)),
+    "columns": lambda x: (x.sum(0), x.amin(0), x.argmax(0), (x > -4).all(0)),
+    "everything": lambda x: (x.sum(), x.max(), x.argmax()),
+    "transposed": lambda x: (x.t().contiguous(), x.t().double().contiguous() + 1),
+    "strided": lambda x: (x[:, ::2] + 1, x[:, ::3] * 2, x.flip(1) - 1),
+    "positions": lambda x: x * (torch.arange(x.size(1)) > torch.arange(x.size(0))[:, None]),
+    "running": lambda x: (x.cumsum(0), x.cumsum(1), x.nonzero()),
+    "products": lambda x: (x @ x.t(), x.t() @ x, x @ x[0], x[:, 0] @ x),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_sizes_and_tails(name):
+    agree(
+        PROGRAMS[name], *[(integers(*shape),) for shape in [(37, 70), (19, 133), (67, 9), (2, 3)]]
+    )
+
+
+@pytest.mark.parametrize("name", ["rows", "columns", "everything", "transposed"])
+def test_threads_share_large_inputs(name):
+    agree(PROGRAMS[name], (integers(701, 613),), (integers(9001, 45),))
+
+
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_tiny_inner_dims_are_interleaved(width):
+    agree(
+        lambda x, index: (x.flip(1) * x[:, :1], x[index].exp()),
+        (randn(75, width), torch.randint(75, (90,))),
+    )
+
+
+def test_the_top_few_keep_the_first_of_each_tie():
+    compiled = lw.script(lambda x: x.topk(5, 1))
+    for x in (integers(9, 60), torch.arange(120.0).view(2, 60) // 7):
+        values, indices = x.sort(dim=1, descending=True, stable=True)
+        torch.testing.assert_close(tuple(compiled(x)), (values[:, :5], indices[:, :5]))
+
+
+def test_a_long_column_sum_does_not_drift():
+    x = torch.full((400_001, 3), 0.1)
+    total = lw.script(lambda x: x.sum(0))(x)
+    torch.testing.assert_close(total, x.double().sum(0).float(), rtol=1e-6, atol=0)
+
+
+def test_a_resize_tabulates_its_columns():
+    agree(lambda x: F.interpolate(x, size=[41, 53], mode="bilinear"), (randn(1, 3, 30, 37),))
+
+
+def exact(module):
+    for parameter in module.parameters():
+        parameter.copy_(torch.randint(-1, 2, parameter.shape))
+    return module.eval()
+
+
+def assert_frozen_and_live_agree(module, *shapes):
+    for compiled in (lw.freeze(module), lw.script(module)):
+        for x in (integers(*shape) for shape in shapes):
+            torch.testing.assert_close(compiled(x), module(x), rtol=0, atol=0)
+        assert not lw.explain(compiled, x).fallbacks
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_linear_layers(dtype):
+    module = exact(nn.Sequential(nn.Linear(301, 277), nn.ReLU(), nn.Linear(277, 10)).to(dtype))
+    frozen = lw.freeze(module)
+    for rows in (1, 5, 203):
+        x = integers(rows, 301).to(dtype)
+        torch.testing.assert_close(frozen(x), module(x), rtol=0, atol=0)
+
+
+def test_a_convolutional_network_changes_layout_unseen():
+    module = nn.Sequential(
+        nn.Conv2d(3, 24, 3, 2, 1), nn.ReLU(), nn.MaxPool2d(3, 1, 1),
+        nn.Conv2d(24, 24, 3, padding=1, groups=24), nn.Conv2d(24, 10, 1), nn.Flatten(),
+    )  # fmt: skip
+    assert_frozen_and_live_agree(exact(module), (2, 3, 21, 19), (3, 3, 11, 30))
+
+
+def test_a_product_may_be_added_in_place():
+    agree(lambda c, a, b: c.add_(a @ b), (integers(23, 50), integers(23, 31), integers(31, 50)))
