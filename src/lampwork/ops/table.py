@@ -13,6 +13,7 @@ from lampwork.errors import NotNative
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ir.schema import Parameter, Schema, kind_of_constant, parse_schema
 from lampwork.ops.scalars import Sym
+from lampwork.ops.trace import current
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 
@@ -84,7 +85,9 @@ def resolve(
 
 def call(kind: str, /, *args: Any, **kwargs: Any) -> Any:
     operator, arguments = resolve(kind, args, kwargs)
-    return operator.define(*arguments)
+    substitute = (current().substitutes or {}).get(kind)
+    result = substitute(*arguments) if substitute else NotImplemented
+    return operator.define(*arguments) if result is NotImplemented else result
 
 
 _ENUMS = {"ScalarType": DType, "MemoryFormat": MemoryFormat, "Layout": Layout}

@@ -6,7 +6,7 @@ taken from the call being compiled and recorded as a guard; failing both, it is 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -55,6 +55,8 @@ class Trace:
         self.source: Source | None = None
         # What holds at this point, in the order learnt, and whether only because a check passed.
         self.facts: dict[Expr, bool] = {}
+        # While a definition is being differentiated, what stands in for some of the operators.
+        self.substitutes: Mapping[str, Callable[..., Any]] | None = None
         self.reliance = 0  # How often a passed check has been relied on.
         # When each list was made whose elements turned out more varied than code had assumed.
         self.widened_lists: list[int] = []
