@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+os.environ["LAMPWORK_VERIFY"] = "1"
+
 
 @pytest.fixture(autouse=True, scope="session")
 def private_compile_cache(tmp_path_factory):

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from lampwork.errors import CompileError
+from lampwork.ir.declared_types import ArgumentError, checked_arguments
 from lampwork.ir.graph import Graph, Node
 from lampwork.ir.literals import Elided
 from lampwork.ir.printer import print_nodes
-from lampwork.ir.types import FLOAT
 from lampwork.ir.verify import verify
-from lampwork.runtime.declared_types import check_arguments
 from lampwork.runtime.executor import Executor
 
 _INPUTS_WITH_CLASS = {"prim::CreateObject": 1, "prim::isinstance": 2}
@@ -36,9 +35,9 @@ class CompiledGraph:
         return self._executor, self._checked(args, **kwargs)
 
     def _checked(self, args: Sequence[Any]) -> list[Any]:
-        check_arguments(self.graph, args)
-        pairs = zip(self.graph.inputs, args, strict=True)
-        return [float(arg) if value.type == FLOAT else arg for value, arg in pairs]
+        if len(args) != (count := len(self.graph.inputs)):
+            raise ArgumentError(f"the graph takes {count} arguments, but got {len(args)}")
+        return checked_arguments(self.graph, args, range(count))
 
 
 def compile(graph: Any) -> Any:

@@ -58,7 +58,7 @@ class Node:
         self.block: Block | None = None
         self.previous = self.next = self
         self.blocks: list[Block] = []
-        self.inputs: tuple[Value, ...] = ()
+        self.inputs: list[Value] = []  # Changed only by `set_input` and `set_inputs`.
         self.outputs = [Value(self, type) for type in types]
         self.set_inputs(inputs)
 
@@ -74,7 +74,7 @@ class Node:
                 self.block.graph.watchers.popitem()[0]()
 
     def set_inputs(self, inputs: Iterable[Value]) -> None:
-        inputs = tuple(inputs)
+        inputs = list(inputs)
         for position, value in enumerate(self.inputs):
             del value.uses[self, position]
         self.inputs = inputs
@@ -84,7 +84,7 @@ class Node:
 
     def set_input(self, position: int, value: Value) -> None:
         del self.inputs[position].uses[self, position]
-        self.inputs = (*self.inputs[:position], value, *self.inputs[position + 1 :])
+        self.inputs[position] = value
         value.uses[self, position] = None
         self.touch()
 
@@ -153,7 +153,7 @@ class Block:
         return self.head.outputs
 
     @property
-    def outputs(self) -> tuple[Value, ...]:
+    def outputs(self) -> list[Value]:
         return self.tail.inputs
 
     def nodes(self) -> list[Node]:
@@ -195,15 +195,21 @@ class Block:
 class Graph(Block):
     """The outermost block. Each of its `watchers` is called once, at the next edit."""
 
-    __slots__ = ("__weakref__", "name", "watchers")
+    __slots__ = ("__weakref__", "believes_inputs", "name", "watchers")
 
     def __init__(self, name: str = "") -> None:
         self.name = name
+        self.believes_inputs = False
         self.watchers: dict[Callable[[], None], None] = {}
         super().__init__(self, None)
 
+    def believe_inputs(self) -> None:
+        """From now on the body may rely on its inputs' types, so every call must check them."""
+        self.believes_inputs = True
+
     def copy(self) -> Graph:
         graph = Graph(self.name)
+        graph.believes_inputs = self.believes_inputs
         graph.fill_from(self, {})
         return graph
 

@@ -93,6 +93,6 @@ def _link_fault(graph: Graph, block: Block, node: Node, visible: set[Value]) -> 
         if value.node is not node:
             return f"output {position} belongs to another node"
         for user, index in value.uses:
-            if user.block is None or user.inputs[index : index + 1] != (value,):
+            if user.block is None or user.inputs[index : index + 1] != [value]:
                 return f"output {position} lists a use by a {user.kind} that does not make it"
     return ""

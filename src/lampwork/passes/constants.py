@@ -12,12 +12,12 @@ from lampwork.passes.dead_code import eliminate_dead_code
 from lampwork.passes.edits import replace_node, splice
 
 
-def propagate_constants(graph: Graph, analysis: Analysis | None = None) -> bool:
+def propagate_constants(graph: Graph) -> bool:
     """Fold numbers, strings, their tuples and unchanged lists, and sizes that types determine.
 
     No tensor is folded, since each call must get a new one. A node that raises is left to do so.
     """
-    analysis = analysis or Analysis(graph)
+    analysis = Analysis(graph)
     changed = _fold_block(graph, analysis)
     if changed:
         eliminate_dead_code(graph, analysis)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from graphlib import CycleError, TopologicalSorter
 
 from lampwork.errors import CompileError
+from lampwork.ir.declared_types import believed_inputs
 from lampwork.ir.graph import Block, Graph, Node
 from lampwork.passes.edits import replace_node
 
@@ -16,6 +17,7 @@ def inline(graph: Graph) -> bool:
     """Inline every `prim::CallFunction`, however deep. The graphs called are left as they were.
 
     A `prim::CallMethod` stays: what it calls depends on the receiver, known only at run time.
+    So does a call that has to check its arguments, of a graph that believes its inputs' types.
     """
     pending = _calls(graph)
     if not pending:
@@ -30,8 +32,9 @@ def inline(graph: Graph) -> bool:
 
 def _is_call(node: Node) -> bool:
     callee = node.attributes.get("graph")
-    is_call = node.kind == "prim::CallFunction" and isinstance(callee, Graph)
-    return is_call and len(node.outputs) in (0, len(node.attributes["graph"].outputs))
+    if node.kind != "prim::CallFunction" or not isinstance(callee, Graph):
+        return False
+    return len(node.outputs) in (0, len(callee.outputs)) and not believed_inputs(callee)
 
 
 def _calls(block: Block) -> list[Node]:

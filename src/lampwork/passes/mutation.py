@@ -146,7 +146,7 @@ class _Remover:
             kept = position in shared and not (draft and node.kind in _READS_ITEMS)
             if keeps_all or kept or (draft and self.spare_items < len(draft.items)):
                 self.owned.pop(value, None)
-        if tuple(inputs) != node.inputs:
+        if inputs != node.inputs:
             node.set_inputs(inputs)
 
     def own_outputs(self, node: Node) -> None:

@@ -25,9 +25,8 @@ from lampwork.passes.unrolling import unroll_loops
 
 Pass = Callable[..., bool]
 
-# The specialiser has already inlined, unrolled and inferred types.
+# The specialiser has already inlined, unrolled, folded constants and inferred types.
 PIPELINE: tuple[Pass, ...] = (
-    propagate_constants,
     eliminate_no_ops,
     remove_mutation,
     peephole,
@@ -36,10 +35,14 @@ PIPELINE: tuple[Pass, ...] = (
     eliminate_dead_code,
     optimize_cat,
 )
-PASSES: dict[str, Pass] = {
-    function.__name__: function
-    for function in (*PIPELINE, inline, unroll_loops, propagate_shapes, fixup_missing_shape_info)
-}
+_SPECIALISERS_WORK: tuple[Pass, ...] = (
+    inline,
+    unroll_loops,
+    propagate_constants,
+    propagate_shapes,
+    fixup_missing_shape_info,
+)
+PASSES = {function.__name__: function for function in (*PIPELINE, *_SPECIALISERS_WORK)}
 # The usual short names, and TorchScript's.
 SYNONYMS = {
     "cse": "eliminate_common_subexpressions",

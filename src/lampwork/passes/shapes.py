@@ -94,6 +94,8 @@ def annotate_input_shapes(graph: Graph, example_inputs: Sequence[object]) -> boo
             types[value] = type_of_array(example)
         elif isinstance(example, (bool, int, float)) and value.type in (TENSOR, ANY):
             types[value] = type_of_constant(example)
+    graph.believe_inputs()
+    graph.head.touch()
     changes = [_set_type(value, type) for value, type in types.items()]
     return any(changes)
 

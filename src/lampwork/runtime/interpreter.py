@@ -14,6 +14,7 @@ from lampwork.errors import CompileError, Source, located
 from lampwork.frontend import constants
 from lampwork.frontend.function import Function
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
+from lampwork.ir.declared_types import believed_inputs, checked_arguments
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ops.builtins import exception_class, find_builtin
 from lampwork.ops.builtins_objects import Bound
@@ -39,6 +40,8 @@ class Interpreter:
         """The graph's one output; a tuple if it has several, and None if it has none."""
         if len(args) != len(graph.inputs):
             raise TypeError(f"expected {len(graph.inputs)} arguments, but got {len(args)}")
+        if graph.believes_inputs:
+            args = checked_arguments(graph, args, believed_inputs(graph))
         env: Environment = dict(zip(graph.inputs, args, strict=True))
         grad_mode = is_grad_enabled()
         try:

@@ -10,7 +10,7 @@ from lampwork.ops.arguments import equal_shapes
 from lampwork.ops.builtins_containers import Size as Shape
 from lampwork.ops.layout import format_order, lies_in_order
 from lampwork.ops.primitives import read_scalar
-from lampwork.ops.promotion import promote_types, result_type
+from lampwork.ops.promotion import category, promote_types, result_type
 from lampwork.ops.scalars import FLOAT, Scalar, Size, unwrap, wrap
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor, wrap_dim
@@ -125,6 +125,11 @@ def promoted_type(a: Tensor | Scalar, b: Tensor | Scalar) -> DType:
 
 
 op("aten::promote_types(ScalarType type1, ScalarType type2) -> ScalarType")(promote_types)
+
+
+@op("aten::can_cast(ScalarType from_, ScalarType to) -> bool")
+def can_cast(source: DType, target: DType) -> bool:
+    return category(source) <= category(target)
 
 
 def only_value(x: Tensor, error: type[Exception] = RuntimeError) -> Any:

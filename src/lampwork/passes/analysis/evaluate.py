@@ -78,6 +78,7 @@ class Call:
     arguments: tuple[Fact, ...]
     keywords: tuple[str, ...]
     firsts: tuple[int, ...]
+    default_dtype: DType = DType.FLOAT32
 
     def with_argument(self, position: int, fact: Fact) -> Call:
         pairs = zip(self.firsts, self.arguments, strict=True)
@@ -140,13 +141,14 @@ def _completions(fact: TensorFact) -> list[TensorFact]:
 class _Symbols:
     """Turns facts into what definitions compute with, and back. It is the trace's host too."""
 
-    def __init__(self) -> None:
+    def __init__(self, default_dtype: DType) -> None:
+        self._default_dtype = default_dtype
         self.sizes: dict[int, Sym] = {}
         self.symbols: dict[Expr, int] = {}
         self.tensors: list[TensorType] = []
 
     def default_dtype(self) -> DType:
-        return DType.FLOAT32
+        return self._default_dtype
 
     def exit_for(self, failure: Failure) -> Exit:
         return Exit(1, [])
@@ -208,7 +210,7 @@ class _Symbols:
 
 def _run(call: Call) -> Outcome:
     """A result of NEVER means that the call is sure to raise."""
-    symbols = _Symbols()
+    symbols = _Symbols(call.default_dtype)
     trace = Trace(symbols)
     with trace.active():
         try:

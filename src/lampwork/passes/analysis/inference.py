@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
+from lampwork.ir.declared_types import believed_inputs
+from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
+from lampwork.ir.literals import NAMED_CONSTANTS
 from lampwork.ir.types import ANY, BOOL, INT, TENSOR, TensorType
 from lampwork.ops.table import overloads
 from lampwork.passes.analysis.aliases import Aliases, Callees
@@ -66,9 +70,12 @@ class Analysis(Aliases):
         call: tuple[Analysis, tuple[Fact, ...]] | None = None,
     ) -> None:
         super().__init__(graph, specialised, assumed, call[0]._callees if call else Callees())
+        if not specialised and not call:
+            graph.watchers[graph.believe_inputs] = None  # Any edit from here on may rest on them.
         given = call[1] if call else (fact_of_type(value.type) for value in graph.inputs)
         self.facts: dict[Value, Fact] = dict(zip(graph.inputs, given, strict=True))
         self._calls: dict[tuple[Graph, tuple[Fact, ...]], Outcome] = call[0]._calls if call else {}
+        self._default_dtype = _default_dtype()
         self._infallible: dict[Node, bool] = {}
         self._past_reshaping = False
         self._infer_block(graph)
@@ -104,7 +111,8 @@ class Analysis(Aliases):
         """The node's arguments as facts, passed to its own operator or to another."""
         seen: dict[Value, int] = {}
         firsts = tuple(seen.setdefault(value, n) for n, value in enumerate(node.inputs))
-        return Call(kind or node.kind, tuple(map(self.fact, node.inputs)), node.keywords, firsts)
+        facts = tuple(map(self.fact, node.inputs))
+        return Call(kind or node.kind, facts, node.keywords, firsts, self._default_dtype)
 
     def arguments(self, node: Node) -> dict[str, Any]:
         """A Value or a default for each parameter of the node's operator; empty if none fits."""
@@ -256,6 +264,8 @@ class Analysis(Aliases):
         return fact if type_of(fact) == INT else None
 
     def _call_outcome(self, callee: Graph, arguments: tuple[Fact, ...]) -> Outcome:
+        if believed_inputs(callee):
+            return UNKNOWN  # The call checks and converts its arguments.
         if (callee, arguments) not in self._calls and len(self._calls) < _MOST_CALLS:
             inner = Analysis(callee, call=(self, arguments))
             infallible = all(n.kind == "prim::If" or inner.is_infallible(n) for n in callee.walk())
@@ -279,6 +289,12 @@ class Analysis(Aliases):
         if self.specialised and not isinstance(fact, (Known, Items)):
             return fact_of_type(value.type)
         return TensorFact() if fact == ANY and isinstance(value.type, TensorType) else fact
+
+
+def _default_dtype() -> DType:
+    torch = sys.modules.get("torch")
+    dtype: DType = NAMED_CONSTANTS[str(torch.get_default_dtype())] if torch else DType.FLOAT32
+    return dtype
 
 
 def _are_identical(a: Fact, b: Fact) -> bool | None:

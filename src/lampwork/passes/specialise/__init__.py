@@ -16,6 +16,7 @@ from lampwork.errors import NotNative
 from lampwork.ir.graph import Graph, Node, Value
 from lampwork.ir.program import Program
 from lampwork.passes.pipeline import optimise
+from lampwork.passes.specialise.declared import require_declared_types
 from lampwork.passes.specialise.evaluate import Evaluator
 from lampwork.passes.specialise.state import Choices, Restart, State
 from lampwork.passes.specialise.survey import refusals
@@ -32,10 +33,11 @@ class Fragment:
     inputs: Sequence[Value]
     nodes: Sequence[Node]
     outputs: Sequence[Value]
+    whole: Graph | None = None  # The graph, if this is all of one.
 
     @staticmethod
     def of(graph: Graph) -> Fragment:
-        return Fragment(graph.name, graph.inputs, graph.nodes(), graph.outputs)
+        return Fragment(graph.name, graph.inputs, graph.nodes(), graph.outputs, graph)
 
     @staticmethod
     def of_nodes(nodes: Sequence[Node]) -> Fragment:
@@ -59,16 +61,16 @@ class Specialised:
 
 
 def specialise(
-    fragment: Fragment, args: Sequence[Any], caller: Caller, branches: bool
+    fragment: Fragment, args: Sequence[Any], caller: Caller, branches: bool, has_gradients: bool = True
 ) -> Specialised:
     """Raises NotNative, whose `node` is the one of the fragment's that is in the way."""
-    choices = Choices(branches)
+    choices = Choices(branches, has_gradients=has_gradients)
     try:
         first = _evaluate(fragment, args, caller, choices)
     except NotNative as error:
         if isinstance(error, NeedsTorch) or not choices.made_any:
             raise
-        choices = Choices(branches=False, lists=False)
+        choices = Choices(branches=False, lists=False, has_gradients=has_gradients)
         first = _evaluate(fragment, args, caller, choices)
     graph, state = first.recorder.graph, first
     if optimise(graph):
@@ -85,6 +87,9 @@ def _evaluate(fragment: Fragment, args: Sequence[Any], caller: Caller, choices: 
         state = State(caller, choices, fragment.name)
         pairs = zip(fragment.inputs, args, strict=True)
         env = {value: state.recorder.adopt(arg, value.name) for value, arg in pairs}
+        if fragment.whole is not None:
+            with state.trace.active():
+                require_declared_types(fragment.whole, list(env.values()))
         with suppress(Restart):
             Evaluator(state).run_fragment(fragment.nodes, fragment.outputs, env)
             return state

@@ -27,6 +27,7 @@ from lampwork.passes.specialise.containers import (
     run_builtin,
     stand_in,
 )
+from lampwork.passes.specialise.declared import require_declared_types
 from lampwork.passes.specialise.lists import native_list
 from lampwork.passes.specialise.loops import loop
 from lampwork.passes.specialise.operators import run_operator
@@ -200,6 +201,7 @@ class Evaluator:
         if outer.depth >= _MOST_NESTED_CALLS:
             raise Incurable("its calls nest too deeply to inline")
         self.state.caller.depend_on(graph)
+        require_declared_types(graph, args)
         self.context = _Context(
             self.recorder.source, outer.depth + 1, outer.is_in_trace or is_trace
         )

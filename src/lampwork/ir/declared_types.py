@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from lampwork.errors import GuardFailed
 from lampwork.ir.dtypes import Device
 from lampwork.ir.graph import Graph
 from lampwork.ir.literals import is_array, print_type, type_of_array
-from lampwork.ir.types import TENSOR, NamedType, TensorType, Type
+from lampwork.ir.types import BOOL, FLOAT, INT, TENSOR, NamedType, TensorType, Type
 
 _CLASSES: dict[str, Any] = {
     "int": numbers.Integral,
@@ -23,44 +24,58 @@ _CLASSES: dict[str, Any] = {
 }
 
 
-class ArgumentError(TypeError, RuntimeError):
-    """An argument that contradicts the type declared for its input."""
+class ArgumentError(TypeError, GuardFailed):
+    """An argument that contradicts the type declared for its input. A trace is then made again."""
 
 
-def check_arguments(graph: Graph, args: Sequence[Any]) -> None:
-    """Raise `ArgumentError` unless the arguments have the types that the inputs declare."""
-    if len(args) != len(graph.inputs):
-        raise ArgumentError(f"the graph takes {len(graph.inputs)} arguments, but got {len(args)}")
+def believed_inputs(graph: Graph) -> list[int]:
+    """The positions of the inputs whose types the graph's body may have come to rely on."""
+    types = [value.type for value in graph.inputs] if graph.believes_inputs else []
+    return [
+        position
+        for position, type in enumerate(types)
+        if type in (INT, FLOAT, BOOL) or (isinstance(type, TensorType) and type != TENSOR)
+    ]
+
+
+def checked_arguments(graph: Graph, args: Sequence[Any], positions: Iterable[int]) -> list[Any]:
+    """`args`, with a float for each declared so, if those at `positions` have the declared types."""
+    checked = list(args)
     symbols: dict[int, int] = {}
-    for position, (value, argument) in enumerate(zip(graph.inputs, args, strict=True)):
-        if not _fits(argument, value.type, symbols):
+    for position in positions:
+        value, argument = graph.inputs[position], args[position]
+        if not fits(argument, value.type, symbols):
             given = is_array(argument) and print_type(type_of_array(argument))
             bound = "".join(f", where SS({symbol}) is {size}" for symbol, size in symbols.items())
             raise ArgumentError(
                 f"argument {position} is declared as `%{value.name} : {print_type(value.type)}`"
                 f"{bound}, but got {given or type(argument).__name__}"
             )
+        if value.type == FLOAT:
+            checked[position] = float(argument)
+    return checked
 
 
-def _fits(argument: Any, declared: Type, symbols: dict[int, int]) -> bool:
+def fits(argument: Any, declared: Type, symbols: dict[int, int]) -> bool:
     match declared:
         case TensorType() if declared == TENSOR:
             return True  # An unannotated parameter prints as this, and takes anything.
         case TensorType():
-            return is_array(argument) and _tensor_fits(type_of_array(argument), declared, symbols)
+            return is_array(argument) and tensor_fits(type_of_array(argument), declared, symbols)
         case NamedType("Optional", [element]):
-            return argument is None or _fits(argument, element, symbols)
+            return argument is None or fits(argument, element, symbols)
         case NamedType(name) if not isinstance(argument, _CLASSES.get(name, object)):
             return False
         case NamedType("List", [element]):
-            return all(_fits(item, element, symbols) for item in argument)
+            return all(fits(item, element, symbols) for item in argument)
         case NamedType("Tuple", elements):
             pairs = zip(argument, elements, strict=False)
-            return len(argument) == len(elements) and all(_fits(*pair, symbols) for pair in pairs)
+            return len(argument) == len(elements) and all(fits(*pair, symbols) for pair in pairs)
     return True
 
 
-def _tensor_fits(actual: TensorType, declared: TensorType, symbols: dict[int, int]) -> bool:
+def tensor_fits(actual: TensorType, declared: TensorType, symbols: dict[int, int]) -> bool:
+    """`symbols` gains the size that each stands for. Those of `actual` may be symbolic."""
     if declared.dtype not in (None, actual.dtype):
         return False
     if actual.device and declared.device not in (None, actual.device, Device(actual.device.type)):
@@ -73,8 +88,10 @@ def _tensor_fits(actual: TensorType, declared: TensorType, symbols: dict[int, in
     for size, expected in zip(sizes, declared.sizes, strict=True):
         if expected is not None and expected < 0:
             expected = symbols.setdefault(expected, size)
-        if expected not in (None, size):
+        if expected is not None and size != expected:
             return False
     # The stride of a dim of size 1, or of an empty tensor, leads nowhere.
     strides = zip(sizes, actual.strides or (), declared.strides or (), strict=False)
-    return 0 in sizes or all(size == 1 or want in (None, have) for size, have, want in strides)
+    return all(want is None or size == 1 or have == want for size, have, want in strides) or (
+        0 in sizes
+    )
