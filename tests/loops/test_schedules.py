@@ -95,3 +95,7 @@ def test_a_convolutional_network_changes_layout_unseen():
 
 def test_a_product_may_be_added_in_place():
     agree(lambda c, a, b: c.add_(a @ b), (integers(23, 50), integers(23, 31), integers(31, 50)))
+
+
+def test_equal_samples_have_no_variance():
+    assert not lw.script(lambda x: x.var(0) + x.std())(torch.full((1003, 3), 0.1)).any()

@@ -12,7 +12,7 @@ from lampwork.ops.promotion import floating_type
 from lampwork.ops.scalars import Scalar, Size, choose
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor, wrap_dim
-from lampwork.ops.trace import check, require
+from lampwork.ops.trace import check, decided, require
 
 
 def _spread(
@@ -26,7 +26,13 @@ def _spread(
     count = count_over(x, over)
     freedom = count - (1 if correction is None else correction)
     mean = fold("sum", wide, over, True) / count
-    variance = fold("sum", (wide - mean).square(), over, keepdim) / choose(freedom > 0, freedom, 0)
+    # Measured from one of the samples, equal ones have no variance however their mean rounds.
+    first = wide
+    for dim in over if x.rank and decided(count > 0) else ():
+        first = first.narrow(dim, 0, 1)
+    shifted = wide if first is wide else wide - first
+    deviations = shifted - fold("sum", shifted, over, True) / count
+    variance = fold("sum", deviations.square(), over, keepdim) / choose(freedom > 0, freedom, 0)
     spread = converted(variance.sqrt() if root else variance, x.dtype)
     return spread, converted(mean if keepdim else mean.squeeze(over), x.dtype)
 
