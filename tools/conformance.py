@@ -18,6 +18,7 @@ import textwrap
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -34,8 +35,8 @@ from lampwork.ops.table import operators
 
 DTYPES = ("float32", "float64", "float16", "bfloat16", "int64", "int32", "uint8", "bool")
 SECONDS_PER_SAMPLE = 60
-# Torch does not say which of several equal elements these give the index of.
-ANY_TIE = ("topk", "kthvalue", "median", "nanmedian")
+# Torch does not say which of several equal elements these give the index of, unless `stable`.
+ANY_TIE = ("topk", "kthvalue", "median", "nanmedian", "sort", "argsort")
 # A result that is not close to eager's may be this many times further from the float64 answer.
 ROUNDING_RATIO = 4
 
@@ -198,6 +199,16 @@ def as_accurate(actual: Any, expected: Any, exact: Any) -> bool:
     return bool(ours <= ROUNDING_RATIO * max(theirs, last_place))
 
 
+def pick_alike(x: torch.Tensor, ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    """Whether two tensors of indices pick equal elements of `x` along some dim."""
+    for dim in range(x.dim()):
+        indices = [i if i.dim() == x.dim() else i.unsqueeze(dim) for i in (ours, theirs)]
+        with suppress(RuntimeError):
+            if torch.equal(*(x.gather(dim, index) for index in indices)):
+                return True
+    return False
+
+
 def compare(entry: OpInfo, case: Case, ours: Any, theirs: Any) -> None:
     """Raise AssertionError unless two attempts did the same."""
     if isinstance(ours[1], Exception) or isinstance(theirs[1], Exception):
@@ -213,10 +224,11 @@ def compare(entry: OpInfo, case: Case, ours: Any, theirs: Any) -> None:
         assert isinstance(actual, torch.Tensor), f"gave {actual!r} for a tensor"
         kinds = [(x.dtype, x.shape, is_plain(x) and steps(x)) for x in (actual, expected)]
         assert kinds[0] == kinds[1], f"dtype, shape and strides are {kinds[0]}, not {kinds[1]}"
-        is_tied = entry.name in ANY_TIE and position == len(case.tensors) + 1
         if entry.has_nondeterministic_output or expected.is_meta:
             continue
-        if is_tied and case.tensors[0].unique().numel() < case.tensors[0].numel():
+        is_index = entry.name in ANY_TIE and position == len(expecteds) - 1
+        may_tie = is_index and expected.dtype is torch.int64 and "stable=True" not in case.text
+        if may_tie and pick_alike(case.tensors[0], actual, expected):
             continue
         try:
             torch.testing.assert_close(actual, expected, equal_nan=True)
@@ -250,42 +262,56 @@ def run_case(entry: OpInfo, case: Case, outcome: Outcome) -> None:
             outcome.native += 1
 
 
-def run_entry(entry: OpInfo, dtype: torch.dtype, options: Any, pipe: Connection) -> None:
+def run_entries(entries: list[OpInfo], dtype: torch.dtype, options: Any, pipe: Connection) -> None:
     """Runs in a process of its own, and names each case first so that a crash can be placed."""
-    outcome = Outcome()
-    for variant in options.variants:
-        torch.manual_seed(0)
-        for case in cases_of(entry, dtype, variant, options.samples):
-            case.text = f"[{variant}] {case.text}"
-            pipe.send(str(case))
-            run_case(entry, case, outcome)
-    pipe.send(outcome)
+    for entry in entries:
+        outcome = Outcome()
+        for variant in options.variants:
+            torch.manual_seed(0)
+            for case in cases_of(entry, dtype, variant, options.samples):
+                case.text = f"[{variant}] {case.text}"
+                pipe.send(str(case))
+                run_case(entry, case, outcome)
+        pipe.send(outcome)
 
 
-def isolated(entry: OpInfo, dtype: torch.dtype, options: Any) -> Outcome:
-    context = multiprocessing.get_context("fork")
-    reader, writer = context.Pipe(duplex=False)
-    process = context.Process(target=run_entry, args=(entry, dtype, options, writer))
-    process.start()
-    writer.close()
+def next_outcome(pipe: Connection) -> Outcome | str:
+    """What the worker finds of its next entry, or else what became of the worker."""
     message: Any = "making its samples"
     try:
-        while not isinstance(message, Outcome) and reader.poll(SECONDS_PER_SAMPLE):
-            message = reader.recv()
+        while not isinstance(message, Outcome):
+            if not pipe.poll(SECONDS_PER_SAMPLE):
+                return f"{message}: hung"
+            message = pipe.recv()
     except EOFError:
-        process.join()
-        return Outcome(failures=[f"{message}: crashed with exit code {process.exitcode}"])
-    process.kill()
-    process.join()
-    return message if isinstance(message, Outcome) else Outcome(failures=[f"{message}: hung"])
+        return f"{message}: crashed"
+    return message
 
 
-def operator_page(outcomes: dict[str, Outcome]) -> str:
+def outcomes_of(entries: list[OpInfo], dtype: torch.dtype, options: Any) -> Iterator[Outcome]:
+    """One for each entry. After a crash, a new worker goes on from the following entry."""
+    context = multiprocessing.get_context("fork")
+    done = 0
+    while done < len(entries):
+        reader, writer = context.Pipe(duplex=False)
+        work = (entries[done:], dtype, options, writer)
+        worker = context.Process(target=run_entries, args=work, daemon=True)
+        worker.start()
+        writer.close()
+        outcome: Outcome | str = Outcome()
+        while done < len(entries) and isinstance(outcome, Outcome):
+            outcome, done = next_outcome(reader), done + 1
+            yield outcome if isinstance(outcome, Outcome) else Outcome(failures=[outcome])
+        worker.kill()
+        worker.join()
+
+
+def operator_page(outcomes: dict[str, Outcome], cap: int | None) -> str:
     def listed(names: Any) -> str:
         return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), 100)
 
     sections = {
-        "native": "Every sample runs as native code.",
+        "native": "Every sample ran as native code.",
         "partly native": "Some forms of the call run on torch. `lw.explain` names the reason.",
         "falls back": "These run on torch, which must then be installed.",
         "no samples": "Eager accepts none of their samples on the CPU.",
@@ -296,7 +322,7 @@ def operator_page(outcomes: dict[str, Outcome]) -> str:
         f"`make conformance` writes this page. It runs the samples of the {len(outcomes)} entries"
         f" in `op_db`, the\noperator tests of PyTorch {torch.__version__}, that take float32 on the"
         " CPU, and compares values, dtypes,\nshapes, strides, aliasing, mutation and errors with"
-        " eager.",
+        " eager." + (f" This run took at most {cap} samples of each." if cap else ""),
     ]
     for status, meaning in sections.items():
         if names := [name for name, outcome in outcomes.items() if outcome.status == status]:
@@ -331,16 +357,17 @@ def main() -> int:
     torch.set_num_threads(1)  # Its thread pool does not survive a fork.
     # Many entries go through this to be seeded, which `attempt` does for all.
     database.wrapper_set_seed = call_directly
-    # What a first compilation loads is then inherited by every process, not loaded by each.
-    lw.script(lambda x: x.sum().exp())(torch.ones(2))
     wrong = 0
     for name in options.dtypes:
         dtype, outcomes = getattr(torch, name), {}
-        for entry in database.op_db:
-            chosen = any(fnmatch.fnmatchcase(entry.full_name, pattern) for pattern in options.names)
-            if not chosen or dtype not in entry.supported_dtypes("cpu"):
-                continue
-            outcome = outcomes[entry.full_name] = isolated(entry, dtype, options)
+        entries = [
+            entry
+            for entry in database.op_db
+            if any(fnmatch.fnmatchcase(entry.full_name, pattern) for pattern in options.names)
+            and dtype in entry.supported_dtypes("cpu")
+        ]
+        for entry, outcome in zip(entries, outcomes_of(entries, dtype, options), strict=True):
+            outcomes[entry.full_name] = outcome
             if outcome.failures or (options.verbose and outcome.reasons):
                 print(f"{entry.full_name} ({name}): {outcome.status}, {outcome.native} native")
                 details = [
@@ -353,7 +380,7 @@ def main() -> int:
         print(f"{name}: {len(outcomes)} entries;", ", ".join(f"{n} {s}" for s, n in counts.items()))
         wrong += counts["WRONG"]
         if options.write and dtype is torch.float32:
-            options.write.write_text(operator_page(outcomes))
+            options.write.write_text(operator_page(outcomes, options.samples))
     return int(wrong > 0)
 
 
