@@ -300,9 +300,11 @@ class Variable:
     function: Function
     type: str
     name: str
+    stays_in_memory: bool = False
 
     def get(self) -> Value:
-        return self.function.emit(self.type, f"load {self.type}, ptr {self.name}")
+        load = "load volatile" if self.stays_in_memory else "load"
+        return self.function.emit(self.type, f"{load} {self.type}, ptr {self.name}")
 
     def set(self, value: Operand) -> None:
         self.function.emit(VOID, f"store {as_value(value, self.type)}, ptr {self.name}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from lampwork.codegen import counting
@@ -38,6 +38,9 @@ from lampwork.loops.lower import Lowered
 
 _MOST_STACK_ARENA = 32 * 1024
 _MOST_BYTES = 1 << 56
+# One in a register needs a phi operand at the exit for every allocation that may fail. With all of
+# them there, LLVM took 11 s on a BERT of symbolic length.
+_MOST_SLOTS_IN_REGISTERS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,7 +127,9 @@ class Frame:
 
     def slot(self, buffer: Buffer | None) -> _Slot:
         if buffer not in self.slots:
-            self.slots[buffer] = _Slot(self.f.variable(PTR), self.f.variable(PTR))
+            is_late = len(self.slots) >= _MOST_SLOTS_IN_REGISTERS
+            storage = replace(self.f.variable(PTR), stays_in_memory=is_late)
+            self.slots[buffer] = _Slot(storage, self.f.variable(PTR))
         return self.slots[buffer]
 
     def pointer(self, buffer: Buffer) -> Value:
