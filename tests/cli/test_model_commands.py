@@ -178,6 +178,14 @@ def test_a_failed_export_leaves_the_last_one(model, words, message):
     assert sorted(os.listdir()) == before and Path("net.o").read_bytes() == b"earlier"
 
 
+def test_an_archive_converts_to_a_lamp_file_that_runs_and_exports(model):
+    lampwork("export", "net.pt", "--example", "x.npy", "-o", "net.lamp")
+    lampwork("run", "net.lamp", "x.npy", "2", "-o", "y.npy")
+    torch.testing.assert_close(torch.from_numpy(np.load("y.npy")), model(torch.from_numpy(X), 2))
+    lampwork("export", "net.lamp", "--example", "x.npy", "2", "-o", "net.o")
+    assert "const float *x, const int64_t x_sizes[2]," in Path("net.h").read_text()
+
+
 def test_only_a_generated_header_is_replaced(model):
     export = ["export", "net.pt", "-e", "x.npy", "-o", "net.o"]
     lampwork(*export)
