@@ -300,3 +300,72 @@ def test_damage_gives_a_module_or_a_refusal(archive, member):
         except lw.CompileError:
             refused += 1
     assert refused > 20
+
+
+def test_ints_wrap_in_native_code():
+    wrapping = "torch.add(torch.mul(torch.mul(int(x), 6364136223846793005), torch.len(x)), 1)"
+    data = with_code(f"torch.full([1], torch.floordiv(torch.sub({wrapping}, int(x)), 3))")
+    ours, theirs = load(data), torch.jit.load(io.BytesIO(data))
+    for x in torch.tensor([[3], [-(2**63)], [2**63 - 1]]):
+        assert_close(ours(x), theirs(x))
+    assert not lw.explain(ours, x).fallbacks
+
+
+def test_sizes_are_a_list_in_native_code():
+    text = """graph(%x : Tensor):
+      %want : int[] = prim::Constant[value=[2, 3]]()
+      %sizes : int[] = aten::size(%x)
+      %same : bool = aten::eq(%sizes, %want)
+      return (%same)"""
+    for program in (
+        load(with_code("torch.eq(torch.size(x), [2, 3])")),
+        lw.compile(lw.parse_ir(text)),
+    ):
+        assert [program(x) for x in (X, X[:, :2], X.t(), X)] == [True, False, False, True]
+
+
+def test_the_receiver_need_not_be_named_self():
+    def rename(text):
+        return text.replace(b"def forward(self", b"def forward(this").replace(
+            b"= self.", b"= this."
+        )
+
+    linear = nn.Linear(3, 1)
+    assert_close(load(replaced(saved(linear), **{".py": rename}))(X), linear(X))
+
+
+def test_the_version_may_be_in_either_place():
+    data = with_code("torch.div(x, 2)", 3)
+    for place in ("version", ".data/version"):
+        moved = io.BytesIO()
+        with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(moved, "w") as new:
+            for name in old.namelist():
+                root = name.partition("/")[0]
+                new.writestr(
+                    f"{root}/{place}" if name.endswith("version") else name, old.read(name)
+                )
+        assert load(moved.getvalue())(torch.tensor([-7])).tolist() == [-3]
+
+
+def test_gelu_of_any_version():
+    assert_close(load(with_code("torch.gelu(x)", 9))(X), nn.GELU()(X))
+    assert_close(load(with_code('torch.gelu(x, approximate="tanh")'))(X), nn.GELU("tanh")(X))
+
+
+def test_tensors_from_another_device_need_a_location():
+    def on_gpu(pickled):
+        return pickled.replace(b"X\x03\0\0\0cpu", b"X\x06\0\0\0cuda:0")
+
+    data = replaced(saved(linear := nn.Linear(3, 1)), **{"data.pkl": on_gpu})
+    assert_close(load(data, map_location="cpu")(X), linear(X))
+    if not torch.cuda.is_available():
+        with pytest.raises(lw.CompileError, match="pass map_location='cpu'"):
+            load(data)
+
+
+def test_an_archive_converts_to_our_own_file(archive):
+    lw.save(load(archive), file := io.BytesIO())
+    ours, theirs = load(file.getvalue()), torch.jit.load(io.BytesIO(archive))
+    assert_close([ours(X), ours.forward(X)], [theirs(X), theirs.forward(X)])
+    assert repr(ours.language(X, 1)) == repr(theirs.language(X, 1))
+    assert_close(ours.state_dict(), theirs.state_dict())

@@ -1,20 +1,71 @@
 """Compile PyTorch functions, modules and TorchScript archives to native code."""
 
-from lampwork.runtime.threads import get_num_threads, set_num_threads
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["get_num_threads", "set_num_threads"]
+if TYPE_CHECKING:
+    from lampwork import passes, testing
+    from lampwork.compiling import compile
+    from lampwork.errors import CompileError, GuardFailed
+    from lampwork.explanation import explain
+    from lampwork.ir.parser import parse_ir
+    from lampwork.ir.scanner import ParseError
+    from lampwork.loading import load
+    from lampwork.passes import run_pass
+    from lampwork.runtime.threads import get_num_threads, set_num_threads
+    from lampwork.saving import save
+    from lampwork.scripting import freeze, script
+    from lampwork.tracing import trace, trace_module
 
-from lampwork.errors import CompileError as CompileError
-from lampwork.loading import load as load
-from lampwork.scripting import freeze as freeze
-from lampwork.scripting import script as script
-from lampwork import passes as passes
-from lampwork import testing as testing
-from lampwork.compiling import compile as compile
-from lampwork.ir.parser import parse_ir as parse_ir
-from lampwork.ir.scanner import ParseError as ParseError
-from lampwork.passes import run_pass as run_pass
-from lampwork.explanation import explain as explain
-from lampwork.errors import GuardFailed as GuardFailed
-from lampwork.tracing import trace as trace
-from lampwork.tracing import trace_module as trace_module
+__all__ = [
+    "CompileError",
+    "GuardFailed",
+    "ParseError",
+    "compile",
+    "explain",
+    "freeze",
+    "get_num_threads",
+    "load",
+    "parse_ir",
+    "passes",
+    "run_pass",
+    "save",
+    "script",
+    "set_num_threads",
+    "testing",
+    "trace",
+    "trace_module",
+]
+
+# Each name is imported when first used, so a process that only runs a model loads only that part.
+_HOMES = {
+    "CompileError": "errors",
+    "GuardFailed": "errors",
+    "ParseError": "ir.scanner",
+    "compile": "compiling",
+    "explain": "explanation",
+    "freeze": "scripting",
+    "get_num_threads": "runtime.threads",
+    "load": "loading",
+    "parse_ir": "ir.parser",
+    "passes": "passes",
+    "run_pass": "passes",
+    "save": "saving",
+    "script": "scripting",
+    "set_num_threads": "runtime.threads",
+    "testing": "testing",
+    "trace": "tracing",
+    "trace_module": "tracing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lampwork' has no attribute '{name}'")
+    home = import_module(f"lampwork.{_HOMES[name]}")
+    value = globals()[name] = home if name == _HOMES[name] else getattr(home, name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

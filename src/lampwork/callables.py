@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import importlib.util
+import io
+import sys
 from collections.abc import Mapping, Sequence
 from functools import cached_property, update_wrapper
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, Self
 
+from lampwork.errors import CompileError
 from lampwork.frontend.function import Compiled, Function
 from lampwork.frontend.resolve import resolve_call
 from lampwork.ir.graph import Graph
@@ -81,6 +85,21 @@ class Callable(Compiled):
         executor, everything = self.executor_for(args, kwargs)
         return executor.graph_for(*everything)
 
+    def __reduce__(self) -> Any:
+        """As the bytes of its file, so that it runs where its source is unknown."""
+        from lampwork.saving import to_bytes
+
+        try:
+            return _from_bytes, (to_bytes(self), "torch" in sys.modules)
+        except CompileError:
+            if self._lampwork_is_from_file:
+                raise
+            return self._lampwork_reduce_to_python()
+
+    def _lampwork_reduce_to_python(self) -> Any:
+        """For one that calls into Python: the original is pickled, and compiled on arrival."""
+        raise NotImplementedError
+
     def _lampwork_share(self, value: object) -> Any:
         if self._lampwork_weights:
             self._lampwork_weights.hand_out(value)
@@ -91,9 +110,16 @@ class Callable(Compiled):
         return self._lampwork_share(self._lampwork_receiver)
 
 
-class ScriptFunction(Callable):
-    def __init__(self, python: FunctionType, function: Function) -> None:
-        update_wrapper(self, python, updated=())
+def _from_bytes(content: bytes, with_torch: bool) -> Any:
+    from lampwork.loading import load
+
+    if with_torch and importlib.util.find_spec("torch"):
+        importlib.import_module("torch")
+    return load(io.BytesIO(content))
+
+
+class CompiledFunction(Callable):
+    def __init__(self, function: Function) -> None:
         super().__init__(function, "__call__", None)
         self._lampwork_target = function
 
@@ -104,19 +130,40 @@ class ScriptFunction(Callable):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    def __deepcopy__(self, memo: dict[int, object]) -> ScriptFunction:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
 
     def __repr__(self) -> str:
         return f"<lampwork function {self._lampwork_receiver.name}>"
 
 
+class LoadedFunction(CompiledFunction):
+    _lampwork_is_from_file = True
+
+    def __init__(self, function: Function) -> None:
+        super().__init__(function)
+        self.__name__ = function.name
+
+
+class ScriptFunction(CompiledFunction):
+    __qualname__: str
+    __wrapped__: Any
+
+    def __init__(self, python: FunctionType, function: Function) -> None:
+        update_wrapper(self, python, updated=())
+        super().__init__(function)
+
+    def _lampwork_reduce_to_python(self) -> Any:
+        from lampwork.scripting import script
+
+        is_decorated = self.__wrapped__.__globals__.get(self.__qualname__) is self
+        return self.__qualname__ if is_decorated else (script, (self.__wrapped__,))
+
+
 class ScriptMethod(Callable):
-    def __init__(
-        self, receiver: Any, name: str, function: Function, weights: PrivateWeights | None
-    ) -> None:
-        super().__init__(receiver, name, weights)
-        self.__name__ = name
+    def __init__(self, module: Callable, name: str, function: Function) -> None:
+        super().__init__(module._lampwork_receiver, name, module._lampwork_weights)
+        self.__self__, self.__name__ = module, name
         self._function = function
 
     def _lampwork_function(self) -> Function:
@@ -125,6 +172,9 @@ class ScriptMethod(Callable):
     @property
     def _lampwork_target(self) -> object:  # type: ignore[override]
         return bound_class("method", self.__name__)((self._lampwork_shared_receiver,))
+
+    def __reduce__(self) -> Any:
+        return getattr, (self.__self__, self.__name__)
 
     def __repr__(self) -> str:
         return f"<lampwork method {type(self._lampwork_receiver).__name__}.{self.__name__}>"

@@ -1,19 +1,23 @@
-"""`load`: a TorchScript archive as a module, with or without torch."""
+"""`load`: a TorchScript archive, or what `save` wrote, with or without torch."""
 
 from __future__ import annotations
 
+import mmap
 import os
 import sys
-from contextlib import nullcontext
 from typing import IO, Any
 
+from lampwork.callables import LoadedFunction
 from lampwork.errors import CompileError
-from lampwork.frontend.archive.code import ArchiveModule, Code
+from lampwork.frontend.archive.classes import ArchiveModule
+from lampwork.frontend.archive.code import Code
 from lampwork.frontend.archive.container import Container
 from lampwork.frontend.archive.tensors import Tensors
 from lampwork.frontend.archive.unpickle import Unpickler
+from lampwork.frontend.function import Function
+from lampwork.frontend.lamp import container as lamp
 from lampwork.ir.graph import Block, Node
-from lampwork.modules import ArrayModule
+from lampwork.modules import ArrayModule, LoadedModule
 from lampwork.runtime.interpreter import Environment, Interpreter
 from lampwork.runtime.weights import PrivateWeights
 
@@ -36,21 +40,38 @@ def load(
     map_location: Any = None,
     _extra_files: dict[str, Any] | None = None,
 ) -> Any:
-    """Read an archive. Its tensors are torch's if torch has been imported, and NumPy's otherwise.
+    """Read a model. Its tensors are torch's if torch has been imported, and NumPy's otherwise.
 
     `map_location` is a device for all of them. Each key of `_extra_files` is given the bytes that
     were saved under that name.
     """
     if callable(map_location) or isinstance(map_location, dict):
         raise TypeError("map_location must be None, a device or a device's name")
-    is_path = isinstance(path_or_file, str | os.PathLike)
-    name = os.fspath(path_or_file) if is_path else getattr(path_or_file, "name", "the file")  # type: ignore[arg-type]
-    with open(name, "rb") if is_path else nullcontext(path_or_file) as file:
-        container = Container(file, str(name))  # type: ignore[arg-type]
-        root = _read_module(container, None if map_location is None else str(map_location))
-        for key in _extra_files or ():
-            if f"extra/{key}" in container:
-                _extra_files[key] = container.read(f"extra/{key}")  # type: ignore[index]
+    device = None if map_location is None else str(map_location)
+    if isinstance(path_or_file, str | os.PathLike):
+        with open(path_or_file, "rb") as file:
+            return _load(file, os.fspath(path_or_file), device, _extra_files or {}, is_mapped=True)
+    name = str(getattr(path_or_file, "name", "the file"))
+    return _load(path_or_file, name, device, _extra_files or {}, is_mapped=False)
+
+
+def _load(
+    file: IO[bytes], name: str, device: str | None, extra_files: dict[str, Any], is_mapped: bool
+) -> Any:
+    start = file.tell()
+    is_ours = lamp.is_safetensors(file.read(16))
+    file.seek(start)
+    if is_ours:
+        return _load_lamp(file, name, device, is_mapped)
+    container = Container(file, name)
+    root = _read_module(container, device)
+    for key in extra_files:
+        if f"extra/{key}" in container:
+            extra_files[key] = container.read(f"extra/{key}")
+    return _as_module(root)
+
+
+def _as_module(root: ArchiveModule) -> LoadedModule:
     if "torch" not in sys.modules:
         return ArrayModule(root, PrivateWeights(root))
     from lampwork.torch_modules import TensorModule
@@ -58,20 +79,42 @@ def load(
     return TensorModule(root, PrivateWeights(root))
 
 
+def _load_lamp(file: IO[bytes], name: str, device: str | None, is_mapped: bool) -> Any:
+    from lampwork.frontend.lamp.reader import Reader
+
+    # A private mapping: pages are read when first used, and copied when first written.
+    data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if is_mapped else file.read()
+    try:
+        contents = lamp.Contents(data if isinstance(data, mmap.mmap) else bytearray(data))
+        reader = Reader(contents.storages, Tensors(device), contents.size)
+        root = reader.read(contents.program, run_for_python)
+    except _MALFORMED as error:
+        raise CompileError(f"cannot load {name}: {_cause(error)}") from None
+    return LoadedFunction(root) if isinstance(root, Function) else _as_module(root)
+
+
+def run_for_python(function: Function, *args: Any) -> Any:
+    """Where one of Python's own operators is applied to an object from a file."""
+    return Interpreter().call_method(function, "__call__", args, {})
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, ValueError) else f"it is malformed ({error!r:.200})"
+
+
 def _read_module(container: Container, device: str | None) -> ArchiveModule:
-    code, tensors, interpreter = Code(container), Tensors(container, device), _Bounded()
+    code, tensors, interpreter = Code(container), Tensors(device), _Bounded()
 
     def restore(instance: Any, state: Any) -> None:
         interpreter.call_method(instance, "__setstate__", [state], {})
 
     def read(name: str) -> Any:
         try:
-            return Unpickler(code, tensors, name, restore).load(container.read(f"{name}.pkl"))
+            return Unpickler(container, code, tensors, name, restore).load()
         except CompileError:
             raise
         except _MALFORMED as error:
-            cause = error if isinstance(error, ValueError) else f"it is malformed ({error!r})"
-            raise container.refusal(f"in {name}.pkl, {cause}") from None
+            raise container.refusal(f"in {name}.pkl, {_cause(error)}") from None
 
     code.constants = read("constants")
     root = read("data")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from lampwork.callables import Callable, ScriptMethod
-from lampwork.frontend.archive.code import ArchiveModule
+from lampwork.frontend.archive.classes import ArchiveModule
 from lampwork.frontend.function import Function
 from lampwork.ir.dtypes import DType
 from lampwork.runtime.torch_values import from_torch, map_leaves, to_torch
@@ -40,8 +40,7 @@ class CompiledModule(Callable):
     def _lampwork_method(self, name: str) -> ScriptMethod | None:
         if name not in self._lampwork_methods:
             function = self._lampwork_compile(name)
-            receiver, weights = self._lampwork_receiver, self._lampwork_weights
-            method = ScriptMethod(receiver, name, function, weights) if function else None
+            method = ScriptMethod(self, name, function) if function else None
             self._lampwork_methods[name] = method
         return self._lampwork_methods[name]
 
@@ -129,6 +128,11 @@ class Attributes(MutableMapping[str, Any]):
 
 
 class LoadedModule(CompiledModule):
+    _lampwork_is_from_file = True
+
+    def _lampwork_saved_form(self) -> tuple[object, dict[str, Function]]:
+        return self._lampwork_receiver, {}
+
     def _lampwork_compile(self, name: str) -> Function | None:
         methods: dict[str, Function] = self._lampwork_receiver.__methods__
         return methods.get(name)
@@ -138,6 +142,8 @@ class LoadedModule(CompiledModule):
         for attributes in (vars(module), module.__constants__):
             if name in attributes:
                 return attributes[name]
+        if name in module.__getters__:
+            return getattr(self._lampwork_target, name)
         raise AttributeError(f"'{self.original_name}' object has no attribute '{name}'")
 
     def _lampwork_is_module(self, value: object) -> bool:
@@ -159,6 +165,10 @@ class LoadedModule(CompiledModule):
     @property
     def _buffers(self) -> Attributes:
         return self._lampwork_attributes(self._lampwork_receiver.__buffers__)
+
+    @property
+    def _non_persistent_buffers_set(self) -> set[str]:
+        return set(self._lampwork_receiver.__transient_buffers__)
 
     @property
     def _modules(self) -> Attributes:
@@ -212,7 +222,13 @@ class ArrayModule(LoadedModule):
         return (array for _, array in self.named_buffers(recurse))
 
     def state_dict(self) -> dict[str, Any]:
-        return self._lampwork_arrays(["_parameters", "_buffers"])
+        transient = {
+            _joined(prefix, name)
+            for prefix, module in self.named_modules()
+            for name in module._non_persistent_buffers_set
+        }
+        arrays = self._lampwork_arrays(["_parameters", "_buffers"])
+        return {name: array for name, array in arrays.items() if name not in transient}
 
     def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> KeyMismatch:
         own = self.state_dict()
@@ -237,7 +253,7 @@ class ArrayModule(LoadedModule):
         dtype = target.numpy if isinstance(target, DType) else np.dtype(target)
         if dtype.kind != "f":
             raise TypeError(f"a module can be converted only to a floating type, not {dtype}")
-        originals = self.state_dict().values()
+        originals = self._lampwork_arrays(["_parameters", "_buffers"]).values()
         converted = {id(a): a.astype(dtype) for a in originals if a.dtype.kind == "f"}
         for module in self.modules():
             for name, value in list(vars(module._lampwork_receiver).items()):

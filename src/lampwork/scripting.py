@@ -44,14 +44,11 @@ def script(program: Any) -> Any:
 
 
 def _script_module(module: Any) -> CompiledModule:
-    from lampwork.frontend.calls import modifier_of
     from lampwork.frontend.examples import CallFollower
     from lampwork.torch_modules import ScriptModule
 
     compiled = ScriptModule(module, None)
-    cls = type(module)
-    exported = [name for name in dir(cls) if modifier_of(getattr(cls, name, None)) == "export"]
-    for name in ("forward", *exported):
+    for name in compiled._lampwork_entry_names():
         if method := compiled._lampwork_method(name):
             CallFollower(method.graph).follow(method.graph, module)
     return compiled
@@ -92,12 +89,12 @@ def freeze(module: Any) -> Any:
         raise TypeError(f"freeze takes a module, not a {type(module).__name__}")
     scripted = script(module)
     root = private_copy(scripted._lampwork_receiver)
-    frozen = type(scripted)(root, weights := PrivateWeights(root))
+    frozen = type(scripted)(root, PrivateWeights(root))
     if hasattr(type(scripted), "_lampwork_take_traces_of"):
         return frozen._lampwork_take_traces_of(scripted)
     for name, method in scripted._lampwork_methods.items():
         if method:  # Its graph may have been edited.
             function = method._lampwork_function().private_copy()
             function.compile()
-            frozen._lampwork_methods[name] = ScriptMethod(root, name, function, weights)
+            frozen._lampwork_methods[name] = ScriptMethod(frozen, name, function)
     return frozen

@@ -16,6 +16,7 @@ from lampwork.frontend.function import Function
 from lampwork.frontend.python_source import Origin, function_origin
 from lampwork.modules import CompiledModule, LoadedModule
 from lampwork.runtime.weights import PrivateWeights
+from lampwork.scripting import freeze, script
 
 # A module may override these, so its own must run, and not `nn.Module`'s on its stand-in.
 _DELEGATED = (
@@ -42,6 +43,19 @@ class ScriptModule(CompiledModule, torch.nn.Module):  # type: ignore[misc]
                 raise
             return None  # A method that compiled code never calls stays a Python method.
         return function.private_copy() if function else None
+
+    def _lampwork_entry_names(self) -> list[str]:
+        cls = type(self._lampwork_receiver)
+        exported = [name for name in dir(cls) if modifier_of(getattr(cls, name, None)) == "export"]
+        return ["forward", *exported]
+
+    def _lampwork_saved_form(self) -> tuple[object, dict[str, Function]]:
+        methods = {name: self._lampwork_method(name) for name in self._lampwork_entry_names()}
+        own = {name: method._lampwork_function() for name, method in methods.items() if method}
+        return self._lampwork_receiver, own
+
+    def _lampwork_reduce_to_python(self) -> Any:
+        return freeze if self._lampwork_weights else script, (self._lampwork_receiver,)
 
     def _lampwork_read(self, name: str) -> Any:
         value = getattr(self._lampwork_receiver, name)
@@ -106,7 +120,13 @@ class TensorModule(LoadedModule, torch.nn.Module):  # type: ignore[misc]
     def __init__(self, module: Any, weights: PrivateWeights | None) -> None:
         super().__init__(module, weights)
         bookkeeping = vars(torch.nn.Module())
-        for name in ("training", "_parameters", "_buffers", "_modules"):
+        for name in (
+            "training",
+            "_parameters",
+            "_buffers",
+            "_modules",
+            "_non_persistent_buffers_set",
+        ):
             del bookkeeping[name]
         self.__dict__.update(bookkeeping)
 

@@ -16,6 +16,7 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
+from torch.nn.utils import rnn
 
 from lampwork.errors import CompileError
 from lampwork.frontend import members, prelude
@@ -51,7 +52,7 @@ def call_known(
     if isinstance(callee, MethodType):
         receiver = fixed_or_read(builder, callee.__self__)
         return call_known(builder, callee.__func__, [receiver, *args], named)
-    callee = _RESTATED.get(id(callee), callee)
+    callee = restated(callee)
     result = None
     if lowering := _LOWERINGS.get(id(callee)):
         result = lowering(builder, args, named)
@@ -66,6 +67,11 @@ def call_known(
         if callee.__objclass__ is torch._C.TensorBase and members.is_operator_method(name):
             result = members.tensor_method(builder, args[0], name, args[1:], named)
     return result or call_python(builder, callee, args, named)
+
+
+def restated(callee: Any) -> Any:
+    """The prelude's function that stands in for it, or else the callee itself."""
+    return _RESTATED.get(id(callee), callee)
 
 
 def call_python(
@@ -114,6 +120,9 @@ def _call_function(
 
 def _construct(builder: Builder, cls: Any, args: Sequence[Value], named: Keywords) -> Value | None:
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        if cls is rnn.PackedSequence:
+            checked = call_known(builder, rnn._packed_sequence_init_args, args, named)
+            return builder.emit("py::record", builder.constant(cls), *builder.unpack(checked, 4))
         if not cls.__new__.__module__.startswith("namedtuple_"):
             return None
         fields = _bind_fields(builder, cls, args, named)
@@ -331,7 +340,7 @@ _BY_CALLEE: dict[Any, Lowering] = {
     setattr: _positional(3, _setattr),
     hasattr: _positional(2, _hasattr),
     object.__init__: _always(None),
-    math.prod: _over_items("py::product"),
+    math.prod: _over_items("py::product", ("start",)),
     math.pow: _positional(2, _float_power),
     warnings.warn: _as("aten::warn", 1, 2, 3, keywords=("category", "stacklevel")),
     torch.is_tensor: _positional(1, _is_tensor),

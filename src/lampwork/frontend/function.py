@@ -11,9 +11,14 @@ from lampwork.errors import CompileError
 from lampwork.frontend.builder import Builder, Keywords
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.types import ANY
+from lampwork.ops.builtins_objects import HasGraph
 
 # One thread compiles at a time, so an unfinished graph is only ever met by recursion.
 COMPILING = threading.RLock()
+
+ANY_ARGUMENTS = Signature(
+    [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]
+)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -23,7 +28,12 @@ class Default:
     emit: Callable[[Builder, Sequence[Value]], Value]
 
 
-class Function:
+def captured_at(position: int, builder: Builder, captured: Sequence[Value]) -> Value:
+    """The default of a closure's parameter, which was computed when the closure was made."""
+    return captured[position]
+
+
+class Function(HasGraph):
     """Its graph takes any captured variables, and then one input for each parameter."""
 
     def __init__(self, name: str, signature: Signature, build: Callable[[Graph], None]) -> None:
@@ -50,6 +60,14 @@ class Function:
                     self._building = False
                 self._graph = graph
             return self._graph
+
+    def define(self, graph: Graph) -> None:
+        """Give it a graph that is finished already."""
+        self._graph = graph
+
+    def settled(self, is_method: bool) -> Function:
+        """The function as it is to be saved, for one that goes on learning as it is called."""
+        return self
 
     def compile(self) -> None:
         """Raise now whatever lowering it would raise."""
@@ -97,6 +115,11 @@ class Compiled:
     """A public object. Compiled code that calls one goes straight to what it wraps."""
 
     _lampwork_target: object
+    _lampwork_is_from_file = False
+
+    def _lampwork_saved_form(self) -> tuple[object, dict[str, Function]]:
+        """What it wraps, and the methods of that which are its entry points."""
+        return self._lampwork_target, {}
 
     @classmethod
     def _lampwork_lower_call(

@@ -77,6 +77,12 @@ def is_operator_method(name: str) -> bool:
     return is_native and name not in _NOT_OPERATORS and bool(schemas(f"aten::{name}"))
 
 
+def is_plain_method(name: str) -> bool:
+    """Whether `x.name(...)` is `aten::name(x, ...)`, with nothing added or reordered."""
+    is_reshaped = name in (*_CASTS, *_SYNONYMS, *_OPERAND_SECOND)
+    return not is_reshaped and is_operator_method(name)
+
+
 def method_kind(name: str) -> str:
     return "aten::to" if name in _CASTS else f"aten::{_SYNONYMS.get(name, name)}"
 

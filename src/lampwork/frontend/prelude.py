@@ -134,6 +134,14 @@ def call_with_hooks(module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
     return output
 
 
+def call_forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return module.forward(*args, **kwargs)
+
+
+def call_hooked_forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return call_with_hooks(module, module.forward, args, kwargs)
+
+
 def child_at(container: Any, index: Any) -> Any:
     """`Sequential.__getitem__` and `ModuleList.__getitem__`, without making a module."""
     found = list(container._modules.values())[index]

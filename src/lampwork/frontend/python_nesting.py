@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import ast
 from abc import abstractmethod
-from collections.abc import Sequence
 from functools import partial
 from inspect import Signature
 
 from lampwork.frontend import scopes
-from lampwork.frontend.builder import UNKNOWN, Builder
+from lampwork.frontend.builder import UNKNOWN
 from lampwork.frontend.expressions import Text
-from lampwork.frontend.function import Default, Function
+from lampwork.frontend.function import Default, Function, captured_at
 from lampwork.frontend.statements import Statements
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.types import ANY
@@ -142,13 +141,9 @@ class Nesting(Statements):
     def _signature(self, definition: scopes.Definition, captured: list[Value]) -> Signature:
         def default(expression: ast.expr) -> Default:
             captured.append(self.expression(expression))
-            return Default(partial(_captured_at, len(captured) - 1))
+            return Default(partial(captured_at, len(captured) - 1))
 
         return scopes.signature_of(definition, default)
-
-
-def _captured_at(position: int, builder: Builder, captured: Sequence[Value]) -> Value:
-    return captured[position]
 
 
 def _result_of(node: ast.expr, context: ast.expr_context | None = None) -> ast.Name:

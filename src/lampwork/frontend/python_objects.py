@@ -21,7 +21,7 @@ from lampwork.ir.graph import Value
 from lampwork.ir.types import TENSOR
 from lampwork.ops.builtins_objects import new_bound_class
 
-_MISSING: Any = object()
+MISSING: Any = object()
 _CONTAINERS = {list: "List", tuple: "Tuple", dict: "Dict", str: "str", range: "Tuple"}
 _DTYPE_PROPERTIES = {
     "is_floating_point": "py::is_floating_dtype",
@@ -61,12 +61,12 @@ def call(
     return _call_object(builder, type(receiver), this, name, args, named, own)
 
 
-def _class_member(cls: type, name: str) -> Any:
+def class_member(cls: type, name: str) -> Any:
     order = list(cls.__mro__)
     if name.startswith("super("):
         after = [base for base in order if name.startswith(members.super_prefix(base))]
         order, name = order[order.index(after[0]) + 1 :] if after else [], name.rpartition(".")[2]
-    return next((vars(base)[name] for base in order if name in vars(base)), _MISSING)
+    return next((vars(base)[name] for base in order if name in vars(base)), MISSING)
 
 
 def _call_inherited(
@@ -79,7 +79,7 @@ def _call_inherited(
         if isinstance(receiver, type)
         else type(receiver)
     )
-    if (member := _class_member(cls, name)) is _MISSING:
+    if (member := class_member(cls, name)) is MISSING:
         return builder.raise_error(f"there is no attribute {name}", AttributeError)
     return _call_member(builder, cls, member, this, args, named, None)
 
@@ -119,7 +119,7 @@ def _call_object(
     named: Keywords,
     own: Function | None,
 ) -> Value:
-    member = _class_member(cls, name)
+    member = class_member(cls, name)
     if isinstance(member, Compiled):
         member = vars(member).get("_lampwork_target", member)
     is_python = isinstance(member, FunctionType | staticmethod | classmethod | Function)
@@ -140,7 +140,7 @@ def _call_object(
     if name in members.PROTOCOLS and not is_python:
         return call_python(builder, _PROTOCOL_FUNCTIONS[name], [this, *args])
     if not is_python:
-        if name != "__call__" and (member is _MISSING or not callable(member)):
+        if name != "__call__" and (member is MISSING or not callable(member)):
             callee = builder.get_attribute(this, name)
             return builder.call_method(callee, "__call__", *args, named=named)
         return call_python(builder, _call_by_name, [this, builder.constant(name), *args], named)
@@ -233,12 +233,12 @@ def _call_module(
 
 def _has_attribute(builder: Builder, receiver: Any, this: Value, name: Value) -> Value:
     cls = torch.Tensor if receiver is TENSOR else type(receiver)
-    fallback = _class_member(cls, "__getattr__")
+    fallback = class_member(cls, "__getattr__")
     is_module = fallback is torch.nn.Module.__getattr__
     if (
         is_identified(receiver)
         or (hasattr(cls, "__slots__") and not issubclass(cls, tuple))
-        or (fallback is not _MISSING and not is_module)
+        or (fallback is not MISSING and not is_module)
     ):
         return call_python(builder, hasattr, [this, name])
 
@@ -264,11 +264,11 @@ def attribute(builder: Builder, receiver: Any, this: Value, name: str) -> Value 
     if isinstance(receiver, DType) and name in _DTYPE_PROPERTIES:
         return builder.emit(_DTYPE_PROPERTIES[name], this)
     is_super = name.startswith("super(")
-    member = _class_member(type(receiver), name)
+    member = class_member(type(receiver), name)
     if isinstance(member, property) and isinstance(member.fget, FunctionType):
         is_data = function_origin(member.fget) is Origin.RUNTIME and not is_super
         return None if is_data else call_known(builder, member.fget, [this])
     is_method = isinstance(member, FunctionType | staticmethod | classmethod)
     if is_method or (callable(member) and isinstance(receiver, tuple(_CONTAINERS))):
         return None if name == "__class__" else builder.bound_method(this, name)
-    return fixed_or_read(builder, member) if is_super and member is not _MISSING else None
+    return fixed_or_read(builder, member) if is_super and member is not MISSING else None

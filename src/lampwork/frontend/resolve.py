@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from lampwork.frontend.prune import prune
 from lampwork.frontend.result_types import name_of
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.types import ANY, NONE, TENSOR, TensorType
-from lampwork.ops.builtins_objects import ArchiveObject, Bound
+from lampwork.ops.builtins_objects import ArchiveObject, Bound, declared_fields, is_special
 
 __all__ = ["forget_resolved", "is_identified", "resolve_attribute", "resolve_call"]
 
@@ -123,9 +123,9 @@ def _call_bound(
     detail = bound.detail
     match bound.how:
         case "closure":
-            return Function.call(detail, builder, args, named, items)
+            return cast(Function, detail).call(builder, args, named, items)
         case "partial":
-            return Function.call(detail, builder, [*items, *args], named)
+            return cast(Function, detail).call(builder, [*items, *args], named)
         case "method":
             return builder.call_method(items[0], detail, *args, named=named)
         case "apply":
@@ -142,11 +142,15 @@ def _call_archive(
     builder: Builder, cls: Any, this: Value, name: str, args: Sequence[Value], named: Keywords
 ) -> Value:
     methods: dict[str, Function] = cls.__methods__
-    method = methods.get("forward" if name == "__call__" else name)
-    if method is None:
-        missing = "forward" if name == "__call__" else name
-        return builder.raise_error(f"{cls.__name__} has no method `{missing}`", AttributeError)
-    if name != "__call__":
+    if name == "__hasattr__":
+        return _archive_has_attribute(builder, cls, this, *args)
+    wanted = "forward" if name == "__call__" and name not in methods else name
+    if (method := methods.get(wanted)) is None:
+        if is_special(wanted):
+            return builder.raise_error(f"{cls.__name__} has no method `{wanted}`", AttributeError)
+        callee = builder.emit("py::archive_callable", builder.get_attribute(this, wanted))
+        return builder.call_method(callee, "__call__", *args, named=named)
+    if wanted == name or not hasattr(cls, "__forward_hooks__"):
         return method.call(builder, [this, *args], named)
     # TorchScript's hooks have static types, so what each returns is known here.
     for hook in cls.__forward_pre_hooks__:
@@ -162,17 +166,32 @@ def _call_archive(
     return output
 
 
+def _archive_has_attribute(builder: Builder, cls: Any, this: Value, name: Value) -> Value:
+    members = {*cls.__methods__, *cls.__getters__, *getattr(cls, "__constants__", ())}
+    names = builder.constant(frozenset({*members, *declared_fields(cls)}))
+    on_class = builder.operator("aten::__contains__", names, name)
+    if issubclass(cls, tuple):
+        return on_class
+
+    def on_instance() -> Value:
+        return builder.operator("aten::__contains__", builder.get_attribute(this, "__dict__"), name)
+
+    return builder.choose(on_class, lambda: builder.constant(True), on_instance)
+
+
 def _attribute(builder: Builder, receiver: Any, this: Value, name: str) -> Value | None:
     cls: Any = type(receiver)
     if isinstance(receiver, Compiled):
         if name.startswith("_lampwork_"):
             return None
         return builder.get_attribute(builder.get_attribute(this, "_lampwork_target"), name)
-    if isinstance(receiver, tuple):
-        fields = getattr(cls, "_fields", None) or getattr(cls, "__match_args__", ())
-        if name in fields:
-            return builder.emit("prim::TupleIndex", this, builder.constant(fields.index(name)))
+    if name in (fields := [*declared_fields(cls)] if receiver is not TENSOR else []):
+        if not isinstance(receiver, tuple):
+            return None
+        return builder.emit("prim::TupleIndex", this, builder.constant(fields.index(name)))
     if isinstance(receiver, ArchiveObject):
+        if getter := cls.__getters__.get(name):
+            return cast(Function, getter).call(builder, [this], {})
         return builder.bound_method(this, name) if name in cls.__methods__ else None
     if is_identified(receiver):
         return None

@@ -2,7 +2,7 @@
 
 The interpreter calls them on real values, and the specialiser on containers of abstract tensors
 and on symbolic scalars. Kinds under `aten::` and `prim::` are TorchScript's. Those under `py::`
-have no counterpart there, and an archive cannot name them.
+have no counterpart there, and a TorchScript archive cannot name them.
 """
 
 from __future__ import annotations

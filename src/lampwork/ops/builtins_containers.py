@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import string
 from collections.abc import Callable
 from typing import Any
 
@@ -55,6 +56,15 @@ def _format(template: str, *args: Any) -> str:
     if len(pieces) > len(args):
         raise IndexError(f"too few arguments for the format string {template!r}")
     return first + "".join(format(arg) + piece for arg, piece in zip(args, pieces, strict=False))
+
+
+class _PlainFields(string.Formatter):
+    """`str.format` for a file's code, where a field may not lead on to attributes."""
+
+    def get_field(self, field_name: str, args: Any, kwargs: Any) -> Any:
+        if "." in field_name:
+            raise ValueError(f"a file may not format the attribute {{{field_name}}}")
+        return super().get_field(field_name, args, kwargs)
 
 
 def _product(numbers: Any, start: Any = 1) -> Any:
@@ -144,4 +154,5 @@ TEXT: Table = {
     "py::ascii": ascii,
     "py::format_value": format,
     "py::str_format": str.format,
+    "py::format_fields": _PlainFields().format,
 }

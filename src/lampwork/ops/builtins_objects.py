@@ -6,6 +6,8 @@ import operator
 import sys
 import warnings
 from collections import OrderedDict
+from collections.abc import Collection
+from enum import Enum
 from functools import cache
 from types import UnionType
 from typing import Any, ClassVar, NamedTuple
@@ -50,6 +52,15 @@ class ArchiveObject:
 
     __slots__ = ()
     __methods__: ClassVar[dict[str, Any]] = {}
+    __getters__: ClassVar[dict[str, Any]] = {}
+
+
+class HasGraph:
+    """The base of the functions that have graphs, which a file's code may therefore call."""
+
+
+def is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
 
 
 class Limits(NamedTuple):
@@ -94,7 +105,20 @@ def _isinstance(value: Any, classes: Any) -> bool:
         raise NotNative(f"whether a tensor is a {classes.__name__} is not guarded")
     if isinstance(value, (DType, Layout, MemoryFormat)):
         return classes in (type(value), object)
-    return isinstance(value, classes)
+    if isinstance(value, classes):
+        return True
+    is_callers = not isinstance(value, ArchiveObject)
+    return is_callers and any(_is_namesake(cls, classes) for cls in type(value).__mro__)
+
+
+def _has_type(value: Any, cls: Any) -> bool:
+    return type(value) is cls or _is_namesake(type(value), cls)
+
+
+def _is_namesake(cls: type, saved: Any) -> bool:
+    """A class in a file stands for the one that it was saved from, and has only its name."""
+    is_saved = isinstance(saved, type) and issubclass(saved, ArchiveObject)
+    return is_saved and cls.__name__ == saved.__name__ and cls is not TensorType
 
 
 def _has_value(value: Any, expected: Any) -> Any:
@@ -119,6 +143,8 @@ class Blueprint(NamedTuple):
 def build_object(cls: Any, attributes: dict[str, Any], items: Any) -> Any:
     base: Any = next(base for base in cls.__mro__ if base in (OrderedDict, dict, list, object))
     instance = base.__new__(cls)
+    if isinstance(instance, ArchiveObject) and any(map(is_special, attributes)):
+        raise AttributeError("an attribute has a name that is reserved")
     for name, value in attributes.items():
         object.__setattr__(instance, name, value)
     if base is list:
@@ -148,8 +174,29 @@ def _apply(callee: Any, args: Any, kwargs: dict[str, Any]) -> Bound:
 
 def _archive_object(value: Any) -> Any:
     if not isinstance(value, ArchiveObject):
-        raise TypeError("an archive may use the attributes and methods of its own classes only")
+        raise TypeError("a file may use the attributes and methods of its own classes only")
     return value
+
+
+def _archive_callable(value: Any) -> Any:
+    if not isinstance(value, Bound | HasGraph | ArchiveObject):
+        raise TypeError("a file may call its own functions only")
+    return value
+
+
+def _archive_owner(value: Any, name: Any) -> Any:
+    if type(name) is not str or is_special(name):
+        raise TypeError(f"a file may not use the attribute `{name}`")
+    return value if name in declared_fields(type(value)) else _archive_object(value)
+
+
+def declared_fields(cls: type) -> Collection[str]:
+    """The attributes of a record, a dataclass or a slice, which are data and nothing else."""
+    if issubclass(cls, tuple):
+        return getattr(cls, "_fields", None) or getattr(cls, "__match_args__", ())
+    if issubclass(cls, Enum):
+        return "name", "value"
+    return ("start", "stop", "step") if cls is slice else getattr(cls, "__dataclass_fields__", ())
 
 
 def use_member(kind: str, receiver: Any, *args: Any, **kwargs: Any) -> Any:
@@ -163,6 +210,8 @@ def use_member(kind: str, receiver: Any, *args: Any, **kwargs: Any) -> Any:
                 "annotate the parameter that holds it"
             )
         return getattr(receiver, attribute)
+    if isinstance(receiver, ArchiveObject):
+        raise TypeError(f"`{name}` was compiled for a tensor: annotate what holds this object")
     return getattr(receiver, name)(*args, **kwargs)
 
 
@@ -181,7 +230,7 @@ STRUCTURE: Table = {
     "prim::DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
     "prim::EnumName": operator.attrgetter("name"),
     "prim::EnumValue": operator.attrgetter("value"),
-    "py::has_type": lambda value, cls: type(value) is cls,
+    "py::has_type": _has_type,
     "py::has_value": _has_value,
     "py::object": build_object,
     "py::slice": slice,
@@ -190,6 +239,8 @@ STRUCTURE: Table = {
     "py::attribute": lambda owner, name: bound_class("attribute", name)((owner,)),
     "py::assign": lambda owner, name, value: bound_class("assign", name)((owner, value)),
     "py::archive_object": _archive_object,
+    "py::archive_callable": _archive_callable,
+    "py::archive_owner": _archive_owner,
 }
 
 ATTRIBUTES: Table = {

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from inspect import Signature
+from inspect import Parameter, Signature
 from typing import Any, Self
 
 from lampwork.callables import Callable
+from lampwork.errors import GuardFailed
 from lampwork.frontend.builder import Builder, Keywords
-from lampwork.frontend.function import Function
+from lampwork.frontend.function import ANY_ARGUMENTS, Function
 from lampwork.ir.graph import Graph, Value
+from lampwork.ir.types import ANY
 from lampwork.runtime.weights import PrivateWeights
 from lampwork.torch_modules import ScriptModule
-from lampwork.tracer.variants import Variants
+from lampwork.tracer.variants import UNTRACED, Variants
 
 
 class TracedCalls(Function):
@@ -49,6 +51,39 @@ class TracedCalls(Function):
         operands = (program, *args, *named.values())
         return builder.emit("prim::PythonOp", *operands, function=variants, traced=1)
 
+    def settled(self, is_method: bool) -> Function:
+        """The traces made so far. A call that none of them holds for raises `GuardFailed`."""
+
+        def build(graph: Graph) -> None:
+            builder = Builder(graph)
+            program = graph.add_input(ANY, "self") if is_method else builder.constant(self.program)
+            args, named = graph.add_input(ANY, "args"), graph.add_input(ANY, "kwargs")
+            keywords = builder.emit("py::tuple", builder.emit("aten::keys", named))
+            form = builder.tuple([builder.emit("aten::len", args), keywords])
+
+            def run(variants: Variants) -> Value:
+                keys = map(builder.constant, variants.keywords)
+                by_name = [builder.emit("aten::__getitem__", named, key) for key in keys]
+                inputs = program, *builder.unpack(args, variants.count), *by_name
+                return builder.emit("prim::CallFunction", *inputs, graph=variants.graph)
+
+            def choose(candidates: list[Variants]) -> Value:
+                if not candidates:
+                    message, error = builder.constant(UNTRACED), builder.constant(GuardFailed)
+                    builder.node("prim::RaiseException", message, error)
+                    return builder.uninitialized()
+                first, *others = candidates
+                fits = builder.constant((first.count, first.keywords))
+                test = builder.operator("aten::eq", form, fits)
+                return builder.choose(test, lambda: run(first), lambda: choose(others))
+
+            graph.set_outputs([choose([*self.variants.values()])])
+
+        receiver = [Parameter("self", Parameter.POSITIONAL_ONLY)] * is_method
+        return Function(
+            self.name, Signature([*receiver, *ANY_ARGUMENTS.parameters.values()]), build
+        )
+
 
 class _Traced(Callable):
     _lampwork_calls: TracedCalls
@@ -72,6 +107,10 @@ class TracedFunction(_Traced):
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
 
+    def __reduce__(self) -> Any:
+        """Its traces are made again where it arrives."""
+        return _traced_function, (self._lampwork_calls.program, self._lampwork_calls.method)
+
     def __repr__(self) -> str:
         return f"<lampwork trace of {self.__name__}>"
 
@@ -91,6 +130,14 @@ class TracedModule(_Traced, ScriptModule):
     def _lampwork_trace_method(self, name: str) -> TracedCalls:
         calls = TracedCalls(self._lampwork_receiver, name, self._lampwork_weights)
         return self._lampwork_traced.setdefault(name, calls)
+
+    def _lampwork_saved_form(self) -> tuple[object, dict[str, Function]]:
+        return self._lampwork_receiver, dict(self._lampwork_traced)
+
+    def __reduce__(self) -> Any:
+        """Its traces are made again where it arrives."""
+        names = [name for name in self._lampwork_traced if name not in ("__call__", "forward")]
+        return _traced_module, (self._lampwork_receiver, self._lampwork_weights is not None, names)
 
     def _lampwork_method(self, name: str) -> Any:
         if name in self._lampwork_traced and name not in self._lampwork_methods:
@@ -119,3 +166,14 @@ class TracedModule(_Traced, ScriptModule):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return super().__deepcopy__(memo)._lampwork_take_traces_of(self)
+
+
+def _traced_function(program: Any, method: str) -> TracedFunction:
+    return TracedFunction(TracedCalls(program, method, None))
+
+
+def _traced_module(module: Any, is_frozen: bool, methods: Sequence[str]) -> TracedModule:
+    traced = TracedModule(module, PrivateWeights(module) if is_frozen else None)
+    for name in methods:
+        traced._lampwork_trace_method(name)
+    return traced

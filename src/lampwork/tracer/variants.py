@@ -27,6 +27,7 @@ from lampwork.tracer.tape import SCRIPT_IT, Memory
 
 # Each new trace is compiled, so a program that never settles must stop being traced.
 MOST_TRACES = 16
+UNTRACED = "no call with these arguments has been traced"
 
 
 class Variants:
@@ -162,7 +163,7 @@ def _untraced(names: Sequence[str]) -> Graph:
     builder = Builder(Graph("untraced"))
     for name in ("self", *names):
         builder.graph.add_input(ANY, name)
-    message = builder.constant("no call with these arguments has been traced")
+    message = builder.constant(UNTRACED)
     builder.node("prim::RaiseException", message, builder.constant(GuardFailed))
     return builder.graph
 

@@ -5,16 +5,14 @@ from __future__ import annotations
 import ast
 import keyword
 import re
-from collections import namedtuple
 from collections.abc import Sequence
-from enum import Enum
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 from lampwork.errors import CompileError, Source
 from lampwork.frontend import scopes
-from lampwork.frontend.archive import restated
-from lampwork.frontend.archive.allowed import is_allowed
+from lampwork.frontend.archive import classes, restated
+from lampwork.frontend.archive.allowed import REFUSAL, is_allowed
 from lampwork.frontend.archive.container import Container
 from lampwork.frontend.archive.dialect import KEYWORD_SUFFIX, ArchiveCompiler, Definitions
 from lampwork.frontend.builder import Builder
@@ -23,7 +21,6 @@ from lampwork.frontend.function import Default, Function
 from lampwork.frontend.result_types import annotated_type
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.types import Type
-from lampwork.ops.builtins_objects import ArchiveObject
 
 LARGEST_CODE = 32 << 20
 
@@ -32,19 +29,6 @@ _KEYWORDS = "|".join(keyword.kwlist)
 _KEYWORD_AS_NAME = re.compile(rf"{_STRING}|(\.(?:{_KEYWORDS})\b|^  (?:{_KEYWORDS})(?= : ))", re.M)
 _OPERATOR = re.compile(rf"{_STRING}|(?<![\w.])(?:torch|ops\.(\w++))\.(\w++)\(")
 _NAME_LISTS = ("__parameters__", "__buffers__", "__forward_pre_hooks__", "__forward_hooks__")
-
-
-class ArchiveClass(ArchiveObject):
-    __types__: ClassVar[dict[str, Type]]
-    __constants__: ClassVar[dict[str, Any]]
-    __parameters__: ClassVar[Sequence[str]] = ()
-    __buffers__: ClassVar[Sequence[str]] = ()
-    __forward_pre_hooks__: ClassVar[Sequence[str]] = ()
-    __forward_hooks__: ClassVar[Sequence[str]] = ()
-
-
-class ArchiveModule(ArchiveClass):
-    pass
 
 
 class Code(Definitions):
@@ -63,10 +47,7 @@ class Code(Definitions):
                     raise container.refusal(f"its code is over the limit of {LARGEST_CODE} bytes")
                 self._texts[member[5:-3].replace("/", ".")] = data.decode(errors="replace")
         if refused := self._refused_operators():
-            raise container.refusal(
-                "it uses operators that are unknown, or not allowed in a file: "
-                + ", ".join(refused)
-            )
+            raise container.refusal(REFUSAL + ", ".join(refused))
         self._texts |= restated.MODULES
 
     def _refused_operators(self) -> list[str]:
@@ -87,7 +68,10 @@ class Code(Definitions):
                 case ast.FunctionDef() as definition:
                     self._found[name] = self._function(definition, text, None)
                 case ast.ClassDef() as definition:
-                    self._found[name] = self._class(module, definition, text)
+                    try:
+                        self._found[name] = self._class(module, definition, text)
+                    except (ValueError, TypeError) as error:
+                        raise CompileError(f"cannot load {self._name}: {error}") from None
         return self._found.get(name)
 
     def _parse(self, module: str) -> tuple[dict[str, ast.stmt], Text | None]:
@@ -119,7 +103,7 @@ class Code(Definitions):
         )
         return Function(definition.name, signature, build)
 
-    def _class(self, module: str, definition: ast.ClassDef, text: Text | None) -> type:
+    def _class(self, module: str, definition: ast.ClassDef, text: Text | None) -> Any:
         types: dict[str, Type] = {}
         constants: dict[str, Any] = {}
         lists: dict[str, Any] = {}
@@ -135,22 +119,17 @@ class Code(Definitions):
                         constants[name] = _literal(value)
         match definition.bases:
             case [ast.Name("Enum")]:
-                return Enum(definition.name, constants, module=module, type=ArchiveObject)  # type: ignore[return-value]
+                return classes.enum_class(definition.name, module, constants)
             case [ast.Name("NamedTuple")]:
                 defaults = [constants[name] for name in types if name in constants]
-                fields = namedtuple("Fields", list(types), rename=True, defaults=defaults)  # type: ignore[misc]
-                return type(definition.name, (fields, ArchiveObject), {"__slots__": ()})
-            case [ast.Name("Module")]:
-                base: type = ArchiveModule
-            case _:
-                base = ArchiveClass
-        facts = {"__module__": module, "__types__": types, "__constants__": constants, **lists}
-        cls: Any = type(definition.name, (base,), facts)
+                return classes.record_class(definition.name, module, list(types), defaults)
+        is_module = [getattr(base, "id", "") for base in definition.bases] == ["Module"]
+        facts = {"__types__": types, "__constants__": constants, **lists}
+        cls = classes.object_class(definition.name, module, (), is_module, facts)
         methods = (node for node in definition.body if isinstance(node, ast.FunctionDef))
         cls.__methods__ = {method.name: self._function(method, text, cls) for method in methods}
-        if not {*cls.__forward_pre_hooks__, *cls.__forward_hooks__} <= cls.__methods__.keys():
-            raise CompileError(f"cannot load {self._name}: {cls.__name__} names a missing hook")
-        return cls  # type: ignore[no-any-return]
+        classes.check_hooks(cls)
+        return cls
 
 
 def _literal(syntax: ast.expr) -> Any:

@@ -47,6 +47,8 @@ class Container:
                 "a torch.save checkpoint, which holds weights but no program"
             )
         self.version = self._read_version()
+        is_big = "byteorder" in self and self.read("byteorder").strip() == b"big"
+        self.byte_order = "big" if is_big else "little"
 
     def _not_an_archive(self, what: str) -> CompileError:
         return CompileError(f"{self.name} is not a TorchScript archive: it is {what}")

@@ -15,7 +15,7 @@ from typing import Any
 
 from lampwork.frontend import scopes
 from lampwork.frontend.archive import restated
-from lampwork.frontend.archive.allowed import is_allowed
+from lampwork.frontend.archive.allowed import is_allowed, takes_a_function_or_file
 from lampwork.frontend.builder import Keywords
 from lampwork.frontend.expressions import Text
 from lampwork.frontend.function import Function
@@ -24,6 +24,7 @@ from lampwork.frontend.statements import Iteration, Statements
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.types import ANY, FLOAT, INT, SCALAR, TENSOR, NamedType, list_of
+from lampwork.ops.builtins_objects import is_special
 
 # Added before parsing to an attribute whose name is one of Python's keywords.
 KEYWORD_SUFFIX = "__keyword"
@@ -62,10 +63,6 @@ _PROMOTING = frozenset(
 )
 _WRAPPING = ("aten::add", "aten::sub", "aten::mul", "aten::__lshift__")
 _ROOTS = ("__torch__", "CONSTANTS", "torch", "ops", restated.MODULE)
-
-
-def is_special(name: str) -> bool:
-    return name.startswith("__") and name.endswith("__")
 
 
 class Definitions(ABC):
@@ -286,7 +283,7 @@ class ArchiveCompiler(Statements):
             return function.call(self, args, named)
         if not is_allowed(kind):
             self.refuse(f"the operator `{kind}` is unknown, or not allowed in a file")
-        if ("key" in named and kind != "aten::scaled_dot_product_attention") or "file" in named:
+        if takes_a_function_or_file(kind, named):
             self.refuse(f"an archive may not pass a function or a file to `{kind}`")
         if kind == "prim::RaiseException":
             self.node(kind, *[*args, self.constant(None), self.constant(None)][:2])

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from lampwork.frontend.archive.container import Container
 from lampwork.ir.dtypes import DType
 
 STORAGE_TYPES = {
@@ -21,6 +20,8 @@ STORAGE_TYPES = {
 _ALIGNMENT = 64
 _GREATEST_RANK = 64
 
+Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+
 
 @dataclass(frozen=True, slots=True)
 class Storage:
@@ -31,40 +32,27 @@ class Storage:
 class Tensors:
     """They are torch's if torch has been imported, and NumPy's otherwise."""
 
-    def __init__(self, container: Container, device: str | None) -> None:
-        self._container = container
+    def __init__(self, device: str | None) -> None:
         self._device = device
         self._torch: Any = sys.modules.get("torch")
-        order = (
-            container.read("byteorder").decode(errors="replace")
-            if "byteorder" in container
-            else "little"
-        )
-        self._swapped = order.strip() != sys.byteorder
-        self._storages: dict[tuple[str, DType], Storage] = {}
+        self._placed: dict[int, tuple[Bytes, Any]] = {}
 
-    def storage(self, member: str, dtype: DType, location: str) -> Storage:
-        if (member, dtype) not in self._storages:
-            if any((member, other) in self._storages for other in DType):
-                raise ValueError(f"{member} is used with two element types")
-            array = self._read(member, dtype)
-            self._storages[member, dtype] = Storage(array, self._place(array, dtype, location))
-        return self._storages[member, dtype]
-
-    def _read(self, member: str, dtype: DType) -> np.ndarray[Any, Any]:
-        data = np.frombuffer(self._container.read(member), np.uint8)
-        if len(data) % dtype.itemsize:
-            raise ValueError(f"{member} does not hold a whole number of elements")
+    def copy_of(self, content: bytes, dtype: DType, byte_order: str) -> Bytes:
+        """Aligned, writable and in this machine's order."""
+        data = np.frombuffer(content, np.uint8)
         if self._torch:
             room = self._torch.empty(len(data), dtype=self._torch.uint8, device="cpu").numpy()
         else:
             room = np.empty(len(data) + _ALIGNMENT, np.uint8)
             room = room[-room.ctypes.data % _ALIGNMENT :][: len(data)]
         room[:] = data != 0 if dtype is DType.BOOL else data
-        array: np.ndarray[Any, Any] = room.view(dtype.numpy)
-        return array.byteswap(inplace=True) if self._swapped else array
+        if byte_order != sys.byteorder:
+            _elements(room, dtype).byteswap(inplace=True)
+        return room  # type: ignore[no-any-return]
 
-    def _place(self, array: np.ndarray[Any, Any], dtype: DType, location: str) -> Any:
+    def storage(self, data: Bytes, dtype: DType, location: str = "cpu") -> Storage:
+        """It shares the memory of `data`, as do all other storages made of it."""
+        array = _elements(data, dtype)
         device, torch = self._device or location, self._torch
         is_cpu = device.partition(":")[0] == "cpu"
         if not is_cpu and not (torch and (device == self._device or torch.cuda.is_available())):
@@ -72,9 +60,11 @@ class Tensors:
                 f"its tensors are on {device}, which is not here; pass map_location='cpu'"
             )
         if not torch:
-            return None
-        bits = array.view(np.int16) if dtype is DType.BFLOAT16 else array
-        return torch.from_numpy(bits).view(getattr(torch, dtype.name.lower())).to(device)
+            return Storage(array, None)
+        if id(data) not in self._placed:
+            whole = torch.from_numpy(data) if len(data) else torch.empty(0, dtype=torch.uint8)
+            self._placed[id(data)] = data, whole.to(device)
+        return Storage(array, self._placed[id(data)][1].view(getattr(torch, dtype.name.lower())))
 
     def view(
         self,
@@ -111,6 +101,12 @@ class Tensors:
         """In place, because other attributes may hold the same tensor."""
         if self._torch and type(tensor) is self._torch.Tensor:
             tensor.__class__ = self._torch.nn.Parameter
+
+
+def _elements(data: Bytes, dtype: DType) -> np.ndarray[Any, Any]:
+    if len(data) % dtype.itemsize:
+        raise ValueError("a storage does not hold a whole number of elements")
+    return data.view(dtype.numpy)
 
 
 def _checked_view(storage: Any, offset: Any, sizes: Any, strides: Any) -> np.ndarray[Any, Any]:

@@ -11,15 +11,13 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from lampwork.frontend.archive.code import ArchiveModule, Code
-from lampwork.frontend.archive.dialect import is_special
+from lampwork.frontend.archive.classes import ArchiveModule
+from lampwork.frontend.archive.code import Code
+from lampwork.frontend.archive.container import Container
+from lampwork.frontend.archive.nesting import Allowance, items_of
 from lampwork.frontend.archive.tensors import STORAGE_TYPES, Storage, Tensors
-from lampwork.ir.dtypes import Device
-from lampwork.ops.builtins_objects import ArchiveObject
-
-DEEPEST_NESTING = 100
-# A value counts each time that it is reached, so sharing cannot make a small file a huge tree.
-_VALUES_PER_BYTE, _FREE_VALUES = 16, 1_000_000
+from lampwork.ir.dtypes import Device, DType
+from lampwork.ops.builtins_objects import ArchiveObject, is_special
 
 _LITERALS = frozenset(
     {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"}
@@ -36,13 +34,18 @@ class _Global:
 
 
 class Unpickler:
-    def __init__(self, code: Code, tensors: Tensors, folder: str, restore: RestoreState) -> None:
-        """`restore` runs an object's `__setstate__`."""
-        self._code, self._tensors, self._folder, self._restore = code, tensors, folder, restore
+    def __init__(
+        self, container: Container, code: Code, tensors: Tensors, name: str, restore: RestoreState
+    ) -> None:
+        """It reads the member `name`.pkl. `restore` runs an object's `__setstate__`."""
+        self._container, self._code, self._tensors = container, code, tensors
+        self._folder, self._restore = name, restore
+        self._data = container.read(f"{name}.pkl")
+        self._allowance = Allowance(len(self._data), _parts_of)
+        self._storages: dict[str, Storage] = {}
         self._stack: list[Any] = []
         self._marked: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
-        self._values_left = _FREE_VALUES
         self._functions: dict[str, Callable[..., Any]] = {
             "collections.OrderedDict": lambda: {},
             "builtins.complex": lambda real, imaginary: complex(float(real), float(imaginary)),
@@ -53,9 +56,8 @@ class Unpickler:
             **{f"torch.jit._pickle.build_{kind}": lambda items: items for kind in _LIST_BUILDERS},
         }
 
-    def load(self, data: bytes) -> Any:
-        self._values_left += _VALUES_PER_BYTE * len(data)
-        for opcode, argument, _ in pickletools.genops(data):
+    def load(self) -> Any:
+        for opcode, argument, _ in pickletools.genops(self._data):
             self._step(opcode.name, argument)
         return self._checked(self._stack.pop())
 
@@ -104,7 +106,16 @@ class Unpickler:
         dtype = STORAGE_TYPES.get(kind.name.removeprefix("torch.").removesuffix("Storage"))
         if tag != "storage" or dtype is None or type(key) is not str or type(location) is not str:
             raise ValueError(f"a storage is malformed, or of the unknown type {kind.name}")
-        return self._tensors.storage(f"{self._folder}/{key}", dtype, location)
+        if key not in self._storages:
+            self._storages[key] = self._read_storage(f"{self._folder}/{key}", dtype, location)
+        if self._storages[key].array.dtype != dtype.numpy:
+            raise ValueError(f"the storage {key} is used with two element types")
+        return self._storages[key]
+
+    def _read_storage(self, member: str, dtype: DType, location: str) -> Storage:
+        container = self._container
+        data = self._tensors.copy_of(container.read(member), dtype, container.byte_order)
+        return self._tensors.storage(data, dtype, location)
 
     def _reduce(self, callee: Any, arguments: Any) -> Any:
         if callee.name in self._functions:
@@ -142,27 +153,12 @@ class Unpickler:
         return instance
 
     def _checked(self, root: Any) -> Any:
-        """Refuse what is cyclic, too deep, too large as a tree, or not a value at all."""
-        level = [root]
-        for _ in range(DEEPEST_NESTING):
-            below: list[Any] = []
-            for value in level:
-                if isinstance(value, _Global | Storage):
-                    raise ValueError(f"{getattr(value, 'name', 'a storage')} is used as a value")
-                items = _items_of(value)
-                self._values_left -= len(items)
-                if self._values_left < 0:
-                    raise ValueError("its data is too large once shared parts are counted")
-                below += items
-            if not (level := below):
-                return root
-        raise ValueError(f"its data nests more than {DEEPEST_NESTING} deep")
+        self._allowance.check([root])
+        return root
 
 
-def _items_of(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return value
-    if isinstance(value, dict):
-        return [*value, *value.values()]
-    is_object = isinstance(value, ArchiveObject) and not isinstance(value, Enum)
-    return list(vars(value).values()) if is_object else ()
+def _parts_of(value: Any) -> Any:
+    if isinstance(value, _Global | Storage):
+        raise ValueError(f"{getattr(value, 'name', 'a storage')} is used as a value")
+    is_object = isinstance(value, ArchiveObject) and not isinstance(value, Enum | tuple)
+    return vars(value).values() if is_object else items_of(value)

@@ -1,0 +1,1 @@
+"""lampwork's own model file. docs/file-format.md defines it."""

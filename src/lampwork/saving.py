@@ -1,0 +1,86 @@
+"""`save`: a compiled program as one file of data."""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from lampwork.callables import Callable, ScriptMethod
+from lampwork.errors import CompileError
+from lampwork.frontend.archive.tensors import Bytes, Tensors
+from lampwork.frontend.function import COMPILING, Function
+from lampwork.frontend.lamp import container
+from lampwork.frontend.lamp.obstacles import refuse_obstacles
+from lampwork.frontend.lamp.reader import Reader
+from lampwork.frontend.lamp.writer import describe
+from lampwork.loading import run_for_python
+
+
+def save(program: Any, path_or_file: str | os.PathLike[str] | IO[bytes]) -> None:
+    """Write a compiled function or module, with its weights and its state, for `load` to read.
+
+    A path is replaced in one step, so a reader finds either the old file or the whole new one.
+    """
+    content = to_bytes(program)
+    if not isinstance(path_or_file, str | os.PathLike):
+        path_or_file.write(content)
+        return
+    path = Path(path_or_file).resolve()
+    draft = path.with_name(f".lampwork-{secrets.token_hex(8)}")
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path_or_file)) from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def to_bytes(program: Any) -> bytes:
+    if not isinstance(program, Callable):
+        given = type(program).__name__
+        raise TypeError(f"save takes what script, trace, freeze or load gives, not a {given}")
+    if isinstance(program, ScriptMethod):
+        raise TypeError("save takes a whole module, and not one of its methods")
+    root, methods = program._lampwork_saved_form()
+    with COMPILING:
+        try:
+            if not program._lampwork_is_from_file:
+                from lampwork.frontend.lamp.python_values import translate
+
+                root = translate(program)
+            description, storages = describe(root)
+        except RecursionError:
+            raise CompileError("cannot save this program: it nests too deeply") from None
+        copy = _read_back(description, storages)
+        if not program._lampwork_is_from_file:
+            entries = ["__call__"] if isinstance(copy, Function) else _entries(methods)
+            refuse_obstacles(copy, entries, {"training", *_assigned(description["graphs"])})
+    return container.pack(description, storages)
+
+
+def _read_back(description: dict[str, Any], storages: Sequence[Bytes]) -> Any:
+    """No file is written that would not open."""
+    text, named = json.dumps(description), {str(n): data for n, data in enumerate(storages)}
+    try:
+        return Reader(named, Tensors(None), len(text)).read(json.loads(text), run_for_python)
+    except ValueError as error:
+        raise CompileError(f"cannot save this program: {error}") from None
+
+
+def _entries(methods: dict[str, Function]) -> list[str]:
+    return [name for name in methods if name != "__call__"]
+
+
+def _assigned(blocks: Sequence[Any]) -> set[str]:
+    nodes = [node for block in blocks for node in block["nodes"]]
+    inner = [block for node in nodes for block in node.get("blocks", ())]
+    names = {node["name"] for node in nodes if node["op"] == "prim::SetAttr"}
+    return names | _assigned(inner) if inner else names
