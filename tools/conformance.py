@@ -8,6 +8,7 @@ its samples fell back to torch.
 import argparse
 import copy
 import fnmatch
+import inspect
 import itertools
 import linecache
 import math
@@ -134,6 +135,7 @@ def write_case(operator: Callable[..., Any], sample: SampleInput) -> Case:
     source = f"def sample({', '.join(f'x{n}' for n in range(len(tensors)))}):\n    return {text}\n"
     file = f"<sample {next(_serials)}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    inspect.modulesbyfile[file] = __name__  # Or each look at the source searches every module.
     exec(compile(source, file, "exec"), names)
     return Case(text, names["sample"], tensors)
 
