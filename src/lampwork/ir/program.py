@@ -273,10 +273,15 @@ def nested_blocks(statement: object) -> list[list[Statement]]:
 
 
 def walk(block: list[Statement]) -> Iterator[Statement]:
-    for statement in block:
-        yield statement
-        for nested in nested_blocks(statement):
-            yield from walk(nested)
+    pending = [iter(block)]
+    while pending:
+        for statement in pending[-1]:
+            yield statement
+            if nested := nested_blocks(statement):
+                pending += map(iter, reversed(nested))
+                break
+        else:
+            pending.pop()
 
 
 def words_of(statement: Statement) -> list[Word]:

@@ -62,7 +62,10 @@ def float_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
 
 
 def _floor_divide(a: Expr, b: Expr) -> Expr:
-    return float_divmod(a, _divisor(b))[0] if a.dtype is FLOAT else a // _divisor(b)
+    if a.dtype is FLOAT:
+        return float_divmod(a, _divisor(b))[0]
+    check_width(a.ne(INDEX.limits[0]) | b.ne(-1))
+    return a // _divisor(b)
 
 
 def _modulo(a: Expr, b: Expr) -> Expr:
@@ -118,7 +121,9 @@ class Sym:
         return wrap(_promote(INDEX, self)[0])
 
     def __abs__(self) -> Any:
-        return wrap(abs(_promote(INDEX, self)[0]))
+        (x,) = _promote(INDEX, self)
+        check_no_overflow(-x)
+        return wrap(abs(x))
 
     def __invert__(self) -> Any:
         return -1 - _whole(self)

@@ -11,10 +11,11 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 from weakref import WeakMethod
 
-from lampwork.errors import CompileError
+from lampwork.errors import CompileError, Source
 from lampwork.ir.graph import Block, Graph, Node
 from lampwork.passes.specialise import Fragment
 from lampwork.passes.specialise.values import NeedsTorch
@@ -116,6 +117,10 @@ def _observe(variant: Variant) -> None:
         variants.append(variant)
 
 
+def _reached_from(source: Source | None, variant: Variant) -> Variant:
+    return replace(variant, caller=variant.caller.called_from(source) if variant.caller else source)
+
+
 class _Plain(Interpreter):
     """The interpreter, telling private weights what it takes from them."""
 
@@ -199,6 +204,8 @@ class _Mixed(_Plain):
         finally:
             # A refusal further in names the cause better, if there is one.
             inner = (observed.get() or [])[start:]
+            if inner and (variants := observed.get()):
+                variants[start:] = [_reached_from(node.source, other) for other in inner]
             if refusal.culprit is node or not any(other.refusal for other in inner):
                 _observe(variant)
 

@@ -297,10 +297,11 @@ class Inputs:
             return [self.item(container, n) for n in range(self.length(container))]
         require(all(map(is_immutable, real)), "it looks inside a dict keyed by objects")
         if not self._is_private(container):
-            name = self._access(container).name
-            self._observe(f"list({name})", list(real))
-            if not all(type(key) is str for key in real):  # 1, 1.0 and True are equal.
-                self._observe(f"list(map(type, {name}))", list(map(type, real)))
+            keys = f"list({self._access(container).name})"
+            if all(type(key) is str for key in real):
+                self._observe(keys, list(real))
+            else:  # 1, 1.0 and True are equal.
+                self._observe(f"repr({keys})", repr(list(real)))
         return {key: self.item(container, key) for key in real}
 
     def identical(self, a: Outside | Tensor, b: Outside | Tensor) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,11 @@ from lampwork.errors import NotNative, located
 from lampwork.frontend.function import COMPILING
 from lampwork.ir.program import Update, walk
 from lampwork.ir.types import TensorType
-from lampwork.passes.specialise import Fragment, Specialised, specialise
+from lampwork.passes.gradients import Differentiated, specialise_with_gradients
+from lampwork.passes.specialise import Fragment, Specialised
 from lampwork.passes.specialise.values import Outside, parts
 from lampwork.runtime.arrays import Unguardable
+from lampwork.runtime.gradients import autograd_of
 from lampwork.runtime.inputs import Inputs
 from lampwork.runtime.native import compile_native, exposed_constants, written_parameters
 from lampwork.runtime.shapes import History
@@ -108,7 +111,8 @@ class Region:
             # If a guard on symbols has failed once, more would: decide such branches at run time.
             has_missed = any(variant.native for variant, _ in self.variants)
             self._branches |= has_missed and self.history.widenings == widenings > 0
-            done = specialise(self.fragment, shown, inputs, self._branches)
+            autograd = autograd_of(inputs, self.is_public)
+            done = specialise_with_gradients(self.fragment, shown, inputs, self._branches, autograd)
         except NotNative as refusal:
             return None if inputs.is_stale else refused_variant(inputs, len(args), refusal)
         if self._hand_out(done, inputs) or inputs.is_stale:
@@ -116,6 +120,10 @@ class Region:
         _check_writable(done, inputs)
         inputs.guard_written_objects()
         native = compile_native(done.program, inputs)
+        if isinstance(done, Differentiated):
+            from lampwork.runtime.autograd import attached
+
+            native = attached(native, done, partial(Region, weights=None, watchers=self._watchers))
         return native_variant(inputs, len(args), done, native, self.is_public)
 
     def _hand_out(self, done: Specialised, inputs: Inputs) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lampwork.errors import NotNative, Source
+from lampwork.errors import NotNative, Source, Source
 from lampwork.ir.graph import Graph
 from lampwork.ops.builtins_containers import Size
 from lampwork.ops.builtins_objects import ArchiveObject, Blueprint, build_object
@@ -39,6 +39,7 @@ class Variant:
     refusal: NotNative | None = None
     graph: Graph | None = None
     native: Native | None = None
+    caller: Source | None = None  # For `explain`: the interpreted calls that led here.
 
 
 def _entry(code: PythonCode, count: int, guards: Sequence[str], body: Sequence[str]) -> Any:

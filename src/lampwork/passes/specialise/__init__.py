@@ -61,7 +61,11 @@ class Specialised:
 
 
 def specialise(
-    fragment: Fragment, args: Sequence[Any], caller: Caller, branches: bool, has_gradients: bool = True
+    fragment: Fragment,
+    args: Sequence[Any],
+    caller: Caller,
+    branches: bool,
+    has_gradients: bool = True,
 ) -> Specialised:
     """Raises NotNative, whose `node` is the one of the fragment's that is in the way."""
     choices = Choices(branches, has_gradients=has_gradients)

@@ -9,6 +9,7 @@ from lampwork.errors import NotNative
 from lampwork.ir import types
 from lampwork.ir.expr import BOOL
 from lampwork.ir.graph import Node
+from lampwork.ops.arguments import equal_shapes
 from lampwork.ops.builtins import Builtin, find_builtin
 from lampwork.ops.lists import NativeList
 from lampwork.ops.scalars import Sym, check_no_overflow, is_scalar, negate, scalar_dtype
@@ -16,7 +17,7 @@ from lampwork.ops.table import kind_of
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import Failure, Text, require
 from lampwork.passes.specialise import lists
-from lampwork.passes.specialise.numbers import SYMBOLIC
+from lampwork.passes.specialise.numbers import SYMBOLIC, are_int_sequences, kept_short
 from lampwork.passes.specialise.state import State
 from lampwork.passes.specialise.values import Incurable, Local, Outside, leaves, parts
 
@@ -89,7 +90,7 @@ def run_builtin(
         args = [stand_in(args[0]), *args[1:]]
     elif kind.startswith("py::archive_"):
         require(not any(isinstance(name, Text) for name in args[1:]), "a name is made at run time")
-        _plain(kind, [stand_in(args[0]), *args[1:]], {})
+        _plain(kind, [stand_in(args[0]), *args[1:]])
         return args[0], args
     elif (answer := _ask_caller(state, kind, args)) is not NOT_BUILTIN:
         return answer, args
@@ -125,11 +126,15 @@ def _apply(
         raise NotNative("it looks inside an object, or a string that is made at run time")
     if kind in SYMBOLIC and all(map(is_scalar, args)) and leaves(args) and not kwargs:
         result = SYMBOLIC[kind](*args)
+    elif kind in ("aten::eq", "aten::ne") and are_int_sequences(*args):
+        equal = equal_shapes(*args)
+        result = equal if kind == "aten::eq" else negate(equal)
     else:
         result = _folded(builtin.function, args, kwargs)
     # A step of a range lies between its ends, and a number that has a name has been checked.
     if isinstance(result, Sym) and kind != "aten::__derive_index" and state.recorder.is_new(result):
         check_no_overflow(result.expr)
+        return kept_short(result)
     return result
 
 

@@ -25,8 +25,9 @@ from lampwork.passes.specialise.merging import (
 from lampwork.passes.specialise.state import MOST_UNROLLED, Attribute, Path, State
 from lampwork.passes.specialise.values import Incurable, Outside
 
-# A loop this short is unrolled, which lets its steps fuse, unless a nest has this many copies.
-_SHORT_LOOP, _MOST_SHORT_COPIES = 4, 64
+# A loop this short is unrolled, which lets its steps fuse, unless that makes too many copies
+# of a nest. It is the innermost loops of one that gain most.
+_SHORT_LOOP, _MOST_SHORT_COPIES, _MOST_SHORT_DEPTH = 4, 64, 3
 _MOST_PEELED = 2
 # Each round generalises something, and few things have many steps from exact to general.
 _MOST_ROUNDS = 12
@@ -37,6 +38,7 @@ def loop(state: State, node: Node, arguments: Sequence[Any], run: Run) -> list[A
     trips, go_on, *carried = arguments
     copies, failures = state.copies, 0
     is_short = isinstance(trips, int) and trips <= min(_SHORT_LOOP, _MOST_SHORT_COPIES // copies)
+    is_short = is_short and not _holds_loops(node, _MOST_SHORT_DEPTH)
     is_long = isinstance(trips, int) and MOST_UNROLLED < trips < _ENDLESS
     for step in range(MOST_UNROLLED + 1):
         running = wrap(state.trace.simplify(as_expr(go_on, BOOL) & as_expr(step < trips, BOOL)))
@@ -60,6 +62,12 @@ def loop(state: State, node: Node, arguments: Sequence[Any], run: Run) -> list[A
         finally:
             state.copies = copies
     raise NotNative(f"the loop would have to be unrolled more than {MOST_UNROLLED} times")
+
+
+def _holds_loops(node: Node, depth: int) -> bool:
+    """Whether loops nest at least this deep inside `node`."""
+    nested = (inner for block in node.blocks for inner in block.nodes() if inner.blocks)
+    return not depth or any(_holds_loops(x, depth - (x.kind == "prim::Loop")) for x in nested)
 
 
 class _KeptLoop:

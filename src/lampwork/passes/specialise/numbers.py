@@ -7,11 +7,14 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-from lampwork.ir.expr import BOOL, INDEX, Expr, apply, cast
+from lampwork.ir.expr import BOOL, INDEX, Expr, Var, apply, cast
+from lampwork.ir.hints import hint
+from lampwork.ir.program import Assign
 from lampwork.ops.scalars import (
     FLOAT,
     INT_LIMIT,
     Scalar,
+    Sym,
     check_no_overflow,
     check_width,
     choose,
@@ -21,7 +24,27 @@ from lampwork.ops.scalars import (
     unwrap,
     wrap,
 )
-from lampwork.ops.trace import check, require
+from lampwork.ops.table import kind_of
+from lampwork.ops.trace import check, emit, is_guardable, require
+
+# Past this, a running total of ints gets a variable, so that each step does not rewrite it all.
+_MOST_OPERANDS = 8
+
+
+def kept_short(number: Sym) -> Sym:
+    x = number.expr
+    if len(x.args) <= _MOST_OPERANDS or is_guardable(x):
+        return number
+    least, most = INDEX.limits
+    total = Var("total", hint=hint(x), bounds=(max(x.low, least), min(x.high, most)))
+    emit(Assign([total], [x]))
+    return Sym(total)
+
+
+def are_int_sequences(a: Any, b: Any) -> bool:
+    """Whether they compare as shapes do."""
+    are_alike = any(isinstance(a, kind) and isinstance(b, kind) for kind in (list, tuple))
+    return are_alike and all(kind_of(item) == "int" for item in (*a, *b))
 
 
 def _float(x: Scalar) -> Expr:

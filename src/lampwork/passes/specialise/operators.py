@@ -8,10 +8,13 @@ from typing import Any
 from lampwork.ir.expr import as_expr
 from lampwork.ir.program import Buffer, Define, Role
 from lampwork.ops import table
+from lampwork.ops.arguments import equal_shapes
 from lampwork.ops.layout import is_dense
 from lampwork.ops.lists import NativeList
+from lampwork.ops.mutation import write_result
 from lampwork.ops.scalars import same
 from lampwork.ops.tensor import Tensor
+from lampwork.ops.trace import decided, require
 from lampwork.passes.specialise.state import State
 from lampwork.passes.specialise.values import Incurable, NeedsTorch, leaves, results_class
 
@@ -23,6 +26,8 @@ def run_operator(state: State, kind: str, args: Sequence[Any], kwargs: Mapping[s
             raise NeedsTorch("gradients are computed by torch's operators")
     if not table.overloads(kind):
         raise Incurable("it has no native form")
+    if isinstance(kwargs.get("out"), Tensor):
+        return _run_into(kind, args, **kwargs)
     operator, arguments = table.resolve(kind, args, kwargs)
     start = len(state.trace.block)
     result = operator.define(*arguments)
@@ -35,6 +40,15 @@ def run_operator(state: State, kind: str, args: Sequence[Any], kwargs: Mapping[s
     names = tuple(part.name for part in operator.schema.results)
     is_named = len(names) > 1 and all(names)
     return results_class(kind.partition("::")[2], names)(*result) if is_named else result
+
+
+def _run_into(kind: str, args: Sequence[Any], /, out: Tensor, **kwargs: Any) -> Tensor:
+    operator, arguments = table.resolve(kind, args, kwargs)
+    require(operator.elementwise, "only elementwise operators take `out` natively")
+    result = operator.define(*arguments)
+    fits = out.dtype is result.dtype and decided(equal_shapes(out.shape, result.shape))
+    require(fits, "`out` may be of another dtype or shape than the result")
+    return write_result(out, result, *arguments)
 
 
 def _needs_gradients(state: State, x: Tensor) -> bool:

@@ -13,9 +13,10 @@ from lampwork.errors import NotNative
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import TRUE, Expr, as_expr, next_serial
 from lampwork.ir.graph import Block, Node
-from lampwork.ir.program import Exit, ListResult, Place, Result, Statement, TensorResult
+from lampwork.ir.program import Exit, ListResult, Place, Result, Role, Statement, TensorResult
 from lampwork.ops.joins import UNDEFINED, Join
-from lampwork.ops.scalars import Sym, scalar_dtype
+from lampwork.ops.lists import NativeList
+from lampwork.ops.scalars import Sym, same, scalar_dtype
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import Failure, Trace, emit
 from lampwork.passes.specialise.recorder import Names, Recorder
@@ -24,6 +25,7 @@ from lampwork.passes.specialise.values import (
     Incurable,
     Leaf,
     Local,
+    NeedsTorch,
     Outcome,
     Outside,
     copied,
@@ -196,11 +198,21 @@ class State:
         mode = self.grad_mode
         if self.choices.has_gradients and mode is not None and mode != self.caller.grad_enabled():
             self.refuse(self.grad_setter, "it changes the grad mode")
+        if self.grad_setter is not None and self.caller.grad_enabled():
+            self._check_no_detached_views((results, list(self.attributes.values())))
         self.check_may_leave(results)
         self.recorder.add_return(results)
         # Another path may go on to change the lists.
         emit(self.exit(copied(results, {})))
         raise Diverged
+
+    def _check_no_detached_views(self, value: Any) -> None:
+        """Views are rebuilt after the call, too late to keep autograd from recording them."""
+        for leaf in leaves(value):
+            x: Any = leaf.element if isinstance(leaf, NativeList) else leaf
+            is_view = isinstance(x, Tensor) and not same(x.role, Role.OWNER)
+            if is_view and self.caller.requires_grad(x):
+                raise NeedsTorch("it returns a view, made without grad, of what requires grad")
 
     def exit_for(self, failure: Failure) -> Exit:
         return self.exit(None, failure)

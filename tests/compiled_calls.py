@@ -1,0 +1,59 @@
+"""Helpers for tests that watch what a compiled program does when it is called."""
+
+import copy
+import linecache
+from contextlib import contextmanager
+
+import torch
+
+import lampwork as lw
+from lampwork.runtime.executor import observed
+
+
+@contextmanager
+def watching():
+    """The variants that are chosen meanwhile. A repeated native call goes past unseen."""
+    token = observed.set(variants := [])
+    try:
+        yield variants
+    finally:
+        observed.reset(token)
+
+
+def outcome(function, args):
+    args = copy.deepcopy(args)
+    try:
+        return function(*args), args
+    except Exception as error:
+        return type(error), args
+
+
+def assert_same(got, want):
+    if isinstance(want, torch.Tensor):
+        torch.testing.assert_close(got, want, equal_nan=True)
+    elif isinstance(want, (list, tuple)):
+        assert type(got) is type(want)
+        for pair in zip(got, want, strict=True):
+            assert_same(*pair)
+    else:
+        assert (type(got), repr(got)) == (type(want), repr(want))
+
+
+def agree(function, *calls, native=True):
+    """One compiled function gives eager's result, or its type of error, on each call in turn."""
+    compiled = lw.script(function)
+    with watching() as variants:
+        for args in calls:
+            assert_same(outcome(compiled, args), outcome(function, args))
+    refusals = {str(variant.refusal) for variant in variants if variant.refusal}
+    assert native is None or (not refusals) == native, refusals
+    return compiled
+
+
+def define(lines):
+    """The function `f` that these lines define, with source that can be found."""
+    text, namespace = "\n".join(lines) + "\n", {"torch": torch, "__name__": "generated"}
+    file = f"<generated {hash(text)}>"
+    linecache.cache[file] = (len(text), None, text.splitlines(True), file)
+    exec(compile(text, file, "exec"), namespace)
+    return namespace["f"]

@@ -1,0 +1,221 @@
+"""Whatever compiled code relied on, a later call in which it has changed still gets it right."""
+
+import collections
+import gc
+import types
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from compiled_calls import agree, assert_same, watching
+from torch import nn
+
+import lampwork as lw
+from lampwork.runtime.regions import MOST_VARIANTS
+
+X = torch.arange(4.0)
+
+
+def compilations(variants):
+    return len({variant for variant in variants if variant.native})
+
+
+def pooled(x, y):
+    if len(x) % 3 == 0:
+        x = x * 2
+    return torch.cat([x, y]).softmax(0)[1::2] @ torch.ones(3, 2), x[: len(x) // 2].sum(0)
+
+
+def stepping(x, y):
+    for row in x:
+        y = y + row
+    return y
+
+
+@pytest.mark.parametrize("function", [pooled, stepping])
+def test_a_hundred_lengths_cost_three_compilations(function):
+    calls = [[torch.randn(length, 3), torch.randn(5, 3)] for length in range(4, 104)]
+    compiled = lw.script(function)
+    with watching() as variants:
+        for args in calls:
+            assert_same(compiled(*args), function(*args))
+    assert compilations(variants) <= 3
+
+
+def test_a_counter_does_not_keep_compiling():
+    compiled = lw.script(lambda x, n, scale: x * scale + n if n % 2 else x - n)
+    with watching() as variants:
+        results = [compiled(X, n, n / 4)[1].item() for n in range(100)]
+    assert results == [n * 1.25 if n % 2 else 1 - n for n in range(100)]
+    assert compilations(variants) <= 3
+
+
+def test_the_variants_held_are_bounded():
+    compiled, held = lw.script(lambda text: len(text)), weakref.WeakSet()
+    for length in range(MOST_VARIANTS + 10):
+        with watching() as variants:
+            assert compiled("a" * length) == length
+        held.update(variants)
+    assert len(held) == MOST_VARIANTS
+
+
+@pytest.mark.parametrize("extra", [lambda x: x, lambda x: torch.special.airy_ai(x)])
+def test_arguments_are_not_kept_alive(extra):
+    def f(x):
+        return extra(x.add_(1))
+
+    compiled, x = lw.script(f), torch.ones(3)
+    argument = weakref.ref(x)
+    compiled(x)
+    del x
+    gc.collect()
+    assert argument() is None
+
+
+@pytest.mark.parametrize("kind", [set, collections.deque, list, bytearray])
+def test_the_truth_of_a_container(kind):
+    def f(x, items):
+        return x + 1 if items else x
+
+    agree(f, [X, kind([1])], [X, kind()], native=None)
+
+
+def test_a_default_is_the_very_list_that_was_passed():
+    def f(x, default):
+        {"a": [1]}.get("b", default).append(2)
+        return x
+
+    agree(f, [X, [1]], native=False)
+
+
+def test_equal_arguments_of_other_types():
+    def f(a, mapping):
+        return a, list(mapping)
+
+    values = [1, True, 1.0, 0.0, -0.0, 0j, -0j, complex("nan"), range(0), range(2, 2)]
+    agree(f, *([value, {value: 1}] for value in values), native=None)
+
+
+def test_a_dict_keyed_by_a_number_that_varies():
+    agree(lambda n: {n: n + 1}, [1], [2], [3])
+
+
+def test_objects_start_to_be_the_same_one():
+    def f(a, b):
+        a.count += 1
+        return b.count
+
+    compiled = lw.script(f)
+    one, other = types.SimpleNamespace(count=0), types.SimpleNamespace(count=0)
+    assert (compiled(one, other), compiled(other, other), compiled(one, other)) == (0, 1, 1)
+
+
+def test_a_buffer_is_seen_through_its_table_after_it_is_assigned():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("level", torch.zeros(4))
+
+        def forward(self, x):
+            self.level = x + 1
+            return [value * 2 for value in self._buffers.values()]
+
+    assert_same(lw.script(Model())(X), Model()(X))
+
+
+def test_weights_changed_through_data():
+    module = nn.Linear(4, 3).requires_grad_(False)
+    compiled = lw.script(module)
+    for change in (lambda w: w.data.mul_(2), lambda w: setattr(w, "data", torch.ones(4, 3).t())):
+        compiled(X)
+        change(module.weight)
+        assert_same(compiled(X), module(X))
+
+
+class Frozen(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(4))
+
+    @torch.jit.ignore
+    def train_a_little(self, weight):
+        weight.add_(1)
+
+    def forward(self, x, steps):
+        for _ in range(steps):
+            x = x + self.weight.exp()
+            self.train_a_little(self.weight)
+        return x
+
+
+def test_a_frozen_weight_that_python_changes_during_the_call():
+    with torch.no_grad():
+        assert_same(lw.freeze(Frozen())(X, 6), Frozen()(X, 6))
+
+
+def test_a_frozen_weight_that_is_returned_and_then_changed():
+    class Model(Frozen):
+        def forward(self, x):
+            return x * self.weight.exp(), self.weight[:2], self.weight * 2
+
+    frozen = lw.freeze(Model())
+    _, view, doubled = frozen(X)
+    view.zero_()
+    doubled.fill_(9)
+    weight = torch.tensor([0.0, 0, 1, 1])
+    assert_same(frozen(X), (X * weight.exp(), weight[:2], weight * 2))
+
+
+def test_a_frozen_module_takes_tensors_without_ordinary_storage():
+    frozen = lw.freeze(nn.ReLU())
+    frozen(X)
+    assert_same(torch.vmap(frozen)(X.view(2, 2) - 2), (X.view(2, 2) - 2).relu())
+    assert_same(frozen(X.to_mkldnn()).to_dense(), X)
+
+
+def test_editing_the_graph():
+    compiled = lw.script(lambda x: x.sin())
+    compiled(X)
+    (node,) = (node for node in compiled.graph.walk() if node.kind == "aten::sin")
+    node.kind = "aten::cos"
+    node.touch()
+    assert_same(compiled(X), X.cos())
+
+
+def test_tensors_that_only_look_ordinary():
+    class Tagged(torch.Tensor):
+        pass
+
+    def f(x):
+        return x * 2 + 1
+
+    compiled = lw.script(f)
+    for x in (X, X._neg_view(), X.as_subclass(Tagged), torch._efficientzerotensor(4), X):
+        assert type(compiled(x)) is type(x)
+        assert_same(compiled(x), f(x))
+    assert compiled(X.to("meta")).is_meta
+
+
+def test_the_default_dtype():
+    compiled = lw.script(lambda x: x / 2)
+    assert compiled(X.long()).dtype is torch.float32
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert compiled(X.long()).dtype is torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_awkward_and_read_only_arrays():
+    def f(x):
+        x += 1
+
+    compiled = lw.script(f)
+    unaligned = np.zeros(17, np.uint8)[1:].view(np.float32)
+    for x in (np.zeros(4, np.float32), np.zeros(4, ">f4"), unaligned, np.zeros(8, "f")[::-2]):
+        compiled(x)
+        assert x.tolist() == [1] * 4
+    x.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        compiled(x)
