@@ -52,3 +52,15 @@ def test_an_error_points_into_the_text():
     graph = lw.parse_ir("graph(%x):\n  %y = aten::no_such_thing(%x)\n  return (%y)")
     with pytest.raises(lw.CompileError, match=r"(?s)no_such_thing.*<ir>:2"):
         lw.compile(graph)(torch.ones(1))
+
+
+def test_the_text_of_a_trace_runs_with_its_guards():
+    def halve(x):
+        return x / 2 if x.sum() > 0 else x
+
+    x = torch.ones(3)
+    graph = lw.parse_ir(repr(lw.trace(halve, x).graph))
+    assert lw.passes.remove_unused_self_argument(graph)
+    torch.testing.assert_close(lw.compile(graph)(x), halve(x))
+    with pytest.raises(lw.GuardFailed):
+        lw.compile(graph)(-x)

@@ -197,3 +197,42 @@ def test_mistakes_are_named():
         lw.run_pass("peephole", graph, depth=1)
     with pytest.raises(lw.CompileError, match="after <lambda>, the graph is invalid"):
         lw.run_pass(lambda graph: graph.nodes()[0].remove(), graph)
+
+
+def counted(x):
+    y = x * 2
+    before = y
+    y += 1
+    y += 1
+    return before, y
+
+
+@pytest.mark.parametrize("argument", [3, 0.5, torch.tensor([3])])
+def test_augmented_assignment_changes_another_name_only_for_a_tensor(argument):
+    scripted = lw.script(counted)
+    assert lw.run_pass("remove_mutation", scripted.graph)
+    torch.testing.assert_close(scripted(argument), counted(argument))
+
+
+def test_an_unused_division_by_what_may_be_a_number_stays():
+    @lw.script
+    def divide(x):
+        _ = 2 / x, x / 2
+        return x
+
+    assert lw.run_pass("dce", divide.graph)
+    FileCheck().check_count("aten::div", 1, exactly=True).run(divide.graph)
+    with pytest.raises(ZeroDivisionError):
+        divide(0)
+
+
+def test_a_method_that_has_lost_self_says_so():
+    class Doubler(torch.nn.Module):
+        def forward(self, x):
+            return x * 2
+
+    module, x = lw.script(Doubler()), torch.ones(2)
+    assert lw.passes.remove_unused_self_argument(module.graph)
+    assert lw.compile(module.graph)(x).tolist() == [2, 2]
+    with pytest.raises(TypeError, match="expected 1 arguments, but got 2"):
+        module(x)

@@ -1,4 +1,4 @@
-"""What a call runs: its kernels, what stayed in the interpreter and why, its memory and its time."""
+"""What a call runs: its kernels, what stayed in the interpreter and why, its memory and time."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lampwork.explanation.report import Report
+from lampwork.ir.graph import Graph
 from lampwork.runtime.executor import Executor, observed
 from lampwork.runtime.native import timing
 from lampwork.runtime.snapshot import undoing_changes
@@ -28,16 +29,14 @@ def _run(executor: Executor, arguments: list[Any]) -> Report:
     variants: list[Variant] = []
     observed.set(variants)
     timing.set(True)
-    best: dict[Variant, np.ndarray] = {}
+    best: dict[Graph | None, np.ndarray] = {}
     for _ in range(_TIMED_RUNS):
         with undoing_changes(arguments):
             executor.dispatch(*arguments)
-        for variant in dict.fromkeys(variants):
-            if variant.native is not None:
-                spent = variant.native.nanoseconds
-                best[variant] = np.minimum(best.get(variant, spent), spent)
-                spent[:] = 0
+        for graph, spent in {v.graph: v.native.nanoseconds for v in variants if v.native}.items():
+            best[graph] = np.minimum(best.get(graph, spent), spent)
+            spent[:] = 0
         # What the interpreter does may be seen, as printing is, so it is done only once.
         if any(variant.refusal for variant in variants):
             break
-    return Report(list(dict.fromkeys(variants)), best)
+    return Report(variants, best)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import PurePath
+from itertools import pairwise
+from pathlib import Path, PurePath
 
 import numpy as np
 
 from lampwork.codegen.driver import generate, timed_statements
 from lampwork.codegen.target import host_target
-from lampwork.errors import Source
+from lampwork.errors import NotNative, Source
 from lampwork.ir.graph import Graph
 from lampwork.ir.hints import hint
 from lampwork.ir.program import Define, Kernel, Release, Sort, walk
@@ -20,16 +22,39 @@ from lampwork.loops.lower import Lowered
 from lampwork.runtime import jit
 from lampwork.runtime.variants import Variant
 
+_ROOTS = ("__torch__", "site-packages", "dist-packages")
 
-def users_line(source: Source) -> Source:
+
+def users_line(source: Source, caller: Source | None = None) -> Source:
     """The innermost call that is not inside torch or lampwork."""
-    while source.caller and _is_library(PurePath(source.file).parts):
+    source = source.called_from(caller)
+    while source.caller and _is_library(PurePath(source.file)):
         source = source.caller
     return source
 
 
-def _is_library(path: Sequence[str]) -> bool:
-    return "torch" in path[:-1] or path[-3:-1] == ("lampwork", "frontend")
+def _is_library(path: PurePath) -> bool:
+    modules = (sys.modules.get(name) for name in ("torch", "lampwork"))
+    packages = (PurePath(module.__path__[0]) for module in modules if module)
+    in_archive = ("__torch__", "torch") in pairwise(path.parts)
+    return in_archive or any(map(path.is_relative_to, packages))
+
+
+def short_path(file: str) -> str:
+    """A path from the root of its archive or installed package, or from the working directory."""
+    path = PurePath(file)
+    for position, part in reversed(list(enumerate(path.parts[:-1]))):
+        if part in _ROOTS:
+            return str(PurePath(*path.parts[position + 1 :]))
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else file
+
+
+def place_of(source: Source) -> str:
+    return f"{short_path(source.file)}:{source.line}"
+
+
+def _with_code(source: Source) -> str:
+    return f"  {place_of(source)}: {source.text.strip()}".removesuffix(": ")
 
 
 @dataclass(frozen=True)
@@ -41,8 +66,8 @@ class Fallback:
     source: Source | None
 
     def __str__(self) -> str:
-        place = f" at {self.source}" if self.source else ""
-        return f"{self.operator}{place}: {self.reason}"
+        place = f"\n{_with_code(self.source)}" if self.source else ""
+        return f"{self.operator}: {self.reason}{place}"
 
 
 @dataclass(frozen=True)
@@ -65,34 +90,30 @@ class KernelReport:
 
     def __str__(self) -> str:
         lines = [f"{self.seconds * 1e6:,.1f} us, {self.heading}"]
-        lines += [f"  {source}: {source.text.strip()}" for source in self.sources]
+        lines += map(_with_code, self.sources)
         return "\n".join(
             [*lines, f"  Fusion stops here: {self.unfused}."] if self.unfused else lines
         )
 
 
 class Report:
+    """What one call ran. The loops, LLVM IR and assembly are made when they are asked for."""
+
     def __init__(
-        self, variants: Sequence[Variant], nanoseconds: Mapping[Variant, np.ndarray]
+        self, variants: Sequence[Variant], nanoseconds: Mapping[Graph | None, np.ndarray]
     ) -> None:
-        self._programs = [variant.native.lowered for variant in variants if variant.native]
-        self.graphs: list[Graph] = [variant.graph for variant in variants if variant.graph]
-        refusals = [variant.refusal for variant in variants if variant.refusal]
-        fallbacks = (
-            Fallback(
-                r.culprit.kind if r.culprit else "the whole call",
-                str(r),
-                r.source and users_line(r.source),
-            )
-            for r in refusals
-        )
-        self.fallbacks = list(dict.fromkeys(fallbacks))
+        regions = {variant.graph: variant for variant in variants}
+        self.callers = {graph: variant.caller for graph, variant in regions.items() if graph}
+        self.graphs: list[Graph] = list(self.callers)
+        self._programs = [variant.native.lowered for variant in regions.values() if variant.native]
+        fallbacks = (_fallback(v.refusal, v.caller) for v in variants if v.refusal)
+        self.fallbacks = list({str(fallback): fallback for fallback in fallbacks}.values())
         self.kernels = [
-            _kernel_report(statement, spent * 1e-9)
-            for variant in variants
+            _kernel_report(statement, spent * 1e-9, variant.caller)
+            for graph, variant in regions.items()
             if variant.native
             for statement, spent in zip(
-                timed_statements(variant.native.lowered), nanoseconds[variant].tolist(), strict=True
+                timed_statements(variant.native.lowered), nanoseconds[graph].tolist(), strict=True
             )
         ]
         self.temporary_bytes = max(map(_temporary_bytes, self._programs), default=0)
@@ -104,7 +125,8 @@ class Report:
             for x, name in ((self.kernels, "kernel"), (self.fallbacks, "fallback"))
         )
         microseconds = sum(kernel.seconds for kernel in self.kernels) * 1e6
-        return f"{kernels} taking {microseconds:,.1f} us, {fallbacks}, {self.temporary_bytes:,} bytes of temporaries"
+        memory = f"{self.temporary_bytes:,} bytes of temporaries"
+        return f"{kernels} taking {microseconds:,.1f} us, {fallbacks}, {memory}"
 
     @property
     def loops(self) -> str:
@@ -137,12 +159,18 @@ class Report:
     __repr__ = __str__
 
 
-def _kernel_report(statement: Kernel | Sort, seconds: float) -> KernelReport:
+def _fallback(refusal: NotNative, caller: Source | None) -> Fallback:
+    operator = refusal.culprit.kind if refusal.culprit else "the whole call"
+    return Fallback(operator, str(refusal), refusal.source and users_line(refusal.source, caller))
+
+
+def _kernel_report(statement: Kernel | Sort, seconds: float, caller: Source | None) -> KernelReport:
     if isinstance(statement, Sort):
         sources, unfused = [statement.source] if statement.source else [], "a sort is never fused"
     else:
         sources, unfused = statement.sources[::-1], statement.unfused
-    lines = {(source.file, source.line): source for source in map(users_line, sources)}
+    own = (users_line(source, caller) for source in sources)
+    lines = {(source.file, source.line): source for source in own}
     return KernelReport(list(lines.values()), unfused, seconds, statement)
 
 

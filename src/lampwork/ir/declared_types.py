@@ -39,7 +39,7 @@ def believed_inputs(graph: Graph) -> list[int]:
 
 
 def checked_arguments(graph: Graph, args: Sequence[Any], positions: Iterable[int]) -> list[Any]:
-    """`args`, with a float for each declared so, if those at `positions` have the declared types."""
+    """`args`, once those at `positions` are checked, and made floats where declared so."""
     checked = list(args)
     symbols: dict[int, int] = {}
     for position in positions:

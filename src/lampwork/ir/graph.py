@@ -218,6 +218,8 @@ class Graph(Block):
 
         return print_graph(self)
 
+    __repr__ = __str__
+
 
 def constant(value: object, source: Source | None = None, type: Type | None = None) -> Node:
     """A `prim::Constant`, not yet in any block."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from lampwork.errors import GuardFailed
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ir.types import BOOL, DEVICE, TENSOR, NamedType, TensorType, Type
 
@@ -26,6 +27,7 @@ NAMED_CONSTANTS: dict[str, Any] = {
     "False": False,
     "Ellipsis": ...,
     "Tensor": TENSOR,
+    "lampwork.GuardFailed": GuardFailed,
     **{
         f"torch.{member.name.lower()}": member
         for enum in (DType, MemoryFormat, Layout)
@@ -92,9 +94,11 @@ def _print_tensor_type(type: TensorType) -> str:
 
 def is_array(value: object) -> bool:
     """Whether `value` is a NumPy array or a torch tensor."""
-    return isinstance(value, np.ndarray) or any(
-        cls.__name__ == "Tensor" and cls.__module__ == "torch" for cls in type(value).__mro__
-    )
+    return isinstance(value, np.ndarray) or any(map(_is_tensor_class, type(value).__mro__))
+
+
+def _is_tensor_class(cls: type) -> bool:
+    return cls.__name__ == "Tensor" and cls.__module__ == "torch"
 
 
 def type_of_array(array: Any) -> TensorType:
@@ -144,6 +148,8 @@ def print_literal(value: Any, depth: int = 0) -> str:
         return f"torch.device({print_literal(str(value))})"
     if kind in (TensorType, NamedType):
         return print_type(value)
+    if isinstance(value, type) and _is_tensor_class(value):
+        return print_type(TENSOR)
     if is_array(value):
         return _print_array(value)
     if depth < DEEPEST_LITERAL // 2:

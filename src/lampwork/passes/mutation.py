@@ -14,6 +14,7 @@ from functools import cache
 from lampwork.ir.graph import Block, Graph, Node, Value
 from lampwork.ir.parser import parse_ir
 from lampwork.ir.types import TensorType
+from lampwork.ops.builtins import builtin_named
 from lampwork.ops.table import overloads
 from lampwork.passes.analysis import Analysis
 from lampwork.passes.analysis.behaviour import UNPACKS, aten, behaviour_of
@@ -63,6 +64,18 @@ graph(%target : Tensor, %result : Tensor):
       -> (%result)
   return (%written)
 """
+# After `old = x; x += 1`, `old` has changed if it is a tensor, and not if it is a number.
+_AS_LEFT = """
+graph(%target : Tensor, %result : Tensor):
+  %tensor : Any = prim::Constant[value=Tensor]()
+  %is_tensor : bool = prim::isinstance(%target, %tensor)
+  %left : Tensor = prim::If(%is_tensor)
+    block0():
+      -> (%result)
+    block1():
+      -> (%target)
+  return (%left)
+"""
 
 
 def remove_mutation(graph: Graph, analysis: Analysis | None = None) -> bool:
@@ -71,7 +84,7 @@ def remove_mutation(graph: Graph, analysis: Analysis | None = None) -> bool:
     Unless the twin is known to give the target's own type, its result goes through a call of
     `as_written`, which converts it and raises as the in-place operator would have.
     """
-    remover = _Remover(analysis or Analysis(graph))
+    remover = _Remover(analysis or Analysis(graph), _forks(graph))
     remover.visit(graph)
     for value, draft in remover.drafts.items():
         if not value.uses and (value in remover.latest or not draft.is_built):
@@ -79,10 +92,30 @@ def remove_mutation(graph: Graph, analysis: Analysis | None = None) -> bool:
     return remover.changed
 
 
+def _forks(graph: Graph) -> set[Node]:
+    """The nodes of a builtin's name whose result is used, and whose first input is used later."""
+    nodes = list(graph.walk())
+    last_users = {value: node for node in nodes for value in node.inputs}
+    tails = [graph.tail, *(block.tail for node in nodes for block in node.blocks)]
+    last_users.update((value, tail) for tail in tails for value in tail.inputs)
+    return {
+        node
+        for node in nodes
+        if node.inputs and last_users[node.inputs[0]] is not node and builtin_named(node.kind)
+        if any(value.uses for value in node.outputs)
+    }
+
+
+def _call(name: str, text: str, target: Value, result: Value, anchor: Node) -> Value:
+    output = insert("prim::CallFunction", [target, result], result.type, anchor)
+    output.node.attributes["graph"] = _parsed(name, text)
+    return output
+
+
 @cache
-def _as_written() -> Graph:
-    graph = parse_ir(_AS_WRITTEN)
-    graph.name = "as_written"
+def _parsed(name: str, text: str) -> Graph:
+    graph = parse_ir(text)
+    graph.name = name
     for node in graph.walk():
         node.source = None  # An error then points at the in-place operator alone.
     return graph
@@ -98,8 +131,8 @@ class _Draft:
 
 
 class _Remover:
-    def __init__(self, analysis: Analysis) -> None:
-        self.analysis = analysis
+    def __init__(self, analysis: Analysis, forks: set[Node]) -> None:
+        self.analysis, self.forks = analysis, forks
         self.changed = False
         self.owned: dict[Value, int] = {}  # Each with the `mode` in which it was made.
         self.drafts: dict[Value, _Draft] = {}
@@ -181,15 +214,24 @@ class _Remover:
         result = insert(twin, operands, type, node, () if node.kind in _DRAWS else node.keywords)
         result.node.infallible = node.infallible
         if not is_exact:
-            result.type = TensorType()
-            result = insert("prim::CallFunction", [node.inputs[0], result], type, node)
-            result.node.attributes["graph"] = _as_written()
+            twins, result = result, _call("as_written", _AS_WRITTEN, node.inputs[0], result, node)
+            twins.type = TensorType()
         result.name = target.name
         self.latest[target] = result
+        if node in self.forks and self.may_be_number(target):
+            self.latest[target] = _call("as_left", _AS_LEFT, node.inputs[0], result, node)
+            del self.owned[target]
+            node.output.replace_uses(result)
         for output in node.outputs:
             output.replace_uses(target)
         node.remove()
         return True
+
+    def may_be_number(self, value: Value) -> bool:
+        """An unannotated parameter may be one, and so may what is computed from it."""
+        made = value.node
+        is_python = bool(made.blocks or builtin_named(made.kind))
+        return is_python and self.analysis.tensor_type(value).dtype is None
 
     def twin(self, node: Node, target: Value) -> tuple[str, bool]:
         """The functional operator, and whether it is sure to give the target's own type."""

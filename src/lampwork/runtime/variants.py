@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lampwork.errors import NotNative, Source, Source
+from lampwork.errors import NotNative, Source
 from lampwork.ir.graph import Graph
 from lampwork.ops.builtins_containers import Size
 from lampwork.ops.builtins_objects import ArchiveObject, Blueprint, build_object

@@ -114,7 +114,8 @@ def evaluate(call: Call) -> Outcome:
         result = replace(result, type=replace(result.type, sizes=None, strides=None))
     infallible = all(outcome.infallible for outcome in outcomes)
     # Tensors of unknown rank may not broadcast, and what is really a number may divide by zero.
-    divides = call.kind == "aten::div" and call.arguments[1:2] in ((Known(0),), (Known(0.0),))
+    divisor = call.arguments[1] if call.kind == "aten::div" and call.arguments[1:] else Known(1)
+    divides = rankless and not (isinstance(divisor, Known) and divisor.value)
     return Outcome(result, infallible and not (rankless and len(tensors) > 1) and not divides)
 
 
