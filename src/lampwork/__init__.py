@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from lampwork.compiling import compile
     from lampwork.errors import CompileError, GuardFailed
     from lampwork.explanation import explain
+    from lampwork.gradients import grad, value_and_grad
     from lampwork.ir.parser import parse_ir
     from lampwork.ir.scanner import ParseError
     from lampwork.loading import load
@@ -25,6 +26,7 @@ __all__ = [
     "explain",
     "freeze",
     "get_num_threads",
+    "grad",
     "load",
     "parse_ir",
     "passes",
@@ -35,6 +37,7 @@ __all__ = [
     "testing",
     "trace",
     "trace_module",
+    "value_and_grad",
 ]
 
 # Each name is imported when first used, so a process that only runs a model loads only that part.
@@ -46,6 +49,7 @@ _HOMES = {
     "explain": "explanation",
     "freeze": "scripting",
     "get_num_threads": "runtime.threads",
+    "grad": "gradients",
     "load": "loading",
     "parse_ir": "ir.parser",
     "passes": "passes",
@@ -56,6 +60,7 @@ _HOMES = {
     "testing": "testing",
     "trace": "tracing",
     "trace_module": "tracing",
+    "value_and_grad": "gradients",
 }
 
 

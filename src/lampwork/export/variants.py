@@ -24,7 +24,8 @@ from lampwork.loops.lower import Lowered
 from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import require
-from lampwork.passes.specialise import Fragment, specialise
+from lampwork.passes.gradients import specialise_with_gradients
+from lampwork.passes.specialise import Fragment
 from lampwork.passes.specialise.values import Outcome, Outside, leaves
 from lampwork.runtime.inputs import Parameter
 from lampwork.runtime.native import exposed_constants, lower_for, written_parameters
@@ -78,7 +79,7 @@ def compile_variant(
     version, inputs = layout.version, RecordInputs(layout, samples)
     try:
         shown = [inputs.show_fixed(receiver), *inputs.read(None)]
-        done = specialise(Fragment.of(graph), shown, inputs, branches=True)
+        done = specialise_with_gradients(Fragment.of(graph), shown, inputs, branches=True)
     except NotNative:
         if layout.version != version:
             return None

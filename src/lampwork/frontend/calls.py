@@ -371,6 +371,7 @@ _RESTATED_BY_CALLEE: dict[Any, Any] = {
     enumerate: prelude.enumerated,
     map: prelude.mapped,
     filter: prelude.filtered,
+    torch.autograd.grad: prelude.autograd_grad,
     torch.broadcast_shapes: prelude.broadcast_shapes,
     torch.einsum: prelude.einsum,
     torch.get_default_dtype: prelude.default_dtype,

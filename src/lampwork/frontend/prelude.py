@@ -89,6 +89,46 @@ def einsum_of_sublists(*args: Any) -> Any:
     return torch.einsum(*args)
 
 
+def autograd_grad(
+    outputs: Any,
+    inputs: Any,
+    grad_outputs: Any = None,
+    retain_graph: Any = None,
+    create_graph: Any = False,
+    only_inputs: Any = True,
+    allow_unused: Any = None,
+    is_grads_batched: Any = False,
+    materialize_grads: Any = False,
+) -> Any:
+    if (
+        is_grads_batched
+        or isinstance(inputs, dict)
+        or (materialize_grads and allow_unused is False)
+    ):
+        rest = (only_inputs, allow_unused, is_grads_batched, materialize_grads)
+        return grad_in_python(outputs, inputs, grad_outputs, retain_graph, create_graph, *rest)
+    inputs, seeds = listed(inputs), None if grad_outputs is None else listed(grad_outputs)
+    may_be_unused = bool(allow_unused or materialize_grads)
+    found = torch.ops.aten.grad(
+        listed(outputs), inputs, seeds, retain_graph, create_graph, may_be_unused
+    )
+    if materialize_grads:
+        found = [zeros_or(found[n], inputs[n], create_graph) for n in range(len(inputs))]
+    return tuple(found)
+
+
+def listed(tensors: Any) -> Any:
+    return list(tensors) if isinstance(tensors, (list, tuple)) else [tensors]
+
+
+def zeros_or(gradient: Any, like: Any, requires_grad: Any) -> Any:
+    return torch.zeros_like(like).requires_grad_(requires_grad) if gradient is None else gradient
+
+
+def grad_in_python(*args: Any) -> Any:
+    return torch.autograd.grad(*args)
+
+
 def new_tensor(
     like: Any, data: Any, dtype: Any = None, device: Any = None, requires_grad: Any = False
 ) -> Any:
@@ -183,4 +223,5 @@ class Chain:
         return Chain(self.layers[index]) if isinstance(index, slice) else self.layers[index]
 
 
+grad_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
 einsum_of_sublists._torchscript_modifier = "ignore"  # type: ignore[attr-defined]

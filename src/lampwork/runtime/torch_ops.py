@@ -35,6 +35,18 @@ def _stride(tensor: Any, dim: int | None = None) -> Any:
     return list(tensor.stride()) if dim is None else tensor.stride(dim)
 
 
+def _grad(
+    outputs: Any,
+    inputs: Any,
+    grad_outputs: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    allow_unused: bool = False,
+) -> Any:
+    arguments = (outputs, inputs, grad_outputs, retain_graph, create_graph)
+    return list(torch.autograd.grad(*arguments, allow_unused=allow_unused))
+
+
 def _attribute(name: str) -> Runner:
     return lambda tensor: from_torch(getattr(tensor, name))
 
@@ -50,6 +62,7 @@ _ATTRIBUTES = (
 _DIRECT: dict[str, Runner] = {
     **{f"prim::{name}": _attribute(name) for name in _ATTRIBUTES},
     "aten::is_leaf": _attribute("is_leaf"),
+    "aten::grad": _grad,
     "aten::size": _size,
     "aten::stride": _stride,
     "aten::len": len,

@@ -81,27 +81,27 @@ fft_fft2 fft_fftfreq fft_fftn fft_fftshift fft_hfft fft_hfft2 fft_hfftn fft_ifft
 fft_ifftshift fft_ihfft fft_ihfft2 fft_ihfftn fft_irfft fft_irfft2 fft_irfftn fft_rfft fft_rfft2
 fft_rfftfreq fft_rfftn fill fill_diagonal_ fix flatten flip fliplr flipud float_power floor
 floor_divide fmax fmin fmod frac frexp frobenius_norm full full_like gather gcd ge gelu geometric
-geqrf ger get_device glu gradient greater greater_equal grid_sampler grid_sampler_2d grid_sampler_3d
-group_norm gru gru_cell gt hamming_window hann_window hardshrink hardsigmoid hardswish hardtanh
-hash_tensor heaviside hinge_embedding_loss histc histogram histogramdd hsplit hstack huber_loss
-hypot i0 igamma igammac im2col imag index index_add index_copy index_fill index_put index_reduce
-index_select inner instance_norm inverse is_autocast_cpu_enabled is_autocast_enabled is_complex
-is_conj is_contiguous is_floating_point is_grad_enabled is_inference is_leaf is_neg is_nonzero
-is_same_size is_set_to is_signed isclose isfinite isin isinf isnan isneginf isposinf isreal istft
-item kaiser_window kl_div kron kthvalue l1_loss layer_norm lcm ldexp le leaky_relu lerp less
-less_equal lgamma linalg_cholesky linalg_cholesky_ex linalg_cond linalg_cross linalg_det
-linalg_diagonal linalg_eig linalg_eigh linalg_eigvals linalg_eigvalsh linalg_householder_product
-linalg_inv linalg_inv_ex linalg_ldl_factor linalg_ldl_factor_ex linalg_lstsq linalg_lu
-linalg_lu_factor linalg_lu_factor_ex linalg_matmul linalg_matrix_exp linalg_matrix_norm
-linalg_matrix_power linalg_matrix_rank linalg_multi_dot linalg_norm linalg_pinv linalg_qr
-linalg_slogdet linalg_solve linalg_solve_ex linalg_solve_triangular linalg_svd linalg_svdvals
-linalg_tensorinv linalg_tensorsolve linalg_vander linalg_vecdot linalg_vector_norm linear linspace
-log log10 log1p log2 log_normal log_sigmoid log_softmax logaddexp logaddexp2 logcumsumexp logdet
-logical_and logical_not logical_or logical_xor logit logspace logsumexp lstm lstm_cell lt mH mT
-margin_ranking_loss masked_fill masked_scatter masked_select matmul matrix_H matrix_exp matrix_power
-max max_pool1d max_pool1d_with_indices max_pool2d max_pool2d_with_indices max_pool3d
-max_pool3d_with_indices maximum mean median meshgrid min minimum mish mm mode moveaxis movedim
-mse_loss msort mul multi_margin_loss multilabel_margin_loss multinomial multiply mv mvlgamma
+geqrf ger get_device glu grad gradient greater greater_equal grid_sampler grid_sampler_2d
+grid_sampler_3d group_norm gru gru_cell gt hamming_window hann_window hardshrink hardsigmoid
+hardswish hardtanh hash_tensor heaviside hinge_embedding_loss histc histogram histogramdd hsplit
+hstack huber_loss hypot i0 igamma igammac im2col imag index index_add index_copy index_fill
+index_put index_reduce index_select inner instance_norm inverse is_autocast_cpu_enabled
+is_autocast_enabled is_complex is_conj is_contiguous is_floating_point is_grad_enabled is_inference
+is_leaf is_neg is_nonzero is_same_size is_set_to is_signed isclose isfinite isin isinf isnan
+isneginf isposinf isreal istft item kaiser_window kl_div kron kthvalue l1_loss layer_norm lcm ldexp
+le leaky_relu lerp less less_equal lgamma linalg_cholesky linalg_cholesky_ex linalg_cond
+linalg_cross linalg_det linalg_diagonal linalg_eig linalg_eigh linalg_eigvals linalg_eigvalsh
+linalg_householder_product linalg_inv linalg_inv_ex linalg_ldl_factor linalg_ldl_factor_ex
+linalg_lstsq linalg_lu linalg_lu_factor linalg_lu_factor_ex linalg_matmul linalg_matrix_exp
+linalg_matrix_norm linalg_matrix_power linalg_matrix_rank linalg_multi_dot linalg_norm linalg_pinv
+linalg_qr linalg_slogdet linalg_solve linalg_solve_ex linalg_solve_triangular linalg_svd
+linalg_svdvals linalg_tensorinv linalg_tensorsolve linalg_vander linalg_vecdot linalg_vector_norm
+linear linspace log log10 log1p log2 log_normal log_sigmoid log_softmax logaddexp logaddexp2
+logcumsumexp logdet logical_and logical_not logical_or logical_xor logit logspace logsumexp lstm
+lstm_cell lt mH mT margin_ranking_loss masked_fill masked_scatter masked_select matmul matrix_H
+matrix_exp matrix_power max max_pool1d max_pool1d_with_indices max_pool2d max_pool2d_with_indices
+max_pool3d max_pool3d_with_indices maximum mean median meshgrid min minimum mish mm mode moveaxis
+movedim mse_loss msort mul multi_margin_loss multilabel_margin_loss multinomial multiply mv mvlgamma
 nan_to_num nanmean nanmedian nanquantile nansum narrow narrow_copy native_dropout native_group_norm
 native_layer_norm ne neg negative new_empty new_full new_ones new_zeros nextafter nll_loss
 nll_loss2d nll_loss_nd nonzero nonzero_numpy nonzero_static norm normal not_equal nuclear_norm numel

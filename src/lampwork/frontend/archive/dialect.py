@@ -255,7 +255,7 @@ class ArchiveCompiler(Statements):
 
     def _call_global(self, dotted: str, node: ast.Call) -> Value:
         match dotted.split("."):
-            case ["torch", name]:
+            case ["torch", name] | ["torch", "autograd", "grad" as name]:
                 return self._call_operator(f"aten::{name}", *self._arguments(node))
             case ["ops", namespace, name]:
                 return self._call_operator(f"{namespace}::{name}", *self._arguments(node))

@@ -1,0 +1,59 @@
+"""Which operators may be differentiated natively, and which operands their results vary with.
+
+A definition that gives eager's values can still have another derivative at a tie or an edge. So an
+operator is listed only once `tools/conformance.py --gradients` finds that it does not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+def _aten(names: str) -> frozenset[str]:
+    return frozenset(f"aten::{name}" for name in names.split())
+
+
+_CHECKED = _aten("""
+ALL
+""")
+# Eager differentiates these by their first operand alone, and raises for the others.
+_FIRST_OPERAND = _aten("""
+nll_loss nll_loss_nd cross_entropy_loss binary_cross_entropy multi_margin_loss
+""")
+_NORMALISERS = _aten("""
+native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit batch_norm
+_native_batch_norm_legit_no_training _batch_norm_with_update instance_norm
+""")
+# These read only the sizes or the dtype of every operand, or of all but the first.
+_CONSTANT = _aten("""
+detach detach_copy zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full
+new_tensor tensor
+""") | {"prim::data"}
+_SHAPED_BY_OTHER = _aten("to type_as reshape_as view_as expand_as")
+# Eager's derivative reads the result, and so raises if that has been changed in place.
+_SAVE_RESULT = _aten("""
+exp exp2 expm1 sigmoid tanh tan sqrt rsqrt reciprocal relu softmax _softmax log_softmax
+_log_softmax logsumexp norm linalg_norm linalg_vector_norm std amax amin hypot
+""")
+
+
+def is_checked(name: str, wanted: Sequence[int]) -> bool:
+    """`name` may also be that of a derivative, which is made of the same parts as its operator."""
+    if name in _FIRST_OPERAND:
+        return list(wanted) == [0]
+    return (
+        name in _CHECKED
+        or name.removesuffix("_") in _CHECKED
+        or name.startswith("pullback of ")
+        or "aten::ALL" in _CHECKED
+    )
+
+
+def depends_on(name: str, result: int, operand: int) -> bool:
+    if name in _NORMALISERS:
+        return result == 0
+    return name not in _CONSTANT and (operand == 0 or name not in _SHAPED_BY_OTHER)
+
+
+def saves_result(name: str) -> bool:
+    return name in _SAVE_RESULT

@@ -1,0 +1,19 @@
+"""The operator by which a pass puts a definition of its own making into a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from lampwork.ops.scalars import Scalar
+from lampwork.ops.table import op
+from lampwork.ops.tensor import Tensor
+
+# Its results are new tensors, and it writes to none of its operands.
+Closure = Callable[[Sequence[Tensor], Sequence[Scalar]], Sequence[Tensor]]
+
+
+@op("grad::call(Tensor[] tensors, Scalar[] numbers, Any closure) -> Tensor[]")
+def call(
+    tensors: Sequence[Tensor], numbers: Sequence[Scalar], closure: Closure
+) -> tuple[Tensor, ...]:
+    return tuple(closure(tensors, numbers))

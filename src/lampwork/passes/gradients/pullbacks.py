@@ -1,0 +1,93 @@
+"""The node that takes cotangents back through one operator.
+
+It is given only the tensors whose contents it reads, which a trial run shows. For the others their
+sizes will do, so they need be neither kept nor computed again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+from typing import Any
+
+from lampwork.ir.expr import BOOL, as_expr, select
+from lampwork.ops import table
+from lampwork.ops.derivatives import derived_pullback
+from lampwork.ops.derivatives.rules import PULLBACKS
+from lampwork.ops.derivatives.transpose import prune
+from lampwork.ops.elementwise import converted
+from lampwork.ops.layout import preserved_order
+from lampwork.ops.primitives import blank, compute
+from lampwork.ops.scalars import Scalar
+from lampwork.ops.tensor import Tensor
+from lampwork.ops.trace import current, require
+from lampwork.passes.gradients.steps import Step
+
+
+@dataclass(frozen=True)
+class Pullback:
+    """Operands and results are numbered as one list, the results last."""
+
+    step: Step
+    wanted: Sequence[int]  # The operands that get a cotangent.
+    given: Sequence[int]  # The results that have one.
+
+    @property
+    def samples(self) -> list[Any]:
+        return [*self.step.operands, *self.step.results]
+
+    def reads(self) -> list[int]:
+        """The tensors whose contents matter. Needs the trace that the step was specialised in."""
+        with current().nested() as block:
+            values = [_blank_like(x, x.shape) if isinstance(x, Tensor) else x for x in self.samples]
+            cotangents = [
+                _blank_like(y, y.shape) for y in (self.step.results[k] for k in self.given)
+            ]
+            live = prune(block, self._gradients(values, cotangents))[1]
+        return [n for n, x in enumerate(values) if isinstance(x, Tensor) and x.buffer in live]
+
+    def closure(self, reads: Sequence[int]) -> Any:
+        """It takes the tensors read and the cotangents. Its numbers are the operator's own, among
+        which the sizes of each other tensor stand in its place, and then any flags."""
+
+        def pullback(tensors: Sequence[Tensor], numbers: Sequence[Scalar]) -> list[Tensor]:
+            block, contents, rest = current().block, iter(tensors), iter(numbers)
+            start, values, blanks = len(block), list[Any](), set()
+            for n, x in enumerate(self.samples):
+                if n in reads or not isinstance(x, Tensor):
+                    values.append(next(contents if n in reads else rest))
+                else:
+                    values.append(
+                        _blank_like(x, [s if isinstance(s, int) else next(rest) for s in x.shape])
+                    )
+                    blanks.add(values[-1].buffer)
+            gradients = self._gradients(values, list(contents))
+            if flags := [as_expr(flag, BOOL) for flag in rest]:
+                gradients = [_masked(gradient, reduce(or_, flags)) for gradient in gradients]
+            block[start:], live = prune(block[start:], gradients)
+            require(live.isdisjoint(blanks), "its derivative needs a tensor that was not kept")
+            return gradients
+
+        return pullback
+
+    def _gradients(self, values: Sequence[Any], given: Sequence[Tensor]) -> list[Tensor]:
+        step, count = self.step, len(self.step.operands)
+        operands, results = values[:count], values[count:]
+        cotangents = list(map(dict(zip(self.given, given, strict=True)).get, range(len(results))))
+        if (rule := PULLBACKS.get(step.kind)) is not None and self.wanted == [0]:
+            _, arguments = table.resolve(step.kind, *step.bind(operands))
+            if (gradient := rule(cotangents, results, *arguments)) is not NotImplemented:
+                x = operands[0]
+                return [converted(gradient, x.dtype, preserved_order(x.shape, x.strides))]
+        return derived_pullback(step.name, step.run, operands, self.wanted, cotangents)
+
+
+def _blank_like(x: Tensor, shape: Sequence[Any]) -> Tensor:
+    return blank(shape, x.dtype, preserved_order(x.shape, x.strides))
+
+
+def _masked(x: Tensor, flag: Any) -> Tensor:
+    order = preserved_order(x.shape, x.strides)
+    return compute(x.shape, lambda *point: select(flag, x.at(*point), 0), order)

@@ -1,0 +1,131 @@
+"""Specialises a program that needs gradients, and notes what each of its operators does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from lampwork.ir.expr import post_order
+from lampwork.ir.graph import Node, Value
+from lampwork.ir.program import Define, Statement, Update, buffers_written, walk
+from lampwork.ops import table
+from lampwork.ops.derivatives.checked import depends_on
+from lampwork.ops.lists import NativeList
+from lampwork.ops.scalars import Sym
+from lampwork.ops.tensor import Tensor
+from lampwork.passes.gradients.writer import CALL
+from lampwork.passes.specialise.values import Leaf, leaves
+
+_CONSTRUCTORS = (
+    "prim::ListConstruct",
+    "prim::TupleConstruct",
+    "py::slice",
+    "py::record",
+    "prim::DictConstruct",
+)
+
+
+def is_constructor(node: Node) -> bool:
+    """Whether a node only spells out an argument. A specialised graph has one for each use."""
+    return node.kind in _CONSTRUCTORS and "native" not in node.attributes
+
+
+def operands_of(values: Sequence[Value]) -> list[Value]:
+    """The tensors, run-time numbers and native lists in some arguments, in order."""
+    found = []
+    for value in values:
+        if is_constructor(value.node):
+            found += operands_of(value.node.inputs)
+        elif value.node.kind != "prim::Constant":
+            found.append(value)
+    return found
+
+
+def _refilled(value: Any, fresh: Iterator[Any]) -> Any:
+    if isinstance(value, (Tensor, Sym, NativeList)):
+        return next(fresh)
+    if isinstance(value, dict):
+        return {name: _refilled(item, fresh) for name, item in value.items()}
+    if isinstance(value, slice):
+        return slice(*_refilled([value.start, value.stop, value.step], fresh))
+    if isinstance(value, (list, tuple)):
+        items = [_refilled(item, fresh) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One call of a tensor operator, with the symbolic values that it was specialised for."""
+
+    kind: str
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    results: Sequence[Tensor]
+    outputs: Sequence[Value]  # The graph's name for each result.
+    statements: Sequence[Statement]
+    is_tracked: bool  # Whether grad mode was on.
+
+    @property
+    def name(self) -> str:
+        """The operator, or what a closure stands for."""
+        return str(self.args[-1].__name__) if self.kind == CALL else self.kind
+
+    @cached_property
+    def operands(self) -> list[Leaf]:
+        return leaves((self.args, self.kwargs))
+
+    def bind(self, operands: Sequence[Any]) -> Any:
+        """The positional and keyword arguments of the same call on other operands."""
+        return _refilled((self.args, self.kwargs), iter(operands))
+
+    def run(self, *operands: Any) -> list[Tensor]:
+        args, kwargs = self.bind(operands)
+        return [x for x in leaves(table.call(self.kind, *args, **kwargs)) if isinstance(x, Tensor)]
+
+    def viewed(self, result: int) -> int | None:
+        """The operand whose memory a result shares."""
+        found = [n for n, x in self.tensors.items() if x.buffer is self.results[result].buffer]
+        return found[min(result, len(found) - 1)] if found else None
+
+    @cached_property
+    def tensors(self) -> dict[int, Tensor]:
+        return {n: x for n, x in enumerate(self.operands) if isinstance(x, Tensor)}
+
+    @cached_property
+    def written(self) -> list[int]:
+        """The operands that it changes."""
+        buffers = {s.buffer for s in walk(list(self.statements)) if isinstance(s, Update)}
+        args, kwargs = self.bind(self.operands)
+        operator, arguments = table.resolve(self.kind, args, kwargs) if buffers else (None, [])
+        pairs = zip(operator.schema.parameters if operator else (), arguments, strict=True)
+        targets = [x for parameter, x in pairs if parameter.written and x is not None]
+        return [
+            next(n for n, x in self.tensors.items() if x is target)
+            for target in targets
+            if target.buffer in buffers
+        ]
+
+    def sources(self, result: int) -> list[int]:
+        """The operands to which a result passes its gradient."""
+        if not self.is_tracked or not self.results[result].dtype.is_floating:
+            return []
+        viewed = self.viewed(result)
+        candidates = range(len(self.operands)) if viewed is None else [viewed]
+        return [n for n in candidates if depends_on(self.name, result, n)]
+
+    @cached_property
+    def reductions(self) -> set[str]:
+        bodies = (p.body for s in self.statements if isinstance(s, Define) for p in s.pieces)
+        return {x.data[0] for x in post_order(bodies) if x.op == "reduce" and x.dtype.is_floating}
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether it fuses into whatever reads its results."""
+        writers = (s for s in walk(list(self.statements)) if buffers_written(s))
+        return not self.reductions and all(isinstance(s, Define) and s.pieces for s in writers)
+
+
+Steps = dict[Node, Step]

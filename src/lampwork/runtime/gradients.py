@@ -1,0 +1,26 @@
+"""What a region needs to compile a program with gradients, short of importing torch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lampwork.passes.gradients import Autograd
+from lampwork.runtime.binding import Host
+from lampwork.runtime.inputs import Inputs
+
+
+def autograd_of(inputs: Inputs, is_whole: bool) -> Autograd | None:
+    """None for a call with NumPy arrays, which nothing watches."""
+
+    def are_leaves() -> bool:
+        tensors = (p for p in inputs.parameters if p.array and p.array.host is Host.TORCH)
+        verdicts = {p.name: _is_leaf(p.value) for p in tensors if p.value.requires_grad}
+        for name, verdict in verdicts.items():
+            inputs.expect(f"({name}.grad_fn is None and not {name}._backward_hooks) is {verdict}")
+        return all(verdicts.values())
+
+    return Autograd(are_leaves, is_whole) if inputs.host is Host.TORCH else None
+
+
+def _is_leaf(tensor: Any) -> bool:
+    return tensor.grad_fn is None and not tensor._backward_hooks

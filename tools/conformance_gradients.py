@@ -1,0 +1,94 @@
+"""Compares the gradients of one operator sample with eager's, for `conformance.py --gradients`.
+
+Each sample is tried with its own values, and again with values from a small set, which makes ties
+and lands on the kinks. The second order is taken natively, by differentiating a scripted gradient.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+import lampwork as lw
+
+EDGES = torch.tensor([-3.0, -1.0, -0.5, 0.0, 0.0, 0.5, 1.0, 1.0, 2.0, 3.0, 6.0])
+Tensors = Sequence[torch.Tensor]
+
+
+class FellBack(Exception):
+    """The gradient was torch's own, so there is nothing to compare."""
+
+
+def at_edges(x: torch.Tensor) -> torch.Tensor:
+    if not x.is_floating_point() or x.layout is not torch.strided:
+        return x
+    return torch.empty_like(x).copy_(EDGES[torch.randint(len(EDGES), x.shape)])
+
+
+def weights_like(y: torch.Tensor) -> torch.Tensor:
+    return (torch.arange(y.numel()) * 0.7 + 0.4).sin().to(y.dtype).view(y.shape)
+
+
+def gradients(function: Callable[..., Any], tensors: Tensors, fixed: Sequence[int]) -> list[Any]:
+    """Which results require grad, and the gradients of their weighted sum."""
+    inputs = [
+        x.detach().clone().requires_grad_(x.is_floating_point() and n not in fixed)
+        for n, x in enumerate(tensors)
+    ]
+    results = [y for y in tree_leaves(function(*inputs)) if isinstance(y, torch.Tensor)]
+    outputs = [y for y in results if y.requires_grad]
+    sources = [x for x in inputs if x.requires_grad]
+    seeds = [weights_like(y) for y in outputs]
+    found = torch.autograd.grad(outputs, sources, seeds, allow_unused=True) if outputs else ()
+    return [[y.requires_grad for y in results], *found]
+
+
+def first_order_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    def gradient(*inputs: torch.Tensor) -> Any:
+        y = function(*inputs)
+        y = y if isinstance(y, torch.Tensor) else y[0]
+        return torch.autograd.grad(
+            [(y * y * weights_like(y)).sum()], [inputs[0]], create_graph=True
+        )
+
+    return gradient
+
+
+def compare_gradients(function: Callable[..., Any], tensors: Tensors, order: int) -> None:
+    """Raises AssertionError if they differ from eager's, and FellBack if they are eager's."""
+    function = function if order == 1 else first_order_of(function)
+    compiled = lw.script(function)
+    # A second derivative at a kink is a matter of how the first was spelled.
+    for values in (tensors, [at_edges(x) for x in tensors])[: 3 - order]:
+        # Eager refuses some operands, such as the weights of a loss.
+        for fixed in ((), range(1, len(tensors))):
+            try:
+                expected = gradients(function, values, fixed)
+                break
+            except Exception:
+                check_raises(compiled, values, fixed)
+        else:
+            continue
+        actual = gradients(compiled, values, fixed)
+        inputs = [
+            x.detach().requires_grad_(x.is_floating_point() and n not in fixed)
+            for n, x in enumerate(values)
+        ]
+        if fallbacks := lw.explain(compiled, *inputs).fallbacks:
+            raise FellBack(str(fallbacks[0]).splitlines()[0])
+        assert actual[0] == expected[0], f"requires_grad is {actual[0]}, not {expected[0]}"
+        for ours, theirs in zip(actual[1:], expected[1:], strict=True):
+            if order == 2:
+                ours, theirs = (g if g is not None and g.any() else None for g in (ours, theirs))
+            assert (ours is None) == (theirs is None), "one gradient is None"
+            what = "at edges" if values is not tensors else "on its own values"
+            torch.testing.assert_close(ours, theirs, equal_nan=True, msg=f"{what}: {{}}".format)
+
+
+def check_raises(compiled: Callable[..., Any], tensors: Tensors, fixed: Sequence[int]) -> None:
+    try:
+        gradients(compiled, tensors, fixed)
+    except Exception:
+        return
+    raise AssertionError("it gave a gradient where eager raises")
