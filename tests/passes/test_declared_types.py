@@ -1,5 +1,6 @@
 """Input types that a pass has believed are checked, however the graph comes to be called."""
 
+import io
 import sys
 
 import numpy as np
@@ -36,7 +37,12 @@ def inlined(f):
     return outer
 
 
-@pytest.mark.parametrize("reach", [direct, nested, inlined])
+def reloaded(f):
+    lw.save(f, file := io.BytesIO())
+    return lw.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.parametrize("reach", [direct, nested, inlined, reloaded])
 def test_other_arguments_are_refused(reach):
     f, x = reach(specialised()), torch.rand(3)
     others = [(x, x.double()), (torch.ones(4), x), (torch.ones(5), x), (torch.ones(6)[::2], x)]

@@ -203,14 +203,19 @@ def counted(x):
     y = x * 2
     before = y
     y += 1
+    first, between = before, y
     y += 1
-    return before, y
+    before += 5
+    items = [first]
+    items.append(between)
+    return before, items[0], y, items[1]
 
 
 @pytest.mark.parametrize("argument", [3, 0.5, torch.tensor([3])])
 def test_augmented_assignment_changes_another_name_only_for_a_tensor(argument):
     scripted = lw.script(counted)
     assert lw.run_pass("remove_mutation", scripted.graph)
+    FileCheck().check_not("aten::add_").run(scripted.graph)
     torch.testing.assert_close(scripted(argument), counted(argument))
 
 

@@ -84,7 +84,7 @@ def remove_mutation(graph: Graph, analysis: Analysis | None = None) -> bool:
     Unless the twin is known to give the target's own type, its result goes through a call of
     `as_written`, which converts it and raises as the in-place operator would have.
     """
-    remover = _Remover(analysis or Analysis(graph), _forks(graph))
+    remover = _Remover(analysis or Analysis(graph), _sure_tensors(graph))
     remover.visit(graph)
     for value, draft in remover.drafts.items():
         if not value.uses and (value in remover.latest or not draft.is_built):
@@ -92,18 +92,15 @@ def remove_mutation(graph: Graph, analysis: Analysis | None = None) -> bool:
     return remover.changed
 
 
-def _forks(graph: Graph) -> set[Node]:
-    """The nodes of a builtin's name whose result is used, and whose first input is used later."""
-    nodes = list(graph.walk())
-    last_users = {value: node for node in nodes for value in node.inputs}
-    tails = [graph.tail, *(block.tail for node in nodes for block in node.blocks)]
-    last_users.update((value, tail) for tail in tails for value in tail.inputs)
-    return {
-        node
-        for node in nodes
-        if node.inputs and last_users[node.inputs[0]] is not node and builtin_named(node.kind)
-        if any(value.uses for value in node.outputs)
-    }
+def _sure_tensors(graph: Graph) -> set[Value]:
+    """The targets of writes that `x += y` does not spell, or whose results nobody takes."""
+    tensors: set[Value] = set()
+    for node in reversed(list(graph.walk())):
+        if node.kind.endswith("_") and node.inputs and node.inputs[0].node.block is node.block:
+            is_assigned = any(value.uses and value not in tensors for value in node.outputs)
+            if not (is_assigned and builtin_named(node.kind)):
+                tensors.add(node.inputs[0])
+    return tensors
 
 
 def _call(name: str, text: str, target: Value, result: Value, anchor: Node) -> Value:
@@ -131,12 +128,13 @@ class _Draft:
 
 
 class _Remover:
-    def __init__(self, analysis: Analysis, forks: set[Node]) -> None:
-        self.analysis, self.forks = analysis, forks
+    def __init__(self, analysis: Analysis, tensors: set[Value]) -> None:
+        self.analysis, self.tensors = analysis, tensors
         self.changed = False
         self.owned: dict[Value, int] = {}  # Each with the `mode` in which it was made.
         self.drafts: dict[Value, _Draft] = {}
         self.latest: dict[Value, Value] = {}
+        self.named: dict[tuple[Node, int], Value] = {}  # The version that each use was given.
         self.cursors: dict[Block | None, Node] = {}
         self.mode = 0
         self.spare_items = 64
@@ -163,7 +161,7 @@ class _Remover:
         self.use_inputs(block.tail)
         self.owned.update((self.latest.get(v, v), mode) for v, mode in still_owned.items())
 
-    def use_inputs(self, node: Node) -> None:
+    def use_inputs(self, node: Node, dropped: int = 0) -> None:
         """Give the node the latest of each value, and disown those that it may keep."""
         behaviour = self.analysis.behaviour(node)
         keeps_all = (
@@ -175,7 +173,13 @@ class _Remover:
             draft = self.drafts.get(value)
             if draft and not draft.is_built:
                 self.build(value, draft)
-            inputs.append(self.latest.get(value, value))
+            latest, named = (
+                self.latest.get(value, value),
+                self.named.get((node, position + dropped), value),
+            )
+            if named is not latest and not draft and self.may_be_number(value):
+                latest = _call("as_left", _AS_LEFT, named, latest, node)
+            inputs.append(latest)
             kept = position in shared and not (draft and node.kind in _READS_ITEMS)
             if keeps_all or kept or (draft and self.spare_items < len(draft.items)):
                 self.owned.pop(value, None)
@@ -218,11 +222,8 @@ class _Remover:
             twins.type = TensorType()
         result.name = target.name
         self.latest[target] = result
-        if node in self.forks and self.may_be_number(target):
-            self.latest[target] = _call("as_left", _AS_LEFT, node.inputs[0], result, node)
-            del self.owned[target]
-            node.output.replace_uses(result)
         for output in node.outputs:
+            self.named.update(dict.fromkeys(output.uses, result))
             output.replace_uses(target)
         node.remove()
         return True
@@ -230,7 +231,7 @@ class _Remover:
     def may_be_number(self, value: Value) -> bool:
         """An unannotated parameter may be one, and so may what is computed from it."""
         made = value.node
-        is_python = bool(made.blocks or builtin_named(made.kind))
+        is_python = bool(made.blocks or builtin_named(made.kind)) and value not in self.tensors
         return is_python and self.analysis.tensor_type(value).dtype is None
 
     def twin(self, node: Node, target: Value) -> tuple[str, bool]:
@@ -283,7 +284,7 @@ class _Remover:
         else:
             return False
         node.set_inputs(operands)
-        self.use_inputs(node)
+        self.use_inputs(node, dropped=1)
         draft.items[place], draft.is_built = node.inputs[-1:], False
         node.remove()
         return True

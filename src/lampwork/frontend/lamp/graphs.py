@@ -62,6 +62,7 @@ class Graphs:
         self.graphs: list[Graph] = []
         for entry in program["graphs"]:
             self._builder = Builder(graph := Graph(typed(entry["name"], str)))
+            graph.believes_inputs = typed(entry.get("checks_inputs", False), bool)
             self._block(graph, entry, [])
             self.graphs.append(graph)
 

@@ -119,6 +119,7 @@ class GraphTranslator(ABC):
             original.inputs[position].replace_uses(Builder(original).constant(cls))
         receiver = original.inputs[0] if is_method and original.inputs else None
         _Rewriter(self, graph, receiver).copy_block(original, graph)
+        graph.believes_inputs = original.believes_inputs
         prune(graph)
 
     def call(

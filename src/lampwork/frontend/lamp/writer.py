@@ -149,6 +149,8 @@ class _Writer:
         """Those that it calls come before it."""
         if id(graph) not in self._positions:
             entry = {"name": graph.name, **self._block(graph, {})}
+            if graph.believes_inputs:
+                entry["checks_inputs"] = True
             self._positions[id(graph)] = len(self.graphs), graph
             self.graphs.append(entry)
         return self._positions[id(graph)][0]
