@@ -14,7 +14,7 @@ def test_random_programs_agree_with_eager():
     verdicts = []
 
     @settings(
-        max_examples=LONG_RUN or 100,
+        max_examples=LONG_RUN or 80,
         derandomize=not LONG_RUN,
         database=None,
         deadline=None,

@@ -32,6 +32,19 @@ def test_branches_may_lay_a_tensor_out_differently():
     agree(f, [UP], [DOWN])
 
 
+def test_a_loop_decided_by_data_may_start_from_another_type():
+    def f(x, y):
+        total, last = 0, None
+        while x.sum() > 1:
+            x = (x * 0.5).contiguous()
+            total, last = total + x, x
+        for _ in range(int(y.sum())):
+            y = y.flatten() * 0.5
+        return total, last, y
+
+    agree(f, [UP.t(), UP], [DOWN.t(), UP], [UP.t(), DOWN], [DOWN.t(), DOWN])
+
+
 def test_too_many_disagreeing_branches_are_interpreted():
     def f(x):
         for _ in range(6):
@@ -138,6 +151,19 @@ NUMBERS = [0, 3, -1, 2**31, 2**62, -(2**63), 2**63 - 1, 2**63, 2.5, -0.0, 1e308,
 def test_numbers_follow_python(function):
     pairs = [[a, b] for a in NUMBERS for b in NUMBERS if type(a) is type(b) or a == 3 or b == 2.5]
     agree(function, *pairs, native=None)
+
+
+def test_an_int_and_a_float_are_compared_exactly():
+    def f(n, x):
+        return int(n) == float(x), int(n) > float(x), float(x) >= int(n)
+
+    pairs = [
+        (2**53 + 1, 2.0**53),
+        (2**53, 2.0**53),
+        (2**63 - 1, 2.0**63),
+        (-(2**60) - 1, -(2.0**60)),
+    ]
+    agree(f, *([torch.tensor(n), torch.tensor(x, dtype=torch.float64)] for n, x in pairs))
 
 
 def test_an_int_made_from_data_never_wraps():

@@ -219,3 +219,14 @@ def test_awkward_and_read_only_arrays():
     x.flags.writeable = False
     with pytest.raises(ValueError, match="read-only"):
         compiled(x)
+
+
+def test_awkward_arrays_that_overlap_are_refused():
+    def f(x, y):
+        x += 1
+        return y * 1
+
+    compiled, memory = lw.script(f), np.zeros(8, ">f4")
+    assert compiled(memory[:4], memory[4:]).tolist() == [0] * 4
+    with pytest.raises(ValueError, match="overlaps"):
+        compiled(memory[:4], memory[2:6])

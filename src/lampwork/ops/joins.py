@@ -93,6 +93,8 @@ class Join:
     def _reference(self, a: Tensor, b: Tensor) -> Tensor:
         if a.dtype is not b.dtype or a.rank != b.rank:
             raise Mismatch(f"a value is {describe(a)} on one path and {describe(b)} on another")
+        if not a.dtype.is_native:
+            raise Mismatch("a complex tensor is chosen at run time")
         shape = tuple(map(self._size, a.shape, b.shape))
         for order in (stride_order(a.strides), stride_order(b.strides)):
             if all(is_dense(x.shape, x.strides, order) for x in (a, b)):

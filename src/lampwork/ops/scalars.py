@@ -12,6 +12,7 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import (
     BOOL,
     INDEX,
+    ZERO,
     Expr,
     Operand,
     apply,
@@ -28,6 +29,7 @@ from lampwork.ops.trace import NeedsConstant, check, decided, require, settle
 
 FLOAT = DType.FLOAT64
 INT_LIMIT = 2.0**63
+_EXACT_INTS = 2.0**53  # A float holds every int up to this.
 MAX_SIZE = 1 << 48  # No tensor has more elements along one dim.
 
 
@@ -38,6 +40,27 @@ def _binary(function: Callable[[Expr, Expr], Expr], least: DType = INDEX) -> Any
         return wrap(function(*_promote(least, a, b)))
 
     return forward
+
+
+def _comparison(function: Callable[[Expr, Expr], Expr], least: DType = INDEX) -> Any:
+    """Python compares an int with a float exactly, even where converting the int would round it."""
+    rounded = _binary(function, least)
+
+    def compare(a: Any, b: Any) -> Any:
+        verdict = rounded(a, b)
+        if verdict is NotImplemented or {scalar_dtype(a), scalar_dtype(b)} != {INDEX, FLOAT}:
+            return verdict
+        whole, real = sorted(map(unwrap, (a, b)), key=lambda x: x.dtype)
+        is_doubtful = cast(whole, FLOAT).eq(real) & (abs(real) >= _EXACT_INTS)
+        if max(-whole.low, whole.high) < _EXACT_INTS or (
+            real.is_const and abs(real.data) < _EXACT_INTS
+        ):
+            return verdict
+        excess = select(real < INT_LIMIT, whole - cast(real, INDEX), -1)
+        pair = (excess, ZERO) if scalar_dtype(a) is INDEX else (ZERO, excess)
+        return choose(is_doubtful, wrap(function(*pair)), verdict)
+
+    return compare
 
 
 def _reflected(forward: Any) -> Any:
@@ -104,12 +127,12 @@ class Sym:
     __rtruediv__ = _reflected(__truediv__)
     __rfloordiv__ = _reflected(__floordiv__)
     __rmod__ = _reflected(__mod__)
-    __lt__ = _binary(operator.lt)
-    __le__ = _binary(operator.le)
-    __gt__ = _binary(operator.gt)
-    __ge__ = _binary(operator.ge)
-    __eq__ = _binary(Expr.eq, BOOL)
-    __ne__ = _binary(Expr.ne, BOOL)
+    __lt__ = _comparison(operator.lt)
+    __le__ = _comparison(operator.le)
+    __gt__ = _comparison(operator.gt)
+    __ge__ = _comparison(operator.ge)
+    __eq__ = _comparison(Expr.eq, BOOL)
+    __ne__ = _comparison(Expr.ne, BOOL)
     __and__ = __rand__ = _bitwise("and")
     __or__ = __ror__ = _bitwise("or")
     __xor__ = __rxor__ = _bitwise("xor")

@@ -50,6 +50,12 @@ def tidied(array: np.ndarray) -> np.ndarray:
     return array.astype(array.dtype.newbyteorder("="), order="C")
 
 
+def check_apart(a: np.ndarray, b: np.ndarray) -> None:
+    """One of these is written, and one is passed as a copy, so neither would see the other."""
+    if np.shares_memory(a, b):
+        raise ValueError("an array that is written overlaps one that is unaligned or byte-swapped")
+
+
 def describe(tensor: Any) -> Array | None:
     """None for a tensor that only torch can compute with, such as a complex or sparse one."""
     if isinstance(tensor, np.ndarray):

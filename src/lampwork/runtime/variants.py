@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import Text
 from lampwork.passes.specialise import Specialised
 from lampwork.passes.specialise.values import OperatorResults, Outcome, Outside, leaf_key
+from lampwork.runtime.arrays import check_apart
 from lampwork.runtime.binding import Host
 from lampwork.runtime.inputs import Inputs
 from lampwork.runtime.interpreter import add_location
@@ -74,9 +76,15 @@ def native_variant(
     """A public variant returns what the user sees, and any other a tuple of the outputs."""
     code = inputs.code
     guards = code.take_lines()
-    body = [f"r = {code.call(native.call, *(p.name for p in inputs.parameters))}"]
-    body.append("if r is None: break")
     written = [inputs.parameters[position] for position in native.written]
+    arrays = [p for p in inputs.parameters if p.array and p.array.host is Host.NUMPY]
+    body = [
+        code.call(check_apart, a.original or a.name, b.original or b.name)
+        for a, b in itertools.combinations(arrays, 2)
+        if (a.original or b.original) and (a in written or b in written)
+    ]
+    body.append(f"r = {code.call(native.call, *(p.name for p in inputs.parameters))}")
+    body.append("if r is None: break")
     body += [f"{p.original}[...] = {p.name}" for p in written if p.original]
     if changed := "".join(f"{p.name}, " for p in written if p.array and p.array.host is Host.TORCH):
         body.append(code.call(sys.modules["torch"]._C._increment_version, f"({changed})"))

@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
-from lampwork.ir.expr import BOOL, Expr, as_expr
+from lampwork.ir.expr import BOOL, as_expr
 from lampwork.ir.graph import Node
 from lampwork.ir.program import If
 from lampwork.ops.joins import Join, Mismatch
 from lampwork.ops.scalars import Sym, choose, is_scalar, scalar_dtype
 from lampwork.ops.trace import decided, emit, is_guardable
 from lampwork.passes.specialise.merging import (
+    Finish,
     Run,
     changed_attributes,
+    leave_if,
     matched,
     take_attributes,
     unnamed,
 )
 from lampwork.passes.specialise.state import Path, State
-
-# Runs the whole rest of the program, given the outputs of the branch. It never returns.
-Finish = Callable[[list[Any]], list[Any]]
-
-# Each costs a copy of the rest of the program.
-_MOST_SPLITS = 7
 
 
 def branch(state: State, node: Node, condition: Any, run: Run, finish: Finish | None) -> list[Any]:
@@ -52,9 +47,8 @@ def _keep_or_part(
             raise
         if (known := decided(condition)) is not None:
             return known
-        if finish is None or state.splits >= _MOST_SPLITS:
+        if finish is None or not state.take_split():
             raise
-    state.splits += 1
     return _keep(state, node, condition, run, finish)
 
 
@@ -76,21 +70,16 @@ def _keep(
     side = int(any(inner.kind == "prim::RaiseException" for inner in node.blocks[1].nodes()))
     first = follow(side)
     if first.values is None:
-        _leave_if(state, tests[side], first)
+        leave_if(state, tests[side], first)
         return bool(side)
     second = follow(1 - side)
     if second.values is None:
-        _leave_if(state, tests[1 - side], second)
+        leave_if(state, tests[1 - side], second)
         state.trace.block.extend(first.statements)
         recorder.splice(first.block, first.names)
         state.attributes = first.attributes
         return first.values
     return _merge(state, kept, condition, (second, first) if side else (first, second))
-
-
-def _leave_if(state: State, test: Expr, path: Path) -> None:
-    emit(If(test, path.statements))
-    state.trace.learn(~test, is_checked=True)
 
 
 def _merge(state: State, kept: Node, condition: Sym, paths: tuple[Path, Path]) -> list[Any]:

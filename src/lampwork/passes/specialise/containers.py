@@ -15,9 +15,14 @@ from lampwork.ops.lists import NativeList
 from lampwork.ops.scalars import Sym, check_no_overflow, is_scalar, negate, scalar_dtype
 from lampwork.ops.table import kind_of
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import Failure, Text, require
+from lampwork.ops.trace import Failure, Text, is_guardable, require
 from lampwork.passes.specialise import lists
-from lampwork.passes.specialise.numbers import SYMBOLIC, are_int_sequences, kept_short
+from lampwork.passes.specialise.numbers import (
+    SYMBOLIC,
+    are_int_sequences,
+    kept_short,
+    with_wrapping,
+)
 from lampwork.passes.specialise.state import State
 from lampwork.passes.specialise.values import Incurable, Local, Outside, leaves, parts
 
@@ -90,7 +95,7 @@ def run_builtin(
         args = [stand_in(args[0]), *args[1:]]
     elif kind.startswith("py::archive_"):
         require(not any(isinstance(name, Text) for name in args[1:]), "a name is made at run time")
-        _plain(kind, [stand_in(args[0]), *args[1:]])
+        _plain(kind, stand_in(args[0]), *args[1:])
         return args[0], args
     elif (answer := _ask_caller(state, kind, args)) is not NOT_BUILTIN:
         return answer, args
@@ -112,6 +117,12 @@ def run_builtin(
     used = [opened(state, arg) if position < count else arg for position, arg in enumerate(args)]
     if kind in _LOOKUPS and lists.is_chosen_at_run_time(state, *used):
         return lists.chosen_item(state, *used)
+    if (wrapped := with_wrapping(node, used)) is not None:
+        return wrapped, used
+    if kind == "prim::wrap_int" and isinstance(args[0], Sym) and not is_guardable(args[0].expr):
+        # It changes nothing here, but the recorded graph must say that its operand wraps.
+        state.recorder.add_result(state.recorder.add(kind, args), args[0])
+        return args[0], args
     result = _apply(state, kind, builtin, used, kwargs)
     # A default may be the very list that the caller passed.
     return next((x for x, own in zip(args, used, strict=True) if own is result), result), used
@@ -167,11 +178,11 @@ def _inspected(kind: str, builtin: Builtin, args: Sequence[Any]) -> Sequence[Any
     return list(parts([list(args[0]), *args[1:]] if is_by_key else args))
 
 
-def _plain(kind: str, argument: Any) -> Any:
-    builtin = find_builtin(kind, [argument], lambda _: False)
+def _plain(kind: str, *arguments: Any) -> Any:
+    builtin = find_builtin(kind, arguments, lambda _: False)
     if builtin is None or builtin.effect:
         raise Incurable("only Python can do this")
-    return _folded(builtin.function, [argument], {})
+    return _folded(builtin.function, arguments, {})
 
 
 def _folded(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -16,6 +16,7 @@ from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ir.program import Exit, walk
 from lampwork.ops.builtins import exception_class
 from lampwork.ops.builtins_objects import Blueprint
+from lampwork.ops.complex import Complex
 from lampwork.ops.joins import UNDEFINED
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import Failure, Text, emit, require
@@ -30,6 +31,7 @@ from lampwork.passes.specialise.containers import (
 from lampwork.passes.specialise.declared import require_declared_types
 from lampwork.passes.specialise.lists import native_list
 from lampwork.passes.specialise.loops import loop
+from lampwork.passes.specialise.merging import Finish
 from lampwork.passes.specialise.operators import run_operator
 from lampwork.passes.specialise.state import Diverged, State
 from lampwork.passes.specialise.values import Incurable, Local, Outside, leaves, parts
@@ -102,13 +104,18 @@ class Evaluator:
             self.frames.pop()
         return [frame.env[value] for value in frame.outputs]
 
+    def _finisher(self) -> Finish | None:
+        """What follows a node inside a loop includes the later steps, and cannot be copied."""
+        enclosing = (frame.nodes[frame.position] for frame in self.frames[:-1])
+        return None if any(node.kind == "prim::Loop" for node in enclosing) else self._finish
+
     def _finish(self, values: Sequence[Any]) -> NoReturn:
-        """Run all that follows the present branch, and leave the frames as they were."""
+        """Run all that follows the present node, and leave the frames as they were."""
         frames, context, top_node = self.frames, self.context, self.state.top_node
         try:
             for depth, frame in reversed(list(enumerate(frames))):
                 node = frame.nodes[frame.position]
-                values = values if node.kind == "prim::If" else _spread(node, _returned(values))
+                values = values if node.blocks else _spread(node, _returned(values))
                 frame.env.update(zip(node.outputs, values, strict=True))
                 self.frames, self.context = frames[:depth], frame.context
                 values = self._run(replace(frame, position=frame.position + 1))
@@ -135,10 +142,9 @@ class Evaluator:
         state, run = self.state, partial(self.run_block, env=env)
         match node.kind:
             case "prim::If":
-                is_in_loop = any(f.nodes[f.position].kind == "prim::Loop" for f in self.frames)
-                return branch(state, node, args[0], run, None if is_in_loop else self._finish)
+                return branch(state, node, args[0], run, self._finisher())
             case "prim::Loop":
-                return loop(state, node, args, run)
+                return loop(state, node, args, run, self._finisher())
             case "prim::ListUnpack" | "prim::TupleUnpack":
                 return self._unpack(node, args[0])
         result = self._result(node, args, kwargs)
@@ -275,6 +281,8 @@ class Evaluator:
                 result = run_operator(state, node.kind, args, kwargs)
         except Failure as certain:
             failure, result = certain, None
+        if isinstance(result, Complex):
+            state.complex_maker = state.complex_maker or state.top_node
         written = trace.block[start:]
         is_argument = any(result is arg for arg in args)
         if failure or written or (not is_argument and self.recorder.is_new(result)):

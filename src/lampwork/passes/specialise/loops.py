@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from lampwork.errors import NotNative
@@ -16,8 +17,10 @@ from lampwork.ops.joins import UNDEFINED, Join, Mismatch
 from lampwork.ops.scalars import Sym, wrap
 from lampwork.ops.trace import NeedsConstant, decided, emit
 from lampwork.passes.specialise.merging import (
+    Finish,
     Run,
     changed_attributes,
+    leave_if,
     matched,
     take_attributes,
     unnamed,
@@ -34,7 +37,9 @@ _MOST_ROUNDS = 12
 _ENDLESS = INDEX.limits[1]
 
 
-def loop(state: State, node: Node, arguments: Sequence[Any], run: Run) -> list[Any]:
+def loop(
+    state: State, node: Node, arguments: Sequence[Any], run: Run, finish: Finish | None
+) -> list[Any]:
     trips, go_on, *carried = arguments
     copies, failures = state.copies, 0
     is_short = isinstance(trips, int) and trips <= min(_SHORT_LOOP, _MOST_SHORT_COPIES // copies)
@@ -54,14 +59,34 @@ def loop(state: State, node: Node, arguments: Sequence[Any], run: Run) -> list[A
                     return carried
                 is_curable = running is True or isinstance(error, NeedsConstant)
                 is_stuck = failures > _MOST_PEELED and (is_long or not is_curable)
-                if known is None or is_stuck or isinstance(error, Incurable):
+                if is_stuck or isinstance(error, Incurable):
                     raise
+                if known is None:
+                    if not (finish and isinstance(error, Mismatch) and state.take_split()):
+                        raise
+                    _finish_if_over(state, [step, trips, go_on], partial(finish, carried))
         state.copies = copies * trips if is_short else copies
         try:
             go_on, *carried = run(node.blocks[0], [step, *carried])
         finally:
             state.copies = copies
     raise NotNative(f"the loop would have to be unrolled more than {MOST_UNROLLED} times")
+
+
+def _finish_if_over(state: State, progress: list[Any], finish: Callable[[], object]) -> None:
+    """Data decide whether the next step runs, so peeling it takes a way out for if it does not."""
+    recorder, (step, trips, go_on) = state.recorder, progress
+    more = step < trips
+    if recorder.is_new(more):
+        recorder.add_result(recorder.add("aten::lt", [step, trips]), more)
+    running = more & go_on
+    if recorder.is_new(running):
+        recorder.add_result(recorder.add("aten::__and__", [more, go_on]), running)
+    kept, is_over = recorder.add("prim::If", [running]), ~as_expr(running, BOOL)
+    kept.add_block()
+    with state.path(kept.add_block(), is_over) as path:
+        finish()
+    leave_if(state, is_over, path)
 
 
 def _holds_loops(node: Node, depth: int) -> bool:

@@ -5,15 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from lampwork.ir.expr import Expr
 from lampwork.ir.graph import Block
-from lampwork.ir.program import Assign
+from lampwork.ir.program import Assign, If
 from lampwork.ops.joins import UNDEFINED, Join, Mismatch
 from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
+from lampwork.ops.trace import emit
 from lampwork.passes.specialise.state import Attribute, Path, State
 from lampwork.passes.specialise.values import leaf_key
 
 Run = Callable[[Block, Sequence[Any]], list[Any]]
+# Runs the whole rest of the program, given the outputs of the present node. It never returns.
+Finish = Callable[[list[Any]], list[Any]]
+
+
+def leave_if(state: State, test: Expr, path: Path) -> None:
+    """Write a path that control never comes back from."""
+    emit(If(test, path.statements))
+    state.trace.learn(~test, is_checked=True)
 
 
 def matched(join: Join, merged: Sequence[Any], values: Sequence[Any]) -> Assign:

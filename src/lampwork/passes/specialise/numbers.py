@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
-from lampwork.ir.expr import BOOL, INDEX, Expr, Var, apply, cast
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import BOOL, INDEX, Expr, Var, apply, cast, fits
+from lampwork.ir.graph import Node
 from lampwork.ir.hints import hint
 from lampwork.ir.program import Assign
 from lampwork.ops.scalars import (
@@ -39,6 +42,30 @@ def kept_short(number: Sym) -> Sym:
     total = Var("total", hint=hint(x), bounds=(max(x.low, least), min(x.high, most)))
     emit(Assign([total], [x]))
     return Sym(total)
+
+
+_WRAPPING: dict[str, Callable[[Any, Any], Any]] = {
+    "aten::add": operator.add, "aten::sub": operator.sub, "aten::mul": operator.mul,
+}  # fmt: skip
+
+
+def with_wrapping(node: Node, args: Sequence[Any]) -> Any:
+    """An archive's arithmetic on ints from data, which wraps at 64 bits; None for any other.
+
+    What depends only on the arguments' sizes and numbers is guarded against overflow instead.
+    """
+    users = {user.kind for output in node.outputs for user, _ in output.uses}
+    if users != {"prim::wrap_int"} or [*map(kind_of, args)] != ["int", "int"]:
+        return None
+    kind, (a, b) = node.kind, args
+    if kind == "aten::__lshift__" and isinstance(b, int) and 0 <= b < 63:
+        kind, b = "aten::mul", 1 << b
+    if kind not in _WRAPPING or not any(isinstance(x, Sym) for x in (a, b)):
+        return None
+    exact = _WRAPPING[kind](unwrap(a), unwrap(b))
+    if fits(exact) or is_guardable(exact):
+        return None
+    return wrap(cast(_WRAPPING[kind](*(cast(unwrap(x), DType.INT64) for x in (a, b))), INDEX))
 
 
 def are_int_sequences(a: Any, b: Any) -> bool:

@@ -32,6 +32,8 @@ def run_operator(state: State, kind: str, args: Sequence[Any], kwargs: Mapping[s
     start = len(state.trace.block)
     result = operator.define(*arguments)
     made = {s.buffer for s in state.trace.block[start:] if isinstance(s, Define)}
+    if kind in ("aten::size", "aten::stride") and isinstance(result, tuple):
+        return list(result)  # As in TorchScript. Python's view of it is a node of its own.
     if not isinstance(result, tuple):
         return _as_owner(result, made)
     buffers = [x.buffer for x in result if isinstance(x, Tensor)]

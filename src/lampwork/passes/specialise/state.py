@@ -14,6 +14,7 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import TRUE, Expr, as_expr, next_serial
 from lampwork.ir.graph import Block, Node
 from lampwork.ir.program import Exit, ListResult, Place, Result, Role, Statement, TensorResult
+from lampwork.ops.complex import Complex
 from lampwork.ops.joins import UNDEFINED, Join
 from lampwork.ops.lists import NativeList
 from lampwork.ops.scalars import Sym, same, scalar_dtype
@@ -37,6 +38,7 @@ from lampwork.passes.specialise.values import (
 Attribute = tuple[Outside | Local, str]
 
 MOST_UNROLLED = 1024
+_MOST_SPLITS = 7  # Each costs a copy of the rest of the program.
 # A loop of at most this many steps is unrolled if that keeps a list out of the compiled code.
 _UNROLLED_FOR_A_LIST = 16
 
@@ -83,9 +85,10 @@ class State:
         self.grad_mode = None if choices.has_gradients else False
         self.top_node: Node | None = None  # The fragment's own node that is being run.
         self.grad_setter: Node | None = None  # The last of those to set the grad mode.
+        self.complex_maker: Node | None = None  # The first of those to make a complex tensor.
         self.fewest_trips = math.inf  # Among the enclosing loops that are being kept.
         self.copies = 1  # How often the enclosing short loops repeat this code.
-        self.splits = 0  # How many branches have had what follows them copied.
+        self._splits = 0
         self.settled_loops: dict[Node, tuple[Join, list[Attribute], list[Any]]] = {}
         # Lists and dicts exist only while compiling, so only code sure to run may change one.
         self._clock = itertools.count(1)
@@ -101,6 +104,11 @@ class State:
     def prefers_unrolling(self) -> bool:
         """Whether a list is better kept out of the code by unrolling an enclosing loop."""
         return self.fewest_trips <= (_UNROLLED_FOR_A_LIST if self.choices.lists else MOST_UNROLLED)
+
+    def take_split(self) -> bool:
+        """Whether one more path may go on to the end by itself."""
+        self._splits += 1
+        return self._splits <= _MOST_SPLITS
 
     def default_dtype(self) -> DType:
         return self.caller.default_dtype()
@@ -177,6 +185,8 @@ class State:
         for part in parts(value):
             if isinstance(part, Local):
                 self.refuse(part.made_by, "the object that it makes outlives the compiled code")
+            if isinstance(part, Complex):
+                self.refuse(self.complex_maker, "a complex tensor outlives the compiled code")
             if id(part) in self._published:
                 self.refuse(self._published[id(part)][1], "one list or dict goes to two places")
 
