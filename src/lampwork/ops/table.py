@@ -27,7 +27,12 @@ class Operator:
     elementwise: bool = False
 
 
+class Paired:
+    """A complex tensor. No definition is given one unless `on_complex` says so."""
+
+
 _operators: dict[str, list[Operator]] = {}
+_complex_forms: dict[str, Callable[..., Any] | None] = {}
 
 
 def register(operator: Operator, aliases: Sequence[str] = ()) -> None:
@@ -45,6 +50,17 @@ def op(signature: str, *aliases: str) -> Callable[[Definition], Definition]:
 
     def define(function: Definition) -> Definition:
         register(Operator(parse_schema(signature), function), aliases)
+        return function
+
+    return define
+
+
+def on_complex(*kinds: str) -> Callable[[Any], Any]:
+    """Define what these operators do given a complex tensor, under their usual signatures.
+    None stands for the usual definition, where only the first argument is complex."""
+
+    def define(function: Any) -> Any:
+        _complex_forms.update(dict.fromkeys(kinds, function))
         return function
 
     return define
@@ -77,10 +93,26 @@ def resolve(
     """The overload for this call, and its arguments in the form that definitions take."""
     for operator in overloads(kind):
         if (bound := operator.schema.bind(args, kwargs, kind_of)) is not None:
+            if _holds_complex(bound):
+                operator = _complex_form(operator, bound)
             return operator, list(map(_convert, operator.schema.parameters, bound))
     raise NotNative(
         "it has no native form for these arguments" if overloads(kind) else "it has no native form"
     )
+
+
+def _holds_complex(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(map(_holds_complex, value))
+    return isinstance(value, Paired)
+
+
+def _complex_form(operator: Operator, arguments: Sequence[Any]) -> Operator:
+    name = operator.schema.name
+    define = _complex_forms.get(name)
+    if name not in _complex_forms or (define is None and _holds_complex(arguments[1:])):
+        raise NotNative("it has no native form for complex tensors")
+    return Operator(operator.schema, define or operator.define)
 
 
 def call(kind: str, /, *args: Any, **kwargs: Any) -> Any:
