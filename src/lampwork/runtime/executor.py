@@ -17,10 +17,12 @@ from weakref import WeakMethod
 
 from lampwork.errors import CompileError, Source
 from lampwork.ir.graph import Block, Graph, Node
+from lampwork.passes.gradients import NeedsAutograd
 from lampwork.passes.specialise import Fragment
 from lampwork.passes.specialise.values import NeedsTorch
 from lampwork.runtime.arrays import host_of
 from lampwork.runtime.binding import Host
+from lampwork.runtime.gradients import call_with_autograd
 from lampwork.runtime.interpreter import Environment, Interpreter
 from lampwork.runtime.regions import Region, Watchers
 from lampwork.runtime.variants import Variant
@@ -89,6 +91,9 @@ class Executor:
             if region is not self._whole or not region.holds(variant):
                 self.call = self.dispatch
             return result
+        if isinstance(variant.refusal, NeedsAutograd):
+            _observe(variant)
+            return call_with_autograd(self._mixed.plain, self.graph, args, variant.refusal)
         walker: Interpreter = self._mixed
         if isinstance(variant.refusal, NeedsTorch):
             _observe(variant)

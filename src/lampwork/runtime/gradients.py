@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
+from lampwork.errors import CompileError, NotNative
+from lampwork.ir.graph import Graph
 from lampwork.passes.gradients import Autograd
 from lampwork.runtime.binding import Host
 from lampwork.runtime.inputs import Inputs
+from lampwork.runtime.interpreter import Interpreter
+from lampwork.runtime.torch_values import to_numpy, to_operand
 
 
 def autograd_of(inputs: Inputs, is_whole: bool) -> Autograd | None:
@@ -20,6 +27,17 @@ def autograd_of(inputs: Inputs, is_whole: bool) -> Autograd | None:
         return all(verdicts.values())
 
     return Autograd(are_leaves, is_whole) if inputs.host is Host.TORCH else None
+
+
+def call_with_autograd(
+    walker: Interpreter, graph: Graph, args: Sequence[Any], refusal: NotNative
+) -> Any:
+    """Run a program that takes gradients on torch, though its caller passes NumPy arrays."""
+    if find_spec("torch") is None:
+        remedy = "Install torch to run it."
+        raise CompileError(f"this cannot run natively: {refusal}", refusal.source, remedy)
+    with import_module("torch").enable_grad():
+        return to_numpy(walker.call(graph, to_operand(list(args))))
 
 
 def _is_leaf(tensor: Any) -> bool:

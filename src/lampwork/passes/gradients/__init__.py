@@ -20,6 +20,10 @@ from lampwork.passes.specialise.values import Caller, NeedsTorch
 ASKS = ("aten::grad", "aten::requires_grad_")
 
 
+class NeedsAutograd(NeedsTorch):
+    """The program asks for gradients itself, so even a call with NumPy arrays needs grad mode."""
+
+
 @dataclass(frozen=True)
 class Autograd:
     """The caller's autograd. `are_leaves` guards that no tensor that it tracks has a past."""
@@ -53,6 +57,14 @@ def specialise_with_gradients(
     except NotNative as error:
         if not error.culprit or not (isinstance(error, NeedsTorch) or error.culprit.kind in ASKS):
             raise
+        asks = error.culprit.kind in ASKS
     from lampwork.passes.gradients.stages import differentiate
 
-    return differentiate(fragment, args, caller, branches, autograd)
+    try:
+        return differentiate(fragment, args, caller, branches, autograd)
+    except NotNative as error:
+        if not asks or autograd is not None:
+            raise
+        refusal = NeedsAutograd(str(error))
+        refusal.blame(error.culprit, error.source)
+        raise refusal from error

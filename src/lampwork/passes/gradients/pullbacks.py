@@ -12,7 +12,8 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
-from lampwork.ir.expr import BOOL, as_expr, select
+from lampwork.ir.expr import BOOL, ONE, ZERO, as_expr, select
+from lampwork.ir.program import Define, Statement, buffers_written
 from lampwork.ops import table
 from lampwork.ops.derivatives import derived_pullback
 from lampwork.ops.derivatives.rules import PULLBACKS
@@ -20,7 +21,7 @@ from lampwork.ops.derivatives.transpose import prune
 from lampwork.ops.elementwise import converted
 from lampwork.ops.layout import preserved_order
 from lampwork.ops.primitives import blank, compute
-from lampwork.ops.scalars import Scalar
+from lampwork.ops.scalars import Scalar, same
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import current, require
 from lampwork.passes.gradients.steps import Step
@@ -38,15 +39,20 @@ class Pullback:
     def samples(self) -> list[Any]:
         return [*self.step.operands, *self.step.results]
 
-    def reads(self) -> list[int]:
-        """The tensors whose contents matter. Needs the trace that the step was specialised in."""
+    def trial(self) -> tuple[list[int], list[int]]:
+        """The tensors whose contents matter, and the operands whose cotangent is the result's own.
+
+        It needs the trace that the step was specialised in.
+        """
         with current().nested() as block:
             values = [_blank_like(x, x.shape) if isinstance(x, Tensor) else x for x in self.samples]
-            cotangents = [
-                _blank_like(y, y.shape) for y in (self.step.results[k] for k in self.given)
-            ]
-            live = prune(block, self._gradients(values, cotangents))[1]
-        return [n for n, x in enumerate(values) if isinstance(x, Tensor) and x.buffer in live]
+            results = (self.step.results[k] for k in self.given)
+            cotangents = [_blank_like(y, y.shape) for y in results]
+            gradients = self._gradients(values, cotangents)
+        live = prune(block, gradients)[1]
+        reads = [n for n, x in enumerate(values) if isinstance(x, Tensor) and x.buffer in live]
+        pairs = zip(self.wanted, gradients, strict=True)
+        return reads, [n for n, x in pairs if _is_copy(x, cotangents[0], block)]
 
     def closure(self, reads: Sequence[int]) -> Any:
         """It takes the tensors read and the cotangents. Its numbers are the operator's own, among
@@ -86,6 +92,21 @@ class Pullback:
 
 def _blank_like(x: Tensor, shape: Sequence[Any]) -> Tensor:
     return blank(shape, x.dtype, preserved_order(x.shape, x.strides))
+
+
+def _is_copy(x: Tensor, original: Tensor, statements: Sequence[Statement]) -> bool:
+    buffer = x.buffer
+    for statement in reversed(statements):
+        if buffer in buffers_written(statement):
+            if not isinstance(statement, Define) or len(statement.pieces) != 1:
+                return False
+            (piece,) = statement.pieces
+            steps = (a * s for a, s in zip(piece.axes, statement.strides, strict=True) if a.extent is not ONE)
+            if piece.body.op != "load" or piece.body.args[0] is not sum(steps, ZERO):
+                return False
+            if (buffer := piece.body.data) is original.buffer:
+                return x.rank == original.rank and all(map(same, x.shape + x.strides, original.shape + original.strides))
+    return False
 
 
 def _masked(x: Tensor, flag: Any) -> Tensor:

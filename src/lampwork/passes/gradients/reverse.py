@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lampwork.errors import NotNative
@@ -67,7 +67,10 @@ class Reverse:
         return [self.size(value, dim) for dim in range(len(value.type.sizes or ()))]
 
     def filled(self, value: Value, number: int, writer: Writer) -> Value:
-        return writer.new("aten::full", self.shape(value), number, like=value)
+        assert isinstance(value.type, TensorType)
+        result = writer.emit("aten::full", self.shape(value), number, value.type.dtype)
+        result.node.keywords = ("dtype",)
+        return result
 
     def add(self, into: Cotangents, value: Value, new: Cotangent, writer: Writer) -> None:
         if value not in self.varied:
@@ -113,7 +116,7 @@ class Reverse:
         refuse_unless(is_checked(step.name, wanted), node, "it has no native derivative")
         pullback, values = Pullback(step, wanted, list(given)), [*operands, *step.outputs]
         try:
-            reads = pullback.reads()
+            reads, unchanged = pullback.trial()
         except (NotNative, Failure) as reason:
             refuse_unless(False, node, str(reason))
         saved = [*(values[n] for n in reads), *(step.outputs if saves_result(step.name) else ())]
@@ -122,7 +125,11 @@ class Reverse:
             node,
             "a tensor that its derivative needs is changed in place",
         )
-        numbers = []
+        for n in unchanged:
+            self.add(cotangents, operands[n], next(iter(given.values())), writer)
+        if not (wanted := [n for n in wanted if n not in unchanged]):
+            return
+        pullback, numbers = replace(pullback, wanted=wanted), []
         for n, (value, x) in enumerate(zip(values, pullback.samples, strict=True)):
             if not isinstance(x, Tensor):
                 numbers.append(value)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from lampwork.ir.expr import post_order
+from lampwork.ir.expr import as_expr, post_order
 from lampwork.ir.graph import Node, Value
 from lampwork.ir.program import Define, Statement, Update, buffers_written, walk
 from lampwork.ops import table
@@ -125,7 +125,10 @@ class Step:
     def is_cheap(self) -> bool:
         """Whether it fuses into whatever reads its results."""
         writers = (s for s in walk(list(self.statements)) if buffers_written(s))
-        return not self.reductions and all(isinstance(s, Define) and s.pieces for s in writers)
+        # A normalisation sums its rows while they are in cache, but a plain sum is small to keep.
+        sizes = {as_expr(x.count) for x in (self.results[0], *list(self.tensors.values())[:1])}
+        is_in_cache = self.reductions == {"sum"} and len(sizes) == 1
+        return (is_in_cache or not self.reductions) and all(isinstance(s, Define) and s.pieces for s in writers)
 
 
 Steps = dict[Node, Step]

@@ -5,10 +5,14 @@ The tapes are carried by the loop, so that whoever needs one depends on the loop
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from lampwork.ir.graph import Block, Node, Value
 from lampwork.ir.types import ANY, INT, TENSOR, TensorType, list_of
+from lampwork.ops.arguments import checked_shape
+from lampwork.ops.primitives import blank
+from lampwork.ops.tensor import Tensor
 from lampwork.passes.gradients.recall import Recall
 from lampwork.passes.gradients.steps import Steps
 from lampwork.passes.gradients.writer import Writer
@@ -47,7 +51,7 @@ def tape(loop: Node, mirror: Block, sizes: Sizes, is_saved: bool) -> Value:
     is_tensor = is_saved and is_counted and all(_is_steady(value, sizes) for value in taped)
     for value in taped:
         if is_tensor:
-            rows = before.new("aten::empty", [count, *sizes.shape(value)], like=value)
+            rows = _blank([count, *sizes.shape(value)], value, before)
             own = body.add_input(TENSOR)
             inside.emit("aten::copy_", inside.emit("aten::select", own, 0, body.inputs[0]), value)
             values[value] = reading.emit("aten::select", _carry(loop, rows, own), 0, index)
@@ -58,6 +62,17 @@ def tape(loop: Node, mirror: Block, sizes: Sizes, is_saved: bool) -> Value:
             values[value] = reading.emit("aten::__getitem__", _carry(loop, items, own), index)
     recall.finish(values, reading.anchor)
     return count
+
+
+def _blank(shape: list[Any], like: Value, writer: Writer) -> Value:
+    """Unlike `aten::empty`, it is not cleared: the loop writes every row."""
+    assert isinstance(like.type, TensorType) and like.type.dtype is not None
+    dtype = like.type.dtype
+
+    def new_tape(_: Sequence[Tensor], sizes: Sequence[Any]) -> list[Tensor]:
+        return [blank(checked_shape(sizes), dtype)]
+
+    return writer.call("tape", new_tape, [], shape)[0]
 
 
 def _carry(loop: Node, first: Value, following: Value) -> Value:

@@ -8,7 +8,7 @@ from typing import Any
 
 from lampwork.errors import Source
 from lampwork.ir.graph import Node, Value, constant
-from lampwork.ir.types import ANY, TENSOR, TensorType, Type
+from lampwork.ir.types import ANY, TENSOR, Type
 from lampwork.ops.families.closures import Closure
 from lampwork.passes.specialise.values import NeedsTorch
 
@@ -42,13 +42,6 @@ class Writer:
 
     def emit(self, kind: str, *args: Any, type: Type = TENSOR, **attributes: Any) -> Value:
         return self.node(kind, *args, types=[type], **attributes).output
-
-    def new(self, kind: str, *args: Any, like: Value) -> Value:
-        """A factory's result, with the dtype of another value."""
-        assert isinstance(like.type, TensorType)
-        result = self.emit(kind, *args, like.type.dtype)
-        result.node.keywords = ("dtype",)
-        return result
 
     def value(self, x: Any) -> Value:
         if isinstance(x, Value):
