@@ -74,7 +74,7 @@ def make_function(shift):
         settings.seen.append(named.get("note", "none").upper())
         vector = Vector(x) + Vector(settings.halve(x))
         y = torch.cat([x, vector.x]).view(*[2, -1]) * settings.scale + OFFSETS[0] * OFFSETS[1]
-        label = "{0:>5}|{n}".format(mode.value, n=mode.factor())  # noqa: UP032
+        label = "{0:>5}|{n}".format(mode.value, n=Mode.HARD.factor())  # noqa: UP032
         facts = label, settings.seen, bool(vector), mode is Mode.HARD, power in {2, 4}
         return y[..., 1:].max(1).values, pair.total, x.to(torch.float64), repr(facts)
 

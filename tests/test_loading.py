@@ -304,7 +304,9 @@ def test_damage_gives_a_module_or_a_refusal(archive, member):
 
 def test_ints_wrap_in_native_code():
     wrapping = "torch.add(torch.mul(torch.mul(int(x), 6364136223846793005), torch.len(x)), 1)"
-    data = with_code(f"torch.full([1], torch.floordiv(torch.sub({wrapping}, int(x)), 3))")
+    data = with_code(
+        f"torch.full([1], torch.floordiv(torch.sub({wrapping}, torch.__lshift__(int(x), 9)), 3))"
+    )
     ours, theirs = load(data), torch.jit.load(io.BytesIO(data))
     for x in torch.tensor([[3], [-(2**63)], [2**63 - 1]]):
         assert_close(ours(x), theirs(x))

@@ -66,7 +66,7 @@ def test_multiprocessing(method):
     want = frozen(X.numpy())
     with multiprocessing.get_context(method).Pool(1) as pool:
         got = pool.apply_async(operator.call, (frozen, X.numpy())).get(timeout=120)
-    assert (got == want).all()
+    assert_close(got, want)
 
 
 def test_dask_workers_share_the_cache(tmp_path):

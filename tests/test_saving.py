@@ -109,6 +109,30 @@ def test_the_callers_own_records_are_taken():
     assert_close(reloaded(lw.script(function))(*args), function(*args))
 
 
+class Gained(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self._gain = 1
+
+    @property
+    def gain(self):
+        return self._gain
+
+    @gain.setter
+    def gain(self, gain):
+        self._gain = gain
+
+    def forward(self, x):
+        y = x * self.gain
+        self.gain += 1
+        return y * self.gain
+
+
+def test_properties():
+    eager, loaded = Gained(), reloaded(lw.script(Gained()))
+    assert_close([loaded(X), loaded(X), loaded.gain], [eager(X), eager(X), eager.gain])
+
+
 def by_sign(x):
     return x + saved_programs.OFFSETS[0] if x.sum() > 0 else x * X
 
@@ -207,6 +231,6 @@ def test_files_of_version_one_open():
     folder = Path(__file__).with_name("version_1")
     model, function = (lw.load(folder / name) for name in ("network.lamp", "function.lamp"))
     eager = network()
-    eager.load_state_dict(model.state_dict())
+    eager.load_state_dict(dict(model.named_parameters()), strict=False)
     assert_close(model(X), eager(X))
     assert_same(function(X, Mode.HARD), make_function(1.0)(X, Mode.HARD))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import io
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, update_wrapper
 from types import FunctionType, MethodType
 from typing import Any, Self
@@ -64,6 +64,10 @@ class Callable(Compiled):
         receiver, executors = self._lampwork_receiver, self._lampwork_executors
         if key not in executors:
             own = self._lampwork_function()
+            if own and self._lampwork_weights:
+                # Finding these out while specialising would mean doing all of that twice.
+                for name in _assigned_by(own.graph):
+                    self._lampwork_weights.note_write(receiver, name)
             graph = resolve_call(receiver, self._lampwork_name, len(args), tuple(kwargs), own)
             executors[key] = Executor(graph, self._lampwork_weights)
         return executors[key], [receiver, *args, *kwargs.values()]
@@ -108,6 +112,16 @@ class Callable(Compiled):
     @cached_property
     def _lampwork_shared_receiver(self) -> Any:
         return self._lampwork_share(self._lampwork_receiver)
+
+
+def _assigned_by(method: Graph) -> Iterator[str]:
+    """The attributes of its own receiver that it may assign."""
+    for node in method.walk():
+        if node.kind == "prim::SetAttr":
+            owner = node.inputs[0]
+            owner = owner.node.inputs[0] if owner.node.kind == "py::archive_object" else owner
+            if owner is method.inputs[0]:
+                yield node.attributes["name"]
 
 
 def _from_bytes(content: bytes, with_torch: bool) -> Any:

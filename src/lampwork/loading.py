@@ -84,18 +84,23 @@ def _load_lamp(file: IO[bytes], name: str, device: str | None, is_mapped: bool) 
 
     # A private mapping: pages are read when first used, and copied when first written.
     data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if is_mapped else file.read()
+    weights: PrivateWeights | None = None
+
+    def run(function: Function, *args: Any) -> Any:
+        if weights and function.name not in ("__len__", "__bool__"):
+            weights.hand_out(args)  # This interpreter would not say what it had changed.
+        return Interpreter().call_method(function, "__call__", args, {})
+
     try:
         contents = lamp.Contents(data if isinstance(data, mmap.mmap) else bytearray(data))
-        reader = Reader(contents.storages, Tensors(device), contents.size)
-        root = reader.read(contents.program, run_for_python)
+        root = Reader(contents.storages, Tensors(device), contents.size).read(contents.program, run)
     except _MALFORMED as error:
         raise CompileError(f"cannot load {name}: {_cause(error)}") from None
-    return LoadedFunction(root) if isinstance(root, Function) else _as_module(root)
-
-
-def run_for_python(function: Function, *args: Any) -> Any:
-    """Where one of Python's own operators is applied to an object from a file."""
-    return Interpreter().call_method(function, "__call__", args, {})
+    if isinstance(root, Function):
+        return LoadedFunction(root)
+    module = _as_module(root)
+    weights = module._lampwork_weights
+    return module
 
 
 def _cause(error: Exception) -> str:

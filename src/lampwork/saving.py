@@ -17,7 +17,6 @@ from lampwork.frontend.lamp import container
 from lampwork.frontend.lamp.obstacles import refuse_obstacles
 from lampwork.frontend.lamp.reader import Reader
 from lampwork.frontend.lamp.writer import describe
-from lampwork.loading import run_for_python
 
 
 def save(program: Any, path_or_file: str | os.PathLike[str] | IO[bytes]) -> None:
@@ -70,7 +69,7 @@ def _read_back(description: dict[str, Any], storages: Sequence[Bytes]) -> Any:
     """No file is written that would not open."""
     text, named = json.dumps(description), {str(n): data for n, data in enumerate(storages)}
     try:
-        return Reader(named, Tensors(None), len(text)).read(json.loads(text), run_for_python)
+        return Reader(named, Tensors(None), len(text)).read(json.loads(text), None)
     except ValueError as error:
         raise CompileError(f"cannot save this program: {error}") from None
 

@@ -18,7 +18,7 @@ from lampwork.errors import NotNative
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ir.types import TensorType
 from lampwork.ops.builtins_containers import Size
-from lampwork.ops.builtins_scalars import Table
+from lampwork.ops.builtins_scalars import Table, wrap_int
 from lampwork.ops.scalars import Sym
 
 
@@ -155,11 +155,6 @@ def build_object(cls: Any, attributes: dict[str, Any], items: Any) -> Any:
     return instance
 
 
-def _wrap_int(value: Any) -> Any:
-    """TorchScript's ints have 64 bits. So has a symbolic one, already."""
-    return (value + 2**63) % 2**64 - 2**63 if type(value) is int else value
-
-
 def _device(kind: Any, index: Any = None) -> Device:
     if isinstance(kind, Device):
         return kind
@@ -226,7 +221,7 @@ STRUCTURE: Table = {
     "aten::__isnot__": operator.is_not,
     "prim::isinstance": _isinstance,
     "prim::unchecked_cast": lambda value: value,
-    "prim::wrap_int": _wrap_int,
+    "prim::wrap_int": wrap_int,
     "prim::DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
     "prim::EnumName": operator.attrgetter("name"),
     "prim::EnumValue": operator.attrgetter("value"),

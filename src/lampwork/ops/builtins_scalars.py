@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 Table = dict[str, Callable[..., Any]]
@@ -33,7 +34,22 @@ def _identity(number: Any) -> Any:
     return number
 
 
+def wrap_int(value: Any) -> Any:
+    """TorchScript's ints have 64 bits. So has a symbolic one, already."""
+    return (value + 2**63) % 2**64 - 2**63 if type(value) is int else value
+
+
+def _then_wrap(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    return wrap_int(function(a, b))
+
+
+# An operator and the `prim::wrap_int` after it, as one node that no pass can take apart.
+WRAPPING: Table = {
+    f"prim::wrapping_{name}": getattr(operator, name) for name in ("add", "sub", "mul")
+}
+
 ARITHMETIC: Table = {
+    **{kind: partial(_then_wrap, function) for kind, function in WRAPPING.items()},
     "aten::add": operator.add,
     "aten::sub": operator.sub,
     "aten::mul": operator.mul,

@@ -61,7 +61,7 @@ _PROMOTING = frozenset(
         "ge",
     )
 )
-_WRAPPING = ("aten::add", "aten::sub", "aten::mul", "aten::__lshift__")
+_WRAPPING = ("aten::add", "aten::sub", "aten::mul", "aten::neg", "aten::__lshift__")
 _ROOTS = ("__torch__", "CONSTANTS", "torch", "ops", restated.MODULE)
 
 
@@ -279,6 +279,10 @@ class ArchiveCompiler(Statements):
             args = [args[0], self._as_number(args[1]), *args[2:]]
             if kind in ("aten::add", "aten::mul") and len(args) == 2 and args[1].type == TENSOR:
                 args = [self._as_number(args[0]), args[1]] if not named else args
+        if kind == "aten::__lshift__" and [arg.type for arg in args] == [INT, INT]:
+            count = self.known(args[1])
+            if type(count) is int and 0 <= count < 63:  # Native code can wrap a product.
+                kind, args = "aten::mul", [args[0], self.constant(1 << count)]
         if function := self._restatement(kind, args, named):
             return function.call(self, args, named)
         if not is_allowed(kind):

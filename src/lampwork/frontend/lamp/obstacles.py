@@ -30,6 +30,7 @@ _SHALLOW = frozenset(
         "py::merge_keywords", "py::archive_object", "py::archive_callable", "py::archive_owner",
     }
 )  # fmt: skip
+_TRUTH = frozenset({"__bool__", "__len__"})
 _CARRIERS = frozenset({"py::record", "py::apply", "prim::DictConstruct"})
 
 Environment = dict[Value, Any]
@@ -159,6 +160,8 @@ class _Follower:
 
     def _builtin(self, node: Node, args: Sequence[Any], named: dict[str, Any]) -> Any:
         kind = node.kind
+        if kind == "aten::Bool" and getattr(args[0], "__methods__", {}).keys() & _TRUTH:
+            return UNKNOWN
         builtin = find_builtin(kind, args, is_array)
         if builtin and builtin.mutates and isinstance(args[0], list | dict):
             self._changed[id(args[0])] = args[0]

@@ -53,7 +53,8 @@ class Reader:
         self._boolean: set[str] = set()
         self._depth = 0
 
-    def read(self, program: Any, run: Run) -> Any:
+    def read(self, program: Any, run: Run | None) -> Any:
+        """Without `run`, its classes have no operators and properties that Python can see."""
         self._entries = typed(program["values"], list)
         operators = {entry["name"] for entry in self._entries if entry["kind"] == "operator"}
         refused = {kind for kind in operators if not allowed.is_allowed(kind)}
@@ -66,8 +67,9 @@ class Reader:
         self._allowance.check([*self._made.values()])
         if not isinstance(root, ArchiveModule) and type(root) is not Function:
             raise ValueError("it holds neither a module nor a function")
-        for cls in self._classes:
-            _connect(cls, run)
+        if run:
+            for cls in self._classes:
+                _connect(cls, run)
         return root
 
     def _value(self, reference: Any) -> Any:
@@ -215,6 +217,8 @@ class Reader:
             raise ValueError("a property has a name that is reserved")
         if issubclass(cls, ArchiveClass):
             cls.__constants__ = self._attributes(entry["constants"])
+            for name, value in cls.__constants__.items():
+                setattr(cls, name, value)
             classes.check_hooks(cls)
 
 
@@ -225,8 +229,6 @@ def _connect(cls: Any, run: Run) -> None:
         result = run(function, instance, *args)
         return iter(result) if function is cls.__methods__.get("__iter__") else result
 
-    for name, value in getattr(cls, "__constants__", {}).items():
-        setattr(cls, name, value)
     for name, getter in cls.__getters__.items() if not issubclass(cls, Enum | tuple) else ():
         setter = partial(run, cls.__setters__[name]) if name in cls.__setters__ else None
         setattr(cls, name, property(partial(run, getter), setter))

@@ -15,7 +15,7 @@ from lampwork.ops.lists import NativeList
 from lampwork.ops.scalars import Sym, check_no_overflow, is_scalar, negate, scalar_dtype
 from lampwork.ops.table import kind_of
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import Failure, Text, is_guardable, require
+from lampwork.ops.trace import Failure, Text, require
 from lampwork.passes.specialise import lists
 from lampwork.passes.specialise.numbers import (
     SYMBOLIC,
@@ -117,12 +117,8 @@ def run_builtin(
     used = [opened(state, arg) if position < count else arg for position, arg in enumerate(args)]
     if kind in _LOOKUPS and lists.is_chosen_at_run_time(state, *used):
         return lists.chosen_item(state, *used)
-    if (wrapped := with_wrapping(node, used)) is not None:
+    if (wrapped := with_wrapping(state.recorder, node, used)) is not None:
         return wrapped, used
-    if kind == "prim::wrap_int" and isinstance(args[0], Sym) and not is_guardable(args[0].expr):
-        # It changes nothing here, but the recorded graph must say that its operand wraps.
-        state.recorder.add_result(state.recorder.add(kind, args), args[0])
-        return args[0], args
     result = _apply(state, kind, builtin, used, kwargs)
     # A default may be the very list that the caller passed.
     return next((x for x, own in zip(args, used, strict=True) if own is result), result), used

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -13,6 +12,7 @@ from lampwork.ir.expr import BOOL, INDEX, Expr, Var, apply, cast, fits
 from lampwork.ir.graph import Node
 from lampwork.ir.hints import hint
 from lampwork.ir.program import Assign
+from lampwork.ops.builtins_scalars import WRAPPING
 from lampwork.ops.scalars import (
     FLOAT,
     INT_LIMIT,
@@ -29,6 +29,8 @@ from lampwork.ops.scalars import (
 )
 from lampwork.ops.table import kind_of
 from lampwork.ops.trace import check, emit, is_guardable, require
+from lampwork.passes.specialise.recorder import Recorder
+from lampwork.passes.specialise.values import leaves
 
 # Past this, a running total of ints gets a variable, so that each step does not rewrite it all.
 _MOST_OPERANDS = 8
@@ -44,28 +46,23 @@ def kept_short(number: Sym) -> Sym:
     return Sym(total)
 
 
-_WRAPPING: dict[str, Callable[[Any, Any], Any]] = {
-    "aten::add": operator.add, "aten::sub": operator.sub, "aten::mul": operator.mul,
-}  # fmt: skip
-
-
-def with_wrapping(node: Node, args: Sequence[Any]) -> Any:
+def with_wrapping(recorder: Recorder, node: Node, args: Sequence[Any]) -> Any:
     """An archive's arithmetic on ints from data, which wraps at 64 bits; None for any other.
 
     What depends only on the arguments' sizes and numbers is guarded against overflow instead.
     """
     users = {user.kind for output in node.outputs for user, _ in output.uses}
-    if users != {"prim::wrap_int"} or [*map(kind_of, args)] != ["int", "int"]:
+    kind = (
+        node.kind.replace("aten::", "prim::wrapping_") if users == {"prim::wrap_int"} else node.kind
+    )
+    if kind not in WRAPPING or [*map(kind_of, args)] != ["int", "int"] or not leaves(args):
         return None
-    kind, (a, b) = node.kind, args
-    if kind == "aten::__lshift__" and isinstance(b, int) and 0 <= b < 63:
-        kind, b = "aten::mul", 1 << b
-    if kind not in _WRAPPING or not any(isinstance(x, Sym) for x in (a, b)):
+    operands = [unwrap(x) for x in args]
+    if kind != node.kind and (fits(exact := WRAPPING[kind](*operands)) or is_guardable(exact)):
         return None
-    exact = _WRAPPING[kind](unwrap(a), unwrap(b))
-    if fits(exact) or is_guardable(exact):
-        return None
-    return wrap(cast(_WRAPPING[kind](*(cast(unwrap(x), DType.INT64) for x in (a, b))), INDEX))
+    result = wrap(cast(WRAPPING[kind](*(cast(x, DType.INT64) for x in operands)), INDEX))
+    recorder.add_result(recorder.add(kind, args), result)
+    return result
 
 
 def are_int_sequences(a: Any, b: Any) -> bool:
