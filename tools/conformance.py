@@ -168,7 +168,8 @@ def is_plain(value: Any) -> bool:
 
 def attempt(function: Callable[..., Any], tensors: list[torch.Tensor]) -> tuple[list[Any], Any]:
     """Call on copies that alias as the originals do. Gives those, and the result or the error."""
-    arguments = copy.deepcopy([x.detach() for x in tensors])
+    dense = iter(copy.deepcopy([x.detach() for x in tensors if is_plain(x)]))
+    arguments = [next(dense) if is_plain(x) else x.clone() for x in tensors]
     torch.manual_seed(0)
     try:
         return arguments, function(*arguments)
