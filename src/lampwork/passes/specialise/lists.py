@@ -8,6 +8,7 @@ from typing import Any
 from lampwork.errors import NotNative
 from lampwork.ops.lists import NativeList, checked_position
 from lampwork.ops.scalars import Sym, choose, greatest, is_scalar, least
+from lampwork.ops.spaced_views import are_evenly_spaced, view_at
 from lampwork.ops.table import kind_of
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import NeedsConstant, is_guardable
@@ -43,7 +44,8 @@ def is_chosen_at_run_time(state: State, items: Any, index: Any) -> bool:
     """Whether `items[index]` should leave the index open, instead of asking for its value."""
     if not isinstance(items, (list, tuple)) or not isinstance(index, Sym):
         return False
-    is_uniform = len(set(map(kind_of, items))) == 1 and len(items) <= _MOST_ITEMS_TO_CHOOSE_FROM
+    is_few = len(items) <= _MOST_ITEMS_TO_CHOOSE_FROM
+    is_uniform = len(set(map(kind_of, items))) == 1 and (is_few or are_evenly_spaced(items))
     can_hold = is_uniform and (is_scalar(items[0]) or isinstance(items[0], Tensor))
     can_settle = state.prefers_unrolling or is_guardable(index.expr)
     return can_hold and kind_of(index) == "int" and not can_settle
@@ -52,6 +54,8 @@ def is_chosen_at_run_time(state: State, items: Any, index: Any) -> bool:
 def chosen_item(state: State, items: Sequence[Any], index: Sym) -> tuple[Any, list[Any]]:
     """The item, and the arguments to record for it."""
     state.choices.made_any = True
+    if are_evenly_spaced(items):
+        return view_at(items, checked_position(index, len(items))), [items, index]
     if isinstance(items[0], Tensor):
         choices = native_list(state, items)
         return choices.read(choices.position(index)), [choices, index]
