@@ -95,9 +95,9 @@ class Objects:
                 keys = tape.emit("py::tuple", tape.emit("aten::keys", value))
                 tape.guard(keys, tuple(real), f"the keys of {known.path}")
             elif isinstance(real, dict):
-                for key in map(tape.constant, map(constant_form, real)):
+                for held in map(tape.constant, map(constant_form, real)):
                     what = f"a key is in {known.path}"
-                    tape.guard_test("aten::__contains__", value, key, outcome=True, what=what)
+                    tape.guard_test("aten::__contains__", value, held, outcome=True, what=what)
             pairs = list(real.items() if isinstance(real, dict) else enumerate(real))
             known.contents = dict(pairs) if isinstance(real, dict) else list(real)
             varies = varies and type(real) is tuple
