@@ -116,7 +116,7 @@ def _bypasses(graph: Graph) -> Iterator[Edit]:
 
 def _bypass(span: slice, by_operand: bool, graph: Graph) -> None:
     """Remove some nodes. What used them gets one of their operands, or else a new input."""
-    facts = Analysis(graph).facts
+    facts = Analysis(graph, current_default=True).facts
     for node in reversed(_operators(graph)[span]):
         for output in (value for value in node.outputs if value.uses):
             inferred = type_of(facts.get(output, ANY))

@@ -100,16 +100,19 @@ def test_an_edited_trace_is_made_again_for_other_arguments(reach):
         torch.testing.assert_close(f(*args), convert(*args))
 
 
-def test_passes_follow_the_default_dtype():
+def test_the_default_dtype_is_shown_and_never_relied_on():
     graph = lw.parse_ir("""
 graph(%k : Long(2, device=cpu), %x : Float(2, device=cpu)):
   %y = aten::div(%k, %k)
   %z = aten::type_as(%y, %x)
   return (%z)
 """)
+    lw.run_pass("propagate_shapes", graph)
+    lw.testing.FileCheck().check("%y : Float(2").run(graph)
+    assert not lw.run_pass("peephole", graph)
     torch.set_default_dtype(torch.float64)
     try:
-        assert not lw.run_pass("peephole", graph)
+        lw.run_pass("propagate_shapes", graph)
     finally:
         torch.set_default_dtype(torch.float32)
-    assert lw.run_pass("peephole", graph)
+    lw.testing.FileCheck().check("%y : Double(2").run(graph)

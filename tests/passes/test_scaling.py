@@ -1,6 +1,7 @@
 """The work of a pass, counted in calls, grows in proportion to the graph."""
 
 import cProfile
+import tracemalloc
 
 import pytest
 
@@ -54,3 +55,14 @@ def calls_made(name, stages):
 def test_work_is_linear(name):
     calls_made(name, 1)  # Fills the caches.
     assert calls_made(name, 120) < 11 * calls_made(name, 12)
+
+
+def test_replacing_an_operand_does_not_copy_the_others():
+    operands = ", ".join(["%x"] * 20_000)
+    graph = lw.parse_ir(f"graph(%x, %y):\n  %l = prim::ListConstruct({operands})\n  return (%l)")
+    (node,) = graph.nodes()
+    tracemalloc.start()
+    node.set_input(7, graph.inputs[1])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert node.inputs[7] is graph.inputs[1] and peak < 20_000

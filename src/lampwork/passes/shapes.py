@@ -34,7 +34,7 @@ def _inner_values(graph: Graph) -> Iterator[Value]:
 
 
 def _retype(graph: Graph, combine: Callable[[Type, Type], Type]) -> bool:
-    facts = Analysis(graph).facts
+    facts = Analysis(graph, current_default=True).facts
     changed = False
     for value in _inner_values(graph):
         fact = facts.get(value, ANY)

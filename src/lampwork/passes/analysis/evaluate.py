@@ -44,6 +44,7 @@ from lampwork.passes.analysis.facts import (
 _MOST_VARIANTS = 48
 _WIDEST_INT = 64
 _LONGEST_CONSTANT = 4096
+_OTHER_DEFAULTS = (DType.FLOAT64, DType.FLOAT16, DType.BFLOAT16)
 _SCALAR_DTYPES = {INT: DType.INDEX, FLOAT: DType.FLOAT64, BOOL: DType.BOOL}
 # Like elementwise operators, these succeed for every rank if they do for ranks 0 and 1.
 _ANY_RANK = aten(
@@ -78,7 +79,7 @@ class Call:
     arguments: tuple[Fact, ...]
     keywords: tuple[str, ...]
     firsts: tuple[int, ...]
-    default_dtype: DType = DType.FLOAT32
+    default_dtype: DType | None = None  # None if it may be any.
 
     def with_argument(self, position: int, fact: Fact) -> Call:
         pairs = zip(self.firsts, self.arguments, strict=True)
@@ -94,7 +95,7 @@ def evaluate(call: Call) -> Outcome:
         if isinstance(fact, TensorFact) and call.firsts[position] == position
     }
     if all(_is_complete(fact) for fact in tensors.values()):
-        return _run(call)
+        return _run_for_each_default(call)
     rankless = any(fact.type.sizes is None for fact in tensors.values())
     if rankless and call.kind not in _ANY_RANK and not is_elementwise(call.kind):
         return UNKNOWN
@@ -143,12 +144,13 @@ class _Symbols:
     """Turns facts into what definitions compute with, and back. It is the trace's host too."""
 
     def __init__(self, default_dtype: DType) -> None:
-        self._default_dtype = default_dtype
+        self._default_dtype, self.has_read_default = default_dtype, False
         self.sizes: dict[int, Sym] = {}
         self.symbols: dict[Expr, int] = {}
         self.tensors: list[TensorType] = []
 
     def default_dtype(self) -> DType:
+        self.has_read_default = True
         return self._default_dtype
 
     def exit_for(self, failure: Failure) -> Exit:
@@ -209,9 +211,17 @@ class _Symbols:
         return Known(value) if is_atom(value) and not _is_large(value) else ANY
 
 
-def _run(call: Call) -> Outcome:
+def _run_for_each_default(call: Call) -> Outcome:
+    symbols = _Symbols(DType.FLOAT32 if call.default_dtype is None else call.default_dtype)
+    outcomes = [_run(call, symbols)]
+    if call.default_dtype is None and symbols.has_read_default:
+        outcomes += [_run(call, _Symbols(dtype)) for dtype in _OTHER_DEFAULTS]
+    result = reduce(join, (outcome.result for outcome in outcomes))
+    return Outcome(result, all(outcome.infallible for outcome in outcomes))
+
+
+def _run(call: Call, symbols: _Symbols) -> Outcome:
     """A result of NEVER means that the call is sure to raise."""
-    symbols = _Symbols(call.default_dtype)
     trace = Trace(symbols)
     with trace.active():
         try:

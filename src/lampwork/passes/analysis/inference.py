@@ -59,7 +59,8 @@ class Analysis(Aliases):
 
     In a `specialised` graph every declared type is exact, and so is each node's `infallible`.
     `assumed` gives the behaviour of operators that the caller vouches for. `call` is the
-    analysis of a graph that calls this one, and the arguments that it passes.
+    analysis of a graph that calls this one, and the arguments that it passes. The default dtype
+    may be another by the time that the graph runs, so only types for show use `current_default`.
     """
 
     def __init__(
@@ -68,6 +69,7 @@ class Analysis(Aliases):
         specialised: bool = False,
         assumed: Mapping[str, Behaviour] = MappingProxyType({}),
         call: tuple[Analysis, tuple[Fact, ...]] | None = None,
+        current_default: bool = False,
     ) -> None:
         super().__init__(graph, specialised, assumed, call[0]._callees if call else Callees())
         if not specialised and not call:
@@ -75,7 +77,7 @@ class Analysis(Aliases):
         given = call[1] if call else (fact_of_type(value.type) for value in graph.inputs)
         self.facts: dict[Value, Fact] = dict(zip(graph.inputs, given, strict=True))
         self._calls: dict[tuple[Graph, tuple[Fact, ...]], Outcome] = call[0]._calls if call else {}
-        self._default_dtype = _default_dtype()
+        self._default_dtype: DType | None = _default_dtype() if current_default else None
         self._infallible: dict[Node, bool] = {}
         self._past_reshaping = False
         self._infer_block(graph)
@@ -267,7 +269,8 @@ class Analysis(Aliases):
         if believed_inputs(callee):
             return UNKNOWN  # The call checks and converts its arguments.
         if (callee, arguments) not in self._calls and len(self._calls) < _MOST_CALLS:
-            inner = Analysis(callee, call=(self, arguments))
+            for_show = self._default_dtype is not None
+            inner = Analysis(callee, call=(self, arguments), current_default=for_show)
             infallible = all(n.kind == "prim::If" or inner.is_infallible(n) for n in callee.walk())
             self._calls[callee, arguments] = Outcome(inner.fact(callee.outputs[0]), infallible)
         return self._calls.get((callee, arguments), UNKNOWN)
