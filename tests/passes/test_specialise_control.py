@@ -45,6 +45,23 @@ def test_a_loop_decided_by_data_may_start_from_another_type():
     agree(f, [UP.t(), UP], [DOWN.t(), UP], [UP.t(), DOWN], [DOWN.t(), DOWN])
 
 
+def test_a_nest_of_loops_carries_sizes_numbers_and_a_way_out():
+    def f(x, steps):
+        row, total = x[0] * 1, 0
+        for i in range(int(steps)):
+            for j in range(i):
+                for k in range(j % 3):
+                    if row.sum() > 40:
+                        row = row[1:]
+                        continue
+                    row, total = torch.cat([row, row[:1]]), total + k
+                    if total > 9:
+                        return row, total
+        return row * 2, -total
+
+    agree(f, *([UP, torch.tensor(steps)] for steps in (0, 5, 15)))
+
+
 def test_too_many_disagreeing_branches_are_interpreted():
     def f(x):
         for _ in range(6):

@@ -85,7 +85,7 @@ def test_python_runs_beside_a_native_loop_and_can_interrupt_it():
     finally:
         watcher.join()
         signal.signal(signal.SIGINT, handler)
-    assert 0 < x[0] < 10**10
+    assert 0 < x[0] < 10**10 and x._version > 0
     assert compiled(torch.zeros(3, dtype=torch.float64), 12)[0] == 12
 
 

@@ -167,6 +167,32 @@ def test_a_frozen_weight_that_is_returned_and_then_changed():
     assert_same(frozen(X), (X * weight.exp(), weight[:2], weight * 2))
 
 
+class Store:
+    def __init__(self):
+        self.level = torch.ones(4)
+
+    def __getitem__(self, key):
+        return self.level
+
+
+def test_a_frozen_weight_that_a_method_of_the_users_hands_out():
+    def bump(store):
+        store[0].add_(1)
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.store = Store()
+
+        def forward(self, x):
+            x = x + self.store.level.exp()
+            bump(self.store)
+            return x
+
+    module, frozen = Model(), lw.freeze(Model())
+    assert_same([frozen(X) for _ in range(3)], [module(X) for _ in range(3)])
+
+
 def test_a_frozen_module_takes_tensors_without_ordinary_storage():
     frozen = lw.freeze(nn.ReLU())
     frozen(X)

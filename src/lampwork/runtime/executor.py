@@ -17,6 +17,7 @@ from weakref import WeakMethod
 
 from lampwork.errors import CompileError, Source
 from lampwork.ir.graph import Block, Graph, Node
+from lampwork.ops.builtins import find_builtin
 from lampwork.passes.gradients import NeedsAutograd
 from lampwork.passes.specialise import Fragment
 from lampwork.passes.specialise.values import NeedsTorch
@@ -25,6 +26,7 @@ from lampwork.runtime.binding import Host
 from lampwork.runtime.gradients import call_with_autograd
 from lampwork.runtime.interpreter import Environment, Interpreter
 from lampwork.runtime.regions import Region, Watchers
+from lampwork.runtime.torch_values import is_tensor
 from lampwork.runtime.variants import Variant
 from lampwork.runtime.weights import PrivateWeights
 
@@ -131,6 +133,14 @@ class _Plain(Interpreter):
 
     def __init__(self, weights: PrivateWeights | None) -> None:
         self.weights = weights
+
+    def run_node(self, node: Node, env: Environment) -> None:
+        if self.weights is not None and node.kind.startswith(("aten::", "py::")):
+            args = [env[value] for value in node.inputs]
+            # It may run a method of the user's, such as `__getitem__`.
+            if (builtin := find_builtin(node.kind, args, is_tensor)) and builtin.effect:
+                self.weights.hand_out(args)
+        super().run_node(node, env)
 
     def get_attribute(self, owner: Any, name: str) -> Any:
         value = super().get_attribute(owner, name)

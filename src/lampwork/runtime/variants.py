@@ -83,11 +83,13 @@ def native_variant(
         for a, b in itertools.combinations(arrays, 2)
         if (a.original or b.original) and (a in written or b in written)
     ]
-    body.append(f"r = {code.call(native.call, *(p.name for p in inputs.parameters))}")
-    body.append("if r is None: break")
-    body += [f"{p.original}[...] = {p.name}" for p in written if p.original]
+    after = [f"{p.original}[...] = {p.name}" for p in written if p.original]
     if changed := "".join(f"{p.name}, " for p in written if p.array and p.array.host is Host.TORCH):
-        body.append(code.call(sys.modules["torch"]._C._increment_version, f"({changed})"))
+        after.append(code.call(sys.modules["torch"]._C._increment_version, f"({changed})"))
+    call = f"r = {code.call(native.call, *(p.name for p in inputs.parameters))}"
+    # A call that is interrupted, or runs out of memory, may have written already.
+    body += [f"try: {call}", "except BaseException:", *(f" {x}" for x in (*after, "raise"))]
+    body += ["if r is None: break", *after]
     exits = sorted(enumerate(done.outcomes), key=lambda exit: exit[1].failure is not None)
     for number, outcome in exits:
         _Finisher(inputs, outcome, is_public).write()
