@@ -143,7 +143,13 @@ class _Driver(Frame):
         if emitted.task is None:
             f.call(emitted.name, VOID, *operands)
             return
-        self.share(emitted.task, operands, prod(step_counts(kernel), start=ONE), kernel.work)
+        steps, end = prod(step_counts(kernel), start=ONE), f.label()
+        with f.when(self.evaluator.value(kernel.work < 2 * TASK_WORK)), self.evaluator.scope():
+            f.call(emitted.name, VOID, 0, self.evaluator.value(steps), *operands)
+            f.jump(end)
+        with self.evaluator.scope():
+            self.share(emitted.task, operands, steps, kernel.work)
+        f.place(end)
 
     def loop(self, loop: While) -> None:
         f = self.f

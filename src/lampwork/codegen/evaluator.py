@@ -25,7 +25,7 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import ZERO, Expr, Var, apply, post_order
 from lampwork.ir.program import TINY, Buffer
 from lampwork.loops.affine import constant_step
-from lampwork.loops.cost import BINDERS
+from lampwork.loops.cost import BINDERS, LINE_BYTES
 
 Binder = Callable[["Evaluator", list[Expr]], list[Value]]
 
@@ -48,6 +48,7 @@ class Evaluator:
         self.known: ChainMap[Expr, Value] = ChainMap()
         self.open: frozenset[Var] = frozenset()  # The axes of the enclosing loops.
         self.lanes: Lanes | None = None
+        self.prefetches: Sequence[Expr] = ()
         self.running: dict[Expr, Variable] = {}
         self._first_lane: dict[Expr, Value] = {}
 
@@ -251,6 +252,13 @@ class Evaluator:
                 pointers = self.pointers(base, address, dtype)
                 access.scatter(function, values.pop(address), pointers, lanes)
 
+    def _prefetch(self, variable: Var) -> None:
+        for read in (x for x in self.prefetches if variable in x.free and self._is_ready(x)):
+            pointer = self.first_pointer(self.pointer(read.data), read.args[0], read.dtype)
+            count = self.lanes.count if self.lanes and self.is_vector(read) else 1
+            for offset in range(0, count * read.dtype.itemsize, LINE_BYTES):
+                access.prefetch(self.function, self.function.offset(pointer, offset))
+
     def lane_counts(self, extent: Expr, count: int) -> list[int]:
         """The widths at which `loop` runs its body: that of whole steps, then that of the tail."""
         widths = [count] if extent.high >= count or count == 1 else []
@@ -284,6 +292,7 @@ class Evaluator:
                 else:
                     self.open |= {variable}
                     self.lanes, self._first_lane = Lanes(variable, lanes, first, mask), {}
+                self._prefetch(variable)
                 body()
 
         whole = function.binary("and", stop, -count)

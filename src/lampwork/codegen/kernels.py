@@ -47,7 +47,10 @@ class KernelTable:
                 operands[thing] = function.add_parameter(type)
             return operands[thing]
 
-        evaluator = Evaluator(function, self.target, operand, operand, partial(run_loops, kernel))
+        evaluator = Evaluator(
+            function, self.target, operand, operand, partial(run_loops, kernel.lanes)
+        )
+        evaluator.prefetches = kernel.prefetches
         for variable in kernel.axes:
             if variable.extent.low < 1:
                 with function.when(evaluator.value(variable.extent < 1)):

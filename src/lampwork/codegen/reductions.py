@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from lampwork.codegen import access
@@ -12,7 +12,7 @@ from lampwork.codegen.evaluator import Evaluator
 from lampwork.codegen.scalar import constant_value
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, Var, cast, minimum, substitute_all
-from lampwork.ir.program import MOST_ROW_BYTES, Kernel
+from lampwork.ir.program import MOST_ROW_BYTES
 
 # A float sum is added into a float64 total after this many steps, which bounds its error however
 # long it is. A matrix product rounds as BLAS does, unless it is far longer than usual.
@@ -21,16 +21,14 @@ _BLOCK_STEPS = {"sum": 32, "dot": 8192}
 Values = Sequence[Value]
 
 
-def run_loops(kernel: Kernel, evaluator: Evaluator, group: list[Expr]) -> list[Value]:
+def run_loops(lanes: Mapping[Var, int], evaluator: Evaluator, group: list[Expr]) -> list[Value]:
     """The values of reductions, or of rows, that share their loops."""
-    own = kernel.lanes.get(group[0].data[1][-1])
+    own = lanes.get(group[0].data[1][-1])
     if group[0].op == "row":
         return _fill_rows(evaluator, group, own or 1)
     outer = evaluator.lanes if evaluator.is_vector(group[0]) else None
     if outer is None or own is None:
-        states = _Loops(
-            evaluator, group, own or 1, outer.count if outer else 1, kernel.prefetches
-        ).run()
+        states = _Loops(evaluator, group, own or 1, outer.count if outer else 1).run()
         return [
             _finish(evaluator, x, [state], outer.count if outer else 1)
             for x, state in zip(group, states, strict=True)
@@ -82,20 +80,12 @@ def _finish(evaluator: Evaluator, x: Expr, states: Sequence[Values], count: int)
 class _Loops:
     """A nest of reduction loops: `own` lanes on its last axis, or `outer` on the kernel's."""
 
-    def __init__(
-        self,
-        evaluator: Evaluator,
-        group: list[Expr],
-        own: int,
-        outer: int,
-        prefetches: Sequence[Expr] = (),
-    ) -> None:
+    def __init__(self, evaluator: Evaluator, group: list[Expr], own: int, outer: int) -> None:
         self.evaluator, self.function, self.group = evaluator, evaluator.function, group
         self.axes: tuple[Var, ...] = group[0].data[1]
         self.extents = group[0].args[1:]
         self.counts = [1] * (len(self.axes) - 1) + [own]
         self.outer = outer
-        self.prefetches = [x for x in prefetches if self.axes[-1] in x.free]
         self.rules = [combiner(x) for x in group]
         widths = [outer] if outer > 1 else evaluator.lane_counts(self.extents[-1], own)
         # The tail is narrower than a whole step, so it accumulates apart.
@@ -178,11 +168,6 @@ class _Loops:
         evaluator, lanes = self.evaluator, self.evaluator.lanes
         own = lanes if lanes is not None and lanes.axis is self.axes[-1] else None
         width = own.count if own else self.outer
-        for read in self.prefetches:
-            pointer = evaluator.first_pointer(
-                evaluator.pointer(read.data), read.args[0], read.dtype
-            )
-            access.prefetch(self.function, pointer)
         for rule, variables in zip(self.rules, self.running[width], strict=True):
             old = [variable.get() for variable in variables]
             new = _apply(evaluator, rule.step, rule.start, old)

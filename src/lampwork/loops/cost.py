@@ -11,6 +11,9 @@ from lampwork.ir.program import TINY
 
 # Waking another core and joining it again costs about a microsecond. This much work takes ten.
 TASK_WORK = 100_000
+LINE_BYTES = 64
+# Data up to this size stays in the second-level cache, and is not worth prefetching.
+RESIDENT_BYTES = 256 * 1024
 
 BINDERS = ("reduce", "row")
 _FREE = frozenset({"const", "var", "poly", "bitcast", "below", *BINDERS})

@@ -15,15 +15,12 @@ from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, maximum, minimum, subst
 from lampwork.ir.hints import hint
 from lampwork.ir.program import Kernel, load
 from lampwork.loops.affine import typical_step
-from lampwork.loops.cost import points
+from lampwork.loops.cost import LINE_BYTES, RESIDENT_BYTES, points
 from lampwork.loops.kernels import MOST_STORES, substituted
 from lampwork.loops.vectorise import Group, Machine, Vectoriser
 
 # The rows of one block should stay in the second-level cache, beside two panels.
 _BLOCK_BYTES = 160 * 1024
-# A packed operand up to this size stays there whole, and is not worth prefetching.
-_RESIDENT_BYTES = 256 * 1024
-_LINE_BYTES = 64
 # A multiply-add takes four cycles, and two can start in each.
 _LATENCY = 4
 
@@ -83,7 +80,7 @@ def apply_tile(
     height = prod((variable.extent for variable in tile.shared), start=ONE)
     count = (height + tile.rows - 1) // tile.rows
     depth = sum(points(group.axes) * group.members[0].dtype.itemsize for group in along)
-    resident = depth * hint(vector.extent) <= _RESIDENT_BYTES
+    resident = depth * hint(vector.extent) <= RESIDENT_BYTES
     per_block = (
         1
         if resident and depth < _BLOCK_BYTES // 32
@@ -140,5 +137,5 @@ def _prefetches(kernel: Kernel, vector: Var, inner: Sequence[Var], read: Expr) -
     tiles = min(inner[0].extent.high, 16) if inner else 1
     share = ceil(width / tiles)
     ahead = panel + steps * width + (position + (inner[0] * steps if inner else 0)) * share
-    line = _LINE_BYTES // read.dtype.itemsize
+    line = LINE_BYTES // read.dtype.itemsize
     return [load(read.data, ahead + offset) for offset in range(0, share, line)]

@@ -217,10 +217,14 @@ def accumulate(count: Size, step: Callable[[Size, Size], Scalar]) -> Size:
 
     Tensors made by `step` do not outlive it.
     """
-    index, total = (Var(name, hint=TYPICAL_SIZE, bounds=(0, MAX_SIZE)) for name in ("n", "total"))
-    emit(Assign([index, total], [ZERO, ZERO]))
+    counter, total, index, so_far = (
+        Var(name, hint=TYPICAL_SIZE, bounds=(0, MAX_SIZE)) for name in ("n", "total") * 2
+    )
+    emit(Assign([counter, total], [ZERO, ZERO]))
     with current().nested(index < count) as body:
-        following = as_expr(step(Sym(index), Sym(total)))
-        emit(Assign([index, total], [index + 1, following]))
-    emit(While(index < count, body))
+        # Work may be moved to the end of the body, so what it reads must not change there.
+        emit(Assign([index, so_far], [counter, total]))
+        following = as_expr(step(Sym(index), Sym(so_far)))
+        emit(Assign([counter, total], [index + 1, following]))
+    emit(While(counter < count, body))
     return Sym(total)
