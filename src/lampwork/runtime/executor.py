@@ -44,6 +44,7 @@ _TRIVIAL = frozenset(
 # After an obstacle a region has at most this many nodes, and each next one twice as many. Were all
 # the rest of a block tried each time, the cost would be its length times its obstacles.
 _LOOKAHEAD = 256
+_MOST_ITEMS_GUARDED = 4
 
 
 def _weakly(method: Callable[[], None]) -> Callable[[], None]:
@@ -178,7 +179,11 @@ class _Mixed(_Plain):
     def _run_between(self, first: Node, end: Node, env: Environment) -> None:
         most = sys.maxsize
         while first is not end:
-            if (region := self._region(first, end, most)) is None:
+            if _walks_sequence(first, env):
+                self.run_node(first, env)
+                first = first.next
+                continue
+            if (region := self._region(first, end, most, env)) is None:
                 return _interpret(self, first, end, env)
             fragment = region.fragment
             variant, results = region.run([env[value] for value in fragment.inputs])
@@ -195,13 +200,14 @@ class _Mixed(_Plain):
                 self._run_obstacle(obstacle, region, variant, env)
                 first, most = obstacle.next, _LOOKAHEAD
 
-    def _region(self, first: Node, end: Node, most: int) -> Region | None:
+    def _region(self, first: Node, end: Node, most: int, env: Environment) -> Region | None:
         try:
             return self.regions[first, end, most]
         except KeyError:
             region = None
             if not all(node.kind in _TRIVIAL for node in _between(first, end)):
-                nodes = list(itertools.islice(_between(first, end), most))
+                ahead = itertools.islice(_between(first, end), most)
+                nodes = list(itertools.takewhile(lambda n: not _walks_sequence(n, env), ahead))
                 region = Region(Fragment.of_nodes(nodes), self.weights, self._watchers)
             return self.regions.setdefault((first, end, most), region)
 
@@ -223,6 +229,18 @@ class _Mixed(_Plain):
                 variants[start:] = [_reached_from(node.source, other) for other in inner]
             if refusal.culprit is node or not any(other.refusal for other in inner):
                 _observe(variant)
+
+
+def _walks_sequence(node: Node, env: Environment) -> bool:
+    """Whether a node is part of a loop over a long list or tuple that already exists. A region
+    that held it would guard every item, and be compiled again for every index."""
+    items = env.get(node.inputs[0]) if node.inputs else None
+    if not isinstance(items, (list, tuple)) or len(items) <= _MOST_ITEMS_GUARDED:
+        return False
+    if node.kind in ("aten::__getitem__", "prim::TupleIndex"):
+        return node.inputs[1].node.kind not in ("prim::Constant", "py::slice")
+    is_iterator = node.kind == "prim::CallMethod" and node.attributes["name"] == "__iter__"
+    return is_iterator or node.kind in ("aten::len", "py::tuple")
 
 
 def _between(node: Node, end: Node) -> Iterator[Node]:
