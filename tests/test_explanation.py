@@ -191,3 +191,9 @@ def test_the_command_shows_each_stage_of_a_graph(tmp_path):
     checks.check("define ").check("ret").run(CliRunner().invoke(app, words).output)
     refused = CliRunner().invoke(app, ["explain", str(file), "1"])
     assert refused.exit_code == 1 and "takes no arguments" in refused.output
+
+
+def test_a_change_of_shape_is_undone_and_a_sparse_argument_is_taken():
+    x, sparse = torch.arange(6.0).view(2, 3), torch.eye(3).to_sparse_csr()
+    lw.explain(lw.script(lambda s, x: torch.sparse.mm(s, x.t_().add_(1))), sparse, x)
+    torch.testing.assert_close(x, torch.arange(6.0).view(2, 3))

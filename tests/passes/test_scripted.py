@@ -219,6 +219,19 @@ def test_augmented_assignment_changes_another_name_only_for_a_tensor(argument):
     torch.testing.assert_close(scripted(argument), counted(argument))
 
 
+@pytest.mark.parametrize("argument", [3, torch.tensor([3])])
+def test_a_dead_augmented_assignment_changes_another_name_only_for_a_tensor(argument):
+    def other_name(x):
+        y = x * 2
+        before = y
+        y += 1
+        return before
+
+    scripted = lw.script(other_name)
+    assert lw.run_pass("remove_mutation", scripted.graph)
+    torch.testing.assert_close(scripted(argument), other_name(argument))
+
+
 def test_an_unused_division_by_what_may_be_a_number_stays():
     @lw.script
     def divide(x):

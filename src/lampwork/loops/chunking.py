@@ -49,9 +49,10 @@ def chunk_chains(
     block: list[Statement], constant: Container[Buffer] = (), blank: Iterable[Buffer] = ()
 ) -> list[Statement]:
     """`blank` are temporaries, defined outside the block, that nothing has read yet."""
+    is_worth_looking = any(map(_is_large, block))
     last_use = {
         buffer: position
-        for position, statement in enumerate(block)
+        for position, statement in enumerate(block if is_worth_looking else ())
         for inner in walk([statement])
         for buffer in (*buffers_read(inner), *buffers_written(inner))
     }
@@ -78,12 +79,16 @@ def _bytes(buffer: Buffer) -> int:
     return hint(buffer.size) * buffer.dtype.itemsize
 
 
+def _is_large(statement: Statement) -> bool:
+    return isinstance(statement, Define) and _bytes(statement.buffer) > 2 * _SLICE_BYTES
+
+
 def _chain_from(
     block: list[Statement], start: int, last_use: dict[Buffer, int], fresh: set[Buffer]
 ) -> _Chain | None:
     """From the definition of a large temporary, to where none as large is left to be read."""
     first = block[start]
-    if not isinstance(first, Define) or _bytes(first.buffer) <= 2 * _SLICE_BYTES:
+    if not isinstance(first, Define) or not _is_large(first):
         return None
     chain, large = _Chain(end=last_use[first.buffer]), _bytes(first.buffer) // 2
     written: dict[Buffer, Kernel] = {}

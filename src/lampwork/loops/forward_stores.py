@@ -28,10 +28,8 @@ from lampwork.ir.program import (
     Update,
     While,
     buffers_read,
-    buffers_written,
     load,
     nested_blocks,
-    walk,
 )
 from lampwork.loops.affine import coefficient, delinearise, is_packed, memory_order, packed_strides
 from lampwork.loops.aliases import Aliases
@@ -43,6 +41,7 @@ def forward_stores(
 ) -> list[Statement]:
     renamed = dict(outer or {})
     private: set[Buffer] = set()
+    shareable: set[Buffer] = set()  # Those of them that a reference will stand for, in time.
     unwritten: dict[Buffer, Define] = {}
     result: list[Statement] = []
 
@@ -77,19 +76,30 @@ def forward_stores(
             write_back([buffer] if buffer in unwritten else [])
         elif isinstance(statement, Define):
             private.add(statement.buffer)
+            if statement.buffer.shared:
+                shareable.add(statement.buffer)
         else:
             if not isinstance(statement, Assign):
                 write_back(list(unwritten))
             else:
                 write_back([buffer for buffer in buffers_read(statement) if buffer in unwritten])
-            for inner in walk([statement]):
-                private -= {b for b in (*buffers_read(inner), *buffers_written(inner)) if b.shared}
+            handed_on = (
+                shareable
+                if _goes_on_inside(statement)
+                else shareable & buffers_read(statement).keys()
+            )
+            private -= handed_on
+            shareable = shareable - handed_on if handed_on else shareable
         statement = _rename(statement, renamed)
         for nested in nested_blocks(statement):
             nested[:] = forward_stores(nested, aliases, renamed)
         result.append(statement)
     write_back(list(unwritten))
     return result
+
+
+def _goes_on_inside(statement: Statement) -> bool:
+    return any(block and not isinstance(block[-1], Exit) for block in nested_blocks(statement))
 
 
 def _home(

@@ -22,7 +22,6 @@ from lampwork.ir.program import (
     buffers_written,
     load,
     nested_blocks,
-    walk,
 )
 from lampwork.loops.aliases import Aliases
 from lampwork.loops.inlining import (
@@ -47,6 +46,9 @@ class Sweep:
         self.later: list[Nest | Statement] = []  # Last first.
         self.readers: dict[Buffer, dict[Nest, None]] = defaultdict(dict)
         self.pinned: dict[Buffer, str] = {}
+        # What the block uses of the memory defined outside it, once it has been swept.
+        self.read: dict[Buffer, None] = {}
+        self.written: dict[Buffer, None] = {}
         self.next_write: dict[object, int] = {}  # By what `Aliases.written` calls the memory.
 
     def run(self, block: list[Statement]) -> list[Statement]:
@@ -70,16 +72,25 @@ class Sweep:
                 result += [part.settle() for part in _leaves(item)]
             else:
                 result.append(item)
+        for statement in result:
+            self.read |= buffers_read(statement)
+            self.written |= dict.fromkeys(buffers_written(statement))
+        for define in (statement for statement in result if isinstance(statement, Define)):
+            self.read.pop(define.buffer, None)
+            del self.written[define.buffer]
         return result
 
     def add_barrier(self, statement: Statement, position: int) -> None:
+        read, written = buffers_read(statement), dict.fromkeys(buffers_written(statement))
         for nested in nested_blocks(statement):
-            nested[:] = Sweep(self.aliases, self.constant).run(nested)
+            inner = Sweep(self.aliases, self.constant)
+            nested[:] = inner.run(nested)
+            read, written = read | inner.read, written | inner.written
         reason = _PINNED_BY.get(type(statement).__name__, "it is needed outside this block")
-        for inner in walk([statement]):
-            written = buffers_written(inner)
-            self.pinned.update(dict.fromkeys([*buffers_read(inner), *written], reason))
-            self.next_write.update(dict.fromkeys(map(self.aliases.group, written), position))
+        self.pinned.update(dict.fromkeys(read | written, reason))
+        self.next_write.update(dict.fromkeys(map(self.aliases.group, written), position))
+        self.read |= read
+        self.written |= written
         self.later.append(statement)
 
     def materialise(self, define: Define, position: int, reason: str) -> None:

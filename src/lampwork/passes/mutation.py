@@ -93,11 +93,12 @@ def remove_mutation(graph: Graph, analysis: Analysis | None = None) -> bool:
 
 
 def _sure_tensors(graph: Graph) -> set[Value]:
-    """The targets of writes that `x += y` does not spell, or whose results nobody takes."""
+    """The targets of writes that `x += y` does not spell, or whose results get no name or use."""
     tensors: set[Value] = set()
     for node in reversed(list(graph.walk())):
         if node.kind.endswith("_") and node.inputs and node.inputs[0].node.block is node.block:
-            is_assigned = any(value.uses and value not in tensors for value in node.outputs)
+            taken = (value for value in node.outputs if value.uses or value.name.isidentifier())
+            is_assigned = any(value not in tensors for value in taken)
             if not (is_assigned and builtin_named(node.kind)):
                 tensors.add(node.inputs[0])
     return tensors

@@ -35,9 +35,9 @@ def undoer(value: Any) -> Callable[[], None] | None:
         return partial(_refill, value, dict(value))
     if isinstance(value, np.ndarray):
         return partial(np.copyto, value, value.copy()) if value.flags.writeable else None
-    if is_tensor(value) and not value.is_sparse and not value.is_meta:
+    if is_tensor(value) and value.layout is sys.modules["torch"].strided and not value.is_meta:
         version = 0 if value.is_inference() else value._version
-        return partial(_restore, value, value.detach().clone(), version)
+        return partial(_restore, value, value.data, value.detach().clone(), version)
     return None
 
 
@@ -47,8 +47,10 @@ def _refill(mapping: dict[Any, Any], items: dict[Any, Any]) -> None:
     mapping.update(items)
 
 
-def _restore(tensor: Any, saved: Any, version: int) -> None:
+def _restore(tensor: Any, place: Any, saved: Any, version: int) -> None:
     torch = sys.modules["torch"]
+    if not tensor.is_set_to(place) and tensor.numel():
+        tensor.data = place
     # Batch norm changes its statistics and leaves their version as it was.
     if tensor.is_inference() or tensor._version != version or not torch.equal(tensor, saved):
         distinct = tuple(slice(None if stride else 1) for stride in tensor.stride())
