@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lampwork.garbage import rare_collections
+
 if TYPE_CHECKING:
     from lampwork import passes, testing
     from lampwork.compiling import compile
@@ -67,7 +69,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'lampwork' has no attribute '{name}'")
-    home = import_module(f"lampwork.{_HOMES[name]}")
+    with rare_collections():
+        home = import_module(f"lampwork.{_HOMES[name]}")
     value = globals()[name] = home if name == _HOMES[name] else getattr(home, name)
     return value
 

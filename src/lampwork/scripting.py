@@ -8,10 +8,12 @@ from typing import Any
 
 from lampwork.callables import Callable, ScriptFunction, ScriptMethod
 from lampwork.frontend.resolve import forget_resolved
+from lampwork.garbage import rare_collections
 from lampwork.modules import CompiledModule, LoadedModule
 from lampwork.runtime.weights import PrivateWeights
 
 
+@rare_collections()
 def script(program: Any) -> Any:
     """Compile a function, an `nn.Module` or a class. It may be used as a decorator.
 
@@ -70,6 +72,7 @@ def _script_class(cls: type) -> type:
     return cls
 
 
+@rare_collections()
 def freeze(module: Any) -> Any:
     """A compiled copy of a module whose weights, being private, may be folded and packed.
 

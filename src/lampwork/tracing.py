@@ -8,6 +8,7 @@ from types import MethodType
 from typing import Any
 
 from lampwork.callables import Callable
+from lampwork.garbage import rare_collections
 from lampwork.runtime.torch_values import is_tensor
 
 Dynamic = Mapping[int | str, Sequence[int] | int]
@@ -99,6 +100,7 @@ def _as_arguments(example: Any) -> tuple[Any, ...]:
     return tuple(example) if type(example) in (tuple, list) else (example,)
 
 
+@rare_collections()
 def _trace_call(
     traced: Any, args: Sequence[Any], named: Mapping[str, Any], dynamic: Dynamic | None = None
 ) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from lampwork.errors import NotNative, located
 from lampwork.frontend.function import COMPILING
+from lampwork.garbage import rare_collections
 from lampwork.ir.program import Update, walk
 from lampwork.ir.types import TensorType
 from lampwork.passes.gradients import Differentiated, specialise_with_gradients
@@ -89,7 +90,7 @@ class Region:
             self.variants = [pair for pair in self.variants if pair[0] is not variant]
 
     def compile(self, args: Sequence[Any]) -> Variant:
-        with COMPILING:
+        with COMPILING, rare_collections():
             variant = None
             while variant is None:
                 inputs = Inputs(self.history, self.weights, args)
