@@ -171,6 +171,7 @@ def _split_commas(text: str) -> list[str]:
     return [item.strip() for item in items]
 
 
+@cache
 def _parse_parameter(text: str, keyword_only: bool) -> Parameter:
     match = _PARAMETER.fullmatch(text)
     if match is None:

@@ -36,7 +36,8 @@ _complex_forms: dict[str, Callable[..., Any] | None] = {}
 
 
 def register(operator: Operator, aliases: Sequence[str] = ()) -> None:
-    for name in (operator.schema.name, *aliases):
+    _operators.setdefault(operator.schema.name, []).append(operator)
+    for name in aliases:
         renamed = replace(operator, schema=replace(operator.schema, name=name))
         _operators.setdefault(name, []).append(renamed)
 
