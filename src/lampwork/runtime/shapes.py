@@ -66,7 +66,7 @@ class Geometry:
         return sizes, tuple(steps)
 
     def _size(self, key: Hashable, size: int) -> Expr:
-        if size < 2 or not self.history.varies(key, size):
+        if not self.history.varies(key, size) or size < 2:
             return const(size)
         if size not in self._symbols:
             self._symbols[size] = Var("size", hint=size, bounds=(2, MAX_SIZE), entry=True)
