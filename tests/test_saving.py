@@ -215,6 +215,13 @@ def test_saving_over_a_mapped_file_leaves_its_reader_alone(tmp_path):
     assert_close(loaded(X), linear(X))
 
 
+def test_extra_files(tmp_path):
+    path, extra = tmp_path / "model.lamp", {"note": "", "table": "", "absent": ""}
+    lw.script(nn.ReLU()).save(path, _extra_files={"note": "é", "table": b"\0\xff", "other": ""})
+    lw.load(path, _extra_files=extra)
+    assert extra == {"note": "é".encode(), "table": b"\0\xff", "absent": ""}
+
+
 def test_safetensors_reads_it(tmp_path):
     linear = nn.Linear(4, 4, bias=False)
     lw.save(lw.script(nn.Sequential(linear, linear)), path := tmp_path / "model.lamp")

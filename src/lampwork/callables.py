@@ -89,6 +89,11 @@ class Callable(Compiled):
         executor, everything = self.executor_for(args, kwargs)
         return executor.graph_for(*everything)
 
+    def _lampwork_save(self, /, *args: Any, **kwargs: Any) -> None:
+        from lampwork.saving import save
+
+        save(self, *args, **kwargs)
+
     def __reduce__(self) -> Any:
         """As the bytes of its file, so that it runs where its source is unknown."""
         from lampwork.saving import to_bytes
@@ -133,6 +138,8 @@ def _from_bytes(content: bytes, with_torch: bool) -> Any:
 
 
 class CompiledFunction(Callable):
+    save = Callable._lampwork_save
+
     def __init__(self, function: Function) -> None:
         super().__init__(function, "__call__", None)
         self._lampwork_target = function

@@ -62,7 +62,7 @@ def _load(
     is_ours = lamp.is_safetensors(file.read(16))
     file.seek(start)
     if is_ours:
-        return _load_lamp(file, name, device, is_mapped)
+        return _load_lamp(file, name, device, extra_files, is_mapped)
     container = Container(file, name)
     root = _read_module(container, device)
     for key in extra_files:
@@ -79,7 +79,9 @@ def _as_module(root: ArchiveModule) -> LoadedModule:
     return TensorModule(root, PrivateWeights(root))
 
 
-def _load_lamp(file: IO[bytes], name: str, device: str | None, is_mapped: bool) -> Any:
+def _load_lamp(
+    file: IO[bytes], name: str, device: str | None, extra_files: dict[str, Any], is_mapped: bool
+) -> Any:
     from lampwork.frontend.lamp.reader import Reader
 
     # A private mapping: pages are read when first used, and copied when first written.
@@ -94,6 +96,9 @@ def _load_lamp(file: IO[bytes], name: str, device: str | None, is_mapped: bool) 
     try:
         contents = lamp.Contents(data if isinstance(data, mmap.mmap) else bytearray(data))
         root = Reader(contents.storages, Tensors(device), contents.size).read(contents.program, run)
+        extra_files |= {
+            key: data for key, data in contents.extra_files().items() if key in extra_files
+        }
     except _MALFORMED as error:
         raise CompileError(f"cannot load {name}: {_cause(error)}") from None
     if isinstance(root, Function):

@@ -73,7 +73,11 @@ class CompiledModule(Callable):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_lampwork_") or (name.startswith("__") and name.endswith("__")):
             raise AttributeError(name)
-        return self._lampwork_method(name) or self._lampwork_show(self._lampwork_read(name))
+        if method := self._lampwork_method(name):
+            return method
+        if name == "save" and not hasattr(self._lampwork_receiver, name):
+            return self._lampwork_save
+        return self._lampwork_show(self._lampwork_read(name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._lampwork_note_write(self._lampwork_receiver, name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,12 +19,16 @@ from lampwork.frontend.lamp.reader import Reader
 from lampwork.frontend.lamp.writer import describe
 
 
-def save(program: Any, path_or_file: str | os.PathLike[str] | IO[bytes]) -> None:
+def save(
+    program: Any,
+    path_or_file: str | os.PathLike[str] | IO[bytes],
+    _extra_files: Mapping[str, str | bytes] | None = None,
+) -> None:
     """Write a compiled function or module, with its weights and its state, for `load` to read.
 
     A path is replaced in one step, so a reader finds either the old file or the whole new one.
     """
-    content = to_bytes(program)
+    content = to_bytes(program, _extra_files)
     if not isinstance(path_or_file, str | os.PathLike):
         path_or_file.write(content)
         return
@@ -42,7 +46,7 @@ def save(program: Any, path_or_file: str | os.PathLike[str] | IO[bytes]) -> None
         draft.unlink(missing_ok=True)
 
 
-def to_bytes(program: Any) -> bytes:
+def to_bytes(program: Any, extra_files: Mapping[str, str | bytes] | None = None) -> bytes:
     if not isinstance(program, Callable):
         given = type(program).__name__
         raise TypeError(f"save takes what script, trace, freeze or load gives, not a {given}")
@@ -62,7 +66,7 @@ def to_bytes(program: Any) -> bytes:
         if not program._lampwork_is_from_file:
             entries = ["__call__"] if isinstance(copy, Function) else _entries(methods)
             refuse_obstacles(copy, entries, {"training", *_assigned(description["graphs"])})
-    return container.pack(description, storages)
+    return container.pack(description, storages, extra_files or {})
 
 
 def _read_back(description: dict[str, Any], storages: Sequence[Bytes]) -> Any:

@@ -99,6 +99,8 @@ class _Traced(Callable):
 class TracedFunction(_Traced):
     """A traced function, or one method of a traced module."""
 
+    save = Callable._lampwork_save
+
     def __init__(self, calls: TracedCalls) -> None:
         super().__init__(calls.program, calls.method, calls.weights)
         self.__name__ = calls.name

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from base64 import b64decode, b64encode
+from collections.abc import Mapping, Sequence
 from mmap import mmap
 from typing import Any
 
@@ -24,10 +25,16 @@ def is_safetensors(head: bytes) -> bool:
     return head[4 : _LENGTH_BYTES + 1] == b"\0\0\0\0{"
 
 
-def pack(program: dict[str, Any], storages: Sequence[Bytes]) -> bytes:
+def pack(
+    program: dict[str, Any], storages: Sequence[Bytes], extra_files: Mapping[str, str | bytes]
+) -> bytes:
     from safetensors.numpy import save
 
-    text = json.dumps(program, separators=(",", ":"), allow_nan=False)
+    extra = {
+        name: b64encode(content.encode() if isinstance(content, str) else content).decode()
+        for name, content in extra_files.items()
+    }
+    text = json.dumps(program | {"extra_files": extra}, separators=(",", ":"), allow_nan=False)
     if len(json.dumps(text)) > LARGEST_HEADER:
         raise CompileError(f"cannot save a program of more than {LARGEST_HEADER} bytes")
     padded = {str(n): np.pad(data, (0, -len(data) % _ALIGNMENT)) for n, data in enumerate(storages)}
@@ -65,6 +72,9 @@ class Contents:
             if (start + first) % _LENGTH_BYTES:
                 raise ValueError("a storage is not aligned")
             self.storages[name], position = np.frombuffer(body[first:end], np.uint8), end
+
+    def extra_files(self) -> dict[str, bytes]:
+        return {name: b64decode(text) for name, text in self.program.get("extra_files", {}).items()}
 
 
 def _parse(text: str | bytes | bytearray) -> Any:
