@@ -27,6 +27,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from conformance_gradients import FellBack, compare_gradients
 from torch.testing._internal import common_methods_invocations as database
 from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 from torch.utils._pytree import tree_leaves
@@ -265,6 +266,16 @@ def run_case(entry: OpInfo, case: Case, outcome: Outcome) -> None:
             outcome.native += 1
 
 
+def run_gradient_case(entry: OpInfo, case: Case, outcome: Outcome, order: int) -> None:
+    if entry.supports_autograd and all(map(is_plain, case.tensors)):
+        try:
+            outcome.native += compare_gradients(case.function, case.tensors, order)
+        except (FellBack, lw.CompileError) as reason:
+            outcome.reasons[re.sub(r" at <sample \d+>:2", "", str(reason).splitlines()[0])] += 1
+        except Exception as difference:
+            outcome.failures.append(f"{case}: {textwrap.shorten(repr(difference), 400)}")
+
+
 def run_entries(entries: list[OpInfo], dtype: torch.dtype, options: Any, pipe: Connection) -> None:
     """Runs in a process of its own, and names each case first so that a crash can be placed."""
     for entry in entries:
@@ -274,7 +285,10 @@ def run_entries(entries: list[OpInfo], dtype: torch.dtype, options: Any, pipe: C
             for case in cases_of(entry, dtype, variant, options.samples):
                 case.text = f"[{variant}] {case.text}"
                 pipe.send(str(case))
-                run_case(entry, case, outcome)
+                if options.gradients:
+                    run_gradient_case(entry, case, outcome, options.gradients)
+                else:
+                    run_case(entry, case, outcome)
         pipe.send(outcome)
 
 
@@ -345,6 +359,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--variants", nargs="+", choices=(*VARIANTS, "all"), default=VARIANTS[:2])
     parser.add_argument("--samples", type=int, help="at most this many of each, evenly spread")
     parser.add_argument("--write", type=Path, help="write the operator table to this file")
+    parser.add_argument("--gradients", type=int, choices=(1, 2), help="compare those of this order")
     parser.add_argument("--verbose", action="store_true", help="list every failure and fallback")
     options = parser.parse_args()
     options.dtypes = DTYPES if "all" in options.dtypes else options.dtypes

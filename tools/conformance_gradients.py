@@ -26,7 +26,7 @@ def at_edges(x: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(x).copy_(EDGES[torch.randint(len(EDGES), x.shape)])
 
 
-def weights_like(y: torch.Tensor) -> torch.Tensor:
+def weights_like(y: Any) -> Any:
     return (torch.arange(y.numel()) * 0.7 + 0.4).sin().to(y.dtype).view(y.shape)
 
 
@@ -55,10 +55,10 @@ def first_order_of(function: Callable[..., Any]) -> Callable[..., Any]:
     return gradient
 
 
-def compare_gradients(function: Callable[..., Any], tensors: Tensors, order: int) -> None:
-    """Raises AssertionError if they differ from eager's, and FellBack if they are eager's."""
+def compare_gradients(function: Callable[..., Any], tensors: Tensors, order: int) -> bool:
+    """Whether there were any. Raises AssertionError if they differ, and FellBack if not native."""
     function = function if order == 1 else first_order_of(function)
-    compiled = lw.script(function)
+    compiled, has_any = lw.script(function), False
     # A second derivative at a kink is a matter of how the first was spelled.
     for values in (tensors, [at_edges(x) for x in tensors])[: 3 - order]:
         # Eager refuses some operands, such as the weights of a loss.
@@ -84,6 +84,9 @@ def compare_gradients(function: Callable[..., Any], tensors: Tensors, order: int
             assert (ours is None) == (theirs is None), "one gradient is None"
             what = "at edges" if values is not tensors else "on its own values"
             torch.testing.assert_close(ours, theirs, equal_nan=True, msg=f"{what}: {{}}".format)
+
+        has_any |= len(expected) > 1
+    return has_any
 
 
 def check_raises(compiled: Callable[..., Any], tensors: Tensors, fixed: Sequence[int]) -> None:
