@@ -3,7 +3,7 @@
     python startup.py [--runs N]
 
 Every run is a fresh process. One run of each comes first and is not counted, so that the compile
-cache and the system's file cache are warm.
+cache, Python's bytecode and the system's file cache are warm.
 """
 
 import argparse
@@ -47,6 +47,9 @@ def main():
     archive = package / "data" / "silero_vad.jit"
     with tempfile.TemporaryDirectory() as folder:
         os.environ["LAMPWORK_CACHE_DIR"], saved = folder, Path(folder, "silero.lamp")
+        # An editable install may have no bytecode, which an installed package always has.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ["PYTHONPYCACHEPREFIX"] = str(Path(folder, "bytecode"))
         subprocess.run([sys.executable, "-c", CONVERT, archive, saved], check=True)
         cases = {
             "torch.jit.load": (TORCHSCRIPT, archive),
@@ -63,7 +66,6 @@ def main():
     for name, (seconds, memory, result) in zip(cases, medians, strict=True):
         timing = f"{seconds:9.3f}{slowest / seconds:7.1f}x"
         print(f"{name:18}{timing}{memory:6.0f}{memory / largest:7.0%}  {result:.6f}")
-    print(f"With an empty cache, the archive's first result took {rounds[0][1][0]:.2f} s.")
 
 
 if __name__ == "__main__":
