@@ -17,7 +17,7 @@ from lampwork.ops.promotion import broadcast_shapes, broadcast_to
 from lampwork.ops.scalars import Size
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, require
+from lampwork.ops.trace import check, current, require
 
 # With more rows than this, LAPACK's blocked code is faster.
 _MOST_ROWS = 32
@@ -27,6 +27,7 @@ _MOST_ROWS_REPEATED = 8
 
 def _sweep_of(a: Tensor) -> Sweep:
     require(a.dtype in (DType.FLOAT32, DType.FLOAT64), f"it has no native form for {a.dtype}")
+    require(current().substitutes is None, "it has no native derivative")
     is_square = a.rank >= 2 and a.shape[-1] == a.shape[-2]
     check(is_square, RuntimeError, "expected square matrices, but the shape is {}", list(a.shape))
     require(a.count != 0, "it has no elements")
