@@ -125,3 +125,16 @@ def test_attention_scores_are_made_a_slice_at_a_time(shape):
 
     scores = 4 * shape[0] * shape[1] * shape[2] ** 2
     assert report_on(program, *(randn(shape) for _ in range(3))).temporary_bytes < scores
+
+
+def test_a_sum_is_rounded_once_however_many_kernels_pick_from_it():
+    def program(x, table):
+        return table[x.sum(1)[:2].abs().long()]
+
+    report = report_on(program, randn(40, 50), randn(100))
+    assert sum("sum(" in kernel.loops for kernel in report.kernels) == 1
+
+
+def test_a_clamped_index_is_not_checked():
+    report = report_on(lambda x, i: x[i.clamp(0, 49)], randn(50), torch.randint(-99, 99, (70,)))
+    assert all("min(k" not in kernel.loops for kernel in report.kernels)

@@ -31,6 +31,7 @@ class Lanes:
     count: int
     first: Value
     mask: Value | None = None
+    active: int = 0  # How many lanes the mask lets through, if that is a constant.
 
 
 def from_memory(function: Function, value: Value, dtype: DType) -> Value:
@@ -125,6 +126,14 @@ def prefetch(function: Function, pointer: Value) -> None:
 def store_run(function: Function, value: Value, pointer: Value, lanes: Lanes) -> None:
     if lanes.mask is None:
         function.store(value, pointer)
+    elif lanes.active:
+        # A masked store costs tens of cycles on some processors, so store powers of two instead.
+        start = 0
+        while start < lanes.active:
+            stop = start + (1 << (lanes.active - start).bit_length() - 1)
+            part = function.shuffle(value, range(start, stop))
+            function.store(part, function.offset(pointer, start, element_of(value.type)))
+            start = stop
     else:
         function.call(
             f"llvm.masked.store.{mangle(value.type)}.p0", VOID, value, pointer, lanes.mask

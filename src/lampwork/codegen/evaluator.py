@@ -283,7 +283,9 @@ class Evaluator:
         function = self.function
         start, stop = part or (constant(I64, 0), self.value(extent))
 
-        def step(first: Value, lanes: int, mask: Value | None, tile: Value) -> None:
+        def step(
+            first: Value, lanes: int, mask: Value | None, tile: Value, active: int = 0
+        ) -> None:
             with self.scope():
                 if tile_start is not None:
                     self.bind(tile_start, tile)
@@ -291,7 +293,7 @@ class Evaluator:
                     self.bind(variable, first)
                 else:
                     self.open |= {variable}
-                    self.lanes, self._first_lane = Lanes(variable, lanes, first, mask), {}
+                    self.lanes, self._first_lane = Lanes(variable, lanes, first, mask, active), {}
                 self._prefetch(variable)
                 body()
 
@@ -307,7 +309,7 @@ class Evaluator:
             mask = constant_vector(I1, [int(lane < left) for lane in range(lanes)])
             first = constant(I64, extent.data - left)
             with function.when(function.compare("slt", first, stop)):
-                step(first, lanes, None if lanes == left else mask, first)
+                step(first, lanes, None if lanes == left else mask, first, left)
             return
         with function.loop(whole, stop, lanes) as first:
             remaining = function.splat(

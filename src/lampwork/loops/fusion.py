@@ -136,7 +136,9 @@ class Sweep:
         if len(kernel.stores) + len(nest.kernel.stores) > MOST_STORES:
             return False
         first = Nest(aligned(kernel, nest.kernel), nest.position, {memory})
-        if self.is_constant(kernel) != self.is_constant(nest.kernel) or first.has_loops:
+        if self.is_constant(kernel) != self.is_constant(nest.kernel):
+            return False
+        if first.has_loops and (first.contracts or nest.contracts or not nest.has_loops):
             return False
         nest.settle()
         if not nest.writes.isdisjoint(self.aliases.read(kernel.stores[0].buffer)):

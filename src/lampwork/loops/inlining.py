@@ -40,8 +40,9 @@ def _in_product(nest: Nest, producer: Producer) -> bool:
 def worth_repeating(producer: Producer, nests: Sequence[Nest]) -> bool:
     count = evaluations(producer, nests)
     stored = producer.size * (producer.cost + ROUND_TRIP) + count
-    # A few elements picked out of many, beside one pass over them all, is still about one pass.
-    about_once = count <= producer.size + producer.size // 16
+    if producer.reductions:
+        # Two kernels might round a sum differently: the one that checks an index, and its user.
+        return count <= producer.size and len({nest.position for nest in nests}) == 1
     is_pattern = producer.from_indices and producer.cost <= ROUND_TRIP + 1
     if (
         is_pattern
@@ -49,7 +50,8 @@ def worth_repeating(producer: Producer, nests: Sequence[Nest]) -> bool:
         and not any(_in_product(nest, producer) for nest in nests)
     ):
         return True
-    return about_once or (not producer.reductions and count * producer.cost <= stored)
+    # A few elements picked out of many, beside one pass over them all, is still about one pass.
+    return count * producer.cost <= stored or count <= producer.size + producer.size // 16
 
 
 def element(producer: Producer, read: Expr, nest: Nest) -> Expr:

@@ -6,6 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
@@ -22,6 +23,8 @@ Terms = dict[Monomial, int]
 
 # A product of sums is left unexpanded past this many terms, so repeated squaring stays linear.
 _MOST_TERMS = 32
+# The same sizes and addresses are worked out again and again, so the latest results are kept.
+_remembered = lru_cache(maxsize=4096)
 
 _interned: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
 _serials = itertools.count()
@@ -180,7 +183,7 @@ def make(op: str, dtype: DType, args: tuple[Expr, ...], data: Any = None) -> Exp
 def const(value: Number, dtype: DType = INDEX) -> Expr:
     """`value` rounded or wrapped to `dtype`."""
     if dtype is INDEX:
-        return make("const", dtype, (), int(value))
+        return _index(int(value))
     if dtype.is_half:
         return make("cast", dtype, (const(value, DType.FLOAT32),))
     if dtype.is_floating:
@@ -192,17 +195,23 @@ def const(value: Number, dtype: DType = INDEX) -> Expr:
     return make("const", dtype, (), (int(value) - low) % (high - low + 1) + low)
 
 
+@_remembered
+def _index(value: int) -> Expr:
+    return make("const", INDEX, (), value)
+
+
 def as_expr(value: Operand, dtype: DType = INDEX) -> Expr:
     if isinstance(value, Expr):
         return value
     return const(value, dtype) if isinstance(value, (int, float)) else cast(value.expr, dtype)
 
 
-def _unify(operands: Iterable[Operand]) -> tuple[Expr, ...]:
-    dtype = next((x.dtype for x in operands if isinstance(x, Expr)), INDEX)
-    args = tuple(as_expr(x, dtype) for x in operands)
-    assert all(arg.dtype is dtype for arg in args), f"mixed dtypes in {args}"
-    return args
+def _unify(operands: Iterable[Operand]) -> list[Expr]:
+    dtype = INDEX
+    for x in operands:
+        if isinstance(x, Expr):
+            dtype = x.dtype
+    return [as_expr(x, dtype) for x in operands]
 
 
 def apply(op: str, *operands: Operand) -> Expr:
@@ -213,8 +222,13 @@ def apply(op: str, *operands: Operand) -> Expr:
     width). Floats: div neg abs sqrt floor ceil trunc round copysign, `fma` (fused where the CPU
     can), and the functions of `codegen/maths`, each by its name.
     """
-    args = _unify(operands)
+    return _apply(op, *_unify(operands))
+
+
+@_remembered
+def _apply(op: str, *args: Expr) -> Expr:
     dtype = args[0].dtype
+    assert all(arg.dtype is dtype for arg in args), f"mixed dtypes in {args}"
     if dtype is BOOL:
         op = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(op, op)
     result = BOOL if op in ("lt", "le", "eq") else dtype
@@ -262,6 +276,7 @@ def maximum(a: Operand, b: Operand) -> Expr:
 def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
     """Both sides are evaluated, so a load in either must be in bounds."""
     a, b = _unify((if_true, if_false))
+    assert a.dtype is b.dtype, f"mixed dtypes in {a, b}"
     if condition.is_const or a is b:
         return b if condition is FALSE else a
     if condition.op == "not":
@@ -298,6 +313,8 @@ def reduce(kind: str, body: Expr, axes: Iterable[Var], extents: Iterable[Expr] =
     dtype = DType.INT64 if kind.startswith("arg") else body.dtype
     if ZERO in extents:
         return const(0, dtype) if kind.startswith("arg") else neutral(kind, dtype)
+    if kind in ("min", "max") and body is neutral(kind, dtype):
+        return body
     return make("reduce", dtype, (body, *extents), (kind, axes))
 
 
@@ -333,7 +350,8 @@ def polynomial(summands: Mapping[Monomial, int]) -> Expr:
         return const(kept[0][1] if kept else 0)
     if len(kept) == 1 and len(kept[0][0]) == 1 and kept[0][1] == 1:
         return kept[0][0][0]
-    kept.sort(key=lambda item: (-len(item[0]), [atom.serial for atom in item[0]]))
+    if len(kept) > 1:
+        kept.sort(key=lambda item: (-len(item[0]), [atom.serial for atom in item[0]]))
     atoms = tuple(dict.fromkeys(atom for monomial, _ in kept for atom in monomial))
     return make("poly", INDEX, atoms, tuple(kept))
 
