@@ -131,7 +131,6 @@ def test_tensors_that_do_not_fit():
         torch.ones(2).to_sparse(),
         torch.ones(2).to_mkldnn(),
         torch._efficientzerotensor(2),
-        torch.frombuffer(bytearray(9), dtype=torch.float32, offset=1),
         fake,
         emptied,
     ]

@@ -102,7 +102,13 @@ def host_of(value: Any) -> Host | None:
     return Host.NUMPY if isinstance(value, np.ndarray) else None
 
 
-def _mode_tests() -> dict[str, Any]:
+def mode_tests() -> Any:
+    from lampwork.runtime.torch_host import connect_torch
+
+    return connect_torch()
+
+
+def _modes_by_name() -> dict[str, Any]:
     core = sys.modules["torch"]._C
     return {
         "autocast is on": core._is_any_autocast_enabled,
@@ -115,8 +121,8 @@ def _mode_tests() -> dict[str, Any]:
 def guard_modes(code: PythonCode) -> str:
     """The test that torch's operators have their ordinary meaning, as they must have now."""
     forward_ad = sys.modules["torch"].autograd.forward_ad
-    active = [reason for reason, test in _mode_tests().items() if test()]
+    active = [reason for reason, test in _modes_by_name().items() if test()]
     if active or forward_ad._current_level >= 0:
         raise Unguardable(active[0] if active else "forward-mode differentiation is on")
-    tests = " or ".join(map(code.call, _mode_tests().values()))
-    return f"not ({tests}) and {code.constant(forward_ad)}._current_level < 0"
+    any_mode = code.call(mode_tests().any_is_active)
+    return f"not {any_mode} and {code.constant(forward_ad)}._current_level < 0"

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from lampwork.codegen.abi import ENTRY, Descriptor
+from lampwork.codegen.support.python_call import BUILTIN
 from lampwork.codegen.support.records import Binding, Host, Parameter
 from lampwork.ir.dtypes import DType
 from lampwork.runtime.jit import Code
@@ -30,6 +31,7 @@ class TensorParameter:
     dtype: DType
     rank: int
     written: bool = False
+    requires_grad: bool | None = None  # None where either will do.
 
 
 def bind(
@@ -42,8 +44,7 @@ def bind(
 ) -> Callable[..., tuple[Any, ...] | None]:
     """A builtin that runs the code and returns `(exit_code, *results)`, with tensors of `host`.
 
-    It returns None if an argument does not fit its parameter, or a guard fails. The caller checks
-    what DLPack cannot show of a torch tensor: its type, `requires_grad` and the negative bit.
+    It returns None if an argument does not fit its parameter, or a guard fails.
     `result_words` is the most that the code writes to `results`, the count included. A long-running
     call releases the GIL.
     """
@@ -73,7 +74,7 @@ def bind(
         words += _parameter_words(parameter)
     wrong_count = f"this program takes {len(parameters)} arguments"
     held = (np.array(words, np.int64), wrong_count, code, tuple(constants), addresses, threads)
-    return support_library().builtin(held)
+    return support_library().builtin(BUILTIN, held)
 
 
 def _parameter_words(parameter: ScalarParameter | TensorParameter) -> list[int]:
@@ -82,4 +83,6 @@ def _parameter_words(parameter: ScalarParameter | TensorParameter) -> list[int]:
         fields[Parameter.RANK] = parameter.rank
         fields[Parameter.HOST] = parameter.host
         fields[Parameter.WRITTEN] = parameter.written
+        wanted = parameter.requires_grad
+        fields[Parameter.REQUIRES_GRAD] = -1 if wanted is None else wanted
     return [fields.get(field, 0) for field in Parameter]

@@ -29,6 +29,8 @@ from lampwork.runtime.shapes import Geometry, History
 from lampwork.runtime.torch_values import is_tensor
 from lampwork.runtime.weights import PrivateWeights
 
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+
 
 @dataclass(frozen=True, slots=True)
 class Access:
@@ -200,8 +202,6 @@ class Inputs:
             self._note_overlaps(buffer, array)
             self.parameters.append(Parameter(buffer, name, tensor, array, original))
             self.kind_guards.append(arrays.kind_guard(code, name, tensor, buffer.size.is_const))
-            if array.host is Host.TORCH:
-                self.expect(f"not {name}.is_neg()")
         if array.host is Host.NUMPY or (buffer in self.constants and not tensor.requires_grad):
             return Tensor.of(buffer)
         return replace(Tensor.of(buffer), grad_sources=frozenset({Parameter(buffer, name, tensor)}))
@@ -234,16 +234,30 @@ class Inputs:
         def read() -> Any:
             access, real = self._access(owner), owner.value
             require(hasattr(real, name), f"there is no attribute `{name}`")
-            expression = self.code.attribute(access.name, name)
+            expression = self._attribute(access, real, name)
             if name not in getattr(real, "__dict__", (name,)):
                 # nn.Module finds these only after Python's own search has failed, which is slow.
                 for table in ("_parameters", "_buffers", "_modules"):
                     if name in vars(real).get(table, ()) and not hasattr(type(real), name):
-                        expression = f"{access.name}.{table}[{self.code.constant(name)}]"
+                        entries = self._attribute(access, real, table)
+                        expression = f"{entries}[{self.code.constant(name)}]"
             fixed = self.weights is not None and access.fixed and self.weights.is_fixed(real, name)
             return owner, self._child(getattr(real, name), access, name, expression, fixed)
 
         return self._ask((id(owner.value), name), read)[1]
+
+    def _attribute(self, access: Access, real: Any, name: str) -> str:
+        """A class with `__getattr__` slows every lookup, so a module's tables are read directly."""
+        cls = type(real)
+        is_table = name in _MODULE_TABLES and name in getattr(real, "__dict__", ())
+        is_direct = is_table and not hasattr(cls, name)
+        if cls.__getattribute__ is not object.__getattribute__ or not (
+            is_direct or name == "__dict__"
+        ):
+            return self.code.attribute(access.name, name)
+        spelling = f"{access.name}.__dict__"
+        fields: str = self._ask(("local", spelling), lambda: self.code.local(spelling))
+        return f"{fields}[{self.code.constant(name)}]" if is_direct else fields
 
     def will_write(self, owner: Outside, name: str) -> None:
         real, cls = owner.value, type(owner.value)
@@ -314,7 +328,7 @@ class Inputs:
     def grad_enabled(self) -> bool:
         if self.host is Host.NUMPY:
             return False
-        test = sys.modules["torch"].is_grad_enabled
+        test = arrays.mode_tests().grad_is_enabled
         return bool(self._observe(self.code.call(test), test()))
 
     def requires_grad(self, tensor: Tensor) -> bool:

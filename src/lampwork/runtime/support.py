@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from lampwork.codegen.builder import WORD
+from lampwork.codegen.support import torch_modes, torch_symbols
 from lampwork.codegen.support.library import library_text
 from lampwork.codegen.support.numpy_arrays import ALLOCATOR_FUNCTIONS
 from lampwork.codegen.support.python_call import BUILTIN
@@ -50,7 +51,7 @@ class _NumpyAllocator(ctypes.Structure):
     )
 
 
-def capsule_word(capsule: object, name: bytes | None, index: int) -> int:
+def _capsule_word(capsule: object, name: bytes | None, index: int) -> int:
     """One word of the table that a capsule points at."""
     return _word(_open_capsule(capsule, name), index).value
 
@@ -66,7 +67,10 @@ class SupportLibrary:
         # Optimising it would add 80 ms to the first result, and save 0.04 us a call.
         self._code = load_code(library_text(host_target()), quick=True)
         address = self._code.address
-        self._method = _MethodDefinition(b"native_call", address(BUILTIN), _METH_FASTCALL)
+        self._methods = {
+            name: _MethodDefinition(name.encode(), address(name), _METH_FASTCALL)
+            for name in (BUILTIN, torch_modes.ANY_MODE, torch_modes.GRAD_ENABLED)
+        }
         functions = tuple(map(address, ALLOCATOR_FUNCTIONS))
         self._allocator = _NumpyAllocator(b"lampwork", 1, None, functions)
         self._capsule_name = ctypes.create_string_buffer(_ALLOCATOR_CAPSULE)
@@ -79,7 +83,7 @@ class SupportLibrary:
                 Import.TYPE_ERROR: TypeError,
                 Import.NDARRAY: np.ndarray,
                 Import.NUMPY_ALLOCATOR: allocator,
-                **{name: capsule_word(table, None, at) for name, at in _NUMPY_FUNCTIONS.items()},
+                **{name: _capsule_word(table, None, at) for name, at in _NUMPY_FUNCTIONS.items()},
             }
         )
         self.describe_dtypes(ElementType.SIZE, lambda dtype: dtype.itemsize)
@@ -94,8 +98,13 @@ class SupportLibrary:
         for dtype in ELEMENT_DTYPES:
             self._store("element_types", dtype * len(ElementType) + field, describe(dtype))
 
-    def builtin(self, held: tuple[object, ...]) -> Callable[..., Any]:
-        builtin: Callable[..., Any] = _new_builtin(ctypes.addressof(self._method), held, None)
+    def link_torch(self, addresses: Sequence[int]) -> None:
+        for index, address in enumerate(addresses):
+            self._store(torch_symbols.TABLE, index, address)
+
+    def builtin(self, name: str, held: tuple[object, ...] = ()) -> Callable[..., Any]:
+        method = ctypes.addressof(self._methods[name])
+        builtin: Callable[..., Any] = _new_builtin(method, held, None)
         return builtin
 
     def _store(self, table: str, index: int, value: object) -> None:

@@ -2,52 +2,95 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
-import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
 import torch
 
+from lampwork.codegen.support import torch_modes
 from lampwork.codegen.support.memory import CACHED_BLOCKS, CACHED_BYTES
 from lampwork.codegen.support.records import ElementType, Import
+from lampwork.codegen.support.torch_symbols import Symbol
+from lampwork.codegen.support.torch_tensors import HANDLE_OFFSET
 from lampwork.ir.dtypes import DType
 from lampwork.ir.program import Role
-from lampwork.runtime.support import capsule_word, support_library
+from lampwork.runtime.support import support_library
 
-# The place of `dltensor_from_py_object_no_sync` in a DLPackExchangeAPI.
-_DESCRIBE_WORD = 5
-_DLPACK_KINDS = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+_AUTOCAST_DEVICES = ("CPU", "CUDA", "XPU", "IPU", "HPU", "XLA", "MTIA", "PrivateUse1")
 
 # The quickest way to an ordinary tensor: it skips the dispatcher and the argument parser.
 _empty = torch._C._dynamo.guards._empty_strided_cpu
 
 
+@dataclass(frozen=True, slots=True)
+class ModeTests:
+    any_is_active: Callable[[], bool]  # Autocast, tracing, or a function or dispatch mode.
+    grad_is_enabled: Callable[[], bool]
+
+
 @cache
-def connect_torch() -> None:
-    library, exchange = support_library(), torch.Tensor.__dlpack_c_exchange_api__
+def connect_torch() -> ModeTests:
+    library = support_library()
+    functions = (_exported(symbol.value) for symbol in Symbol)
+    library.link_torch([_word_at(ctypes.addressof(function)) for function in functions])
     library.provide(
         {
-            Import.TORCH_DESCRIBE: capsule_word(exchange, b"dlpack_exchange_api", _DESCRIBE_WORD),
-            Import.TORCH_EMPTY: _empty,
+            Import.TORCH_TENSOR: torch.Tensor,
+            Import.TORCH_PARAMETER: torch.nn.Parameter,
+            Import.TORCH_PLAIN_VTABLE: _plain_vtable(),
+            Import.TORCH_AUTOCAST_KEYS: _key_set(*(f"Autocast{d}" for d in _AUTOCAST_DEVICES)),
+            Import.TORCH_TRACER_KEYS: _key_set("Tracer"),
             Import.TORCH_EMPTY_LARGE: _empty_large,
+            Import.TORCH_AS_STRIDED: torch._C.TensorBase.as_strided,
             Import.TORCH_VIEW: _view,
             Import.TORCH_CONVERT: _convert,
-            Import.TORCH_STORAGE_OFFSET: torch.Tensor.storage_offset,
         }
     )
     library.describe_dtypes(ElementType.TORCH, lambda dtype: getattr(torch, dtype.name.lower()))
-    library.describe_dtypes(ElementType.DLPACK, _dlpack_dtype)
+    library.describe_dtypes(
+        ElementType.TORCH_CODE, lambda dtype: _exported(f"aoti_torch_dtype_{dtype.name.lower()}")()
+    )
+    return ModeTests(*map(library.builtin, (torch_modes.ANY_MODE, torch_modes.GRAD_ENABLED)))
 
 
-def _dlpack_dtype(dtype: DType) -> int:
-    kind = _DLPACK_KINDS[dtype.name.lower().rstrip("0123456789")]
-    return int.from_bytes(struct.pack("BBH", kind, 8 * dtype.itemsize, 1), sys.byteorder)
+def _unknown_torch(reason: str) -> ImportError:
+    remedy = "Install the version that `lampwork[torch]` asks for"
+    return ImportError(f"lampwork cannot work with torch {torch.__version__}: {reason}. {remedy}.")
+
+
+def _exported(name: str) -> Any:
+    try:
+        # The search goes on through the libraries that the extension depends on.
+        return ctypes.CDLL(torch._C.__file__)[name]
+    except AttributeError:
+        raise _unknown_torch(f"its libraries do not export {name}") from None
+
+
+def _word_at(address: int) -> int:
+    return ctypes.c_uint64.from_address(address).value
+
+
+def _plain_vtable() -> int:
+    """Also checks the one thing that native code assumes of how torch lays out its objects."""
+    sample = _empty((0,), (1,), torch.float32)
+    with torch._C.DisableTorchFunction():
+        implementation = sample._cdata
+    if _word_at(id(sample) + HANDLE_OFFSET) != implementation:
+        raise _unknown_torch("its tensor objects are laid out in another way")
+    return _word_at(implementation)
+
+
+def _key_set(*names: str) -> int:
+    keys = map(torch._C._parse_dispatch_key, names)
+    return reduce(or_, (int(torch._C.DispatchKeySet(key).raw_repr()) for key in keys))
 
 
 def _view(
@@ -107,7 +150,7 @@ def _empty_large(sizes: Sequence[int], strides: Sequence[int], dtype: Any) -> An
     else:
         # `set_` counts as a write, and `data` starts the version from zero again.
         tensor = _empty((0,), (1,), dtype).set_(storage, 0, sizes, strides).data
-    if size <= CACHED_BYTES:
+    if 0 < size <= CACHED_BYTES:
         _loans.append(_Loan(storage, size, storage.data_ptr()))
         while len(_loans) > CACHED_BLOCKS or sum(loan.size for loan in _loans) > CACHED_BYTES:
             del _loans[:1]

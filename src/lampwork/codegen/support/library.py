@@ -10,6 +10,7 @@ from lampwork.codegen.support import (
     pool,
     python_call,
     results,
+    torch_modes,
     torch_tensors,
 )
 from lampwork.codegen.target import Target
@@ -21,6 +22,7 @@ def library_text(target: Target) -> str:
     memory.define(module, target)
     pool.define(module, target)
     numpy_arrays.define(module)
+    torch_modes.define(module)
     torch_tensors.define(module)
     results.define(module)
     python_call.define(module)

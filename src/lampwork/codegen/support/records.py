@@ -53,6 +53,7 @@ class Parameter(IntEnum):
     DTYPE = 1
     HOST = 2
     WRITTEN = 3
+    REQUIRES_GRAD = 4  # -1 where either will do.
 
 
 class Import(IntEnum):
@@ -66,12 +67,15 @@ class Import(IntEnum):
     NUMPY_SET_BASE = 5
     NUMPY_SAME_DTYPE = 6
     NUMPY_ALLOCATOR = 7
-    TORCH_DESCRIBE = 8
-    TORCH_EMPTY = 9
-    TORCH_EMPTY_LARGE = 10
-    TORCH_VIEW = 11
-    TORCH_CONVERT = 12
-    TORCH_STORAGE_OFFSET = 13
+    TORCH_TENSOR = 8
+    TORCH_PARAMETER = 9
+    TORCH_PLAIN_VTABLE = 10  # That of a TensorImpl which is of no derived class.
+    TORCH_AUTOCAST_KEYS = 11
+    TORCH_TRACER_KEYS = 12
+    TORCH_EMPTY_LARGE = 13
+    TORCH_AS_STRIDED = 14
+    TORCH_VIEW = 15
+    TORCH_CONVERT = 16
 
 
 class ElementType(IntEnum):
@@ -80,7 +84,7 @@ class ElementType(IntEnum):
     SIZE = 0
     NUMPY = 1
     TORCH = 2
-    DLPACK = 3  # A DLDataType's four bytes.
+    TORCH_CODE = 3  # Its c10::ScalarType.
 
 
 CALL_WORDS = len(abi.Context) + len(Call)

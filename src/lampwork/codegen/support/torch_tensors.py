@@ -1,11 +1,21 @@
-"""Reads torch tensors through DLPack's C exchange API, and makes them through Python callables."""
+"""Reads and makes torch tensors through the functions that torch's libraries export."""
 
 from __future__ import annotations
 
-from enum import IntEnum
-
 from lampwork.codegen.abi import Descriptor, Storage
-from lampwork.codegen.builder import I1, I32, I64, NULL, PTR, VOID, Function, Module, Value
+from lampwork.codegen.builder import (
+    I1,
+    I32,
+    I64,
+    NULL,
+    PTR,
+    VOID,
+    WORD,
+    Function,
+    Module,
+    Value,
+    constant,
+)
 from lampwork.codegen.support.records import (
     Block,
     ElementType,
@@ -18,80 +28,76 @@ from lampwork.codegen.support.records import (
     is_set,
     leave_if,
 )
+from lampwork.codegen.support.torch_symbols import Symbol, ask_torch, call_torch
+from lampwork.ir.program import Role
 
 # From here on, reusing a dropped result's memory saves more in page faults than it costs in Python.
 LARGE_BYTES = 1 << 20
+# Where a tensor object has its at::Tensor, which is a pointer to a TensorImpl.
+HANDLE_OFFSET = object.__basicsize__
 
-_DLPACK_CPU = 1
-_DLTENSOR_BYTES = 48
-# Real data seldom lies below this address, and no offset into a storage reaches it.
-_LOW_ADDRESS = 1 << 40
-
-
-class DLTensor(IntEnum):
-    """Offsets in bytes."""
-
-    DATA = 0
-    DEVICE = 8
-    RANK = 16
-    DTYPE = 20
-    SIZES = 24
-    STRIDES = 32
-    BYTE_OFFSET = 40
+_TYPE_OFFSET = object.__basicsize__ - WORD
+_CPU = constant(I32, 0)
 
 
 def define(module: Module) -> None:
     _define_read(module)
     _define_call(module)
     _define_new(module)
+    _define_view(module)
 
 
-def _describe(f: Function, tensor: Value) -> tuple[Value, Value]:
-    """A DLTensor, and whether torch raised instead of filling it in."""
-    described = f.stack(_DLTENSOR_BYTES, 8)
-    return described, is_set(f, f.call(imported(f, Import.TORCH_DESCRIBE), I32, tensor, described))
+def _get(f: Function, getter: Symbol, type: str, handle: Value, failure: str) -> Value:
+    place = f.stack(WORD, WORD)
+    f.jump_unless(f.compare("eq", call_torch(f, getter, I32, handle, place), 0), failure)
+    return f.load(type, place)
 
 
-def _data(f: Function, described: Value) -> Value:
-    start = f.load(PTR, f.offset(described, DLTensor.DATA))
-    return f.offset(start, f.load(I64, f.offset(described, DLTensor.BYTE_OFFSET)))
+def _dtype_code(f: Function, dtype: Value) -> Value:
+    return element_type(f, dtype, ElementType.TORCH_CODE)
 
 
-def _has_memory(f: Function, tensor: Value, data: Value, dtype: Value) -> Value:
-    """A view of a storage with no memory, such as a wrapper's, gives its offset as its address."""
-    start = f.variable(address(f, data))
-    with f.when(f.compare("ult", start.get(), _LOW_ADDRESS), rare=True):
-        offset = f.call(
-            "PyObject_CallOneArg", PTR, imported(f, Import.TORCH_STORAGE_OFFSET), tensor
-        )
-        leave_if(f, is_null(f, offset), 0)
-        elements = f.call("PyLong_AsLongLong", I64, offset)
-        f.call("Py_DecRef", VOID, offset)
-        start.set(f.sub(start.get(), f.mul(elements, element_type(f, dtype, ElementType.SIZE))))
-    return is_set(f, start.get())
+def _has_dtype(f: Function, handle: Value, dtype: Value, failure: str) -> Value:
+    code = f.convert("sext", _get(f, Symbol.DTYPE, I32, handle, failure), I64)
+    return f.compare("eq", code, _dtype_code(f, dtype))
 
 
 def _define_read(module: Module) -> None:
     # Fill in a descriptor's data, sizes and strides, and say whether the object fits the parameter.
     with module.define("read_tensor", I1, PTR, PTR, PTR) as f:
         tensor, parameter, descriptor = f.parameters
-        described, failed = _describe(f, tensor)
-        leave_if(f, failed, 0)
+        handle, miss = f.offset(tensor, HANDLE_OFFSET), f.label()
+
+        def expect(found: Value, wanted: Value) -> None:
+            f.jump_unless(f.compare("eq", found, wanted), miss)
+
+        # A getter that fails writes to the log, so whatever could make one fail is ruled out first.
+        # Sparse, nested, quantised and opaque tensors and functorch's wrappers are derived classes.
+        cls = f.load(PTR, f.offset(tensor, _TYPE_OFFSET))
+        with f.when(f.compare("ne", cls, imported(f, Import.TORCH_TENSOR))):
+            expect(cls, imported(f, Import.TORCH_PARAMETER))
+        implementation = f.load(PTR, handle)
+        expect(f.load(PTR, implementation), imported(f, Import.TORCH_PLAIN_VTABLE))
+        expect(_get(f, Symbol.DEVICE_TYPE, I32, handle, miss), _CPU)
+
         rank = f.load_word(I64, parameter, Parameter.RANK)
         dtype = f.load_word(I64, parameter, Parameter.DTYPE)
-        code = element_type(f, dtype, ElementType.DLPACK)
-        for field, wanted in (
-            (DLTensor.DEVICE, _DLPACK_CPU),
-            (DLTensor.RANK, f.convert("trunc", rank, I32)),
-            (DLTensor.DTYPE, f.convert("trunc", code, I32)),
-        ):
-            leave_if(f, f.compare("ne", f.load(I32, f.offset(described, field)), wanted), 0)
+        expect(_get(f, Symbol.RANK, I64, handle, miss), rank)
+        f.jump_unless(_has_dtype(f, handle, dtype, miss), miss)
+        leave_if(f, ask_torch(f, Symbol.IS_NEGATED, handle), 0)
+        wanted = f.load_word(I64, parameter, Parameter.REQUIRES_GRAD)
+        with f.when(f.compare("sge", wanted, 0)):
+            expect(ask_torch(f, Symbol.REQUIRES_GRAD, implementation), is_set(f, wanted))
 
-        data, layout = _data(f, described), f.offset(descriptor, Descriptor.SIZES, I64)
+        data = _get(f, Symbol.DATA, PTR, handle, miss)
         f.store_word(data, descriptor, Descriptor.DATA)
-        sizes = f.load(PTR, f.offset(described, DLTensor.SIZES))
-        strides = f.load(PTR, f.offset(described, DLTensor.STRIDES))
-        reachable = f.variable(_has_memory(f, tensor, data, dtype))
+        sizes = _get(f, Symbol.SIZES, PTR, handle, miss)
+        strides = _get(f, Symbol.STRIDES, PTR, handle, miss)
+        # A view of a storage with no memory gives its offset as its address.
+        offset = _get(f, Symbol.STORAGE_OFFSET, I64, handle, miss)
+        offset = f.mul(offset, element_type(f, dtype, ElementType.SIZE))
+        reachable = f.variable(f.compare("ne", address(f, data), offset))
+        layout = f.offset(descriptor, Descriptor.SIZES, I64)
         with f.loop(0, rank) as dim:
             size = f.load_word(I64, sizes, dim)
             reachable.set(f.binary("or", reachable.get(), f.compare("eq", size, 0)))
@@ -99,6 +105,8 @@ def _define_read(module: Module) -> None:
             f.store_word(f.load_word(I64, strides, dim), layout, f.add(rank, dim))
         # Any address will do: weights mapped from a checkpoint often start at an odd one.
         f.leave(reachable.get())
+        f.place(miss)
+        f.leave(0)
 
 
 def _define_call(module: Module) -> None:
@@ -113,45 +121,63 @@ def _define_call(module: Module) -> None:
         f.leave(items)
 
 
-def _call_with_layout(
-    f: Function, function: Value, dtype: Value, rank: Value, layout: Value, *others: Value
-) -> Value:
-    """`function(sizes, strides, dtype, *others)`, where the others are objects or integers."""
-    arguments = f.call("PyTuple_New", PTR, 3 + len(others))
+def _call(f: Function, function: Import, *operands: Value | tuple[Value, Value]) -> Value:
+    """Call a Python function with objects, integers, and tuples given as their words and count."""
+    arguments = f.call("PyTuple_New", PTR, len(operands))
     leave_if(f, is_null(f, arguments), NULL)
-    items = [f.call("int_tuple", PTR, part, rank) for part in (layout, f.offset(layout, rank, I64))]
-    for other in (element_type(f, dtype, ElementType.TORCH, PTR), *others):
-        items.append(
-            f.call("Py_NewRef" if other.type == PTR else "PyLong_FromLongLong", PTR, other)
-        )
-    for index, item in enumerate(items):
+    for index, operand in enumerate(operands):
+        if isinstance(operand, tuple):
+            item = f.call("int_tuple", PTR, *operand)
+        else:
+            item = f.call(
+                "Py_NewRef" if operand.type == PTR else "PyLong_FromLongLong", PTR, operand
+            )
         f.call("PyTuple_SetItem", I32, arguments, index, item)
     result = f.variable(NULL)
     with f.when(is_null(f, f.call("PyErr_Occurred", PTR))):
-        result.set(f.call("PyObject_Call", PTR, function, arguments, NULL))
+        result.set(f.call("PyObject_Call", PTR, imported(f, function), arguments, NULL))
     f.call("Py_DecRef", VOID, arguments)
     return result.get()
 
 
 def _define_new(module: Module) -> None:
+    with module.define("new_small_tensor", PTR, I64, I64, PTR, PTR) as f:
+        dtype, rank, sizes, strides = f.parameters
+        place, code = f.stack(WORD, WORD), f.convert("trunc", _dtype_code(f, dtype), I32)
+        kind = (code, _CPU, constant(I32, 0))
+        status = call_torch(f, Symbol.EMPTY, I32, rank, sizes, strides, *kind, place)
+        leave_if(f, is_set(f, status), NULL)
+        handle = f.load(PTR, place)
+        tensor = call_torch(f, Symbol.WRAP, PTR, handle)
+        call_torch(f, Symbol.DELETE, I32, handle)
+        f.leave(tensor)
+
+    with module.define("new_large_tensor", PTR, I64, I64, PTR, PTR) as f:
+        dtype, rank, sizes, strides = f.parameters
+        kind_object = element_type(f, dtype, ElementType.TORCH, PTR)
+        tensor = _call(f, Import.TORCH_EMPTY_LARGE, (sizes, rank), (strides, rank), kind_object)
+        leave_if(f, is_set(f, tensor), tensor)
+        refused = f.call("PyErr_ExceptionMatches", I32, imported(f, Import.RUNTIME_ERROR))
+        with f.when(is_set(f, refused)):
+            f.call("PyErr_Clear", VOID)
+        f.leave(NULL)
+
     # A dense tensor of this many bytes, and the address of its data. Where there is no memory for
     # it, the result is null and no error is set.
     with module.define("new_tensor", PTR, I64, I64, PTR, I64, PTR) as f:
         dtype, rank, layout, size, data = f.parameters
-        large, small = imported(f, Import.TORCH_EMPTY_LARGE), imported(f, Import.TORCH_EMPTY)
-        empty = f.select(f.compare("uge", size, LARGE_BYTES), large, small)
-        tensor, failure = _call_with_layout(f, empty, dtype, rank, layout), f.label()
-        f.jump_unless(is_set(f, tensor), failure)
-        described, failed = _describe(f, tensor)
-        with f.when(failed):
-            f.call("Py_DecRef", VOID, tensor)
-            f.leave(NULL)
-        f.store(_data(f, described), data)
+        # One with no elements may yet have sizes so large that torch refuses them.
+        is_small = f.compare("ult", f.sub(size, 1), LARGE_BYTES - 1)
+        new = f.select(is_small, Value(PTR, "@new_small_tensor"), Value(PTR, "@new_large_tensor"))
+        tensor, failure = (
+            f.call(new, PTR, dtype, rank, layout, f.offset(layout, rank, I64)),
+            f.label(),
+        )
+        leave_if(f, is_null(f, tensor), NULL)
+        f.store(_get(f, Symbol.DATA, PTR, f.offset(tensor, HANDLE_OFFSET), failure), data)
         f.leave(tensor)
         f.place(failure)
-        refused = f.call("PyErr_ExceptionMatches", I32, imported(f, Import.RUNTIME_ERROR))
-        with f.when(is_set(f, refused)):
-            f.call("PyErr_Clear", VOID)
+        f.call("Py_DecRef", VOID, tensor)
         f.leave(NULL)
 
     with module.define("copy_as_tensor", PTR, PTR, I64, I64, PTR) as f:
@@ -162,12 +188,24 @@ def _define_new(module: Module) -> None:
             f.call("memcpy", PTR, f.load(PTR, data), f.load_word(PTR, storage, Storage.DATA), size)
         f.leave(tensor)
 
+
+def _define_view(module: Module) -> None:
     with module.define("view_tensor", PTR, PTR, I64, I64, PTR) as f:
         storage, dtype, rank, descriptor = f.parameters
         start = f.load_word(I64, storage, Storage.DATA)
         offset = f.sub(f.load_word(I64, descriptor, Descriptor.DATA), start)
-        layout = f.offset(descriptor, Descriptor.SIZES, I64)
+        sizes = f.offset(descriptor, Descriptor.SIZES, I64)
+        layout = (sizes, rank), (f.offset(sizes, rank, I64), rank)
         owner = f.load_word(PTR, storage, Block.OWNER)
         role = f.load_word(I64, descriptor, Descriptor.ROLE)
-        view = imported(f, Import.TORCH_VIEW)
-        f.leave(_call_with_layout(f, view, dtype, rank, layout, owner, offset, role))
+
+        handle, unusual = f.offset(owner, HANDLE_OFFSET), f.label()
+        f.jump_unless(f.compare("ne", role, Role.DETACHED), unusual)
+        f.jump_unless(_has_dtype(f, handle, dtype, unusual), unusual)
+        elements = f.binary("sdiv", offset, element_type(f, dtype, ElementType.SIZE))
+        first = f.add(_get(f, Symbol.STORAGE_OFFSET, I64, handle, unusual), elements)
+        f.leave(_call(f, Import.TORCH_AS_STRIDED, owner, *layout, first))
+
+        f.place(unusual)
+        kind = element_type(f, dtype, ElementType.TORCH, PTR)
+        f.leave(_call(f, Import.TORCH_VIEW, *layout, kind, owner, offset, role))
