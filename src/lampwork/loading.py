@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import sys
+from functools import cache
 from typing import IO, Any
 
 from lampwork.callables import LoadedFunction
@@ -16,9 +17,11 @@ from lampwork.frontend.archive.tensors import Tensors
 from lampwork.frontend.archive.unpickle import Unpickler
 from lampwork.frontend.function import Function
 from lampwork.frontend.lamp import container as lamp
+from lampwork.garbage import rare_collections
 from lampwork.ir.graph import Block, Node
 from lampwork.modules import ArrayModule, LoadedModule
 from lampwork.runtime.interpreter import Environment, Interpreter
+from lampwork.runtime.torch_values import from_torch
 from lampwork.runtime.weights import PrivateWeights
 
 # The `__setstate__` methods of real archives take some tens of steps each.
@@ -55,6 +58,7 @@ def load(
     return _load(path_or_file, name, device, _extra_files or {}, is_mapped=False)
 
 
+@rare_collections()
 def _load(
     file: IO[bytes], name: str, device: str | None, extra_files: dict[str, Any], is_mapped: bool
 ) -> Any:
@@ -88,10 +92,12 @@ def _load_lamp(
     data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if is_mapped else file.read()
     weights: PrivateWeights | None = None
 
+    @cache
+    def compiled(function: Function) -> LoadedFunction:
+        return LoadedFunction(function, weights)
+
     def run(function: Function, *args: Any) -> Any:
-        if weights and function.name not in ("__len__", "__bool__"):
-            weights.hand_out(args)  # This interpreter would not say what it had changed.
-        return Interpreter().call_method(function, "__call__", args, {})
+        return from_torch(compiled(function)(*args))
 
     try:
         contents = lamp.Contents(data if isinstance(data, mmap.mmap) else bytearray(data))
