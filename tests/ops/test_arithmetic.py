@@ -1,3 +1,4 @@
+import pytest
 import torch
 from operator_cases import (
     HALVES,
@@ -10,6 +11,8 @@ from operator_cases import (
     randn,
     specials,
 )
+
+import lampwork as lw
 
 WHOLE = [-128, -7, -6, -1, 1, 2, 5, 127]
 
@@ -71,3 +74,18 @@ def test_values(program, arguments):
 )
 def test_errors(program, arguments):
     assert_same_error(program, arguments)
+
+
+@cases(
+    (lambda: torch.pow(2, 3),),
+    (lambda: torch.fmod(2, 3),),
+    (lambda: torch.remainder(2.0, 3),),
+    (lambda: torch.ldexp(2, 3),),
+)
+def test_two_numbers_are_refused(program, arguments):
+    with pytest.raises(TypeError):
+        lw.script(program)()
+
+
+def test_two_numbers_make_a_tensor():
+    torch.testing.assert_close(lw.script(lambda: torch.add(2, 3))(), torch.tensor(5))

@@ -34,9 +34,28 @@ def rearrangements(x):
     )
 
 
-@pytest.mark.parametrize("program", [factories, conversions, rearrangements])
+def totals(x):
+    return (
+        x.sum(dtype=torch.float64),
+        x.mean(dtype=torch.float64),
+        x.prod(dtype=torch.int8),
+        x.sum(1),
+    )
+
+
+@pytest.mark.parametrize("program", [factories, conversions, rearrangements, totals])
 def test_printed_graph(program):
     x = randn(3, 4).abs()
     compiled = lw.compile(lw.parse_ir(str(torch.jit.script(program).graph)))
     torch.testing.assert_close(compiled(x), program(x))
     assert not lw.explain(compiled, x).fallbacks
+
+
+def test_a_dim_survives_printing():
+    x, text = randn(3, 4), str(lw.script(lambda x: x.sum(1) * x.prod(1)).graph)
+    torch.testing.assert_close(lw.compile(lw.parse_ir(text))(x), x.sum(1) * x.prod(1))
+
+
+def test_a_dtype_in_an_archive(tmp_path):
+    torch.jit.script(totals).save(str(tmp_path / "totals.pt"))
+    torch.testing.assert_close(lw.load(tmp_path / "totals.pt")(randn(3, 4)), totals(randn(3, 4)))

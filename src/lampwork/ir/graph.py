@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from lampwork.errors import Source
-from lampwork.ir.types import Type, type_of_constant
+from lampwork.ir.types import INT, Type, optional, type_of_constant
 
 
 class Value:
@@ -224,6 +224,13 @@ class Graph(Block):
 def constant(value: object, source: Source | None = None, type: Type | None = None) -> Node:
     """A `prim::Constant`, not yet in any block."""
     return Node("prim::Constant", (), [type or type_of_constant(value)], source, value=value)
+
+
+def is_dim_or_dtype(node: Node) -> bool:
+    """Whether a reduction's one further argument is an int passed by position. That is a dim in a
+    graph, as in Python, but a dtype in TorchScript's text."""
+    is_bare = node.kind in ("aten::sum", "aten::mean", "aten::prod") and not node.keywords
+    return is_bare and len(node.inputs) == 2 and node.inputs[1].type in (INT, optional(INT))
 
 
 def split_arguments(

@@ -10,7 +10,7 @@ import numpy as np
 
 from lampwork.errors import Source
 from lampwork.ir.dtypes import DType
-from lampwork.ir.graph import Block, Graph, Node, Value
+from lampwork.ir.graph import Block, Graph, Node, Value, is_dim_or_dtype
 from lampwork.ir.literals import Elided
 from lampwork.ir.scanner import NAME, Scanner, as_declared
 from lampwork.ir.types import TENSOR, Type
@@ -163,6 +163,8 @@ class _Parser(Scanner):
         keywords: dict[str, None] = {}
         node.set_inputs(self.items(lambda: self.argument(keywords), ")"))
         node.keywords = tuple(keywords)
+        if is_dim_or_dtype(node):
+            node.keywords = ("dtype",)
         self.match(_SCOPE)
         if place := _LOCATION.match(self.text, self.consumed):
             node.source = Source(place[1], int(place[2]), column=int(place[3]))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from lampwork.errors import Source
-from lampwork.ir.graph import Block, Graph, Node, Value
+from lampwork.ir.graph import Block, Graph, Node, Value, is_dim_or_dtype
 from lampwork.ir.literals import identifier, print_constant, print_literal, print_type
 
 
@@ -104,8 +104,8 @@ class _Printer:
         self.lines.append(f"{indent}{exit_word} ({', '.join(map(self.use, block.outputs))})")
 
     def statement(self, node: Node) -> str:
-        positional = len(node.inputs) - len(node.keywords)
-        prefixes = [""] * positional + [f"{keyword}=" for keyword in node.keywords]
+        keywords = ("dim",) if is_dim_or_dtype(node) else node.keywords
+        prefixes = [""] * (len(node.inputs) - len(keywords)) + [f"{name}=" for name in keywords]
         uses = (p + self.use(value) for p, value in zip(prefixes, node.inputs, strict=False))
         call = f"{node.kind}{self.attributes(node)}({', '.join(uses)})"
         return f"{self.definitions(node.outputs)} = {call}"

@@ -17,7 +17,6 @@ from lampwork.ops.layout import dense_strides, is_dense, stride_order, typical
 from lampwork.ops.scalars import MAX_SIZE, Size, is_scalar, same, scalar_dtype, unwrap, wrap
 from lampwork.ops.table import kind_of
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import is_guardable
 
 
 class _Undefined:
@@ -206,8 +205,6 @@ def may_be_one(a: Tensor, b: Tensor) -> bool:
     """Whether two symbolic tensors may turn out to be the same object."""
     roles_differ = isinstance(a.role, int) and isinstance(b.role, int) and a.role != b.role
     is_joined = Origin.REFERENCE in (a.buffer.origin, b.buffer.origin)
-    # One of a tuple of views, chosen at run time, is held as a view at a run-time offset.
-    is_joined |= a.buffer is b.buffer and not is_guardable(as_expr(a.offset + b.offset))
     return is_joined and (a.dtype, a.rank) == (b.dtype, b.rank) and not roles_differ
 
 
