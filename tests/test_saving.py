@@ -80,17 +80,20 @@ def test_torchs_modules(module, args):
 
 def test_runs_natively_without_torch_or_the_source(tmp_path):
     lw.save(lw.script(network()), tmp_path / "model.lamp")
+    lw.save(lw.script(make_function(1.0)), tmp_path / "function.lamp")
     before = (tmp_path / "model.lamp").read_bytes()
     program = (
         "import sys, lampwork, numpy\n"
         "model = lampwork.load('model.lamp')\n"
         "x = numpy.linspace(-1, 1, 12, dtype='f').reshape(4, 3)\n"
         "numpy.save('y.npy', [model(x), model(x)])\n"
+        "numpy.save('z.npy', lampwork.load('function.lamp')(x)[0])\n"
         "assert 'torch' not in sys.modules and 'last_row' not in model.state_dict()"
     )
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
     eager = network()
     assert_close(torch.tensor(np.load(tmp_path / "y.npy")), torch.stack([eager(X), eager(X)]))
+    assert_close(torch.tensor(np.load(tmp_path / "z.npy")), make_function(1.0)(X)[0])
     assert (tmp_path / "model.lamp").read_bytes() == before
 
 

@@ -64,7 +64,7 @@ class Callable(Compiled):
         receiver, executors = self._lampwork_receiver, self._lampwork_executors
         if key not in executors:
             own = self._lampwork_function()
-            if own and self._lampwork_weights:
+            if own and own is not receiver and self._lampwork_weights:
                 # Finding these out while specialising would mean doing all of that twice.
                 for name in _assigned_by(own.graph):
                     self._lampwork_weights.note_write(receiver, name)
@@ -140,8 +140,8 @@ def _from_bytes(content: bytes, with_torch: bool) -> Any:
 class CompiledFunction(Callable):
     save = Callable._lampwork_save
 
-    def __init__(self, function: Function) -> None:
-        super().__init__(function, "__call__", None)
+    def __init__(self, function: Function, weights: PrivateWeights | None = None) -> None:
+        super().__init__(function, "__call__", weights)
         self._lampwork_target = function
 
     def _lampwork_function(self) -> Function:
@@ -161,8 +161,8 @@ class CompiledFunction(Callable):
 class LoadedFunction(CompiledFunction):
     _lampwork_is_from_file = True
 
-    def __init__(self, function: Function) -> None:
-        super().__init__(function)
+    def __init__(self, function: Function, weights: PrivateWeights | None = None) -> None:
+        super().__init__(function, weights)
         self.__name__ = function.name
 
 
