@@ -89,7 +89,8 @@ def training_step(run: Callable[..., Any], program: Any, example: Inputs) -> Cal
 
 WORKLOADS = [
     Workload("train_norm_lstm", "training", NormLSTM, randn((50, BATCH, 64))),
-    Workload("train_bias_gelu", "training", lambda: bias_gelu, requiring_grad((BATCH, 3072), (3072,))),
+    Workload("train_bias_gelu", "training", lambda: bias_gelu,
+             requiring_grad((BATCH, 3072), (3072,))),
     Workload("train_add_rms_norm", "training", lambda: add_rms_norm,
              requiring_grad((BATCH, 768), (BATCH, 768), (768,))),
     Workload("train_policy_mlp", "training", policy_mlp, randn((BATCH, 48))),

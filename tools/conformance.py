@@ -268,8 +268,10 @@ def run_case(entry: OpInfo, case: Case, outcome: Outcome) -> None:
 
 def run_gradient_case(entry: OpInfo, case: Case, outcome: Outcome, order: int) -> None:
     if entry.supports_autograd and all(map(is_plain, case.tensors)):
+        # A second derivative at a kink is a matter of how the first was spelled.
+        ties = order == 1 and entry.name not in ("topk", "kthvalue")
         try:
-            outcome.native += compare_gradients(case.function, case.tensors, order)
+            outcome.native += compare_gradients(case.function, case.tensors, order, ties)
         except (FellBack, lw.CompileError) as reason:
             outcome.reasons[re.sub(r" at <sample \d+>:2", "", str(reason).splitlines()[0])] += 1
         except Exception as difference:

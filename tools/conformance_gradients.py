@@ -55,12 +55,13 @@ def first_order_of(function: Callable[..., Any]) -> Callable[..., Any]:
     return gradient
 
 
-def compare_gradients(function: Callable[..., Any], tensors: Tensors, order: int) -> bool:
+def compare_gradients(
+    function: Callable[..., Any], tensors: Tensors, order: int, ties: bool
+) -> bool:
     """Whether there were any. Raises AssertionError if they differ, and FellBack if not native."""
     function = function if order == 1 else first_order_of(function)
     compiled, has_any = lw.script(function), False
-    # A second derivative at a kink is a matter of how the first was spelled.
-    for values in (tensors, [at_edges(x) for x in tensors])[: 3 - order]:
+    for values in (tensors, [at_edges(x) for x in tensors])[: 1 + ties]:
         # Eager refuses some operands, such as the weights of a loss.
         for fixed in ((), range(1, len(tensors))):
             try:

@@ -79,13 +79,10 @@ class Attachment:
 
     def _replayed(self, inputs: Any, versions: Sequence[int], cotangents: Sequence[Any]) -> Any:
         if inputs is None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time; pass retain_graph=True the first time"
-            )
+            raise RuntimeError("cannot go backward a second time without retain_graph=True")
         if _versions(inputs) != versions:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an inplace operation"
-            )
+            message = "an input needed for a higher-order gradient"
+            raise RuntimeError(f"{message} has been modified by an inplace operation")
         creates_graph = torch.is_grad_enabled()
         with torch.enable_grad():
             # Each gets a node of its own, since one input may have been computed from another.

@@ -6,7 +6,7 @@ operator is listed only once `tools/conformance.py --gradients` finds that it do
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Set
 
 
 def _aten(names: str) -> frozenset[str]:
@@ -16,12 +16,12 @@ def _aten(names: str) -> frozenset[str]:
 _CHECKED = _aten("""
 ALL
 """)
-# Eager differentiates these by their first operand alone, and raises for the others.
-_FIRST_OPERAND = _aten("""
-nll_loss nll_loss_nd cross_entropy_loss binary_cross_entropy multi_margin_loss
-""")
+# Eager refuses to differentiate by these, and by the weights of a loss.
+_STATISTICS = {"running_mean", "running_var", "pos_weight"}
+_LOSSES = ("loss", "loss_nd", "cross_entropy", "with_logits")
+# The other results of these are statistics, which have no gradient.
 _NORMALISERS = _aten("""
-native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit batch_norm
+native_layer_norm native_batch_norm _native_batch_norm_legit batch_norm
 _native_batch_norm_legit_no_training _batch_norm_with_update instance_norm
 """)
 # These read only the sizes or the dtype of every operand, or of all but the first.
@@ -37,14 +37,16 @@ _log_softmax logsumexp norm linalg_norm linalg_vector_norm std amax amin hypot
 """)
 
 
-def is_checked(name: str, wanted: Sequence[int]) -> bool:
-    """`name` may also be that of a derivative, which is made of the same parts as its operator."""
-    if name in _FIRST_OPERAND:
-        return list(wanted) == [0]
+def is_checked(name: str, parameters: Set[str]) -> bool:
+    """Whether it can be differentiated by these parameters. A derivative always can be again."""
+    if parameters & _STATISTICS or ("weight" in parameters and name.endswith(_LOSSES)):
+        return False
+    if name == "aten::soft_margin_loss" and "target" in parameters:
+        return False
     return (
-        name in _CHECKED
-        or name.removesuffix("_") in _CHECKED
-        or name.startswith("pullback of ")
+        name.removesuffix("_") in _CHECKED
+        or name in _CHECKED
+        or name.startswith("pullback")
         or "aten::ALL" in _CHECKED
     )
 

@@ -105,9 +105,10 @@ def pulled_back(x: Expr, source: Expr, cotangent: Expr) -> Expr | None:
     """`cotangent` times the slope of `x` in one of its `sources`; None where that is flat."""
     changes = {source: cast(cotangent, working_type(source.dtype))}
     for part in post_order([x], _float_operands):
-        if part is not source and any(arg in changes for arg in _float_operands(part)):
-            if (change := _change(part, [changes.get(arg) for arg in part.args])) is not None:
-                changes[part] = change
+        is_affected = any(arg in changes for arg in _float_operands(part))
+        change = _change(part, list(map(changes.get, part.args))) if is_affected else None
+        if change is not None:
+            changes[part] = change
     return cast(changes[x], working_type(source.dtype)) if x in changes else None
 
 

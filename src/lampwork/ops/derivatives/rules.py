@@ -9,17 +9,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from lampwork.ir.expr import Expr, apply, select
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import Expr, apply, bitcast, maximum, select
 from lampwork.ops import table
-from lampwork.ops.elementwise import ANY_TYPE, FLOATING, map_elements, widened
-from lampwork.ops.families.arithmetic import power_by_number
+from lampwork.ops.elementwise import ANY_TYPE, FLOATING, as_type, map_elements, widened
+from lampwork.ops.families.arithmetic import floor_divide, power_by_number
 from lampwork.ops.families.factories import filled
 from lampwork.ops.families.reductions import Dims, chosen_dims, fold
 from lampwork.ops.families.selection import where
 from lampwork.ops.families.transcendental import exp, log1p
 from lampwork.ops.primitives import compute, concatenate
+from lampwork.ops.promotion import broadcast_shapes, broadcast_to, result_type
 from lampwork.ops.scalars import Scalar, Size
 from lampwork.ops.table import Definition
 from lampwork.ops.tensor import Tensor, wrap_dim
@@ -132,7 +135,48 @@ def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
     return map_elements(element, FLOATING, a, b)
 
 
+def _held(x: Expr) -> Expr:
+    """The same value, with no slope."""
+    return bitcast(bitcast(x, DType.INT64 if x.dtype is DType.FLOAT64 else DType.INT32), x.dtype)
+
+
+@_declare(_SUBSTITUTES, "div divide")
+def _divide(a: Any, b: Any, mode: str | None = None) -> Any:
+    if mode != "floor" or not result_type(a, b).is_floating:
+        return NotImplemented
+    return map_elements(lambda p, q: _held(floor_divide(p, q)), FLOATING, a, b)
+
+
+@_declare(_SUBSTITUTES, "cosine_similarity")
+def _cosine_similarity(a: Tensor, b: Tensor, dim: Size, eps: Scalar) -> Tensor:
+    """Eager raises a short vector's length to `eps` behind autograd's back."""
+
+    def length(squares: Expr) -> Expr:
+        root = _root(squares)
+        return root + _held(maximum(root, eps) - root)
+
+    shape = broadcast_shapes([a.shape, b.shape])
+    a, b = (broadcast_to(widened(as_type(x, result_type(a, b))), shape) for x in (a, b))
+    dims = chosen_dims(a, [dim])
+    a, b = (x / map_elements(length, FLOATING, fold("sum", x * x, dims, True)) for x in (a, b))
+    return fold("sum", a * b, dims)
+
+
+@_declare(_SUBSTITUTES, "diff")
+def _diff(x: Tensor, times: Size, *_: Any) -> Any:
+    require(times != 0, "eager then leaves its other operands without a gradient")
+    return NotImplemented
+
+
+@_declare(_SUBSTITUTES, "batch_norm")
+def _batch_norm(x: Tensor, *_: Any) -> Any:
+    require(x.count != 0, "it normalises no elements")
+    return NotImplemented
+
+
 def _clamped(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
+    if low is not None and high is not None and x.dtype.is_floating and not low.is_const:
+        low = select(low < high, low, _held(low))
     result = x if low is None else select(x < low, low, x)
     return result if high is None else select(result > high, high, result)
 
@@ -149,19 +193,22 @@ _declare(_SUBSTITUTES, "clamp_min")(lambda x, low: _clamp(x, low, None))
 _declare(_SUBSTITUTES, "clamp_max")(lambda x, high: _clamp(x, None, high))
 
 
-def _define_max_pool(name: str, rank: int, with_indices: str) -> None:
-    def pool(x: Tensor, *geometry: Any) -> tuple[Tensor, Tensor]:
-        operator, arguments = table.resolve(f"aten::{with_indices}", [x, *geometry], {})
-        _, indices = operator.define(*arguments)
-        return x.flatten(-rank).gather(-1, indices.flatten(-rank)).view(indices.shape), indices
+def _max_pool(kind: str, rank: int, x: Tensor, *geometry: Any) -> tuple[Tensor, Tensor]:
+    """Of a tie, only the element whose index is given gets the gradient."""
+    operator, arguments = table.resolve(kind, [x, *geometry], {})
+    _, indices = operator.define(*arguments)
+    return x.flatten(-rank).gather(-1, indices.flatten(-rank)).view(indices.shape), indices
 
-    _declare(_SUBSTITUTES, name)(lambda *arguments: pool(*arguments)[0])
-    _declare(_SUBSTITUTES, with_indices)(pool)
+
+def _first(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)[0]
 
 
 for _rank in (1, 2, 3):
-    _define_max_pool(f"max_pool{_rank}d", _rank, f"max_pool{_rank}d_with_indices")
-    _define_max_pool("", _rank, f"adaptive_max_pool{_rank}d")
+    for _kind in (f"aten::max_pool{_rank}d_with_indices", f"aten::adaptive_max_pool{_rank}d"):
+        _SUBSTITUTES[_kind] = partial(_max_pool, _kind, _rank)
+    _kind = f"aten::max_pool{_rank}d"
+    _SUBSTITUTES[_kind] = partial(_first, _SUBSTITUTES[f"{_kind}_with_indices"])
 
 Cotangents = Sequence[Any]
 

@@ -101,11 +101,17 @@ def _is_copy(x: Tensor, original: Tensor, statements: Sequence[Statement]) -> bo
             if not isinstance(statement, Define) or len(statement.pieces) != 1:
                 return False
             (piece,) = statement.pieces
-            steps = (a * s for a, s in zip(piece.axes, statement.strides, strict=True) if a.extent is not ONE)
+            steps = (
+                a * s
+                for a, s in zip(piece.axes, statement.strides, strict=True)
+                if a.extent is not ONE
+            )
             if piece.body.op != "load" or piece.body.args[0] is not sum(steps, ZERO):
                 return False
             if (buffer := piece.body.data) is original.buffer:
-                return x.rank == original.rank and all(map(same, x.shape + x.strides, original.shape + original.strides))
+                return x.rank == original.rank and all(
+                    map(same, x.shape + x.strides, original.shape + original.strides)
+                )
     return False
 
 

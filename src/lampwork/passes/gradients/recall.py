@@ -1,17 +1,18 @@
 """Gives backward code the forward values that it reads: kept, or computed again if that is cheaper.
 
-The same choice is made for a whole graph, whose kept values are saved for autograd, and for the body
-of a loop, whose kept values are taped.
+The same choice is made for a whole graph, whose kept values are saved for autograd, and for the
+body of a loop, whose kept values are taped.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from math import prod
 
 from lampwork.ir.graph import Block, Node, Value
 from lampwork.ir.hints import TYPICAL_SIZE
 from lampwork.ir.types import NamedType, TensorType
+from lampwork.ops.derivatives.checked import saves_result
 from lampwork.passes.gradients.steps import Steps, is_constructor, operands_of
 from lampwork.passes.gradients.writer import EFFECT, MARKS, refuse_unless
 
@@ -58,7 +59,14 @@ def _is_effect(node: Node, own: set[Node]) -> bool:
 class Recall:
     """`kept` is what `backward` cannot do without of the values that `forward` itself defines."""
 
-    def __init__(self, forward: Block, backward: Block, steps: Steps, may_keep: bool) -> None:
+    def __init__(
+        self,
+        forward: Block,
+        backward: Block,
+        steps: Steps,
+        may_keep: bool,
+        results: Collection[Value] = (),
+    ) -> None:
         self.forward, self.backward, self.steps = forward, backward, steps
         self.kept: dict[Value, None] = {}
         self._copied: set[Node] = set()
@@ -66,6 +74,11 @@ class Recall:
         order = {node: n for n, node in enumerate((forward.head, *forward.nodes()))}
         needed = dict.fromkeys(x for n in self._users for x in n.inputs if x.node in order)
         self._order, self._may_keep = order, may_keep
+        # Results are in memory anyway. Keeping those that eager keeps also raises when it does.
+        for value in results:
+            step = steps.get(value.node)
+            if value in needed or (step is not None and saves_result(step.name)):
+                self.kept[value] = None
         for value in sorted(needed, key=lambda x: order[x.node]):
             self._provide(value)
 
@@ -81,15 +94,20 @@ class Recall:
         node = value.node
         if node is self.forward.head:
             return True
-        if (
-            not self._may_keep
-            or (not isinstance(value.type, TensorType)
-            and value.type.name in ("List", "Tuple", "Any"))
+        if not self._may_keep or (
+            not isinstance(value.type, TensorType) and value.type.name in ("List", "Tuple", "Any")
         ):
             return False
         node = node.inputs[0].node if node.kind.endswith("Unpack") else node
         if (step := self.steps.get(node)) is not None:
-            return not step.is_cheap or (bool(step.statements) and self._feeds_product(value))
+            is_changed = any(
+                EFFECT in user.attributes for x in node.inputs for user, n in x.uses if n == 0
+            )
+            return (
+                is_changed
+                or not step.is_cheap
+                or (bool(step.statements) and self._feeds_product(value))
+            )
         is_free = node.kind == "aten::requires_grad_" or node.kind == "prim::Constant"
         looks_inside = any(
             isinstance(x.type, TensorType) or is_list(x) for x in operands_of(node.inputs)

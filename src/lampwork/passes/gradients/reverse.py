@@ -113,7 +113,8 @@ class Reverse:
         if any(isinstance(x, NativeList) for x in step.operands):
             self._join(node, step, given[0], writer)
             return
-        refuse_unless(is_checked(step.name, wanted), node, "it has no native derivative")
+        names = {step.parameters[n].name for n in wanted if n in step.parameters}
+        refuse_unless(is_checked(step.name, names), node, "it has no native derivative")
         pullback, values = Pullback(step, wanted, list(given)), [*operands, *step.outputs]
         try:
             reads, unchanged = pullback.trial()

@@ -35,7 +35,7 @@ def backward_of(
         flag = found is not None if found is None or found.flag is None else found.flag
         results += [writer.value(found and found.value), writer.value(flag)]
     backward.set_outputs(results)
-    recall = Recall(reverse.graph, backward, reverse.steps, may_keep=True)
+    recall = Recall(reverse.graph, backward, reverse.steps, may_keep=True, results=outputs)
     saved = sorted(recall.needed(), key=lambda x: not isinstance(x.type, TensorType))
     recall.finish({x: backward.add_input(ANY, x.name) for x in saved}, backward.head.next)
     return backward, saved

@@ -218,7 +218,7 @@ def _needs_backward(value: Value, varied: set[Value], taping: Taping) -> bool:
 
 
 def _detach_sole_views(done: Specialised) -> None:
-    """Autograd forbids changing a view that a function returns, so hide one that nobody can tell."""
+    """Autograd forbids changing a view that a function returns, so hide any that can be hidden."""
     for statement in walk(done.program.body):
         if isinstance(statement, Exit) and (outcome := done.outcomes[statement.code]).value:
             seen = [

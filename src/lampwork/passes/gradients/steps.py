@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from lampwork.ir.expr import as_expr, post_order
 from lampwork.ir.graph import Node, Value
 from lampwork.ir.program import Define, Statement, Update, buffers_written, walk
+from lampwork.ir.schema import Parameter
 from lampwork.ops import table
 from lampwork.ops.derivatives.checked import depends_on
 from lampwork.ops.lists import NativeList
@@ -56,6 +57,14 @@ def _refilled(value: Any, fresh: Iterator[Any]) -> Any:
     return value
 
 
+def anonymous(value: Any) -> Any:
+    """With tensors that are each a new object, and that do not keep the caller's alive."""
+    fresh = (
+        replace(x, grad_sources=frozenset()) if isinstance(x, Tensor) else x for x in leaves(value)
+    )
+    return _refilled(value, fresh)
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """One call of a tensor operator, with the symbolic values that it was specialised for."""
@@ -95,18 +104,18 @@ class Step:
         return {n: x for n, x in enumerate(self.operands) if isinstance(x, Tensor)}
 
     @cached_property
+    def parameters(self) -> dict[int, Parameter]:
+        """For each tensor that is an argument by itself, the parameter that takes it."""
+        operator, arguments = table.resolve(self.kind, self.args, self.kwargs)
+        pairs = list(zip(operator.schema.parameters, arguments, strict=True))
+        return {n: p for n, x in self.tensors.items() for p, argument in pairs if argument is x}
+
+    @cached_property
     def written(self) -> list[int]:
         """The operands that it changes."""
         buffers = {s.buffer for s in walk(list(self.statements)) if isinstance(s, Update)}
-        args, kwargs = self.bind(self.operands)
-        operator, arguments = table.resolve(self.kind, args, kwargs) if buffers else (None, [])
-        pairs = zip(operator.schema.parameters if operator else (), arguments, strict=True)
-        targets = [x for parameter, x in pairs if parameter.written and x is not None]
-        return [
-            next(n for n, x in self.tensors.items() if x is target)
-            for target in targets
-            if target.buffer in buffers
-        ]
+        changed = [n for n, x in self.tensors.items() if x.buffer in buffers]
+        return [n for n in changed if n in self.parameters and self.parameters[n].written]
 
     def sources(self, result: int) -> list[int]:
         """The operands to which a result passes its gradient."""
@@ -128,7 +137,9 @@ class Step:
         # A normalisation sums its rows while they are in cache, but a plain sum is small to keep.
         sizes = {as_expr(x.count) for x in (self.results[0], *list(self.tensors.values())[:1])}
         is_in_cache = self.reductions == {"sum"} and len(sizes) == 1
-        return (is_in_cache or not self.reductions) and all(isinstance(s, Define) and s.pieces for s in writers)
+        return (is_in_cache or not self.reductions) and all(
+            isinstance(s, Define) and s.pieces for s in writers
+        )
 
 
 Steps = dict[Node, Step]

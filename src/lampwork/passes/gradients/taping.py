@@ -19,7 +19,7 @@ from lampwork.ops.primitives import blank
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import decided
 from lampwork.passes.gradients.activity import active_values
-from lampwork.passes.gradients.steps import Step, Steps
+from lampwork.passes.gradients.steps import Step, Steps, anonymous
 from lampwork.passes.gradients.writer import EFFECT, MARKS, NO_GRAD, UNTRACKED, refuse_unless
 from lampwork.passes.specialise.containers import opened
 from lampwork.passes.specialise.evaluate import Environment, Evaluator
@@ -91,15 +91,16 @@ class Taping(Evaluator):
         results = [x for x in leaves(result) if isinstance(x, Tensor)]
         if last is block.tail or is_lookup or not results or not table.overloads(node.kind):
             return result
+        refuse_unless(results[0].dtype.is_native, last, "it makes a complex tensor")
         refuse_unless(kwargs.get("out") is None, last, "it writes to `out`")
         is_tracked = NO_GRAD not in node.attributes and state.grad_enabled()
         last.attributes.update({} if is_tracked else {NO_GRAD: 1})
         last.attributes.update({EFFECT: 1} if EFFECT in node.attributes else {})
         self.steps[last] = Step(
             node.kind,
-            [opened(state, arg, deep=True) for arg in args],
-            {name: opened(state, arg, deep=True) for name, arg in kwargs.items()},
-            results,
+            anonymous([opened(state, arg, deep=True) for arg in args]),
+            anonymous({name: opened(state, arg, deep=True) for name, arg in kwargs.items()}),
+            anonymous(results),
             [self.recorder.value(x) for x in results],
             statements[start:],
             is_tracked,

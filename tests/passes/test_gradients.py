@@ -1,0 +1,214 @@
+"""Gradients through control flow, lists, views and writes."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from gradient_checks import check_gradients, leaves
+from torch import nn
+
+import lampwork as lw
+
+
+def branch(x, w, b):
+    return (x @ w).tanh() if x.sum() > 0 else x * b
+
+
+def test_an_input_that_the_path_does_not_use_gets_none():
+    x, w, b = leaves((3, 3), (3, 3), (3,))
+    up, down = (t.detach().requires_grad_() for t in (x.abs(), -x.abs()))
+    check_gradients(branch, [up, w, b], [down, w, b])
+
+
+def test_a_path_not_taken_makes_no_nan():
+    def program(x):
+        y = x.log()
+        return y if x.min() > 0 else x * 2
+
+    check_gradients(program, [torch.tensor([0.0, 1.0], requires_grad=True)])
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.norm = nn.Linear(5, 10), nn.LayerNorm(10)
+
+    def forward(self, xs, h):
+        outputs = []
+        for t in range(xs.size(0)):
+            gate, value = self.norm(self.cell(xs[t] + h)).chunk(2, 1)
+            h = gate.sigmoid() * value.tanh()
+            outputs.append(h)
+        return torch.stack(outputs), h
+
+
+def test_a_recurrent_loop_of_any_length_and_batch():
+    calls = [leaves((steps, batch, 5), (batch, 5)) for steps, batch in [(20, 2), (23, 3), (18, 6)]]
+    check_gradients(Recurrent().double(), *calls)
+
+
+def test_a_while_loop_with_a_branch_inside():
+    def program(x, w):
+        while x.abs().sum() > 0.5:
+            x = (x * w).sin() * 0.5 if x[0] > 0 else -x * 0.7
+        return x * 3
+
+    small = [torch.full((4,), 0.01, dtype=torch.float64, requires_grad=True), *leaves((4,))]
+    check_gradients(program, leaves((4,), (4,)), small)
+
+
+def test_nested_loops_that_may_not_run():
+    def program(x, w, outer: int, inner: int):
+        for i in range(outer):
+            for _ in range(inner):
+                x = (x @ w).tanh() + i
+            x = x * 0.5
+        return x + 1
+
+    pair = leaves((2, 3), (3, 3))
+    check_gradients(program, [*pair, 6, 5], [*pair, 7, 6], [*pair, 0, 2], [*pair, 2, 0])
+
+
+def test_a_list_joined_by_cat():
+    def program(x):
+        parts = [x]
+        for _ in range(20):
+            x = x.sin()
+            parts.append(x)
+        return torch.cat(parts, dim=1)
+
+    check_gradients(program, leaves((2, 3)))
+
+
+def fill_rows(x):
+    out = torch.zeros(8, 3, dtype=x.dtype)
+    first = out[0]
+    for t in range(8):
+        out[t] = x[t].exp() * t + x[0]
+    return out, first * 2
+
+
+def update_views(x, y):
+    z = x * y
+    z[:, 1:].mul_(y[:, :2]).add_(1)
+    z.t()[0] += x[:, 2]
+    z.view(-1)[::4] = 0
+    return z.relu_()
+
+
+def accumulate(x, y):
+    total = torch.zeros_like(x)
+    for i in range(6):
+        if y[0, 0] * (i - 2.5) > 0:
+            total += x * y
+    return total
+
+
+def scatter_rows(x, y):
+    index = torch.tensor([0, 2, 0])
+    out = torch.zeros_like(x).index_add_(0, index, x * y)
+    out[index[:2]] = y[:2]
+    return out.masked_fill_(x > 1, 0.5)[x > -1]
+
+
+def partly_detached(x, y):
+    with torch.no_grad():
+        scale = y.abs().max()
+    return x * x.detach() / scale, y.detach()
+
+
+@pytest.mark.parametrize("program", [update_views, accumulate, scatter_rows, partly_detached])
+def test_writes_and_views(program):
+    check_gradients(program, leaves((3, 3), (3, 3)))
+
+
+def test_rows_written_in_a_loop():
+    check_gradients(fill_rows, leaves((8, 3)))
+
+
+def test_a_convolutional_network_with_running_statistics():
+    layers = [nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(True), nn.MaxPool2d(2)]
+    network = nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, 3)).double()
+    check_gradients(network, leaves((3, 2, 4, 4)), leaves((5, 2, 4, 4)))
+
+
+def test_a_transformer_layer():
+    check_gradients(nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0).double(), leaves((3, 2, 4)))
+
+
+def test_a_whole_sequence_lstm_is_left_to_torch():
+    check_gradients(nn.LSTM(4, 3).double(), leaves((3, 2, 4)), native=False)
+
+
+@pytest.mark.parametrize("cell", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+def test_torchs_cells(cell):
+    check_gradients(cell(4, 3).double(), leaves((2, 4)))
+
+
+def test_what_is_not_native_splits_the_call_and_the_rest_stays_native():
+    def program(x, w):
+        return torch.special.i1((x @ w).tanh()).sigmoid() * w
+
+    check_gradients(program, leaves((3, 3), (3, 3)), native=False)
+
+
+def read_list(x):
+    items = [x]
+    for _ in range(30):
+        items.append(items[-1].sin())
+    return items[-2]
+
+
+def write_unseen(x):
+    y = x * 2
+    y.detach().add_(1)
+    return y * y
+
+
+@pytest.mark.parametrize("program", [read_list, write_unseen, lambda x: x.lgamma()])
+def test_what_has_no_native_gradient_runs_on_torch(program):
+    check_gradients(program, leaves((3,)), native=False)
+
+
+def change_result(x):
+    return x.exp().add_(1)
+
+
+def change_operand(x):
+    y = x + 1
+    z = y.sin()
+    y[0] = 0
+    return z
+
+
+@pytest.mark.parametrize("program", [change_result, change_operand])
+def test_changing_a_tensor_that_eager_saves_raises(program):
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        lw.script(program)(*leaves((3,))).sum().backward()
+
+
+EDGES = [-3.0, -1.0, 0.0, 0.0, 1.0, 1.0, 3.0, 6.0, 6.0, 800.0, -800.0]
+
+
+def kinks(x):
+    return (
+        x.relu(), x.abs(), x.clamp(0, 1), F.hardtanh(x), F.relu6(x), F.leaky_relu(x), F.elu(x),
+        F.softplus(x), F.logsigmoid(x), F.hardswish(x), x.pow(-2), x.pow(0), x.relu().sqrt(),
+    )  # fmt: skip
+
+
+def ties(x):
+    rows = x[:8].view(4, 2)
+    return (
+        rows.amax(1), rows.max(1)[0], rows.min(), torch.maximum(x, x.flip(0)), rows.norm(dim=1),
+        rows.std(1), rows.sort(1)[0], F.max_pool1d(rows[None], 2), rows.logsumexp(1),
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("program", [kinks, ties])
+def test_edges_are_eagers(program):
+    x = torch.tensor(EDGES, dtype=torch.float64, requires_grad=True)
+    compiled = lw.script(program)
+    assert not lw.explain(compiled, x).fallbacks
+    for n, (ours, theirs) in enumerate(zip(compiled(x), program(x), strict=True)):
+        slopes = [torch.autograd.grad(y.sum(), x, retain_graph=True) for y in (ours, theirs)]
+        torch.testing.assert_close(*slopes, equal_nan=True, msg=f"result {n}: {{}}".format)
