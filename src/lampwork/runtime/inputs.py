@@ -248,16 +248,16 @@ class Inputs:
 
     def _attribute(self, access: Access, real: Any, name: str) -> str:
         """A class with `__getattr__` slows every lookup, so a module's tables are read directly."""
-        cls = type(real)
-        is_table = name in _MODULE_TABLES and name in getattr(real, "__dict__", ())
-        is_direct = is_table and not hasattr(cls, name)
-        if cls.__getattribute__ is not object.__getattribute__ or not (
-            is_direct or name == "__dict__"
-        ):
+        cls: Any = type(real)
+        is_table = name in _MODULE_TABLES and not hasattr(cls, name)
+        is_plain = cls.__getattribute__ is object.__getattribute__
+        own = getattr(real, "__dict__", None)
+        is_in_dict = type(own) is dict and (name in own if is_table else name == "__dict__")
+        if not (is_plain and is_in_dict):
             return self.code.attribute(access.name, name)
         spelling = f"{access.name}.__dict__"
         fields: str = self._ask(("local", spelling), lambda: self.code.local(spelling))
-        return f"{fields}[{self.code.constant(name)}]" if is_direct else fields
+        return f"{fields}[{self.code.constant(name)}]" if is_table else fields
 
     def will_write(self, owner: Outside, name: str) -> None:
         real, cls = owner.value, type(owner.value)
