@@ -51,3 +51,19 @@ def test_code_does_not_grow_with_the_views(program):
         return len(lw.explain(compiled, randn(count, 3)).kernels)
 
     assert kernels(61) == kernels(91)
+
+
+def over_columns(x: torch.Tensor):
+    total = torch.zeros(3)
+    for step, column in enumerate(x.unbind(dim=-1)):
+        total = total * 0.5 + column.mul_(step)
+    return total
+
+
+def test_a_loop_over_unbind_takes_any_length():
+    compiled = lw.script(over_columns)
+    for count in (0, 7, 30, 2000):
+        torch.testing.assert_close(compiled(randn(3, count)), over_columns(randn(3, count)))
+    assert not lw.explain(compiled, randn(3, 2000)).fallbacks
+    with pytest.raises(IndexError):
+        compiled(torch.ones(()))

@@ -62,3 +62,10 @@ def test_awkward_and_varying_lengths_go_to_torch():
     for n in (101, 16, 24):
         torch.testing.assert_close(compiled(signal(n)), fft.rfft(signal(n)).abs())
     assert lw.explain(compiled, signal(101)).fallbacks
+
+
+def test_a_signal_of_varying_length():
+    compiled, window = lw.script(stft), signal(20)
+    for n in (99, 140, 61):
+        torch.testing.assert_close(compiled(signal(2, n), window), stft(signal(2, n), window))
+    assert not lw.explain(compiled, signal(2, 61), window).fallbacks

@@ -396,6 +396,9 @@ class PythonCompiler(Nesting):
                 strict = named.pop("strict", ast.Constant(False))
                 if callee is zip and node.args and not named and isinstance(strict, ast.Constant):
                     return self._zip(node.args, bool(strict.value))
+        match node:
+            case ast.Call(ast.Attribute(attr="unbind")):
+                return self.over_slices(self.expression(node))
         return self.over_sequence(self.expression(node))
 
     def _enumerate(self, items: ast.expr, start: ast.expr | None = None) -> Iteration:

@@ -15,7 +15,7 @@ from lampwork.frontend.flow import GO_ON, RESULT, RETURNED, SKIP
 from lampwork.frontend.prune import prune
 from lampwork.frontend.result_types import NUMBERS, annotated_type, name_of
 from lampwork.ir.graph import Graph, Value
-from lampwork.ir.types import ANY, INT, STR, Type
+from lampwork.ir.types import ANY, INT, STR, TENSOR, Type
 
 FOREVER = 2**63 - 1
 # Past this depth, code after an early exit is guarded by a flag and nests no further.
@@ -262,6 +262,21 @@ class Statements(Expressions):
         return Iteration(
             partial(self.operator, "aten::len", sequence), partial(self.item, sequence)
         )
+
+    def over_slices(self, value: Value) -> Iteration:
+        """Over what a call of `unbind` has just given. Without the tuple, any length will do."""
+        call = value.node.inputs[0].node if "fresh" in value.node.attributes else value.node
+        is_plain = call.kind == "aten::unbind" and call.keywords in ((), ("dim",))
+        is_sure = 0 < len(call.inputs) <= 2 and all(map(self.is_sure, call.inputs, (TENSOR, INT)))
+        if not (is_plain and is_sure):
+            return self.over_sequence(value)
+        zero = self.constant(0)
+        tensor, dim = (*call.inputs, zero)[:2]
+        for node in dict.fromkeys((value.node, call)):
+            node.remove()
+        count = self.emit("aten::size", tensor, dim, type=INT)
+        slices = self.emit("aten::movedim", tensor, dim, zero, type=TENSOR)
+        return Iteration(lambda: count, partial(self.item, slices))
 
     def over_range(self, args: Sequence[Value]) -> Iteration:
         if not 1 <= len(args) <= 3:

@@ -16,6 +16,7 @@ from lampwork.ops.scalars import Sym
 from lampwork.ops.trace import current
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
+Form = TypeVar("Form", bound=Callable[..., Any] | None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,11 +57,11 @@ def op(signature: str, *aliases: str) -> Callable[[Definition], Definition]:
     return define
 
 
-def on_complex(*kinds: str) -> Callable[[Any], Any]:
+def on_complex(*kinds: str) -> Callable[[Form], Form]:
     """Define what these operators do given a complex tensor, under their usual signatures.
     None stands for the usual definition, where only the first argument is complex."""
 
-    def define(function: Any) -> Any:
+    def define(function: Form) -> Form:
         _complex_forms.update(dict.fromkeys(kinds, function))
         return function
 

@@ -19,8 +19,10 @@ from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import check, current, require
 
-# With more rows than this, LAPACK's blocked code is faster.
-_MOST_ROWS = 32
+# LAPACK is faster for matrices with longer rows than this.
+_MOST_ROW_BYTES = 256
+# So it is for a batch that leaves the cache on every step, unless the matrices are this small.
+_MOST_BATCH_BYTES, _FEW_ROWS = 384 * 1024, 12
 # Eager factors a matrix once however often it is broadcast, which is faster past this many rows.
 _MOST_ROWS_REPEATED = 8
 
@@ -31,8 +33,10 @@ def _sweep_of(a: Tensor) -> Sweep:
     is_square = a.rank >= 2 and a.shape[-1] == a.shape[-2]
     check(is_square, RuntimeError, "expected square matrices, but the shape is {}", list(a.shape))
     require(a.count != 0, "it has no elements")
-    require(a.shape[-1] <= _MOST_ROWS, f"LAPACK is faster with more than {_MOST_ROWS} rows")
-    return Sweep(a.shape[:-2], a.shape[-1])
+    n, itemsize = a.shape[-1], a.dtype.itemsize
+    is_cached = (n * itemsize <= _MOST_ROW_BYTES) & (a.count * itemsize <= _MOST_BATCH_BYTES)
+    require((n <= _FEW_ROWS) | is_cached, "LAPACK is faster at this size")
+    return Sweep(a.shape[:-2], n)
 
 
 def _system(a: Tensor, b: Tensor) -> tuple[Sweep, Tensor, Tensor]:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import ZERO, Expr, select
+from lampwork.ir.expr import Expr, select
 from lampwork.ops.complex import Complex, complex_type
 from lampwork.ops.families.complex_numbers import view_as_real
 from lampwork.ops.families.factories import filled
-from lampwork.ops.families.views import window
+from lampwork.ops.families.views import unsqueeze, window
 from lampwork.ops.fourier import transform
 from lampwork.ops.layout import Order, stride_order, suggested_order
 from lampwork.ops.primitives import Element, compute
@@ -20,8 +19,9 @@ from lampwork.ops.tensor import Tensor, replaced, wrap_dim
 from lampwork.ops.trace import check, require
 
 _FORWARD, _BACKWARD = -1, 1
-# Longer transforms are faster in torch.
-_LONGEST = 1 << 16
+# The longest transform that was measured to beat torch's, and likewise the most points in a
+# whole batch of transforms from complex numbers.
+_LONGEST = _MOST_COMPLEX_POINTS = 1 << 14
 
 
 def _constant_length(n: Size) -> int:
@@ -47,10 +47,11 @@ def _checked_dim(x: Tensor, dim: Size) -> int:
 
 def _signal(x: Tensor, dim: int, most: int) -> Tensor:
     """At most `most` points of `x` in the last dim, after a dim for its one or two parts."""
-    x = window(x, dim, 0, _constant_length(most if x.shape[dim] >= most else x.shape[dim]))
-    x = x.movedim(dim, -1)
+    given = _constant_length(most if x.shape[dim] >= most else x.shape[dim])
+    x = window(x, dim, 0, given).movedim(dim, -1)
     if not isinstance(x, Complex):
-        return x.unsqueeze(-2)  # type: ignore[no-any-return]
+        return unsqueeze(x, -2)
+    require(x.count <= _MOST_COMPLEX_POINTS, "torch is faster at this size")
     real, imaginary = x.parts()
     return compute(
         (*x.shape[:-1], 2, x.shape[-1]),
@@ -137,7 +138,7 @@ def short_time_transform(
     require(taper is None or taper.dtype is x.dtype, "its window has another dtype")
     check(as_complex is not None, RuntimeError, "a real signal needs `return_complex`")
     check(x.rank in (1, 2), RuntimeError, "expected 1 or 2 dims, not shape {}", list(x.shape))
-    fits = (0 < width) & (width <= n) & (taper is None or taper.shape == (width,))
+    fits = (width > 0) & (width <= n) & (taper is None or taper.shape == (width,))
     check(fits, RuntimeError, "the window must have {} points, and at most {}", width, n)
     frames = x.unfold(-1, n, hop)
     if taper is not None or width < n:
@@ -145,5 +146,6 @@ def short_time_transform(
         before = (n - width) // 2
         frames = frames * taper.constant_pad_nd([before, n - width - before])
     norm = "ortho" if normalised else None
-    result = _spectrum(_FORWARD, is_half is not False, frames, n, -1, norm).transpose(-2, -1)
-    return result if as_complex else view_as_real(result)  # type: ignore[no-any-return]
+    spectra = _spectrum(_FORWARD, is_half is not False, frames, n, -1, norm)
+    result: Complex = spectra.transpose(-2, -1)
+    return result if as_complex else view_as_real(result)
