@@ -94,6 +94,13 @@ def within(x: Expr, size: Expr) -> bool:
 def memory_order(shape: Sequence[Expr], strides: Sequence[Expr]) -> list[int]:
     """The dims longer than 1, outermost first."""
     dims = [dim for dim, size in enumerate(shape) if size is not ONE]
+    # A size's hint may be 0 or 1, so the strides of a dense tensor are followed exactly.
+    by_stride, order, stride = {strides[dim]: dim for dim in dims}, list[int](), ONE
+    while stride in by_stride:
+        order.append(by_stride.pop(stride))
+        stride = stride * shape[order[-1]]
+    if len(order) == len(dims):
+        return order[::-1]
     return sorted(dims, key=lambda dim: -abs(hint(strides[dim])))
 
 
