@@ -267,7 +267,8 @@ class Statements(Expressions):
         """Over what a call of `unbind` has just given. Without the tuple, any length will do."""
         call = value.node.inputs[0].node if "fresh" in value.node.attributes else value.node
         is_plain = call.kind == "aten::unbind" and call.keywords in ((), ("dim",))
-        is_sure = 0 < len(call.inputs) <= 2 and all(map(self.is_sure, call.inputs, (TENSOR, INT)))
+        sure_types = [x.type for x in call.inputs if self.is_sure(x, x.type)]
+        is_sure = len(sure_types) == len(call.inputs) and sure_types in ([TENSOR], [TENSOR, INT])
         if not (is_plain and is_sure):
             return self.over_sequence(value)
         zero = self.constant(0)

@@ -19,7 +19,15 @@ _OTHER_FORMATS = {
     b"\x08": "probably an ONNX file",
     b"PK": "a zip file that is truncated or damaged",
 }
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError)
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    OSError,
+    ValueError,
+    RuntimeError,
+    OverflowError,
+)
 
 
 class Container:
