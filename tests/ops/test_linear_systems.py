@@ -52,6 +52,7 @@ def substitutions(a, b):
     *[(solutions, matrices(*shape), matrices(*shape[:-1], 6)) for shape in SHAPES[1:3]],
     *[(substitutions, positive(*shape), matrices(*shape[:-1], 2)) for shape in SHAPES[1:3]],
     (lambda a, b: torch.linalg.solve(a, b), matrices(2, 1, 3, 3), matrices(4, 3, 2)),
+    *[(factorisations, matrices(*shape), positive(*shape)) for shape in ((0, 0), (0, 5, 5))],
     *[(lambda a: (a.inverse(), a.det()), torch.eye(n).roll(1, 0)) for n in (2, 6)],
     *[(lambda a: (a.det(), a.slogdet(), a.logdet()), torch.ones(n, n)) for n in (3, 5)],
     *[(lambda a: (a.inverse(), a.det()), torch.eye(n).fill_diagonal_(math.nan)) for n in (3, 5)],

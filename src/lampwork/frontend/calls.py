@@ -73,7 +73,7 @@ def call_known(
 def _is_torch_on_numbers(builder: Builder, callee: Any, kind: str, args: Sequence[Value]) -> bool:
     """The node for `torch.pow(2, 3)` would mean `2 ** 3`, where torch gives a tensor or raises."""
     are_numbers = all(any(builder.is_sure(arg, type) for type in NUMBERS) for arg in args)
-    is_arithmetic = kind in ARITHMETIC or kind in COMPARISONS
+    is_arithmetic = kind in (*ARITHMETIC, *COMPARISONS, "aten::polar")
     return isinstance(callee, BuiltinFunctionType) and is_arithmetic and bool(args) and are_numbers
 
 

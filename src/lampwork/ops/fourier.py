@@ -54,7 +54,7 @@ def _rotations(period: int, sign: int, dtype: DType) -> Element:
 
 
 def transform(signal: Tensor, length: int, sign: int, count: int, parts: int) -> Element:
-    """`element(*batch, part, k)` of the sums over `t` of `signal[t] * exp(sign 2 pi i k t / length)`.
+    """The sums of `signal[t] * exp(sign * 2 pi i k t / length)`, as `element(*batch, part, k)`.
 
     `signal` ends in a dim of one or two parts and a dim of at most `length` points; the rest are
     zeros. Only the first `parts` parts of the first `count` sums may be asked for.
@@ -71,7 +71,8 @@ def transform(signal: Tensor, length: int, sign: int, count: int, parts: int) ->
     sums = _combined(terms, done, sign, *wanted[0])
     for radix, results in zip(radices[1:], wanted[1:], strict=True):
         sums = _combined(_turned(sums.flatten(-2), radix, sign), radix, sign, *results)
-    return sums.flatten(-2).select(len(batch), 0).at
+    whole: Tensor = sums.flatten(-2).select(len(batch), 0)
+    return whole.at
 
 
 def _turned(sums: Tensor, radix: int, sign: int) -> Tensor:

@@ -32,7 +32,6 @@ def _sweep_of(a: Tensor) -> Sweep:
     require(current().substitutes is None, "it has no native derivative")
     is_square = a.rank >= 2 and a.shape[-1] == a.shape[-2]
     check(is_square, RuntimeError, "expected square matrices, but the shape is {}", list(a.shape))
-    require(a.count != 0, "it has no elements")
     n, itemsize = a.shape[-1], a.dtype.itemsize
     is_cached = (n * itemsize <= _MOST_ROW_BYTES) & (a.count * itemsize <= _MOST_BATCH_BYTES)
     require((n <= _FEW_ROWS) | is_cached, "LAPACK is faster at this size")
@@ -45,7 +44,6 @@ def _system(a: Tensor, b: Tensor) -> tuple[Sweep, Tensor, Tensor]:
     require(a.dtype is b.dtype, "its tensors differ in dtype")
     message = "matrices of shape {} do not fit right-hand sides of shape {}"
     check(b.rank >= 2 and b.shape[-2] == n, RuntimeError, message, list(a.shape), list(b.shape))
-    require(b.count != 0, "it has no elements")
     batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]])
     a, b = (broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
     return Sweep(batch, n), a, b
@@ -102,6 +100,7 @@ def solve(a: Tensor, b: Tensor, left: bool) -> Tensor:
     given = a
     b = b.unsqueeze(-1) if is_vector else b
     sweep, a, b = _system(_mirrored(a, not left), _mirrored(b, not left))
+    require(a.count != 0 or given.count == 0, "its matrices are factored but never used")
     is_quick = sweep.height <= _MOST_ROWS_REPEATED or given.count == a.count
     require(is_quick, "LAPACK is faster where one matrix serves a whole batch")
     x = _solved(sweep, a, b.at, b.shape[-1])
