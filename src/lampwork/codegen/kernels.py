@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from lampwork.codegen.builder import I64, PTR, VOID, Function, Module, Value
 from lampwork.codegen.evaluator import Evaluator
+from lampwork.codegen.outlines import Outline
 from lampwork.codegen.reductions import run_loops
 from lampwork.codegen.scalar import register_type
 from lampwork.codegen.target import Target
@@ -33,8 +35,18 @@ class KernelTable:
     def __init__(self, module: Module, target: Target) -> None:
         self.module, self.target = module, target
         self._names: dict[str, str] = {}
+        self._outlines: dict[Hashable, tuple[Emitted, list[int]]] = {}
 
     def emit(self, kernel: Kernel) -> Emitted:
+        outline = Outline(kernel)
+        if (known := self._outlines.get(outline.key)) is None:
+            first = self._write(kernel)
+            known = first, [outline.numbers[operand] for operand in first.operands]
+            self._outlines[outline.key] = known
+        things: list[Any] = list(outline.numbers)
+        return replace(known[0], operands=[things[number] for number in known[1]])
+
+    def _write(self, kernel: Kernel) -> Emitted:
         is_parallel = kernel.parallel > 0
         function = Function(
             self.module, "kernel", VOID, [I64, I64] * is_parallel, attributes="noinline"
