@@ -62,8 +62,10 @@ def post_order(
         for operand in stack[-1][1]:
             if operand not in seen:
                 seen.add(operand)
-                stack.append((operand, iter(operands(operand))))
-                break
+                if inner := operands(operand):
+                    stack.append((operand, iter(inner)))
+                    break
+                yield operand
         else:
             if (finished := stack.pop()[0]) is not None:
                 yield finished
