@@ -27,6 +27,9 @@ from lampwork.runtime.torch_values import to_numpy
 
 timing = ContextVar("timing", default=False)
 
+# Code that runs once, for less work than this, takes longer to optimise than that would save.
+_MOST_QUICK_WORK = 10**9
+
 
 @dataclass(frozen=True)
 class Native:
@@ -108,7 +111,8 @@ def _prepare(preparation: Lowered, memory: dict[Buffer, np.ndarray], inputs: Inp
         blocks = _consecutive([buffer.size.data * buffer.dtype.itemsize for buffer in made])
         memory.update(zip(made, blocks, strict=True))
         constants = [memory[buffer] for buffer in preparation.constants]
-        bind(load_code(generated.text), [], constants, generated.result_words, False, Host.NUMPY)()
+        code = load_code(generated.text, quick=_work(preparation.program) < _MOST_QUICK_WORK)
+        bind(code, [], constants, generated.result_words, False, Host.NUMPY)()
         inputs.weights.prepared[key] = blocks
     memory.update(zip(made, inputs.weights.prepared[key], strict=True))
 
@@ -122,6 +126,9 @@ def _consecutive(sizes: list[int]) -> list[np.ndarray]:
 
 
 def _may_be_long(program: Program) -> bool:
-    statements = list(walk(program.body))
-    work = sum(s.work.high for s in statements if isinstance(s, Kernel))
-    return work > 10 * TASK_WORK or any(isinstance(s, (While, Sort)) for s in statements)
+    repeats = any(isinstance(s, (While, Sort)) for s in walk(program.body))
+    return repeats or _work(program) > 10 * TASK_WORK
+
+
+def _work(program: Program) -> int:
+    return sum(s.work.high for s in walk(program.body) if isinstance(s, Kernel))
