@@ -100,7 +100,7 @@ def new_function(function: FunctionType) -> Function:
     signature = with_defaults(inspect.signature(inner, follow_wrapped=False))
 
     def build(graph: Graph) -> None:
-        definition, text = _parse(inner.__code__)
+        definition, text = _parse(inner)
         has_location = home_of(inner) != _PRELUDE
         compile_function(
             graph, inner, result, definition, text if has_location else None, grad_mode
@@ -134,12 +134,15 @@ def _without_grad_decorator(function: FunctionType) -> tuple[FunctionType, bool 
     return function, None
 
 
-def _parse(code: CodeType) -> tuple[Definition, Text]:
+def _parse(function: FunctionType) -> tuple[Definition, Text]:
+    code = function.__code__
+    # Given only the code, `inspect` searches all loaded modules, which takes 20 ms with torch's.
+    is_at_home = getattr(inspect.getmodule(function), "__file__", None) == code.co_filename
     try:
+        lines, start = inspect.findsource(function if is_at_home else code)
         if code.co_name == "<lambda>":
-            lines, _ = inspect.findsource(code)
             return _find_lambda(code, lines), Text(code.co_filename, lines)
-        lines, first = inspect.getsourcelines(code)
+        lines, first = inspect.getblock(lines[start:]), start + 1
         # Indented code is put in a block, since removing its indentation would move its columns.
         indented = lines[0][0].isspace()
         lines = ["if True:\n"] * indented + lines
