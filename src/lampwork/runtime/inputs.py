@@ -64,6 +64,7 @@ class Inputs:
         self.overlapping: list[tuple[Buffer, Buffer]] = []
         self.graphs: dict[Graph, None] = {}
         self.kind_guards: list[str] = []  # Needed only where no native code checks the tensors.
+        self.required_grad: dict[Buffer | Var, bool] = {}  # For the native call to check.
         self.is_stale = False  # Something that was shown as a constant has turned out not to be.
         usual = Host.TORCH if "torch" in sys.modules else Host.NUMPY
         self.host = usual if (passed := arrays.host_of(args)) is None else passed
@@ -333,10 +334,19 @@ class Inputs:
 
     def requires_grad(self, tensor: Tensor) -> bool:
         sources = sorted(tensor.grad_sources, key=lambda source: source.name)
-        answers = {self._observe(f"{s.name}.requires_grad", s.value.requires_grad) for s in sources}
+        answers = set(map(self._observe_requires_grad, sources))
         if True in answers and tensor.buffer.origin is Origin.REFERENCE:
             raise NeedsTorch("gradients are computed by torch's operators")
         return True in answers
+
+    def _observe_requires_grad(self, source: Parameter) -> bool:
+        test, answer = f"{source.name}.requires_grad", bool(source.value.requires_grad)
+        if source.symbol in self.constants:
+            self._observe(test, answer)
+        elif source.symbol not in self.required_grad:
+            self.required_grad[source.symbol] = answer
+            self.kind_guards.append(f"{test} is {answer}")
+        return answer
 
     def default_dtype(self) -> DType:
         if (torch := sys.modules.get("torch")) is None:

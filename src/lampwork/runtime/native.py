@@ -89,7 +89,13 @@ def compile_native(program: Program, inputs: Inputs) -> Native:
     signature = [
         ScalarParameter(p.symbol.dtype)
         if p.array is None
-        else TensorParameter(p.array.host, p.array.dtype, len(p.array.shape), p in written)
+        else TensorParameter(
+            p.array.host,
+            p.array.dtype,
+            len(p.array.shape),
+            p in written,
+            inputs.required_grad.get(p.symbol),
+        )
         for p in inputs.parameters
     ]
     code = load_code(generated.text)
