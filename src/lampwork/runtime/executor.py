@@ -190,7 +190,7 @@ class _Mixed(_Plain):
             if variant.refusal is None:
                 _observe(variant)
                 env.update(zip(fragment.outputs, results, strict=True))
-                first, most = fragment.nodes[-1].next, 2 * most
+                first, most = fragment.nodes[-1].next, min(2 * most, sys.maxsize)
             elif isinstance(variant.refusal, NeedsTorch):
                 _observe(variant)
                 return _interpret(self.plain, first, end, env)
