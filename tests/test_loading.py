@@ -286,7 +286,7 @@ def test_bad_files_are_refused_with_the_cause(archive, make, message):
         load(make(archive))
 
 
-@pytest.mark.parametrize("member", ["data.pkl", ".py"])
+@pytest.mark.parametrize("member", ["data.pkl", ".py", None])
 def test_damage_gives_a_module_or_a_refusal(archive, member):
     generator, refused = random.Random(0), 0
 
@@ -296,7 +296,7 @@ def test_damage_gives_a_module_or_a_refusal(archive, member):
 
     for _ in range(150):
         try:
-            load(replaced(archive, **{member: damage}))
+            load(replaced(archive, **{member: damage}) if member else damage(archive))
         except lw.CompileError:
             refused += 1
     assert refused > 20
