@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
 from math import prod
 
 from lampwork.codegen import counting
@@ -92,33 +94,34 @@ class Frame:
         self, parameters: Sequence[Buffer | Var], guards: Iterable[Expr], arguments: Value
     ) -> None:
         f, position = self.f, 0
-        expected: list[tuple[Expr, Value]] = []
+        expected: list[tuple[Expr, int]] = []
         for parameter in parameters:
             if isinstance(parameter, Var):
-                expected.append((parameter, self.read_word(parameter.dtype, arguments, position)))
-                position += 1
-                continue
-            self.descriptors[parameter] = f.offset(arguments, position, I64)
-            position += Descriptor.SIZES
-            for number in (*parameter.shape, *parameter.strides):
-                expected.append((number, f.load_word(I64, arguments, position)))
-                position += 1
-        tests = []
-        for number, actual in sorted(expected, key=lambda pair: not isinstance(pair[0], Var)):
+                numbers: Sequence[Expr] = [parameter]
+            else:
+                self.descriptors[parameter] = f.offset(arguments, position, I64)
+                position += Descriptor.SIZES
+                numbers = (*parameter.shape, *parameter.strides)
+            expected += zip(numbers, count(position))
+            position += len(numbers)
+        # Each test is a branch of its own, since LLVM's time grows faster than a block's length.
+        failed, passed = f.label(), f.label()
+        require = partial(f.jump_unless, label=failed, likely=True)
+        for number, position in sorted(expected, key=lambda pair: not isinstance(pair[0], Var)):
+            actual = self.read_word(number.dtype, arguments, position)
             if isinstance(number, Var) and number not in self.variables:
                 self.variable(number).set(actual)
                 if number.dtype is DType.INDEX:
-                    tests += [
-                        f.compare("sge", actual, number.low),
-                        f.compare("sle", actual, number.high),
-                    ]
+                    require(f.compare("sge", actual, number.low))
+                    require(f.compare("sle", actual, number.high))
             else:
-                tests.append(f.compare("eq", actual, self.evaluator.value(number)))
-        verdict = Value(I1, "true")
-        for test in (*tests, *self.evaluator.values(list(guards))):
-            verdict = f.binary("and", verdict, test)
-        with f.when(f.binary("xor", verdict, 1), rare=True):
-            f.leave(Status.GUARD_FAILED)
+                require(f.compare("eq", actual, self.evaluator.value(number)))
+        for guard in guards:
+            require(self.evaluator.value(guard))
+        f.jump(passed)
+        f.place(failed)
+        f.leave(Status.GUARD_FAILED)
+        f.place(passed)
 
     def variable(self, name: Var) -> Variable:
         if name not in self.variables:
