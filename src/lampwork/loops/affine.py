@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from lampwork.errors import NotNative
 from lampwork.ir.expr import (
@@ -46,6 +47,7 @@ def _direct_coefficient(x: Expr, variable: Var) -> Expr | None:
     return polynomial(found)
 
 
+@lru_cache(maxsize=1024)
 def coefficient(x: Expr, variable: Var) -> Expr | None:
     """How far `x` moves with each step of `variable`; None if that varies."""
     if variable not in x.free:
