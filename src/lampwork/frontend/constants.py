@@ -10,6 +10,7 @@ from typing import Any
 
 from lampwork.frontend.function import Function
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
+from lampwork.ir.types import TensorType
 
 _IDENTIFIED = (FunctionType, BuiltinFunctionType, MethodDescriptorType, type, ModuleType, Function)
 _IMMUTABLE = (bool, int, float, complex, str, bytes, type(None), type(...), Enum, Device)
@@ -22,7 +23,8 @@ def is_identified(value: object) -> bool:
 
 def is_definition(value: object) -> bool:
     """Whether a global that holds `value` is taken to hold it for good."""
-    return is_identified(value) or type(value).__module__ == "typing"
+    is_type = type(value).__module__ == "typing" or isinstance(value, TensorType)
+    return is_type or is_identified(value)
 
 
 def is_immutable(value: object) -> bool:
