@@ -16,14 +16,14 @@ import lampwork as lw
 class Potential(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = nn.Sequential(nn.Linear(1, 6), nn.SiLU(), nn.Linear(6, 1))
+        self.widen, self.narrow = nn.Linear(1, 6), nn.Linear(6, 1)
 
     @torch.jit.export
     def energy(self, positions: Tensor, pairs: Tensor) -> Tensor:
         distances = torch.linalg.vector_norm(positions[pairs[0]] - positions[pairs[1]], 2, 1, True)
         return (
             torch.zeros_like(positions[:, :1])
-            .index_add(0, pairs[0], self.layers(distances))
+            .index_add(0, pairs[0], self.narrow(self.widen(distances).tanh()))
             .square()
             .sum()
         )
@@ -110,6 +110,13 @@ def twice(x, y):
     return torch.autograd.grad(slope[0], x)[0]
 
 
+def switched_off(x, y):
+    x = (x + y).requires_grad_()
+    (slope,) = torch.autograd.grad(x.sin().sum(), x)
+    x.requires_grad_(False)
+    return slope * x
+
+
 def descend(x, y):
     for _ in range(20):
         x = x.detach().requires_grad_()
@@ -130,7 +137,9 @@ def in_branch(x, y):
     return torch.autograd.grad(energy, x)[0] if y.abs().sum() > 0 else y * 2
 
 
-@pytest.mark.parametrize("program", [unused, seeded, twice, descend, through_loop, in_branch])
+@pytest.mark.parametrize(
+    "program", [unused, seeded, twice, switched_off, descend, through_loop, in_branch]
+)
 def test_grad_inside_a_function(program):
     check_gradients(program, [x.detach() for x in leaves((4,), (4,))])
 

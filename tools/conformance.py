@@ -269,7 +269,7 @@ def run_case(entry: OpInfo, case: Case, outcome: Outcome) -> None:
 def run_gradient_case(entry: OpInfo, case: Case, outcome: Outcome, order: int) -> None:
     if entry.supports_autograd and all(map(is_plain, case.tensors)):
         # A second derivative at a kink is a matter of how the first was spelled.
-        ties = order == 1 and entry.name not in ("topk", "kthvalue")
+        ties = order == 1 and entry.name not in ("topk", "kthvalue", "sort", "msort")
         try:
             outcome.native += compare_gradients(case.function, case.tensors, order, ties)
         except (FellBack, lw.CompileError) as reason:

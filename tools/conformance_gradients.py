@@ -44,6 +44,15 @@ def gradients(function: Callable[..., Any], tensors: Tensors, fixed: Sequence[in
     return [[y.requires_grad for y in results], *found]
 
 
+def on_copies(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Torch differentiates a view of an argument itself, and a leaf cannot be changed in place."""
+
+    def copying(*inputs: torch.Tensor) -> Any:
+        return function(*[x.clone() for x in inputs])
+
+    return copying
+
+
 def first_order_of(function: Callable[..., Any]) -> Callable[..., Any]:
     def gradient(*inputs: torch.Tensor) -> Any:
         y = function(*inputs)
@@ -59,7 +68,7 @@ def compare_gradients(
     function: Callable[..., Any], tensors: Tensors, order: int, ties: bool
 ) -> bool:
     """Whether there were any. Raises AssertionError if they differ, and FellBack if not native."""
-    function = function if order == 1 else first_order_of(function)
+    function = on_copies(function) if order == 1 else first_order_of(on_copies(function))
     compiled, has_any = lw.script(function), False
     for values in (tensors, [at_edges(x) for x in tensors])[: 1 + ties]:
         # Eager refuses some operands, such as the weights of a loss.

@@ -68,14 +68,15 @@ class Attachment:
 
         return call_and_attach
 
-    def gradients(self, context: Any, cotangents: Sequence[Any]) -> Sequence[Any]:
+    def gradients(self, context: Any, cotangents: Sequence[Any]) -> Any:
         arguments = (*cotangents, *context.saved_tensors, *context.numbers)
         # Saved values have no history of their own, so a higher order starts from the inputs again.
-        variant, results = (None, None) if torch.is_grad_enabled() else self.backward.run(arguments)
-        if variant is None or variant.refusal is not None:
-            return self._replayed(context.inputs, context.versions, cotangents)
-        pairs = zip(results[::2], results[1::2], strict=True)
-        return [gradient if is_reached else None for gradient, is_reached in pairs]
+        if not torch.is_grad_enabled():
+            variant, results = self.backward.run(arguments)
+            if variant.refusal is None:
+                pairs = zip(results[::2], results[1::2], strict=True)
+                return [gradient if is_reached else None for gradient, is_reached in pairs]
+        return self._replayed(context.inputs, context.versions, cotangents)
 
     def _replayed(self, inputs: Any, versions: Sequence[int], cotangents: Sequence[Any]) -> Any:
         if inputs is None:

@@ -174,6 +174,12 @@ def _batch_norm(x: Tensor, *_: Any) -> Any:
     return NotImplemented
 
 
+@_declare(_SUBSTITUTES, "scatter")
+def _scatter(*arguments: Any) -> Any:
+    require(arguments[-1] is None, "eager has no derivative for it with `reduce`")
+    return NotImplemented
+
+
 def _clamped(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
     if low is not None and high is not None and x.dtype.is_floating and not low.is_const:
         low = select(low < high, low, _held(low))

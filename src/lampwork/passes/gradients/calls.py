@@ -9,7 +9,7 @@ from lampwork.passes.gradients.activity import active_values
 from lampwork.passes.gradients.functional import laid_out_like
 from lampwork.passes.gradients.reverse import Cotangent, Cotangents, Reverse
 from lampwork.passes.gradients.taping import Taping
-from lampwork.passes.gradients.writer import NO_GRAD, Writer, refuse_unless
+from lampwork.passes.gradients.writer import Writer, mode_of, refuse_unless
 from lampwork.passes.specialise.state import Restart
 
 _UNUSED = "one of the tensors to differentiate by was not used; pass allow_unused=True to get None"
@@ -57,7 +57,7 @@ def expand_grad(
             Writer(check.add_block().tail, node.source).node(
                 "prim::RaiseException", _UNUSED, RuntimeError
             )
-        mode = {} if create_graph else {NO_GRAD: 1}
+        mode = mode_of(create_graph)
         result.replace_uses(laid_out_like(taping.samples[result], cotangent.value, writer, **mode))
     unpack.remove()
     node.remove()

@@ -23,10 +23,10 @@ from lampwork.ops.trace import require
 from lampwork.passes.gradients.steps import Step, Steps, is_constructor, operands_of
 from lampwork.passes.gradients.writer import (
     EFFECT,
-    NO_GRAD,
     OVERWRITTEN,
     UNTRACKED,
     Writer,
+    mode_of,
     refuse_unless,
 )
 
@@ -41,7 +41,7 @@ def remove_writes(graph: Graph, steps: Steps, program: Program) -> Versions:
     for base in graph.inputs:
         if base in rewriter.written:
             start.node(UNTRACKED, base)
-            first[base] = start.emit("aten::clone", base, **{NO_GRAD: 1})
+            first[base] = start.emit("aten::clone", base, **mode_of(False))
     versions = dict(first)
     rewriter.rewrite(start.anchor, versions)
     rewriter.refresh(graph.tail, graph.tail, versions, escapes=True)
@@ -141,7 +141,7 @@ class _Rewriter:
 
     def _write(self, node: Node, versions: Versions) -> None:
         step, writer = self.steps[node], Writer(node, node.source)
-        mode = {} if step.is_tracked else {NO_GRAD: 1}
+        mode = mode_of(step.is_tracked)
         bases = [self.base(target) for target in self.targets[node]]
         refuse_unless(len(set(bases)) == len(bases), node, "it changes one tensor twice")
         for base in bases:
@@ -163,7 +163,7 @@ class _Rewriter:
             for version in (old, new) if is_hidden or is_input else ():
                 writer.node(UNTRACKED, version)
             if is_input:
-                writer.emit("aten::copy_", base, new, **{EFFECT: 1, NO_GRAD: 1})
+                writer.emit("aten::copy_", base, new, **mode_of(False)).node.attributes[EFFECT] = 1
             versions[base] = new
 
     def _check_writable(self, base: Value, node: Node) -> None:

@@ -22,6 +22,7 @@ _RESHAPES = {
     "aten::_unsafe_view": "aten::reshape",
     "aten::view_as": "aten::reshape_as",
 }
+_CONTAINERS = ("List", "Tuple", "Any")
 # A value that takes more nodes than this to compute again is kept, which also bounds the search.
 _MOST_RECOMPUTED = 96
 
@@ -94,31 +95,22 @@ class Recall:
         node = value.node
         if node is self.forward.head:
             return True
-        if not self._may_keep or (
-            not isinstance(value.type, TensorType) and value.type.name in ("List", "Tuple", "Any")
-        ):
+        is_container = isinstance(value.type, NamedType) and value.type.name in _CONTAINERS
+        if not self._may_keep or is_container or node.kind == "aten::requires_grad_":
             return False
         node = node.inputs[0].node if node.kind.endswith("Unpack") else node
-        if (step := self.steps.get(node)) is not None:
-            is_changed = any(
-                EFFECT in user.attributes for x in node.inputs for user, n in x.uses if n == 0
+        if (step := self.steps.get(node)) is None:
+            # Arithmetic on numbers is done again, but nothing that looks into a tensor or a list.
+            operands = operands_of(node.inputs)
+            return bool(node.blocks) or any(
+                isinstance(x.type, TensorType) or is_list(x) for x in operands
             )
-            return (
-                is_changed
-                or not step.is_cheap
-                or (bool(step.statements) and self._feeds_product(value))
-            )
-        is_free = node.kind == "aten::requires_grad_" or node.kind == "prim::Constant"
-        looks_inside = any(
-            isinstance(x.type, TensorType) or is_list(x) for x in operands_of(node.inputs)
-        )
-        return not is_free and (bool(node.blocks) or looks_inside)
-
-    def _feeds_product(self, value: Value) -> bool:
-        """Such a value is written to memory anyway."""
-        return any(
-            user in self.steps and "dot" in self.steps[user].reductions for user, _ in value.uses
-        )
+        if any(EFFECT in user.attributes and n == 0 for x in node.inputs for user, n in x.uses):
+            return True  # It reads one of the caller's tensors, which is then changed.
+        # What a product reads is written to memory anyway.
+        users = (self.steps[user] for user, _ in value.uses if user in self.steps)
+        is_stored = bool(step.statements) and any("dot" in user.reductions for user in users)
+        return is_stored or not step.is_cheap
 
     def _provide(self, value: Value) -> None:
         step = self.steps.get(value.node)

@@ -32,8 +32,8 @@ def backward_of(
     reverse.sweep(reverse.graph.nodes(), cotangents, writer)
     results = []
     for found in map(cotangents.get, inputs):
-        flag = found is not None if found is None or found.flag is None else found.flag
-        results += [writer.value(found and found.value), writer.value(flag)]
+        is_reached = found is not None if found is None or found.flag is None else found.flag
+        results += [writer.value(found and found.value), writer.value(is_reached)]
     backward.set_outputs(results)
     recall = Recall(reverse.graph, backward, reverse.steps, may_keep=True, results=outputs)
     saved = sorted(recall.needed(), key=lambda x: not isinstance(x.type, TensorType))

@@ -20,7 +20,14 @@ from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import decided
 from lampwork.passes.gradients.activity import active_values
 from lampwork.passes.gradients.steps import Step, Steps, anonymous
-from lampwork.passes.gradients.writer import EFFECT, MARKS, NO_GRAD, UNTRACKED, refuse_unless
+from lampwork.passes.gradients.writer import (
+    EFFECT,
+    MARKS,
+    NO_GRAD,
+    UNTRACKED,
+    mode_of,
+    refuse_unless,
+)
 from lampwork.passes.specialise.containers import opened
 from lampwork.passes.specialise.evaluate import Environment, Evaluator
 from lampwork.passes.specialise.state import State
@@ -94,7 +101,7 @@ class Taping(Evaluator):
         refuse_unless(results[0].dtype.is_native, last, "it makes a complex tensor")
         refuse_unless(kwargs.get("out") is None, last, "it writes to `out`")
         is_tracked = NO_GRAD not in node.attributes and state.grad_enabled()
-        last.attributes.update({} if is_tracked else {NO_GRAD: 1})
+        last.attributes.update(mode_of(is_tracked))
         last.attributes.update({EFFECT: 1} if EFFECT in node.attributes else {})
         self.steps[last] = Step(
             node.kind,
@@ -109,7 +116,7 @@ class Taping(Evaluator):
 
     def _set_requires_grad(self, node: Node, x: Tensor, requires_grad: Any = True) -> None:
         if not requires_grad:
-            self.recorder.add(UNTRACKED, [x])
+            self._clear_requires_grad(x)
             return
         kept = self.recorder.add(node.kind, [x])
         refuse_unless(x.dtype.is_floating, kept, "only floats can require grad")
@@ -117,6 +124,18 @@ class Taping(Evaluator):
         refuse_unless(is_local, kept, "a tensor comes to require grad on one path only")
         # What is done with it from here on is told from what was done before by its new name.
         self.recorder.name(x, kept.add_output(self.recorder.type_of(x)))
+
+    def _clear_requires_grad(self, x: Tensor) -> None:
+        """Only a flag that the program set, and that its caller cannot see, can be cleared."""
+        value = self.recorder.value(x)
+        setter, block = value.node, self.recorder.block
+        is_own = setter.kind == "aten::requires_grad_" and setter.block is block
+        if not is_own or (self.setting.has_autograd and setter.inputs[0] in block.graph.inputs):
+            self.recorder.add(UNTRACKED, [x])
+            return
+        Node(UNTRACKED, setter.inputs, (), self.recorder.source).move_before(setter)
+        detach = Node("aten::detach", (), [value.type])
+        self.recorder.name(x, self.recorder.value(self._operator(detach, [x], {})))
 
     def _requires_grad(self, node: Node, x: Tensor) -> bool:
         value, graph = self.recorder.value(x), self.recorder.graph

@@ -21,6 +21,11 @@ MARKS = (UNTRACKED, OVERWRITTEN)
 NO_GRAD, EFFECT = "no_grad", "effect"
 
 
+def mode_of(is_tracked: bool) -> dict[str, Any]:
+    """The attributes of a node that runs in this grad mode."""
+    return {} if is_tracked else {NO_GRAD: 1}
+
+
 def refuse_unless(condition: object, node: Node, reason: str) -> None:
     """Leave the whole call to torch's autograd, which gives the gradient or the error."""
     if not condition:
