@@ -138,3 +138,39 @@ def test_a_sum_is_rounded_once_however_many_kernels_pick_from_it():
 def test_a_clamped_index_is_not_checked():
     report = report_on(lambda x, i: x[i.clamp(0, 49)], randn(50), torch.randint(-99, 99, (70,)))
     assert all("min(k" not in kernel.loops for kernel in report.kernels)
+
+
+def test_a_delayed_write_sees_this_step_of_its_loop():
+    def program(total, h, steps: int):
+        for i in range(steps):
+            total.add_(h * i)
+            h = h.flip(0) + 1
+        return h
+
+    agree(program, (randn(20), randn(20), 9), (randn(20), randn(20), 7))
+
+
+def test_a_table_that_needs_no_argument_is_computed_when_compiling():
+    report = report_on(lambda x: x * (torch.arange(50) / 7).sin().square(), randn(3, 50))
+    assert "sin" not in report.loops
+
+
+def test_weights_are_packed_before_a_loop_unless_it_changes_them():
+    def program(h, w, decay: bool):
+        for _ in range(9):
+            h = (h @ w.t()).tanh()
+            if decay:
+                w.mul_(0.5)
+        return h
+
+    for decay in (False, True):
+        loops = report_on(program, randn(40, 48), randn(48, 48) / 9, decay).loops
+        assert ("argument1[" in loops.partition("while")[2]) == decay
+
+
+def test_a_row_picked_at_run_time_may_be_any_of_them():
+    def program(x, index):
+        rows = x.unbind(0)
+        return rows[int(index)] is rows[0]
+
+    agree(program, (randn(30, 2), torch.tensor(0)), (randn(30, 2), torch.tensor(3)), native=None)

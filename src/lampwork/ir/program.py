@@ -230,6 +230,7 @@ class Kernel:
     ordered: tuple[Var, ...] = ()
     sources: list[Source] = field(default_factory=list)
     unfused: str = ""  # Why its result is written to memory and not fused into what reads it.
+    is_packing: bool = False  # It only copies an operand into the order that another reads it in.
     # The schedule. `lanes` holds the vectorised axes: one of `axes` at most, and reductions' own.
     lanes: dict[Var, int] = field(default_factory=dict)
     tile_start: Var | None = None  # The first index of the widest step along the vector axis.

@@ -79,7 +79,8 @@ def forward_stores(
             if statement.buffer.shared:
                 shareable.add(statement.buffer)
         else:
-            if not isinstance(statement, Assign):
+            # What ends a block gives new values to variables that a delayed write may need.
+            if not isinstance(statement, Assign) or statement is block[-1]:
                 write_back(list(unwritten))
             else:
                 write_back([buffer for buffer in buffers_read(statement) if buffer in unwritten])

@@ -9,6 +9,7 @@ from lampwork.loops.aliases import Aliases
 from lampwork.loops.chunking import chunk_chains
 from lampwork.loops.forward_stores import forward_stores
 from lampwork.loops.fusion import Sweep
+from lampwork.loops.invariants import hoist_packing
 from lampwork.loops.memory import MemoryPlan, plan_memory
 from lampwork.loops.relayout import relayout
 from lampwork.loops.schedule import schedule
@@ -33,7 +34,7 @@ def lower(program: Program, machine: Machine) -> Lowered:
     relayout(body)
     constant = constant_buffers(body)
     body = chunk_chains(Sweep(aliases, constant).run(body), constant)
-    program.body = body = schedule(body, machine, constant)
+    program.body = body = hoist_packing(schedule(body, machine, constant), aliases)
     once = take_constant_kernels(body, constant)
     kept = constant.intersection(buffer for s in walk(body) for buffer in buffers_read(s))
     for buffer in kept:

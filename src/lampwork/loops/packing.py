@@ -65,6 +65,7 @@ def pack(
         start, axes = kernel.tile_start // width * (size - width), (panel, *axes)
         source = minimum(panel * width + lane, along.extent - 1)
     copy = Kernel(axes, [], (), list(kernel.sources), "it is a copy laid out for vector loads")
+    copy.is_packing = True
     packed = {}
     for number, read in enumerate(reads):
         place = address + width * number

@@ -16,6 +16,12 @@ from lampwork.ir.program import (
     walk,
     words_of,
 )
+from lampwork.loops.cost import straight_cost
+
+# What needs no weight at all is kept too, if it is as costly as a sine: a window, or twiddles.
+_LEAST_TABLE_COST = 20
+# Nothing is kept that is larger than both this and what it is made from.
+_MOST_TABLE_ELEMENTS = 1 << 20
 
 
 def constant_buffers(block: list[Statement]) -> set[Buffer]:
@@ -23,13 +29,27 @@ def constant_buffers(block: list[Statement]) -> set[Buffer]:
     statements = list(walk(block))
     changeable = {s.buffer for s in statements if isinstance(s, Update)}
     changeable |= {w.buffer for s in statements for w in words_of(s) if isinstance(w, Place)}
+    fixed: dict[Buffer, dict[Buffer, None]] = {}  # Each with what it reads.
     constant: set[Buffer] = set()
     for define in statements:
-        if isinstance(define, Define) and define.buffer not in changeable:
-            reads = buffers_read(define)
-            only_weights = all(b.origin is Origin.CONSTANT or b in constant for b in reads)
-            if reads and only_weights and _needs_no_context(define):
-                constant.add(define.buffer)
+        if not isinstance(define, Define) or not define.pieces or define.buffer in changeable:
+            continue
+        reads = buffers_read(define)
+        if all(b.origin is Origin.CONSTANT or b in fixed for b in reads) and _needs_no_context(
+            define
+        ):
+            weighs = any(b.origin is Origin.CONSTANT or b in constant for b in reads)
+            sources = sum(b.size.data for b in reads)
+            if define.buffer.size.data <= max(_MOST_TABLE_ELEMENTS, sources):
+                fixed[define.buffer] = reads
+                if (
+                    weighs
+                    or straight_cost(piece.body for piece in define.pieces) >= _LEAST_TABLE_COST
+                ):
+                    constant.add(define.buffer)
+    for buffer in reversed(fixed):
+        if buffer in constant:
+            constant.update(source for source in fixed[buffer] if source in fixed)
     return constant
 
 

@@ -205,6 +205,8 @@ def may_be_one(a: Tensor, b: Tensor) -> bool:
     """Whether two symbolic tensors may turn out to be the same object."""
     roles_differ = isinstance(a.role, int) and isinstance(b.role, int) and a.role != b.role
     is_joined = Origin.REFERENCE in (a.buffer.origin, b.buffer.origin)
+    # A view picked from evenly spaced ones by a run-time index may be any of them.
+    is_joined |= a.buffer is b.buffer and not as_expr(a.offset - b.offset).is_const
     return is_joined and (a.dtype, a.rank) == (b.dtype, b.rank) and not roles_differ
 
 

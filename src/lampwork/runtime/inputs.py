@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from lampwork.errors import NotNative
 from lampwork.frontend.constants import from_torch, is_definition, is_immutable
 from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.expr import INDEX, Var, const
 from lampwork.ir.graph import Graph
-from lampwork.ir.program import Buffer, Origin, Program
+from lampwork.ir.program import Buffer, Origin, Program, Role
 from lampwork.ops.builtins_containers import Size
 from lampwork.ops.joins import may_be_one
-from lampwork.ops.scalars import Sym
+from lampwork.ops.scalars import Sym, same
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import require
 from lampwork.passes.specialise.values import Local, NeedsTorch, Outside, results_class
@@ -323,7 +324,11 @@ class Inputs:
         if a in self._names and b in self._names:
             self._observe(f"{self._names[a]} is {self._names[b]}", False)
         elif isinstance(a, Tensor) and isinstance(b, Tensor):
-            require(not may_be_one(a, b), "which tensor this is depends on a branch or a loop")
+            # A view that leaves compiled code is a new object, so no part of this may be compiled.
+            is_view = not (same(a.role, Role.OWNER) or same(b.role, Role.OWNER))
+            if may_be_one(a, b):
+                refusal = NeedsTorch if is_view else NotNative
+                raise refusal("which tensor this is depends on a branch or a loop")
         return False
 
     def grad_enabled(self) -> bool:

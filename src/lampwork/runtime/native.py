@@ -108,19 +108,19 @@ def compile_native(program: Program, inputs: Inputs) -> Native:
 
 def _prepare(preparation: Lowered, memory: dict[Buffer, np.ndarray], inputs: Inputs) -> None:
     """Fold and pack weights, unless another specialisation has already done the very same."""
-    assert inputs.weights is not None
+    prepared = {} if inputs.weights is None else inputs.weights.prepared
     generated = generate(preparation, host_target())
     made = [buffer for buffer in preparation.constants if buffer not in memory]
     sources = (memory[buffer].ctypes.data for buffer in preparation.constants if buffer in memory)
     key = (generated.text, *sources)
-    if key not in inputs.weights.prepared:
+    if key not in prepared:
         blocks = _consecutive([buffer.size.data * buffer.dtype.itemsize for buffer in made])
         memory.update(zip(made, blocks, strict=True))
         constants = [memory[buffer] for buffer in preparation.constants]
         code = load_code(generated.text, quick=_work(preparation.program) < _MOST_QUICK_WORK)
         bind(code, [], constants, generated.result_words, False, Host.NUMPY)()
-        inputs.weights.prepared[key] = blocks
-    memory.update(zip(made, inputs.weights.prepared[key], strict=True))
+        prepared[key] = blocks
+    memory.update(zip(made, prepared[key], strict=True))
 
 
 def _consecutive(sizes: list[int]) -> list[np.ndarray]:
