@@ -1,5 +1,7 @@
 """Gradients through control flow, lists, views and writes."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -139,7 +141,9 @@ def test_a_whole_sequence_lstm_is_left_to_torch():
     check_gradients(nn.LSTM(4, 3).double(), leaves((3, 2, 4)), native=False)
 
 
-@pytest.mark.parametrize("cell", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+@pytest.mark.parametrize(
+    "cell", [nn.LSTMCell, nn.GRUCell, nn.RNNCell, partial(nn.RNNCell, nonlinearity="relu")]
+)
 def test_torchs_cells(cell):
     check_gradients(cell(4, 3).double(), leaves((2, 4)))
 
@@ -204,11 +208,39 @@ def ties(x):
     )  # fmt: skip
 
 
-@pytest.mark.parametrize("program", [kinks, ties])
+aten = torch.ops.aten
+
+
+def spelled_as_in_archives(x):
+    line, image = x[:8].view(1, 2, 4), x[:8].view(1, 2, 2, 2)
+    cube, rows, ones = image[None], x[:8].view(4, 2), torch.ones(2, dtype=x.dtype)
+    index, filters = torch.tensor([1, 0, 1, 1]), x[2:6].view(1, 2, 2)
+    return (
+        aten._convolution(line, filters, None, [1], [1], [1], False, [0], 1, False, False, False),
+        aten.convolution(line, filters, None, [2], [0], [1], False, [0], 1),
+        aten._softmax(rows, 1, False)[0], aten._log_softmax(rows, 0, False)[0],
+        aten._native_batch_norm_legit_no_training(rows, x[:2], x[2:4], ones, ones, 0.1, 0.1)[0],
+        aten.index(rows, [index]), aten._unsafe_index(rows, [index]), aten.alias(rows * 2),
+        aten._weight_norm(rows + 0.5, x[4:8].view(4, 1), 0), rows.t().contiguous() * x[:4],
+        aten.copy(rows, x[:2]), aten.fill(rows, x[0]), (rows * 2).zero_(),
+        aten.norm(rows, 2, [1]), aten.frobenius_norm(rows, [1]), aten.max_pool1d(line, [2]),
+        aten.max_pool2d(image, [2, 1]), aten.max_pool3d(cube, [1, 2, 2]), F.nll_loss(rows, index),
+        aten.reflection_pad1d(line, [1, 2]), aten.replication_pad1d(line, [1, 2]),
+        aten.reflection_pad2d(image, [1, 0, 0, 1]), aten.replication_pad2d(image, [1, 0, 0, 2]),
+        aten.reflection_pad3d(cube, [1] * 6), aten.replication_pad3d(cube, [1] * 6),
+        *(F.interpolate(y, scale_factor=2.0) for y in (line, image, cube)),
+        aten.select_copy(rows, 0, 1), aten.slice_copy(rows, 0, 1, 3),
+        torch.meshgrid(x[:2], x[2:5], indexing="ij")[1] * x[:3],
+        F.scaled_dot_product_attention(image, image, image, is_causal=True),
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("program", [kinks, ties, spelled_as_in_archives])
 def test_edges_are_eagers(program):
     x = torch.tensor(EDGES, dtype=torch.float64, requires_grad=True)
     compiled = lw.script(program)
     assert not lw.explain(compiled, x).fallbacks
-    for n, (ours, theirs) in enumerate(zip(compiled(x), program(x), strict=True)):
-        slopes = [torch.autograd.grad(y.sum(), x, retain_graph=True) for y in (ours, theirs)]
-        torch.testing.assert_close(*slopes, equal_nan=True, msg=f"result {n}: {{}}".format)
+    slopes = []
+    for results in (compiled(x), program(x)):
+        slopes.append([torch.autograd.grad(y.sum(), x, retain_graph=True) for y in results])
+    torch.testing.assert_close(*slopes, equal_nan=True)

@@ -149,7 +149,8 @@ class _Rewriter:
             writer.node(OVERWRITTEN, versions.get(base, base))
         news = _without_writing(node, step, writer, mode)
         for target, base, new in zip(self.targets[node], bases, news, strict=True):
-            old, is_hidden = versions.get(base, base), not step.is_tracked
+            # What is not the first operand is a running statistic.
+            old, is_hidden = versions.get(base, base), not step.is_tracked or step.written != [0]
             while target in self.views:
                 part, (view, target) = target, self.views[target]
                 refuse_unless(view in self.steps, node, "it changes a tensor that requires grad")
