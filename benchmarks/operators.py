@@ -6,6 +6,7 @@ turns and each one's best round counts. The ratio is eager's time over lampwork'
 
 import argparse
 import itertools
+import math
 import statistics
 import time
 
@@ -15,7 +16,7 @@ import lampwork as lw
 
 SHAPES = [(2, 5), (100, 100), (3125, 3200)]
 DTYPES = [torch.float32, torch.float64, torch.int64, torch.bfloat16]
-ROUNDS = 3
+ROUNDS = 4
 ROUND_SECONDS = 0.01
 
 # Each takes two tensors of one shape and dtype, and an index tensor of that shape.
@@ -69,9 +70,8 @@ def inputs(shape, dtype, transposed):
 def best_times(functions, args):
     best = [float("inf")] * len(functions)
     for _, (position, function) in itertools.product(range(ROUNDS), enumerate(functions)):
-        start = time.perf_counter()
-        function(*args)
-        calls = max(1, int(ROUND_SECONDS / (time.perf_counter() - start)))
+        # The first round is one call, which compiles.
+        calls = max(1, int(ROUND_SECONDS / best[position]))
         start = time.perf_counter()
         for _ in range(calls):
             function(*args)
@@ -96,14 +96,14 @@ def main():
                 if not dtype.is_floating_point and name.startswith(("var", "softmax")):
                     continue
                 compiled = lw.script(OPERATORS[name])
-                compiled(*args)
                 eager, ours = best_times([OPERATORS[name], compiled], args)
                 ratios.append(eager / ours)
                 if ratios[-1] < options.below:
                     case = f"{name} {shape} {dtype}{' transposed' * transposed}"
                     print(f"  {case:58}{ratios[-1]:5.2f}x {ours * 1e6:12.1f} us", flush=True)
-        summary = f"geometric mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x"
-        print(f"{shape[0] * shape[1]} elements: {summary}, of {len(ratios)} cases", flush=True)
+        mean = statistics.geometric_mean(ratios)
+        summary = f"geometric mean {mean:.2f}x, worst {min(ratios):.2f}x"
+        print(f"{math.prod(shape)} elements, {len(ratios)} cases: {summary}", flush=True)
 
 
 if __name__ == "__main__":

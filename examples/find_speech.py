@@ -54,12 +54,9 @@ def main():
             print(
                 f"speech from {start * CHUNK_SECONDS:5.2f} s to {position * CHUNK_SECONDS:5.2f} s"
             )
-    print(
-        f"{statistics.median(seconds) * 1e6:.0f} us for each chunk of {CHUNK_SECONDS * 1e3:.0f} ms (median of {len(seconds)})"
-    )
-    print(
-        f"{seconds[0]:.2f} s to the first result; torch is {'' if importlib.util.find_spec('torch') else 'not '}installed"
-    )
+    typical, has_torch = statistics.median(seconds), importlib.util.find_spec("torch") is not None
+    print(f"{typical * 1e6:.0f} us for each chunk of 32 ms (median of {len(seconds)})")
+    print(f"{seconds[0]:.2f} s to the first result, {'with' if has_torch else 'without'} torch")
 
 
 if __name__ == "__main__":
