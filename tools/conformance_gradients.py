@@ -27,7 +27,9 @@ def at_edges(x: torch.Tensor) -> torch.Tensor:
 
 
 def weights_like(y: Any) -> Any:
-    return (torch.arange(y.numel()) * 0.7 + 0.4).sin().to(y.dtype).view(y.shape)
+    return (
+        (torch.arange(y.numel(), dtype=torch.float64) * 0.7 + 0.4).sin().to(y.dtype).view(y.shape)
+    )
 
 
 def gradients(function: Callable[..., Any], tensors: Tensors, fixed: Sequence[int]) -> list[Any]:

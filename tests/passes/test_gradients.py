@@ -222,7 +222,7 @@ def spelled_as_in_archives(x):
         aten._native_batch_norm_legit_no_training(rows, x[:2], x[2:4], ones, ones, 0.1, 0.1)[0],
         aten.index(rows, [index]), aten._unsafe_index(rows, [index]), aten.alias(rows * 2),
         aten._weight_norm(rows + 0.5, x[4:8].view(4, 1), 0), rows.t().contiguous() * x[:4],
-        aten.copy(rows, x[:2]), aten.fill(rows, x[0]), (rows * 2).zero_(),
+        rows.clone().copy_(x[:2]), aten.fill(rows, x[0]), (rows * 2).zero_(),
         aten.norm(rows, 2, [1]), aten.frobenius_norm(rows, [1]), aten.max_pool1d(line, [2]),
         aten.max_pool2d(image, [2, 1]), aten.max_pool3d(cube, [1, 2, 2]), F.nll_loss(rows, index),
         aten.reflection_pad1d(line, [1, 2]), aten.replication_pad1d(line, [1, 2]),
@@ -235,7 +235,12 @@ def spelled_as_in_archives(x):
     )  # fmt: skip
 
 
-@pytest.mark.parametrize("program", [kinks, ties, spelled_as_in_archives])
+def test_operators_that_pytorchs_samples_do_not_reach():
+    x = torch.tensor(EDGES, dtype=torch.float64, requires_grad=True)
+    check_gradients(spelled_as_in_archives, [x])
+
+
+@pytest.mark.parametrize("program", [kinks, ties])
 def test_edges_are_eagers(program):
     x = torch.tensor(EDGES, dtype=torch.float64, requires_grad=True)
     compiled = lw.script(program)
