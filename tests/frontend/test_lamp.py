@@ -122,6 +122,22 @@ def test_bad_programs_are_refused_at_load(program, message):
 
 GET = constant([1])
 NAMED_CLASS = {"kind": "named", "name": "Device"}
+MEMBER = {"kind": "member", "class": [2], "name": "A"}
+RECORD = {"kind": "record", "class": [2], "items": [1]}
+RECORD_CLASS = some_class("record_class", fields=["a"])
+
+
+def enum_class(base, **members):
+    return some_class("enum_class", base=base, members=members)
+
+
+def table(**items):
+    return {"kind": "dict", "keys": [*items], "items": [*items.values()]}
+
+
+def built_with_a_special_attribute(cls):
+    values = [cls, table(__array_interface__=None), table()]
+    return function(GET, constant([2]), constant([3]), node("py::object", 1, 2, 3), values=values)
 
 
 @pytest.mark.parametrize(
@@ -140,6 +156,22 @@ NAMED_CLASS = {"kind": "named", "name": "Device"}
             GET, node("prim::GetAttr", 1, name="__class__"), values=[some_object(), some_class()]
         ),
         function(constant("{0.__class__}"), node("py::format_fields", 1, 0)),
+        *(
+            function(GET, node("prim::GetAttr", 1, name=name), values=values)
+            for name, values in (
+                ("format", [MEMBER, enum_class("StrEnum", A="{0.__class__}")]),
+                ("format", [MEMBER, enum_class("str Enum", A="{0.__class__}")]),
+                ("_member_type_", [MEMBER, enum_class("Enum", A=1)]),
+                ("_make", [RECORD, RECORD_CLASS]),
+            )
+        ),
+        function(
+            *(GET, constant("Made"), constant([4]), node("aten::copy", 1, 2, 3)),
+            values=[some_object(copy=[3]), some_class(), enum_class("Enum"), table(A=1)],
+        ),
+        built_with_a_special_attribute({"kind": "named", "name": "OrderedDict"}),
+        built_with_a_special_attribute(NAMED_CLASS),
+        built_with_a_special_attribute(some_class()),
     ],
 )
 def test_code_cannot_reach_python(program):

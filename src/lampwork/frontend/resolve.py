@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from enum import Enum
 from typing import Any, cast
 
 import numpy as np
@@ -192,7 +193,11 @@ def _attribute(builder: Builder, receiver: Any, this: Value, name: str) -> Value
     if isinstance(receiver, ArchiveObject):
         if getter := cls.__getters__.get(name):
             return cast(Function, getter).call(builder, [this], {})
-        return builder.bound_method(this, name) if name in cls.__methods__ else None
+        if name in cls.__methods__:
+            return builder.bound_method(this, name)
+        if isinstance(receiver, tuple | Enum) and callable(getattr(cls, name, None)):
+            return builder.raise_error(f"a file may not use Python's method `{name}`", TypeError)
+        return None
     if is_identified(receiver):
         return None
     from lampwork.frontend import python_objects

@@ -36,7 +36,12 @@ class Size(tuple[Any, ...]):
 
 def _methods(*names: str) -> Table:
     def calling(name: str) -> Callable[..., Any]:
-        return lambda receiver, *args, **kwargs: getattr(receiver, name)(*args, **kwargs)
+        def call(receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(method := getattr(receiver, name), type):
+                raise TypeError(f"`{name}` holds a class, which a file may not call")
+            return method(*args, **kwargs)
+
+        return call
 
     return {f"aten::{name}": calling(name) for name in names}
 

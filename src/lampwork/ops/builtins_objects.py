@@ -21,6 +21,8 @@ from lampwork.ops.builtins_containers import Size
 from lampwork.ops.builtins_scalars import Table, wrap_int
 from lampwork.ops.scalars import Sym
 
+_PACKAGES_OPEN_TO_FILES = ("builtins", "collections", "lampwork", "numbers")
+
 
 class Bound(tuple[Any, ...]):
     """Something to call, with the values that it holds as items.
@@ -143,9 +145,12 @@ class Blueprint(NamedTuple):
 def build_object(cls: Any, attributes: dict[str, Any], items: Any) -> Any:
     base: Any = next(base for base in cls.__mro__ if base in (OrderedDict, dict, list, object))
     instance = base.__new__(cls)
-    if isinstance(instance, ArchiveObject) and any(map(is_special, attributes)):
-        raise AttributeError("an attribute has a name that is reserved")
+    package = cls.__module__.partition(".")[0]
+    is_open_to_files = isinstance(instance, ArchiveObject) or package in _PACKAGES_OPEN_TO_FILES
     for name, value in attributes.items():
+        # NumPy would take `__array_interface__` for the address of some memory.
+        if is_open_to_files and (type(name) is not str or is_special(name)):
+            raise TypeError(f"a file may not use the attribute `{name}`")
         object.__setattr__(instance, name, value)
     if base is list:
         list.extend(instance, items)
