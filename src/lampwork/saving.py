@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 from lampwork.callables import Callable, ScriptMethod
 from lampwork.errors import CompileError
+from lampwork.files import write_files
 from lampwork.frontend.archive.tensors import Bytes, Tensors
 from lampwork.frontend.function import COMPILING, Function
 from lampwork.frontend.lamp import container
@@ -29,21 +29,10 @@ def save(
     A path is replaced in one step, so a reader finds either the old file or the whole new one.
     """
     content = to_bytes(program, _extra_files)
-    if not isinstance(path_or_file, str | os.PathLike):
+    if isinstance(path_or_file, str | os.PathLike):
+        write_files({Path(path_or_file): content})
+    else:
         path_or_file.write(content)
-        return
-    path = Path(path_or_file).resolve()
-    draft = path.with_name(f".lampwork-{secrets.token_hex(8)}")
-    try:
-        with draft.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path_or_file)) from None
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def to_bytes(program: Any, extra_files: Mapping[str, str | bytes] | None = None) -> bytes:

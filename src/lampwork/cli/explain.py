@@ -7,9 +7,10 @@ import typer
 
 from lampwork.cli.arguments import MethodName, Words, load_call
 from lampwork.cli.common import UsageError, read_graph
-from lampwork.cli.output import check_writable, model_errors, progress, write_files
+from lampwork.cli.output import check_writable, model_errors, progress
 from lampwork.compiling import compile
 from lampwork.explanation import explain as explain_call
+from lampwork.files import write_files
 from lampwork.reducing import example_arguments
 
 

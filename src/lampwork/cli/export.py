@@ -8,11 +8,12 @@ import typer
 import lampwork
 from lampwork.cli.arguments import MethodName, ModelFile, parse_arguments, split_call
 from lampwork.cli.common import UsageError
-from lampwork.cli.output import check_writable, progress, write_files
+from lampwork.cli.output import check_writable, progress
 from lampwork.codegen.target import Target, host_target, named_target
 from lampwork.export import Signature, export_object, find_method
 from lampwork.export.header import FIRST_WORDS
 from lampwork.export.interface import identifier
+from lampwork.files import write_files
 
 _GAPS_SHOWN = 5
 

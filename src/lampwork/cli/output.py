@@ -1,4 +1,4 @@
-"""What a long command leaves behind and shows meanwhile: whole files, and its progress."""
+"""What surrounds a long command: a check of its output's path, its progress, and its errors."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ import shutil
 import sys
 import threading
 import time
-import uuid
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from lampwork.cli.common import UsageError
@@ -29,24 +28,6 @@ def check_writable(file: Path, suffixes: tuple[str, ...]) -> None:
         raise UsageError(f"cannot write {file}: it is not an ordinary file")
     if not all(os.access(path, os.W_OK) for path in (real.parent, real) if path.exists()):
         raise UsageError(f"cannot write {file}: permission denied")
-
-
-def write_files(contents: Mapping[Path, bytes]) -> None:
-    """Each file is replaced in one step, and none is until all have been written."""
-    with ExitStack() as stack:
-        drafts = {}
-        for file, content in contents.items():
-            real = Path(os.path.realpath(file))
-            draft = drafts[real] = real.with_name(f".lampwork-{uuid.uuid4().hex}")
-            stack.callback(draft.unlink, missing_ok=True)
-            with draft.open("xb") as stream:
-                stream.write(content)
-                stream.flush()
-                os.fsync(stream.fileno())
-            if real.exists():
-                shutil.copymode(real, draft)
-        for real, draft in drafts.items():
-            draft.replace(real)
 
 
 @contextmanager
