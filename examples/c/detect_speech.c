@@ -19,7 +19,7 @@ static double seconds(void) {
 int main(void) {
     silero_instance *vad = silero_create();
     if (!vad) {
-        fputs("there is not enough memory\n", stderr);
+        fprintf(stderr, "%s\n", silero_error(NULL));
         return 1;
     }
 

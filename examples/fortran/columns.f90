@@ -63,7 +63,7 @@ program columns
   integer :: i
 
   network = emulator_create()
-  if (.not. c_associated(network)) error stop "there is not enough memory"
+  if (.not. c_associated(network)) error stop "no memory, or a lesser processor"
   x = reshape([(0.1_c_double * i, i = 1, size(x))], shape(x))
   call predict(network, x, y)
   print '(2f18.12)', y

@@ -125,3 +125,36 @@ def test_two_models_in_one_program(tmp_path, target, compiler, launcher):
     got = np.loadtxt(output_of([*launcher, "./a.out"], tmp_path).splitlines())
     pasts = [first(torch.tensor([step % 7, 1.0, 2.0]), 99.0) for step in range(500)]
     np.testing.assert_allclose(got, second(pasts[-1]).detach().flatten(), atol=1e-5)
+
+
+CREATE = r"""
+#include <stdio.h>
+#include "model.h"
+
+int main(void) {
+    puts(model_create() ? "created" : model_error(NULL));
+}
+"""
+
+
+@needs("cc", "qemu-x86_64")
+@pytest.mark.skipif(BASELINE != "x86-64", reason="the compiler is not for x86")
+@pytest.mark.parametrize(
+    ("target", "fit", "unfit"),
+    [
+        ("x86-64", ["qemu64"], []),
+        ("x86-64-v3", ["Haswell"], ["qemu64", "Nehalem", "IvyBridge", "Haswell,-xsave"]),
+        ("x86-64-v4", [], ["qemu64", "Haswell"]),
+    ],
+)
+def test_a_lesser_processor_gets_no_instance(tmp_path, target, fit, unfit):
+    signatures = [Signature("forward", [torch.ones(3), 1.0])]
+    exported = export_object(lw.script(History()), signatures, "model", named_target(target))
+    (tmp_path / "model.o").write_bytes(exported.object)
+    (tmp_path / "model.h").write_text(exported.header)
+    (tmp_path / "main.c").write_text(CREATE)
+    output_of(["cc", "main.c", "model.o", "-lm", "-lpthread"], tmp_path)
+    refusal = f"this processor cannot run code that was exported for {target}\n"
+    for cpu in fit + unfit:
+        said = output_of(["qemu-x86_64", "-cpu", cpu, "./a.out"], tmp_path)
+        assert said == ("created\n" if cpu in fit else refusal)

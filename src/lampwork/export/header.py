@@ -65,7 +65,8 @@ enum lampwork_code {{
 
 typedef struct {name}_instance {name}_instance;
 
-/* A new instance, in the state that the model had when exported. NULL if there is no memory. */
+/* A new instance, in the state that the model had when exported. NULL if there is no memory, or
+ * if the processor is a lesser one: {name}_error(NULL) says which. */
 {name}_instance *{name}_create(void);
 
 /* Free it, and its results. */

@@ -35,6 +35,7 @@ from lampwork.codegen.support.records import (
     leave_if,
 )
 from lampwork.codegen.target import Target
+from lampwork.export import processor
 from lampwork.export.library import Code, Library, encoded
 from lampwork.export.samples import FORM, Figure, Shaped, atoms, layout, record_words
 from lampwork.export.state import Attribute, Layout, describes, sample_of
@@ -69,6 +70,7 @@ class Instance:
             attribute: self.reserve(max(map(record_words, attribute.forms.values())))
             for attribute in state.attributes.values()
         }
+        self._unfit_message = f"this processor cannot run code that was exported for {target.cpu}"
         _define_services(library, target)
 
     def reserve(self, words: int) -> int:
@@ -132,7 +134,9 @@ class Instance:
     def finish(self, prefix: str) -> None:
         self._define_lifetime(prefix)
         with self.public(f"{prefix}_error", PTR, PTR) as f:
-            leave_if(f, is_null(f, f.parameters[0]), self.library.string("the instance is null"))
+            with f.when(is_null(f, f.parameters[0])):
+                leave_if(f, _is_unfit(f), self.library.string(self._unfit_message))
+                f.leave(self.library.string("the instance is null, as when there is no memory"))
             f.leave(f.load_word(PTR, f.parameters[0], _MESSAGE))
         with self.public(f"{prefix}_set_threads", I32, PTR, I64) as f:
             instance, count = f.parameters
@@ -161,10 +165,13 @@ class Instance:
             f.call("free", VOID, instance)
             f.leave()
 
-        with self.library.define("start", "i1", PTR) as f:
-            self._start(f, f.parameters[0])
+        # Not inlined, so that `create` has no vector instruction on its way to a refusal.
+        start = Function(self.library, "start", "i1", [PTR], attributes="noinline")
+        self._start(start, start.parameters[0])
+        self.library.add(start)
 
         with self.public(f"{prefix}_create", PTR) as f:
+            leave_if(f, _is_unfit(f), NULL)
             instance = f.call("calloc", PTR, self._words * WORD + self._message_bytes, 1)
             leave_if(f, is_null(f, instance), NULL)
             leave_if(f, f.call("start", "i1", instance), instance)
@@ -200,6 +207,10 @@ class Instance:
         f.leave(1)
 
 
+def _is_unfit(f: Function) -> Value:
+    return f.binary("xor", f.call("is_processor_fit", "i1"), 1)
+
+
 def store_words(f: Function, words: Iterable[Operand], record: Value, start: int = 0) -> None:
     for position, word in enumerate(words, start):
         f.store_word(word, record, position)
@@ -209,6 +220,7 @@ def _define_services(library: Library, target: Target) -> None:
     clock.define(library)
     memory.define(library, target)
     pool.define(library, target)
+    processor.define(library, target)
 
     with library.define("allocate_result", PTR, PTR, I64, I64, PTR) as f:
         context, *shape = f.parameters
