@@ -12,3 +12,50 @@ def test_a_symbolic_size_that_is_one_does_not_confuse_the_order_of_dims():
     agree(
         f, *([torch.arange(a * b * c * 1.0).view(a, b, c).permute(2, 1, 0)] for a, b, c in shapes)
     )
+
+
+def test_a_temporary_that_was_rewritten_is_still_seen_through_a_branch():
+    def written_by_reference(x, choice):
+        y = x * 2
+        y[1:].add_(1)
+        either = y if choice else x
+        early = y * 3
+        either[0].add_(10)
+        return early + 1, y + 0
+
+    def read_by_reference(x, choice):
+        y = x * 2
+        y[1:].add_(1)
+        either = y if choice else x
+        early = either * 3
+        y[0].add_(10)
+        return early + 1
+
+    for f in (written_by_reference, read_by_reference):
+        agree(f, *([torch.randn(6, 9), torch.tensor(choice)] for choice in (True, False)))
+
+
+def test_a_temporary_that_was_rewritten_is_still_seen_through_a_list():
+    def f(x, count):
+        y = x * 2
+        y.t().mul_(x.t())
+        items = [y]
+        for i in range(int(count)):
+            items.append(x + i)
+        early = y * 3
+        items[0].add_(10)
+        return early + y
+
+    agree(f, [torch.randn(6, 9), torch.tensor(3)])
+
+
+def test_a_chain_is_not_sliced_across_a_write_to_what_it_reads():
+    def f(q, k, v):
+        scores = q @ k
+        values = v * v
+        early = scores @ values
+        values[3] = 100.0
+        return early, scores.amax(1), scores @ values
+
+    shapes = [(1200, 8), (8, 1200), (1200, 16)]
+    agree(f, [torch.randint(-3, 4, shape).float() for shape in shapes])

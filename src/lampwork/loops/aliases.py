@@ -47,6 +47,11 @@ class Aliases:
             self._leader.setdefault(b, b)
             self._leader[self.group(a)] = self.group(b)
 
+    def inherit(self, successor: Buffer, buffer: Buffer) -> None:
+        """Note that `successor` is handed on wherever `buffer` would have been."""
+        if not self.is_alone(buffer):
+            self._leader[successor] = self.group(buffer)
+
     def group(self, holder: Holder) -> Holder:
         while (leader := self._leader.get(holder, holder)) is not holder:
             self._leader[holder] = self._leader[leader]

@@ -92,6 +92,7 @@ def _chain_from(
         return None
     chain, large = _Chain(end=last_use[first.buffer]), _bytes(first.buffer) // 2
     written: dict[Buffer, Kernel] = {}
+    read: set[Buffer] = set()
     for position, statement in enumerate(block[start : start + _LONGEST_CHAIN], start):
         if isinstance(statement, Define):
             fresh.add(statement.buffer)
@@ -100,22 +101,20 @@ def _chain_from(
         stores = buffers_written(statement)
         if not isinstance(statement, Kernel) or statement.ordered or not fresh.issuperset(stores):
             return None
-        if not written.keys().isdisjoint(stores):
+        # Every slice must find what the chain reads as it was, and what it writes left alone.
+        if not written.keys().isdisjoint(stores) or not read.isdisjoint(stores):
             return None
         if first.buffer in stores or not written.keys().isdisjoint(buffers_read(statement)):
             chain.kernels.append(statement)
             written.update(dict.fromkeys(stores, statement))
+            read.update(buffers_read(statement))
             chain.end = max([chain.end, *(last_use[b] for b in stores if _bytes(b) > large)])
         else:
             chain.before.append(statement)
         if position == chain.end:
-            read = {buffer for kernel in chain.kernels for buffer in buffers_read(kernel)}
             own = {s.buffer for s in chain.before if isinstance(s, Define)}
             chain.inner = {b for b in own & read & written.keys() if last_use[b] <= position}
-            others = (
-                b for kernel in chain.kernels for b in buffers_read(kernel) if b not in written
-            )
-            stands_out = all(_bytes(buffer) <= large for buffer in others)
+            stands_out = all(_bytes(buffer) <= large for buffer in read - written.keys())
             parted = any(
                 b in written
                 for s in chain.before

@@ -68,6 +68,7 @@ def forward_stores(
                 contents = _whole(update)
             if contents:
                 renamed[buffer] = contents[-1].buffer
+                aliases.inherit(renamed[buffer], buffer)
                 if buffer not in private:
                     unwritten[buffer] = contents[-1]
                 result += contents
