@@ -78,6 +78,28 @@ def test_torchs_modules(module, args):
     assert_close(reloaded(lw.script(module.eval()))(*args), module(*args))
 
 
+class Listed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(3, 3), nn.ReLU())
+        self.layers = nn.ModuleList([nn.Linear(3, 3), nn.Tanh()])
+        self.heads = nn.ModuleDict({"first": nn.Linear(3, 2), "second": nn.Linear(3, 2)})
+
+    def forward(self, x):
+        x = self.body(x)
+        for layer in self.layers:
+            x = layer(x)
+        return sum(head(x).norm(p=2, dim=1) for head in self.heads.values())
+
+
+@torch.no_grad()
+def test_containers_of_modules_stay_native():
+    module = Listed().eval()
+    loaded = reloaded(lw.script(module))
+    assert not lw.explain(loaded, X).fallbacks
+    assert_close(loaded(X), module(X))
+
+
 def test_runs_natively_without_torch_or_the_source(tmp_path):
     lw.save(lw.script(network()), tmp_path / "model.lamp")
     lw.save(lw.script(make_function(1.0)), tmp_path / "function.lamp")

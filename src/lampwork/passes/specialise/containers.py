@@ -29,6 +29,7 @@ from lampwork.passes.specialise.values import Incurable, Local, Outside, leaves,
 NOT_BUILTIN: Any = object()
 
 _LOOKUPS = ("aten::__getitem__", "prim::TupleIndex")
+_TYPE_TESTS = ("prim::isinstance", "py::has_type")
 _TRUTHS = ("aten::Bool", "aten::__not__")
 # These only move their arguments about, so an object of the caller's passes through unopened.
 _CARRIERS = frozenset(
@@ -91,7 +92,7 @@ def run_builtin(
     if kind in ("aten::__is__", "aten::__isnot__"):
         verdict = _identical(state, *args)
         return verdict if kind == "aten::__is__" else negate(verdict), args
-    if kind in ("prim::isinstance", "py::has_type"):
+    if kind in _TYPE_TESTS:
         args = [stand_in(args[0]), *args[1:]]
     elif kind.startswith("py::archive_"):
         require(not any(isinstance(name, Text) for name in args[1:]), "a name is made at run time")
@@ -159,6 +160,8 @@ def _inspected(kind: str, builtin: Builtin, args: Sequence[Any]) -> Sequence[Any
     """The values on which the answer depends, so that no wrapper may stand for one."""
     if kind == "py::apply":
         return ()
+    if kind in _TYPE_TESTS:
+        return list(parts(args[1:]))
     if kind in _LOOKUPS or kind in (
         "aten::get",
         "aten::pop",
