@@ -125,3 +125,37 @@ def test_what_came_before_an_error_has_happened():
         lw.script(module)(x, torch.tensor([0, 2, 0, 1, 2, 0, 7, 1]))
     assert (module.calls, x.tolist()) == (7, [3, 1, 2])
     assert x._version > 0
+
+
+def test_an_inference_tensor_is_written_only_in_inference_mode():
+    def f(x, writes):
+        if writes:
+            x.add_(1)
+
+    compiled, yes = lw.script(f), torch.tensor(True)
+    compiled(torch.ones(3), yes)
+    with torch.inference_mode():
+        x = torch.ones(3)
+        compiled(x, yes)
+    compiled(x, ~yes)
+    assert x.tolist() == [2] * 3
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        compiled(x, yes)
+
+
+def test_a_broadcast_whose_count_would_overflow():
+    def f(x, n: int):
+        return (x.expand(n, 1) + x.expand(1, n)).numel()
+
+    compiled = agree(f, [torch.ones(1), 2], [torch.ones(1), 3])
+    with pytest.raises(RuntimeError, match="too large"):
+        compiled(torch.ones(1), 1 << 32)
+
+
+def fibonacci(n: int):
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+
+def test_recursion_that_branches_is_soon_left_to_the_interpreter():
+    agree(fibonacci, [8])
+    agree(fibonacci, [13], native=False)

@@ -64,10 +64,14 @@ def checked_shape(shape: Sizes) -> tuple[Size, ...]:
     shape = list(shape)
     for size in shape:
         check(size >= 0, RuntimeError, "the shape {} has a negative size", shape)
+    check_count(shape)
+    return tuple(map(known_size, shape))
+
+
+def check_count(shape: Sizes) -> None:
     if math.prod(max(unwrap(size).high, 1) for size in shape) > MAX_SIZE:
         count = math.prod(1.0 * greatest(size, 1) for size in shape)
-        check(count <= MAX_SIZE, RuntimeError, "a tensor of shape {} is too large", shape)
-    return tuple(map(known_size, shape))
+        check(count <= MAX_SIZE, RuntimeError, "a tensor of shape {} is too large", list(shape))
 
 
 def equal_shapes(a: Sizes, b: Sizes) -> Any:

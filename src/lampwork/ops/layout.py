@@ -11,7 +11,7 @@ from math import prod
 from typing import Any
 
 from lampwork.ir.dtypes import MemoryFormat
-from lampwork.ir.expr import as_expr
+from lampwork.ir.expr import as_expr, terms
 from lampwork.ir.hints import hint
 from lampwork.ops.scalars import Size, all_of, same
 
@@ -41,7 +41,12 @@ def dense_strides(shape: Sizes, order: Order | None = None) -> tuple[Size, ...]:
 
 
 def stride_order(strides: Sizes) -> Order:
-    return tuple(sorted(range(len(strides)), key=lambda dim: -abs(typical(strides[dim]))))
+    def rank(dim: int) -> tuple[int, int]:
+        # Where a size happens to be 1, the stride that has it as a factor is still the outer one.
+        factors = max(map(len, terms(as_expr(strides[dim]))), default=0)
+        return -abs(typical(strides[dim])), -factors
+
+    return tuple(sorted(range(len(strides)), key=rank))
 
 
 def is_dense(shape: Sizes, strides: Sizes, order: Order | None = None) -> bool:

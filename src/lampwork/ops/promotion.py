@@ -8,7 +8,7 @@ from functools import reduce
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, INDEX
-from lampwork.ops.arguments import element_of, equal_shapes
+from lampwork.ops.arguments import check_count, element_of, equal_shapes
 from lampwork.ops.layout import Sizes
 from lampwork.ops.scalars import Scalar, Size, choose, same, scalar_dtype
 from lampwork.ops.tensor import Tensor
@@ -86,8 +86,11 @@ def broadcast_shapes(shapes: Iterable[Sizes]) -> tuple[Size, ...]:
     result: tuple[Size, ...] = ()
     for shape in shapes:
         rank = max(len(result), len(shape))
-        pairs = zip(_padded(result, rank), _padded(shape, rank), strict=True)
+        operands = _padded(result, rank), _padded(shape, rank)
+        pairs = zip(*operands, strict=True)
         result = tuple([_broadcast(a, b, result, shape) for a, b in pairs])
+        if not any(all(map(same, result, operand)) for operand in operands):
+            check_count(result)
     return result
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakMethod
 
@@ -26,6 +27,7 @@ from lampwork.runtime.binding import Host
 from lampwork.runtime.gradients import call_with_autograd
 from lampwork.runtime.interpreter import Environment, Interpreter
 from lampwork.runtime.regions import Region, Watchers
+from lampwork.runtime.stand_ins import call_with_stand_ins
 from lampwork.runtime.torch_values import is_tensor
 from lampwork.runtime.variants import Variant
 from lampwork.runtime.weights import PrivateWeights
@@ -94,6 +96,9 @@ class Executor:
             if region is not self._whole or not region.holds(variant):
                 self.call = self.dispatch
             return result
+        return call_with_stand_ins(partial(self._run_in_parts, variant), args)
+
+    def _run_in_parts(self, variant: Variant, args: Sequence[Any]) -> Any:
         if isinstance(variant.refusal, NeedsAutograd):
             _observe(variant)
             return call_with_autograd(self._mixed.plain, self.graph, args, variant.refusal)

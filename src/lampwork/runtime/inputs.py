@@ -280,6 +280,15 @@ class Inputs:
         if len(names) > 1:
             self.expect(f"len({{{', '.join(f'id({name})' for name in names)}}}) == {len(names)}")
 
+    def guard_written_tensors(self, written: Sequence[Parameter]) -> None:
+        """Whether a write to an inference tensor is reached, and so raises, is left to torch."""
+        for parameter in written:
+            if parameter.array and parameter.array.host is Host.TORCH:
+                mode = sys.modules["torch"].is_inference_mode_enabled
+                test = f"{parameter.name}.is_inference() and not {self.code.call(mode)}"
+                if self._observe(test, parameter.value.is_inference() and not mode()):
+                    raise NeedsTorch("it may write to an inference tensor outside inference mode")
+
     def length(self, container: Outside) -> int:
         if not self._is_private(container):
             name = self._access(container).name

@@ -114,6 +114,7 @@ class Region:
             self._branches |= has_missed and self.history.widenings == widenings > 0
             autograd = autograd_of(inputs, self.is_public)
             done = specialise_with_gradients(self.fragment, shown, inputs, self._branches, autograd)
+            inputs.guard_written_tensors(written_parameters(done.program, inputs))
         except NotNative as refusal:
             return None if inputs.is_stale else refused_variant(inputs, len(args), refusal)
         if self._hand_out(done, inputs) or inputs.is_stale:

@@ -61,6 +61,12 @@ def holds_array(value: Any) -> bool:
     return isinstance(value, np.ndarray)
 
 
+def is_shareable(array: np.ndarray) -> bool:
+    """Whether a torch tensor can stand on the array's own memory."""
+    is_plain = array.flags.writeable and array.flags.aligned and array.dtype.isnative
+    return is_plain and all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
+
+
 def is_tensor(value: object) -> bool:
     if type(value) in _ATOMS:
         return False
@@ -83,8 +89,7 @@ def _leaf_to_operand(value: Any) -> Any:
     if not isinstance(value, np.ndarray):
         return _leaf_to_torch(value)
     torch = sys.modules["torch"]
-    is_shareable = value.flags.writeable and value.dtype.isnative
-    if not is_shareable or any(stride < 0 for stride in value.strides):
+    if not is_shareable(value):
         value = value.astype(value.dtype.newbyteorder("="), order="C")
     if value.dtype == DType.BFLOAT16.numpy:
         return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16)

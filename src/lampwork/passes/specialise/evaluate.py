@@ -41,6 +41,8 @@ Environment = dict[Value, Any]
 _MOST_NESTED_CALLS = 128
 # Inlining, unrolling and retrying multiply. This bounds them all, and so keeps compiling linear.
 _MOST_COPIES_OF_A_NODE = 1 << 13
+# Recursion that branches grows exponentially, and each level that is interpreted tries it again.
+_MOST_RECURSIVE_CALLS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +52,7 @@ class _Context:
     calls: Source | None = None
     depth: int = 0
     is_in_trace: bool = False
+    graphs: frozenset[Graph] = frozenset()
 
 
 @dataclass(slots=True)
@@ -69,6 +72,7 @@ class Evaluator:
         self.context = _Context()
         self.frames: list[_Frame] = []
         self.runs: Counter[Block] = Counter()
+        self.recursive_calls = 0
 
     def run_fragment(
         self, nodes: Sequence[Node], outputs: Sequence[Value], env: Environment
@@ -206,10 +210,18 @@ class Evaluator:
         outer = self.context
         if outer.depth >= _MOST_NESTED_CALLS:
             raise Incurable("its calls nest too deeply to inline")
+        # Modules that nest share their graphs too, but are no more than the objects that exist.
+        if graph in outer.graphs and not any(isinstance(arg, Outside) for arg in args):
+            self.recursive_calls += 1
+            if self.recursive_calls > _MOST_RECURSIVE_CALLS:
+                raise Incurable("it recurses too many times to inline")
         self.state.caller.depend_on(graph)
         require_declared_types(graph, args)
         self.context = _Context(
-            self.recorder.source, outer.depth + 1, outer.is_in_trace or is_trace
+            self.recorder.source,
+            outer.depth + 1,
+            outer.is_in_trace or is_trace,
+            outer.graphs | {graph},
         )
         try:
             return _returned(self.run_block(graph, args, {}))
