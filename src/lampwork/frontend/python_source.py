@@ -6,9 +6,11 @@ import ast
 import inspect
 import sys
 import sysconfig
+import warnings
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import lru_cache, partial
+from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
@@ -140,6 +142,7 @@ def _parse(function: FunctionType) -> tuple[Definition, Text]:
     is_at_home = getattr(inspect.getmodule(function), "__file__", None) == code.co_filename
     try:
         lines, start = inspect.findsource(function if is_at_home else code)
+        _refuse_if_edited(function, lines)
         if code.co_name == "<lambda>":
             return _find_lambda(code, lines), Text(code.co_filename, lines)
         lines, first = inspect.getblock(lines[start:]), start + 1
@@ -159,6 +162,29 @@ def _parse(function: FunctionType) -> tuple[Definition, Text]:
         where = Source(code.co_filename, first, code.co_name, lines[indented].rstrip())
         raise CompileError("only a plain `def` can be compiled", where)
     return definition, text
+
+
+def _refuse_if_edited(function: FunctionType, lines: Sequence[str]) -> None:
+    """The file must still say what Python runs. An import hook may rightly make them differ."""
+    code, names = function.__code__, function.__globals__
+    is_plain = type(names.get("__loader__")) is SourceFileLoader
+    is_at_home = is_plain and names.get("__file__") == code.co_filename
+    is_users = is_at_home and origin_of(home_of(function)) is Origin.USER
+    if is_users and code not in _code_objects("".join(lines)):
+        raise CompileError(
+            f"the file that defines `{code.co_name}` has changed since it was imported",
+            Source(code.co_filename, code.co_firstlineno),
+            "Reload the module, or start Python again.",
+        )
+
+
+@lru_cache(16)
+def _code_objects(source: str) -> list[CodeType]:
+    with warnings.catch_warnings(action="ignore"):  # Importing it has given them already.
+        found = [compile(source, "<source>", "exec", dont_inherit=True)]
+    for code in found:
+        found += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return found
 
 
 def _find_lambda(code: CodeType, lines: Sequence[str]) -> ast.Lambda:
