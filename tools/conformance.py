@@ -149,7 +149,7 @@ def cases_of(entry: OpInfo, dtype: torch.dtype, variant: str, cap: int | None) -
     else:
         samples = list(entry.sample_inputs("cpu", dtype)) if operator else []
     if cap is not None and len(samples) > cap:
-        samples = [samples[n * len(samples) // cap] for n in range(cap)]
+        samples = [samples[(2 * n + 1) * len(samples) // (2 * cap)] for n in range(cap)]
     for sample in samples:
         case = write_case(operator, sample)
         if variant in LAYOUTS:
@@ -330,7 +330,7 @@ def operator_page(outcomes: dict[str, Outcome], cap: int | None) -> str:
         return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), 100)
 
     sections = {
-        "native": "Every sample ran as native code.",
+        "native": "Every sample that was taken ran as native code.",
         "partly native": "Some forms of the call run on torch. `lw.explain` names the reason.",
         "falls back": "These run on torch, which must then be installed.",
         "no samples": "Eager accepts none of their samples on the CPU.",
@@ -341,8 +341,14 @@ def operator_page(outcomes: dict[str, Outcome], cap: int | None) -> str:
         f"`make conformance` writes this page. It runs the samples of the {len(outcomes)} entries"
         f" in `op_db`, the\noperator tests of PyTorch {torch.__version__}, that take float32 on the"
         " CPU, and compares values, dtypes,\nshapes, strides, aliasing, mutation and errors with"
-        " eager." + (f" This run took at most {cap} samples of each." if cap else ""),
+        " eager.",
     ]
+    if cap:
+        lines.append(
+            f"This run had `--samples {cap}`: of each entry it took at most {cap} samples, evenly"
+            f" spread, and at most {cap}\ncalls that must raise. With every sample, some native"
+            " entries may prove only partly native."
+        )
     for status, meaning in sections.items():
         if names := [name for name, outcome in outcomes.items() if outcome.status == status]:
             lines += [f"## {status.capitalize()}: {len(names)}", meaning, listed(names)]

@@ -81,10 +81,25 @@ def test_errors(program, arguments):
     (lambda: torch.fmod(2, 3),),
     (lambda: torch.remainder(2.0, 3),),
     (lambda: torch.ldexp(2, 3),),
+    (lambda: torch.atan2(2, 3),),
+    (lambda: torch.xlogy(2, 3),),
+    (lambda: torch.eq(2, 3),),
+    (lambda x: torch.ge(2, x), randn(3)),
+    (lambda x: torch.less(2, x), randn(3)),
 )
-def test_two_numbers_are_refused(program, arguments):
+def test_misplaced_numbers_are_refused(program, arguments):
     with pytest.raises(TypeError):
-        lw.script(program)()
+        lw.script(program)(*arguments)
+
+
+@cases(
+    (lambda x: x.add(x, alpha=1e6), randn(3).half()),
+    (lambda x: torch.rsub(x, x, alpha=1e6), randn(3).half()),
+)
+def test_alpha_must_fit_a_half_type(program, arguments):
+    for function in (program, lw.script(program)):
+        with pytest.raises(RuntimeError, match="overflow"):
+            function(*arguments)
 
 
 def test_two_numbers_make_a_tensor():

@@ -9,6 +9,8 @@ from operator_cases import (
     randn,
 )
 
+import lampwork as lw
+
 SHAPES = [
     ((9,), (9,)),
     ((5, 9), (9,)),
@@ -44,3 +46,11 @@ def test_values(program, arguments):
 )
 def test_errors(program, arguments):
     assert_same_error(program, arguments)
+
+
+@cases(
+    (lambda a, b: a @ b, randn(2, 0, 3), randn(2, 3, 4).double()),
+    (lambda a, b: torch.cdist(a, b), randn(0, 3), randn(2, 3).double()),
+)
+def test_empty_tensors_may_differ_in_dtype(program, arguments):
+    torch.testing.assert_close(lw.script(program)(*arguments), program(*arguments))

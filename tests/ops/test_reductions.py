@@ -16,6 +16,7 @@ TIES = torch.tensor([1, 3, torch.nan, 3, -torch.inf, 0, 3]).repeat(5)[:33].view(
         lambda x: (x.sum(), x.sum(1), x.mean((0, 2), keepdim=True), x.prod(-1), x.amin([1, 2])),
         randn(3, 7, 19),
     ),
+    (lambda x: (torch._is_all_true(x > 0), (x > 0)._is_any_true()), randn(5, 19)),
     *[
         (lambda x: (x.sum(0), x.amax(1), x.any(1), x.all(), x.max(0)), randn(5, 19, dtype=t))
         for t in (*HALVES, *INTEGERS, torch.bool)

@@ -1,6 +1,9 @@
+import pytest
 import torch
 from operator_cases import cases, randn
 from structural_cases import assert_same_on_each, some_rows
+
+import lampwork as lw
 
 INDICES = [torch.tensor(index) for index in ([2, 0, 2, 2], [0, 1, 2, 3], [0, -1, 0, 0])]
 ROWS = [(randn(3, 19), index, randn(4, 19)) for index in INDICES]
@@ -34,3 +37,12 @@ SPREAD = [(x, index[:, None].repeat(1, 19), source) for x, index, source in ROWS
 )
 def test_as_eager(program, arguments):
     assert_same_on_each(program, arguments)
+
+
+def test_a_source_of_another_rank_gets_eagers_error():
+    def program(x, index, source):
+        return x.scatter_add_(1, index, source)
+
+    for function in (program, lw.script(program)):
+        with pytest.raises(IndexError):
+            function(randn(3, 4), torch.tensor([[0, 1]]), randn(4))

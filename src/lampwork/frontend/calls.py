@@ -31,11 +31,11 @@ from lampwork.frontend.python_source import (
     with_defaults,
 )
 from lampwork.frontend.result_types import NUMBERS
-from lampwork.frontend.torch_operators import kind_of_callable
+from lampwork.frontend.torch_operators import differs_on_numbers, kind_of_callable
 from lampwork.ir.dtypes import Device
 from lampwork.ir.graph import Value
 from lampwork.ir.types import ANY, BOOL, FLOAT, INT, TENSOR
-from lampwork.ops.builtins_scalars import ARITHMETIC, COMPARISONS, MATH_FUNCTIONS
+from lampwork.ops.builtins_scalars import MATH_FUNCTIONS
 
 # Gives None for a form of the call that only Python can make.
 Lowering = Callable[[Builder, Sequence[Value], Keywords], Value | None]
@@ -57,7 +57,8 @@ def call_known(
     if lowering := _LOWERINGS.get(id(callee)):
         result = lowering(builder, args, named)
     elif kind := kind_of_callable(callee):
-        if not _is_torch_on_numbers(builder, callee, kind, args):
+        are_numbers = [any(builder.is_sure(arg, type) for type in NUMBERS) for arg in args]
+        if not (isinstance(callee, BuiltinFunctionType) and differs_on_numbers(kind, are_numbers)):
             result = members.torch_call(builder, kind, args, named)
     elif isinstance(callee, FunctionType):
         result = _call_function(builder, callee, args, named)
@@ -68,13 +69,6 @@ def call_known(
         if callee.__objclass__ is torch._C.TensorBase and members.is_operator_method(name):
             result = members.tensor_method(builder, args[0], name, args[1:], named)
     return result or call_python(builder, callee, args, named)
-
-
-def _is_torch_on_numbers(builder: Builder, callee: Any, kind: str, args: Sequence[Value]) -> bool:
-    """The node for `torch.pow(2, 3)` would mean `2 ** 3`, where torch gives a tensor or raises."""
-    are_numbers = all(any(builder.is_sure(arg, type) for type in NUMBERS) for arg in args)
-    is_arithmetic = kind in (*ARITHMETIC, *COMPARISONS, "aten::polar")
-    return isinstance(callee, BuiltinFunctionType) and is_arithmetic and bool(args) and are_numbers
 
 
 def restated(callee: Any) -> Any:

@@ -15,6 +15,7 @@ from lampwork.ops.primitives import compute
 from lampwork.ops.promotion import (
     broadcast_shapes,
     broadcast_to,
+    check_fits,
     result_type,
     to_float,
     working_type,
@@ -36,6 +37,7 @@ class Rule:
     converts: Callable[[DType], DType] = lambda dtype: dtype
     gives_bool: bool = False
     exact_factor: bool = False  # A number or a 0-dim tensor is not rounded to a half type first.
+    has_alpha: bool = False  # The last argument must fit the result, not just the working type.
     checks: Callable[..., object] = lambda dtype, *operands: None
 
 
@@ -116,7 +118,10 @@ def elementwise(signature: str, rule: Rule, *aliases: str) -> Callable[[Definiti
                 result: Expr = formula(*(given.get(n, x) for n, x in enumerate(arguments)))
                 return result
 
-            return map_elements(on_elements, rule, *(arguments[n] for n in positions))
+            operands = [arguments[n] for n in positions]
+            if rule.has_alpha:
+                check_fits(result_type(*operands), arguments[-1])
+            return map_elements(on_elements, rule, *operands)
 
         register_with_in_place(Operator(schema, on_tensors, elementwise=True), aliases)
         return formula

@@ -68,7 +68,8 @@ def _refuse_integer_quotient(dtype: DType, x: Tensor, a: Tensor, b: Tensor) -> N
     )
 
 
-SUBTRACTION = Rule(checks=_refuse_bools)
+ADDITION = Rule(has_alpha=True)
+SUBTRACTION = replace(ADDITION, checks=_refuse_bools)
 DIVISION = replace(NUMERIC, checks=_refuse_zero)
 PRODUCT = Rule(exact_factor=True)
 QUOTIENT = replace(TO_FLOAT, exact_factor=True)
@@ -78,7 +79,7 @@ _BINARY = "(Operand self, Operand other) -> Tensor"
 _WITH_ALPHA = "(Operand self, Operand other, *, Scalar alpha=1) -> Tensor"
 
 
-@elementwise(f"aten::add{_WITH_ALPHA}", ANY_TYPE)
+@elementwise(f"aten::add{_WITH_ALPHA}", ADDITION)
 def add(a: Expr, b: Expr, alpha: Scalar) -> Expr:
     require(a.dtype is BOOL or scalar_dtype(alpha) is not BOOL, "alpha is a bool")
     return a + scaled(b, alpha)
@@ -92,6 +93,7 @@ def sub(a: Expr, b: Expr, alpha: Scalar) -> Expr:
 
 @op("aten::rsub(Tensor self, Operand other, *, Scalar alpha=1) -> Tensor")
 def rsub(a: Tensor, b: Operand, alpha: Scalar) -> Tensor:
+    check_fits(result_type(a, b), alpha)
     return map_elements(partial(sub, alpha=alpha), SUBTRACTION, b, a)
 
 

@@ -39,6 +39,8 @@ def _product(
     a: Tensor, b: Tensor, addend: Tensor | None = None, beta: Scalar = 1, alpha: Scalar = 1
 ) -> Tensor:
     """`alpha * (a @ b) + beta * addend`, rounded once."""
+    if a.dtype is not b.dtype:
+        require(a.count != 0 and b.count != 0, "eager takes mixed dtypes in some empty products")
     dtype = product_type(a, b, addend)
     message = "tensors of shapes {} and {} cannot be multiplied"
     fits = a.rank > 0 and b.rank > 0 and a.shape[-1] == b.shape[-min(b.rank, 2)]

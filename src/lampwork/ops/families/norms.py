@@ -125,6 +125,7 @@ def pairwise_distance(a: Tensor, b: Tensor, p: Scalar, eps: Scalar, keepdim: boo
     "aten::_cdist_forward",
 )
 def cdist(a: Tensor, b: Tensor, p: Scalar, mode: Size | None) -> Tensor:
+    require(a.dtype is b.dtype, "eager takes mixed dtypes only for some sizes")
     require(not floating_type(a, b).is_half, "eager takes half types only for some sizes")
     require(mode is None or 0 <= mode <= 2, "its compute mode is unknown")
     fits = min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-1]

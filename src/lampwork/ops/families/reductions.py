@@ -112,9 +112,15 @@ def _truth(kind: str, x: Tensor, dims: Dims, keepdim: bool) -> Tensor:
     return as_type(verdict, DType.UINT8 if x.dtype is DType.UINT8 else BOOL)
 
 
+def _truth_of_bools(kind: str, x: Tensor) -> Tensor:
+    require(x.dtype is BOOL, "it takes only bools")
+    return _truth(kind, x, None, False)
+
+
 for _name, _kind in (("any", "max"), ("all", "min")):
     _signature = f"aten::{_name}(Tensor self, int[1]? dim=None, bool keepdim=False) -> Tensor"
     op(_signature)(partial(_truth, _kind))
+    op(f"aten::_is_{_name}_true(Tensor self) -> Tensor")(partial(_truth_of_bools, _kind))
 
 
 def _check_not_empty(x: Tensor, dims: Sequence[int], error: type[Exception]) -> None:

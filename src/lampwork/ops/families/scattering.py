@@ -98,7 +98,7 @@ def _scatter(
     check_index_type(index)
     tensors = [x for x in (target, source) if isinstance(x, Tensor)]
     ranks_agree = all(max(x.rank, 1) == max(index.rank, 1) for x in tensors)
-    require(ranks_agree or index.count > 0, "its index may be empty")
+    require(ranks_agree, "its tensors differ in rank")
     check_index_within(index, target, dim)
     if isinstance(source, Tensor):
         check_index_within(index, source)
