@@ -32,4 +32,4 @@ def write_files(contents: Mapping[Path, bytes]) -> None:
             for file in drafts:
                 os.replace(*drafts[file])
         except OSError as error:
-            raise OSError(error.errno, error.strerror, os.fspath(file)) from None
+            raise OSError(error.errno, error.strerror or str(error), os.fspath(file)) from None
