@@ -7,6 +7,8 @@ from operator_cases import (
     randn,
 )
 
+import lampwork as lw
+
 SCORES, OTHERS = randn(2, 6, 5)
 LABELS = torch.tensor([0, 4, -100, 2, 2, 1])
 
@@ -78,3 +80,11 @@ def test_values(program, arguments):
 )
 def test_errors(program, arguments):
     assert_same_error(program, arguments)
+
+
+def test_soft_margin_overflows_as_eager_does():
+    def program(x):
+        return F.soft_margin_loss(x, -x)
+
+    x = torch.tensor([4.0, 0.5]).half()
+    torch.testing.assert_close(lw.script(program)(x), program(x))

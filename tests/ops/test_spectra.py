@@ -69,3 +69,7 @@ def test_a_signal_of_varying_length():
     for n in (99, 140, 61):
         torch.testing.assert_close(compiled(signal(2, n), window), stft(signal(2, n), window))
     assert not lw.explain(compiled, signal(2, 61), window).fallbacks
+
+
+def test_a_real_expanded_spectrum_gives_eagers_strides():
+    assert_same(lambda x: fft.irfft(x.expand(5, 6, 7)), [randn(6, 7)])

@@ -71,6 +71,7 @@ def huber_loss(x: Tensor, target: Tensor, reduction: Size, delta: Scalar) -> Any
 
 @op(f"aten::soft_margin_loss({_PAIR}, int reduction=Mean) -> Tensor")
 def soft_margin_loss(x: Tensor, target: Tensor, reduction: Size) -> Any:
+    require(x.dtype is not DType.FLOAT16, "eager's steps overflow in half precision")
     target = broadcast_to(target, x.shape)
     return _pointwise(lambda a, b: log1p(exp(-a * b)), reduction, x, target)
 

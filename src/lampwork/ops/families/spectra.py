@@ -12,6 +12,7 @@ from lampwork.ops.families.factories import filled
 from lampwork.ops.families.views import unsqueeze, window
 from lampwork.ops.fourier import transform
 from lampwork.ops.layout import Order, stride_order, suggested_order
+from lampwork.ops.mutation import clone
 from lampwork.ops.primitives import Element, compute
 from lampwork.ops.scalars import Size
 from lampwork.ops.table import on_complex, op
@@ -103,6 +104,8 @@ for _name, _sign in (("aten::fft_fft", _FORWARD), ("aten::fft_ifft", _BACKWARD))
 @op(f"aten::fft_irfft{_PARAMETERS}")
 def real_signal(x: Tensor, length: Size | None, dim: Size, norm: str | None) -> Tensor:
     dim = _checked_dim(x, dim)
+    if not isinstance(x, Complex):
+        x = clone(x)  # The result is laid out after eager's complex copy, which is dense.
     n = _constant_length(2 * (x.shape[dim] - 1) if length is None else length)
     half, scale = _signal(x, dim, n // 2 + 1), _scale(norm, _BACKWARD, n)
 
