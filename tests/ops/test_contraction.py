@@ -23,6 +23,7 @@ EQUATIONS = [
     ],
     (lambda x: (torch.einsum("ii", x), torch.einsum("ij,jk,kl", x, x, x)), randn(5, 5)),
     (lambda x: torch.einsum("ii->i", x).zero_(), randn(5, 5)),
+    (lambda x: torch.einsum("ij->i", x[:, :1]).zero_(), randn(5, 5)),
     (
         lambda a, b: (torch.tensordot(a, b, 1), a.inner(b.t()), a.kron(b)),
         randn(2, 3, 5),

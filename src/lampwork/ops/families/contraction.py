@@ -130,6 +130,8 @@ def einsum(equation: str, tensors: Sequence[Tensor], path: Sizes | None = None) 
     check(fits, RuntimeError, "each of the subscripts {!r} must name another input dim", output)
     require(dtype.is_floating or dtype is DType.INT64, "eager's sums would widen its integers")
     result = factors[0]
+    if len(factors) == 1 and len(kept) < len(sizes):  # Eager sums, even over dims of size 1.
+        return _contract(factors, kept).tensor
     for done, factor in enumerate(factors[1:], 2):
         needed = [*kept, *(label for later in factors[done:] for label in later.labels)]
         result = _contract_pair(result, factor, needed, is_first=done == 2)
