@@ -25,7 +25,7 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import ZERO, Expr, Var, apply, post_order
 from lampwork.ir.program import TINY, Buffer
 from lampwork.loops.affine import constant_step
-from lampwork.loops.cost import BINDERS, LINE_BYTES
+from lampwork.loops.cost import BINDERS
 
 Binder = Callable[["Evaluator", list[Expr]], list[Value]]
 
@@ -255,9 +255,7 @@ class Evaluator:
     def _prefetch(self, variable: Var) -> None:
         for read in (x for x in self.prefetches if variable in x.free and self._is_ready(x)):
             pointer = self.first_pointer(self.pointer(read.data), read.args[0], read.dtype)
-            count = self.lanes.count if self.lanes and self.is_vector(read) else 1
-            for offset in range(0, count * read.dtype.itemsize, LINE_BYTES):
-                access.prefetch(self.function, self.function.offset(pointer, offset))
+            access.prefetch(self.function, pointer)
 
     def lane_counts(self, extent: Expr, count: int) -> list[int]:
         """The widths at which `loop` runs its body: that of whole steps, then that of the tail."""

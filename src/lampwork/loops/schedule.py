@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from math import prod
 
-from lampwork.ir.expr import ONE, Expr, Var, minimum, substitute
+from lampwork.ir.expr import ONE, Expr, Var, minimum
 from lampwork.ir.hints import hint
-from lampwork.ir.program import TINY, Buffer, Define, Kernel, Statement, loads_in, nested_blocks
+from lampwork.ir.program import TINY, Buffer, Define, Kernel, Statement, nested_blocks
 from lampwork.loops.affine import assume, axes_of, constant_step, typical_step
-from lampwork.loops.cost import RESIDENT_BYTES, TASK_WORK, binders, straight_cost
+from lampwork.loops.cost import TASK_WORK, binders, straight_cost
 from lampwork.loops.kernels import MOST_STORES, substituted
 from lampwork.loops.long_reductions import split_long_reductions
 from lampwork.loops.packing import LEAST_REUSE, is_fixed, pack, reuse
@@ -79,8 +79,6 @@ def _schedule(
             kernel.axes = (*(a for a in kernel.axes if a not in shared), *shared)
         elif not vectoriser.groups:
             kernel = _block_transposed(kernel, vector, vectoriser)
-    if own and not along and not across and vector is not None:
-        kernel.prefetches = _next_row(kernel, vector, own)
     kernel.parallel = _parallel_axes(kernel)
     return [*before, kernel]
 
@@ -164,24 +162,6 @@ def _block_transposed(kernel: Kernel, vector: Var, vectoriser: Vectoriser) -> Ke
     if rows > 1:
         copies[0].lanes[vector] = min(copies[0].lanes[vector], 2 * side)
     return copies[0]
-
-
-def _next_row(kernel: Kernel, vector: Var, own: list[Group]) -> list[Expr]:
-    """A row kernel reads memory only in its first pass, so its costliest fetches the next row."""
-    first, costliest = own[0], max(own[1:], key=lambda group: group.cost, default=None)
-    is_heavy = costliest is not None and costliest.cost > 10
-    during, (along, *others) = costliest.axes[-1] if costliest and is_heavy else vector, first.axes
-    rows = [a for a in kernel.axes if a in first.free][-1:]
-    if others or not rows or during.extent is not along.extent:
-        return []
-    streamed = (x for x in first.inside if x.op == "load" and rows[0] in x.free)
-    return [
-        substitute(read, {along: during, rows[0]: rows[0] + 1})
-        for read in streamed
-        if constant_step(read.args[0], along) == 1
-        and not loads_in(read.args[0])
-        and hint(read.data.size) * read.dtype.itemsize > RESIDENT_BYTES
-    ]
 
 
 def _work(kernel: Kernel, vectoriser: Vectoriser) -> Expr:

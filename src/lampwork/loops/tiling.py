@@ -101,8 +101,10 @@ def apply_tile(
         copies.append(substituted(kernel, (*axes, *outer, vector, *inner), values))
     tiled = copies[0]
     tiled.stores = [store for copy in copies for store in copy.stores]
-    if not resident:
-        tiled.prefetches = [x for read in panels for x in _prefetches(tiled, vector, inner, read)]
+    if not resident and inner:  # A single pass is a plain stream, which the processor sees coming.
+        tiled.prefetches = [
+            x for read in panels for x in _prefetches(tiled, vector, inner[0], read)
+        ]
     return tiled
 
 
@@ -121,7 +123,7 @@ def blocks(count: Expr, per_block: int) -> tuple[list[Var], list[Var], Expr]:
     return [block], [inside], block * per_block + inside
 
 
-def _prefetches(kernel: Kernel, vector: Var, inner: Sequence[Var], read: Expr) -> list[Expr]:
+def _prefetches(kernel: Kernel, vector: Var, tile: Var, read: Expr) -> list[Expr]:
     """Each tile that runs over a panel fetches its share of the next, so memory is never idle."""
     assert kernel.tile_start is not None
     start, address = kernel.tile_start, read.args[0]
@@ -134,8 +136,8 @@ def _prefetches(kernel: Kernel, vector: Var, inner: Sequence[Var], read: Expr) -
     panel = substitute(address, {vector: start, **dict.fromkeys(inside, ZERO)})
     steps = prod((variable.extent for variable in inside), start=ONE)
     position = (substitute(address, {vector: start}) - panel) // width
-    tiles = min(inner[0].extent.high, 16) if inner else 1
+    tiles = min(tile.extent.high, 16)
     share = ceil(width / tiles)
-    ahead = panel + steps * width + (position + (inner[0] * steps if inner else 0)) * share
+    ahead = panel + steps * width + (position + tile * steps) * share
     line = LINE_BYTES // read.dtype.itemsize
     return [load(read.data, ahead + offset) for offset in range(0, share, line)]
