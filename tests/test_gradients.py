@@ -166,6 +166,21 @@ def test_a_history_between_the_callers_tensors_is_followed():
         torch.testing.assert_close(compiled(x, other), program(x, other))
 
 
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("order", [(False, True), (True, False)])
+def test_one_tensor_passed_twice_gets_both_gradients(requires_grad, order):
+    def program(x, y):
+        x.requires_grad_()
+        return torch.autograd.grad((x.sin() * y).sum(), x, create_graph=True)[0]
+
+    compiled = lw.script(program)
+    for is_same in order:
+        x, y = (torch.randn(3, requires_grad=requires_grad) for _ in range(2))
+        args = (x, x if is_same else y)
+        twins = copy.deepcopy(args)
+        torch.testing.assert_close(compiled(*args), program(*twins))
+
+
 def test_numpy_falls_back_to_torch_with_grad_mode_on():
     def program(x):
         x.requires_grad_()

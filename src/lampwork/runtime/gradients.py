@@ -26,7 +26,13 @@ def autograd_of(inputs: Inputs, is_whole: bool) -> Autograd | None:
             inputs.expect(f"({name}.grad_fn is None and not {name}._backward_hooks) is {verdict}")
         return all(verdicts.values())
 
-    return Autograd(are_leaves, is_whole) if inputs.host is Host.TORCH else None
+    def guard_distinct() -> None:
+        """A gradient by a tensor that is passed twice is the sum over both of its names."""
+        ids = [f"id({p.original or p.name})" for p in inputs.parameters if p.array]
+        if len(ids) > 1:
+            inputs.expect(f"len({{{', '.join(ids)}}}) == {len(ids)}")
+
+    return Autograd(are_leaves, guard_distinct, is_whole) if inputs.host is Host.TORCH else None
 
 
 def call_with_autograd(

@@ -29,6 +29,7 @@ class Autograd:
     """The caller's autograd. `are_leaves` guards that no tensor that it tracks has a past."""
 
     are_leaves: Callable[[], bool]
+    guard_distinct: Callable[[], None]  # That tensors which are different objects now always are.
     is_whole: bool  # Whether this is a whole call, so that no later code can ask for a gradient.
 
 

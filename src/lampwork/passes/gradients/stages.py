@@ -76,6 +76,8 @@ class _Run:
 
     def differentiate(self, taping: Taping) -> Specialised:
         graph = taping.recorder.graph
+        if self.autograd and any(node.kind in ASKS for node in graph.walk()):
+            self.autograd.guard_distinct()
         flagged = _flagged(taping) if self.autograd else []
         tracked = [graph.inputs.index(x) for x in (*taping.tracked_inputs(), *flagged)]
         flags = tracked[len(tracked) - len(flagged) :]
