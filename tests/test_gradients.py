@@ -233,3 +233,25 @@ def test_bad_argnums(argnums, error):
 def test_a_result_that_is_not_one_number_raises():
     with pytest.raises(RuntimeError, match="scalar outputs"):
         lw.grad(nn.Tanh())(torch.ones(2))
+
+
+def doubled(gradient):
+    return gradient * 2
+
+
+def by_an_intermediate(x):
+    hidden = nn.functional.dropout(x, 1e-12) * x
+    energy = nn.functional.dropout(hidden.sin(), 1e-12).sum() + hidden.sum()
+    return torch.autograd.grad(energy, hidden, create_graph=True)[0]
+
+
+def hooked_after_use(x):
+    hidden = x * x
+    wave = hidden.sin()
+    hidden.register_hook(doubled)
+    return wave + hidden
+
+
+@pytest.mark.parametrize("program", [by_an_intermediate, hooked_after_use])
+def test_a_tensor_between_native_stretches_sees_all_of_its_gradient(program):
+    check_gradients(program, leaves((3,)), native=False)

@@ -33,6 +33,14 @@ def active_values(
     return active
 
 
+def derived_values(graph: Block, steps: Steps, sources: set[Value]) -> set[Value]:
+    """Like `active_values`, but a source is among them only if it varies with another."""
+    flows = (flow for node in graph.walk() for flow in _flows(node, steps))
+    return active_values(
+        graph, steps, (y for x, y in flows if x in sources and _may_hold_floats(y))
+    )
+
+
 def _may_hold_floats(value: Value) -> bool:
     if isinstance(value.type, TensorType):
         return value.type.dtype is None or value.type.dtype.is_floating

@@ -16,7 +16,7 @@ from lampwork.ir.types import ANY, TensorType
 from lampwork.ops.scalars import same
 from lampwork.ops.tensor import Tensor
 from lampwork.passes.gradients import ASKS, Autograd, Differentiated
-from lampwork.passes.gradients.activity import active_values
+from lampwork.passes.gradients.activity import active_values, derived_values
 from lampwork.passes.gradients.calls import expand_grad
 from lampwork.passes.gradients.functional import remove_writes
 from lampwork.passes.gradients.reverse import Reverse
@@ -91,6 +91,8 @@ class _Run:
             taping = self.again(taping)
         if replay is None:
             return self._lower(taping)
+        if self.autograd and not self.autograd.is_whole:
+            _check_independent(taping, tracked)
         with taping.state.trace.active():
             backward, saved_tensors = _split(taping, tracked, replay)
         done = self._lower(taping)
@@ -146,6 +148,17 @@ def _with_escaping_outputs(graph: Graph) -> Graph:
     copy.set_outputs(copies[value] for value in escaping)
     _add_output(graph, escaping)
     return copy
+
+
+def _check_independent(taping: Taping, tracked: list[int]) -> None:
+    """Later code may hook a result or differentiate by it, and would miss what another took."""
+    graph = taping.recorder.graph
+    varied = active_values(graph, taping.steps, [graph.inputs[n] for n in tracked])
+    *_, escaping, _ = graph.outputs
+    results = [y for y in escaping.node.inputs if y in varied and y.node is not graph.head]
+    derived = derived_values(graph, taping.steps, set(results))
+    for y in results:
+        refuse_unless(y not in derived, y.node, "code that is not native may watch its operand")
 
 
 def _split(taping: Taping, tracked: list[int], replay: Graph) -> tuple[Graph | None, int]:
