@@ -249,3 +249,20 @@ def test_edges_are_eagers(program):
     for results in (compiled(x), program(x)):
         slopes.append([torch.autograd.grad(y.sum(), x, retain_graph=True) for y in results])
     torch.testing.assert_close(*slopes, equal_nan=True)
+
+
+@pytest.mark.parametrize("spread", [torch.broadcast_tensors, torch.atleast_2d])
+@pytest.mark.parametrize("other", [(2, 3), (3,)])
+def test_an_operand_that_is_handed_back_gets_its_gradient_once(spread, other):
+    def program(x, y):
+        a, b = spread(x.sin(), y.cos())
+        return a * b, a
+
+    def writing(x, y):
+        first = x + 1
+        a, b = spread(first, y + 1)
+        a[0] += y.sum()
+        return first * b, a.exp()
+
+    for function in (program, writing):
+        check_gradients(function, leaves((2, 3), other))

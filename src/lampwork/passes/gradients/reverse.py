@@ -51,7 +51,7 @@ class Reverse:
             y: operands_of(node.inputs)[n]
             for node in graph.walk()
             if (step := steps.get(node)) is not None
-            for k, y in enumerate(step.outputs)
+            for k, y in step.defined(node).items()
             if (n := step.viewed(k)) is not None and not step.written
         }
 
@@ -105,8 +105,8 @@ class Reverse:
                 refuse_unless(not is_reached, node, "it has no native derivative")
 
     def _operator(self, node: Node, step: Step, cotangents: Cotangents, writer: Writer) -> None:
-        given = {k: cotangents[y] for k, y in enumerate(step.outputs) if y in cotangents}
         operands = operands_of(node.inputs)
+        given = {k: cotangents[y] for k, y in step.defined(node).items() if y in cotangents}
         wanted = sorted({n for k in given for n in step.sources(k) if operands[n] in self.varied})
         if not wanted:
             return

@@ -94,6 +94,11 @@ class Step:
         args, kwargs = self.bind(operands)
         return [x for x in leaves(table.call(self.kind, *args, **kwargs)) if isinstance(x, Tensor)]
 
+    def defined(self, node: Node) -> dict[int, Value]:
+        """Its outputs, but for operands that it hands back, as `broadcast_tensors` may."""
+        operands = set(operands_of(node.inputs))
+        return {k: y for k, y in enumerate(self.outputs) if y not in operands}
+
     def viewed(self, result: int) -> int | None:
         """The operand whose memory a result shares."""
         found = [n for n, x in self.tensors.items() if x.buffer is self.results[result].buffer]
