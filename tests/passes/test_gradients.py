@@ -266,3 +266,19 @@ def test_an_operand_that_is_handed_back_gets_its_gradient_once(spread, other):
 
     for function in (program, writing):
         check_gradients(function, leaves((2, 3), other))
+
+
+def test_a_grid_on_the_border_is_left_to_torch():
+    def program(x, grid):
+        return F.grid_sample(x, grid, padding_mode="border", align_corners=True)
+
+    grid = torch.tensor([[[[[0.5, 1.0, -1.0]]]]], dtype=torch.float64, requires_grad=True)
+    check_gradients(program, [*leaves((1, 1, 2, 2, 2)), grid], native=False)
+
+
+def test_a_quantile_is_left_to_torch():
+    def program(x, q):
+        return x.quantile(q, dim=-1, interpolation="midpoint")
+
+    q = torch.tensor([0.2, 0.7], dtype=torch.float64, requires_grad=True)
+    check_gradients(program, [*leaves((3, 5)), q], native=False)

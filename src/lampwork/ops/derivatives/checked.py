@@ -30,7 +30,7 @@ cosine_similarity cov cross cross_entropy_loss cummax cummin cumsum deg2rad diag
 diagonal diagonal_copy diagonal_scatter diff dist div divide dot dsplit dstack einsum elu embedding
 erf erfc exp exp2 expand expand_as expand_copy expm1 fft_fftshift fft_ifftshift fill fix flatten
 flip fliplr flipud float_power floor fmax fmin fmod frac frobenius_norm gather gelu ger glu
-grid_sampler grid_sampler_2d grid_sampler_3d group_norm gru_cell hardshrink hardsigmoid hardswish
+group_norm gru_cell hardshrink hardsigmoid hardswish
 hardtanh hsplit hstack huber_loss hypot im2col index index_add index_copy index_fill index_put
 index_reduce index_select inner instance_norm kl_div kron kthvalue l1_loss layer_norm ldexp
 leaky_relu lerp lift_fresh_copy linalg_cross linalg_diagonal linalg_matmul linalg_matrix_norm
@@ -39,10 +39,10 @@ log1p log2 log_sigmoid log_softmax logaddexp logaddexp2 logsumexp lstm_cell mH m
 margin_ranking_loss masked_fill masked_scatter masked_select matmul matrix_H matrix_power max
 max_pool1d max_pool1d_with_indices max_pool2d max_pool2d_with_indices max_pool3d
 max_pool3d_with_indices max_unpool2d max_unpool3d maximum mean meshgrid min minimum mish mm moveaxis
-movedim mse_loss msort mul multi_margin_loss multiply mv nan_to_num nanmean nanquantile nansum
+movedim mse_loss msort mul multi_margin_loss multiply mv nan_to_num nanmean nansum
 narrow narrow_copy native_batch_norm native_dropout_backward native_layer_norm neg negative nll_loss
 nll_loss_nd norm numpy_T outer pad pairwise_distance pdist permute permute_copy pixel_shuffle
-pixel_unshuffle poisson_nll_loss pow prelu prod put quantile rad2deg ravel reciprocal
+pixel_unshuffle poisson_nll_loss pow prelu prod put rad2deg ravel reciprocal
 reflection_pad1d reflection_pad2d reflection_pad3d relu relu6 remainder renorm repeat
 repeat_interleave replication_pad1d replication_pad2d replication_pad3d reshape reshape_as rms_norm
 rnn_relu_cell rnn_tanh_cell roll rot90 round row_stack rrelu rsqrt rsub scaled_dot_product_attention
