@@ -282,3 +282,11 @@ def test_a_quantile_is_left_to_torch():
 
     q = torch.tensor([0.2, 0.7], dtype=torch.float64, requires_grad=True)
     check_gradients(program, [*leaves((3, 5)), q], native=False)
+
+
+@pytest.mark.parametrize("order", [-0.5, 2])
+def test_a_norm_with_a_zero_element(order):
+    def program(x):
+        return x.norm(order) + torch.linalg.vector_norm(x, order)
+
+    check_gradients(program, [torch.tensor([0.0, 1.0, -2.0], requires_grad=True)], native=order > 0)

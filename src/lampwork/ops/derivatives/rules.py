@@ -174,6 +174,13 @@ def _batch_norm(x: Tensor, *_: Any) -> Any:
     return NotImplemented
 
 
+@_declare(_SUBSTITUTES, "norm linalg_norm linalg_vector_norm")
+def _norm(_x: Tensor, order: Any = None, *_: Any) -> Any:
+    is_negative = isinstance(order, (int, float)) and -math.inf < order < 0
+    require(not is_negative, "a norm of negative order has a pole at zero")
+    return NotImplemented
+
+
 @_declare(_SUBSTITUTES, "scatter")
 def _scatter(*arguments: Any) -> Any:
     require(arguments[-1] is None, "eager has no derivative for it with `reduce`")
