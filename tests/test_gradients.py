@@ -255,3 +255,12 @@ def hooked_after_use(x):
 @pytest.mark.parametrize("program", [by_an_intermediate, hooked_after_use])
 def test_a_tensor_between_native_stretches_sees_all_of_its_gradient(program):
     check_gradients(program, leaves((3,)), native=False)
+
+
+def test_one_result_may_be_differentiated_by_another():
+    def program(x):
+        hidden = x * x
+        return hidden, hidden.sin().sum()
+
+    hidden, total = lw.script(program)(torch.randn(5, requires_grad=True))
+    torch.testing.assert_close(torch.autograd.grad(total, hidden)[0], hidden.cos())

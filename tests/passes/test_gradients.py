@@ -86,7 +86,7 @@ def fill_rows(x):
     first = out[0]
     for t in range(8):
         out[t] = x[t].exp() * t + x[0]
-    return out, first * 2
+    return out * 3, first * 2
 
 
 def update_views(x, y):
@@ -256,7 +256,7 @@ def test_edges_are_eagers(program):
 def test_an_operand_that_is_handed_back_gets_its_gradient_once(spread, other):
     def program(x, y):
         a, b = spread(x.sin(), y.cos())
-        return a * b, a
+        return a * b, a * 2
 
     def writing(x, y):
         first = x + 1

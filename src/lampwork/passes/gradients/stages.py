@@ -91,8 +91,7 @@ class _Run:
             taping = self.again(taping)
         if replay is None:
             return self._lower(taping)
-        if self.autograd and not self.autograd.is_whole:
-            _check_independent(taping, tracked)
+        _check_independent(taping, tracked)
         with taping.state.trace.active():
             backward, saved_tensors = _split(taping, tracked, replay)
         done = self._lower(taping)
@@ -158,7 +157,7 @@ def _check_independent(taping: Taping, tracked: list[int]) -> None:
     results = [y for y in escaping.node.inputs if y in varied and y.node is not graph.head]
     derived = derived_values(graph, taping.steps, set(results))
     for y in results:
-        refuse_unless(y not in derived, y.node, "code that is not native may watch its operand")
+        refuse_unless(y not in derived, y.node, "one result is computed from another")
 
 
 def _split(taping: Taping, tracked: list[int], replay: Graph) -> tuple[Graph | None, int]:
