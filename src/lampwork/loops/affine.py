@@ -123,6 +123,11 @@ def is_packed(shape: Sequence[Expr], strides: Sequence[Expr]) -> bool:
     return True
 
 
+def linearise(indices: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
+    """The address of the element at `indices`."""
+    return sum((index * stride for index, stride in zip(indices, strides, strict=True)), ZERO)
+
+
 def delinearise(address: Expr, shape: Sequence[Expr], strides: Sequence[Expr]) -> list[Expr] | None:
     """The indices of a valid address in a dense tensor, if they need no division at run time."""
     indices = [ZERO] * len(shape)

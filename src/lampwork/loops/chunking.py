@@ -6,7 +6,7 @@ few queries at a time, and the whole matrix never exists.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 
 from lampwork.ir.expr import ZERO, Expr, Var, axis, const, maximum, minimum, rewrite
@@ -27,7 +27,14 @@ from lampwork.ir.program import (
     nested_blocks,
     walk,
 )
-from lampwork.loops.affine import assume, coefficient, delinearise, is_packed, packed_strides
+from lampwork.loops.affine import (
+    assume,
+    coefficient,
+    delinearise,
+    is_packed,
+    linearise,
+    packed_strides,
+)
 from lampwork.loops.kernels import substituted, without_unit_axes
 
 # A slice stays in the last-level cache, and is still work enough to share among threads.
@@ -134,12 +141,8 @@ def _indices(writer: Kernel, buffer: Buffer, address: Expr) -> list[Expr] | None
     if len(own) > 1 or len(strides) < len(shape) or not is_packed(shape, strides):
         return None
     return (
-        delinearise(address, shape, strides) if own[0] is _address(writer.axes, strides) else None
+        delinearise(address, shape, strides) if own[0] is linearise(writer.axes, strides) else None
     )
-
-
-def _address(indices: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
-    return sum((index * stride for index, stride in zip(indices, strides, strict=True)), ZERO)
 
 
 def _follow(chain: _Chain, start: Var) -> dict[Kernel, Var] | None:
@@ -191,7 +194,7 @@ def _sliced(chain: _Chain) -> list[Statement]:
         writer, indices = writers[x.data], _indices(writers[x.data], x.data, x.args[0])
         assert indices is not None
         indices[writer.axes.index(along[writer])] -= start
-        return load(slices[x.data], _address(indices, slices[x.data].strides))
+        return load(slices[x.data], linearise(indices, slices[x.data].strides))
 
     body: list[Statement] = []
     parts = []

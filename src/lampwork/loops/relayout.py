@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container, Sequence
 
-from lampwork.ir.expr import ONE, ZERO, Expr, rewrite
+from lampwork.ir.expr import ONE, Expr, rewrite
 from lampwork.ir.program import (
     Buffer,
     Define,
@@ -23,7 +23,7 @@ from lampwork.ir.program import (
     walk,
     words_of,
 )
-from lampwork.loops.affine import delinearise, memory_order, packed_strides, typical_step
+from lampwork.loops.affine import delinearise, linearise, memory_order, packed_strides, typical_step
 
 
 def relayout(block: list[Statement]) -> None:
@@ -48,9 +48,7 @@ def relayout(block: list[Statement]) -> None:
         define, before = moved[x.data]
         indices = delinearise(x.args[0], define.shape, before)
         assert indices is not None
-        return load(
-            x.data, sum((i * s for i, s in zip(indices, define.strides, strict=True)), ZERO)
-        )
+        return load(x.data, linearise(indices, define.strides))
 
     for s in statements:
         follows = not moved.keys().isdisjoint(buffers_read(s))
