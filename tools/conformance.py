@@ -14,6 +14,7 @@ import linecache
 import math
 import multiprocessing
 import re
+import signal
 import sys
 import textwrap
 import warnings
@@ -36,7 +37,7 @@ import lampwork as lw
 from lampwork.ops.table import operators
 
 DTYPES = ("float32", "float64", "float16", "bfloat16", "int64", "int32", "uint8", "bool")
-SECONDS_PER_SAMPLE = 60
+SECONDS_PER_SAMPLE = 60  # Of processor time, so that a busy machine fails nothing.
 # Torch does not say which of several equal elements these give the index of, unless `stable`.
 ANY_TIE = ("topk", "kthvalue", "median", "nanmedian", "sort", "argsort")
 # A result that is not close to eager's may be this many times further from the float64 answer.
@@ -287,6 +288,7 @@ def run_entries(entries: list[OpInfo], dtype: torch.dtype, options: Any, pipe: C
             for case in cases_of(entry, dtype, variant, options.samples):
                 case.text = f"[{variant}] {case.text}"
                 pipe.send(str(case))
+                signal.setitimer(signal.ITIMER_PROF, SECONDS_PER_SAMPLE)  # It ends the process.
                 if options.gradients:
                     run_gradient_case(entry, case, outcome, options.gradients)
                 else:
@@ -299,11 +301,9 @@ def next_outcome(pipe: Connection) -> Outcome | str:
     message: Any = "making its samples"
     try:
         while not isinstance(message, Outcome):
-            if not pipe.poll(SECONDS_PER_SAMPLE):
-                return f"{message}: hung"
             message = pipe.recv()
     except EOFError:
-        return f"{message}: crashed"
+        return f"{message}: crashed or hung"
     return message
 
 
