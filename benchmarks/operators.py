@@ -1,4 +1,4 @@
-"""Time single operators beside eager: python operators.py [--only A,B] [--below RATIO]
+"""Time single operators beside eager: python operators.py [--only A,B] [--shapes 3x1000,1000x3]
 
 Each runs at three sizes, on contiguous and transposed inputs, in four dtypes. The two engines take
 turns and each one's best round counts. The ratio is eager's time over lampwork's.
@@ -14,10 +14,12 @@ import torch
 
 import lampwork as lw
 
-SHAPES = [(2, 5), (100, 100), (3125, 3200)]
-DTYPES = [torch.float32, torch.float64, torch.int64, torch.bfloat16]
+SHAPES = "2x5,100x100,3125x3200"
+DTYPES = "float32,float64,int64,bfloat16"
 ROUNDS = 4
-ROUND_SECONDS = 0.01
+ROUND_SECONDS = 0.002
+# No further round begins after this long, unless the ratio is low enough to be printed.
+CASE_SECONDS = 0.05
 
 # Each takes two tensors of one shape and dtype, and an index tensor of that shape.
 OPERATORS = {
@@ -51,10 +53,14 @@ OPERATORS = {
     "sort_0": lambda x, y, index: x.sort(0)[0],
     "sort_1": lambda x, y, index: x.sort(1)[0],
     "topk_0": lambda x, y, index: x.topk(2, 0)[0],
-    "topk_1": lambda x, y, index: x.topk(5, 1)[0],
+    "topk_1": lambda x, y, index: x.topk(min(5, x.size(1)), 1)[0],
+    "topk_many": lambda x, y, index: x.topk(x.size(1) // 10 + 1, 1)[0],
     "gather_0": lambda x, y, index: x.gather(0, index),
     "gather_1": lambda x, y, index: x.gather(1, index),
-    "index_select": lambda x, y, index: x.index_select(0, index[0]),
+    "index_select_0": lambda x, y, index: x.index_select(0, index[:, 0]),
+    "index_select_1": lambda x, y, index: x.index_select(1, index[0]),
+    "scatter_0": lambda x, y, index: x.scatter(0, index, y),
+    "scatter_1": lambda x, y, index: x.scatter(1, index, y),
     "scatter_add_0": lambda x, y, index: x.scatter_add(0, index, y),
     "scatter_add_1": lambda x, y, index: x.scatter_add(1, index, y),
 }
@@ -62,48 +68,59 @@ OPERATORS = {
 
 def inputs(shape, dtype, transposed):
     stored = shape[::-1] if transposed else shape
-    x, y = ((1 + 9 * torch.rand(stored)).to(dtype) for _ in range(2))
+    scale = 9 if dtype.is_floating_point else 10**6
+    x, y = ((1 + scale * torch.rand(stored)).to(dtype) for _ in range(2))
     tensors = x, y, torch.randint(min(shape), stored)
     return [tensor.t() if transposed else tensor for tensor in tensors]
 
 
-def best_times(functions, args):
-    best = [float("inf")] * len(functions)
-    for _, (position, function) in itertools.product(range(ROUNDS), enumerate(functions)):
-        # The first round is one call, which compiles.
-        calls = max(1, int(ROUND_SECONDS / best[position]))
-        start = time.perf_counter()
-        for _ in range(calls):
-            function(*args)
-        best[position] = min(best[position], (time.perf_counter() - start) / calls)
+def best_times(functions, args, below):
+    best, began = [math.inf] * len(functions), time.perf_counter()
+    for _ in range(ROUNDS):
+        for position, function in enumerate(functions):
+            calls = max(1, int(ROUND_SECONDS / best[position]))
+            start = time.perf_counter()
+            for _ in range(calls):
+                function(*args)
+            best[position] = min(best[position], (time.perf_counter() - start) / calls)
+        if time.perf_counter() - began > CASE_SECONDS and best[0] / best[1] >= below:
+            break
     return best
+
+
+def sweep(shape, dtypes, names, below):
+    ratios = []
+    for dtype, transposed in itertools.product(dtypes, (False, True)):
+        args = inputs(shape, dtype, transposed)
+        for name in names:
+            if not dtype.is_floating_point and name.startswith(("var", "softmax")):
+                continue
+            compiled = lw.script(OPERATORS[name])
+            compiled(*args)
+            eager, ours = best_times([OPERATORS[name], compiled], args, below)
+            ratios.append(eager / ours)
+            if ratios[-1] < below:
+                case = f"{name} {dtype}{' transposed' * transposed}"
+                print(f"  {case:44}{ratios[-1]:5.2f}x {ours * 1e6:12.1f} us", flush=True)
+    mean, low = statistics.geometric_mean(ratios), sum(ratio < below for ratio in ratios)
+    summary = f"geometric mean {mean:.2f}x, worst {min(ratios):.2f}x, {low} below {below}x"
+    print(f"{shape}, {len(ratios)} cases: {summary}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", help="operator names, separated by commas")
+    parser.add_argument("--only", default=",".join(OPERATORS), help="operator names")
+    parser.add_argument("--shapes", default=SHAPES)
+    parser.add_argument("--dtypes", default=DTYPES)
     parser.add_argument("--below", type=float, default=0.8, help="print ratios under this")
     parser.add_argument("--threads", type=int, default=lw.get_num_threads())
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     lw.set_num_threads(options.threads)
     torch.set_grad_enabled(False)
-    for shape in SHAPES:
-        ratios = []
-        for dtype, transposed in itertools.product(DTYPES, (False, True)):
-            args = inputs(shape, dtype, transposed)
-            for name in options.only.split(",") if options.only else OPERATORS:
-                if not dtype.is_floating_point and name.startswith(("var", "softmax")):
-                    continue
-                compiled = lw.script(OPERATORS[name])
-                eager, ours = best_times([OPERATORS[name], compiled], args)
-                ratios.append(eager / ours)
-                if ratios[-1] < options.below:
-                    case = f"{name} {shape} {dtype}{' transposed' * transposed}"
-                    print(f"  {case:58}{ratios[-1]:5.2f}x {ours * 1e6:12.1f} us", flush=True)
-        mean = statistics.geometric_mean(ratios)
-        summary = f"geometric mean {mean:.2f}x, worst {min(ratios):.2f}x"
-        print(f"{math.prod(shape)} elements, {len(ratios)} cases: {summary}", flush=True)
+    dtypes = [getattr(torch, name) for name in options.dtypes.split(",")]
+    for shape in options.shapes.split(","):
+        sweep(tuple(map(int, shape.split("x"))), dtypes, options.only.split(","), options.below)
 
 
 if __name__ == "__main__":
