@@ -16,10 +16,9 @@ import lampwork as lw
 
 SHAPES = "2x5,100x100,3125x3200"
 DTYPES = "float32,float64,int64,bfloat16"
-ROUNDS = 4
 ROUND_SECONDS = 0.002
-# No further round begins after this long, unless the ratio is low enough to be printed.
-CASE_SECONDS = 0.05
+# No further round begins after this long. A ratio low enough to be printed is timed again.
+CASE_SECONDS = 0.01
 
 # Each takes two tensors of one shape and dtype, and an index tensor of that shape.
 OPERATORS = {
@@ -74,17 +73,15 @@ def inputs(shape, dtype, transposed):
     return [tensor.t() if transposed else tensor for tensor in tensors]
 
 
-def best_times(functions, args, below):
+def best_times(functions, args, seconds):
     best, began = [math.inf] * len(functions), time.perf_counter()
-    for _ in range(ROUNDS):
+    while time.perf_counter() - began < seconds:
         for position, function in enumerate(functions):
             calls = max(1, int(ROUND_SECONDS / best[position]))
             start = time.perf_counter()
             for _ in range(calls):
                 function(*args)
             best[position] = min(best[position], (time.perf_counter() - start) / calls)
-        if time.perf_counter() - began > CASE_SECONDS and best[0] / best[1] >= below:
-            break
     return best
 
 
@@ -97,7 +94,9 @@ def sweep(shape, dtypes, names, below):
                 continue
             compiled = lw.script(OPERATORS[name])
             compiled(*args)
-            eager, ours = best_times([OPERATORS[name], compiled], args, below)
+            eager, ours = best_times([OPERATORS[name], compiled], args, CASE_SECONDS)
+            if eager / ours < below:
+                eager, ours = best_times([OPERATORS[name], compiled], args, 5 * CASE_SECONDS)
             ratios.append(eager / ours)
             if ratios[-1] < below:
                 case = f"{name} {dtype}{' transposed' * transposed}"

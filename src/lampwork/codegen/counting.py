@@ -35,9 +35,8 @@ def _helper(result: str, *parameters: str) -> Callable[[Callable[..., None]], Ca
         def call(caller: Function, *args: Operand) -> Value:
             module: Module = caller.module
             if template.__name__ not in module.functions:
-                function = Function(module, template.__name__, result, parameters)
-                template(function, *function.parameters)
-                module.add(function)
+                with module.define(template.__name__, result, *parameters) as function:
+                    template(function, *function.parameters)
             return caller.call(template.__name__, result, *args)
 
         return call
