@@ -13,6 +13,7 @@ import numpy as np
 
 from lampwork.errors import NotNative
 from lampwork.frontend.constants import from_torch, is_definition, is_immutable
+from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.expr import INDEX, Var, const
 from lampwork.ir.graph import Graph
@@ -368,6 +369,8 @@ class Inputs:
         read = torch.get_default_dtype
         dtype: DType = from_torch(self._observe(self.code.call(read), read()))
         return dtype
+
+    resolve_call, resolve_attribute = staticmethod(resolve_call), staticmethod(resolve_attribute)
 
     def depend_on(self, graph: Graph) -> None:
         self.graphs[graph] = None
