@@ -3,6 +3,7 @@
 import itertools
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from fuzz.reference import Bounded, Rounding, Unjudged
 from numpy.lib.array_utils import byte_bounds
 
 import lampwork as lw
+from lampwork.loops import chunking
 from lampwork.runtime.executor import observed
 
 ROUNDED_RUNS = 12
@@ -128,6 +130,10 @@ def _differences(got, want, rounded):
                     yield f"call {number}, {key}: off by {error:g}; rounding explains {spread:g}"
 
 
+def _cramped():
+    return mock.patch.multiple(chunking, _SLICE_BYTES=16, _FEWEST_ROWS=2)
+
+
 @torch.no_grad()
 def judge(program) -> Verdict:
     verdict = Verdict()
@@ -137,18 +143,18 @@ def judge(program) -> Verdict:
         compiled = (lw.freeze if program.kind == "frozen" else lw.script)(program.instantiate())
         token = observed.set(variants := [])
         try:
-            got = _observe(program, compiled, uses_numpy=program.uses_numpy)
+            with _cramped() if program.is_cramped else nullcontext():
+                got = _observe(program, compiled, uses_numpy=program.uses_numpy)
         finally:
             observed.reset(token)
         refusals = [variant.refusal for variant in variants if variant.refusal]
         verdict.fallbacks = sorted({f"{r.culprit and r.culprit.kind}: {r}" for r in refusals})
-        if next(_differences(got, want, []), ""):
-            with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(0)
-                runs = [
-                    _observe(program, program.instantiate(), Rounding) for _ in range(ROUNDED_RUNS)
-                ]
-            verdict.difference = next(_differences(got, want, runs), "")
+        runs = []
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            while (found := next(_differences(got, want, runs), "")) and len(runs) < ROUNDED_RUNS:
+                runs.append(_observe(program, program.instantiate(), Rounding))
+        verdict.difference = found
     except Unjudged as reason:
         verdict.unjudged = str(reason)
     return verdict

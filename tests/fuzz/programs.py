@@ -10,11 +10,12 @@ from random import Random
 
 import torch
 import torch.nn.functional as F
-from fuzz import vocabulary
+from fuzz import callees, vocabulary
 from fuzz.arguments import DTYPES, draw_calls
 from fuzz.reference import Bounded, Unjudged
 
 GLOBALS = {"torch": torch, "F": F, "math": math}
+GLOBALS |= {name: value for name, value in vars(callees).items() if callable(value)}
 PARAMETERS = ("x", "y", "z", "n", "f", "flag")
 EXPRESSIONS = (
     *[vocabulary.ELEMENTWISE] * 4, *[vocabulary.VIEWS] * 3,
@@ -39,6 +40,7 @@ class Program:
     calls: list
     kind: str  # function, module or frozen
     uses_numpy: bool
+    is_cramped: bool  # Compiled as if caches were tiny, so that small tensors are sliced too.
 
     @property
     def text(self):
@@ -56,7 +58,8 @@ class Program:
 
     def __repr__(self):
         host = "NumPy" if self.uses_numpy else "torch"
-        return "\n".join([f"# A {self.kind}, on {host}", self.text, *map(repr, self.calls)])
+        title = f"# A {self.kind}, on {host}" + ", cramped" * self.is_cramped
+        return "\n".join([title, self.text, *map(repr, self.calls)])
 
 
 def write_program(random: Random) -> Program:
@@ -66,9 +69,13 @@ def write_program(random: Random) -> Program:
     kind = random.choice([*["function"] * 4, "module", "frozen"])
     with torch.no_grad():
         writer = _Writer(random, calls[0], kind != "function", dtypes)
-        writer.statements(random.randint(2, 8))
+        if random.random() < 0.4:
+            writer.statements(random.randint(0, 1))
+            writer.entangle()
+        else:
+            writer.statements(random.randint(2, 8))
         writer.leave()
-    return Program(tuple(writer.lines), calls, kind, uses_numpy)
+    return Program(tuple(writer.lines), calls, kind, uses_numpy, random.random() < 0.15)
 
 
 class _Writer:
@@ -85,6 +92,7 @@ class _Writer:
         self.lines, self.names = [], itertools.count()
         self.depth = self.loops = 0
         self.early_results = None
+        self.readings = []  # Variables that the last `return` must not leave out.
 
     def emit(self, line):
         self.lines.append("    " * self.depth + line)
@@ -162,6 +170,8 @@ class _Writer:
             name = f"v{next(self.names)}"
             self.emit(f"{name} = {found[0]}")
             self.values[name] = found[1]
+            return name
+        return None
 
     def statements(self, count):
         weights = {
@@ -170,7 +180,7 @@ class _Writer:
             self.define_list: 0.8, self.update_list: 3 * bool(self.named(list)),
             self.branch: 2 / (1 + self.depth) * (self.depth < 3),
             self.loop: 2 / (1 + 2 * self.depth) * (self.depth < 3),
-            self.jump: 0.2 + 1.5 * bool(self.loops),
+            self.jump: 0.2 + 1.5 * bool(self.loops), self.entangle: 0.25 * (self.depth == 1),
         }  # fmt: skip
         for write in self.random.choices(list(weights), list(weights.values()), k=count):
             write()
@@ -184,9 +194,87 @@ class _Writer:
     def define_list(self):
         self.bind(self.attempt(["[{x}]", "[{x}, {x} * {x}]", "[{x} * {y}]"]))
 
-    def update(self, templates=vocabulary.UPDATES):
-        if found := self.attempt(templates, exec):
+    def update(self, templates=vocabulary.UPDATES, x=None):
+        if found := self.attempt(templates, exec, x=x):
             self.emit(found[0])
+
+    def entangle(self):
+        """Give some memory several names, and then read and write it through all of them. Each
+        reading is used only afterwards, so it is wrong if it has been moved across a write."""
+        random, readings = self.random, []
+        first = random.random() < 0.8 and self.bind(self.attempt(vocabulary.READS))
+        names = [first or self.pick(torch.Tensor)]
+
+        def name():
+            return random.choice(names)
+
+        def read():
+            readings.append(self.bind(self.attempt(vocabulary.READS, x=name())))
+
+        def write():
+            self.update(x=name())
+
+        def alias():
+            names.append(self.alias(name()))
+
+        def write_sometimes():
+            with self.block(self.header_on_data()):
+                self.update(x=name())
+
+        def anything():
+            self.statements(1)
+
+        others = [read, write] * 2 + [alias, write_sometimes, anything]
+        steps = [*[write] * random.randint(0, 1), alias, read, write]
+        for step in random.choices(others, k=random.randint(0, 3)):
+            steps.insert(random.randint(0, len(steps)), step)
+        for step in steps:
+            step()
+        for earlier in filter(None, (*readings, name())):
+            self.readings.append(self.bind(self.attempt(["{x} + 1", "{x} * 2"], x=earlier)))
+
+    def on_data(self, templates, otherwise):
+        return (self.attempt(templates) or [otherwise])[0]
+
+    def header_on_data(self):
+        if self.random.random() < 0.5:
+            return f"if {self.on_data(vocabulary.DATA_CONDITIONS, 'flag')}:"
+        return f"for _ in {self.on_data(vocabulary.DATA_RANGES, 'range(n)')}:"
+
+    def alias(self, x):
+        """Another way to spell what may be the memory of `x`."""
+        value, name = self.values[x], f"v{next(self.names)}"
+        other = self.expression_like(value) or f"{x}.clone()"
+        first, second = self.random.sample([x, other], 2)
+        match self.random.choice(vocabulary.ALIASINGS):
+            case "choice":
+                condition = self.on_data(vocabulary.DATA_CONDITIONS, "flag")
+                self.emit(f"{name} = {first} if {condition} else {second}")
+            case "swap":
+                self.emit(f"{name}, {name}b = {first}, {second}")
+                with self.block(self.header_on_data()):
+                    self.emit(f"{name}, {name}b = {name}b, {name}")
+            case "list":
+                self.emit(f"{name} = [{first}]")
+                with self.block(self.header_on_data()):
+                    self.emit(f"{name}.append({second})")
+                self.values[name] = [value]
+                name += "[0]" if first == x else "[-1]"
+            case "dict":
+                self.emit(f"{name} = {{'a': {first}}}")
+                with self.block(self.header_on_data()):
+                    self.emit(f"{name}['a'] = {second}")
+                self.values[name] = {"a": value}
+                name += "['a']"
+            case "attribute" if "self.last" in self.values:
+                name, self.globals["self"].last = "self.last", value
+                self.emit(f"{name} = {x}")
+            case "python":
+                self.emit(f"{name} = through_python({x})")
+            case _:
+                return self.bind(self.attempt(vocabulary.VIEWS, x=x)) or x
+        self.values[name] = value
+        return name
 
     def update_list(self):
         self.update(vocabulary.LIST_UPDATES)
@@ -240,6 +328,11 @@ class _Writer:
             row = f"v{next(self.names)}"
             with self.block(f"for {row} in {rows[0]}:", **{row: rows[1][0]}):
                 self.body()
+        elif chance < 0.45 and (items := self.attempt(["{l}"])):
+            row = f"v{next(self.names)}"
+            with self.block(f"for {index}, {row} in enumerate({items[0]}):", **{row: items[1][0]}):
+                self.emit(f"if {index} > 5: break")
+                self.body()
         elif steps := self.attempt(vocabulary.RANGES):
             with self.block(f"for {index} in {steps[0]}:", **{index: 1}):
                 self.body()
@@ -256,8 +349,11 @@ class _Writer:
     def leave(self):
         """Return the newest variables, or after an earlier `return`, something of its type."""
         if self.early_results is None:
-            tensors = [name for name in self.values if name != "flag"]
+            tensors = [n for n in self.values if n != "flag" and n not in self.named(dict)]
             names = tensors[-self.random.randint(1, 4) :] + self.random.sample(tensors, 2)
+            if readings := [name for name in self.readings if name in self.values]:
+                # What is returned is stored, and so is in less danger of being moved.
+                names = readings + names[-1:] * (self.random.random() < 0.4)
             names = [name for name in names if not (self.depth and name in self.named(list))]
             self.early_results = [self.values[name] for name in names]
         else:

@@ -17,7 +17,10 @@ _APPROXIMATE = {
     "mean", "var", "linalg_vector_norm", "native_layer_norm",
 }  # fmt: skip
 # The error of these is relative to their terms, and not to their result.
-_CANCELLING = {"sum", "cumsum", "dot", "mv", "mm", "bmm", "addmm", "addmv", "lerp"}
+_CANCELLING = {
+    "sum", "cumsum", "dot", "mv", "mm", "bmm", "addmm", "addmv", "lerp", "convolution",
+    "avg_pool2d",
+}  # fmt: skip
 
 
 class Unjudged(BaseException):

@@ -1,21 +1,17 @@
-"""Random programs against eager. LAMPWORK_FUZZ=20000 runs that many fresh ones."""
-
-import os
+"""Random programs against eager. `campaign.py` runs as many fresh ones as you like."""
 
 from fuzz.comparison import judge, reduced
 from fuzz.programs import write_program
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-LONG_RUN = int(os.environ.get("LAMPWORK_FUZZ", "0"))
-
 
 def test_random_programs_agree_with_eager():
     verdicts = []
 
     @settings(
-        max_examples=LONG_RUN or 80,
-        derandomize=not LONG_RUN,
+        max_examples=80,
+        derandomize=True,
         database=None,
         deadline=None,
         phases=[Phase.generate],  # `reduced` knows the grammar, and needs far fewer compilations.

@@ -2,7 +2,8 @@
 
 In a template, `{x}` is a tensor and `{y}` and `{z}` are others, `{d}` and `{e}` are dims of `{x}`,
 `{n}` is an int, `{k}` a small positive literal, `{f}` a float, `{s}` any number, `{c}` a condition,
-`{t}` a dtype and `{l}` a list of tensors. A filling that eager refuses is usually drawn again.
+`{t}` a dtype, `{l}` a list of tensors and `{like}` one more for it. A filling that eager refuses is
+usually drawn again.
 """
 
 
@@ -34,7 +35,7 @@ VIEWS = templates("""
     {x}.flatten(); {x}.flatten(1); {x}.reshape(-1); {x}.view(-1); {x}.reshape({x}.size({d}), -1)
     {x}.reshape({y}.shape); {x}.reshape(-1, 2); {x}.expand_as({y}); {x}.diagonal(); {x}
     {x}.unsqueeze(0).expand({k}, *{x}.shape); {x}.chunk(2, {d})[0]; {x}.split({k}, {d})[-1]
-    {x}.unbind({d})[0]; {x}.unfold({d}, 2, 2)
+    {x}.unbind({d})[0]; {x}.unfold({d}, 2, 2); bumped({x}); either({c}, {x}, {y})
 """)
 
 REDUCTIONS = templates("""
@@ -44,7 +45,11 @@ REDUCTIONS = templates("""
     ({x} * {y}).sum({d}); ({x} > {s}).sum({d}); {x}.var({d}, correction=0); {x}.logsumexp({d})
     {x}.norm(dim={d}); {x}.sign().prod({d}); {x}.argsort(dim={d}, stable=True)
     {x}.topk(1, {d}).values; {x} @ {y}; {x} @ {x}.mT; {x}.mT @ {y}; F.linear({x}, {y})
-    F.linear({x}, {y}, {z}); ({x} @ {y} + {z}).relu()
+    F.linear({x}, {y}, {z}); ({x} @ {y} + {z}).relu(); ({x} @ {y}.mT).softmax(-1) @ {y}
+    ({x} @ {y}.mT).relu() @ {y}; F.conv1d({x}, {y}.mT[..., None].expand(-1, -1, 3), padding=1)
+    F.conv2d({x}[None, None], {y}[None, None, :2, :3], stride={k}); F.max_pool1d({x}, 2)
+    F.conv2d({x}, torch.stack([{x}[:, :2, :2], {x}[:, -2:, -2:]]), padding=1)
+    F.avg_pool2d({x}[None], 2, ceil_mode=True)
 """)
 
 REARRANGEMENTS = templates("""
@@ -76,13 +81,29 @@ UPDATES = templates("""
     {x}[{n}] = 1; {x}[...] = {x} * {y}; {x}[0] = {x}[-1]; {x}.transpose({d}, {e})[0].add_(1)
     {x}.diagonal().zero_(); {x}.reshape(-1)[:{k}] = 2; {x}.contiguous().add_(1); {l}[0].add_(1)
     {x}.scatter_add_({d}, {y}.long() % {x}.size({d}), {z}); torch.add({x}, {x}, out={x})
-    {x}.index_add_(0, torch.arange({y}.size(0)) % {x}.size(0), {y})
+    {x}.index_add_(0, torch.arange({y}.size(0)) % {x}.size(0), {y}); {x} += {y}; {x} *= {s}
+    bumped({x}[1:]); {x}[1:].add_(1); {x}[..., :-1].mul_(2); {x}.mT.mul_({x}.mT); {x}[0].add_(10)
 """)
+
+# Each makes new memory of the shape of `{x}`, cheaply enough that fusion would like to put it off.
+READS = templates("""
+    {x} * 3; {x} + {s}; {x} * {y}; {x} - {y}; {x}.clone(); {x}.flip({d}) * 2; {x}.abs()
+    {x} + {x}.sum({d}, keepdim=True); {x}.cumsum({d}); torch.cat([{x}[1:], {x}[:1]])
+    torch.where({x} > 0, {x}, {y}); {x} + {x}[0]; {x} @ {x}.mT @ {x}
+""")
+
+ALIASINGS = (*["choice", "swap", "list", "view"] * 4, *["attribute"] * 3, "dict", "python")
+
+# Only the running program can tell what these are.
+DATA_CONDITIONS = templates("""
+    {x}.sum() > 0; {x}.flatten()[0] > 0; ({x} > 1).any(); {x}.sum() != 99; int({x}.argmax()) % 2
+""")
+DATA_RANGES = templates("range(int(({x} > 0).sum()) % 4); range(1 + int({x}.argmax()) % 3)")
 
 LIST_UPDATES = templates("""
     {l}.append({l}[-1] * 2); {l}.append({l}[0] + {x}.sum().to({l}[0].dtype)); {l}.append({like})
     {l}.append({like}); {l}.insert({n}, {like}); {l}[{n} % len({l})] = {like}; {l}[0] = {like}
-    {l}.extend([{like}, {l}[0]]); {l}.append({l}.pop(0))
+    {l}.extend([{like}, {l}[0]]); {l}.append({l}.pop(0)); grow({l}, 4); {l}.reverse()
 """)
 
 INTS = templates("""

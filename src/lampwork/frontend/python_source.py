@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import linecache
 import sys
 import sysconfig
 import warnings
@@ -138,14 +139,16 @@ def _without_grad_decorator(function: FunctionType) -> tuple[FunctionType, bool 
 
 def _parse(function: FunctionType) -> tuple[Definition, Text]:
     code = function.__code__
-    # Given only the code, `inspect` searches all loaded modules, which takes 20 ms with torch's.
-    is_at_home = getattr(inspect.getmodule(function), "__file__", None) == code.co_filename
+    # `inspect.findsource` may search all loaded modules, which takes 20 ms with torch's.
+    linecache.checkcache(code.co_filename)
+    lines, first = linecache.getlines(code.co_filename, function.__globals__), code.co_firstlineno
     try:
-        lines, start = inspect.findsource(function if is_at_home else code)
+        if first > len(lines):
+            raise OSError
         _refuse_if_edited(function, lines)
         if code.co_name == "<lambda>":
             return _find_lambda(code, lines), Text(code.co_filename, lines)
-        lines, first = inspect.getblock(lines[start:]), start + 1
+        lines = inspect.getblock(lines[first - 1 :])
         # Indented code is put in a block, since removing its indentation would move its columns.
         indented = lines[0][0].isspace()
         lines = ["if True:\n"] * indented + lines
