@@ -6,11 +6,15 @@ and lands on the kinks. The second order is taken natively, by differentiating a
 
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 import lampwork as lw
+from lampwork.runtime.autograd import Attachment
+from lampwork.runtime.executor import observed
+from lampwork.runtime.variants import Variant
 
 EDGES = torch.tensor([-3.0, -1.0, -0.5, 0.0, 0.0, 0.5, 1.0, 1.0, 2.0, 3.0, 6.0])
 Tensors = Sequence[torch.Tensor]
@@ -44,6 +48,20 @@ def gradients(function: Callable[..., Any], tensors: Tensors, fixed: Sequence[in
     seeds = [weights_like(y) for y in outputs]
     found = torch.autograd.grad(outputs, sources, seeds, allow_unused=True) if outputs else ()
     return [[y.requires_grad for y in results], *found]
+
+
+def native_gradients(compiled: Callable[..., Any], tensors: Tensors, fixed: Sequence[int]) -> Any:
+    """Like `gradients`, but raises FellBack unless the forward and the backward are both native."""
+    variants: list[Variant] = []
+    token = observed.set(variants)
+    try:
+        with mock.patch.object(Attachment, "_replayed", side_effect=FellBack("its backward")):
+            found = gradients(compiled, tensors, fixed)
+    finally:
+        observed.reset(token)
+    if refusal := next((variant.refusal for variant in variants if variant.refusal), None):
+        raise FellBack(f"{refusal.culprit and refusal.culprit.kind}: {refusal}")
+    return found
 
 
 def on_copies(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -82,13 +100,7 @@ def compare_gradients(
                 check_raises(compiled, values, fixed)
         else:
             continue
-        actual = gradients(compiled, values, fixed)
-        inputs = [
-            x.detach().requires_grad_(x.is_floating_point() and n not in fixed)
-            for n, x in enumerate(values)
-        ]
-        if fallbacks := lw.explain(compiled, *inputs).fallbacks:
-            raise FellBack(str(fallbacks[0]).splitlines()[0])
+        actual = native_gradients(compiled, values, fixed)
         assert actual[0] == expected[0], f"requires_grad is {actual[0]}, not {expected[0]}"
         for ours, theirs in zip(actual[1:], expected[1:], strict=True):
             if order == 2:
