@@ -13,7 +13,7 @@ from lampwork.ir.program import Buffer, Origin, address_of
 from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import require
-from lampwork.passes.specialise.values import Outside
+from lampwork.ops.values import Outside
 from lampwork.runtime.binding import Host
 from lampwork.runtime.inputs import Access, Inputs, Parameter
 from lampwork.runtime.shapes import History

@@ -35,7 +35,7 @@ from lampwork.ir.program import Role
 from lampwork.ops.lists import NativeList
 from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
-from lampwork.passes.specialise.values import Outcome, leaf_key, leaves
+from lampwork.ops.values import Outcome, leaf_key, leaves
 
 _NUMBER_TYPES = {DType.INDEX: I64, DType.FLOAT64: "double", DType.BOOL: I8}
 _NO_MEMORY = "there is not enough memory"

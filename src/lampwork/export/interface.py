@@ -19,7 +19,7 @@ from lampwork.ops.lists import NativeList
 from lampwork.ops.scalars import Sym, scalar_dtype
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import require
-from lampwork.passes.specialise.values import Outcome
+from lampwork.ops.values import Outcome
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from lampwork.ops.lists import NativeList
 from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import Text
-from lampwork.passes.specialise.values import Outcome, Outside, leaves
+from lampwork.ops.values import Outcome, Outside, leaves
 
 
 def is_untraced(outcome: Outcome) -> bool:

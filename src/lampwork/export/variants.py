@@ -24,9 +24,9 @@ from lampwork.loops.lower import Lowered
 from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import require
+from lampwork.ops.values import Outcome, Outside, leaves
 from lampwork.passes.gradients import specialise_with_gradients
 from lampwork.passes.specialise import Fragment
-from lampwork.passes.specialise.values import Outcome, Outside, leaves
 from lampwork.runtime.inputs import Parameter
 from lampwork.runtime.native import exposed_constants, lower_for, written_parameters
 

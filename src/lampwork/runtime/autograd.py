@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from lampwork.ir.graph import Node
+from lampwork.ops.values import leaf_key, leaves
 from lampwork.passes.gradients import Differentiated
 from lampwork.passes.gradients.writer import MARKS, NO_GRAD
 from lampwork.passes.specialise import Fragment
-from lampwork.passes.specialise.values import leaf_key, leaves
 from lampwork.runtime.interpreter import Environment, Interpreter
 from lampwork.runtime.native import Native
 

@@ -19,9 +19,9 @@ from weakref import WeakMethod
 from lampwork.errors import CompileError, Source
 from lampwork.ir.graph import Block, Graph, Node
 from lampwork.ops.builtins import find_builtin
+from lampwork.ops.values import NeedsTorch
 from lampwork.passes.gradients import NeedsAutograd
 from lampwork.passes.specialise import Fragment
-from lampwork.passes.specialise.values import NeedsTorch
 from lampwork.runtime.arrays import host_of
 from lampwork.runtime.binding import Host
 from lampwork.runtime.gradients import call_with_autograd

@@ -23,7 +23,7 @@ from lampwork.ops.joins import may_be_one
 from lampwork.ops.scalars import Sym, same
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import require
-from lampwork.passes.specialise.values import Local, NeedsTorch, Outside, results_class
+from lampwork.ops.values import Local, NeedsTorch, Outside, results_class
 from lampwork.runtime import arrays
 from lampwork.runtime.binding import Host
 from lampwork.runtime.python_code import PythonCode

@@ -15,9 +15,9 @@ from lampwork.frontend.function import COMPILING
 from lampwork.garbage import rare_collections
 from lampwork.ir.program import Update, walk
 from lampwork.ir.types import TensorType
+from lampwork.ops.values import Outside, parts
 from lampwork.passes.gradients import Differentiated, specialise_with_gradients
 from lampwork.passes.specialise import Fragment, Specialised
-from lampwork.passes.specialise.values import Outside, parts
 from lampwork.runtime.arrays import Unguardable
 from lampwork.runtime.gradients import autograd_of
 from lampwork.runtime.inputs import Inputs

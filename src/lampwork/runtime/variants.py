@@ -17,8 +17,8 @@ from lampwork.ops.lists import NativeList
 from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import Text
+from lampwork.ops.values import OperatorResults, Outcome, Outside, leaf_key
 from lampwork.passes.specialise import Specialised
-from lampwork.passes.specialise.values import OperatorResults, Outcome, Outside, leaf_key
 from lampwork.runtime.arrays import check_apart
 from lampwork.runtime.binding import Host
 from lampwork.runtime.inputs import Inputs

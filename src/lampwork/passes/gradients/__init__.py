@@ -14,8 +14,8 @@ from typing import Any
 
 from lampwork.errors import NotNative
 from lampwork.ir.graph import Graph
+from lampwork.ops.values import Caller, NeedsTorch
 from lampwork.passes.specialise import Fragment, Specialised, specialise
-from lampwork.passes.specialise.values import Caller, NeedsTorch
 
 ASKS = ("aten::grad", "aten::requires_grad_")
 

@@ -15,6 +15,7 @@ from lampwork.ir.program import Exit, Origin, Role, TensorResult, walk
 from lampwork.ir.types import ANY, TensorType
 from lampwork.ops.scalars import same
 from lampwork.ops.tensor import Tensor
+from lampwork.ops.values import Caller, NeedsTorch, leaves
 from lampwork.passes.gradients import ASKS, Autograd, Differentiated
 from lampwork.passes.gradients.activity import active_values, derived_values
 from lampwork.passes.gradients.calls import expand_grad
@@ -26,7 +27,6 @@ from lampwork.passes.gradients.taping import Setting, Taping
 from lampwork.passes.gradients.writer import MARKS, UNTRACKED, Writer, refuse_unless
 from lampwork.passes.specialise import Fragment, Specialised, specialise
 from lampwork.passes.specialise.state import Choices, Restart, State
-from lampwork.passes.specialise.values import Caller, NeedsTorch, leaves
 
 
 def differentiate(

@@ -16,8 +16,8 @@ from lampwork.ops.derivatives.checked import depends_on
 from lampwork.ops.lists import NativeList
 from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
+from lampwork.ops.values import Leaf, leaves
 from lampwork.passes.gradients.writer import CALL
-from lampwork.passes.specialise.values import Leaf, leaves
 
 _CONSTRUCTORS = (
     "prim::ListConstruct",

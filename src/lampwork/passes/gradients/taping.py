@@ -18,6 +18,7 @@ from lampwork.ops.layout import preserved_order
 from lampwork.ops.primitives import blank
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import decided
+from lampwork.ops.values import leaves
 from lampwork.passes.gradients.activity import active_values
 from lampwork.passes.gradients.steps import Step, Steps, anonymous
 from lampwork.passes.gradients.writer import (
@@ -31,7 +32,6 @@ from lampwork.passes.gradients.writer import (
 from lampwork.passes.specialise.containers import opened
 from lampwork.passes.specialise.evaluate import Environment, Evaluator
 from lampwork.passes.specialise.state import State
-from lampwork.passes.specialise.values import leaves
 
 
 @dataclass

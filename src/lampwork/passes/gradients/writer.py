@@ -10,7 +10,7 @@ from lampwork.errors import Source
 from lampwork.ir.graph import Node, Value, constant
 from lampwork.ir.types import ANY, TENSOR, Type
 from lampwork.ops.families.closures import Closure
-from lampwork.passes.specialise.values import NeedsTorch
+from lampwork.ops.values import NeedsTorch
 
 CALL = "grad::call"
 # These two compute nothing. One says that its operand must not require grad, and the other that the

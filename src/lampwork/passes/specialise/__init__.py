@@ -15,12 +15,12 @@ from typing import Any
 from lampwork.errors import NotNative
 from lampwork.ir.graph import Graph, Node, Value
 from lampwork.ir.program import Program
+from lampwork.ops.values import Caller, NeedsTorch, Outcome
 from lampwork.passes.pipeline import optimise
 from lampwork.passes.specialise.declared import require_declared_types
 from lampwork.passes.specialise.evaluate import Evaluator
 from lampwork.passes.specialise.state import Choices, Restart, State
 from lampwork.passes.specialise.survey import refusals
-from lampwork.passes.specialise.values import Caller, NeedsTorch, Outcome
 
 __all__ = ["Fragment", "Specialised", "refusals", "specialise"]
 

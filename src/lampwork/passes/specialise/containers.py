@@ -16,6 +16,7 @@ from lampwork.ops.scalars import Sym, check_no_overflow, is_scalar, negate, scal
 from lampwork.ops.table import kind_of
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import Failure, Text, require
+from lampwork.ops.values import Incurable, Local, Outside, leaves, parts
 from lampwork.passes.specialise import lists
 from lampwork.passes.specialise.numbers import (
     SYMBOLIC,
@@ -24,7 +25,6 @@ from lampwork.passes.specialise.numbers import (
     with_wrapping,
 )
 from lampwork.passes.specialise.state import State
-from lampwork.passes.specialise.values import Incurable, Local, Outside, leaves, parts
 
 NOT_BUILTIN: Any = object()
 

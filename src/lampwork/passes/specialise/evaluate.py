@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any, NoReturn
 
 from lampwork.errors import GuardFailed, NotNative, Source
-from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ir.program import Exit, walk
 from lampwork.ops.builtins import exception_class
@@ -20,6 +19,7 @@ from lampwork.ops.complex import Complex
 from lampwork.ops.joins import UNDEFINED
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import Failure, Text, emit, require
+from lampwork.ops.values import Incurable, Local, Outside, leaves, parts
 from lampwork.passes.specialise.branches import branch
 from lampwork.passes.specialise.containers import (
     NOT_BUILTIN,
@@ -34,7 +34,6 @@ from lampwork.passes.specialise.loops import loop
 from lampwork.passes.specialise.merging import Finish
 from lampwork.passes.specialise.operators import run_operator
 from lampwork.passes.specialise.state import Diverged, State
-from lampwork.passes.specialise.values import Incurable, Local, Outside, leaves, parts
 
 Environment = dict[Value, Any]
 
@@ -176,7 +175,7 @@ class Evaluator:
                 return self._inline(node.attributes["graph"], args)
             case "prim::CallMethod":
                 name, count = node.attributes["name"], len(args) - 1
-                graph = resolve_call(stand_in(args[0]), name, count, tuple(kwargs))
+                graph = state.caller.resolve_call(stand_in(args[0]), name, count, tuple(kwargs))
                 return self._inline(graph, [*args, *kwargs.values()])
             case "prim::GetAttr":
                 return self._get_attribute(args[0], node.attributes["name"])
@@ -250,7 +249,7 @@ class Evaluator:
 
     def _get_attribute(self, owner: Any, name: str) -> Any:
         state = self.state
-        if (graph := resolve_attribute(stand_in(owner), name)) is not None:
+        if (graph := state.caller.resolve_attribute(stand_in(owner), name)) is not None:
             return self._inline(graph, [owner])
         if not isinstance(owner, (Outside, Local)):
             require(not leaves(owner), "it reads an attribute of a run-time value")

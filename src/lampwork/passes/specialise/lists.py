@@ -12,8 +12,8 @@ from lampwork.ops.spaced_views import are_evenly_spaced, view_at
 from lampwork.ops.table import kind_of
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import NeedsConstant, is_guardable
+from lampwork.ops.values import Incurable, Outside
 from lampwork.passes.specialise.state import Restart, State
-from lampwork.passes.specialise.values import Incurable, Outside
 
 _MOST_ITEMS_TO_CHOOSE_FROM = 256
 

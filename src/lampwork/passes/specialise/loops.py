@@ -16,6 +16,7 @@ from lampwork.ir.program import Assign, While
 from lampwork.ops.joins import UNDEFINED, Join, Mismatch
 from lampwork.ops.scalars import Sym, wrap
 from lampwork.ops.trace import NeedsConstant, decided, emit
+from lampwork.ops.values import Incurable, Outside
 from lampwork.passes.specialise.merging import (
     Finish,
     Run,
@@ -26,7 +27,6 @@ from lampwork.passes.specialise.merging import (
     unnamed,
 )
 from lampwork.passes.specialise.state import MOST_UNROLLED, Attribute, Path, State
-from lampwork.passes.specialise.values import Incurable, Outside
 
 # A loop this short is unrolled, which lets its steps fuse, unless that makes too many copies
 # of a nest. It is the innermost loops of one that gain most.

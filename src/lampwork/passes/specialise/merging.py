@@ -12,8 +12,8 @@ from lampwork.ops.joins import UNDEFINED, Join, Mismatch
 from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import emit
+from lampwork.ops.values import leaf_key
 from lampwork.passes.specialise.state import Attribute, Path, State
-from lampwork.passes.specialise.values import leaf_key
 
 Run = Callable[[Block, Sequence[Any]], list[Any]]
 # Runs the whole rest of the program, given the outputs of the present node. It never returns.

@@ -29,8 +29,8 @@ from lampwork.ops.scalars import (
 )
 from lampwork.ops.table import kind_of
 from lampwork.ops.trace import check, emit, is_guardable, require
+from lampwork.ops.values import leaves
 from lampwork.passes.specialise.recorder import Recorder
-from lampwork.passes.specialise.values import leaves
 
 # Past this, a running total of ints gets a variable, so that each step does not rewrite it all.
 _MOST_OPERANDS = 8

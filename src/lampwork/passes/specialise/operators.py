@@ -15,8 +15,8 @@ from lampwork.ops.mutation import write_result
 from lampwork.ops.scalars import same
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import decided, require
+from lampwork.ops.values import Incurable, NeedsTorch, leaves, results_class
 from lampwork.passes.specialise.state import State
-from lampwork.passes.specialise.values import Incurable, NeedsTorch, leaves, results_class
 
 
 def run_operator(state: State, kind: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -17,7 +17,7 @@ from lampwork.ops.scalars import Size, Sym
 from lampwork.ops.table import kind_of
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import Text
-from lampwork.passes.specialise.values import Leaf, leaf_key, leaves
+from lampwork.ops.values import Leaf, leaf_key, leaves
 
 Names = dict[object, tuple[Leaf, Value]]
 

@@ -20,8 +20,7 @@ from lampwork.ops.lists import NativeList
 from lampwork.ops.scalars import Sym, same, scalar_dtype
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import Failure, Trace, emit
-from lampwork.passes.specialise.recorder import Names, Recorder
-from lampwork.passes.specialise.values import (
+from lampwork.ops.values import (
     Caller,
     Incurable,
     Leaf,
@@ -34,6 +33,7 @@ from lampwork.passes.specialise.values import (
     leaves,
     parts,
 )
+from lampwork.passes.specialise.recorder import Names, Recorder
 
 Attribute = tuple[Outside | Local, str]
 

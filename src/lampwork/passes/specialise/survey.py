@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from lampwork.errors import NotNative
 from lampwork.frontend.constants import from_torch, is_definition, is_immutable
+from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, INDEX, Var, as_expr
 from lampwork.ir.graph import Block, Graph, Node, Value
@@ -162,6 +163,7 @@ class _Declarations:
         raise NotNative("it depends on an object that only a call can show")
 
     attribute = will_write = contents = length = holds = item = _unknown
+    resolve_call, resolve_attribute = staticmethod(resolve_call), staticmethod(resolve_attribute)
 
     def identical(self, a: object, b: object) -> bool:
         return False

@@ -7,7 +7,7 @@ lists and dicts of any of these, which exist only while compiling.
 from __future__ import annotations
 
 from collections import namedtuple
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Protocol
@@ -52,7 +52,11 @@ class NeedsTorch(Incurable):
 
 
 class Caller(Protocol):
-    """Whatever it tells the specialiser, it has also made a guard of."""
+    """Whatever it tells the specialiser, it has also made a guard of.
+
+    The disk cache is keyed on its answers. So of the caller's objects and of the state of the
+    process, the specialiser may learn nothing in any other way, but what their classes declare.
+    """
 
     def constant(self, value: Any) -> Any: ...
     def attribute(self, owner: Outside, name: str) -> Any: ...
@@ -65,6 +69,10 @@ class Caller(Protocol):
     def grad_enabled(self) -> bool: ...
     def requires_grad(self, tensor: Tensor) -> bool: ...
     def default_dtype(self) -> DType: ...
+    def resolve_call(
+        self, receiver: Any, name: str, count: int, keywords: Sequence[str]
+    ) -> Graph: ...
+    def resolve_attribute(self, receiver: Any, name: str) -> Graph | None: ...
     def depend_on(self, graph: Graph) -> None: ...
     def new_program(self) -> Program: ...
 
