@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import sys
 from functools import cache
+from mmap import mmap
 from typing import IO, Any
+
+import numpy as np
 
 from lampwork.callables import LoadedFunction
 from lampwork.errors import CompileError
 from lampwork.frontend.archive.classes import ArchiveModule
 from lampwork.frontend.archive.code import Code
 from lampwork.frontend.archive.container import Container
-from lampwork.frontend.archive.tensors import Tensors
+from lampwork.frontend.archive.tensors import Bytes, Tensors
 from lampwork.frontend.archive.unpickle import Unpickler
 from lampwork.frontend.function import Function
 from lampwork.frontend.lamp import container as lamp
 from lampwork.garbage import rare_collections
+from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Block, Node
 from lampwork.modules import ArrayModule, LoadedModule
 from lampwork.runtime.interpreter import Environment, Interpreter
+from lampwork.runtime.paging import Pages, Spill
 from lampwork.runtime.torch_values import from_torch
 from lampwork.runtime.weights import PrivateWeights
 
@@ -67,20 +71,33 @@ def _load(
     file.seek(start)
     if is_ours:
         return _load_lamp(file, name, device, extra_files, is_mapped)
+    size = file.seek(0, os.SEEK_END) - start
+    file.seek(start)
     container = Container(file, name)
-    root = _read_module(container, device)
+    with Spill(size, len(container.names())) as spill:
+        root = _read_module(container, _SpilledTensors(device, spill))
     for key in extra_files:
         if f"extra/{key}" in container:
             extra_files[key] = container.read(f"extra/{key}")
-    return _as_module(root)
+    return _as_module(root, spill.pages)
 
 
-def _as_module(root: ArchiveModule) -> LoadedModule:
+class _SpilledTensors(Tensors):
+    def __init__(self, device: str | None, spill: Spill) -> None:
+        super().__init__(device)
+        self._spill = spill
+
+    def copy_of(self, content: bytes, dtype: DType, byte_order: str) -> Bytes:
+        data = super().copy_of(content, dtype, byte_order)
+        return data if (spilled := self._spill.copy_of(data)) is None else spilled
+
+
+def _as_module(root: ArchiveModule, pages: Pages | None) -> LoadedModule:
     if "torch" not in sys.modules:
-        return ArrayModule(root, PrivateWeights(root))
+        return ArrayModule(root, PrivateWeights(root, pages))
     from lampwork.torch_modules import TensorModule
 
-    return TensorModule(root, PrivateWeights(root))
+    return TensorModule(root, PrivateWeights(root, pages))
 
 
 def _load_lamp(
@@ -88,8 +105,7 @@ def _load_lamp(
 ) -> Any:
     from lampwork.frontend.lamp.reader import Reader
 
-    # A private mapping: pages are read when first used, and copied when first written.
-    data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if is_mapped else file.read()
+    data, pages = _bytes_of(file, is_mapped)
     weights: PrivateWeights | None = None
 
     @cache
@@ -100,7 +116,7 @@ def _load_lamp(
         return from_torch(compiled(function)(*args))
 
     try:
-        contents = lamp.Contents(data if isinstance(data, mmap.mmap) else bytearray(data))
+        contents = lamp.Contents(data)
         root = Reader(contents.storages, Tensors(device), contents.size).read(contents.program, run)
         extra_files |= {
             key: data for key, data in contents.extra_files().items() if key in extra_files
@@ -109,17 +125,28 @@ def _load_lamp(
         raise CompileError(f"cannot load {name}: {_cause(error)}") from None
     if isinstance(root, Function):
         return LoadedFunction(root)
-    module = _as_module(root)
+    module = _as_module(root, pages)
     weights = module._lampwork_weights
     return module
+
+
+def _bytes_of(file: IO[bytes], is_mapped: bool) -> tuple[mmap | bytearray, Pages | None]:
+    if is_mapped:
+        pages = Pages(file)
+        return pages.mapping, pages
+    content = file.read()
+    with Spill(len(content), 0) as spill:
+        if spill.pages and spill.copy_of(np.frombuffer(content, np.uint8)) is not None:
+            return spill.pages.mapping, spill.pages
+    return bytearray(content), None
 
 
 def _cause(error: Exception) -> str:
     return str(error) if isinstance(error, ValueError) else f"it is malformed ({error!r:.200})"
 
 
-def _read_module(container: Container, device: str | None) -> ArchiveModule:
-    code, tensors, interpreter = Code(container), Tensors(device), _Bounded()
+def _read_module(container: Container, tensors: Tensors) -> ArchiveModule:
+    code, interpreter = Code(container), _Bounded()
 
     def restore(instance: Any, state: Any) -> None:
         interpreter.call_method(instance, "__setstate__", [state], {})

@@ -13,7 +13,7 @@ from lampwork.frontend.archive.classes import ArchiveModule
 from lampwork.frontend.function import Function
 from lampwork.ir.dtypes import DType
 from lampwork.runtime.torch_values import from_torch, map_leaves, to_torch
-from lampwork.runtime.weights import PrivateWeights
+from lampwork.runtime.weights import PrivateWeights, private_copy
 
 
 class CompiledModule(Callable):
@@ -88,9 +88,10 @@ class CompiledModule(Callable):
             self._lampwork_weights.note_write(module, name)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        module = copy.deepcopy(self._lampwork_receiver, memo)
-        weights = PrivateWeights(module) if self._lampwork_weights else None
-        return type(self)(module, weights)
+        if self._lampwork_weights is None:
+            return type(self)(copy.deepcopy(self._lampwork_receiver, memo), None)
+        weights = private_copy(self._lampwork_receiver, memo)
+        return type(self)(weights.root, weights)
 
     def eval(self) -> Self:
         return self.train(False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -10,7 +9,7 @@ from lampwork.callables import Callable, ScriptFunction, ScriptMethod
 from lampwork.frontend.resolve import forget_resolved
 from lampwork.garbage import rare_collections
 from lampwork.modules import CompiledModule, LoadedModule
-from lampwork.runtime.weights import PrivateWeights
+from lampwork.runtime.weights import private_copy
 
 
 @rare_collections()
@@ -79,20 +78,20 @@ def freeze(module: Any) -> Any:
     Its parameters do not require gradients. It keeps the module's mode, so call `eval()` first.
     """
     if isinstance(module, LoadedModule):
-        root = copy.deepcopy(module._lampwork_receiver)
-        for parameter in type(module)(root, None).parameters():
+        weights = private_copy(module._lampwork_receiver, {})
+        for parameter in type(module)(weights.root, None).parameters():
             if getattr(parameter, "requires_grad", False):
                 parameter.requires_grad_(False)
-        return type(module)(root, PrivateWeights(root))
+        return type(module)(weights.root, weights)
     import torch
 
-    from lampwork.torch_modules import private_copy
+    from lampwork.torch_modules import frozen_copy
 
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"freeze takes a module, not a {type(module).__name__}")
     scripted = script(module)
-    root = private_copy(scripted._lampwork_receiver)
-    frozen = type(scripted)(root, PrivateWeights(root))
+    weights = frozen_copy(scripted._lampwork_receiver)
+    frozen = type(scripted)(weights.root, weights)
     if hasattr(type(scripted), "_lampwork_take_traces_of"):
         return frozen._lampwork_take_traces_of(scripted)
     for name, method in scripted._lampwork_methods.items():

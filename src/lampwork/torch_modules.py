@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 from collections.abc import Iterator
 from types import FunctionType
@@ -15,7 +14,7 @@ from lampwork.frontend.calls import compiled_form, modifier_of
 from lampwork.frontend.function import Function
 from lampwork.frontend.python_source import Origin, function_origin
 from lampwork.modules import CompiledModule, LoadedModule
-from lampwork.runtime.weights import PrivateWeights
+from lampwork.runtime.weights import PrivateWeights, private_copy
 from lampwork.scripting import freeze, script
 
 # A module may override these, so its own must run, and not `nn.Module`'s on its stand-in.
@@ -138,12 +137,14 @@ class TensorModule(LoadedModule, torch.nn.Module):  # type: ignore[misc]
     register_full_backward_pre_hook = _lampwork_refuse_hook
 
 
-def private_copy(module: Any) -> Any:
-    """A deep copy that also takes tensors computed from parameters, as weight norm keeps."""
+def frozen_copy(module: Any) -> PrivateWeights:
+    """It also takes tensors computed from parameters, as weight norm keeps."""
     computed = {
         id(value): value.detach().clone()
         for part in module.modules()
         for value in vars(part).values()
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
-    return copy.deepcopy(module, computed).requires_grad_(False)
+    weights = private_copy(module, computed)
+    weights.root.requires_grad_(False)
+    return weights

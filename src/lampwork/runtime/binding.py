@@ -41,6 +41,7 @@ def bind(
     result_words: int,
     long_running: bool,
     host: Host,
+    entry: str = ENTRY,
 ) -> Callable[..., tuple[Any, ...] | None]:
     """A builtin that runs the code and returns `(exit_code, *results)`, with tensors of `host`.
 
@@ -60,7 +61,7 @@ def bind(
     threads = thread_count()
     descriptor_words = sum(Descriptor.SIZES + 2 * tensor.rank for tensor in tensors)
     fields = {
-        Binding.RUN: code.address(ENTRY),
+        Binding.RUN: code.address(entry),
         Binding.CONSTANTS: addresses.ctypes.data,
         Binding.THREADS: ctypes.addressof(threads),
         Binding.HOST: host,

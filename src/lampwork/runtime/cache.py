@@ -7,6 +7,7 @@ directory costs only a compilation.
 from __future__ import annotations
 
 import hashlib
+import marshal
 import os
 import re
 import threading
@@ -27,6 +28,12 @@ def directory() -> Path:
     if chosen := os.environ.get("LAMPWORK_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lampwork")
+
+
+def digest(data: object) -> bytes:
+    """Of numbers, texts and bytes, in tuples and lists."""
+    # Later versions of the format also tell which of them are one object.
+    return hashlib.sha256(marshal.dumps(data, 2)).digest()  # type: ignore[arg-type]
 
 
 def cached(key: Sequence[str], make: Callable[[], bytes]) -> bytes:

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -38,6 +38,11 @@ os.register_at_fork(
 )
 
 
+class ObjectCode(NamedTuple):
+    content: bytes
+    exports: list[str]
+
+
 class Code:
     """Loaded machine code. Its addresses are valid for as long as this object lives."""
 
@@ -57,21 +62,35 @@ def _unload(linker: Any, library: Any) -> None:
 
 
 def load_code(text: str, quick: bool = False) -> Code:
-    """Compile for this processor, unless the disk cache has the result, and link it.
+    return link(compile_text(text, quick))
 
-    The code may call whatever the process has loaded, such as libc and libm. `quick` compiles
-    five times sooner to worse code, for glue that has no hot loop.
+
+def compile_text(text: str, quick: bool = False) -> ObjectCode:
+    """Compile for this processor, unless the disk cache has the result.
+
+    `quick` compiles five times sooner to worse code, for glue that has no hot loop.
     """
-    target = host_target()
-    toolchain = (llvmlite.__version__, llvm.llvm_version_info, PASSES, _MACHINE_OPTIONS, quick)
-    key = (repr(toolchain), target.triple, target.cpu, _features(target), text)
-    builder = llvm.JITLibraryBuilder().add_current_process()
-    builder.add_object_img(cached(key, lambda: object_code(text, target, quick)))
-    for function, variable in _EXPORT.findall(text):
-        builder.export_symbol(function or variable)
+    content = cached(
+        (toolchain(), str(quick), text), lambda: object_code(text, host_target(), quick)
+    )
+    exports = [function or variable for function, variable in _EXPORT.findall(text)]
+    return ObjectCode(content, exports)
+
+
+def toolchain() -> str:
+    """All but the text that shapes code for this processor."""
+    target, versions = host_target(), (llvmlite.__version__, llvm.llvm_version_info)
+    return repr((versions, PASSES, _MACHINE_OPTIONS, target.triple, target.cpu, _features(target)))
+
+
+def link(code: ObjectCode) -> Code:
+    """The code may call whatever the process has loaded, such as libc and libm."""
+    builder = llvm.JITLibraryBuilder().add_current_process().add_object_img(code.content)
+    for name in code.exports:
+        builder.export_symbol(name)
     with _lock:
         # A shared linker would keep 10 kB for every library that it has ever loaded.
-        linker = llvm.create_lljit_compiler(_machine(target, quick), use_jit_link=True)
+        linker = llvm.create_lljit_compiler(_machine(host_target()), use_jit_link=True)
         return Code(linker, builder.link(linker, "lampwork"))
 
 

@@ -5,25 +5,43 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
-from lampwork.codegen.abi import ALIGNMENT
-from lampwork.codegen.driver import generate, timed_statements
+from lampwork.codegen.builder import Module
+from lampwork.codegen.driver import add_entry, generate, timed_statements
+from lampwork.codegen.kernels import KernelTable
+from lampwork.codegen.outlines import Outline
 from lampwork.codegen.target import Target, host_target
-from lampwork.ir.program import Buffer, Kernel, Place, Program, Sort, Update, While, walk, words_of
+from lampwork.ir.program import (
+    Buffer,
+    Exit,
+    Kernel,
+    Origin,
+    Place,
+    Program,
+    Sort,
+    Update,
+    While,
+    buffers_written,
+    walk,
+    words_of,
+)
 from lampwork.loops.aliases import Aliases
 from lampwork.loops.cost import TASK_WORK
 from lampwork.loops.lower import Lowered, lower
+from lampwork.loops.memory import MemoryPlan
 from lampwork.loops.vectorise import Machine
 from lampwork.ops.trace import Trace
-from lampwork.runtime.binding import Host, ScalarParameter, TensorParameter, bind
+from lampwork.runtime.binding import ScalarParameter, TensorParameter, bind
+from lampwork.runtime.cache import digest
 from lampwork.runtime.inputs import Inputs, Parameter
-from lampwork.runtime.jit import load_code
+from lampwork.runtime.jit import compile_text, load_code
+from lampwork.runtime.preparation import Preparation, Step, prepare
 from lampwork.runtime.shapes import apart
 from lampwork.runtime.torch_values import to_numpy
+from lampwork.runtime.weights import PrivateWeights
 
 timing = ContextVar("timing", default=False)
 
@@ -74,10 +92,10 @@ def lower_for(
                 program.guards.append(apart(a, b))
     with Trace(None, program).active():  # type: ignore[arg-type]
         lowered = lower(program, Machine(target.vector_bytes, target.vector_registers))
-    memory = {buffer: to_numpy(tensor) for buffer, tensor in inputs.constants.items()}
-    if lowered.preparation is not None:
-        _prepare(lowered.preparation, memory, inputs)
-    return lowered, [memory[buffer] for buffer in lowered.constants]
+    sources = [to_numpy(tensor) for tensor in inputs.constants.values()]
+    return lowered, prepare(
+        _preparation(lowered, inputs), sources, inputs.weights or PrivateWeights(None)
+    )
 
 
 def compile_native(program: Program, inputs: Inputs) -> Native:
@@ -106,29 +124,30 @@ def compile_native(program: Program, inputs: Inputs) -> Native:
     return Native(call, lowered, generated.text, positions, nanoseconds)
 
 
-def _prepare(preparation: Lowered, memory: dict[Buffer, np.ndarray], inputs: Inputs) -> None:
-    """Fold and pack weights, unless another specialisation has already done the very same."""
-    prepared = {} if inputs.weights is None else inputs.weights.prepared
-    generated = generate(preparation, host_target())
-    made = [buffer for buffer in preparation.constants if buffer not in memory]
-    sources = (memory[buffer].ctypes.data for buffer in preparation.constants if buffer in memory)
-    key = (generated.text, *sources)
-    if key not in prepared:
-        blocks = _consecutive([buffer.size.data * buffer.dtype.itemsize for buffer in made])
-        memory.update(zip(made, blocks, strict=True))
-        constants = [memory[buffer] for buffer in preparation.constants]
-        code = load_code(generated.text, quick=_work(preparation.program) < _MOST_QUICK_WORK)
-        bind(code, [], constants, generated.result_words, False, Host.NUMPY)()
-        prepared[key] = blocks
-    memory.update(zip(made, prepared[key], strict=True))
-
-
-def _consecutive(sizes: list[int]) -> list[np.ndarray]:
-    """Aligned blocks in the order of their use, so that prefetching runs on from layer to layer."""
-    ends = list(accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
-    memory = np.zeros(ends[-1] + ALIGNMENT, np.uint8)  # The gaps reach exported files too.
-    memory = memory[-memory.ctypes.data % ALIGNMENT :]
-    return [memory[start:end] for start, end in pairwise(ends)]
+def _preparation(lowered: Lowered, inputs: Inputs) -> Preparation:
+    """An entry point for each form of kernel, which takes all its operands as constants."""
+    numbers = {buffer: n for n, buffer in enumerate(inputs.constants)}
+    sizes: dict[int, int] = {}
+    steps, code = [], None
+    if (once := lowered.preparation) is not None:
+        table, entries = KernelTable(Module(), host_target()), {}
+        for kernel in (s for s in once.program.body if isinstance(s, Kernel)):
+            for buffer in buffers_written(kernel):
+                buffer.origin = Origin.CONSTANT
+                number = numbers.setdefault(buffer, len(numbers))
+                sizes[number] = buffer.size.data * buffer.dtype.itemsize
+            outline = Outline(kernel)
+            operands = [x for x in outline.numbers if isinstance(x, Buffer) and x in numbers]
+            if outline.key not in entries:
+                entries[outline.key] = f"step{len(entries)}", digest(repr(outline.key))
+                alone = Lowered(
+                    Program(body=[kernel, Exit(0, [])]), once.aliases, MemoryPlan(), operands
+                )
+                add_entry(table, entries[outline.key][0], alone)
+            written = [numbers[buffer] for buffer in buffers_written(kernel)]
+            steps.append(Step(*entries[outline.key], [numbers[x] for x in operands], written))
+        code = compile_text(table.module.text(), quick=_work(once.program) < _MOST_QUICK_WORK)
+    return Preparation([numbers[buffer] for buffer in lowered.constants], sizes, steps, code)
 
 
 def _may_be_long(program: Program) -> bool:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
+from lampwork.errors import NotNative
 from lampwork.frontend.constants import is_identified, is_immutable
 from lampwork.frontend.function import COMPILING, Compiled
-from lampwork.runtime.torch_values import is_tensor
+from lampwork.runtime.arrays import describe
+from lampwork.runtime.paging import Pages, Spill
+from lampwork.runtime.torch_values import is_tensor, to_numpy, to_operand
 
 
 def reachable(root: object, into_objects: bool = True) -> Iterator[Any]:
@@ -50,10 +55,13 @@ class PrivateWeights:
     Each of its `watchers` is called once, when something that was constant stops being so.
     """
 
-    def __init__(self, root: object) -> None:
-        self.root = root
+    def __init__(self, root: object, pages: Pages | None = None) -> None:
+        self.root: Any = root
+        self.pages = pages  # Whatever lies in them is as their file has it, while it is private.
         self.watchers: dict[Callable[[], None], None] = {}
-        self.prepared: dict[object, list[np.ndarray]] = {}  # Folded and packed weights.
+        # Folded and packed weights, for as long as some variant uses them.
+        self.prepared: WeakValueDictionary[Hashable, np.ndarray] = WeakValueDictionary()
+        self.sources: dict[int, np.ndarray] = {}  # What they were made from, by address.
         self._private = {_memory(value): value for value in reachable(root)}
         self._assigned: set[tuple[int, str]] = set()
 
@@ -93,5 +101,37 @@ class PrivateWeights:
         with COMPILING:
             yield
             self.prepared.clear()
+            self.sources.clear()
             while self.watchers:
                 self.watchers.popitem()[0]()
+
+
+def private_copy(root: object, memo: dict[int, Any]) -> PrivateWeights:
+    """A deep copy, whose large weights lie in a file until they are used."""
+    large = [value for value in reachable(root) if id(value) not in memo and _is_plain(value)]
+    with Spill(sum(weight.nbytes for weight in large), len(large)) as spill:
+        for weight in large if spill.pages else ():
+            array = to_numpy(weight)
+            order = np.argsort(array.strides, kind="stable")[::-1]
+            dense = array.transpose(order)
+            if dense.flags.c_contiguous and (
+                (data := spill.copy_of(dense.reshape(-1).view(np.uint8))) is not None
+            ):
+                twin = np.ndarray(array.shape, array.dtype, data, 0, array.strides)
+                is_array = weight is array
+                memo[id(weight)] = (
+                    twin if is_array else type(weight)(to_operand(twin), weight.requires_grad)
+                )
+        return PrivateWeights(copy.deepcopy(root, memo), spill.pages)
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it is a weight whose deep copy would be a copy of its elements and nothing more."""
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "biuf" and value.dtype.isnative
+    torch = sys.modules.get("torch")
+    if torch is None or type(value) is not torch.nn.Parameter:
+        return False
+    with suppress(NotNative):
+        return describe(value) is not None
+    return False

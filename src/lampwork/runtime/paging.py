@@ -1,0 +1,94 @@
+"""Keeps weights in a mapped file, so that one which has been packed need not stay in memory too.
+
+The weight is still there for whoever wants it: the system reads it back when it is next touched.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+from contextlib import suppress
+from typing import IO
+
+import numpy as np
+
+from lampwork.runtime import cache
+
+# A mapping holds a file descriptor, which smaller weights are not worth.
+LEAST_BYTES = 4 << 20
+_MAP_FIXED = 0x10
+
+
+class Pages:
+    """A private mapping: pages are read when first used, and copied when first written."""
+
+    def __init__(self, file: IO[bytes], access: int = mmap.ACCESS_COPY) -> None:
+        self.mapping = mmap.mmap(file.fileno(), 0, access=access)
+        self.bytes = np.frombuffer(self.mapping, np.uint8)
+
+    def release(self, span: range) -> None:
+        """Give up the whole pages among these addresses. What was written to them is lost."""
+        start, end = (address - self.bytes.ctypes.data for address in (span.start, span.stop))
+        start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+        if 0 <= start < end <= len(self.mapping):
+            with suppress(OSError):  # The process may have locked its memory.
+                self.mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
+class Spill:
+    """Fills a file that has no name. Without room for one, weights stay in ordinary memory.
+
+    It lies beside the compile cache, because the folder for temporary files is often in memory.
+    """
+
+    def __init__(self, size: int, count: int) -> None:
+        """For up to `count` blocks, of `size` bytes in all."""
+        self.pages: Pages | None = None
+        self._file: IO[bytes] | None = None
+        self._end = 0
+        if size >= LEAST_BYTES:
+            import tempfile
+
+            with suppress(OSError):
+                cache.directory().mkdir(0o700, parents=True, exist_ok=True)
+                self._file = tempfile.TemporaryFile(buffering=0, dir=cache.directory())  # noqa: SIM115
+                self._file.truncate(size + count * mmap.PAGESIZE)
+                self.pages = Pages(self._file, mmap.ACCESS_WRITE)
+
+    def __enter__(self) -> Spill:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """So far, writes have gone through to the file. From now on they are this process's own,
+        as they must be once it forks."""
+        if self._file:
+            with self._file as file:
+                if self.pages:
+                    _map_privately(self.pages.bytes, file)
+
+    def copy_of(self, data: np.ndarray) -> np.ndarray | None:
+        """These bytes in pages of their own, or None."""
+        start, end = self._end, self._end + len(data)
+        if not (self.pages and self._file) or len(data) < mmap.PAGESIZE:
+            return None
+        if end > len(self.pages.bytes):
+            return None
+        self._end = end + -end % mmap.PAGESIZE
+        with suppress(OSError):
+            self._file.seek(start)
+            while len(data):
+                data = data[self._file.write(data.data) :]
+            # Blocks that had a base in common would be taken for one storage.
+            return np.frombuffer(memoryview(self.pages.mapping)[start:end], np.uint8)
+        return None
+
+
+def _map_privately(memory: np.ndarray, file: IO[bytes]) -> None:
+    """Python's `mmap` cannot put a mapping in place of another."""
+    remap = ctypes.CDLL(None, use_errno=True).mmap
+    remap.restype = ctypes.c_void_p
+    place = ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(len(memory))
+    how = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+    if remap(*place, *how, file.fileno(), ctypes.c_int64(0)) != memory.ctypes.data:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
