@@ -49,8 +49,12 @@ def load_run(function: Function, pointer: Value, dtype: DType, lanes: Lanes) -> 
     type = vector(memory_type(dtype), lanes.count)
     if lanes.mask is None:
         return function.load(type, pointer)
+    return masked_load(function, type, pointer, lanes.mask)
+
+
+def masked_load(function: Function, type: str, pointer: Value, mask: Value) -> Value:
     name = f"llvm.masked.load.{mangle(type)}.p0"
-    return function.call(name, type, pointer, lanes.mask, constant(type, 0))
+    return function.call(name, type, pointer, mask, constant(type, 0))
 
 
 def load_strided(function: Function, pointer: Value, dtype: DType, count: int, step: int) -> Value:
@@ -111,10 +115,10 @@ def _zipped(count: int, side: int, half: int) -> list[int]:
     ]
 
 
-def gather(function: Function, pointers: Value, dtype: DType, lanes: Lanes) -> Value:
-    type = vector(memory_type(dtype), lanes.count)
+def gather(function: Function, pointers: Value, dtype: DType, mask: Value) -> Value:
+    type = vector(memory_type(dtype), lanes_of(mask.type))
     name = f"llvm.masked.gather.{mangle(type)}.{mangle(pointers.type)}"
-    return function.call(name, type, pointers, _mask(lanes), constant(type, 0))
+    return function.call(name, type, pointers, mask, constant(type, 0))
 
 
 def prefetch(function: Function, pointer: Value) -> None:
@@ -123,8 +127,14 @@ def prefetch(function: Function, pointer: Value) -> None:
     function.call("llvm.prefetch.p0", VOID, pointer, reading, locality, data)
 
 
-def store_run(function: Function, value: Value, pointer: Value, lanes: Lanes) -> None:
-    if lanes.mask is None:
+def store_run(function: Function, value: Value, pointer: Value, lanes: Lanes, width: int) -> None:
+    """Consecutive elements, of which `width` fill a register."""
+    if lanes.mask is None and lanes.count > width:
+        # Only volatile stores keep their order, and a stream written out of order is slower.
+        for n, part in enumerate(split(function, value, width, lanes.count)):
+            place = function.offset(pointer, n * width, element_of(value.type))
+            function.emit(VOID, f"store volatile {part}, {place}, align 1")
+    elif lanes.mask is None:
         function.store(value, pointer)
     elif lanes.active:
         # A masked store costs tens of cycles on some processors, so store powers of two instead.
@@ -150,9 +160,9 @@ def store_interleaved(function: Function, values: Sequence[Value], pointer: Valu
         function.store(run, function.offset(pointer, start, element_of(run.type)))
 
 
-def scatter(function: Function, value: Value, pointers: Value, lanes: Lanes) -> None:
+def scatter(function: Function, value: Value, pointers: Value, mask: Value) -> None:
     name = f"llvm.masked.scatter.{mangle(value.type)}.{mangle(pointers.type)}"
-    function.call(name, VOID, value, pointers, _mask(lanes))
+    function.call(name, VOID, value, pointers, mask)
 
 
 def concatenate(function: Function, values: Sequence[Value]) -> Value:
@@ -167,13 +177,17 @@ def concatenate(function: Function, values: Sequence[Value]) -> Value:
     return values[0]
 
 
-def assemble(function: Function, scalars: Sequence[Value]) -> Value:
-    type = vector(scalars[0].type, len(scalars))
-    result = Value(type, "poison")
+def split(function: Function, value: Value, width: int, count: int) -> list[Value]:
+    """`count` lanes in vectors of `width`. A scalar stands for itself in every lane."""
+    if lanes_of(value.type) in (1, width):
+        return [function.splat(value, width)] * (count // width)
+    return [function.shuffle(value, range(n, n + width)) for n in range(0, count, width)]
+
+
+def assemble(function: Function, scalars: Sequence[Value], count: int = 0) -> Value:
+    """A vector of the scalars, filled up to `count` lanes with zeros."""
+    type = vector(scalars[0].type, count or len(scalars))
+    result = Value(type, "zeroinitializer")
     for lane, scalar in enumerate(scalars):
         result = function.emit(type, f"insertelement {result}, {scalar}, {I32} {lane}")
     return result
-
-
-def _mask(lanes: Lanes) -> Value:
-    return lanes.mask or constant(vector(I1, lanes.count), 1)

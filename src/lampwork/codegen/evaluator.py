@@ -19,6 +19,7 @@ from lampwork.codegen.builder import (
     constant_vector,
     lanes_of,
 )
+from lampwork.codegen.piecewise import by_register, lane_pointers
 from lampwork.codegen.scalar import constant_value, emit_operation, memory_type
 from lampwork.codegen.target import Target
 from lampwork.ir.dtypes import DType
@@ -160,6 +161,8 @@ class Evaluator:
                 return self._load(self.known[x.args[0]], x.args[1], x.dtype, self.is_vector(x))
         operands = [self.known[arg] for arg in x.args]
         count = max(lanes_of(operand.type) for operand in operands)
+        if count > 1 and (whole := by_register(self, x, count)) is not None:
+            return whole
         return emit_operation(
             function, self.target, x, [function.splat(v, count) for v in operands]
         )
@@ -205,13 +208,7 @@ class Evaluator:
     def _load_neighbours(self, run: Sequence[Expr]) -> list[Value]:
         function, lanes, dtype, address = self.function, self.lanes, run[0].dtype, run[0].args[0]
         assert lanes is not None
-        base, step, element = self.pointer(run[0].data), self.step(address), memory_type(dtype)
-        if step is None:
-            pointers = self.pointers(base, address, dtype)
-            starts = [function.shuffle(pointers, [lane]) for lane in range(lanes.count)]
-        else:
-            first = self.first_pointer(base, address, dtype)
-            starts = [function.offset(first, lane * step, element) for lane in range(lanes.count)]
+        starts = lane_pointers(self, self.pointer(run[0].data), address, dtype, rereads=True)
         register = self.target.vector_bytes // max(dtype.itemsize, 4)
         values = access.load_transposed(function, starts, dtype, len(run), register)
         return [access.from_memory(function, value, dtype) for value in values]
@@ -228,8 +225,12 @@ class Evaluator:
         elif step is not None and -1 <= step <= TINY and lanes.mask is None:
             pointer = self.first_pointer(base, address, dtype)
             value = access.load_strided(function, pointer, dtype, lanes.count, step)
+        elif lanes.mask is None or lanes.active:
+            places = lane_pointers(self, base, address, dtype, rereads=True)
+            elements = [function.load(memory_type(dtype), place) for place in places]
+            value = access.assemble(function, elements, lanes.count)
         else:
-            value = access.gather(function, self.pointers(base, address, dtype), dtype, lanes)
+            value = access.gather(function, self.pointers(base, address, dtype), dtype, lanes.mask)
         return access.from_memory(function, value, dtype)
 
     def store_all(self, base: Value, dtype: DType, stores: Sequence[tuple[Expr, Expr]]) -> None:
@@ -244,13 +245,18 @@ class Evaluator:
                 function.store(values.pop(address), self.first_pointer(base, address, dtype))
             elif step == 1:
                 pointer = self.first_pointer(base, address, dtype)
-                access.store_run(function, values.pop(address), pointer, lanes)
+                register = self.target.vector_bytes // dtype.itemsize
+                access.store_run(function, values.pop(address), pointer, lanes, register)
             elif run and lanes.mask is None and all(x in values for x in run):
                 pointer = self.first_pointer(base, address, dtype)
                 access.store_interleaved(function, [values.pop(x) for x in run], pointer)
+            elif lanes.mask is None or lanes.active:
+                value = values.pop(address)
+                for lane, place in enumerate(lane_pointers(self, base, address, dtype, False)):
+                    function.store(function.shuffle(value, [lane]), place)
             else:
                 pointers = self.pointers(base, address, dtype)
-                access.scatter(function, values.pop(address), pointers, lanes)
+                access.scatter(function, values.pop(address), pointers, lanes.mask)
 
     def _prefetch(self, variable: Var) -> None:
         for read in (x for x in self.prefetches if variable in x.free and self._is_ready(x)):

@@ -1,0 +1,86 @@
+"""Vector expressions that are quicker to emit in pieces: addresses by lane, logic by register."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from lampwork.codegen import access
+from lampwork.codegen.builder import Value
+from lampwork.codegen.scalar import emit_operation, memory_type
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import BOOL, Expr, polynomial, post_order, terms
+from lampwork.loops.affine import coefficient
+
+if TYPE_CHECKING:
+    from lampwork.codegen.evaluator import Evaluator
+
+
+def lane_pointers(
+    evaluator: Evaluator, base: Value, address: Expr, dtype: DType, rereads: bool
+) -> list[Value]:
+    """Where the element of each active lane lies. Taking a vector of pointers apart costs more
+    than working each one out, so if it `rereads`, even an index is loaded again on its own."""
+    f, lanes, element = evaluator.function, evaluator.lanes, memory_type(dtype)
+    assert lanes is not None
+    each = range(lanes.active or lanes.count)
+    step = coefficient(address, lanes.axis)
+    if step is not None and step.is_const:
+        first = evaluator.first_pointer(base, address, dtype)
+        return [f.offset(first, lane * step.data, element) for lane in each]
+    if step is not None:
+        stride, rest = evaluator.values([step, address - step * lanes.axis])
+        pointers = [f.offset(base, f.add(rest, f.mul(lanes.first, stride)), element)]
+        for _ in each[1:]:
+            pointers.append(f.offset(pointers[-1], stride, element))
+        return pointers
+
+    def by_lane(x: Expr) -> list[Value]:
+        if not evaluator.is_vector(x):
+            return [evaluator.value(x) for _ in each]
+        if x is lanes.axis:
+            return [f.add(lanes.first, lane) for lane in each]
+        if x.op == "below":
+            return by_lane(x.args[0])
+        if x.op == "poly" or (x.op == "cast" and x.args[0].dtype.is_integer):
+            operands = zip(*map(by_lane, x.args), strict=True)
+            return [emit_operation(f, evaluator.target, x, own) for own in operands]
+        if x.op == "load" and rereads and len(x.args) == 1 and evaluator.step(x.args[0]):
+            places = lane_pointers(evaluator, evaluator.pointer(x.data), x.args[0], x.dtype, True)
+            return [f.load(memory_type(x.dtype), place) for place in places]
+        whole = evaluator.value(x)
+        return [f.shuffle(whole, [lane]) for lane in each]
+
+    summands = terms(address).items()
+    fixed = polynomial({m: n for m, n in summands if not any(map(evaluator.is_vector, m))})
+    start = evaluator.first_pointer(base, fixed, dtype)
+    return [f.offset(start, offset, element) for offset in by_lane(address - fixed)]
+
+
+def _is_logic(x: Expr) -> bool:
+    return x.dtype is BOOL and x.op in ("and", "or", "xor", "not")
+
+
+def _is_comparison(x: Expr) -> bool:
+    return x.op in ("lt", "le", "eq")
+
+
+def by_register(evaluator: Evaluator, x: Expr, count: int) -> Value | None:
+    """`x`, if it selects by or converts a logical formula that spans several registers. Given the
+    whole, LLVM would pack the comparisons' masks into one register and unpack the result."""
+    if x.op not in ("select", "cast") or not _is_logic(x.args[0]):
+        return None
+    f, known = evaluator.function, evaluator.known
+    logic = post_order(x.args[:1], lambda y: y.args if _is_logic(y) else ())
+    steps = [y for y in logic if _is_logic(y) or _is_comparison(y)]
+    if not all(arg in known for y in steps for arg in y.args):
+        return None
+    sizes = [y.args[0].dtype.itemsize for y in steps if _is_comparison(y)]
+    if not sizes or (width := evaluator.target.vector_bytes // max(4, *sizes)) >= count:
+        return None
+    pieces: dict[Expr, list[Value]] = {}
+    for y in (*steps, x):
+        for arg in (arg for arg in y.args if arg not in pieces):
+            pieces[arg] = access.split(f, known[arg], width, count)
+        operands = zip(*(pieces[arg] for arg in y.args), strict=True)
+        pieces[y] = [emit_operation(f, evaluator.target, y, own) for own in operands]
+    return access.concatenate(f, pieces[x])
