@@ -46,6 +46,15 @@ def test_tiny_inner_dims_are_interleaved(width):
     )
 
 
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_tiny_inner_dims_are_reduced_and_scanned(width):
+    def program(x, y):
+        whole = (x * y).sum(), x.amax(), (x * y[0]).sum(), x[:, 1:].sum(), (x - y[:, :1]).amin()
+        return *whole, x.cumsum(1), y.t().cumprod(0)
+
+    agree(program, (integers(75, width), integers(75, width)), (integers(9, width),) * 2)
+
+
 def test_the_top_few_keep_the_first_of_each_tie():
     compiled = lw.script(lambda x: x.topk(5, 1))
     for x in (integers(9, 60), torch.arange(120.0).view(2, 60) // 7):

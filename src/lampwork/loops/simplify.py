@@ -9,6 +9,7 @@ from lampwork.ir.expr import (
     INDEX,
     Expr,
     Var,
+    axis,
     cast,
     const,
     post_order,
@@ -18,17 +19,19 @@ from lampwork.ir.expr import (
     substitute,
     substitute_all,
 )
-from lampwork.ir.program import Kernel, load, loads_in
-from lampwork.loops.affine import axes_of, merge_axes, typical_step, within
+from lampwork.ir.program import TINY, Kernel, load, loads_in
+from lampwork.loops.affine import axes_of, constant_step, merge_axes, typical_step, within
 from lampwork.loops.cost import binders, is_tiny, operation_cost, straight_cost
 from lampwork.loops.kernels import MOST_STORES, substituted, unroll
 
 _MOST_UNROLLED_COST = 1500
+_COMBINES = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
 Axes = tuple[Var, ...]
 
 
 def simplify(kernel: Kernel) -> Kernel:
+    kernel.stores = kernel.with_roots(rewrite(kernel.roots(), _rerolled))
     merge_reduction_axes(kernel)
     if kernel.ordered:
         _reread_written(kernel)
@@ -40,6 +43,35 @@ def simplify(kernel: Kernel) -> Kernel:
             kernel.stores = kernel.with_roots(rewrite(kernel.roots(), _narrowed))
             return kernel
         (kernel,) = unroll(kernel, variable)
+
+
+def _rerolled(x: Expr) -> Expr:
+    """A reduction whose unrolled tiny dim runs on from its last axis, as one over both."""
+    op = _COMBINES.get(x.data[0]) if x.op == "reduce" else None
+    if op is None or x.args[-1] is not x.data[1][-1].extent:
+        return x
+    first, later, (*outer, last) = x.args[0], list[Expr](), x.data[1]
+    while first.op == op and len(later) < TINY - 1:
+        later.insert(0, first.args[1])
+        first, copies = first.args[0], len(later) + 1
+        whole = axis(last.extent * copies, "k")
+        body = _finer(first, last, copies, whole)
+        steps = [substitute(body, {whole: last * copies + n}) for n in range(copies)]
+        if last not in body.free and steps == [first, *later]:
+            return reduce(x.data[0], body, (*outer, whole), (*x.args[1:-1], whole.extent))
+    return x
+
+
+def _finer(x: Expr, coarse: Var, times: int, fine: Var) -> Expr:
+    """`x` with `fine` in its addresses for `coarse * times`."""
+
+    def refine(part: Expr) -> Expr:
+        step = constant_step(part.args[0], coarse) if part.op == "load" else None
+        if not step or step % times:
+            return part
+        return rebuild(part, (part.args[0] - step * coarse + step // times * fine, *part.args[1:]))
+
+    return rewrite([x], refine)[0]
 
 
 def _narrowed(x: Expr) -> Expr:

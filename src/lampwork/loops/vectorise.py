@@ -7,19 +7,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
 
-from lampwork.ir.expr import INDEX, Expr, Var, post_order
+from lampwork.ir.expr import BOOL, INDEX, Expr, Var, post_order
 from lampwork.ir.hints import hint
 from lampwork.ir.program import TINY, Buffer, Kernel
-from lampwork.loops.affine import constant_step
+from lampwork.loops.affine import constant_step, typical_step
 from lampwork.loops.cost import binders, operation_cost, points, straight_cost
 from lampwork.loops.packing import can_pack, is_fixed, reuse
 
 # Cycles, roughly: for an element loaded or stored alone, and for combining a vector's lanes.
 _GATHER = 1.0
 _HORIZONTAL = 8.0
+_LATENCY = 3.0  # Of a float addition that waits for the one before it.
 # A reduction this cheap may be run on each lane of the kernel's vectors at once.
 _MOST_ACROSS = 6
 _TILE_ROWS = 6
+# Rows that lie a power of two apart share a set of the cache, which has eight ways for them all.
+_MOST_STREAMS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,12 +80,27 @@ class Vectoriser:
             if extent is not variable.extent
         }
         sizes = Counter(
-            max(x.dtype.itemsize, 4) for x in self.parts if x.args and x.dtype is not INDEX
+            max(x.dtype.itemsize, 4) for x in self.parts if x.args and x.dtype not in (INDEX, BOOL)
         )
         self.width = machine.vector_bytes // (8 if sizes[8] > sizes[4] else 4)
 
     def can_pack(self, read: Expr) -> bool:
         return self.packs and can_pack(read, self.kernel, self.constant, self.shortened)
+
+    def lanes(self, registers: int, variable: Var) -> int:
+        """So many registers' worth, but no more than the extent needs or the cache can serve."""
+        lanes = self.width * registers
+        if self._crosses_rows(variable):
+            lanes = min(lanes, _MOST_STREAMS)
+        while lanes // 2 >= variable.extent.high and lanes > 1:
+            lanes //= 2
+        return lanes
+
+    def _crosses_rows(self, variable: Var) -> bool:
+        """Whether each lane walks along a row of its own, as those of a scan do."""
+        steps = (typical_step(x.args[0], variable) for x in self.parts if x.op == "load")
+        is_outer = variable in self.kernel.axes and self.kernel.axes[-1] in self.kernel.ordered
+        return is_outer and any(step > TINY for step in steps)
 
     def choose(self) -> tuple[Var | None, list[Group]]:
         """The kernel's vector axis, and the groups that are vectorised along their own last."""
@@ -97,6 +115,8 @@ class Vectoriser:
             self._access(store.address, vector, is_load=False) for store in self.kernel.stores
         )
         total = points(self.kernel.axes) * (self._pointwise(outside, vector) + stores)
+        if any(x.op == "running" and x.dtype.is_floating for x in outside):
+            total = max(total, points(self.kernel.axes) * self._share(vector) * _LATENCY)
         own = []
         for group in self.groups:
             inside, free = group.inside, group.free

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from functools import partial, reduce
+
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, Expr, apply, cast, const, maximum, select
+from lampwork.ir.expr import BOOL, Expr, apply, cast, const, maximum, neutral, select
+from lampwork.ir.program import TINY
 from lampwork.ops.families.conversion import converted
 from lampwork.ops.families.joining import cat
 from lampwork.ops.mutation import clone, write_result
 from lampwork.ops.positions import scan
-from lampwork.ops.primitives import compute, cumulative
+from lampwork.ops.primitives import compute, concatenate, cumulative
 from lampwork.ops.promotion import working_type
 from lampwork.ops.scalars import Size
 from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, wrap_dim
+from lampwork.ops.tensor import Tensor, replaced, wrap_dim
 from lampwork.ops.trace import check, require
 
 _MOST_DIFFERENCES = 64  # Each order is more code.
@@ -23,6 +26,17 @@ def _accumulator(dtype: DType) -> DType:
     return DType.FLOAT64 if dtype is DType.FLOAT32 else working_type(dtype)
 
 
+def _unrolled(how: str, terms: Tensor, dim: int, wide: DType) -> Tensor:
+    """Running totals along a tiny dim, each a formula, which fuses and takes vectors."""
+
+    def total(count: int, *point: Expr) -> Expr:
+        parts = (cast(terms.at(*replaced(point, dim, k)), wide) for k in range(count))
+        return cast(reduce(partial(apply, how), parts, neutral(how, wide)), terms.dtype)
+
+    shape, counts = replaced(terms.shape, dim, 1), range(1, terms.shape[dim] + 1)
+    return concatenate([compute(shape, partial(total, count)) for count in counts], dim)
+
+
 def _define_total(kind: str, how: str) -> None:
     @op(f"aten::cum{kind}(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor")
     def running_total(x: Tensor, dim: Size, dtype: DType | None) -> Tensor:
@@ -31,6 +45,8 @@ def _define_total(kind: str, how: str) -> None:
         require(dtype is not BOOL, "it has no native form for torch.bool")
         terms, wide = converted(x, dtype), _accumulator(dtype)
         along = wrap_dim(dim, x.rank)
+        if x.rank and isinstance(x.shape[along], int) and 1 < x.shape[along] <= TINY:
+            return _unrolled(how, terms, along, wide)
         return cumulative(how, x.shape, along, lambda *point: cast(terms.at(*point), wide), dtype)
 
     @op(f"aten::cum{kind}_(Tensor(a!) self, int dim, *, ScalarType? dtype=None) -> Tensor(a!)")
