@@ -7,6 +7,7 @@ levels. Neighbouring buckets are then finished a vector at a time, by counting e
 
 from __future__ import annotations
 
+from lampwork.codegen.access import masked_load
 from lampwork.codegen.builder import (
     I1,
     I32,
@@ -16,11 +17,13 @@ from lampwork.codegen.builder import (
     WORD,
     Function,
     Module,
+    Operand,
     Value,
     constant,
+    constant_vector,
+    lanes_of,
     vector,
 )
-from lampwork.codegen.target import Target
 
 # Two copies of the keys, and one of the indices: `order` itself is the other.
 SCRATCH_WORDS = 3
@@ -31,16 +34,23 @@ _LEAF = 16
 _MAX_BITS = 10
 
 
-def sort_function(module: Module, target: Target) -> str:
+def sort_function(module: Module, _: object = None) -> str:
     """The name of `void (ptr order, ptr keys, ptr scratch, i64 length)`, defined if need be.
 
     It fills `order` with the indices that put the signed `keys` in stable ascending order.
     """
     if _NAME not in module.functions:
-        _define_leaf(module)
-        _define_range(module)
         _define_entry(module)
     return _NAME
+
+
+def range_function(module: Module) -> str:
+    """The name of `void (ptr order, ptr keys, ptr indices, ptr spare_keys, ptr spare_indices,
+    i64 length)`, which puts `indices` into `order` by their `keys` and spoils the other arrays."""
+    if "order_range" not in module.functions:
+        _define_leaf(module)
+        _define_range(module)
+    return "order_range"
 
 
 def _copy(f: Function, destination: Value, source: Value, count: Value) -> None:
@@ -49,38 +59,39 @@ def _copy(f: Function, destination: Value, source: Value, count: Value) -> None:
 
 def _define_entry(module: Module) -> None:
     with module.define(_NAME, VOID, PTR, PTR, PTR, I64) as f:
-        order, given, scratch, length = f.parameters
-        # A leaf reads a whole vector of keys, so something of ours must follow the last one.
-        short = f.compare("sle", length, _LEAF)
-        keys = f.select(short, f.stack(SCRATCH_WORDS * _LEAF * WORD), scratch)
+        order, given, keys, length = f.parameters
         spare_keys, indices = f.offset(keys, length, I64), f.offset(keys, f.mul(length, 2), I64)
         with f.loop(0, length) as i:
             f.store_word(f.load_word(I64, given, i), keys, i)
             f.store_word(i, indices, i)
-        f.call("order_range", VOID, order, keys, indices, spare_keys, order, length)
+        f.call(range_function(module), VOID, order, keys, indices, spare_keys, order, length)
         f.leave()
+
+
+def count_less(f: Function, lanes: Value, keys: Value, length: Operand) -> Value:
+    """For each of the lanes, how many of the keys are less."""
+    counts = f.variable(constant(lanes.type, 0))
+    with f.loop(0, length) as i:
+        less = f.compare("slt", f.splat(f.load_word(I64, keys, i), lanes_of(lanes.type)), lanes)
+        counts.set(f.sub(counts.get(), f.convert("sext", less, lanes.type)))
+    return counts.get()
 
 
 def _define_leaf(module: Module) -> None:
     with module.define("order_leaf", VOID, PTR, PTR, PTR, I64) as f:
         order, keys, indices, length = f.parameters
-        saved = f.stack(_LEAF * WORD)  # `indices` may be `order`.
-        _copy(f, saved, indices, length)
-        others = f.emit(vector(I64, _LEAF), f"freeze {f.load(vector(I64, _LEAF), keys, WORD)}")
-
-        def first_lanes(count: Value) -> Value:
-            return f.sub(f.binary("shl", 1, count), 1)
-
-        def lanes_where(predicate: str, key: Value) -> Value:
-            bits = f.convert("bitcast", f.compare(predicate, others, key), f"i{_LEAF}")
-            return f.convert("zext", bits, I64)
-
+        type, ranks, saved = vector(I64, _LEAF), f.stack(_LEAF * WORD), f.stack(_LEAF * WORD)
+        mask = f.compare("slt", constant_vector(I64, range(_LEAF)), f.splat(length, _LEAF))
+        f.store(masked_load(f, type, indices, mask), saved)  # `indices` may be `order`.
+        f.store(count_less(f, masked_load(f, type, keys, mask), keys, length), ranks)
+        # Keys that tie have one rank. Four bits for each rank count those already placed.
+        placed = f.variable(0)
         with f.loop(0, length) as i:
-            key = f.splat(f.load_word(I64, keys, i), _LEAF)
-            less = f.binary("and", lanes_where("slt", key), first_lanes(length))
-            earlier_ties = f.binary("and", lanes_where("eq", key), first_lanes(i))
-            rank = f.intrinsic("ctpop", f.binary("or", less, earlier_ties))
-            f.store_word(f.load_word(I64, saved, i), order, rank)
+            rank = f.load_word(I64, ranks, i)
+            shift = f.mul(rank, 4)
+            ties = f.binary("and", f.binary("lshr", placed.get(), shift), 15)
+            placed.set(f.add(placed.get(), f.binary("shl", 1, shift)))
+            f.store_word(f.load_word(I64, saved, i), order, f.add(rank, ties))
         f.leave()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from lampwork.ir.dtypes import DType
@@ -17,60 +18,126 @@ from lampwork.ir.expr import (
     minimum,
     select,
 )
+from lampwork.ir.hints import hint
 from lampwork.ops.arguments import equal_shapes, known_size
 from lampwork.ops.families.conversion import converted
 from lampwork.ops.families.factories import filled
 from lampwork.ops.families.reshaping import at_least, copied_as
 from lampwork.ops.families.views import movedim, window
-from lampwork.ops.layout import Order, preserved_order
+from lampwork.ops.layout import Order, Sizes, preserved_order, stride_order
 from lampwork.ops.positions import position_at
 from lampwork.ops.primitives import (
+    Element,
     accumulate,
+    blank,
     check_each,
     compute,
     reduce_over,
     sorted_order,
     store,
+    update,
 )
 from lampwork.ops.promotion import result_type, shared_type, working_type
 from lampwork.ops.scalars import Scalar, Size, same, unwrap
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor, replaced, wrap_dim
-from lampwork.ops.trace import check, require
+from lampwork.ops.trace import check, decided, require
 
 Pair = tuple[Tensor, Tensor]
 _PAIR = "(Tensor values, Tensor indices)"
 _QUANTILE_ROUNDINGS = {
     "linear": "floor", "midpoint": "floor", "lower": "floor", "higher": "ceil", "nearest": "round",
 }  # fmt: skip
+# In rows up to this long, counting the keys ahead of each is quicker than sorting.
+_MOST_COUNTED = {DType.INT32: 32, DType.INT64: 8}
+# Sifting a row by groups pays once it is this many times longer than what is wanted of it.
+_SIFTED = 128
 
 
 def _key(value: Expr) -> Expr:
-    """An int64 that sorts as the value does."""
+    """An int32 or int64 that sorts as the value does."""
     if not value.dtype.is_floating:
-        return cast(value, DType.INT64)
+        return cast(value, DType.INT64 if value.dtype.itemsize == 8 else DType.INT32)
     value = cast(value, working_type(value.dtype))
     bits = bitcast(value, DType.INT32 if value.dtype is DType.FLOAT32 else DType.INT64)
     largest = bits.dtype.limits[1]
     # Sign and magnitude become two's complement, in which both zeros are the same.
     magnitude = bits & largest
-    key = select(value.ne(value), largest, select(bits < 0, -magnitude, magnitude))
-    return cast(key, DType.INT64)
+    return select(value.ne(value), largest, select(bits < 0, -magnitude, magnitude))
 
 
 def _ranking(x: Tensor, dim: int, descending: bool, count: Size | None = None) -> Tensor:
     """The positions that sort `x` along `dim`: at least the first `count` of them."""
     rows = movedim(at_least(x, 1), [dim], [-1])
-    keys = compute(
-        rows.shape, lambda *at: ~_key(rows.at(*at)) if descending else _key(rows.at(*at))
-    )
 
-    def first(*point: Expr) -> Expr:
-        return reduce_over("argmin", keys.shape[-1:], lambda k: keys.at(*point[:-1], k))
+    def key(*point: Expr) -> Expr:
+        return ~_key(rows.at(*point)) if descending else _key(rows.at(*point))
 
-    just_one = count is not None and same(count, 1)
-    order = compute((*keys.shape[:-1], 1), first) if just_one else sorted_order(keys, count)
+    *leading, length = rows.shape
+    if count is not None and same(count, 1):
+        order = compute(
+            (*leading, 1), lambda *at: reduce_over("argmin", [length], partial(key, *at[:-1]))
+        )
+    elif isinstance(count, int) and count > 0 and decided(length >= _SIFTED * count):
+        order = _least_by_groups(rows, key, count)
+    else:
+        order = _order(rows.shape, key, count)
     return movedim(order, [-1], [dim])
+
+
+def _order(shape: Sizes, key: Element, count: Size | None = None) -> Tensor:
+    """The stable ascending order of each row of keys: at least its first `count` positions."""
+    keys = compute(shape, key)
+    if as_expr(shape[-1]).high > _MOST_COUNTED[keys.dtype]:
+        return sorted_order(converted(keys, DType.INT64), count)
+
+    def rank(*point: Expr) -> Expr:
+        def is_ahead(k: Expr) -> Expr:
+            own, other = keys.at(*point), keys.at(*point[:-1], k)
+            return cast((other < own) | (other.eq(own) & (k < point[-1])), keys.dtype)
+
+        return reduce_over("sum", shape[-1:], is_ahead)
+
+    ranks, order = compute(shape, rank), blank(shape, DType.INT64)
+    update(order, shape, lambda *at: ((*at[:-1], position_at(ranks, *at)), at[-1]), [-1])
+    return order
+
+
+def _least_by_groups(rows: Tensor, key: Element, count: int) -> Tensor:
+    """The least keys lie in the groups whose own least come first, or past the last whole group.
+    So a long row is read once, by an ordinary reduction, and little is left to sort."""
+    *leading, length = rows.shape
+    width = 1 << (hint(as_expr(length)) // count).bit_length() // 2
+    groups = length // width
+
+    def least(*point: Expr) -> Expr:
+        return reduce_over("min", [width], lambda k: key(*point[:-1], point[-1] * width + k))
+
+    # It is computed in the order of the memory that it reads.
+    minima = compute((*leading, groups), least, stride_order(rows.strides))
+    best = _order(minima.shape, minima.at, count)
+    by_position = _order((*leading, count), best.at)
+
+    def start(*point: Expr) -> Expr:
+        """Of the chosen groups in their order, so that the first of a tie still wins."""
+        chosen = position_at(by_position, *point[:-1], minimum(point[-1], count - 1))
+        return select(point[-1] < count, position_at(best, *point[:-1], chosen), groups) * width
+
+    starts = compute((*leading, count + 1), start)
+
+    def candidate(*point: Expr) -> Expr:
+        position = position_at(starts, *point[:-1]) + point[-1]
+        found = cast(key(*point[:-2], minimum(position, length - 1)), DType.INT64)
+        return select(position < length, found, DType.INT64.limits[1])
+
+    candidates = compute((*leading, count + 1, width), candidate).flatten(-2)
+    picks = _order(candidates.shape, candidates.at, count)
+
+    def position(*point: Expr) -> Expr:
+        pick = position_at(picks, *point)
+        return position_at(starts, *point[:-1], pick // width) + pick % width
+
+    return compute((*leading, count), position)
 
 
 def _picked(x: Tensor, dim: int, positions: Tensor, order: Order | None = None) -> Pair:
