@@ -68,7 +68,9 @@ class Rounding(TorchDispatchMode):
 
 
 def _shake(x, everywhere):
-    if x.is_floating_point() and 0 not in x.stride():
+    if x.is_floating_point() and all(
+        step or n < 2 for n, step in zip(x.shape, x.stride(), strict=True)
+    ):
         eps = torch.finfo(x.dtype).eps
         # An exact result seldom needs more than three quarters of its bits.
         bits = round(-0.75 * math.log2(eps))

@@ -31,7 +31,7 @@ from lampwork.frontend.python_source import (
     with_defaults,
 )
 from lampwork.frontend.result_types import NUMBERS
-from lampwork.frontend.torch_operators import differs_on_numbers, kind_of_callable
+from lampwork.frontend.torch_operators import kind_of_callable
 from lampwork.ir.dtypes import Device
 from lampwork.ir.graph import Value
 from lampwork.ir.types import ANY, BOOL, FLOAT, INT, TENSOR
@@ -57,9 +57,8 @@ def call_known(
     if lowering := _LOWERINGS.get(id(callee)):
         result = lowering(builder, args, named)
     elif kind := kind_of_callable(callee):
-        are_numbers = [any(builder.is_sure(arg, type) for type in NUMBERS) for arg in args]
-        if not (isinstance(callee, BuiltinFunctionType) and differs_on_numbers(kind, are_numbers)):
-            result = members.torch_call(builder, kind, args, named)
+        written_as = "function" if isinstance(callee, BuiltinFunctionType) else ""
+        result = members.torch_call(builder, kind, args, named, written_as)
     elif isinstance(callee, FunctionType):
         result = _call_function(builder, callee, args, named)
     elif isinstance(callee, type):
@@ -341,6 +340,8 @@ _BY_CALLEE: dict[Any, Lowering] = {
     getattr: _getattr,
     setattr: _positional(3, _setattr),
     hasattr: _positional(2, _hasattr),
+    prelude.rows_of: _as("py::zip", 2),
+    prelude.has_class: _as("py::has_type", 2),
     object.__init__: _always(None),
     math.prod: _over_items("py::product", ("start",)),
     math.pow: _positional(2, _float_power),
@@ -371,8 +372,6 @@ _RESTATED_BY_CALLEE: dict[Any, Any] = {
     all: prelude.all_true,
     zip: prelude.zipped,
     enumerate: prelude.enumerated,
-    map: prelude.mapped,
-    filter: prelude.filtered,
     torch.autograd.grad: prelude.autograd_grad,
     torch.broadcast_shapes: prelude.broadcast_shapes,
     torch.einsum: prelude.einsum,

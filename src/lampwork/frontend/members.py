@@ -8,7 +8,7 @@ import torch
 
 from lampwork.frontend.builder import NO_KEYWORDS, Builder, Keywords
 from lampwork.frontend.result_types import name_of
-from lampwork.frontend.torch_operators import result_type, schemas
+from lampwork.frontend.torch_operators import result_type, schemas, takes_numbers
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Value
 from lampwork.ir.schema import kind_of_constant
@@ -98,13 +98,17 @@ def tensor_method(
         named = dict(named)
         args = [named.pop("condition")]
     operands = [args[0], tensor, *args[1:]] if name in _OPERAND_SECOND and args else [tensor, *args]
-    result = torch_call(builder, method_kind(name), operands, named)
+    result = torch_call(builder, method_kind(name), operands, named, "method")
     is_number = result.type in (INT, BOOL) or name == "size"
     return result if is_number or builder.is_sure(tensor, TENSOR) else builder.guess(result)
 
 
 def torch_call(
-    builder: Builder, kind: str, args: Sequence[Value], named: Keywords = NO_KEYWORDS
+    builder: Builder,
+    kind: str,
+    args: Sequence[Value],
+    named: Keywords = NO_KEYWORDS,
+    written_as: str = "",
 ) -> Value:
     """An operator as Python sees it: where TorchScript has a list of results, it has a tuple."""
     if kind == "aten::nonzero" and isinstance(flag := _known(builder, named, "as_tuple"), bool):
@@ -113,6 +117,8 @@ def torch_call(
     if kind == "aten::tolist":
         return builder.emit(kind, *args)
     result = builder.operator(kind, *args, named=named)
+    if takes_numbers(kind) and not (args and builder.is_sure(args[0], TENSOR)):
+        result.node.written_as = written_as
     if kind not in ("aten::size", "aten::stride") and schemas(kind):
         result.type = operator_type(builder, kind, args, named)
         if result.type == TENSOR:

@@ -27,19 +27,12 @@ def enumerated(iterable: Any, start: Any = 0) -> Any:
 
 
 def zipped(*iterables: Any, strict: Any = False) -> Any:
-    columns = [list(iterable) for iterable in iterables]
-    lengths = [len(column) for column in columns]
-    if strict and lengths and min(lengths) != max(lengths):
-        raise ValueError("zip() arguments have different lengths")
-    return [tuple([c[row] for c in columns]) for row in range(min(lengths) if lengths else 0)]
+    columns = [list(x) if isinstance(x, torch.Tensor) else x.__iter__() for x in iterables]
+    return rows_of(tuple(columns), strict)
 
 
-def mapped(function: Any, *iterables: Any) -> Any:
-    return [function(*row) for row in zipped(*iterables)]
-
-
-def filtered(function: Any, iterable: Any) -> Any:
-    return [item for item in iterable if (item if function is None else function(item))]
+def rows_of(columns: Any, strict: Any) -> Any:
+    return list(zip(*columns, strict=strict))
 
 
 def attribute_or(owner: Any, name: Any, default: Any) -> Any:
@@ -184,10 +177,21 @@ def call_hooked_forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def child_at(container: Any, index: Any) -> Any:
     """`Sequential.__getitem__` and `ModuleList.__getitem__`, without making a module."""
-    found = list(container._modules.values())[index]
-    if isinstance(index, slice) and isinstance(container, torch.nn.Sequential):
-        return Chain(found)
-    return found
+    if not isinstance(index, slice):
+        return list(container._modules.values())[index]
+    if has_class(container, torch.nn.ModuleList):
+        return Layers(list(container._modules.values())[index])
+    if has_class(container, torch.nn.Sequential) and not has_hooks_for_python(container):
+        return Chain(list(container._modules.values())[index])
+    return slice_in_python(container, index)
+
+
+def has_class(value: Any, cls: Any) -> Any:
+    return type(value) is cls
+
+
+def slice_in_python(container: Any, index: Any) -> Any:
+    return container[index]
 
 
 def children(module: Any) -> Any:
@@ -202,16 +206,16 @@ def named_children(module: Any) -> Any:
     return found
 
 
-class Chain:
-    """A slice of a `Sequential`."""
+class Layers:
+    """A slice of a `ModuleList`."""
+
+    _lampwork_stands_for: type = torch.nn.ModuleList
 
     def __init__(self, layers: Any) -> None:
         self.layers = layers
 
-    def __call__(self, value: Any) -> Any:
-        for layer in self.layers:
-            value = layer(value)
-        return value
+    def __add__(self, other: Any) -> Any:
+        return Layers(self.layers + list(other))
 
     def __len__(self) -> int:
         return len(self.layers)
@@ -220,8 +224,26 @@ class Chain:
         return iter(self.layers)
 
     def __getitem__(self, index: Any) -> Any:
+        return Layers(self.layers[index]) if isinstance(index, slice) else self.layers[index]
+
+
+class Chain(Layers):
+    """A slice of a `Sequential`."""
+
+    _lampwork_stands_for = torch.nn.Sequential
+
+    def __call__(self, value: Any) -> Any:
+        for layer in self.layers:
+            value = layer(value)
+        return value
+
+    def __add__(self, other: Any) -> Any:
+        return Chain(self.layers + list(other))
+
+    def __getitem__(self, index: Any) -> Any:
         return Chain(self.layers[index]) if isinstance(index, slice) else self.layers[index]
 
 
+slice_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
 grad_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
 einsum_of_sublists._torchscript_modifier = "ignore"  # type: ignore[attr-defined]

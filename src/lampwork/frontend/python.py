@@ -23,12 +23,12 @@ from lampwork.frontend.calls import call_known, call_python, compiled_form
 from lampwork.frontend.constants import is_definition, is_identified, is_immutable
 from lampwork.frontend.expressions import Text
 from lampwork.frontend.function import Compiled, Function
-from lampwork.frontend.python_nesting import Nesting
+from lampwork.frontend.laziness import settle_laziness
+from lampwork.frontend.python_iteration import Iterating
 from lampwork.frontend.python_source import Globals, constant_form, home_of
 from lampwork.frontend.result_types import annotated_type, name_of, without_none
-from lampwork.frontend.statements import Iteration
 from lampwork.ir.graph import Graph, Value
-from lampwork.ir.types import ANY, BOOL, FLOAT, INT, STR, TENSOR, Type, type_of_constant
+from lampwork.ir.types import ANY, BOOL, FLOAT, STR, TENSOR, Type, type_of_constant
 from lampwork.ops.builtins_objects import SPELLED_AS_ATTRIBUTE, Bound
 
 _CONSTANT_PACKAGES = ("torch", "math", "numpy", "sys", "string")
@@ -55,6 +55,8 @@ def compile_function(
     grad_mode: bool | None,
 ) -> None:
     compiler = PythonCompiler(graph, text, Scope(python, compiled, Globals(python.__globals__)))
+    is_torchs = home_of(python).startswith(("torch.", "lampwork."))
+    settle_laziness(definition, partial(_free_value, python, _bound_names(definition)), is_torchs)
     body = scopes.body_of(definition)
     if grad_mode is not None:
         manager = ast.Constant(torch.enable_grad if grad_mode else torch.no_grad)
@@ -63,7 +65,25 @@ def compile_function(
     compiler.lower_definition(definition, body)
 
 
-class PythonCompiler(Nesting):
+def _bound_names(definition: scopes.Definition) -> set[str]:
+    inner = (node for node in ast.walk(definition) if isinstance(node, scopes.Definition))
+    return {name for node in inner for name in scopes.local_names(node)}
+
+
+def _free_value(python: FunctionType, bound: set[str], node: ast.expr) -> object:
+    """What a name from outside the function stands for, or an attribute of a Python module."""
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.Name(name) if name not in (*bound, *python.__code__.co_freevars):
+            return python.__globals__.get(name, getattr(builtins, name, None))
+        case ast.Attribute(owner, name):
+            module = _free_value(python, bound, owner)
+            return getattr(module, name, None) if inspect.ismodule(module) else None
+    return None
+
+
+class PythonCompiler(Iterating):
     def __init__(self, graph: Graph, text: Text | None, scope: Scope) -> None:
         super().__init__(graph, text)
         self.scope = scope
@@ -206,6 +226,11 @@ class PythonCompiler(Nesting):
             return self._apply(self.bound_method(receiver, name), args, named)
         return self._call_method(receiver, name, args, named)
 
+    def method_call(self, receiver: Value, name: str) -> Value:
+        if is_identified(self.known(receiver)):
+            return self.call_method(self.member(receiver, name), "__call__")
+        return self._call_method(receiver, name, [], {})
+
     def _call_method(
         self, receiver: Value, name: str, args: Sequence[Value], named: Keywords
     ) -> Value:
@@ -249,14 +274,14 @@ class PythonCompiler(Nesting):
                 return self.annotate(self.expression(value), annotated_type(annotation))
             case [ast.GeneratorExp(generators=[_]) as items] if callee is any or callee is all:
                 return self.search(items, stop_at=callee is any)
-            case [ast.GeneratorExp() | ast.Call() as items] if callee is next:
-                return self.item(self.sequence(self.expression(items)), self.constant(0))
+            case [ast.GeneratorExp() | ast.ListComp() as items] if callee is list:
+                return self.expression(items)
+            case [ast.GeneratorExp() as items, *rest] if callee is next and len(rest) < 2:
+                return self.first_of(items, *rest)
+            case [ast.GeneratorExp() as items, *rest] if callee is sum and len(rest) < 2:
+                return None if node.keywords else self.total(items, *rest)
             case [] if callee is torch.jit.is_scripting and self._is_eager_only():
                 return self.false
-            case _ if callee is next:
-                self.refuse(
-                    "`next` of a stored iterator is not supported", "Use a list and an index."
-                )
             case _ if callee is super:
                 self.refuse("`super()` must be followed by the name of a member")
             case _ if any(callee is reflective for reflective in (locals, globals, eval, exec)):
@@ -270,7 +295,7 @@ class PythonCompiler(Nesting):
     def _owner_and_name(self, node: ast.Attribute) -> tuple[Value, str]:
         """`super().name` is a member of `self`, whose name says where in its bases to look."""
         name = self._mangled(node.attr)
-        if not isinstance(node.value, ast.Call) or self._callee_of(node.value) is not super:
+        if not isinstance(node.value, ast.Call) or self.callee_of(node.value) is not super:
             return self.expression(node.value), name
         if len(node.value.args) == 2:
             cls, receiver = map(self.expression, node.value.args)
@@ -360,7 +385,7 @@ class PythonCompiler(Nesting):
 
     def enter(self, manager: ast.expr) -> tuple[Value, Callable[[], object]]:
         mode = None
-        match manager, self._callee_of(manager):
+        match manager, self.callee_of(manager):
             case ast.Call(args=[]), torch.no_grad | torch.enable_grad as callee:
                 mode = self.constant(callee is torch.enable_grad)
             case ast.Call(args=[flag]), torch.set_grad_enabled:
@@ -371,7 +396,7 @@ class PythonCompiler(Nesting):
         self.operator("aten::set_grad_enabled", mode)
         return self.constant(None), partial(self.operator, "aten::set_grad_enabled", previous)
 
-    def _callee_of(self, node: ast.expr) -> object:
+    def callee_of(self, node: ast.expr) -> object:
         """What a call calls, where a name or a module's attribute says so. It emits no effect."""
 
         def resolve(node: ast.expr) -> object:
@@ -383,43 +408,6 @@ class PythonCompiler(Nesting):
             return UNKNOWN
 
         return resolve(node.func) if isinstance(node, ast.Call) else UNKNOWN
-
-    def iteration(self, node: ast.expr) -> Iteration:
-        callee = self._callee_of(node)
-        if isinstance(node, ast.Call) and not any(isinstance(a, ast.Starred) for a in node.args):
-            named = {keyword.arg: keyword.value for keyword in node.keywords}
-            with self.at(node):
-                if callee is range and not named:
-                    return self.over_range([self.expression(arg) for arg in node.args])
-                if callee is enumerate and node.args and set(named) <= {"start"}:
-                    return self._enumerate(*node.args, *named.values())
-                strict = named.pop("strict", ast.Constant(False))
-                if callee is zip and node.args and not named and isinstance(strict, ast.Constant):
-                    return self._zip(node.args, bool(strict.value))
-        match node:
-            case ast.Call(ast.Attribute(attr="unbind")):
-                return self.over_slices(self.expression(node))
-        return self.over_sequence(self.expression(node))
-
-    def _enumerate(self, items: ast.expr, start: ast.expr | None = None) -> Iteration:
-        inner = self.iteration(items)
-        first = self.expression(start) if start else None
-
-        def item(counter: Value) -> Value:
-            position = self.operator("aten::add", first, counter) if first else counter
-            return self.tuple([position, inner.item(counter)])
-
-        return Iteration(inner.length, item)
-
-    def _zip(self, columns: Sequence[ast.expr], strict: bool) -> Iteration:
-        inner = [self.iteration(column) for column in columns]
-
-        def length() -> Value:
-            lengths = [column.length() for column in inner]
-            kind = "py::zip_length" if strict else "prim::min"
-            return self.emit(kind, *lengths, type=INT) if len(lengths) > 1 else lengths[0]
-
-        return Iteration(length, lambda counter: self.tuple([c.item(counter) for c in inner]))
 
 
 def type_of_example(value: object) -> Type:

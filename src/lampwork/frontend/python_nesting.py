@@ -88,12 +88,30 @@ class Nesting(Statements):
         step = ast.If(test, [settle, ast.Break()], [])
         return self._comprehension(node, self.constant(not stop_at), step)
 
-    def _comprehension(self, node: Comprehension, initial: Value, step: ast.stmt) -> Value:
+    def total(self, node: ast.GeneratorExp, start: ast.expr | None = None) -> Value:
+        running = ast.BinOp(_result_of(node), ast.Add(), node.elt)
+        step = ast.Assign([_result_of(node, ast.Store())], running)
+        return self._comprehension(
+            node, self.expression(start) if start else self.constant(0), step
+        )
+
+    def first_of(self, node: ast.GeneratorExp, default: ast.expr | None = None) -> Value:
+        """`next` of a generator expression."""
+        settle = ast.Assign([_result_of(node, ast.Store())], node.elt)
+        step = ast.If(ast.Constant(True), [settle, ast.Break()], [])
+        if default:
+            return self._comprehension(node, self.expression(default), step)
+        exhausted = ast.Raise(ast.Constant(StopIteration))  # type: ignore[arg-type]
+        return self._comprehension(node, self.uninitialized(), step, exhausted)
+
+    def _comprehension(
+        self, node: Comprehension, initial: Value, step: ast.stmt, *otherwise: ast.stmt
+    ) -> Value:
         if node not in self._as_loops:
             for clause in reversed(node.generators):
                 for test in reversed(clause.ifs):
                     step = ast.If(test, [step], [])
-                step = ast.For(clause.target, clause.iter, [step], [])
+                step = ast.For(clause.target, clause.iter, [step], list(otherwise))
             self._as_loops[node] = ast.fix_missing_locations(ast.copy_location(step, node))
         targets = {name for name, _ in scopes.bindings(c.target for c in node.generators)}
         closures = [inner for inner in ast.walk(node) if isinstance(inner, ast.Lambda)]
@@ -113,6 +131,10 @@ class Nesting(Statements):
 
     def _closure(self, definition: scopes.Definition) -> Value:
         """Captured variables become leading inputs. Default values are carried after them."""
+        if hasattr(definition, "is_generators") and any(
+            scopes.bindings(scopes.body_of(definition))
+        ):
+            self.refuse("`:=` is not supported in this generator expression", "Write a loop.")
         names = [name for name in scopes.free_names(definition) if self._is_local(name)]
         shared = {name for name in names if name in self.cells}
         values = {name: self.cells[name] if name in shared else self.name(name) for name in names}

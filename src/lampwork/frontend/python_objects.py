@@ -19,6 +19,7 @@ from lampwork.frontend.python_source import Origin, fixed_or_read, function_orig
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Value
 from lampwork.ir.types import TENSOR
+from lampwork.ops.builtins_iteration import Pulled
 from lampwork.ops.builtins_objects import new_bound_class
 
 MISSING: Any = object()
@@ -49,7 +50,7 @@ def call(
         if name == "__call__":
             return call_known(builder, receiver, args, named)
         if name == "__iter__":
-            return call_python(builder, list, [this])
+            return call_python(builder, Pulled, [this])
         return builder.call_method(
             builder.get_attribute(this, name), "__call__", *args, named=named
         )
@@ -135,7 +136,7 @@ def _call_object(
             return builder.emit("py::product", this)
     if name == "__iter__":
         if not is_python or issubclass(cls, Iterator):
-            return call_python(builder, list, [this])
+            return call_python(builder, Pulled, [this])
         return builder.sequence(_call_member(builder, cls, member, this, args, named, None))
     if name in members.PROTOCOLS and not is_python:
         return call_python(builder, _PROTOCOL_FUNCTIONS[name], [this, *args])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import inspect
 import linecache
 import sys
@@ -203,6 +204,10 @@ def _find_lambda(code: CodeType, lines: Sequence[str]) -> ast.Lambda:
         start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
         return sum(start <= first and last <= end for first, last in spans), node.col_offset
 
-    nodes = ast.walk(ast.parse("".join(lines)))
-    found = (n for n in nodes if isinstance(n, ast.Lambda) and n.lineno == code.co_firstlineno)
-    return max(found, key=covered)
+    found = (node for node in _lambdas("".join(lines)) if node.lineno == code.co_firstlineno)
+    return copy.deepcopy(max(found, key=covered))  # Lowering rewrites it.
+
+
+@lru_cache(16)
+def _lambdas(source: str) -> list[ast.Lambda]:
+    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Lambda)]

@@ -15,7 +15,8 @@ from lampwork.frontend.flow import GO_ON, RESULT, RETURNED, SKIP
 from lampwork.frontend.prune import prune
 from lampwork.frontend.result_types import NUMBERS, annotated_type, name_of
 from lampwork.ir.graph import Graph, Value
-from lampwork.ir.types import ANY, INT, STR, TENSOR, Type
+from lampwork.ir.types import ANY, BOOL, INT, STR, TENSOR, Type
+from lampwork.ops.builtins_iteration import HAS_ITEM
 
 FOREVER = 2**63 - 1
 # Past this depth, code after an early exit is guarded by a flag and nests no further.
@@ -27,15 +28,25 @@ _AUGMENTED = {
     "__or__": "__ior__", "__xor__": "__ixor__", "__lshift__": "__ilshift__",
     "__rshift__": "__irshift__",
 }  # fmt: skip
-_RESIZING_METHODS = frozenset({"append", "extend", "insert", "pop", "remove", "clear"})
+
+Use = Callable[[Value], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    """A length; or a sequence that may change or be lazy, and what it was made from."""
+
+    items: Value
+    origin: Value | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Iteration:
-    """Each function emits nodes: for the current length, and for the item at a position."""
+    """It lasts as long as its shortest column. `visit` emits the use of the item at a position."""
 
-    length: Callable[[], Value]
-    item: Callable[[Value], Value]
+    columns: Sequence[Column]
+    visit: Callable[[Value, Use], None]
+    is_strict: bool = False
 
 
 class Statements(Expressions):
@@ -218,22 +229,30 @@ class Statements(Expressions):
 
     def _for(self, node: ast.For) -> None:
         iteration = self.iteration(node.iter)
+        columns = iteration.columns
 
-        def body(counter: Value) -> None:
-            self.assign(node.target, iteration.item(counter))
+        def use(item: Value) -> None:
+            self.assign(node.target, item)
             self._loop_body(node.body)
 
+        def body(counter: Value) -> None:
+            iteration.visit(counter, use)
+
         def has_item(position: Value) -> Value:
-            return self.operator("aten::lt", position, iteration.length())
+            operands = (x for c in columns for x in (c.items, c.origin or self.constant(None)))
+            named = {"position": position, "strict": self.constant(iteration.is_strict)}
+            return self.emit(HAS_ITEM, *operands, named=named, type=BOOL)
 
         def has_next(counter: Value) -> Value:
             return has_item(self.operator("aten::add", counter, self.constant(1)))
 
-        if _resizes_iterable(node):
+        if iteration.is_strict or any(column.origin for column in columns):
             start = has_item(self.constant(0))
             completed = self.loop(node, self.constant(FOREVER), body, start, has_next)
         else:
-            completed = self.loop(node, iteration.length(), body)
+            first, *others = (column.items for column in columns)
+            trips = self.emit("prim::min", first, *others, type=INT) if others else first
+            completed = self.loop(node, trips, body)
         self._loop_else(completed, node.orelse)
 
     def _loop_else(self, completed: Value, body: Sequence[ast.stmt]) -> None:
@@ -257,11 +276,12 @@ class Statements(Expressions):
         end = partial(self.call_method, manager, "__exit__", *nothing)
         return self.call_method(manager, "__enter__"), end
 
-    def over_sequence(self, value: Value) -> Iteration:
+    def over_sequence(self, value: Value, origin: Value | None = None) -> Iteration:
         sequence = self.sequence(value)
-        return Iteration(
-            partial(self.operator, "aten::len", sequence), partial(self.item, sequence)
+        column = (
+            Column(sequence, origin) if origin else Column(self.operator("aten::len", sequence))
         )
+        return Iteration([column], lambda counter, use: use(self.item(sequence, counter)))
 
     def over_slices(self, value: Value) -> Iteration:
         """Over what a call of `unbind` has just given. Without the tuple, any length will do."""
@@ -277,7 +297,7 @@ class Statements(Expressions):
             node.remove()
         count = self.emit("aten::size", tensor, dim, type=INT)
         slices = self.emit("aten::movedim", tensor, dim, zero, type=TENSOR)
-        return Iteration(lambda: count, partial(self.item, slices))
+        return Iteration([Column(count)], lambda counter, use: use(self.item(slices, counter)))
 
     def over_range(self, args: Sequence[Value]) -> Iteration:
         if not 1 <= len(args) <= 3:
@@ -286,12 +306,13 @@ class Statements(Expressions):
             v if self.is_sure(v, INT) else self.operator("aten::IntImplicit", v) for v in args
         ]
         if len(bounds) == 1 and (self.known(bounds[0]) is UNKNOWN or self.known(bounds[0]) >= 0):
-            return Iteration(lambda: bounds[0], lambda counter: counter)
+            return Iteration([Column(bounds[0])], lambda counter, use: use(counter))
         bounds = [self.constant(0), *bounds] if len(bounds) == 1 else bounds
         start, stop, step = (*bounds, self.constant(1))[:3]
         length = self.operator("aten::__range_length", start, stop, step)
         return Iteration(
-            lambda: length, lambda i: self.operator("aten::__derive_index", i, start, step)
+            [Column(length)],
+            lambda i, use: use(self.operator("aten::__derive_index", i, start, step)),
         )
 
 
@@ -310,14 +331,3 @@ def _flattened(body: Sequence[ast.stmt]) -> list[ast.stmt]:
             statement = ast.copy_location(ast.If(statement.test, statement.body, []), statement)
         flat.append(statement)
     return flat
-
-
-def _resizes_iterable(loop: ast.For) -> bool:
-    """Whether the body visibly changes the length of the list that it is going through."""
-    receivers = {
-        ast.unparse(node.value)
-        for node in scopes.own_nodes(loop.body)
-        if isinstance(node, ast.Attribute) and node.attr in _RESIZING_METHODS
-    }
-    named = (node for node in ast.walk(loop.iter) if isinstance(node, ast.Name | ast.Attribute))
-    return any(ast.unparse(node) in receivers for node in named)

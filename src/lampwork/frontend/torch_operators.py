@@ -12,7 +12,7 @@ import torch
 
 from lampwork.ir.schema import Parameter, Schema, parse_schema
 from lampwork.ir.types import ANY, BOOL, FLOAT, INT, NONE, SCALAR, TENSOR, Type, list_of, tuple_of
-from lampwork.ops.builtins_scalars import ARITHMETIC, COMPARISONS
+from lampwork.ops.builtins import builtin_named
 from lampwork.ops.table import overloads
 
 _NAMESPACES = (
@@ -26,11 +26,6 @@ _RESULT_TYPES: dict[str, Type] = {
     "Tensor": TENSOR, "int": INT, "float": FLOAT, "bool": BOOL, "Scalar": SCALAR
 }  # fmt: skip
 _EITHER = Parameter("self", "Operand")
-# Their nodes take a number on the left, as `2 < x` needs, but torch's functions do not.
-_TENSOR_FIRST = frozenset(
-    [*COMPARISONS, "aten::less", "aten::greater"]
-    + [f"aten::{name}_equal" for name in ("not", "less", "greater")]
-)
 
 
 @cache
@@ -79,15 +74,10 @@ def kind_of_callable(function: Any) -> str | None:
     return None
 
 
-def differs_on_numbers(kind: str, are_numbers: Sequence[bool]) -> bool:
-    """Whether the node would mean something else than torch's function, given which arguments are
-    numbers. That for `torch.pow(2, 3)` would be `2 ** 3`, where torch gives a tensor or raises."""
-    if not are_numbers or not are_numbers[0]:
-        return False
-    if not all(are_numbers):
-        return kind in _TENSOR_FIRST
+def takes_numbers(kind: str) -> bool:
+    """Whether its node means something for operands of which none is a tensor."""
     takes_either = any(_EITHER in operator.schema.parameters for operator in overloads(kind))
-    return takes_either or kind in ARITHMETIC or kind == "aten::polar"
+    return takes_either or builtin_named(kind) is not None or kind == "aten::polar"
 
 
 def result_type(

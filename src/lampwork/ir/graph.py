@@ -38,7 +38,7 @@ class Node:
 
     __slots__ = (
         "attributes", "block", "blocks", "infallible", "inputs", "keywords", "kind", "next",
-        "outputs", "previous", "source",
+        "outputs", "previous", "source", "written_as",
     )  # fmt: skip
 
     def __init__(
@@ -55,6 +55,8 @@ class Node:
         self.keywords = tuple(keywords)
         self.attributes = attributes
         self.infallible = False  # Set where inference has shown that the node cannot raise.
+        # "function" or "method", where the kind is also that of one of Python's operators.
+        self.written_as = ""
         self.block: Block | None = None
         self.previous = self.next = self
         self.blocks: list[Block] = []
@@ -128,6 +130,7 @@ class Node:
         inputs = (values.get(value, value) for value in self.inputs)
         copy = Node(self.kind, inputs, (), self.source, self.keywords).move_before(anchor)
         copy.attributes, copy.infallible = dict(self.attributes), self.infallible
+        copy.written_as = self.written_as
         for block in self.blocks:
             copy.add_block().fill_from(block, values)
         for output in self.outputs:

@@ -14,13 +14,17 @@ from enum import Enum
 from functools import cache, partial
 from typing import Any
 
+from lampwork.ir.graph import Node
 from lampwork.ops import builtins_containers as containers
+from lampwork.ops import builtins_iteration as iteration
 from lampwork.ops import builtins_objects as objects
 from lampwork.ops import builtins_scalars as scalars
 
 _NONE, _FIRST, _SECOND, _ALL = slice(0), slice(1), slice(1, 2), slice(None)
 _TRANSPARENT_PACKAGES = ("builtins", "collections", "lampwork", "numpy")
 _PLAIN = frozenset({type(None), bool, int, float, str, list, tuple, dict, slice, range})
+
+OPERATORS = frozenset({*scalars.ARITHMETIC, *scalars.AUGMENTED, *scalars.COMPARISONS})
 
 IsTensor = Callable[[Any], bool]
 
@@ -66,6 +70,7 @@ _TABLE = {
     **_entries(containers.SEARCHING_WRITERS, _FIRST, _ALL, mutates=True),
     **_entries(containers.TEXT, _NONE, _ALL),
     **_entries(objects.STRUCTURE, _NONE, opaque_safe=True),
+    **_entries({iteration.HAS_ITEM: iteration.has_item}, _NONE, opaque_safe=True),
     **_entries(objects.ATTRIBUTES),
     **_entries(objects.EFFECTS, _NONE, effect=True),
 }
@@ -106,6 +111,16 @@ def find_builtin(kind: str, args: Sequence[Any], is_tensor: IsTensor) -> Builtin
     if kind in scalars.AUGMENTED and not isinstance(args[0], (list, dict)):
         return _without_mutation(entry.builtin)
     return entry.builtin
+
+
+def is_misread(node: Node, operands: Sequence[Any], is_tensor: IsTensor) -> bool:
+    """Whether a call of torch's function, or of a method, has operands that would make its node one
+    of Python's operators: `torch.pow(2, 3)` is not `2 ** 3`, nor `a.add(b)` always `a + b`."""
+    if not node.written_as or not operands or is_tensor(operands[0]):
+        return False
+    if node.written_as == "method":
+        return node.kind in OPERATORS
+    return node.kind in scalars.TENSOR_FIRST or not any(map(is_tensor, operands))
 
 
 def exception_class(value: object) -> type[BaseException]:

@@ -112,6 +112,7 @@ READERS: Table = {
     "py::reversed": lambda sequence: list(reversed(sequence)),
     "py::unpack_starred": _unpack_starred,
     "py::merge_keywords": _merge_keywords,
+    "py::zip": lambda columns, strict: list(zip(*columns, strict=strict)),
     "py::zip_length": _zip_length,
     "aten::ord": ord,
     "aten::chr": chr,

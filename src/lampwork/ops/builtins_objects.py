@@ -109,6 +109,8 @@ def _isinstance(value: Any, classes: Any) -> bool:
         return classes in (type(value), object)
     if isinstance(value, classes):
         return True
+    if original := getattr(type(value), "_lampwork_stands_for", None):
+        return issubclass(original, classes)
     is_callers = not isinstance(value, ArchiveObject)
     return is_callers and any(_is_namesake(cls, classes) for cls in type(value).__mro__)
 

@@ -103,6 +103,12 @@ COMPARISONS: Table = {
     f"aten::{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
 }
 
+# Their nodes take a number on the left, as `2 < x` needs, but torch's functions do not.
+TENSOR_FIRST = frozenset(
+    [*COMPARISONS, "aten::less", "aten::greater"]
+    + [f"aten::{name}_equal" for name in ("not", "less", "greater")]
+)
+
 EXTREMES: Table = {"prim::min": min, "prim::max": max}
 
 # Kinds that, on an object of the user's, can only have been written as a method call.

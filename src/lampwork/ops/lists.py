@@ -24,6 +24,7 @@ class NativeList:
     def __init__(self) -> None:
         self.items = ListRef()
         self.element: Any = UNDEFINED
+        self.resizings = 0  # How many statements that change its length have been written.
         self._serial = next_serial()
         self._relied_on = False
         self._join = Join()
@@ -72,10 +73,12 @@ class NativeList:
             given[word.buffer] if isinstance(word, Place) else substitute(word, numbers)
             for word in _words(self.element)
         ]
+        self.resizings += action == "insert"
         self.items.width = len(words) + isinstance(value, Tensor)
         emit(ListEdit(action, self.items, as_expr(position), words))
 
     def delete(self, position: Size) -> None:
+        self.resizings += 1
         emit(ListEdit("delete", self.items, as_expr(position)))
 
     def _unknown(self, *_: object) -> NoReturn:

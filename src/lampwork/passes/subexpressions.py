@@ -67,7 +67,8 @@ class _Merger:
         if node.attributes.keys() - {"graph"}:
             return None
         operands = tuple(map(self.operand, node.inputs))
-        return node.kind, node.attributes.get("graph"), operands, node.keywords, len(node.outputs)
+        callee = node.attributes.get("graph") or node.written_as
+        return node.kind, callee, operands, node.keywords, len(node.outputs)
 
     def operand(self, value: Value) -> Hashable:
         """Equal for values that are sure to be equal, even where they have not been merged."""

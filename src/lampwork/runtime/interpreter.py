@@ -6,7 +6,7 @@ import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -16,8 +16,8 @@ from lampwork.frontend.function import Function
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.ir.declared_types import believed_inputs, checked_arguments
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
-from lampwork.ops.builtins import exception_class, find_builtin
-from lampwork.ops.builtins_objects import Bound
+from lampwork.ops.builtins import exception_class, find_builtin, is_misread
+from lampwork.ops.builtins_objects import Bound, use_member
 from lampwork.runtime import torch_values
 from lampwork.runtime.torch_values import from_torch, is_tensor, to_torch
 
@@ -101,7 +101,9 @@ class Interpreter:
         else:
             args = [env[value] for value in node.inputs]
         if kind not in _STRUCTURAL:
-            if builtin := find_builtin(kind, args, is_tensor):
+            if is_misread(node, [*args, *kwargs.values()], is_tensor):
+                return self._call_as_written(node, args, kwargs)
+            if node.written_as != "function" and (builtin := find_builtin(kind, args, is_tensor)):
                 # A list or a dict of the user's is not copied, so it still holds torch's dtypes.
                 args = (
                     from_torch(args)
@@ -144,6 +146,16 @@ class Interpreter:
                 set_grad_enabled(args[0])
         return None
 
+    def _call_as_written(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if node.written_as == "method":
+            return self.call_python(partial(use_member, node.kind), args, kwargs)
+        if _torch_ops() is None:
+            return self.run_operator(node, args, kwargs)
+        from lampwork.frontend.torch_operators import python_bindings
+
+        function = python_bindings(node.kind.removeprefix("aten::"))[0]
+        return self.call_python(function, torch_values.to_operand(args), kwargs)
+
     def call_method(
         self, receiver: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
@@ -160,7 +172,13 @@ class Interpreter:
 
     def _unwind(self, env: Environment, error: BaseException) -> None:
         for manager in reversed(env.get(_ENTERED, ())):
-            self.call_method(manager, "__exit__", (type(error), error, error.__traceback__), {})
+            details = type(error), error, error.__traceback__
+            if self.call_method(manager, "__exit__", details, {}):
+                raise CompileError(
+                    f"a {type(manager).__name__} tries to suppress an error, "
+                    "which compiled code cannot go on from",
+                    remedy="Move the `with` to a function marked @torch.jit.ignore.",
+                ) from error
 
     def run_operator(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """A node that is neither structure nor a builtin."""

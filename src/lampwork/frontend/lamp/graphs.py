@@ -94,7 +94,7 @@ class Graphs:
                 raise ValueError(f"it is malformed: {kind} has too many keywords")
             inputs[0] = _CHECKED[kind](builder, facts.get("name"), *inputs)
         node = builder.node(kind, *inputs, **facts)
-        node.keywords = keywords
+        node.keywords, node.written_as = keywords, typed(entry.get("written_as", ""), str)
         for block in entry.get("blocks", ()):
             self._block(node.add_block(), block, values)
         self._define(node, entry["outputs"], values)

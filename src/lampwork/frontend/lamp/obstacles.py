@@ -17,6 +17,7 @@ from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ir.literals import is_array
 from lampwork.ops.builtins import find_builtin
+from lampwork.ops.builtins_iteration import walked_by
 from lampwork.ops.builtins_objects import ArchiveObject
 
 _MOST_STEPS, _MOST_TRIPS, _DEEPEST_CALLS = 2_000_000, 1024, 60
@@ -27,7 +28,8 @@ _SHALLOW = frozenset(
         "aten::len", "aten::list", "aten::keys", "aten::values", "aten::items", "aten::slice",
         "aten::__getitem__", "aten::Bool", "aten::__is__", "aten::__isnot__", "prim::TupleIndex",
         "prim::isinstance", "prim::unchecked_cast", "py::tuple", "py::reversed", "py::has_type",
-        "py::merge_keywords", "py::archive_object", "py::archive_callable", "py::archive_owner",
+        "py::has_item", "py::merge_keywords", "py::archive_object", "py::archive_callable",
+        "py::archive_owner", "py::zip",
     }
 )  # fmt: skip
 _TRUTH = frozenset({"__bool__", "__len__"})
@@ -92,11 +94,11 @@ class _Follower:
             env.update((v, results[n] if is_whole else UNKNOWN) for n, v in enumerate(node.outputs))
         return [env[value] for value in block.outputs]
 
-    def _node(self, node: Node, env: Environment) -> Sequence[Any]:
-        def read(value: Value) -> Any:
-            return UNKNOWN if id(env[value]) in self._changed else env[value]
+    def _current(self, value: Any) -> Any:
+        return UNKNOWN if id(value) in self._changed else value
 
-        args, named = split_arguments(node, read)
+    def _node(self, node: Node, env: Environment) -> Sequence[Any]:
+        args, named = split_arguments(node, lambda value: self._current(env[value]))
         facts = node.attributes
         match node.kind:
             case "prim::Constant":
@@ -104,6 +106,10 @@ class _Follower:
             case "prim::If":
                 return self._branch(node, args[0], env)
             case "prim::Loop":
+                columns = [*map(self._current, walked_by(node, env) or [UNKNOWN])]
+                if all(isinstance(column, int | list | tuple) for column in columns):
+                    trips = min(x if isinstance(x, int) else len(x) for x in columns)
+                    args = [trips, True, *args[2:]]
                 return self._loop(node.blocks[0], args, env)
             case "prim::RaiseException":
                 if args[1:] and args[1] is CompileError:
@@ -162,6 +168,8 @@ class _Follower:
         kind = node.kind
         if kind == "aten::Bool" and getattr(args[0], "__methods__", {}).keys() & _TRUTH:
             return UNKNOWN
+        if kind == "prim::isinstance" and args[0] is UNKNOWN and args[1] is slice:
+            return False  # Or else any index into a subclass of `ModuleList` would be an obstacle.
         builtin = find_builtin(kind, args, is_array)
         if builtin and builtin.mutates and isinstance(args[0], list | dict):
             self._changed[id(args[0])] = args[0]

@@ -165,6 +165,7 @@ class _Rewriter(Builder):
         kind = "py::format_fields" if node.kind == "py::str_format" else node.kind
         facts = {"name": node.attributes["name"]} if kind == "prim::SetAttr" else {}
         copy = self.node(kind, *args, named=named, **facts)
+        copy.written_as = node.written_as
         for block in node.blocks:
             self.copy_block(block, copy.add_block())
         self._copies |= {old: copy.add_output(old.type, old.name) for old in node.outputs}

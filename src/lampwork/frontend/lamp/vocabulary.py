@@ -62,9 +62,9 @@ _PYTHON = frozenset(
     f"py::{name}"
     for name in (
         "Size", "apply", "ascii", "assign", "attribute", "finfo", "format_fields", "format_value",
-        "has_type", "has_value", "iinfo", "is_complex_dtype", "is_floating_dtype", "merge_keywords",
-        "object", "product", "range", "record", "repr", "reversed", "round", "slice", "tuple",
-        "unpack_starred", "zip_length",
+        "has_item", "has_type", "has_value", "iinfo", "is_complex_dtype", "is_floating_dtype",
+        "merge_keywords", "object", "product", "range", "record", "repr", "reversed", "round",
+        "slice", "tuple", "unpack_starred", "zip", "zip_length",
     )
 )  # fmt: skip
 

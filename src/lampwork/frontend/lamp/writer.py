@@ -172,6 +172,8 @@ class _Writer:
         entry: Entry = {"op": node.kind, "inputs": _uses(node.inputs, numbers)}
         if node.keywords:
             entry["keywords"] = node.keywords
+        if node.written_as:
+            entry["written_as"] = node.written_as
         if node.source:
             entry["line"] = self._line(node.source)
         if node.blocks:

@@ -13,6 +13,7 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ir.literals import NAMED_CONSTANTS
 from lampwork.ir.types import ANY, BOOL, INT, TENSOR, TensorType
+from lampwork.ops.builtins import is_misread
 from lampwork.ops.table import overloads
 from lampwork.passes.analysis.aliases import Aliases, Callees
 from lampwork.passes.analysis.behaviour import (
@@ -114,6 +115,8 @@ class Analysis(Aliases):
         seen: dict[Value, int] = {}
         firsts = tuple(seen.setdefault(value, n) for n, value in enumerate(node.inputs))
         facts = tuple(map(self.fact, node.inputs))
+        if is_misread(node, node.inputs, lambda value: not self.is_immutable(value)):
+            kind = "prim::PythonOp"
         return Call(kind or node.kind, facts, node.keywords, firsts, self._default_dtype)
 
     def arguments(self, node: Node) -> dict[str, Any]:

@@ -40,7 +40,7 @@ _STORE_LAST = frozenset({"aten::append", "aten::insert", "aten::_set_item", "ate
 _SHALLOW = frozenset(
     {
         "len", "list", "tuple", "dict", "keys", "values", "items", "reversed", "slice", "copy",
-        "get", "Bool", "__not__", "add", "mul", "unpack_starred", "merge_keywords",
+        "get", "Bool", "__not__", "add", "mul", "unpack_starred", "merge_keywords", "zip",
     }
 )  # fmt: skip
 
@@ -115,6 +115,7 @@ def run_builtin(
     if kind in _CARRIERS:
         return _folded(builtin.function, args, kwargs), args
     count = len(args) - (kind in _STORE_LAST)
+    args = [[opened(state, column) for column in args[0]], args[1]] if kind == "py::zip" else args
     used = [opened(state, arg) if position < count else arg for position, arg in enumerate(args)]
     if kind in _LOOKUPS and lists.is_chosen_at_run_time(state, *used):
         return lists.chosen_item(state, *used)

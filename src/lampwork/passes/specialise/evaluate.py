@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 from lampwork.errors import GuardFailed, NotNative, Source
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ir.program import Exit, walk
-from lampwork.ops.builtins import exception_class
-from lampwork.ops.builtins_objects import Blueprint
+from lampwork.ops.builtins import exception_class, is_misread
+from lampwork.ops.builtins_objects import ArchiveObject, Blueprint
 from lampwork.ops.complex import Complex
 from lampwork.ops.joins import UNDEFINED
 from lampwork.ops.tensor import Tensor
@@ -34,6 +34,7 @@ from lampwork.passes.specialise.loops import loop
 from lampwork.passes.specialise.merging import Finish
 from lampwork.passes.specialise.operators import run_operator
 from lampwork.passes.specialise.state import Diverged, State
+from lampwork.passes.specialise.walks import counted, has_item
 
 Environment = dict[Value, Any]
 
@@ -42,6 +43,8 @@ _MOST_NESTED_CALLS = 128
 _MOST_COPIES_OF_A_NODE = 1 << 13
 # Recursion that branches grows exponentially, and each level that is interpreted tries it again.
 _MOST_RECURSIVE_CALLS = 256
+# An archive's copies of torch's context managers. An error restores the grad mode without them.
+_GRAD_SWITCHES = ("no_grad", "enable_grad", "set_grad_enabled")
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,7 +150,10 @@ class Evaluator:
             case "prim::If":
                 return branch(state, node, args[0], run, self._finisher())
             case "prim::Loop":
-                return loop(state, node, args, run, self._finisher())
+                progress = counted(state, node, args, env, self._apply)
+                return loop(state, node, progress, run, self._finisher())
+            case "py::has_item":
+                return [has_item(state, node, [*args, *kwargs.values()], env, self._apply)]
             case "prim::ListUnpack" | "prim::TupleUnpack":
                 return self._unpack(node, args[0])
         result = self._result(node, args, kwargs)
@@ -176,7 +182,7 @@ class Evaluator:
             case "prim::CallMethod":
                 name, count = node.attributes["name"], len(args) - 1
                 graph = state.caller.resolve_call(stand_in(args[0]), name, count, tuple(kwargs))
-                return self._inline(graph, [*args, *kwargs.values()])
+                return self._call_method(name, graph, [*args, *kwargs.values()])
             case "prim::GetAttr":
                 return self._get_attribute(args[0], node.attributes["name"])
             case "prim::SetAttr":
@@ -203,7 +209,27 @@ class Evaluator:
                 return None
             case "prim::requires_grad" if isinstance(args[0], Tensor):
                 return state.caller.requires_grad(args[0])
+        if is_misread(node, [*args, *kwargs.values()], lambda x: isinstance(x, (Tensor, Complex))):
+            raise Incurable("it is given no tensor to work on")
         return self._operator(node, args, kwargs)
+
+    def _apply(self, kind: str, *args: Any) -> Any:
+        return self._operator(Node(kind), list(args), {})
+
+    def _call_method(self, name: str, graph: Graph, args: Sequence[Any]) -> Any:
+        """Only the interpreter calls `__exit__` on an error, so it must see the whole of any `with`
+        that native code could leave half way."""
+        state, receiver = self.state, stand_in(args[0])
+        if isinstance(receiver, ArchiveObject) and type(receiver).__name__ in _GRAD_SWITCHES:
+            return self._inline(graph, args)
+        if name == "__exit__":
+            if not state.managers:
+                raise Incurable("its `with` was entered outside native code")
+            state.managers = state.managers[:-1]
+        result = self._inline(graph, args)
+        if name == "__enter__":
+            state.managers += (state.top_node,)
+        return result
 
     def _inline(self, graph: Graph, args: Sequence[Any], is_trace: bool = False) -> Any:
         outer = self.context
@@ -238,7 +264,7 @@ class Evaluator:
 
     def _unpack(self, node: Node, sequence: Any) -> Sequence[Any]:
         if isinstance(sequence, Tensor):
-            sequence = self._operator(Node("aten::unbind"), [sequence], {})
+            sequence = self._apply("aten::unbind", sequence)
         sequence = opened(self.state, sequence)
         is_known = isinstance(sequence, (list, tuple, range, str, dict))
         require(is_known, "it unpacks something of unknown length")

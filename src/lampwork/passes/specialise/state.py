@@ -60,6 +60,7 @@ class Choices:
     has_gradients: bool = True  # False for a graph already shown to need none.
     made_any: bool = False
     native_lists: set[Node] = field(default_factory=set)  # The nodes that make them.
+    open_loops: set[Node] = field(default_factory=set)  # Those that resize what they go through.
 
 
 @dataclass
@@ -86,6 +87,7 @@ class State:
         self.top_node: Node | None = None  # The fragment's own node that is being run.
         self.grad_setter: Node | None = None  # The last of those to set the grad mode.
         self.complex_maker: Node | None = None  # The first of those to make a complex tensor.
+        self.managers: tuple[Node | None, ...] = ()  # Those that entered a `with` not yet left.
         self.fewest_trips = math.inf  # Among the enclosing loops that are being kept.
         self.copies = 1  # How often the enclosing short loops repeat this code.
         self._splits = 0
@@ -121,8 +123,10 @@ class State:
         logs: list[list[Any]] = [self.trace.block, self.trace.program.guards, self.outcomes]
         lengths, known = list(map(len, logs)), len(self.trace.facts)
         published, forget_nodes = len(self._published), self.recorder.checkpoint()
+        managers = self.managers
 
         def take_back() -> None:
+            self.managers = managers
             for log, length in zip(logs, lengths, strict=True):
                 del log[length:]
             while len(self._published) > published:
@@ -145,6 +149,7 @@ class State:
     @contextmanager
     def path(self, block: Block, assuming: Expr = TRUE) -> Iterator[Path]:
         saved = self.attributes, self._path_start, self.grad_mode, self.fewest_trips
+        managers = self.managers
         self.attributes, self._path_start = dict(self.attributes), next(self._clock)
         try:
             with self.trace.nested(assuming) as statements, self.recorder.inside(block) as names:
@@ -160,6 +165,7 @@ class State:
                     raise NotNative("it changes the grad mode on one path only")
         finally:
             self.attributes, self._path_start, self.grad_mode, self.fewest_trips = saved
+            self.managers = managers
 
     def read_attribute(self, attributes: dict[Attribute, Any], key: Attribute) -> Any:
         owner, name = key
@@ -228,6 +234,8 @@ class State:
         return self.exit(None, failure)
 
     def exit(self, value: Any, failure: Failure | None = None) -> Exit:
+        if self.managers:
+            self.refuse(self.managers[0], "its `__exit__` may have to see an error")
         writes = [
             (o, name, new) for (o, name), new in self.attributes.items() if isinstance(o, Outside)
         ]

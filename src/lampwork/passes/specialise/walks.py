@@ -1,0 +1,74 @@
+"""Loops over sequences that might change length. Each is first taken for a counted loop, which is
+far easier to unroll and to analyse, and is specialised again if its body proves that wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lampwork.ir.graph import Node
+from lampwork.ops.builtins_iteration import DICT_RESIZED, PLAIN_DICTS, paired, walked_by
+from lampwork.ops.lists import NativeList
+from lampwork.ops.scalars import is_scalar, same
+from lampwork.passes.specialise.containers import PythonError, stand_in
+from lampwork.passes.specialise.state import Restart, State
+
+# Runs and records a builtin, given its kind and arguments.
+Apply = Callable[..., Any]
+
+
+def counted(
+    state: State, loop: Node, args: Sequence[Any], env: dict[Any, Any], apply: Apply
+) -> Sequence[Any]:
+    """The loop's arguments, with a count for its condition if that may do. `env` remembers so."""
+    env[loop] = None
+    columns = None if loop in state.choices.open_loops else walked_by(loop, env)
+    if columns is None:
+        return args
+    lengths = [_length(items, apply) for items in columns]
+    is_strict = env[loop.inputs[1].node.inputs[-1]]
+    if is_strict and not all(same(length, lengths[0]) for length in lengths):
+        return args
+    env[loop] = [_version(items, apply) for items in columns]
+    return [apply("prim::min", *lengths) if lengths[1:] else lengths[0], True, *args[2:]]
+
+
+def has_item(
+    state: State, node: Node, args: Sequence[Any], env: dict[Any, Any], apply: Apply
+) -> Any:
+    *operands, position, is_strict = args
+    columns = paired(operands)
+    for items, origin in columns:
+        if type(stand_in(origin)) in PLAIN_DICTS and _length(origin, apply) != _length(
+            items, apply
+        ):
+            raise PythonError(RuntimeError(DICT_RESIZED))
+    if (loop := _continued_by(node)) and env.get(loop):
+        versions = [_version(items, apply) for items, _ in columns]
+        if all(map(same, versions, env[loop])):
+            return True
+        state.choices.open_loops.add(loop)
+        raise Restart
+    lengths = [_length(items, apply) for items, _ in columns]
+    if is_strict:
+        return apply("py::zip_length", *(apply("aten::lt", position, n) for n in lengths))
+    return apply("aten::lt", position, apply("prim::min", *lengths) if lengths[1:] else lengths[0])
+
+
+def _continued_by(test: Node) -> Node | None:
+    """The loop that a test may end. None for the test before a loop, which asks for item 0."""
+    if test.inputs[-2].node.kind == "prim::Constant":
+        return None
+    node: Node | None = test
+    while node and node.kind != "prim::Loop":
+        node = node.block.owner if node.block else None
+    return node
+
+
+def _length(items: Any, apply: Apply) -> Any:
+    return items if is_scalar(items) else apply("aten::len", items)
+
+
+def _version(items: Any, apply: Apply) -> Any:
+    """A number that stays the same while the length does."""
+    return items.resizings if isinstance(items, NativeList) else _length(items, apply)
