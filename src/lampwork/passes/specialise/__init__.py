@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lampwork.errors import NotNative
+from lampwork.ir.fragment import Fragment
 from lampwork.ir.graph import Graph, Node, Value
 from lampwork.ir.program import Program
 from lampwork.ops.values import Caller, NeedsTorch, Outcome
@@ -23,34 +24,6 @@ from lampwork.passes.specialise.state import Choices, Restart, State
 from lampwork.passes.specialise.survey import refusals
 
 __all__ = ["Fragment", "Specialised", "refusals", "specialise"]
-
-
-@dataclass(frozen=True)
-class Fragment:
-    """Consecutive nodes of one block, the values that they need, and those needed of them."""
-
-    name: str
-    inputs: Sequence[Value]
-    nodes: Sequence[Node]
-    outputs: Sequence[Value]
-    whole: Graph | None = None  # The graph, if this is all of one.
-
-    @staticmethod
-    def of(graph: Graph) -> Fragment:
-        return Fragment(graph.name, graph.inputs, graph.nodes(), graph.outputs, graph)
-
-    @staticmethod
-    def of_nodes(nodes: Sequence[Node]) -> Fragment:
-        inside = list(nodes)
-        for node in inside:
-            for block in node.blocks:
-                inside += (block.head, *block.nodes(), block.tail)
-        own = set(inside)
-        inputs = (value for node in inside for value in node.inputs if value.node not in own)
-        made = (value for node in nodes for value in node.outputs)
-        outputs = [value for value in made if any(user not in own for user, _ in value.uses)]
-        assert nodes[0].block is not None
-        return Fragment(nodes[0].block.graph.name, list(dict.fromkeys(inputs)), nodes, outputs)
 
 
 @dataclass
