@@ -14,7 +14,7 @@ from typing import Any
 
 from lampwork.errors import NotNative
 from lampwork.ir.fragment import Fragment
-from lampwork.ir.graph import Graph, Node, Value
+from lampwork.ir.graph import Graph
 from lampwork.ir.program import Program
 from lampwork.ops.values import Caller, NeedsTorch, Outcome
 from lampwork.passes.pipeline import optimise
