@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from math import prod
 
-from lampwork.codegen import counting, sort
+from lampwork.codegen import counting
 from lampwork.codegen.abi import ENTRY, Context, Descriptor, List, Status, Tag
 from lampwork.codegen.builder import (
     I32,
@@ -22,9 +22,8 @@ from lampwork.codegen.builder import (
 )
 from lampwork.codegen.frame import Frame
 from lampwork.codegen.kernels import KernelTable, step_counts
-from lampwork.codegen.selection import selection_task
+from lampwork.codegen.sorted_rows import sort_rows
 from lampwork.codegen.target import Target
-from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import ONE, Expr, Var, maximum, select
 from lampwork.ir.program import (
     Assign,
@@ -35,7 +34,6 @@ from lampwork.ir.program import (
     Kernel,
     ListEdit,
     ListRead,
-    Origin,
     Place,
     Release,
     Sort,
@@ -124,7 +122,7 @@ class _Driver(Frame):
             case While():
                 self.loop(s)
             case Sort():
-                self.sort(s)
+                sort_rows(self, s, self.share)
             case ListEdit():
                 self.edit_list(s)
             case ListRead():
@@ -171,26 +169,6 @@ class _Driver(Frame):
         self.write_words(operands, record)
         count, least = self.evaluator.values([steps, maximum(grain, 1)])
         counting.service(self.f, self.context, Context.PARALLEL, VOID, task, record, count, least)
-
-    def sort(self, s: Sort) -> None:
-        if s.count is not None:
-            operands = [
-                self.pointer(s.order),
-                self.pointer(s.keys),
-                *self.words([s.length, s.count]),
-            ]
-            self.share(selection_task(self.module), operands, s.rows, s.rows * s.length * 16)
-            return
-        f, name = self.f, sort.sort_function(self.module, self.target)
-        scratch = Buffer(Origin.TEMPORARY, DType.INT64, (s.length * sort.SCRATCH_WORDS,), ())
-        self.define(scratch)
-        rows, length = self.evaluator.values([s.rows, s.length])
-        with f.loop(0, rows) as row:
-            order, keys = (
-                f.offset(self.pointer(b), f.mul(row, length), I64) for b in (s.order, s.keys)
-            )
-            f.call(name, VOID, order, keys, self.pointer(scratch), length)
-        self.release(scratch)
 
     def edit_list(self, edit: ListEdit) -> None:
         f, items, width = self.f, self.lists[edit.items], edit.items.width
