@@ -207,6 +207,11 @@ class Evaluator:
             case "aten::set_grad_enabled":
                 state.grad_mode, state.grad_setter = bool(args[0]), state.top_node
                 return None
+            case "aten::list" | "py::tuple" if (
+                args and isinstance(args[0], Tensor) and args[0].rank
+            ):
+                rows = self._apply("aten::unbind", args[0])
+                return list(rows) if node.kind == "aten::list" else tuple(rows)
             case "prim::requires_grad" if isinstance(args[0], Tensor):
                 return state.caller.requires_grad(args[0])
         if is_misread(node, [*args, *kwargs.values()], lambda x: isinstance(x, (Tensor, Complex))):
