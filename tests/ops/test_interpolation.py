@@ -28,6 +28,10 @@ def resize(x, mode, corners):
 
 @cases(
     *[(resize, IMAGES, *options) for options in RESIZINGS],
+    *[
+        (lambda x, mode: F.interpolate(x, (8, 3), mode=mode, antialias=True), IMAGES, mode)
+        for mode in ("bilinear", "bicubic")
+    ],
     (lambda x: F.interpolate(x, scale_factor=2.0), channels_last(IMAGES)),
     (resize, IMAGES.double(), "bilinear", False),
     (lambda x: F.interpolate(x, 20, mode="linear"), IMAGES[0]),

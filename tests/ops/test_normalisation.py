@@ -1,3 +1,6 @@
+import math
+
+import torch
 import torch.nn.functional as F
 from operator_cases import (
     assert_same,
@@ -34,6 +37,14 @@ WEIGHT, BIAS, MEAN, VARIANCE = randn(4, 6).abs()
         for train in (False, True)
     ],
     (lambda x, m, v: F.instance_norm(x, m, v), IMAGES, MEAN, VARIANCE),
+    (
+        lambda x, w, m, v: (F.group_norm(x, 3, w), F.batch_norm(x, m, v, w)),
+        IMAGES,
+        WEIGHT.masked_fill(WEIGHT > 1, math.inf),
+        MEAN,
+        VARIANCE,
+    ),
+    (lambda x: torch.native_layer_norm(x, [2], None, None, 0.1), torch.tensor([1, math.inf])),
 )
 def test_values(program, arguments):
     assert_same(program, arguments)

@@ -1,3 +1,5 @@
+import math
+
 import torch
 import torch.nn.functional as F
 from operator_cases import (
@@ -26,6 +28,7 @@ from operator_cases import (
         randn(2, 5, 3),
         randn(9, 3),
     ),
+    (lambda x: (torch.cdist(x, x, math.inf), F.pdist(x, math.inf)), randn(4, 3).log()),
     (
         lambda a, b: (F.cosine_similarity(a, b), F.pairwise_distance(a, b), a.dist(b)),
         randn(5, 9),

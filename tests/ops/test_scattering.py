@@ -46,3 +46,12 @@ def test_a_source_of_another_rank_gets_eagers_error():
     for function in (program, lw.script(program)):
         with pytest.raises(IndexError):
             function(randn(3, 4), torch.tensor([[0, 1]]), randn(4))
+
+
+def test_overlap_is_refused_even_with_an_empty_index():
+    def program(index, source):
+        return torch.zeros(3).expand(2, 3).scatter_add_(1, index, source)
+
+    for function in (program, lw.script(program)):
+        with pytest.raises(RuntimeError, match="more than one element"):
+            function(randn(2, 0).long(), randn(2, 0))

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from operator_cases import (
@@ -19,6 +21,9 @@ from operator_cases import (
     ),
     (lambda x: (x.var(0), x.std(0, correction=3)), randn(1, 5)),
     (lambda x: x.std(), randn(19) * 1e30),
+    (lambda x: x.var(), randn(999) * 1e18),
+    (lambda x: torch.var_mean(x, 1), torch.eye(3).masked_fill(torch.eye(3) > 0, math.inf)),
+    (lambda x: x.var(1), torch.full((2, 19), 0.1, dtype=torch.float64)),
     (lambda x: (torch.cov(x), torch.corrcoef(x)), randn(3, 19)),
     (
         lambda y, x: (torch.trapezoid(y, x), torch.cumulative_trapezoid(y, dx=2, dim=0)),

@@ -116,8 +116,14 @@ def _floor_divide(function: Function, x: Expr, a: Value, b: Value) -> Value:
     if divisor.is_const and divisor.data > 0 and divisor.data.bit_count() == 1:
         opcode = "lshr" if _is_natural(dividend) else "ashr"
         return function.binary(opcode, a, divisor.data.bit_length() - 1)
+
+    def quotient(a: Value, b: Value) -> Value:
+        # LLVM turns a division into a multiplication only if it sees the constant itself.
+        known = abs(divisor.data) if divisor.is_const else 0
+        return function.binary("udiv", a, known or function.intrinsic("umax", b, 1))
+
     if _is_natural(dividend) and _is_natural(divisor):
-        return function.binary("udiv", a, function.intrinsic("umax", b, 1))
+        return quotient(a, b)
     # A negative quotient is the complement of (-a - 1) // b, taking b as positive.
     negative = function.compare("slt", a, 0)
     if not _is_natural(divisor):
@@ -125,10 +131,7 @@ def _floor_divide(function: Function, x: Expr, a: Value, b: Value) -> Value:
         negative = function.select(flip, function.compare("sgt", a, 0), negative)
         a, b = (function.select(flip, function.sub(0, value), value) for value in (a, b))
     mask = function.convert("sext", negative, a.type)
-    size = function.binary(
-        "udiv", function.binary("xor", a, mask), function.intrinsic("umax", b, 1)
-    )
-    return function.binary("xor", size, mask)
+    return function.binary("xor", quotient(function.binary("xor", a, mask), b), mask)
 
 
 def _float_operation(

@@ -24,14 +24,15 @@ from lampwork.ir.expr import (
 from lampwork.ops.arguments import checked_shape
 from lampwork.ops.elementwise import converted, widened
 from lampwork.ops.layout import Sizes, suggested_order
-from lampwork.ops.primitives import compute
+from lampwork.ops.positions import position_at
+from lampwork.ops.primitives import compute, reduce_over
 from lampwork.ops.promotion import check_shape, floating_type
-from lampwork.ops.scalars import FLOAT, Scalar, Size, greatest, wrap
+from lampwork.ops.scalars import FLOAT, Scalar, Size, greatest, least, wrap
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor, replaced
 from lampwork.ops.trace import check, require
 
-_CUBIC = -0.75  # The slope that the cubic kernel has at one.
+_CUBIC, _SMOOTH_CUBIC = -0.75, -0.5  # The slopes that the cubic kernels have at one.
 
 Taps = list[tuple[Expr, Expr]]  # Indices, which may be out of range, with their weights.
 
@@ -74,15 +75,17 @@ def _linear_taps(position: Expr) -> Taps:
     return [(index, 1 - part), (index + 1, part)]
 
 
+def _near(t: Expr, slope: float = _CUBIC) -> Expr:
+    return ((slope + 2) * t - (slope + 3)) * t * t + 1
+
+
+def _far(t: Expr, slope: float = _CUBIC) -> Expr:
+    return ((slope * t - 5 * slope) * t + 8 * slope) * t - 4 * slope
+
+
 def _cubic_taps(position: Expr) -> Taps:
-    def near(t: Expr) -> Expr:
-        return ((_CUBIC + 2) * t - (_CUBIC + 3)) * t * t + 1
-
-    def far(t: Expr) -> Expr:
-        return ((_CUBIC * t - 5 * _CUBIC) * t + 8 * _CUBIC) * t - 4 * _CUBIC
-
     index, part = _split(position)
-    weights = (far(part + 1), near(part), near(1 - part), far(1 - part + 1))
+    weights = (_far(part + 1), _near(part), _near(1 - part), _far(1 - part + 1))
     return [(index + offset, weight) for offset, weight in enumerate(weights, -1)]
 
 
@@ -117,7 +120,52 @@ def _blend(cubic: bool, x: Tensor, dim: int, stretch: Stretch) -> Tensor:
     return compute(replaced(x.shape, dim, stretch.new), element)
 
 
+def _smooth(cubic: bool, x: Tensor, dim: int, stretch: Stretch) -> Tensor:
+    """With antialiasing: the kernel is as much wider as the dim shrinks."""
+    dtype, old, new = floating_type(x), stretch.old, stretch.new
+    require(not dtype.is_half, f"it has no native form for {dtype}")
+    require(not stretch.align_corners, "it smooths with its corners aligned")
+    require(dim < x.rank - 1 or new > 1, "eager treats a single column in a way of its own")
+    require(old != new or stretch.factor in (None, 1), "eager's kernels disagree on the scale")
+    if old == new:
+        return x
+    step = stretch.step(dtype)
+    width = maximum(step, 1)
+    reach = width * (1 + cubic)
+    taps = least(greatest(wrap(cast(apply("ceil", 2 * reach), INDEX)) + 1, 1), old)
+
+    def bound(index: Expr, offset: Expr) -> Expr:
+        edge = cast(step * (cast(index, dtype) + 0.5) + offset, FLOAT) + 0.5
+        return minimum(maximum(cast(edge, INDEX), 0), old)
+
+    first = compute([new], lambda index: bound(index, -reach))
+
+    def source(index: Expr, tap: Expr) -> Expr:
+        return position_at(first, index) + tap
+
+    def weight(index: Expr, tap: Expr) -> Expr:
+        t = abs(cast(source(index, tap), dtype) - step * (cast(index, dtype) + 0.5) + 0.5) / width
+        curve = select(t < 1, _near(t, _SMOOTH_CUBIC), _far(t, _SMOOTH_CUBIC)) if cubic else 1 - t
+        return select((source(index, tap) < bound(index, reach)) & (t < 1 + cubic), curve, 0)
+
+    weights = compute([new, taps], weight)
+    totals = weights.sum(1, True)
+    weights = weights / totals.masked_fill(totals.eq(0), 1)
+    ends = compute([new], lambda index: bound(index, reach))
+
+    def element(*i: Expr) -> Expr:
+        def term(tap: Expr) -> Expr:
+            k = source(i[dim], tap)
+            value = x.at(*replaced(i, dim, _within(k, old)))
+            return select(k < position_at(ends, i[dim]), value, 0) * weights.at(i[dim], tap)
+
+        return reduce_over("sum", [taps], term)
+
+    return compute(replaced(x.shape, dim, new), element)
+
+
 Resize = Callable[[Tensor, int, Stretch], Tensor]
+_SMOOTHINGS = {"bilinear": partial(_smooth, False), "bicubic": partial(_smooth, True)}
 
 
 def _resize(
@@ -135,13 +183,15 @@ def _resize(
         check(size > 0, RuntimeError, message, list(x.shape), sizes)
     checked_shape([*x.shape[:2], *sizes])
     result = x
-    for dim in reversed(range(2, x.rank)):
+    dims = range(2, x.rank)
+    # Smoothing mostly shrinks, and is cheap down the columns, where it reads whole vectors.
+    for dim in dims if along in _SMOOTHINGS.values() else reversed(dims):
         stretch = Stretch(x.shape[dim], greatest(sizes[dim - 2], 1), factors[dim - 2], aligned)
         result = along(result, dim, stretch)
     return converted(result, x.dtype, suggested_order(x.shape, x.strides))
 
 
-def _define(name: str, rank: int, along: Resize, has_corners: bool) -> None:
+def _define(name: str, rank: int, along: Resize, has_corners: bool, suffix: str = "") -> None:
     def by_lists(x: Tensor, sizes: Sizes | None, *rest: Any) -> Tensor:
         *aligned, factors = rest
         check((sizes is None) != (factors is None), RuntimeError, "give either sizes or factors")
@@ -154,7 +204,7 @@ def _define(name: str, rank: int, along: Resize, has_corners: bool) -> None:
     corners = "bool align_corners, " if has_corners else ""
     names = ["scales"] if rank == 1 else [f"scales_{letter}" for letter in "dhw"[-rank:]]
     scales = ", ".join(f"float? {scale}=None" for scale in names)
-    start = f"aten::{name}{rank}d(Tensor self, int[{rank}]"
+    start = f"aten::{name}{rank}d{suffix}(Tensor self, int[{rank}]"
     op(f"{start}? output_size, {corners}float[]? scale_factors) -> Tensor")(by_lists)
     op(f"{start} output_size, {corners}{scales}) -> Tensor")(by_numbers)
 
@@ -164,6 +214,8 @@ for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
     _define("_upsample_nearest_exact", _rank, partial(_nearest, True), has_corners=False)
     _define(f"upsample_{_linear}", _rank, partial(_blend, False), has_corners=True)
 _define("upsample_bicubic", 2, partial(_blend, True), has_corners=True)
+for _name, _along in _SMOOTHINGS.items():
+    _define(f"_upsample_{_name}", 2, _along, has_corners=True, suffix="_aa")
 
 _LINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)

@@ -289,8 +289,6 @@ def multi_margin_loss(
     labels, classes = target.reshape([target.count, 1]), scores.shape[_class_dim(scores, weight)]
     others = compute([classes], lambda label: label).ne(labels)
     excess = margin - scores.gather(1, labels) + scores
-    losses = where(others & (excess > 0), excess, 0).pow(p)
-    if weight is not None:
-        losses = losses * weight.take(labels)
-    rows = losses.sum(1) / classes
+    losses = excess.pow(p) if weight is None else excess.pow(p) * weight.take(labels)
+    rows = where(others & (excess > 0), losses, 0).sum(1) / classes
     return _reduced(rows if target.rank else rows.squeeze(0), reduction)

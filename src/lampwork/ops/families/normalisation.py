@@ -11,6 +11,7 @@ import numpy as np
 from lampwork.ir.dtypes import DType
 from lampwork.ops.elementwise import converted, widened
 from lampwork.ops.families.reductions import count_over, fold
+from lampwork.ops.families.selection import where
 from lampwork.ops.layout import Sizes, is_dense, suggested_order
 from lampwork.ops.mutation import write_result
 from lampwork.ops.primitives import blank
@@ -47,6 +48,18 @@ def _affine(x: Tensor, weight: Parameter, bias: Parameter) -> Tensor:
     return x if bias is None else x + widened(bias)
 
 
+def _rescaled(x: Tensor, mean: Tensor, factor: Tensor, bias: Parameter) -> Tensor:
+    """`(x - mean) * factor + bias`. Eager multiplies out, which shows if the factor is infinite."""
+    offset = where(factor.isinf(), -mean * factor, 0)
+    offset = offset if bias is None else offset + widened(bias)
+    return (x - where(factor.isinf(), 0, mean)) * factor + offset
+
+
+def _saved_mean(mean: Tensor, variance: Tensor) -> Tensor:
+    """Eager's running mean does not survive an infinity."""
+    return where(variance.isnan(), variance, mean)
+
+
 def _trailing_dims(x: Tensor, shape: Sizes, *parameters: Parameter) -> range:
     check(len(shape) > 0, RuntimeError, "normalized_shape cannot be empty")
     check_shape("the input's last dims", x.shape[-len(shape) :], shape)
@@ -79,6 +92,7 @@ def native_layer_norm(
     mean, variance = moments(wide, _trailing_dims(x, shape, weight, bias))
     scale = (variance + eps).rsqrt()
     result = _affine((wide - mean) * scale, weight, bias)
+    mean = _saved_mean(mean, variance)
     return converted(result, x.dtype), converted(mean, dtype), converted(scale, dtype)
 
 
@@ -117,7 +131,9 @@ def _group_norm(x: Tensor, groups: Size, weight: Parameter, bias: Parameter, eps
     grouped = widened(x).view([batch, groups, channels // groups, *rest])
     mean, variance = moments(grouped, range(2, grouped.rank))
     scale = (variance + eps).rsqrt()
-    result = _affine(((grouped - mean) * scale).reshape(x.shape), weight, bias)
+    weight, bias = (t if t is None else t.unflatten(0, grouped.shape[1:3]) for t in (weight, bias))
+    result = _rescaled(grouped, mean, _affine(scale, weight, None), bias).reshape(x.shape)
+    mean = _saved_mean(mean, variance)
     mean, scale = (converted(t.view([batch, groups]), dtype) for t in (mean, scale))
     return converted(result, x.dtype, suggested_order(x.shape, x.strides)), mean, scale
 
@@ -180,7 +196,7 @@ def native_batch_norm(
         mean, variance = moments(wide, dims)
     require(mean is not None, "it has no statistics")
     inverse = (widened(variance) + eps).rsqrt()
-    result = _affine((wide - mean) * _affine(inverse, weight, None), None, bias)
+    result = _rescaled(wide, mean, _affine(inverse, weight, None), bias)
     result = converted(result, x.dtype, suggested_order(x.shape, x.strides))
     if not training:
         return result, blank([0], dtype), blank([0], dtype)
@@ -253,7 +269,8 @@ def instance_norm(
     weight, bias, *_ = _per_channel(x, *parameters)
     wide, dims = widened(x), range(2, x.rank)
     mean, variance = moments(wide, dims)
-    result = converted(_affine((wide - mean) * (variance + eps).rsqrt(), weight, bias), x.dtype)
+    factor = _affine((variance + eps).rsqrt(), weight, None)
+    result = converted(_rescaled(wide, mean, factor, bias), x.dtype)
     count = count_over(x, dims)
     _move_towards(running_mean, _average(mean, [0]), momentum)
     _move_towards(running_var, _average(variance * count / (count - 1), [0]), momentum)

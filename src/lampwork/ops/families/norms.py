@@ -124,7 +124,7 @@ def pairwise_distance(a: Tensor, b: Tensor, p: Scalar, eps: Scalar, keepdim: boo
     "aten::cdist(Tensor x1, Tensor x2, float p=2.0, int? compute_mode=None) -> Tensor",
     "aten::_cdist_forward",
 )
-def cdist(a: Tensor, b: Tensor, p: Scalar, mode: Size | None) -> Tensor:
+def cdist(a: Tensor, b: Tensor, p: Scalar, mode: Size | None, keeps_nan: bool = False) -> Tensor:
     require(a.dtype is b.dtype, "eager takes mixed dtypes only for some sizes")
     require(not floating_type(a, b).is_half, "eager takes half types only for some sizes")
     require(mode is None or 0 <= mode <= 2, "its compute mode is unknown")
@@ -136,13 +136,15 @@ def cdist(a: Tensor, b: Tensor, p: Scalar, mode: Size | None) -> Tensor:
     difference = a.unsqueeze(-2) - b.unsqueeze(-3)
     if p == 0:  # Unlike a norm of order zero, this passes on NaN.
         difference, p = difference.abs().ceil().clamp_max(1), 1
+    if p == math.inf and not keeps_nan:
+        difference = where(difference.isnan(), 0, difference)
     return converted(_norm(difference, p, [difference.rank - 1]), a.dtype)
 
 
 @op("aten::pdist(Tensor self, float p=2.0) -> Tensor", "aten::_pdist_forward")
 def pdist(x: Tensor, p: Scalar) -> Tensor:
     check(x.rank == 2, RuntimeError, "expected a matrix of points, not shape {}", list(x.shape))
-    distances, count = cdist(x, x, p, None), x.shape[0]
+    distances, count = cdist(x, x, p, None, keeps_nan=True), x.shape[0]
 
     def element(pair: Expr) -> Expr:
         # Counted from the end, the rows of the upper triangle start at the triangular numbers.

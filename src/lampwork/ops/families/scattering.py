@@ -93,6 +93,7 @@ def _scatter(
     dim = wrap_dim(dim, target.rank)
     if isinstance(source, Tensor):
         shared_type(target, source)
+    check_apart(target, index, source)
     if decided(index.count == 0):
         return target
     check_index_type(index)
@@ -102,7 +103,6 @@ def _scatter(
     check_index_within(index, target, dim)
     if isinstance(source, Tensor):
         check_index_within(index, source)
-    check_apart(target, index, source)
     view = at_least(target, 1)
     positions = checked_positions(at_least(index, 1), view.shape[dim], RuntimeError)
     if not isinstance(source, Tensor):

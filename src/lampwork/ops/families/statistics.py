@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,18 +21,23 @@ def _spread(
 ) -> tuple[Tensor, Tensor]:
     """The variance or its root, and the mean."""
     check(x.dtype.is_floating, RuntimeError, "a variance needs floats, not {}", x.dtype)
-    # A deviation can be in range when its square is not.
-    wide = as_type(x, DType.FLOAT64) if root else widened(x)
+    # A variance can be in range when the sum of the squares is not.
+    wide = as_type(x, DType.FLOAT64)
     over = chosen_dims(x, dims)
     count = count_over(x, over)
     freedom = count - (1 if correction is None else correction)
     mean = fold("sum", wide, over, True) / count
-    # Measured from one of the samples, equal ones have no variance however their mean rounds.
-    first = wide
-    for dim in over if x.rank and decided(count > 0) else ():
-        first = first.narrow(dim, 0, 1)
-    shifted = wide if first is wide else wide - first
-    deviations = shifted - fold("sum", shifted, over, True) / count
+    deviations = wide - mean
+    if over and decided(count > 0):
+        last = wide
+        for dim in over:
+            last = last.narrow(dim, x.shape[dim] - 1, 1)
+        if x.dtype is DType.FLOAT64:
+            # Measured from a sample, equal ones have no variance however their mean rounds.
+            deviations = wide - last - fold("sum", wide - last, over, True) / count
+        # Eager's running mean turns to NaN at the sample after an infinity.
+        infinities = x.isinf().sum(over, True) - as_type(last.isinf(), DType.INT64)
+        mean = mean.masked_fill(infinities > 0, math.nan)
     variance = fold("sum", deviations.square(), over, keepdim) / choose(freedom > 0, freedom, 0)
     spread = converted(variance.sqrt() if root else variance, x.dtype)
     return spread, converted(mean if keepdim else mean.squeeze(over), x.dtype)

@@ -1,0 +1,44 @@
+"""The window functions of signal processing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import Expr, apply, as_expr, cast, select
+from lampwork.ops.arguments import checked_shape
+from lampwork.ops.families.factories import factory
+from lampwork.ops.primitives import compute
+from lampwork.ops.scalars import FLOAT, Scalar, Size, greatest
+from lampwork.ops.tensor import Tensor
+from lampwork.ops.trace import default_dtype, require
+
+
+def _define(name: str, parameters: str, formula: Callable[..., Expr]) -> None:
+    """`formula` is given how far through the window a point is, from 0 to 1."""
+
+    @factory(f"{name}_window(int window_length, bool periodic=True{parameters}")
+    def taper(length: Size, periodic: bool, *rest: Any) -> Tensor:
+        *coefficients, given = rest
+        dtype = default_dtype() if given is None else given
+        require(dtype in (DType.FLOAT32, DType.FLOAT64), f"it has no native form for {dtype}")
+        (length,) = checked_shape([length])
+        span = as_expr(greatest(length - 1 + periodic, 1), FLOAT)
+
+        def element(i: Expr) -> Expr:
+            value = formula(cast(i, FLOAT) / span, *coefficients)
+            return cast(select(as_expr(length).eq(1), 1, value), dtype)
+
+        return compute([length], element)
+
+
+def _raised_cosine(t: Expr, alpha: Scalar = 0.5, beta: Scalar = 0.5) -> Expr:
+    return apply("cos", t * (2 * math.pi)) * -beta + alpha
+
+
+_define("hann", "", _raised_cosine)
+_define("hamming", ", float alpha=0.54, float beta=0.46", _raised_cosine)
+_define("blackman", "", lambda t: _raised_cosine(t, 0.42) - _raised_cosine(2 * t, 0, 0.08))
+_define("bartlett", "", lambda t: 1 - abs(2 * t - 1))
