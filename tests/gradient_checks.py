@@ -1,13 +1,14 @@
 """Compares a compiled program's gradients with eager's."""
 
 import copy
+from contextlib import nullcontext
 from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 import lampwork as lw
-from lampwork.runtime.autograd import Attachment
+from lampwork.runtime.replay import Replay
 
 
 def leaves(*shapes, dtype=torch.float64):
@@ -34,7 +35,7 @@ def check_gradients(program, *calls, native=True, compiler=lw.script):
             for p in (program, twin)
         ]
         expected = results_and_gradients(twin, copy.deepcopy(args), states[1])
-        with mock.patch.object(Attachment, "_replayed", None):
+        with mock.patch.object(Replay, "gradients", None) if native else nullcontext():
             actual = results_and_gradients(compiled, copy.deepcopy(args), states[0])
         torch.testing.assert_close(actual, expected, equal_nan=True)
         fallbacks = lw.explain(compiled, *copy.deepcopy(args)).fallbacks

@@ -12,8 +12,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import lampwork as lw
-from lampwork.runtime.autograd import Attachment
 from lampwork.runtime.executor import observed
+from lampwork.runtime.replay import Replay
 from lampwork.runtime.variants import Variant
 
 EDGES = torch.tensor([-3.0, -1.0, -0.5, 0.0, 0.0, 0.5, 1.0, 1.0, 2.0, 3.0, 6.0])
@@ -55,7 +55,7 @@ def native_gradients(compiled: Callable[..., Any], tensors: Tensors, fixed: Sequ
     variants: list[Variant] = []
     token = observed.set(variants)
     try:
-        with mock.patch.object(Attachment, "_replayed", side_effect=FellBack("its backward")):
+        with mock.patch.object(Replay, "gradients", side_effect=FellBack("its backward")):
             found = gradients(compiled, tensors, fixed)
     finally:
         observed.reset(token)

@@ -7,7 +7,7 @@ from typing import Any
 
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.types import ANY
-from lampwork.passes.gradients.writer import Writer
+from lampwork.passes.gradients.writer import PRIVATE, Writer
 from lampwork.runtime.executor import Executor
 from lampwork.scripting import script
 
@@ -68,12 +68,13 @@ class Gradient:
         writer.node("aten::set_grad_enabled", True)
         for place in places:
             # A copy keeps any history that the argument has, and leaves its own flag alone.
-            args[place] = writer.emit(
-                "aten::requires_grad_", writer.emit("aten::clone", args[place])
-            )
+            copy = writer.emit("aten::clone", args[place])
+            args[place] = writer.emit("aten::requires_grad_", copy)
+            args[place].node.attributes[PRIVATE] = 1
         value = writer.emit("prim::CallFunction", *args, graph=inner)
         sources = [args[place] for place in places]
         found = writer.emit("aten::grad", [value], sources, None, True, mode, True)
+        found.node.attributes[PRIVATE] = 1
         gradients = [
             _or_zeros(writer.emit("aten::__getitem__", found, n), x, writer)
             for n, x in enumerate(sources)

@@ -1,145 +1,192 @@
-"""Joins a native call to torch's autograd, as one node whose backward is native too."""
+"""Joins a native call to torch's autograd, by nodes whose backwards are native too."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
 import torch
 
-from lampwork.ir.graph import Node
 from lampwork.ops.values import leaf_key, leaves
-from lampwork.passes.gradients import Differentiated
-from lampwork.passes.gradients.writer import MARKS, NO_GRAD
+from lampwork.passes.gradients import Differentiated, Joint, View
 from lampwork.passes.specialise import Fragment
-from lampwork.runtime.interpreter import Environment, Interpreter
 from lampwork.runtime.native import Native
+from lampwork.runtime.replay import Replay
 
 Call = Callable[..., Any]
+RegionOf = Callable[[Fragment], Any]
 
 
-def attached(native: Native, done: Differentiated, region_of: Callable[[Fragment], Any]) -> Native:
+def attached(native: Native, done: Differentiated, region_of: RegionOf) -> Native:
     """Takes the last result off the program's outcome, since the caller is not to see it."""
-    backward = done.backward and region_of(Fragment.of(done.backward))
-    return replace(native, call=Attachment(done, backward).around(native.call))
+    return replace(native, call=Attachment(done, region_of).around(native.call))
+
+
+def _getter(places: Sequence[int]) -> Call:
+    return itemgetter(*places) if len(places) > 1 else lambda row: tuple(row[n] for n in places)
 
 
 class Attachment:
-    """One variant's forward and backward. The backward is a region, compiled when first run."""
+    """Gives one variant's results their histories.
 
-    def __init__(self, done: Differentiated, backward: Any) -> None:
-        self.replay, self.tracked, self.flagged = done.replay, done.tracked, done.flagged
-        self.backward = backward
+    All that a call needs is found by its place in one row: what the native code returns, the
+    numbers that were folded, and some aliases, which are tensors without their histories.
+    """
+
+    def __init__(self, done: Differentiated, region_of: RegionOf) -> None:
         self.code, outcome = next((n, o) for n, o in enumerate(done.outcomes) if o.failure is None)
-        places = {leaf_key(leaf): n for n, leaf in enumerate(outcome.leaves, 1)}
-        *outcome.value, (outputs, inputs, saved) = outcome.value
+        *outcome.value, (results, flags, inputs, saved) = outcome.value
         outcome.value = tuple(outcome.value)
-        # A number that was folded is not among the results, and is put after them.
-        self.constants = tuple(x for x in (*inputs, *saved) if not leaves(x))
-        spare = iter(range(len(places) + 1, len(places) + 1 + len(self.constants)))
+        self._places = {leaf_key(leaf): n for n, leaf in enumerate(outcome.leaves, 1)}
+        self._spare: list[Any] = []
+        self._aliased: list[tuple[int, int]] = []
+        self.flagged, self.inputs = done.flagged, list(map(self._place, inputs))
+        self.results = list(map(self._place, results))
+        # On some paths such a result needs no history, or is an input, which has its own.
+        self._unsure = [
+            (self.results[n], self._place(flag), self._new_place()) for n, flag in enumerate(flags)
+        ]
+        joints = [part for part in done.parts if isinstance(part, Joint)]
+        replay = Replay(done.replay, done.tracked, {n for joint in joints for n in joint.results})
+        self._targets = [place for *_, place in self._unsure] or self.results
+        relayed = (joint.outputs[0] for joint in joints if joint.relays)
+        self._relayed = {n: self._alias(self._targets[n]) for n in relayed}
+        self._steps: list[Call] = []
+        rows = iter(saved)
+        for part in done.parts:
+            if isinstance(part, View):
+                self._steps.append(_remaker(self.results[part.result], self.results[part.base]))
+            else:
+                region = part.backward and region_of(Fragment.of(part.backward))
+                places = self._outputs(part), self._sources(part), self._kept(part, next(rows))
+                self._steps.append(_Node(part, region, replay, *places).attach)
 
-        def getter(values: Sequence[Any]) -> Call:
-            chosen = [places[leaf_key(x)] if leaves(x) else next(spare) for x in values]
-            return itemgetter(*chosen) if len(chosen) > 1 else lambda r: tuple(r[n] for n in chosen)
+    def _outputs(self, joint: Joint) -> list[int]:
+        stand_ins = {} if joint.relays else self._relayed
+        return [stand_ins.get(n, self._targets[n]) for n in joint.outputs]
 
-        self.outputs, self.inputs = getter(outputs), getter(inputs)
-        count = done.saved_tensors
-        self.tensors, self.numbers = getter(saved[:count]), getter(saved[count:])
-        self.has_outputs, self.count = bool(outputs), len(inputs)
+    def _sources(self, joint: Joint) -> list[int]:
+        sources = [self.inputs[n] for n in joint.inputs] + [self.results[n] for n in joint.results]
+        sources += [self._relayed[n] for n in joint.outputs if joint.relays]
+        # This stands for the leaves that the program made, which the caller cannot see.
+        return sources or [self._new_place(torch.empty(0, device="cpu", requires_grad=True))]
+
+    def _kept(self, joint: Joint, saved: Sequence[Any]) -> list[int]:
+        """A node that held a result that leads back to it would never be freed."""
+        places = enumerate(map(self._place, saved))
+        return [self._alias(place) if n in joint.saved_results else place for n, place in places]
+
+    def _place(self, x: Any) -> int:
+        return self._places[leaf_key(x)] if leaves(x) else self._new_place(x)
+
+    def _new_place(self, value: Any = None) -> int:
+        self._spare.append(value)
+        return len(self._places) + len(self._spare)
+
+    def _alias(self, place: int) -> int:
+        self._aliased.append((place, self._new_place()))
+        return self._aliased[-1][1]
 
     def around(self, call: Call) -> Call:
-        """The native call, with its outputs given a history."""
-        code, constants, flagged, inputs_of = self.code, self.constants, self.flagged, self.inputs
-        attach = _attach if torch.is_grad_enabled() else torch.enable_grad()(_attach)
-        attach = attach if self.has_outputs else lambda *_: None
+        """The native call, with its results given a history."""
+        code, spare, inputs_of = self.code, self._spare, _getter(self.inputs)
+        flagged, unsure, aliased, steps = self.flagged, self._unsure, self._aliased, self._steps
+
+        def attach(row: list[Any]) -> list[Any]:
+            inputs = inputs_of(row)
+            for position in flagged:
+                inputs[position].requires_grad_()
+            for place, flag, target in unsure:
+                y = row[place]
+                row[target] = y if row[flag] and not y.requires_grad else y.detach()
+            for place, alias in aliased:
+                row[alias] = row[place].detach()
+            start = inputs, _versions(inputs)
+            for step in steps:
+                step(row, start)
+            return row
+
+        finish = attach if torch.is_grad_enabled() else torch.enable_grad()(attach)
 
         def call_and_attach(*args: Any) -> Any:
             results = call(*args)
-            if results is not None and results[0] == code:
-                everything = results + constants
-                inputs = inputs_of(everything)
-                for position in flagged:
-                    inputs[position].requires_grad_()
-                attach((self, everything), *inputs)
-            return results
+            return results if results is None or results[0] != code else finish([*results, *spare])
 
         return call_and_attach
 
-    def gradients(self, context: Any, cotangents: Sequence[Any]) -> Any:
-        arguments = (*cotangents, *context.saved_tensors, *context.numbers)
-        # Saved values have no history of their own, so a higher order starts from the inputs again.
-        if not torch.is_grad_enabled():
-            variant, results = self.backward.run(arguments)
-            if variant.refusal is None:
-                pairs = zip(results[::2], results[1::2], strict=True)
-                return [gradient if is_reached else None for gradient, is_reached in pairs]
-        return self._replayed(context.inputs, context.versions, cotangents)
 
-    def _replayed(self, inputs: Any, versions: Sequence[int], cotangents: Sequence[Any]) -> Any:
-        if inputs is None:
-            raise RuntimeError("cannot go backward a second time without retain_graph=True")
-        if _versions(inputs) != versions:
-            message = "an input needed for a higher-order gradient"
-            raise RuntimeError(f"{message} has been modified by an inplace operation")
-        creates_graph = torch.is_grad_enabled()
-        with torch.enable_grad():
-            # Each gets a node of its own, since one input may have been computed from another.
-            own = [_own(x, n in self.tracked) for n, x in enumerate(inputs)]
-            env: Environment = dict(zip(self.replay.inputs, own, strict=True))
-            _Replay().run_block(self.replay, env)
-        outputs = zip((env[value] for value in self.replay.outputs), cotangents, strict=True)
-        pairs = [(y, g) for y, g in outputs if g is not None and y.requires_grad]
-        if not pairs:
-            return [None] * len(self.tracked)
-        ends, seeds = zip(*pairs, strict=True)
-        sources = [own[n] for n in self.tracked]
-        return torch.autograd.grad(
-            ends, sources, seeds, create_graph=creates_graph, allow_unused=True
-        )
+def _remaker(place: int, base: int) -> Call:
+    """Torch keeps the history of a view and of its base in step, if it makes the view itself."""
 
+    def remake(row: list[Any], _: Any) -> None:
+        view = row[place]
+        row[place] = row[base].as_strided(view.shape, view.stride(), view.storage_offset())
 
-def _own(x: Any, is_tracked: bool) -> Any:
-    """The program may write to an input that is not tracked."""
-    return x.view_as(x) if is_tracked else x.detach().clone() if isinstance(x, torch.Tensor) else x
+    return remake
 
 
 def _versions(inputs: Sequence[Any]) -> list[int]:
     return [x._version for x in inputs if isinstance(x, torch.Tensor) and not x.is_inference()]
 
 
-class _Replay(Interpreter):
-    def run_node(self, node: Node, env: Environment) -> None:
-        if node.kind not in ("prim::SetAttr", *MARKS):
-            with torch.no_grad() if NO_GRAD in node.attributes else nullcontext():
-                super().run_node(node, env)
+class _Node:
+    """What each call makes a node of. Its backward is a region, compiled when it first runs."""
+
+    def __init__(
+        self,
+        joint: Joint,
+        backward: Any,
+        replay: Replay,
+        outputs: list[int],
+        sources: list[int],
+        kept: list[int],
+    ) -> None:
+        self.joint, self.backward, self.replay = joint, backward, replay
+        self.outputs, self.sources = _getter(outputs), _getter(sources)
+        count = joint.saved_tensors
+        self.tensors, self.numbers = _getter(kept[:count]), _getter(kept[count:])
+
+    def attach(self, row: list[Any], start: Any) -> None:
+        _apply((self, row, start), *self.sources(row))
+
+    def gradients(self, context: Any, cotangents: Sequence[Any]) -> Any:
+        if self.backward is None:
+            return [None]
+        saved = context.saved_tensors if self.joint.saved_tensors else ()
+        # Saved values have no history of their own, so a higher order starts from the inputs again.
+        if not torch.is_grad_enabled():
+            variant, results = self.backward.run((*cotangents, *saved, *context.numbers))
+            if variant.refusal is None:
+                pairs = zip(results[::2], results[1::2], strict=True)
+                return [gradient if is_reached else None for gradient, is_reached in pairs]
+        inputs, versions = context.start
+        if _versions(inputs) != versions:
+            message = "an input needed for a higher-order gradient"
+            raise RuntimeError(f"{message} has been modified by an inplace operation")
+        return self.replay.gradients(self.joint, inputs, cotangents)
 
 
 class Lampwork(torch.autograd.Function):  # type: ignore[misc]
     """Its outputs have been computed already, and autograd gives those very tensors a history."""
 
     @staticmethod
-    def forward(context: Any, call: tuple[Attachment, Sequence[Any]], *inputs: Any) -> Any:
-        attachment, results = call
+    def forward(context: Any, call: tuple[_Node, list[Any], Any], *_: Any) -> Any:
+        node, row, context.start = call
         context.set_materialize_grads(False)
-        context.save_for_backward(*attachment.tensors(results))
-        context.attachment, context.numbers = attachment, attachment.numbers(results)
-        context.inputs, context.versions = inputs, _versions(inputs)
-        return attachment.outputs(results)
+        context.save_for_backward(*node.tensors(row))
+        context.node, context.numbers = node, node.numbers(row)
+        return node.outputs(row)
 
     @staticmethod
     def backward(context: Any, *cotangents: Any) -> Any:
-        attachment = context.attachment
-        results: list[Any] = [None] * (attachment.count + 1)
-        gradients = attachment.gradients(context, cotangents)
-        for position, gradient in zip(attachment.tracked, gradients, strict=True):
-            results[position + 1] = gradient
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
-            context.inputs = None
-        return tuple(results)
+        joint = context.node.joint
+        gradients = context.node.gradients(context, cotangents)
+        if joint.saved_tensors and not torch._C._autograd._get_current_graph_task_keep_graph():
+            context.start = None
+        return None, *gradients, *cotangents[: joint.relays]
 
 
 # `Function.apply` only adds what functorch needs, whose tensors never get as far as native code.
-_attach = super(torch.autograd.Function, Lampwork).apply
+_apply = super(torch.autograd.Function, Lampwork).apply

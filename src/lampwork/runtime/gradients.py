@@ -32,7 +32,13 @@ def autograd_of(inputs: Inputs, is_whole: bool) -> Autograd | None:
         if len(ids) > 1:
             inputs.expect(f"len({{{', '.join(ids)}}}) == {len(ids)}")
 
-    return Autograd(are_leaves, guard_distinct, is_whole) if inputs.host is Host.TORCH else None
+    def saves(*question: Any) -> list[int] | None:
+        from lampwork.runtime.eager_saves import saved_by_eager
+
+        return saved_by_eager(*question)
+
+    is_watched = inputs.host is Host.TORCH
+    return Autograd(are_leaves, guard_distinct, is_whole, saves) if is_watched else None
 
 
 def call_with_autograd(

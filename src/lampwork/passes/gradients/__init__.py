@@ -3,21 +3,28 @@
 A program that needs gradients is specialised, its writes are made functional, and each `aten::grad`
 in it is replaced by a reverse sweep. The graph is specialised again after each of these, so a sweep
 is differentiated like any other code. Last, if the caller's autograd is watching, one more sweep
-becomes a backward graph of its own.
+becomes a backward graph for each node that it is shown.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lampwork.errors import NotNative
 from lampwork.ir.graph import Graph
 from lampwork.ops.values import Caller, NeedsTorch
 from lampwork.passes.specialise import Fragment, Specialised, specialise
 
+if TYPE_CHECKING:
+    from lampwork.passes.gradients.steps import Step
+
 ASKS = ("aten::grad", "aten::requires_grad_")
+# What eager saves for the backward of a step, given the operands that require grad: places among
+# its operands and then its results, or OTHER. None if that is not known.
+Saves = Callable[["Step", Sequence[int]], list[int] | None]
+OTHER = -1
 
 
 class NeedsAutograd(NeedsTorch):
@@ -31,17 +38,38 @@ class Autograd:
     are_leaves: Callable[[], bool]
     guard_distinct: Callable[[], None]  # That tensors which are different objects now always are.
     is_whole: bool  # Whether this is a whole call, so that no later code can ask for a gradient.
+    saves: Saves
+
+
+@dataclass(frozen=True)
+class Joint:
+    """One node of torch's autograd. Its `outputs` are computed from `inputs` and from `results`."""
+
+    outputs: list[int]
+    inputs: list[int]
+    results: list[int]
+    relays: bool  # Whether it also passes its one cotangent on to a joint that is shared.
+    backward: Graph | None  # None if no gradient goes anywhere that the caller can see.
+    saved_tensors: int  # How many of its saved values are tensors. Numbers follow them.
+    saved_results: list[int]  # Those that share memory with a result.
+
+
+@dataclass(frozen=True)
+class View:
+    """A result that is a view of another."""
+
+    result: int
+    base: int
 
 
 @dataclass
 class Differentiated(Specialised):
-    """The program's last result is a tuple of three: the outputs that need a backward, the inputs
-    of `replay`, and the values to save."""
+    """The program's last result is a tuple of four: the results that may require grad; whether each
+    does, if the path taken matters; the inputs of `replay`; and what each joint saves."""
 
-    backward: Graph | None
-    saved_tensors: int  # How many of the saved values are tensors. Numbers follow them.
-    replay: Graph  # Gives those outputs by torch's operators.
-    tracked: list[int]  # Among its inputs, those that the backward gives gradients for.
+    parts: list[Joint | View]
+    replay: Graph  # Gives those results by torch's operators.
+    tracked: list[int]  # Among its inputs, those that require grad.
     flagged: list[int]  # Those on which the program calls `requires_grad_`.
 
 

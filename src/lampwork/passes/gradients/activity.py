@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from lampwork.ir.graph import Block, Node, Value
 from lampwork.ir.types import NamedType, TensorType
@@ -10,35 +10,34 @@ from lampwork.passes.gradients.steps import Steps, is_constructor, operands_of
 
 
 def active_values(
-    graph: Block, steps: Steps, seeds: Iterable[Value], with_leaves: bool = False
+    graph: Block, steps: Steps, seeds: Iterable[Value], ends: Container[Value] = ()
 ) -> set[Value]:
-    """All that a gradient could flow back from to `seeds`, in a graph that changes no tensor.
-
-    With `with_leaves`, whatever the program makes require grad is a seed too.
-    """
+    """All that a gradient could flow back from to `seeds`, short of passing any of `ends`, in a
+    graph that changes no tensor."""
     active = set(seeds)
-    nodes = list(graph.walk())
-    if with_leaves:
-        active.update(node.output for node in nodes if node.kind == "aten::requires_grad_")
-    followers: dict[Value, list[Value]] = {}
-    for node in nodes:
-        for source, target in _flows(node, steps):
-            followers.setdefault(source, []).append(target)
+    followers = followers_in(graph, steps)
     pending = list(active)
     while pending:
         for value in followers.get(pending.pop(), ()):
-            if value not in active and _may_hold_floats(value):
+            if value not in active and value not in ends:
                 active.add(value)
                 pending.append(value)
     return active
 
 
-def derived_values(graph: Block, steps: Steps, sources: set[Value]) -> set[Value]:
-    """Like `active_values`, but a source is among them only if it varies with another."""
-    flows = (flow for node in graph.walk() for flow in _flows(node, steps))
-    return active_values(
-        graph, steps, (y for x, y in flows if x in sources and _may_hold_floats(y))
-    )
+def own_leaves(graph: Block) -> list[Value]:
+    """What the program itself makes require grad."""
+    return [node.output for node in graph.walk() if node.kind == "aten::requires_grad_"]
+
+
+def followers_in(graph: Block, steps: Steps) -> dict[Value, list[Value]]:
+    """For each value, those that pass their gradient straight to it."""
+    followers: dict[Value, list[Value]] = {}
+    for node in graph.walk():
+        for source, target in flows_through(node, steps):
+            if _may_hold_floats(target):
+                followers.setdefault(source, []).append(target)
+    return followers
 
 
 def _may_hold_floats(value: Value) -> bool:
@@ -47,7 +46,7 @@ def _may_hold_floats(value: Value) -> bool:
     return isinstance(value.type, NamedType) and value.type.name in ("List", "Tuple")
 
 
-def _flows(node: Node, steps: Steps) -> list[tuple[Value, Value]]:
+def flows_through(node: Node, steps: Steps) -> list[tuple[Value, Value]]:
     operands = operands_of(node.inputs)
     if (step := steps.get(node)) is not None:
         return [(operands[n], y) for k, y in enumerate(step.outputs) for n in step.sources(k)]

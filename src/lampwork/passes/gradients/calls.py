@@ -9,7 +9,7 @@ from lampwork.passes.gradients.activity import active_values
 from lampwork.passes.gradients.functional import laid_out_like
 from lampwork.passes.gradients.reverse import Cotangent, Cotangents, Reverse
 from lampwork.passes.gradients.taping import Taping
-from lampwork.passes.gradients.writer import Writer, mode_of, refuse_unless
+from lampwork.passes.gradients.writer import PRIVATE, UNREACHED, Writer, mode_of, refuse_unless
 from lampwork.passes.specialise.state import Restart
 
 _UNUSED = "one of the tensors to differentiate by was not used; pass allow_unused=True to get None"
@@ -51,12 +51,14 @@ def expand_grad(
             refuse_unless(allow_unused and node.block is graph, node, _UNUSED)
             taping.setting.unused.add((node.attributes["call"], place))
             raise Restart
-        if cotangent.flag is not None and not allow_unused:
+        if cotangent.flag is not None and PRIVATE not in node.attributes:
             check = writer.node("prim::If", cotangent.flag)
             check.add_block()
-            Writer(check.add_block().tail, node.source).node(
-                "prim::RaiseException", _UNUSED, RuntimeError
-            )
+            otherwise = Writer(check.add_block().tail, node.source)
+            if allow_unused:
+                otherwise.node(UNREACHED)
+            else:
+                otherwise.node("prim::RaiseException", _UNUSED, RuntimeError)
         mode = mode_of(create_graph)
         result.replace_uses(laid_out_like(taping.samples[result], cotangent.value, writer, **mode))
     unpack.remove()

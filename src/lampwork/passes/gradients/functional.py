@@ -23,6 +23,7 @@ from lampwork.ops.trace import require
 from lampwork.passes.gradients.steps import Step, Steps, is_constructor, operands_of
 from lampwork.passes.gradients.writer import (
     EFFECT,
+    LAY_OUT,
     OVERWRITTEN,
     UNTRACKED,
     Writer,
@@ -205,7 +206,7 @@ def laid_out_like(sample: Tensor, value: Value, writer: Writer, **attributes: An
     def lay_out(tensors: Sequence[Tensor], _: Sequence[Scalar]) -> list[Tensor]:
         return [converted(tensors[0], dtype, order)]
 
-    return writer.call("aten::_to_copy", lay_out, [value], **attributes)[0]
+    return writer.call(LAY_OUT, lay_out, [value], **attributes)[0]
 
 
 def _without_writing(node: Node, step: Step, writer: Writer, mode: Any) -> list[Value]:

@@ -6,13 +6,12 @@ body of a loop, whose kept values are taped.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from math import prod
 
 from lampwork.ir.graph import Block, Node, Value
 from lampwork.ir.hints import TYPICAL_SIZE
 from lampwork.ir.types import NamedType, TensorType
-from lampwork.ops.derivatives.checked import saves_result
 from lampwork.passes.gradients.steps import Steps, is_constructor, operands_of
 from lampwork.passes.gradients.writer import EFFECT, MARKS, refuse_unless
 
@@ -58,7 +57,10 @@ def _is_effect(node: Node, own: set[Node]) -> bool:
 
 
 class Recall:
-    """`kept` is what `backward` cannot do without of the values that `forward` itself defines."""
+    """`kept` is what `backward` cannot do without of the values that `forward` itself defines.
+
+    Values that are `at_hand` are kept anyway. To keep one that `is_fragile` takes a copy.
+    """
 
     def __init__(
         self,
@@ -66,20 +68,17 @@ class Recall:
         backward: Block,
         steps: Steps,
         may_keep: bool,
-        results: Collection[Value] = (),
+        at_hand: Collection[Value] = (),
+        is_fragile: Callable[[Value], bool] = lambda _: False,
     ) -> None:
         self.forward, self.backward, self.steps = forward, backward, steps
-        self.kept: dict[Value, None] = {}
+        self.kept = dict.fromkeys(at_hand)
+        self._at_hand = set(at_hand)
         self._copied: set[Node] = set()
         self._users = [n for node in (*backward.nodes(), backward.tail) for n in _within(node)]
         order = {node: n for n, node in enumerate((forward.head, *forward.nodes()))}
         needed = dict.fromkeys(x for n in self._users for x in n.inputs if x.node in order)
-        self._order, self._may_keep = order, may_keep
-        # Results are in memory anyway. Keeping those that eager keeps also raises when it does.
-        for value in results:
-            step = steps.get(value.node)
-            if value in needed or (step is not None and saves_result(step.name)):
-                self.kept[value] = None
+        self._order, self._may_keep, self._is_fragile = order, may_keep, is_fragile
         for value in sorted(needed, key=lambda x: order[x.node]):
             self._provide(value)
 
@@ -126,10 +125,8 @@ class Recall:
                 nodes.add(x.node)
                 pending += self._inputs(x.node)
         # A graph's inputs are in memory as it is, but a loop's have to be taped.
-        is_outermost = self.forward.owner is None
-        cost = sum(
-            _bytes(x) for x in frontier if not (is_outermost and x.node is self.forward.head)
-        )
+        inputs = self.forward.inputs if self.forward.owner is None else ()
+        cost = sum(_bytes(x) for x in frontier if x not in inputs or self._is_fragile(x))
         if is_computed and (pending or cost > _bytes(value)):
             self.kept[value] = None
         else:
@@ -137,7 +134,7 @@ class Recall:
             self._copied.update(nodes)
 
     def needed(self) -> list[Value]:
-        return [value for value in self.kept if value.node not in self._copied]
+        return [x for x in self.kept if x in self._at_hand or x.node not in self._copied]
 
     def finish(self, values: dict[Value, Value], start: Node) -> None:
         """Copy the rest to before `start`, given the stand-in for each needed value."""

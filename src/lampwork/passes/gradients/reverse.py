@@ -15,7 +15,7 @@ from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import Failure
 from lampwork.passes.gradients.pullbacks import Pullback
 from lampwork.passes.gradients.recall import Recall, is_list
-from lampwork.passes.gradients.steps import Step, Steps, operands_of
+from lampwork.passes.gradients.steps import Step, Steps, aliases, operands_of
 from lampwork.passes.gradients.tapes import tape
 from lampwork.passes.gradients.writer import OVERWRITTEN, Writer, refuse_unless
 
@@ -47,13 +47,8 @@ class Reverse:
             if isinstance(value.type, TensorType)
             for dim, size in enumerate(value.type.sizes or ())
         }
-        self.parents = {
-            y: operands_of(node.inputs)[n]
-            for node in graph.walk()
-            if (step := steps.get(node)) is not None
-            for k, y in step.defined(node).items()
-            if (n := step.viewed(k)) is not None and not step.written
-        }
+        self.parents = aliases(graph, steps)
+        self.visited: dict[Node, list[int]] = {}  # Each operator, and what its pullback reads.
 
     def size(self, value: Value, dim: int) -> Any:
         assert isinstance(value.type, TensorType) and value.type.sizes is not None
@@ -120,6 +115,7 @@ class Reverse:
             reads, unchanged = pullback.trial()
         except (NotNative, Failure) as reason:
             refuse_unless(False, node, str(reason))
+        self.visited[node] = reads
         saved = [*(values[n] for n in reads), *(step.outputs if saves_result(step.name) else ())]
         refuse_unless(
             not any(map(self._is_overwritten, saved)),
@@ -234,7 +230,7 @@ class Reverse:
         if not self._is_reached(node, cotangents):
             return
         (body,) = node.blocks
-        places = [n for n, y in enumerate(node.outputs) if y in self.varied and not is_list(y)]
+        places = [n for n, x in enumerate(body.inputs[1:]) if x in self.varied and not is_list(x)]
         back = writer.node("prim::Loop")
         mirror, before = back.add_block(), Writer(back, writer.source)
         mirror.add_input(INT)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 from lampwork.errors import NotNative
@@ -15,18 +17,30 @@ from lampwork.ir.program import Exit, Origin, Role, TensorResult, walk
 from lampwork.ir.types import ANY, TensorType
 from lampwork.ops.scalars import same
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.values import Caller, NeedsTorch, leaves
-from lampwork.passes.gradients import ASKS, Autograd, Differentiated
-from lampwork.passes.gradients.activity import active_values, derived_values
+from lampwork.ops.values import Caller, NeedsTorch
+from lampwork.passes.gradients import ASKS, Autograd, Differentiated, Joint, View
+from lampwork.passes.gradients.activity import active_values, own_leaves
 from lampwork.passes.gradients.calls import expand_grad
+from lampwork.passes.gradients.dependence import entangled, peel_last_step, root
 from lampwork.passes.gradients.functional import remove_writes
-from lampwork.passes.gradients.reverse import Reverse
-from lampwork.passes.gradients.split import backward_of
-from lampwork.passes.gradients.steps import operands_of
+from lampwork.passes.gradients.histories import Histories
+from lampwork.passes.gradients.split import Split
+from lampwork.passes.gradients.steps import aliases, operands_of
+from lampwork.passes.gradients.tapes import is_counted
 from lampwork.passes.gradients.taping import Setting, Taping
-from lampwork.passes.gradients.writer import MARKS, UNTRACKED, Writer, refuse_unless
+from lampwork.passes.gradients.writer import (
+    MARKS,
+    PRIVATE,
+    UNREACHED,
+    UNTRACKED,
+    Writer,
+    refuse_unless,
+)
 from lampwork.passes.specialise import Fragment, Specialised, specialise
 from lampwork.passes.specialise.state import Choices, Restart, State
+
+# Steps taken off the ends of loops, over a whole program. Each makes a copy of a body.
+_MOST_PEELED = 16
 
 
 def differentiate(
@@ -81,7 +95,8 @@ class _Run:
         flagged = _flagged(taping) if self.autograd else []
         tracked = [graph.inputs.index(x) for x in (*taping.tracked_inputs(), *flagged)]
         flags = tracked[len(tracked) - len(flagged) :]
-        replay = _with_escaping_outputs(graph) if tracked else None
+        has_history = self.autograd and (tracked or _public_leaves(graph))
+        replay = _with_escaping_outputs(taping) if has_history else None
         is_changed = any(step.written for step in taping.steps.values())
         first = remove_writes(graph, taping.steps, taping.state.trace.program) if is_changed else {}
         if replay is not None:
@@ -91,20 +106,42 @@ class _Run:
             taping = self.again(taping)
         if replay is None:
             return self._lower(taping)
-        _check_independent(taping, tracked)
+        taping = self._disentangled(taping, tracked)
+        graph, (varied, results) = taping.recorder.graph, _results(taping, tracked)
+        if not results and not flags:
+            graph.set_outputs(graph.outputs[:-2])
+            return self._lower(taping)
+        replay.set_outputs([replay.outputs[n] for n in results])
+        assert self.autograd is not None
         with taping.state.trace.active():
-            backward, saved_tensors = _split(taping, tracked, replay)
+            parts = _split(taping, varied, list(results.values()), self.autograd)
         done = self._lower(taping)
-        _detach_sole_views(done)
-        parts = (backward and _plain(backward), saved_tensors, replay, tracked, flags)
-        return Differentiated(done.graph, done.program, done.outcomes, *parts)
+        _detach_sole_views(done, parts)
+        return Differentiated(
+            done.graph, done.program, done.outcomes, parts, replay, tracked, flags
+        )
+
+    def _disentangled(self, taping: Taping, tracked: list[int]) -> Taping:
+        """With each result that another is computed from made outside any branch or loop."""
+        for peeled in count():
+            results = set(_results(taping, tracked)[1].values())
+            node = entangled(taping.recorder.graph, taping.steps, results, taping.is_entered)
+            if node is None:
+                break
+            can_peel = node.kind == "prim::Loop" and is_counted(node) and taping.is_entered(node)
+            reason = "one result is computed from another inside it"
+            refuse_unless(can_peel and peeled < _MOST_PEELED, node, reason)
+            peel_last_step(node)
+            taping = self.again(taping)
+        return taping
 
     def _expand_first_grad(self, taping: Taping) -> bool:
         graph, autograd = taping.recorder.graph, self.autograd
-        tracked = active_values(graph, taping.steps, taping.tracked_inputs(), with_leaves=True)
+        tracked = taping.tracked_values()
         for node in graph.walk():
             is_hidden = node.kind == UNTRACKED and node.inputs[0] in tracked
             refuse_unless(not is_hidden, node, "it changes a tensor that requires grad")
+            refuse_unless(node.kind != UNREACHED, node, "data decide whether a gradient is None")
             is_whole = autograd is None or autograd.is_whole
             refuse_unless(is_whole or node.kind not in ASKS, node, "part of the call is not native")
         call = next((node for node in graph.walk() if node.kind == "aten::grad"), None)
@@ -138,43 +175,64 @@ def _add_output(graph: Graph, values: Sequence[Value]) -> None:
     graph.set_outputs([*graph.outputs, together])
 
 
-def _with_escaping_outputs(graph: Graph) -> Graph:
-    """Add an output of all that escapes, and give a copy of the graph that has only that."""
+def _public_leaves(graph: Graph) -> list[Value]:
+    return [x for x in own_leaves(graph) if PRIVATE not in x.node.attributes]
+
+
+def _with_escaping_outputs(taping: Taping) -> Graph:
+    """Add an output of all that escapes, and give a copy of the graph that has only that.
+
+    A tensor of which several views escape counts too, since it is what has their history.
+    """
+    graph = taping.recorder.graph
     for node in graph.walk():
         refuse_unless(node.kind != "prim::ReturnStmt", node, "its results differ in type by path")
-    escaping, copy = _escaping(graph), graph.copy()
+    escaping, parents = _escaping(graph), aliases(graph, taping.steps, with_detached=False)
+    bases = Counter(root(y, parents) for y in escaping)
+    escaping += [x for x, views in bases.items() if views > 1 and x not in escaping]
+    copy = graph.copy()
     copies = dict(zip(_values(graph), _values(copy), strict=True))
     copy.set_outputs(copies[value] for value in escaping)
     _add_output(graph, escaping)
     return copy
 
 
-def _check_independent(taping: Taping, tracked: list[int]) -> None:
-    """Later code may hook a result or differentiate by it, and would miss what another took."""
+def _results(taping: Taping, tracked: list[int]) -> tuple[set[Value], dict[int, Value]]:
+    """All that requires grad, and those of the escaping tensors that do and are not inputs."""
     graph = taping.recorder.graph
-    varied = active_values(graph, taping.steps, [graph.inputs[n] for n in tracked])
-    *_, escaping, _ = graph.outputs
-    results = [y for y in escaping.node.inputs if y in varied and y.node is not graph.head]
-    derived = derived_values(graph, taping.steps, set(results))
-    for y in results:
-        refuse_unless(y not in derived, y.node, "one result is computed from another")
-
-
-def _split(taping: Taping, tracked: list[int], replay: Graph) -> tuple[Graph | None, int]:
-    """Make the graph a forward. Give its backward, and how many of the saved values are tensors."""
-    graph = taping.recorder.graph
-    inputs = [graph.inputs[n] for n in tracked]
-    varied = active_values(graph, taping.steps, inputs)
+    leaves = [*(graph.inputs[n] for n in tracked), *_public_leaves(graph)]
+    varied = active_values(graph, taping.steps, leaves)
     _check_exits(taping, varied)
-    *results, escaping, starts = graph.outputs
-    places = [n for n, y in enumerate(escaping.node.inputs) if _needs_backward(y, varied, taping)]
-    outputs = [escaping.node.inputs[n] for n in places]
-    replay.set_outputs([replay.outputs[n] for n in places])
-    reverse = Reverse(graph, taping.steps, varied, is_saved=True)
-    backward, saved = backward_of(reverse, outputs, inputs) if outputs else (None, [])
+    results = {}
+    for n, y in enumerate(graph.outputs[-2].node.inputs):
+        if y in taping.samples:
+            _check_view_of_argument(y, varied, taping)
+        while y.node.kind == "aten::requires_grad_" and y.node.inputs[0] in varied:
+            y = y.node.inputs[0]
+        if y in varied and y.node is not graph.head:
+            is_leaf = y.node.kind == "aten::requires_grad_"
+            refuse_unless(not is_leaf, y.node, "it returns a leaf of its own making")
+            results[n] = y
+    return varied, results
+
+
+def _split(
+    taping: Taping, varied: set[Value], results: list[Value], autograd: Autograd
+) -> list[Joint | View]:
+    """Make the graph a forward, and give the nodes of its backward."""
+    graph, steps = taping.recorder.graph, taping.steps
+    *outputs, escaping, starts = graph.outputs
+    split = Split(graph, steps, varied, escaping.node.inputs, results, autograd.saves)
+    parts = split.parts()
+    for part in parts:
+        if isinstance(part, Joint) and part.backward:
+            _plain(part.backward)
+    has_paths = any(node.blocks and not varied.isdisjoint(node.outputs) for node in graph.nodes())
+    flags = map(Histories(graph, steps, varied).flag, results) if has_paths else []
     together = partial(Writer(graph.tail).emit, "prim::TupleConstruct", type=ANY)
-    graph.set_outputs([*results, together(together(*outputs), starts, together(*saved))])
-    return backward, sum(isinstance(value.type, TensorType) for value in saved)
+    saved = together(*(together(*values) for values in split.saved))
+    graph.set_outputs([*outputs, together(together(*results), together(*flags), starts, saved)])
+    return parts
 
 
 def _values(graph: Graph) -> list[Value]:
@@ -216,36 +274,25 @@ def _check_exits(taping: Taping, varied: set[Value]) -> None:
     refuse_unless(taping.state.outcomes[-1].failure is None, graph.tail, "it always raises")
 
 
-def _needs_backward(value: Value, varied: set[Value], taping: Taping) -> bool:
-    """A view of an argument is made by torch, which gives it its history as it does so."""
-    x = taping.samples[value]
-    if x.buffer.origin not in (Origin.ARGUMENT, Origin.CONSTANT):
-        return value in varied
-    if not same(x.role, Role.OWNER) and not same(x.role, Role.DETACHED):
-        is_followed = taping.state.caller.requires_grad(x) and taping.state.caller.grad_enabled()
-        refuse_unless(
-            is_followed == (value in varied),
-            value.node,
-            "it returns a view made in another grad mode",
-        )
-    return False
+def _check_view_of_argument(value: Value, varied: set[Value], taping: Taping) -> None:
+    """Such a view is made by torch, which gives it its history as it does so."""
+    x, caller = taping.samples[value], taping.state.caller
+    if x.buffer.origin in (Origin.ARGUMENT, Origin.CONSTANT) and not (
+        same(x.role, Role.OWNER) or same(x.role, Role.DETACHED)
+    ):
+        is_followed = caller.requires_grad(x) and caller.grad_enabled()
+        reason = "it returns a view made in another grad mode"
+        refuse_unless(is_followed == (value in varied), value.node, reason)
 
 
-def _detach_sole_views(done: Specialised) -> None:
+def _detach_sole_views(done: Specialised, parts: list[Joint | View]) -> None:
     """Autograd forbids changing a view that a function returns, so hide any that can be hidden."""
+    places = [n for part in parts if isinstance(part, Joint) for n in part.outputs]
     for statement in walk(done.program.body):
         if isinstance(statement, Exit) and (outcome := done.outcomes[statement.code]).value:
-            seen = [
-                x
-                for x in leaves((outcome.value[:-1], [w[2] for w in outcome.writes]))
-                if isinstance(x, Tensor)
-            ]
+            outputs = {id(outcome.value[-1][0][n]) for n in places}
             for n, (x, result) in enumerate(zip(outcome.leaves, statement.results, strict=True)):
-                if isinstance(x, Tensor) and any(x is y for y in outcome.value[-1][0]):
-                    assert isinstance(result, TensorResult)
-                    is_alone = (
-                        all(y is x or y.buffer is not x.buffer for y in seen)
-                        and not x.buffer.shared
-                    )
-                    if is_alone and same(x.role, Role.VIEW):
+                if id(x) in outputs:
+                    assert isinstance(x, Tensor) and isinstance(result, TensorResult)
+                    if same(x.role, Role.VIEW) and not x.buffer.shared:
                         statement.results[n] = replace(result, role=const(Role.DETACHED))

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from lampwork.ir.expr import as_expr, post_order
-from lampwork.ir.graph import Node, Value
+from lampwork.ir.graph import Block, Node, Value
 from lampwork.ir.program import Define, Statement, Update, buffers_written, walk
 from lampwork.ir.schema import Parameter
 from lampwork.ops import table
@@ -148,3 +148,16 @@ class Step:
 
 
 Steps = dict[Node, Step]
+
+
+def aliases(graph: Block, steps: Steps, with_detached: bool = True) -> dict[Value, Value]:
+    """For each view or new name of a tensor, that tensor."""
+    found = {}
+    for node in graph.walk():
+        if node.kind == "aten::requires_grad_":
+            found[node.output] = node.inputs[0]
+        elif (step := steps.get(node)) is not None and not step.written:
+            for k, y in step.defined(node).items():
+                if (n := step.viewed(k)) is not None and (with_detached or step.sources(k)):
+                    found[y] = operands_of(node.inputs)[n]
+    return found

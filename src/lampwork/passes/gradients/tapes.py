@@ -35,10 +35,7 @@ def tape(loop: Node, mirror: Block, sizes: Sizes, is_saved: bool) -> Value:
     recall = Recall(body, mirror, sizes.steps, may_keep=True)
     before, inside = Writer(loop, loop.source), Writer(body.tail, loop.source)
     reading = Writer(mirror.head.next, loop.source)
-    is_counted = all(
-        x.node.attributes.get("value") is True for x in (loop.inputs[1], body.outputs[0])
-    )
-    if is_counted:
+    if is_counted(loop):
         count = before.emit("prim::max", loop.inputs[0], 0, type=INT)
     else:
         count = _carry(
@@ -48,7 +45,7 @@ def tape(loop: Node, mirror: Block, sizes: Sizes, is_saved: bool) -> Value:
     index = reading.emit("aten::sub", last, mirror.inputs[0], type=INT)
     values = {body.inputs[0]: index}
     taped = [value for value in recall.needed() if value not in values]
-    is_tensor = is_saved and is_counted and all(_is_steady(value, sizes) for value in taped)
+    is_tensor = is_saved and is_counted(loop) and all(_is_steady(value, sizes) for value in taped)
     for value in taped:
         if is_tensor:
             rows = _blank([count, *sizes.shape(value)], value, before)
@@ -62,6 +59,11 @@ def tape(loop: Node, mirror: Block, sizes: Sizes, is_saved: bool) -> Value:
             values[value] = reading.emit("aten::__getitem__", _carry(loop, items, own), index)
     recall.finish(values, reading.anchor)
     return count
+
+
+def is_counted(loop: Node) -> bool:
+    conditions = (loop.inputs[1], loop.blocks[0].outputs[0])
+    return all(x.node.attributes.get("value") is True for x in conditions)
 
 
 def _blank(shape: list[Any], like: Value, writer: Writer) -> Value:

@@ -16,15 +16,17 @@ from lampwork.ops import table
 from lampwork.ops.arguments import equal_shapes
 from lampwork.ops.layout import preserved_order
 from lampwork.ops.primitives import blank
+from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import decided
 from lampwork.ops.values import leaves
-from lampwork.passes.gradients.activity import active_values
+from lampwork.passes.gradients.activity import active_values, own_leaves
 from lampwork.passes.gradients.steps import Step, Steps, anonymous
 from lampwork.passes.gradients.writer import (
     EFFECT,
     MARKS,
     NO_GRAD,
+    PRIVATE,
     UNTRACKED,
     mode_of,
     refuse_unless,
@@ -49,6 +51,7 @@ class Taping(Evaluator):
         self.setting = setting
         self.steps: Steps = {}
         self.samples: dict[Value, Tensor] = {}  # For what escapes, and `aten::grad` gives.
+        self._trips: dict[Value | None, Any] = {}
         self._calls = 0
         if not state.choices.has_gradients:
             state.grad_mode = True
@@ -56,6 +59,18 @@ class Taping(Evaluator):
     def tracked_inputs(self) -> list[Value]:
         pairs = zip(self.recorder.graph.inputs, self.recorder.inputs, strict=True)
         return [value for value, x in pairs if self._is_tracked_by_caller(x)]
+
+    def tracked_values(self) -> set[Value]:
+        """All that requires grad so far."""
+        graph = self.recorder.graph
+        return active_values(graph, self.steps, [*self.tracked_inputs(), *own_leaves(graph)])
+
+    def is_entered(self, loop: Node) -> bool:
+        """Whether a loop takes at least one step, which is guarded if need be."""
+        trips, go_on = (x.node.attributes.get("value") for x in loop.inputs[:2])
+        trips = self._trips.get(loop.inputs[0], trips)
+        with self.state.trace.active():
+            return go_on is True and trips is not None and bool(decided(trips > 0))
 
     def _is_tracked_by_caller(self, x: Any) -> bool:
         has_source = self.setting.has_autograd and isinstance(x, Tensor) and bool(x.grad_sources)
@@ -73,6 +88,8 @@ class Taping(Evaluator):
         if node.kind in MARKS:
             self.recorder.add(node.kind, args)
             return []
+        if node.kind == "prim::Loop" and isinstance(args[0], Sym):
+            self._trips[self.recorder.find(args[0])] = args[0]
         if node.kind == "aten::requires_grad_" and isinstance(args[0], Tensor):
             self._set_requires_grad(node, *args, **kwargs)
             return args[:1]
@@ -118,7 +135,7 @@ class Taping(Evaluator):
         if not requires_grad:
             self._clear_requires_grad(x)
             return
-        kept = self.recorder.add(node.kind, [x])
+        kept = self.recorder.add(node.kind, [x], **_privacy(node))
         refuse_unless(x.dtype.is_floating, kept, "only floats can require grad")
         is_local = kept.inputs[0].node.block is self.recorder.block
         refuse_unless(is_local, kept, "a tensor comes to require grad on one path only")
@@ -146,7 +163,7 @@ class Taping(Evaluator):
         is_plain = self.recorder.block is graph and x.buffer.origin is not Origin.REFERENCE
         is_plain = is_plain and not any(step.written for step in self.steps.values())
         refuse_unless(is_plain, node, "whether a tensor requires grad is not known in advance")
-        return value in active_values(graph, self.steps, self.tracked_inputs(), with_leaves=True)
+        return value in self.tracked_values()
 
     def _grad(
         self,
@@ -186,9 +203,14 @@ class Taping(Evaluator):
                 bool(allow_unused),
             ]
             kept = self.recorder.add(node.kind, arguments, call=call, places=tuple(used))
+            kept.attributes.update(_privacy(node))
             self.recorder.add_result(kept, list(gradients.values()))
             self.samples.update((self.recorder.value(x), x) for x in gradients.values())
         return [gradients.get(n) for n in places]
+
+
+def _privacy(node: Node) -> dict[str, Any]:
+    return {PRIVATE: 1} if PRIVATE in node.attributes else {}
 
 
 def _are_tensors(items: Any) -> bool:

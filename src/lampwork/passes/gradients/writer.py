@@ -13,12 +13,16 @@ from lampwork.ops.families.closures import Closure
 from lampwork.ops.values import NeedsTorch
 
 CALL = "grad::call"
-# These two compute nothing. One says that its operand must not require grad, and the other that the
-# program changed its operand in place here, which eager notices if it saved that for the backward.
-UNTRACKED, OVERWRITTEN = "grad::untracked", "grad::overwritten"
-MARKS = (UNTRACKED, OVERWRITTEN)
+LAY_OUT = "aten::_to_copy"  # The name of the closure that gives a tensor its dtype and strides.
+# These compute nothing. One says that its operand must not require grad, and one that the program
+# changed its operand in place here, which eager notices if it saved that for the backward. The last
+# stands where a gradient should have been None, on a path that must turn out not to exist.
+UNTRACKED, OVERWRITTEN, UNREACHED = "grad::untracked", "grad::overwritten", "grad::unreached"
+MARKS = (UNTRACKED, OVERWRITTEN, UNREACHED)
 # Attributes of nodes: it ran with grad mode off; it changes the caller's memory.
 NO_GRAD, EFFECT = "no_grad", "effect"
+# It belongs to `lw.grad`, whose leaves give no result a history, and which takes zeros for None.
+PRIVATE = "private"
 
 
 def mode_of(is_tracked: bool) -> dict[str, Any]:

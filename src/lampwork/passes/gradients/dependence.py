@@ -1,0 +1,121 @@
+"""How the results of a call hang together, which decides the nodes that torch's autograd is shown.
+
+The caller may hook a result, or differentiate by it, and must then see all that flows into it from
+the other results. So the graph is cut at each result, and what crosses a cut goes through torch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from lampwork.ir.graph import Graph, Node, Value
+from lampwork.ir.types import INT
+from lampwork.passes.gradients.activity import followers_in
+from lampwork.passes.gradients.steps import Steps
+from lampwork.passes.gradients.writer import Writer
+
+
+@dataclass
+class Lineage:
+    """What a result is computed from, back as far as the inputs and the other results."""
+
+    nodes: set[Node] = field(default_factory=set)
+    inputs: set[Value] = field(default_factory=set)
+    results: set[Value] = field(default_factory=set)
+
+
+def lineages(
+    graph: Graph, steps: Steps, varied: set[Value], results: Sequence[Value]
+) -> dict[Value, Lineage]:
+    sources: dict[Value, list[Value]] = {}
+    for x, followers in followers_in(graph, steps).items():
+        for y in followers if x in varied else ():
+            sources.setdefault(y, []).append(x)
+    found = {y: Lineage() for y in results}
+    for result, lineage in found.items():
+        pending, seen = [result], {result}
+        while pending:
+            value = pending.pop()
+            if value.node is graph.head:
+                lineage.inputs.add(value)
+            elif value in found and value is not result:
+                lineage.results.add(value)
+            else:
+                lineage.nodes.add(maker(value))
+                news = set(sources.get(value, ())) - seen
+                seen |= news
+                pending += news
+    return found
+
+
+def maker(value: Value) -> Node:
+    node = value.node
+    return node.inputs[0].node if node.kind.endswith("Unpack") else node
+
+
+def groups(
+    lineages: Mapping[Value, Lineage], holds_memory: Callable[[Node], bool]
+) -> list[list[Value]]:
+    """Results go together if a backward from one would free what a backward from another needs."""
+    found: list[tuple[list[Value], set[Node]]] = []
+    for result, lineage in lineages.items():
+        near = [group for group in found if any(map(holds_memory, group[1] & lineage.nodes))]
+        found = [group for group in found if not any(group is other for other in near)]
+        members = [y for group in near for y in group[0]]
+        found.append(([*members, result], lineage.nodes.union(*(group[1] for group in near))))
+    return [members for members, _ in found]
+
+
+def ancestors(value: Value, parents: Mapping[Value, Value]) -> Iterator[Value]:
+    while value in parents:
+        yield (value := parents[value])
+
+
+def root(value: Value, parents: Mapping[Value, Value]) -> Value:
+    return [value, *ancestors(value, parents)][-1]
+
+
+def entangled(
+    graph: Graph, steps: Steps, results: Collection[Value], runs: Callable[[Node], bool]
+) -> Node | None:
+    """A branch or loop that gives a result from which, under an inner name, another is computed."""
+    followers = followers_in(graph, steps)
+    for result in (y for y in results if y.node.blocks and len(results) > 1):
+        names = _inner_names(result, runs)
+        # What the next step of a loop reads was not the last.
+        later = {x for y in names if y.node.kind == "prim::Loop" for x in y.node.blocks[0].inputs}
+        pending = [x for x in names if x is not result and x.node is not graph.head]
+        seen = {result, *later, *pending}
+        while pending:
+            if (value := pending.pop()) in results:
+                return result.node
+            news = set(followers.get(value, ())) - seen
+            seen |= news
+            pending += news
+    return None
+
+
+def _inner_names(value: Value, runs: Callable[[Node], bool]) -> set[Value]:
+    node = value.node
+    if not node.blocks:
+        return {value}
+    place = node.outputs.index(value) + (node.kind == "prim::Loop")
+    inner = [block.outputs[place] for block in node.blocks if block.outputs]
+    if node.kind == "prim::Loop" and not runs(node):
+        inner.append(node.inputs[place + 1])
+    return {value}.union(*(_inner_names(x, runs) for x in inner))
+
+
+def peel_last_step(loop: Node) -> None:
+    """The loop must be counted, and sure to run."""
+    (body,) = loop.blocks
+    last = Writer(loop, loop.source).emit("aten::sub", loop.inputs[0], 1, type=INT)
+    loop.set_input(0, last)
+    uses, after = [list(y.uses) for y in loop.outputs], loop.next
+    values = dict(zip(body.inputs, [last, *loop.outputs], strict=True))
+    for node in body.nodes():
+        node.copy_before(after, values)
+    for y, its_uses in zip(body.outputs[1:], uses, strict=True):
+        for user, position in its_uses:
+            user.set_input(position, values.get(y, y))
