@@ -29,9 +29,11 @@ def samples_of(entry: Any) -> Iterator[tuple[Any, Any]]:
         torch.manual_seed(0)
         for sample in entry.module_inputs_func(entry, "cpu", torch.float32, False, training):
             if sample.forward_input is not None:
-                given = sample.constructor_input
-                module = entry.module_cls(*given.args, **given.kwargs)
-                yield module.train(training), sample.forward_input
+                made, given = sample.constructor_input, sample.forward_input
+                module = entry.module_cls(*made.args, **made.kwargs).float().train(training)
+                if entry.is_lazy:  # As for TorchScript, it must have its parameters first.
+                    module(*given.args, **given.kwargs)
+                yield module, given
 
 
 def behaviour(module: Any, given: Any, compiles: bool, gradients: bool) -> list[Any]:

@@ -1,14 +1,14 @@
 """Each program is scripted, and must give what Python gives."""
 
 # The programs are written to exercise syntax, not to be tidy.
-# ruff: noqa: B023, B905, C417, E731, RUF005, UP031, UP032
+# ruff: noqa: B023, B905, C417, E731, RUF005, UP031, UP032, UP045
 
 import copy
 import dataclasses
 import enum
 import functools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 import pytest
 import torch
@@ -321,6 +321,62 @@ def walrus_and_import(x):
     if (n := x.size(0)) > 2:
         return maths.sqrt(n)
     return 0.0
+
+
+@case(([1], {"a": 1}))
+def augmented_assignment_changes_the_callers_containers(items, table):
+    items += [2]
+    items *= 2
+    table |= {"b": 2}
+    return len(items), len(table)
+
+
+@case((X, True), (X, 2.5))
+def small_print(x, n: int):
+    log = []
+    table = {log.append("key"): log.append("value") for _ in range(2)}
+    sizes = x.shape * 2, (1,) + x.shape
+    return log, table, sizes, "%d" % n, x.byte().dtype or None
+
+
+@case((None,), (3,), ([1, 2],), ([1, 2.5],), ({"a": X},), ({"a": 1},), ((X, 1),), ((X,),))
+def refinement_by_generic_types(value):
+    is_numbers = torch.jit.isinstance(value, list[int])
+    is_table = torch.jit.isinstance(value, dict[str, Tensor])
+    is_pair = torch.jit.isinstance(value, (tuple[Tensor, int], int))
+    return is_numbers, is_table, is_pair, torch.jit.isinstance(value, Optional[list[int]])
+
+
+@case((X,))
+def futures(x):
+    first, second = (torch.jit.fork(torch.mul, x, k) for k in (2, 3))
+    return torch.jit.wait(first) + second.wait()
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    scale: float
+
+
+@pytest.mark.parametrize("cls", [Settings, Slotted])
+def test_a_dataclass_may_refuse_new_attributes(cls):
+    def program():
+        made = cls(1.0)
+        made.other = 2
+        return made.other
+
+    with pytest.raises(AttributeError, match="other"):
+        lw.script(program)()
+
+
+def test_a_recursive_closure_is_refused():
+    def program(n):
+        is_even = lambda k: k == 0 or is_odd(k - 1)
+        is_odd = lambda k: k != 0 and is_even(k - 1)
+        return is_even(n)
+
+    with pytest.raises(lw.CompileError, match="recursive"):
+        lw.script(program)
 
 
 @pytest.mark.parametrize(("function", "calls"), CASES)

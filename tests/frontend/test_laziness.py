@@ -120,7 +120,7 @@ def an_iterator_is_named_and_then_used(x, n):
 
 @among(NATIVE)
 def columns_become_rows(x, n):
-    first, second = zip(*[(row, n) for row in x])
+    first, second = zip(*[(x * k, n) for k in range(3)])
     return first, second, list(zip(x, "abc", range(2)))
 
 

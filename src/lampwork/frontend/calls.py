@@ -11,8 +11,8 @@ import warnings
 from abc import ABCMeta
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
-from typing import Any
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType, UnionType
+from typing import Any, Union, get_args, get_origin
 from weakref import WeakSet
 
 import torch
@@ -271,8 +271,22 @@ def _is_tensor(builder: Builder, value: Value) -> Value:
 
 
 def _jit_isinstance(builder: Builder, value: Value, wanted: Value) -> Value | None:
-    is_class = isinstance(builder.known(wanted), type)
-    return builder.operator("prim::isinstance", value, wanted) if is_class else None
+    known = [builder.known(item) for item in builder.known_items(wanted) or [wanted]]
+    if len(known) == 1 and isinstance(known[0], type):
+        return builder.operator("prim::isinstance", value, wanted)
+    if (pattern := _pattern(Union, known)) is None:
+        return None
+    return call_known(builder, prelude.conforms, [value, builder.constant(pattern)])
+
+
+def _pattern(origin: Any, parts: Sequence[Any]) -> tuple[Any, ...] | None:
+    """A generic type as `prelude.conforms` takes it, or None if only torch can judge by it."""
+    inner = [
+        ("class", part) if isinstance(part, type) else _pattern(get_origin(part), get_args(part))
+        for part in parts
+    ]
+    name = {list: "list", dict: "dict", tuple: "tuple", Union: "any", UnionType: "any"}.get(origin)
+    return (name, *inner) if name and inner and None not in inner else None
 
 
 def _device(builder: Builder, args: Sequence[Value], named: Keywords) -> Value | None:

@@ -185,12 +185,16 @@ class Expressions(Flow, ABC):
         if isinstance(operator, ast.Mod) and isinstance(template, str) and "{}" not in template:
             if fields is None and self.is_sure(right, *NUMBERS, STR):
                 fields = [right]
-            # `%d` truncates a float, and a tensor prints differently under `%s` and `{}`.
+            # A tensor prints differently under `%s` and `{}`.
             codes = [piece[:1] for piece in template.split("%")[1:]]
-            plain = {"d": (INT,), "s": (*NUMBERS, STR)}
+            plain = {"d": NUMBERS, "s": (*NUMBERS, STR)}
             pairs = zip(codes, fields or (), strict=False)
             fits = all(self.is_sure(field, *plain.get(code, ())) for code, field in pairs)
             if fields and fits and len(codes) == len(fields):
+                fields = [
+                    self.operator("aten::Int", field) if code == "d" else field
+                    for code, field in zip(codes, fields, strict=True)
+                ]
                 template = template.replace("%d", "{}").replace("%s", "{}")
                 return self.operator("aten::format", self.constant(template), *fields)
         return self.operator(f"aten::{BINARY[type(operator)]}", left, right)

@@ -119,7 +119,8 @@ class _Rewriter:
     def _rewritten(self, node: Any) -> Any:
         if not isinstance(node, ast.expr) or not self.is_lazy(node):
             return node
-        use = self.uses.setdefault(node, Use.WHOLE if self.is_torchs else Use.KEPT)
+        use = self.uses.get(node, Use.KEPT)
+        use = Use.WHOLE if use is Use.KEPT and self.is_torchs else use
         new = self._for_use(node, use)
         self.uses[new] = use
         return new if new is node else _located(new, node)

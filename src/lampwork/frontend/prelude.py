@@ -35,6 +35,23 @@ def rows_of(columns: Any, strict: Any) -> Any:
     return list(zip(*columns, strict=strict))
 
 
+def conforms(value: Any, pattern: Any) -> Any:
+    """`torch.jit.isinstance`. A pattern is a word, and then a class or more patterns."""
+    word, parts = pattern[0], pattern[1:]
+    if word == "class":
+        return isinstance(value, parts[0])
+    if word == "any":
+        return any(conforms(value, part) for part in parts)
+    if word == "list":
+        return isinstance(value, list) and all(conforms(item, parts[0]) for item in value)
+    if word == "dict":
+        return isinstance(value, dict) and conforms(
+            list(value.items()), ("list", ("tuple", *parts))
+        )
+    fits = isinstance(value, tuple) and len(value) == len(parts)
+    return fits and all(conforms(item, part) for item, part in zip(value, parts, strict=True))
+
+
 def attribute_or(owner: Any, name: Any, default: Any) -> Any:
     return getattr(owner, name) if hasattr(owner, name) else default
 

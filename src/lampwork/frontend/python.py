@@ -236,6 +236,8 @@ class PythonCompiler(Iterating):
     ) -> Value:
         if name in members.CONTAINER_METHODS.get(name_of(receiver.type), ()) and "key" not in named:
             return members.container_method(self, receiver, name, args, named)
+        if name == "wait" and not args and not named:
+            return self._wait(receiver)
         if self.is_sure(receiver, TENSOR) and name.isidentifier():
             if not hasattr(torch.Tensor, name):
                 self.refuse(f"unknown operator: a tensor has no method `{name}`", "Check its name.")
@@ -248,6 +250,12 @@ class PythonCompiler(Iterating):
         if self._may_be_tensor(receiver) and members.is_operator_method(name):
             return members.tensor_method(self, receiver, name, args, named)
         return self.call_method(receiver, name, *args, named=named)
+
+    def _wait(self, future: Value) -> Value:
+        """A result of `fork` is its own future."""
+        plain = self.constant((torch.Tensor, tuple, list, dict, int, float, str, type(None)))
+        is_result = self.operator("prim::isinstance", future, plain)
+        return self.choose(is_result, lambda: future, lambda: self.call_method(future, "wait"))
 
     def _call_value(self, callee: Value, node: ast.Call) -> Value:
         known = self.known(callee)

@@ -38,6 +38,9 @@ class Nesting(Statements):
 
     def lower_definition(self, definition: scopes.Definition, body: list[ast.stmt]) -> None:
         self._locals = scopes.local_names(definition)
+        if recursive := scopes.recursive_closure(definition):
+            with self.at(recursive):
+                self.refuse("a nested function cannot be recursive", "Define it outside.")
         with self.at(definition):
             for name in sorted(scopes.shared_names(definition)):
                 self.cells[name] = self.list([self.constant(None)])
@@ -64,8 +67,9 @@ class Nesting(Statements):
                 append = ast.Call(ast.Attribute(_result_of(node), "append"), [item], [])
                 return self._comprehension(node, self.list([]), ast.Expr(append))
             case ast.DictComp(key, item):
-                store = ast.Assign([ast.Subscript(_result_of(node), key)], item)
-                return self._comprehension(node, self.dict([], []), store)
+                entry = ast.Dict([key], [item])  # An assignment would evaluate the key last.
+                update = ast.Call(ast.Attribute(_result_of(node), "update"), [entry], [])
+                return self._comprehension(node, self.dict([], []), ast.Expr(update))
         return super().lower_expression(node)
 
     def statement(self, node: ast.stmt) -> None:

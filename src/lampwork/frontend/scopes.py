@@ -105,6 +105,24 @@ def shared_names(definition: Definition) -> set[str]:
     return shared & local_names(definition)
 
 
+def recursive_closure(definition: Definition) -> Definition | None:
+    """A nested function that can reach itself through the names that it captures."""
+    named: dict[str, Definition] = {}
+    for node in own_nodes(body_of(definition)):
+        match node:
+            case ast.FunctionDef(name):
+                named[name] = node
+            case ast.Assign([ast.Name(name)], ast.Lambda() as function):
+                named[name] = function
+    for name, start in named.items():
+        reached = [start]
+        for inner in reached:
+            if name in (names := free_names(inner)):
+                return start
+            reached += [named[n] for n in names if n in named and named[n] not in reached]
+    return None
+
+
 def always_leaves(body: list[ast.stmt]) -> bool:
     """Whether control never reaches the end of `body`."""
     match body[-1:]:

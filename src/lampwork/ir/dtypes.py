@@ -12,7 +12,14 @@ import numpy as np
 _NUMPY_BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 
 
-class DType(IntEnum):
+class _Code(IntEnum):
+    """TorchScript spells these as ints. In Python they are objects, which are true."""
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class DType(_Code):
     """A tensor's element type. Each lower-cased name is the one that torch uses."""
 
     INDEX = -1  # A size, an address or a Python int: never an element, and it never wraps.
@@ -79,14 +86,14 @@ class DType(IntEnum):
         return DType.__members__.get(dtype.name.upper())
 
 
-class MemoryFormat(IntEnum):
+class MemoryFormat(_Code):
     CONTIGUOUS_FORMAT = 0
     PRESERVE_FORMAT = 1
     CHANNELS_LAST = 2
     CHANNELS_LAST_3D = 3
 
 
-class Layout(IntEnum):
+class Layout(_Code):
     STRIDED = 0
     SPARSE_COO = 1
     SPARSE_CSR = 2

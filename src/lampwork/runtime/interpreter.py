@@ -198,9 +198,10 @@ class Interpreter:
 
     def set_attribute(self, owner: Any, name: str, value: Any) -> None:
         value = value if isinstance(value, list | dict) else self._export(value)
-        parameters = getattr(type(owner), "__dataclass_params__", None)
-        is_initialising = (
-            parameters and parameters.frozen and name not in getattr(owner, "__dict__", ())
+        is_frozen = getattr(getattr(type(owner), "__dataclass_params__", None), "frozen", False)
+        is_field = is_frozen and name in owner.__dataclass_fields__
+        is_initialising = is_field and (
+            name not in vars(owner) if hasattr(owner, "__dict__") else not hasattr(owner, name)
         )
         (object.__setattr__ if is_initialising else setattr)(owner, name, value)
 

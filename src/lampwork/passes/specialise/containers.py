@@ -11,6 +11,7 @@ from lampwork.ir.expr import BOOL
 from lampwork.ir.graph import Node
 from lampwork.ops.arguments import equal_shapes
 from lampwork.ops.builtins import Builtin, find_builtin
+from lampwork.ops.builtins_scalars import AUGMENTED
 from lampwork.ops.lists import NativeList
 from lampwork.ops.scalars import Sym, check_no_overflow, is_scalar, negate, scalar_dtype
 from lampwork.ops.table import kind_of
@@ -107,7 +108,8 @@ def run_builtin(
         return Text(args[0], tuple(list(x) if isinstance(x, list) else x for x in args[1:])), args
     if builtin.effect:
         raise Incurable("only Python can do this")
-    if builtin.mutates and not isinstance(args[0], NativeList):
+    changes_callers = kind in AUGMENTED and _is_container(args[0])
+    if changes_callers or (builtin.mutates and not isinstance(args[0], NativeList)):
         lists.check_may_change(state, args[0])
     if kind == "prim::DictConstruct":
         is_wrapped = any(isinstance(key, (Outside, Local, Text)) for key in parts(args[::2]))

@@ -268,7 +268,7 @@ class Evaluator:
         raise Diverged
 
     def _unpack(self, node: Node, sequence: Any) -> Sequence[Any]:
-        if isinstance(sequence, Tensor):
+        if isinstance(sequence, Tensor) and sequence.rank:
             sequence = self._apply("aten::unbind", sequence)
         sequence = opened(self.state, sequence)
         is_known = isinstance(sequence, (list, tuple, range, str, dict))
@@ -303,7 +303,9 @@ class Evaluator:
         else:
             cls: Any = type(owner.value)
             is_property = hasattr(getattr(cls, name, None), "fset")
-            is_initialised = is_dataclass(cls) and (owner, name) not in state.attributes
+            is_field = is_dataclass(cls) and name in cls.__dataclass_fields__
+            is_initialised = is_field and (owner, name) not in state.attributes
+            require(cls.__dictoffset__ or hasattr(cls, name), "its class has no slot for it")
             is_plain = inspect.getattr_static(cls, "__setattr__") is object.__setattr__
             require((is_plain or is_initialised) and not is_property, "its class assigns it")
         state.attributes[owner, name] = value
