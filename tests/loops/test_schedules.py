@@ -108,3 +108,12 @@ def test_a_product_may_be_added_in_place():
 
 def test_equal_samples_have_no_variance():
     assert not lw.script(lambda x: x.var(0) + x.std())(torch.full((1003, 3), 0.1)).any()
+
+
+def test_patches_that_become_tokens_keep_their_channels_together():
+    def embed(x, weight, first):
+        tokens = torch.cat([first, F.conv2d(x, weight, stride=4).flatten(2).transpose(1, 2)], 1)
+        return tokens - tokens.amax(-1, keepdim=True)
+
+    args = integers(1, 3, 20, 28), integers(32, 3, 4, 4), integers(1, 1, 32)
+    assert "< 32:" in lw.explain(agree(embed, args), *args).kernels[-1].loops.splitlines()[0]

@@ -9,17 +9,15 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 
-from lampwork.ir.expr import ZERO, Expr, Var, axis, const, maximum, minimum, rewrite
+from lampwork.ir.expr import Expr, Var, axis, rewrite
 from lampwork.ir.hints import hint
 from lampwork.ir.program import (
-    Assign,
     Buffer,
     Define,
     Kernel,
     Origin,
     Statement,
     Store,
-    While,
     buffers_read,
     buffers_written,
     load,
@@ -36,6 +34,7 @@ from lampwork.loops.affine import (
     packed_strides,
 )
 from lampwork.loops.kernels import substituted, without_unit_axes
+from lampwork.loops.slices import Slices
 
 # A slice stays in the last-level cache, and is still work enough to share among threads.
 _SLICE_BYTES = 2 << 20
@@ -177,13 +176,11 @@ def _sliced(chain: _Chain) -> list[Statement]:
         length = max(length, _FEWEST_ROWS)
     if length >= extent.high:
         return []
-    start = Var("slice", bounds=(0, extent.high + length))
-    is_even = extent.is_const and extent.data % length == 0
-    count = const(length) if is_even else maximum(minimum(extent - start, length), 1)
+    cut = Slices.of(extent, length)
     writers = {s.buffer: k for k in chain.kernels for s in k.stores if s.buffer in chain.inner}
     slices = {}
     for buffer, writer in writers.items():
-        shape = tuple(const(length) if a is along[writer] else a.extent for a in writer.axes)
+        shape = tuple(cut.length if a is along[writer] else a.extent for a in writer.axes)
         slices[buffer] = Buffer(
             Origin.TEMPORARY, buffer.dtype, shape, packed_strides(shape, range(len(shape)))
         )
@@ -193,7 +190,7 @@ def _sliced(chain: _Chain) -> list[Statement]:
             return x
         writer, indices = writers[x.data], _indices(writers[x.data], x.data, x.args[0])
         assert indices is not None
-        indices[writer.axes.index(along[writer])] -= start
+        indices[writer.axes.index(along[writer])] -= cut.start
         return load(slices[x.data], linearise(indices, slices[x.data].strides))
 
     body: list[Statement] = []
@@ -206,13 +203,10 @@ def _sliced(chain: _Chain) -> list[Statement]:
         ]
         parts.append(replace(kernel, stores=stores))
     for kernel, part in zip(chain.kernels, parts, strict=True):
-        own = axis(count)
+        own = axis(cut.count)
         axes = (own if a is along[kernel] else a for a in part.axes)
         body += [Define(slices[buffer], []) for buffer in slices if writers[buffer] is kernel]
-        body.append(without_unit_axes(substituted(part, axes, {along[kernel]: start + own})))
+        body.append(without_unit_axes(substituted(part, axes, {along[kernel]: cut.start + own})))
     results = [store.buffer for kernel in chain.kernels for store in kernel.stores]
-    loop = While(
-        start < extent, [*chunk_chains(body, blank=results), Assign([start], [start + length])]
-    )
     before = [s for s in chain.before if not (isinstance(s, Define) and s.buffer in slices)]
-    return [*before, Assign([start], [ZERO]), loop]
+    return [*before, *cut.loop(chunk_chains(body, blank=results))]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
+from math import prod
 from typing import Any
 
 from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, const, post_order, rebuild, substitute_all
@@ -29,6 +30,22 @@ def replace_parts(kernel: Kernel, parts: Mapping[Expr, Expr]) -> None:
         if x not in parts:
             new[x] = rebuild(x, tuple(new[arg] for arg in x.args))
     kernel.stores = kernel.with_roots([new[x] for x in kernel.roots()])
+
+
+def unflatten(index: Expr, extents: Sequence[Expr]) -> list[Expr]:
+    """The point of a box that comes at this place in row-major order."""
+    point = []
+    for extent in reversed(extents[1:]):
+        point.append(index % extent)
+        index = index // extent
+    return [index, *reversed(point)][: len(extents)]
+
+
+def flatten(axes: Sequence[Var]) -> tuple[Var, dict[Var, Expr]]:
+    """One axis that runs through all of these, and what to substitute for them."""
+    sizes = [variable.extent for variable in axes]
+    whole = axis(prod(sizes, start=ONE))
+    return whole, dict(zip(axes, unflatten(whole, sizes), strict=True))
 
 
 def without_unit_axes(kernel: Kernel) -> Kernel:

@@ -15,6 +15,7 @@ from lampwork.loops.relayout import relayout
 from lampwork.loops.schedule import schedule
 from lampwork.loops.vectorise import Machine
 from lampwork.loops.weights import constant_buffers, take_constant_kernels
+from lampwork.loops.winograd import filter_minimally
 
 
 @dataclass
@@ -33,7 +34,8 @@ def lower(program: Program, machine: Machine) -> Lowered:
     body = forward_stores(program.body, aliases)
     relayout(body)
     constant = constant_buffers(body)
-    body = chunk_chains(Sweep(aliases, constant).run(body), constant)
+    body = Sweep(aliases, constant).run(body)
+    body = chunk_chains(filter_minimally(body, machine, constant), constant)
     program.body = body = hoist_packing(schedule(body, machine, constant), aliases)
     once = take_constant_kernels(body, constant)
     kept = constant.intersection(buffer for s in walk(body) for buffer in buffers_read(s))

@@ -46,9 +46,9 @@ def relayout(block: list[Statement]) -> None:
         if x.op != "load" or x.data not in moved:
             return x
         define, before = moved[x.data]
-        indices = delinearise(x.args[0], define.shape, before)
-        assert indices is not None
-        return load(x.data, linearise(indices, define.strides))
+        address = _moved(x.args[0], define.shape, before, define.strides)
+        assert address is not None
+        return load(x.data, address)
 
     for s in statements:
         follows = not moved.keys().isdisjoint(buffers_read(s))
@@ -64,11 +64,27 @@ def relayout(block: list[Statement]) -> None:
         if order is None or s.buffer in fixed:
             continue
         order = [dim for dim in order if s.shape[dim] is not ONE]
+        strides = packed_strides(s.shape, order)
         if order != memory_order(s.shape, s.strides) and all(
-            delinearise(address, s.shape, s.strides) for address in reads[s.buffer]
+            _moved(address, s.shape, s.strides, strides) is not None for address in reads[s.buffer]
         ):
             moved[s.buffer] = s, s.strides
-            s.strides = packed_strides(s.shape, order)
+            s.strides = strides
+
+
+def _moved(
+    address: Expr, shape: Sequence[Expr], before: Sequence[Expr], after: Sequence[Expr]
+) -> Expr | None:
+    """Where an element goes. Dims that stay together count as one, so they may be read flat."""
+    runs: list[tuple[Expr, Expr, Expr]] = []
+    for dim in memory_order(shape, before):
+        size = shape[dim]
+        if runs and runs[-1][2] is after[dim] * size:
+            size = size * runs.pop()[0]
+        runs.append((size, before[dim], after[dim]))
+    sizes, old, new = zip(*runs, strict=True)
+    indices = delinearise(address, sizes, old)
+    return None if indices is None else linearise(indices, new)
 
 
 def _order_of_source(define: Define, sources: Container[Buffer]) -> Sequence[int] | None:

@@ -16,13 +16,18 @@ from lampwork.ir.hints import hint
 from lampwork.ir.program import Kernel, load
 from lampwork.loops.affine import typical_step
 from lampwork.loops.cost import LINE_BYTES, RESIDENT_BYTES, points
-from lampwork.loops.kernels import MOST_STORES, substituted
+from lampwork.loops.kernels import MOST_STORES, substituted, unflatten
 from lampwork.loops.vectorise import Group, Machine, Vectoriser
 
 # The rows of one block should stay in the second-level cache, beside two panels.
 _BLOCK_BYTES = 160 * 1024
+# Where fewer tiles than the first of these fit, it is 5% faster to keep the panel there instead,
+# and to stream as many as the second past it from the last-level cache.
+_FEWEST_TILES, _STREAMED_TILES = 8, 48
 # A multiply-add takes four cycles, and two can start in each.
 _LATENCY = 4
+# Cycles lost in each step to the loop itself, and to each vector from beyond the first-level cache.
+_LOOP, _STREAMED = 0.2, 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +59,8 @@ def choose_tile(
         wide, rows = shape
 
         def step(wide: int) -> float:
-            return max(wide * rows * held / 2, (wide + rows * held) / 1.5, _LATENCY) + 0.2
+            ports = max(wide * rows * held / 2, (wide + rows * held) / 1.5, _LATENCY)
+            return ports + _LOOP + wide * _STREAMED
 
         whole, left = divmod(vectors, wide)
         tail = step(1 << (left - 1).bit_length()) if left else 0
@@ -77,27 +83,22 @@ def apply_tile(
 
     The rows run through all the shared axes as one. The last tile repeats its last row to fill up.
     """
-    height = prod((variable.extent for variable in tile.shared), start=ONE)
+    sizes = [variable.extent for variable in tile.shared]
+    height = prod(sizes, start=ONE)
     count = (height + tile.rows - 1) // tile.rows
     depth = sum(points(group.axes) * group.members[0].dtype.itemsize for group in along)
-    resident = depth * hint(vector.extent) <= RESIDENT_BYTES
-    per_block = (
-        1
-        if resident and depth < _BLOCK_BYTES // 32
-        else max(_BLOCK_BYTES // max(depth * tile.rows, 1), 4)
-    )
+    resident = depth * points(a for a in kernel.axes if a not in tile.shared) <= RESIDENT_BYTES
+    per_block = _BLOCK_BYTES // max(depth * tile.rows, 1)
+    if resident and depth < _BLOCK_BYTES // 32:
+        per_block = 1
+    elif per_block < _FEWEST_TILES:
+        per_block = _STREAMED_TILES
     outer, inner, number = blocks(count, per_block)
     axes = [a for a in kernel.axes if a is not vector and a not in tile.shared]
     copies = []
     for row in range(tile.rows):
         index = minimum(number * tile.rows + row, height - 1) if row else number * tile.rows
-        values = {}
-        for variable in reversed(tile.shared):
-            is_first = variable is tile.shared[0]
-            values[variable], index = (
-                (index if is_first else index % variable.extent),
-                index // variable.extent,
-            )
+        values = dict(zip(tile.shared, unflatten(index, sizes), strict=True))
         copies.append(substituted(kernel, (*axes, *outer, vector, *inner), values))
     tiled = copies[0]
     tiled.stores = [store for copy in copies for store in copy.stores]
@@ -124,7 +125,7 @@ def blocks(count: Expr, per_block: int) -> tuple[list[Var], list[Var], Expr]:
 
 
 def _prefetches(kernel: Kernel, vector: Var, tile: Var, read: Expr) -> list[Expr]:
-    """Each tile that runs over a panel fetches its share of the next, so memory is never idle."""
+    """The last tiles to run over a panel each fetch a share of the next, so memory is not idle."""
     assert kernel.tile_start is not None
     start, address = kernel.tile_start, read.args[0]
     inside = [
@@ -138,6 +139,7 @@ def _prefetches(kernel: Kernel, vector: Var, tile: Var, read: Expr) -> list[Expr
     position = (substitute(address, {vector: start}) - panel) // width
     tiles = min(tile.extent.high, 16)
     share = ceil(width / tiles)
-    ahead = panel + steps * width + (position + tile * steps) * share
+    turn = maximum(tile - (tile.extent.high - tiles), 0)
+    ahead = panel + steps * width + (position + turn * steps) * share
     line = LINE_BYTES // read.dtype.itemsize
     return [load(read.data, ahead + offset) for offset in range(0, share, line)]

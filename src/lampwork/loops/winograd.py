@@ -1,0 +1,279 @@
+"""Winograd's minimal filtering, for a product that slides a window of three taps.
+
+Two neighbouring results take four multiplications and not six, so a 3x3 convolution takes 16 for
+36. Larger tiles would save more, but this one alone makes each result only from its own window,
+which keeps it as accurate as the plain sum. The data are still added before they are weighed, so
+an infinity would become NaN, and a huge value would leak through a zero weight. Such a call takes
+the plain kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from math import prod
+
+from lampwork.ir.expr import (
+    BOOL,
+    ONE,
+    ZERO,
+    Expr,
+    Var,
+    axis,
+    const,
+    minimum,
+    reduce,
+    select,
+    substitute,
+)
+from lampwork.ir.hints import hint
+from lampwork.ir.program import (
+    Assign,
+    Buffer,
+    Define,
+    If,
+    Kernel,
+    Origin,
+    Statement,
+    Store,
+    load,
+    nested_blocks,
+)
+from lampwork.loops.affine import axes_of, coefficient, typical_step
+from lampwork.loops.cost import LINE_BYTES, binders, points
+from lampwork.loops.kernels import MOST_STORES, flatten, replace_parts, substituted, unflatten
+from lampwork.loops.packing import is_fixed
+from lampwork.loops.slices import Slices
+from lampwork.loops.vectorise import Machine
+
+# Above what networks compute, and below the usual marks for missing data, such as -9999.
+_MOST_MAGNITUDE = 8192
+# Cycles to transform an element and to pass it through the last-level cache; and to gather it.
+_TRANSFORM, _GATHER = 2.0, 1.0
+# A filter that is computed once still streams from memory, at this many cycles an element.
+_STREAM = 0.5
+# The transformed data and products of one slice stay in the last-level cache.
+_SLICE_BYTES = 4 << 20
+# Fewer tiles than this in a slice would not repay streaming the filters again.
+_FEWEST_TILES = 96
+
+Transform = Callable[..., Sequence[Expr]]
+
+
+def _of_data(a: Expr, b: Expr, c: Expr, d: Expr) -> Sequence[Expr]:
+    return a - c, b + c, c - b, b - d
+
+
+def _of_filter(a: Expr, b: Expr, c: Expr) -> Sequence[Expr]:
+    return a, (a + c + b) * 0.5, (a + c - b) * 0.5, c
+
+
+def _of_products(a: Expr, b: Expr, c: Expr, d: Expr) -> Sequence[Expr]:
+    return a + (b + c), (b - c) - d
+
+
+def _transformed(box: Sequence[Expr], transform: Transform, side: int, dims: int) -> Sequence[Expr]:
+    """Apply `transform` along each dim of a box that is listed in row-major order."""
+    for _ in range(dims):
+        lines = [transform(*box[start : start + side]) for start in range(0, len(box), side)]
+        box = [x for column in zip(*lines, strict=True) for x in column]
+    return box
+
+
+@dataclass(frozen=True)
+class _Convolution:
+    kernel: Kernel
+    total: Expr
+    data: Expr
+    filter: Expr
+    taps: dict[Var, Var]  # For each axis of the kernel that the window slides along.
+
+    @property
+    def depth(self) -> list[Var]:
+        rest = [a for a in self.total.data[1] if a not in self.taps.values()]
+        return sorted(rest, key=lambda a: -typical_step(self.data.args[0], a))
+
+    @property
+    def channels(self) -> list[Var]:
+        return [a for a in self.kernel.axes if a not in self.data.free]
+
+    @property
+    def positions(self) -> list[Var]:
+        return [a for a in self.kernel.axes if a in self.data.free]
+
+    @property
+    def tile_counts(self) -> list[Expr]:
+        return [(a.extent + 1) // 2 if a in self.taps else a.extent for a in self.positions]
+
+    def box(self, side: int) -> list[tuple[int, ...]]:
+        return list(product(range(side), repeat=len(self.taps)))
+
+
+def filter_minimally(
+    block: list[Statement], machine: Machine, constant: set[Buffer]
+) -> list[Statement]:
+    result: list[Statement] = []
+    for statement in block:
+        for nested in nested_blocks(statement):
+            nested[:] = filter_minimally(nested, machine, constant)
+        found = _recognise(statement, constant) if isinstance(statement, Kernel) else None
+        worthwhile = found is not None and _pays(found, machine, constant)
+        result += _Rewriter(found, constant).run() if found and worthwhile else [statement]
+    return result
+
+
+def _recognise(kernel: Kernel, constant: set[Buffer]) -> _Convolution | None:
+    if kernel.ordered or kernel.stores[0].buffer in constant:
+        return None
+    total, *others = binders(kernel.roots()) or [ZERO]
+    if others or total.op != "reduce" or total.data[0] != "dot" or not total.dtype.is_floating:
+        return None
+    body, inner = total.args[0], total.data[1]
+    if body.op != "mul" or total.args[1:] != tuple(a.extent for a in inner):
+        return None
+    if not all(
+        x.op == "load" and all(coefficient(x.args[0], a) is not None for a in axes_of(x))
+        for x in body.args
+    ):
+        return None
+    for data, filter in (body.args, body.args[::-1]):
+        if any((a in data.free) == (a in filter.free) for a in kernel.axes):
+            continue
+        sliding = (a for a in kernel.axes if a in data.free and a.extent.low > 0)
+        steps = {coefficient(data.args[0], a): a for a in sliding}
+        three = [a for a in inner if a.extent is const(3) and a in filter.free]
+        taps = {steps[step]: a for a in three if (step := coefficient(data.args[0], a)) in steps}
+        if taps and 4 * len(kernel.stores) <= MOST_STORES:
+            return _Convolution(kernel, total, data, filter, dict(list(taps.items())[-2:]))
+    return None
+
+
+def _pays(found: _Convolution, machine: Machine, constant: set[Buffer]) -> bool:
+    depth, channels = points(found.depth), points(found.channels)
+    tiles, planes = prod(map(hint, found.tile_counts)), len(found.box(4))
+    if not found.depth or not found.channels:
+        return False
+
+    def moving(address: Expr, along: Var) -> float:
+        return _TRANSFORM + _GATHER * (typical_step(address, along) != 1)
+
+    rate = 2 * machine.vector_bytes / found.total.dtype.itemsize
+    plain = points(found.kernel.axes) * points(found.total.data[1]) / rate
+    weighing = _STREAM if is_fixed(found.filter, constant) else _TRANSFORM + _GATHER
+    cycles = depth * channels * (tiles / rate + weighing)
+    cycles += tiles * depth * moving(found.data.args[0], found.depth[-1])
+    cycles += tiles * channels * moving(found.kernel.stores[0].address, found.channels[-1])
+    return planes * cycles < plain
+
+
+class _Rewriter:
+    def __init__(self, found: _Convolution, constant: set[Buffer]) -> None:
+        self.found, self.constant = found, constant
+        self.is_fixed = is_fixed(found.filter, constant)
+        self.planes, self.dims = len(found.box(4)), len(found.taps)
+        self.k, self.depth = flatten(found.depth)
+        self.c, self.channels = flatten(found.channels)
+
+    def run(self) -> list[Statement]:
+        found, block, are_moderate = self.found, list[Statement](), []
+        # The positions run on over their taps, so that each element is looked at once.
+        wider: dict[Var, Expr] = {a: axis(a.extent + 2) for a in found.taps}
+        data = substitute(found.data, wider | dict.fromkeys(found.taps.values(), ZERO))
+        for read, once in ((data, False), (found.filter, self.is_fixed)):
+            own = {a: axis(a.extent, "k") for a in axes_of(read)}
+            verdict = reduce("min", abs(substitute(read, own)) < _MOST_MAGNITUDE, own.values())
+            cell = self.write(block, (), ONE, [(ZERO, verdict)], once)
+            are_moderate.append(load(cell, ZERO))
+        flag = Var("moderate", BOOL)
+        block.append(Assign([flag], [are_moderate[0] & are_moderate[1]]))
+        return [*block, If(~flag, self.plain(), self.minimal())]
+
+    def write(
+        self,
+        block: list[Statement],
+        axes: Sequence[Var],
+        size: Expr,
+        elements: Sequence[tuple[Expr, Expr]],
+        once: bool = False,
+    ) -> Buffer:
+        """Add a temporary to `block`, with a kernel that stores these values at these addresses."""
+        buffer = Buffer(Origin.TEMPORARY, elements[0][1].dtype, (size,), (ONE,))
+        stores = [Store(buffer, *element) for element in elements]
+        why = "it is a step of a convolution by Winograd's method"
+        block += [
+            Define(buffer, []),
+            Kernel(tuple(axes), stores, (), [*self.found.kernel.sources], why),
+        ]
+        self.constant.update([buffer] * once)
+        return buffer
+
+    def plain(self) -> list[Statement]:
+        found, block = self.found, list[Statement]()
+        kernel = substituted(found.kernel, found.kernel.axes, {})
+        if self.is_fixed:
+            # A copy is packed when this runs. The weight itself would be packed for good.
+            source, place = found.filter.data, axis(found.filter.data.size)
+            copy = self.write(block, [place], source.size, [(place, load(source, place))])
+            replace_parts(kernel, {found.filter: load(copy, found.filter.args[0])})
+        return [*block, kernel]
+
+    def minimal(self) -> list[Statement]:
+        found, block, k, c = self.found, list[Statement](), self.k, self.c
+        taps = [
+            substitute(found.filter, self.depth | self.channels | self.at_taps(offsets))
+            for offsets in found.box(3)
+        ]
+        size = k.extent * c.extent
+        values = _transformed(taps, _of_filter, 3, self.dims)
+        elements = [(plane * size + k * c.extent + c, x) for plane, x in enumerate(values)]
+        filters = self.write(block, (k, c), size * self.planes, elements, self.is_fixed)
+        tile_bytes = self.planes * points((k,)) + self.planes * points((c,))
+        tile_bytes *= found.total.dtype.itemsize
+        tiles = prod(found.tile_counts, start=ONE)
+        slices = Slices.of(tiles, max(_SLICE_BYTES // tile_bytes, _FEWEST_TILES))
+        return [*block, *slices.loop(self.slice(slices, filters))]
+
+    def at_taps(self, offsets: Sequence[int]) -> dict[Var, Expr]:
+        return dict(zip(self.found.taps.values(), map(const, offsets), strict=True))
+
+    def slice(self, slices: Slices, filters: Buffer) -> list[Statement]:
+        found, block, k, c = self.found, list[Statement](), self.k, self.c
+        tile, plane = axis(slices.count), axis(self.planes)
+        indices = unflatten(slices.start + tile, found.tile_counts)
+        corner = {
+            a: x * 2 if a in found.taps else x
+            for a, x in zip(found.positions, indices, strict=True)
+        }
+
+        def point(offsets: Sequence[int], beyond: int) -> dict[Var, Expr]:
+            """An odd extent cuts its last tile short, which then repeats what it does have."""
+            moved = zip(found.taps, offsets, strict=True)
+            return corner | {a: minimum(corner[a] + n, a.extent - 1 + beyond) for a, n in moved}
+
+        def place(plane: Expr | int, last: Var) -> Expr:
+            return plane * self.plane_size(slices, last) + tile * last.extent + last
+
+        first = substitute(found.data, self.depth | self.at_taps([0] * self.dims))
+        window = [substitute(first, point(offsets, 2)) for offsets in found.box(4)]
+        values = _transformed(window, _of_data, 4, self.dims)
+        elements = [(place(n, k), x) for n, x in enumerate(values)]
+        data = self.write(block, (tile, k), self.plane_size(slices, k) * self.planes, elements)
+        term = load(data, place(plane, k)) * load(filters, (plane * k.extent + k) * c.extent + c)
+        size, total = self.plane_size(slices, c) * self.planes, reduce("dot", term, [k])
+        products = self.write(block, (plane, tile, c), size, [(place(plane, c), total)])
+        parts = [load(products, place(n, c)) for n in range(self.planes)]
+        sums = dict(zip(found.box(2), _transformed(parts, _of_products, 4, self.dims), strict=True))
+        for dim, a in enumerate(found.taps):
+            for offsets in (x for x in found.box(2) if x[dim]):
+                before = sums[*offsets[:dim], 0, *offsets[dim + 1 :]]
+                sums[offsets] = select(corner[a] + 1 < a.extent, sums[offsets], before)
+        kernel, name, stores = replace(found.kernel), Var("total", total.dtype), []
+        replace_parts(kernel, {found.total: name})
+        for offsets, x in sums.items():
+            stores += substituted(kernel, (), point(offsets, 0) | self.channels | {name: x}).stores
+        return [*block, replace(kernel, axes=(tile, c), stores=stores)]
+
+    def plane_size(self, slices: Slices, last: Var) -> Expr:
+        """A spare line keeps the planes from falling on the same sets of the cache."""
+        return last.extent * slices.length + LINE_BYTES // self.found.total.dtype.itemsize
