@@ -55,7 +55,7 @@ def _schedule(
     across = [group for group in own if vector in group.free]
     for group in own:
         registers = 1 if group in across else _registers(group.cost, len(group.members))
-        kernel.lanes[group.axes[-1]] = _fit(vectoriser.width * registers, group.axes[-1])
+        kernel.lanes[group.axes[-1]] = vectoriser.lanes(registers, group.axes[-1])
     tile = None
     if vector is not None:
         if across:
@@ -67,7 +67,7 @@ def _schedule(
             registers = min(_registers(group.cost, len(group.members)) for group in along)
         else:
             registers = _registers(straight_cost(kernel.roots()), len(kernel.stores))
-        kernel.lanes[vector] = _fit(vectoriser.width * registers, vector)
+        kernel.lanes[vector] = vectoriser.lanes(registers, vector)
     before, panels = _pack_operands(kernel, vector, own, vectoriser, machine)
     if vector is not None and not vectoriser.serial:
         if tile is not None:
@@ -86,13 +86,6 @@ def _schedule(
 def _registers(cost: int, streams: int) -> int:
     """How many vectors to work on at once: enough to hide latency, too few to spill."""
     return 4 if cost <= 40 and streams == 1 else 2 if cost <= 128 and streams <= 4 else 1
-
-
-def _fit(lanes: int, variable: Var) -> int:
-    """No more lanes than a constant extent needs."""
-    while lanes // 2 >= variable.extent.high and lanes > 1:
-        lanes //= 2
-    return lanes
 
 
 def _pack_operands(
