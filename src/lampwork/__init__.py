@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+# Before any other module is read, since it notes what the files are.
+from lampwork import installation  # noqa: F401
 from lampwork.garbage import rare_collections
 
 if TYPE_CHECKING:

@@ -10,9 +10,8 @@ import numpy as np
 from lampwork.explanation.report import Report
 from lampwork.ir.graph import Graph
 from lampwork.runtime.executor import Executor, observed
-from lampwork.runtime.native import timing
 from lampwork.runtime.snapshot import undoing_changes
-from lampwork.runtime.variants import Variant
+from lampwork.runtime.variants import Variant, timing
 
 _TIMED_RUNS = 3
 

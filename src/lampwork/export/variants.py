@@ -28,7 +28,8 @@ from lampwork.ops.values import Outcome, Outside, leaves
 from lampwork.passes.gradients import specialise_with_gradients
 from lampwork.passes.specialise import Fragment
 from lampwork.runtime.inputs import Parameter
-from lampwork.runtime.native import exposed_constants, lower_for, written_parameters
+from lampwork.runtime.native import exposed_buffers, lower_for, written_parameters
+from lampwork.runtime.routines import constants_for
 
 Values = Mapping[Var, Expr]
 Words = Mapping[Record, Mapping[int, Figure]]  # Each record's, by position.
@@ -84,7 +85,7 @@ def compile_variant(
         if layout.version != version:
             return None
         raise
-    layout.own(exposed_constants(done.program, inputs))
+    layout.own([inputs.constants[x] for x in exposed_buffers(done.program, inputs)])
     for parameter in inputs.parameters:
         require(not parameter.original, "it changes an array that is not aligned")
     layout.own([p.value for p in inputs.parameters if not isinstance(p.value, Located)])
@@ -100,7 +101,8 @@ def compile_variant(
             attribute.form_number(sample_after(value, {}))
     done.program.guards += inputs.distinct
     written = written_parameters(done.program, inputs)
-    lowered, constants = lower_for(target, done.program, inputs, written)
+    lowered, preparation = lower_for(target, done.program, inputs, written)
+    constants = constants_for(preparation, inputs)
     return Variant(inputs.expected, inputs.parameters, written, done.outcomes, lowered, constants)
 
 

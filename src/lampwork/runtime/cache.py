@@ -1,4 +1,4 @@
-"""Object code kept on disk between processes, under the hash of all that shaped it.
+"""Compiled code kept on disk between processes, under the hash of all that shaped it.
 
 An entry is a checksum followed by the code, and appears by one rename. Whatever goes wrong with the
 directory costs only a compilation.
@@ -38,16 +38,26 @@ def digest(data: object) -> bytes:
 
 def cached(key: Sequence[str], make: Callable[[], bytes]) -> bytes:
     """What `make` returned when it was last called under this key, by any process."""
-    name = hashlib.sha256("\0".join(key).encode()).hexdigest()
-    path = directory() / f"objects-{int(name, 16) % FOLDERS:x}" / name
-    with suppress(OSError):
-        if (content := _read(path)) is not None:
-            return content
-    content = make()
-    with suppress(OSError):
-        _write(path, content)
-        _trim(path.parent)
+    name = digest(key)
+    if (content := fetch(name)) is None:
+        store(name, content := make())
     return content
+
+
+def fetch(name: bytes) -> bytes | None:
+    with suppress(OSError):
+        return _read(_path(name))
+    return None
+
+
+def store(name: bytes, content: bytes) -> None:
+    with suppress(OSError):
+        _write(path := _path(name), content)
+        _trim(path.parent)
+
+
+def _path(name: bytes) -> Path:
+    return directory() / f"objects-{name[-1] % FOLDERS:x}" / name.hex()
 
 
 def _checksum(path: Path, content: bytes) -> bytes:

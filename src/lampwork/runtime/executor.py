@@ -10,30 +10,26 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakMethod
 
 from lampwork.errors import CompileError, Source
+from lampwork.ir.fragment import Fragment
 from lampwork.ir.graph import Block, Graph, Node
 from lampwork.ops.builtins import find_builtin
 from lampwork.ops.values import NeedsTorch
-from lampwork.passes.gradients import NeedsAutograd
-from lampwork.passes.specialise import Fragment
 from lampwork.runtime.arrays import host_of
 from lampwork.runtime.binding import Host
-from lampwork.runtime.gradients import call_with_autograd
 from lampwork.runtime.interpreter import Environment, Interpreter
 from lampwork.runtime.regions import Region, Watchers
 from lampwork.runtime.stand_ins import call_with_stand_ins
 from lampwork.runtime.torch_values import is_tensor
-from lampwork.runtime.variants import Variant
+from lampwork.runtime.variants import Variant, observed
 from lampwork.runtime.weights import PrivateWeights
 
-# While this is set, each variant that is run is appended to it.
-observed: ContextVar[list[Variant] | None] = ContextVar("observed", default=None)
+__all__ = ["Executor", "observed"]
 
 # Nodes that are not worth compiling unless something else is compiled with them.
 _TRIVIAL = frozenset(
@@ -99,6 +95,9 @@ class Executor:
         return call_with_stand_ins(partial(self._run_in_parts, variant), args)
 
     def _run_in_parts(self, variant: Variant, args: Sequence[Any]) -> Any:
+        from lampwork.passes.gradients import NeedsAutograd
+        from lampwork.runtime.gradients import call_with_autograd
+
         if isinstance(variant.refusal, NeedsAutograd):
             _observe(variant)
             return call_with_autograd(self._mixed.plain, self.graph, args, variant.refusal)
@@ -122,7 +121,7 @@ class Executor:
 
     def graph_for(self, *args: Any) -> Graph:
         """The graph as compiled for these arguments; as written, if not all of it is native."""
-        return self._region().compile(args).graph or self.graph
+        return self._region().compile(args, anew=True).graph or self.graph
 
 
 def _observe(variant: Variant) -> None:
@@ -245,7 +244,7 @@ def _walks_sequence(node: Node, env: Environment) -> bool:
     if node.kind in ("aten::__getitem__", "prim::TupleIndex"):
         return node.inputs[1].node.kind not in ("prim::Constant", "py::slice")
     is_iterator = node.kind == "prim::CallMethod" and node.attributes["name"] == "__iter__"
-    return is_iterator or node.kind in ("aten::len", "py::tuple")
+    return is_iterator or node.kind in ("aten::len", "py::has_item", "py::tuple")
 
 
 def _between(node: Node, end: Node) -> Iterator[Node]:

@@ -274,21 +274,36 @@ class Inputs:
             self.is_stale = True
         self._written_types.add(cls)
 
-    def guard_written_objects(self) -> None:
+    def _guard_written_objects(self) -> None:
         """Objects were taken to be different ones, which matters once one of them is changed."""
         objects = self._objects.values()
         names = [self._names[shown] for real, shown in objects if type(real) in self._written_types]
         if len(names) > 1:
             self.expect(f"len({{{', '.join(f'id({name})' for name in names)}}}) == {len(names)}")
 
-    def guard_written_tensors(self, written: Sequence[Parameter]) -> None:
+    def guard_written_tensors(self, positions: Sequence[int]) -> None:
         """Whether a write to an inference tensor is reached, and so raises, is left to torch."""
-        for parameter in written:
+        for parameter in map(self.parameters.__getitem__, positions):
             if parameter.array and parameter.array.host is Host.TORCH:
                 mode = sys.modules["torch"].is_inference_mode_enabled
                 test = f"{parameter.name}.is_inference() and not {self.code.call(mode)}"
                 if self._observe(test, parameter.value.is_inference() and not mode()):
                     raise NeedsTorch("it may write to an inference tensor outside inference mode")
+
+    def let_out(self, things: Sequence[Outside | Buffer], into_objects: bool) -> None:
+        """The program hands these out or writes to them, so no weight among them is constant."""
+        values = [x.value if isinstance(x, Outside) else self.constants[x] for x in things]
+        if self.weights is not None:
+            self.is_stale |= self.weights.hand_out(values, into_objects)
+
+    def conclude(self) -> Any:
+        """Write the last guards, and give all that shapes the code and has not been asked for."""
+        self._guard_written_objects()
+        parameters = [
+            (p.symbol, isinstance(p.value, np.ndarray) and p.value.flags.writeable)
+            for p in self.parameters
+        ]
+        return self.is_stale, parameters, [*self.constants], self.geometry.guards, self.overlapping
 
     def length(self, container: Outside) -> int:
         if not self._is_private(container):
@@ -349,12 +364,12 @@ class Inputs:
 
     def requires_grad(self, tensor: Tensor) -> bool:
         sources = sorted(tensor.grad_sources, key=lambda source: source.name)
-        answers = set(map(self._observe_requires_grad, sources))
+        answers = set(map(self.source_requires_grad, sources))
         if True in answers and tensor.buffer.origin is Origin.REFERENCE:
             raise NeedsTorch("gradients are computed by torch's operators")
         return True in answers
 
-    def _observe_requires_grad(self, source: Parameter) -> bool:
+    def source_requires_grad(self, source: Parameter) -> bool:
         test, answer = f"{source.name}.requires_grad", bool(source.value.requires_grad)
         if source.symbol in self.constants:
             self._observe(test, answer)

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -34,16 +31,13 @@ from lampwork.loops.lower import Lowered, lower
 from lampwork.loops.memory import MemoryPlan
 from lampwork.loops.vectorise import Machine
 from lampwork.ops.trace import Trace
-from lampwork.runtime.binding import ScalarParameter, TensorParameter, bind
 from lampwork.runtime.cache import digest
 from lampwork.runtime.inputs import Inputs, Parameter
-from lampwork.runtime.jit import compile_text, load_code
-from lampwork.runtime.preparation import Preparation, Step, prepare
+from lampwork.runtime.jit import compile_text
+from lampwork.runtime.preparation import Preparation, Step
+from lampwork.runtime.routines import Call, Routine, load_routine
 from lampwork.runtime.shapes import apart
-from lampwork.runtime.torch_values import to_numpy
-from lampwork.runtime.weights import PrivateWeights
-
-timing = ContextVar("timing", default=False)
+from lampwork.runtime.variants import timing
 
 # Code that runs once, for less work than this, takes longer to optimise than that would save.
 _MOST_QUICK_WORK = 10**9
@@ -51,20 +45,19 @@ _MOST_QUICK_WORK = 10**9
 
 @dataclass(frozen=True)
 class Native:
-    call: Callable[..., tuple[Any, ...] | None]
+    call: Call
     lowered: Lowered
     text: str
-    written: list[int]  # The positions of the parameters that it may change.
     nanoseconds: np.ndarray  # So far, in each kernel, if it was compiled while `timing`.
 
 
-def exposed_constants(program: Program, inputs: Inputs) -> list[Any]:
+def exposed_buffers(program: Program, inputs: Inputs) -> list[Buffer]:
     """The weights that the program writes or lets out, which therefore are not constants."""
     buffers = []
     for statement in walk(program.body):
         buffers += [word.buffer for word in words_of(statement) if isinstance(word, Place)]
         buffers += [statement.buffer] if isinstance(statement, Update) else []
-    return [inputs.constants[buffer] for buffer in buffers if buffer in inputs.constants]
+    return [buffer for buffer in dict.fromkeys(buffers) if buffer in inputs.constants]
 
 
 def written_parameters(program: Program, inputs: Inputs) -> list[Parameter]:
@@ -79,8 +72,8 @@ def written_parameters(program: Program, inputs: Inputs) -> list[Parameter]:
 
 def lower_for(
     target: Target, program: Program, inputs: Inputs, written: list[Parameter]
-) -> tuple[Lowered, list[np.ndarray]]:
-    """The scheduled program, and the memory of its constants, folded and packed for `target`."""
+) -> tuple[Lowered, Preparation]:
+    """The scheduled program, and how to fold and pack its constants for `target`."""
     program.parameters = [parameter.symbol for parameter in inputs.parameters]
     program.guards += inputs.geometry.guards
     tensors = [symbol for symbol in program.parameters if isinstance(symbol, Buffer)]
@@ -92,36 +85,18 @@ def lower_for(
                 program.guards.append(apart(a, b))
     with Trace(None, program).active():  # type: ignore[arg-type]
         lowered = lower(program, Machine(target.vector_bytes, target.vector_registers))
-    sources = [to_numpy(tensor) for tensor in inputs.constants.values()]
-    return lowered, prepare(
-        _preparation(lowered, inputs), sources, inputs.weights or PrivateWeights(None)
-    )
+    return lowered, _preparation(lowered, inputs)
 
 
-def compile_native(program: Program, inputs: Inputs) -> Native:
+def compile_native(program: Program, inputs: Inputs) -> tuple[Routine, Native]:
     target, written = host_target(), written_parameters(program, inputs)
-    lowered, constants = lower_for(target, program, inputs, written)
+    lowered, preparation = lower_for(target, program, inputs, written)
     generated = generate(lowered, target, timing.get())
+    code, positions = compile_text(generated.text), [*map(inputs.parameters.index, written)]
+    routine = Routine(code, preparation, generated.result_words, _may_be_long(program), positions)
     nanoseconds = np.zeros(len(timed_statements(lowered)), np.int64)
-    constants.append(nanoseconds)
-    signature = [
-        ScalarParameter(p.symbol.dtype)
-        if p.array is None
-        else TensorParameter(
-            p.array.host,
-            p.array.dtype,
-            len(p.array.shape),
-            p in written,
-            inputs.required_grad.get(p.symbol),
-        )
-        for p in inputs.parameters
-    ]
-    code = load_code(generated.text)
-    call = bind(
-        code, signature, constants, generated.result_words, _may_be_long(program), inputs.host
-    )
-    positions = list(map(inputs.parameters.index, written))
-    return Native(call, lowered, generated.text, positions, nanoseconds)
+    call = load_routine(routine, inputs, nanoseconds)
+    return routine, Native(call, lowered, generated.text, nanoseconds)
 
 
 def _preparation(lowered: Lowered, inputs: Inputs) -> Preparation:

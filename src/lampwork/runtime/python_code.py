@@ -14,22 +14,24 @@ def _is_spellable(name: str) -> bool:
 class PythonCode:
     """Every value reaches the code as a name in its globals, so no user's text becomes code."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix
         self.lines: list[str] = []
-        self._globals: dict[str, Any] = {}
+        self.globals: dict[str, Any] = {}
         self._names: dict[int, str] = {}
         self._locals = 0
 
     def constant(self, value: object) -> str:
         if id(value) not in self._names:
-            self._names[id(value)] = f"c{len(self._names)}"
-            self._globals[self._names[id(value)]] = value
+            self._names[id(value)] = f"{self._prefix}c{len(self._names)}"
+            self.globals[self._names[id(value)]] = value
         return self._names[id(value)]
 
     def local(self, expression: str) -> str:
         self._locals += 1
-        self.lines.append(f"v{self._locals} = {expression}")
-        return f"v{self._locals}"
+        name = f"{self._prefix}v{self._locals}"
+        self.lines.append(f"{name} = {expression}")
+        return name
 
     def attribute(self, owner: str, name: str) -> str:
         if _is_spellable(name):
@@ -49,6 +51,6 @@ class PythonCode:
 
     def define(self, lines: list[str], name: str) -> Any:
         """Run `lines`, and return what they call `name`."""
-        namespace = dict(self._globals)
+        namespace = dict(self.globals)
         exec(compile("\n".join(lines), "<lampwork>", "exec"), namespace)
         return namespace[name]

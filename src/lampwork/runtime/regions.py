@@ -8,22 +8,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from lampwork.errors import NotNative, located
+from lampwork.errors import NotNative
 from lampwork.frontend.function import COMPILING
 from lampwork.garbage import rare_collections
-from lampwork.ir.program import Update, walk
+from lampwork.ir.fragment import Fragment
 from lampwork.ir.types import TensorType
-from lampwork.ops.values import Outside, parts
-from lampwork.passes.gradients import Differentiated, specialise_with_gradients
-from lampwork.passes.specialise import Fragment, Specialised
 from lampwork.runtime.arrays import Unguardable
-from lampwork.runtime.gradients import autograd_of
 from lampwork.runtime.inputs import Inputs
-from lampwork.runtime.native import compile_native, exposed_constants, written_parameters
+from lampwork.runtime.routines import load_routine
 from lampwork.runtime.shapes import History
-from lampwork.runtime.variants import Variant, native_variant, refused_variant
+from lampwork.runtime.transcripts import MISSING, Transcript, is_watched
+from lampwork.runtime.variants import Variant, native_variant, observed, refused_variant
 from lampwork.runtime.weights import PrivateWeights
 
 MOST_VARIANTS = 64
@@ -89,12 +84,14 @@ class Region:
         with COMPILING:
             self.variants = [pair for pair in self.variants if pair[0] is not variant]
 
-    def compile(self, args: Sequence[Any]) -> Variant:
+    def compile(self, args: Sequence[Any], anew: bool = False) -> Variant:
+        """With `anew`, the variant is to be looked at, and so cannot come from the disk cache."""
+        anew = anew or observed.get() is not None or is_watched()
         with COMPILING, rare_collections():
             variant = None
             while variant is None:
                 inputs = Inputs(self.history, self.weights, args)
-                variant = self._compile(inputs, args)
+                variant = self._compile(inputs, args, anew)
             for graph in inputs.graphs:
                 graph.watchers[self._watchers.of_graphs] = None
             if self.weights is not None:
@@ -104,54 +101,29 @@ class Region:
                 self.variants = sorted(newest, key=lambda pair: pair[0].refusal is not None)
             return variant
 
-    def _compile(self, inputs: Inputs, args: Sequence[Any]) -> Variant | None:
+    def _compile(self, inputs: Inputs, args: Sequence[Any], anew: bool) -> Variant | None:
         """None if some weights turned out not to be constant, so that it must be done again."""
         widenings = self.history.widenings
         try:
             shown = inputs.start(args)
             # If a guard on symbols has failed once, more would: decide such branches at run time.
-            has_missed = any(variant.native for variant, _ in self.variants)
+            has_missed = any(variant.refusal is None for variant, _ in self.variants)
             self._branches |= has_missed and self.history.widenings == widenings > 0
-            autograd = autograd_of(inputs, self.is_public)
-            done = specialise_with_gradients(self.fragment, shown, inputs, self._branches, autograd)
-            inputs.guard_written_tensors(written_parameters(done.program, inputs))
+            choices = self._branches, self.is_public
+            transcript = None if anew else Transcript(inputs, self.fragment, shown, *choices)
+            if transcript and (kept := transcript.recall()) is not MISSING:
+                if kept is None:
+                    return None
+                routine, exits = kept
+                call = load_routine(routine, inputs)
+                return native_variant(inputs, len(args), call, routine.written, exits)
+            from lampwork.runtime.building import build_variant
+
+            region_of = partial(Region, weights=None, watchers=self._watchers)
+            return build_variant(self.fragment, shown, inputs, transcript, *choices, region_of)
         except NotNative as refusal:
             return None if inputs.is_stale else refused_variant(inputs, len(args), refusal)
-        if self._hand_out(done, inputs) or inputs.is_stale:
-            return None
-        _check_writable(done, inputs)
-        inputs.guard_written_objects()
-        native = compile_native(done.program, inputs)
-        if isinstance(done, Differentiated):
-            from lampwork.runtime.autograd import attached
-
-            native = attached(native, done, partial(Region, weights=None, watchers=self._watchers))
-        return native_variant(inputs, len(args), done, native, self.is_public)
-
-    def _hand_out(self, done: Specialised, inputs: Inputs) -> bool:
-        """Give up the weights that the program lets out, and say whether there were any."""
-        if (weights := self.weights) is None:
-            return False
-        values = [outcome.value for outcome in done.outcomes]
-        assigned = [new for outcome in done.outcomes for _, _, new in outcome.writes]
-        return (
-            weights.hand_out(exposed_constants(done.program, inputs))
-            | weights.hand_out(_outsiders(values), into_objects=self.is_public)
-            | weights.hand_out(_outsiders(assigned))
-        )
-
-
-def _outsiders(values: list[Any]) -> list[Any]:
-    return [part.value for part in parts(values) if isinstance(part, Outside)]
 
 
 def _miss(*_: Any) -> Any:
     return MISS
-
-
-def _check_writable(done: Specialised, inputs: Inputs) -> None:
-    for parameter in written_parameters(done.program, inputs):
-        if isinstance(parameter.value, np.ndarray) and not parameter.value.flags.writeable:
-            writes = [s for s in walk(done.program.body) if isinstance(s, Update)]
-            source = min(writes, key=lambda write: write.buffer is not parameter.symbol).source
-            raise ValueError(located("this writes to a NumPy array that is read-only", source))

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import ctypes
+import marshal
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from lampwork import installation
 from lampwork.codegen.builder import WORD
 from lampwork.codegen.support import torch_modes, torch_symbols
-from lampwork.codegen.support.library import library_text
 from lampwork.codegen.support.numpy_arrays import ALLOCATOR_FUNCTIONS
 from lampwork.codegen.support.python_call import BUILTIN
 from lampwork.codegen.support.records import ElementType, Import
 from lampwork.codegen.target import host_target
 from lampwork.ir.dtypes import DType
-from lampwork.runtime.jit import load_code
+from lampwork.runtime import cache
+from lampwork.runtime.jit import ObjectCode, compile_text, link, toolchain
 
 ELEMENT_DTYPES = [dtype for dtype in DType if dtype.is_native and dtype is not DType.INDEX]
 
@@ -60,12 +63,25 @@ def _word(address: int, index: int) -> ctypes.c_uint64:
     return ctypes.c_uint64.from_address(address + index * WORD)
 
 
+def _compiled_library() -> ObjectCode:
+    """It is also kept under its source's stamp, which saves writing its text."""
+    key = cache.digest(("support", installation.STAMP, toolchain(), sys.version))
+    if (entry := cache.fetch(key)) is not None:
+        return ObjectCode(*marshal.loads(entry))
+    from lampwork.codegen.support.library import library_text
+
+    # Optimising it would add 80 ms to the first result, and save 0.04 us a call.
+    code = compile_text(library_text(host_target()), quick=True)
+    if installation.is_unchanged():
+        cache.store(key, marshal.dumps(tuple(code)))
+    return code
+
+
 class SupportLibrary:
     def __init__(self) -> None:
         # Workers and arrays may still use the library while the interpreter shuts down.
         _keep_for_ever(self)
-        # Optimising it would add 80 ms to the first result, and save 0.04 us a call.
-        self._code = load_code(library_text(host_target()), quick=True)
+        self._code = link(_compiled_library())
         address = self._code.address
         self._methods = {
             name: _MethodDefinition(name.encode(), address(name), _METH_FASTCALL)
