@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 I1, I8, I32, I64, PTR, VOID = "i1", "i8", "i32", "i64", "ptr", "void"
@@ -287,7 +287,11 @@ class Function:
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
         """`for i in range(start, stop, step)`, with a positive step."""
         counter = self.variable(as_value(start))
-        with self.when(self.compare("slt", start, stop)), self.forever() as end:
+        first, last = (as_value(bound).name for bound in (start, stop))
+        # A path round the loop, though never taken, costs it registers.
+        is_entered = first.isdigit() and last.isdigit() and int(first) < int(last) < 1 << 63
+        entry = nullcontext() if is_entered else self.when(self.compare("slt", start, stop))
+        with entry, self.forever() as end:
             index = counter.get()
             yield index
             following = self.binary("add nsw", index, step)

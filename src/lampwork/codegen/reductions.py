@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 from lampwork.codegen import access
@@ -28,7 +30,8 @@ def run_loops(lanes: Mapping[Var, int], evaluator: Evaluator, group: list[Expr])
         return _fill_rows(evaluator, group, own or 1)
     outer = evaluator.lanes if evaluator.is_vector(group[0]) else None
     if outer is None or own is None:
-        states = _Loops(evaluator, group, own or 1, outer.count if outer else 1).run()
+        with _earlier_tiles_aside(evaluator) if outer else nullcontext():
+            states = _Loops(evaluator, group, own or 1, outer.count if outer else 1).run()
         return [
             _finish(evaluator, x, [state], outer.count if outer else 1)
             for x, state in zip(group, states, strict=True)
@@ -44,6 +47,16 @@ def run_loops(lanes: Mapping[Var, int], evaluator: Evaluator, group: list[Expr])
     return [
         _finish(evaluator, x, states[n :: len(group)], outer.count) for n, x in enumerate(group)
     ]
+
+
+@contextmanager
+def _earlier_tiles_aside(evaluator: Evaluator) -> Iterator[None]:
+    """Keep finished products in memory, or LLVM may spill a running sum to make room for them."""
+    function, known = evaluator.function, evaluator.known.maps[0]
+    products = [x for x in known if x.op == "reduce" and x.data[0] == "dot"]
+    aside = {x: replace(function.variable(known[x]), stays_in_memory=True) for x in products}
+    yield
+    known.update((x, variable.get()) for x, variable in aside.items())
 
 
 def _apply(

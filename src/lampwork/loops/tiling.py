@@ -49,6 +49,9 @@ def choose_tile(
     kernel: Kernel, vector: Var, along: Sequence[Group], vectoriser: Vectoriser, machine: Machine
 ) -> Tile:
     held = max(len(group.members) for group in along)
+    loads = [[x for x in group.inside if x.op == "load"] for group in along]
+    streams = max(sum(vector in x.free for x in own) for own in loads)
+    scalars = max(sum(vector not in x.free for x in own) for own in loads)
     budget = max(machine.vector_registers * 3 // 4 // held, 1)
     vectors = max(ceil(hint(vector.extent) / vectoriser.width), 1)
     shared = shared_axes(kernel, vector, along, vectoriser)
@@ -59,8 +62,8 @@ def choose_tile(
         wide, rows = shape
 
         def step(wide: int) -> float:
-            ports = max(wide * rows * held / 2, (wide + rows * held) / 1.5, _LATENCY)
-            return ports + _LOOP + wide * _STREAMED
+            ports = max(wide * rows * held / 2, (wide * streams + rows * scalars) / 1.5, _LATENCY)
+            return ports + _LOOP + wide * streams * _STREAMED
 
         whole, left = divmod(vectors, wide)
         tail = step(1 << (left - 1).bit_length()) if left else 0
@@ -71,7 +74,7 @@ def choose_tile(
         for wide in (1, 2, 4, 8)
         for rows in range(1, most_rows + 1)
         if wide * rows <= budget and wide // 2 < vectors
-        if rows == 1 or wide * rows * held + wide < machine.vector_registers
+        if rows == 1 or wide * (rows * held + streams) < machine.vector_registers
     ]
     return Tile(*min(shapes, key=cycles), shared)
 

@@ -126,8 +126,11 @@ def filter_minimally(
 def _recognise(kernel: Kernel, constant: set[Buffer]) -> _Convolution | None:
     if kernel.ordered or kernel.stores[0].buffer in constant:
         return None
-    total, *others = binders(kernel.roots()) or [ZERO]
-    if others or total.op != "reduce" or total.data[0] != "dot" or not total.dtype.is_floating:
+    found = binders(kernel.roots())
+    if not found or any(x.data[0] != "dot" or not x.dtype.is_floating for x in found):
+        return None
+    total = max(found, key=lambda x: points(x.data[1]))  # Any other joins the epilogue.
+    if not total.free.issuperset(kernel.axes) or axes_of(total)[len(kernel.axes) :]:
         return None
     body, inner = total.args[0], total.data[1]
     if body.op != "mul" or total.args[1:] != tuple(a.extent for a in inner):
