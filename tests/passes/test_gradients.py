@@ -137,13 +137,28 @@ def test_a_transformer_layer():
     check_gradients(nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0).double(), leaves((3, 2, 4)))
 
 
-def test_a_whole_sequence_lstm_is_left_to_torch():
-    check_gradients(nn.LSTM(4, 3).double(), leaves((3, 2, 4)), native=False)
-
-
 @pytest.mark.parametrize(
-    "cell", [nn.LSTMCell, nn.GRUCell, nn.RNNCell, partial(nn.RNNCell, nonlinearity="relu")]
+    "layer",
+    [
+        nn.LSTM,
+        partial(nn.GRU, num_layers=2, bidirectional=True, batch_first=True),
+        partial(nn.RNN, bias=False, nonlinearity="relu"),
+    ],
 )
+def test_whole_sequence_layers(layer):
+    calls = [leaves((6, 5, 4)), leaves((7, 1, 4))][: 1 + (layer is nn.LSTM)]
+    check_gradients(layer(4, 3).double(), *calls)
+
+
+def test_the_output_of_an_lstm_cell_has_its_memory_in_its_history():
+    cell, (x,) = nn.LSTMCell(4, 3).double(), leaves((2, 4))
+    compiled = check_gradients(cell, [x])
+    torch.testing.assert_close(
+        *(torch.autograd.grad(h.sum(), c) for h, c in (compiled(x), cell(x)))
+    )
+
+
+@pytest.mark.parametrize("cell", [nn.GRUCell, nn.RNNCell, partial(nn.RNNCell, nonlinearity="relu")])
 def test_torchs_cells(cell):
     check_gradients(cell(4, 3).double(), leaves((2, 4)))
 

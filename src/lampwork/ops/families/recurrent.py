@@ -40,6 +40,7 @@ def _rnn_relu(from_input: Tensor, from_state: Tensor, state: State) -> State:
     return ((from_input + from_state).relu(),)
 
 
+STEPS: dict[str, Step] = {"lstm": _lstm, "gru": _gru, "rnn_tanh": _rnn_tanh, "rnn_relu": _rnn_relu}
 _GATES: dict[Step, int] = {_lstm: 4, _gru: 3, _rnn_tanh: 1, _rnn_relu: 1}
 
 
@@ -121,17 +122,33 @@ def _layers(
     require(isinstance(parameters, list), "its weights are a list of unknown length")
     require(0 < len(parameters) == each * directions * layers, "it projects its hidden state")
     require(all(t.rank == 3 for t in (xs, *first)), "its input or state does not have three dims")
-    xs = xs.transpose(0, 1) if batch_first else xs
-    check(xs.shape[0] > 0, RuntimeError, "the sequence is empty")
+    check(xs.shape[batch_first] > 0, RuntimeError, "the sequence is empty")
     for part in first:
         check_shape("the state's layers", part.shape[:1], [layers * directions])
-    last = []
+    sweep = partial(_sweep, step)
+    return run_layers(sweep, call, xs, first, parameters, layers, bidirectional, batch_first)
+
+
+def run_layers(
+    sweep: Callable[..., tuple[Tensor, State]],
+    call: Callable[..., Any],
+    xs: Tensor,
+    first: State,
+    parameters: Sequence[Tensor],
+    layers: Size,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    """It asks for no size, so that the gradient pass can run it to write a graph."""
+    directions = 1 + bidirectional
+    each, last = len(parameters) // (layers * directions), []
+    xs = xs.transpose(0, 1) if batch_first else xs
     for layer in range(layers):
         outputs = []
         for index in range(layer * directions, (layer + 1) * directions):
             state = [part.select(0, index) for part in first]
             weights = parameters[index * each : (index + 1) * each]
-            output, final = _sweep(step, xs, state, weights, backwards=index % directions == 1)
+            output, final = sweep(xs, state, weights, backwards=index % directions == 1)
             outputs.append(output)
             last.append(final)
         xs = call("aten::cat", outputs, 2) if bidirectional else outputs[0]
@@ -139,12 +156,7 @@ def _layers(
     return xs.transpose(0, 1) if batch_first else xs, *states
 
 
-for _name, _step in (
-    ("lstm", _lstm),
-    ("gru", _gru),
-    ("rnn_tanh", _rnn_tanh),
-    ("rnn_relu", _rnn_relu),
-):
+for _name, _step in STEPS.items():
     _state, _results = ("Tensor[]", "Tensor, Tensor") if _step is _lstm else ("Tensor", "Tensor")
     op(
         f"aten::{_name}_cell(Tensor input, {_state} hx, Tensor w_ih, Tensor w_hh,"

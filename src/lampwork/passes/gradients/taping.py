@@ -7,6 +7,7 @@ types until `reverse` replaces it.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -18,9 +19,10 @@ from lampwork.ops.layout import preserved_order
 from lampwork.ops.primitives import blank
 from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import decided
+from lampwork.ops.trace import Failure, decided
 from lampwork.ops.values import leaves
 from lampwork.passes.gradients.activity import active_values, own_leaves
+from lampwork.passes.gradients.recurrent import EXPANDED, expansion
 from lampwork.passes.gradients.steps import Step, Steps, anonymous
 from lampwork.passes.gradients.writer import (
     EFFECT,
@@ -100,6 +102,10 @@ class Taping(Evaluator):
         return super()._outputs(node, args, kwargs, env)
 
     def _operator(self, node: Node, args: list[Any], kwargs: Mapping[str, Any]) -> Any:
+        if node.kind in EXPANDED and NO_GRAD not in node.attributes and self.state.grad_enabled():
+            opened_args = [opened(self.state, arg, deep=True) for arg in args]
+            with suppress(Failure):  # The operator itself will raise it.
+                return self._inline(*expansion(node.kind, opened_args, kwargs))
         state, block, statements = self.state, self.recorder.block, self.state.trace.block
         last, start = block.tail.previous, len(statements)
         mode, state.grad_mode = state.grad_mode, False
