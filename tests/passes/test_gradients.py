@@ -70,6 +70,16 @@ def test_nested_loops_that_may_not_run():
     check_gradients(program, [*pair, 6, 5], [*pair, 7, 6], [*pair, 0, 2], [*pair, 2, 0])
 
 
+def test_a_loop_that_reads_parts_of_a_tensor():
+    def program(x, y):
+        h = y[0]
+        for t in range(x.size(0) - 1):
+            h = (h * x[t] + x[t : t + 2, 1:].sum() * y[t % 2]).sin() + y.mean()
+        return h
+
+    check_gradients(program, leaves((7, 3), (2, 3)), leaves((9, 3), (2, 3)))
+
+
 def test_a_list_joined_by_cat():
     def program(x):
         parts = [x]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lampwork.errors import NotNative
-from lampwork.ir.graph import Graph, Node, Value
+from lampwork.ir.graph import Block, Graph, Node, Value
 from lampwork.ir.types import ANY, BOOL, INT, TENSOR, TensorType, list_of
 from lampwork.ops.derivatives.checked import is_checked, saves_result
 from lampwork.ops.lists import NativeList
@@ -31,6 +31,8 @@ class Cotangent:
 
 
 Cotangents = dict[Value, Cotangent]
+# As views, these take each element at most once.
+_PARTS = ("aten::select", "aten::slice", "aten::narrow", "aten::__getitem__")
 
 
 class Reverse:
@@ -40,6 +42,7 @@ class Reverse:
         self.graph, self.steps, self.varied = graph, steps, varied
         self.is_saved = is_saved  # Whether the backward code runs in a later call.
         self.lists: Cotangents = {}  # For a list of tensors, a list from which to pop theirs.
+        self.parts: dict[Block, list[tuple[Node, Cotangent]]] = {}  # For each loop being swept.
         self.overwritten: set[Value] = set()
         self.dims = {
             size: (value, dim)
@@ -107,6 +110,10 @@ class Reverse:
             return
         if any(isinstance(x, NativeList) for x in step.operands):
             self._join(node, step, given[0], writer)
+            return
+        is_part = step.kind in _PARTS and step.viewed(0) == 0
+        if is_part and node.block in self.parts and operands[0].node.block is not node.block:
+            self.parts[node.block].append((node, given[0]))
             return
         names = {step.parameters[n].name for n in wanted if n in step.parameters}
         refuse_unless(is_checked(step.name, names), node, "it has no native derivative")
@@ -242,12 +249,21 @@ class Reverse:
                 Cotangent(mirror.add_input(TENSOR), mirror.add_input(BOOL)),
                 inside,
             )
+        # A step that reads one row adds to one row, in place. So that cannot be differentiated again.
+        self.parts.update({body: []} if self.is_saved else {})
         self.sweep(body.nodes(), own, inside)
+        parts = self.parts.pop(body, [])
         carried = [body.inputs[n + 1] for n in places]
-        free = [value for value in own if value.node.block is not body]
-        sure = {value for value, c in own.items() if c.flag is None and _runs(node)}
-        for value in free:
-            total = Cotangent(mirror.add_input(TENSOR), mirror.add_input(BOOL))
+        arrivals = [*own.items(), *((view.inputs[0], c) for view, c in parts)]
+        free = list(dict.fromkeys(x for x, _ in arrivals if x.node.block is not body))
+        sure = {value for value, c in arrivals if c.flag is None and _runs(node)}
+        totals = {x: Cotangent(mirror.add_input(TENSOR), mirror.add_input(BOOL)) for x in free}
+        for view, part in parts:
+            total = totals[whole := view.inputs[0]]
+            place = view.copy_before(mirror.tail, {whole: total.value}).output
+            inside.emit("aten::add_", place, part.value)
+            totals[whole] = Cotangent(total.value, _any([total.flag, part.flag], inside))
+        for value, total in totals.items():
             self.add(own, value, total, inside)
         mirror.set_outputs([inside.value(True), *self._spelled([*carried, *free], own, inside)])
         first = self._spelled([node.outputs[n] for n in places], cotangents, before)
