@@ -197,3 +197,32 @@ def test_random_operators_follow_the_seed():
         torch.manual_seed(3)
         results.append((function(torch.ones(9)), torch.rand(1)))
     assert_same(results[1:], results[:1] * 2)
+
+
+class Stepper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last = torch.zeros(1)
+
+    def forward(self, x):
+        self.last = x.add_(1)[:1].clone()
+        return (x[:, None] * x).sin().sum()
+
+
+def test_a_signal_during_a_call_loses_no_assignment():
+    def interrupt(*_):
+        raise TimeoutError
+
+    module, x = Stepper(), torch.zeros(2048)
+    compiled = lw.script(module)
+    compiled(x)
+    handler = signal.signal(signal.SIGVTALRM, interrupt)
+    try:
+        with pytest.raises(TimeoutError) as raised:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.02)
+            while True:
+                compiled(x)
+    finally:
+        signal.signal(signal.SIGVTALRM, handler)
+    assert module.last == x[0] > 0
+    assert not vars(raised.value)

@@ -22,13 +22,16 @@ from lampwork.runtime.variants import Exits, filled, located_error
 
 def exits_of(outcomes: Sequence[Outcome], host: Host, is_public: bool) -> Exits:
     """A public variant returns what the user sees, and any other a tuple of the outputs."""
-    code, body = PythonCode("exit_"), []
+    code, body, writes = PythonCode("exit_"), [], []
     for number, outcome in sorted(enumerate(outcomes), key=lambda x: x[1].failure is not None):
-        _Finisher(code, host, outcome, is_public).write()
-        lines = code.take_lines()
-        is_only = len(outcomes) == 1
-        body += lines if is_only else [f"if r[0] == {number}:", *(f" {x}" for x in lines)]
-    return Exits(body, code.globals)
+        finisher = _Finisher(code, host, outcome, is_public)
+        finisher.assign()
+        assignments = code.take_lines()
+        finisher.leave()
+        lines, test = assignments + code.take_lines(), f"if r[0] == {number}:"
+        body += lines if len(outcomes) == 1 else [test, *(f" {x}" for x in lines)]
+        writes += [test, *(f" {x}" for x in assignments)] if assignments else []
+    return Exits(body, writes, code.globals)
 
 
 class _Finisher:
@@ -39,7 +42,7 @@ class _Finisher:
         self.outcome, self.is_public = outcome, is_public
         self.names = {leaf_key(leaf): f"r[{n}]" for n, leaf in enumerate(outcome.leaves, 1)}
 
-    def write(self) -> None:
+    def assign(self) -> None:
         code, outcome = self.code, self.outcome
         is_foreign = self.host is Host.NUMPY and "torch" in sys.modules
         for owner, name, value in outcome.writes:
@@ -47,6 +50,9 @@ class _Finisher:
             if is_foreign and not isinstance(owner.value, ArchiveObject):
                 new = code.call(to_operand, new)
             code.assign(self.expression(owner, True), name, new)
+
+    def leave(self) -> None:
+        code, outcome = self.code, self.outcome
         if (failure := outcome.failure) is not None:
             cls, source = code.constant(failure.error), code.constant(outcome.source)
             error = code.call(located_error, cls, self.expression(failure.text, True), source)

@@ -15,7 +15,7 @@ from lampwork import installation
 from lampwork.codegen.builder import WORD
 from lampwork.codegen.support import torch_modes, torch_symbols
 from lampwork.codegen.support.numpy_arrays import ALLOCATOR_FUNCTIONS
-from lampwork.codegen.support.python_call import BUILTIN
+from lampwork.codegen.support.python_call import BUILTIN, INTERRUPTED_RESULTS
 from lampwork.codegen.support.records import ElementType, Import
 from lampwork.codegen.target import host_target
 from lampwork.ir.dtypes import DType
@@ -97,6 +97,7 @@ class SupportLibrary:
                 Import.NONE: None,
                 Import.RUNTIME_ERROR: RuntimeError,
                 Import.TYPE_ERROR: TypeError,
+                Import.INTERRUPTED_RESULTS: INTERRUPTED_RESULTS,
                 Import.NDARRAY: np.ndarray,
                 Import.NUMPY_ALLOCATOR: allocator,
                 **{name: _capsule_word(table, None, at) for name, at in _NUMPY_FUNCTIONS.items()},

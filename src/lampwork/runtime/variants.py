@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from lampwork.codegen.support.python_call import INTERRUPTED_RESULTS
 from lampwork.errors import NotNative, Source
 from lampwork.ir.graph import Graph
 from lampwork.runtime.arrays import check_apart
@@ -33,6 +34,7 @@ class Exits(NamedTuple):
     """The lines that follow a native call, whose results are `r`."""
 
     lines: list[str]
+    writes: list[str]  # The same, but only as far as assigning attributes.
     globals: dict[str, Any]
 
 
@@ -95,7 +97,9 @@ def native_variant(
         after.append(code.call(sys.modules["torch"]._C._increment_version, f"({changed})"))
     call = f"r = {code.call(native, *(p.name for p in inputs.parameters))}"
     # A call that is interrupted, or runs out of memory, may have written already.
-    body += [f"try: {call}", "except BaseException:", *(f" {x}" for x in (*after, "raise"))]
+    failed = [*after, f"r = vars(e).pop({code.constant(INTERRUPTED_RESULTS)}, None)"]
+    failed += ["if r is None: raise", *exits.writes, "raise"]
+    body += [f"try: {call}", "except BaseException as e:", *(f" {x}" for x in failed)]
     body += ["if r is None: break", *after]
     code.globals |= exits.globals
     return Variant(_entry(code, count, guards, body + exits.lines))

@@ -28,6 +28,7 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.program import Role
 
 BUILTIN = "call_program"
+INTERRUPTED_RESULTS = "_lampwork_results"  # An attribute of the error that a signal raises.
 # Taking the GIL back from a busy thread costs its switch interval, 5 ms, so it is done rarely.
 POLL_NANOSECONDS = 50_000_000
 
@@ -178,13 +179,28 @@ def _define_invoke(module: Module) -> None:
         f.jump_unless(f.compare("ne", status, Status.GUARD_FAILED), miss)
         leave_if(f, f.compare("slt", status, 0), NULL)
 
+        # A signal that came meanwhile must not make the results be lost, since they hold the new
+        # values of attributes. Its error is put aside, and then takes them with it.
+        with f.when(is_null(f, f.call("PyErr_Occurred", PTR))):
+            f.call("PyErr_CheckSignals", I32)
+        error = f.stack(3 * WORD, WORD)
+        places = [f.offset(error, n, I64) for n in range(3)]
+        f.call("PyErr_Fetch", VOID, *places)
         items = f.call("result_tuple", PTR, context, f.convert("sext", status, I64), results)
         # An argument is borrowed, but its conversion to the other host is the call's own.
         with f.loop(0, count) as index:
             owner = f.load_word(PTR, _storage_of_argument(f, storages, index), Block.OWNER)
             with f.when(f.compare("ne", owner, f.load_word(PTR, objects, index))):
                 f.call("Py_DecRef", VOID, owner)
-        f.leave(items)
+        leave_if(f, is_null(f, f.load(PTR, error)), items)
+        f.call("PyErr_Clear", VOID)
+        f.call("PyErr_NormalizeException", VOID, *places)
+        with f.when(is_set(f, items)):
+            name = imported(f, Import.INTERRUPTED_RESULTS)
+            f.call("PyObject_SetAttr", I32, f.load(PTR, places[1]), name, items)
+            f.call("Py_DecRef", VOID, items)
+        f.call("PyErr_Restore", VOID, *(f.load(PTR, place) for place in places))
+        f.leave(NULL)
 
         f.place(miss)
         f.call("PyErr_Clear", VOID)

@@ -76,6 +76,7 @@ class Import(IntEnum):
     TORCH_AS_STRIDED = 14
     TORCH_VIEW = 15
     TORCH_CONVERT = 16
+    INTERRUPTED_RESULTS = 17
 
 
 class ElementType(IntEnum):
