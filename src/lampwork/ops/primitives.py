@@ -46,9 +46,6 @@ from lampwork.ops.trace import check, current, decided, emit, require
 
 Element = Callable[..., Expr]
 
-# Up to this many of the least keys are found by insertion, which beats sorting them all.
-_MOST_SELECTED = 64
-
 
 def _axes(extents: Sizes, name: str = "i") -> tuple[tuple[Var, ...], list[Expr]]:
     """An axis for each extent, and the index that each stands for."""
@@ -195,7 +192,7 @@ def sorted_order(keys: Tensor, count: Size | None = None) -> Tensor:
     """The stable ascending order of int64 `keys` along their last dim, or its first `count`."""
     keys = compute(keys.shape, keys.at)
     *leading, length = keys.shape
-    few = count is not None and decided((count <= _MOST_SELECTED) & (4 * count <= length))
+    few = count is not None and decided(4 * count <= length)
     kept = count if few else None
     order = blank((*leading, length if kept is None else kept), DType.INT64)
     first = None if kept is None else as_expr(kept)
