@@ -13,6 +13,9 @@ from compiled_calls import agree, assert_same
 from torch import nn
 
 import lampwork as lw
+from lampwork.frontend.torch_operators import takes_numbers
+from lampwork.ir.schema import Parameter
+from lampwork.ops.table import overloads
 
 X = torch.arange(12.0).view(3, 4) / 4 - 1
 NATIVE, IN_PYTHON = [], []
@@ -251,6 +254,13 @@ def test_suppressing_an_error_is_refused():
     compiled = agree(f, [X, 1], native=False)
     with pytest.raises(lw.CompileError, match="suppress"):
         compiled(X, 7)
+
+
+def test_every_operator_that_takes_a_number_first_is_known():
+    kinds = {f"aten::{name}" for name in dir(torch._C._VariableFunctions) + dir(torch._C._special)}
+    either = Parameter("self", "Operand")
+    found = [k for k in kinds if any(either in o.schema.parameters for o in overloads(k))]
+    assert found and all(map(takes_numbers, found))
 
 
 @pytest.mark.parametrize(

@@ -324,11 +324,11 @@ class _Writer:
             with self.block(f"while {index} < 5 and ({self.condition()}):", **{index: 1}):
                 self.emit(f"{index} += 1")
                 self.body()
-        elif chance < 0.3 and (rows := self.attempt(["{x}[:7]"], accept=len)):
+        elif chance < 0.35 and (rows := self.attempt(vocabulary.ROWS, accept=len)):
             row = f"v{next(self.names)}"
             with self.block(f"for {row} in {rows[0]}:", **{row: rows[1][0]}):
                 self.body()
-        elif chance < 0.45 and (items := self.attempt(["{l}"])):
+        elif chance < 0.5 and (items := self.attempt(["{l}"])):
             row = f"v{next(self.names)}"
             with self.block(f"for {index}, {row} in enumerate({items[0]}):", **{row: items[1][0]}):
                 self.emit(f"if {index} > 5: break")

@@ -124,7 +124,10 @@ CONDITIONS = templates("""
     {c} and {c}; {c} or {c}; not ({c})
 """)
 
+ROWS = templates("{x}[:7]; {x}[:7]; {x}[:9].split({k}); {x}[..., :7].unbind(-1); list({x}[:7])")
+
 RANGES = templates("""
     range({k}); range(6); range(20); range({n} % 8); range(min({x}.size({d}), 9)); range({n}, 5)
     range(5, {n} % 4, -2); range(int(({x} > 0).sum()) % 6); range(min(len({l}), 5))
+    reversed(range({n} % 6))
 """)

@@ -19,7 +19,7 @@ import torch
 from torch.nn.utils import rnn
 
 from lampwork.errors import CompileError
-from lampwork.frontend import members, prelude
+from lampwork.frontend import members, prelude, prelude_attention
 from lampwork.frontend.builder import NO_KEYWORDS, UNKNOWN, Builder, Keywords
 from lampwork.frontend.function import Default, Function
 from lampwork.frontend.python_source import (
@@ -240,6 +240,18 @@ def _list(builder: Builder, args: Sequence[Value], named: Keywords) -> Value | N
     return _over_items("aten::list")(builder, args, named) if args else builder.list([])
 
 
+def _reversed(builder: Builder, items: Value) -> Value:
+    def flipped() -> Value:
+        return builder.emit("aten::flip", items, builder.constant((0,)), type=TENSOR)
+
+    def listed() -> Value:
+        return builder.operator("py::reversed", builder.sequence(items))
+
+    if builder.has_builtin_type(items) and items not in builder.guesses:
+        return flipped() if items.type == TENSOR else listed()
+    return builder.guess(builder.choose(_is_tensor(builder, items), flipped, listed))
+
+
 def _dict(builder: Builder, args: Sequence[Value], named: Keywords) -> Value | None:
     if not args:
         return builder.keyword_dict(named)
@@ -346,7 +358,7 @@ _BY_CALLEE: dict[Any, Lowering] = {
     max: _over_items("prim::max"),
     tuple: _over_items("py::tuple"),
     sorted: _over_items("aten::sorted", ("reverse",)),
-    reversed: _over_items("py::reversed"),
+    reversed: _positional(1, _reversed),
     iter: _positional(1, lambda builder, items: _list(builder, [items], {})),
     itertools.repeat: _positional(2, lambda b, item, n: b.operator("aten::mul", b.list([item]), n)),
     list: _list,
@@ -368,6 +380,7 @@ _BY_CALLEE: dict[Any, Lowering] = {
     torch.tensor: _as_tensor("aten::tensor"),
     torch.as_tensor: _as_tensor("aten::as_tensor"),
     torch.is_grad_enabled: _as("aten::is_grad_enabled", 0),
+    torch.is_autocast_enabled: _as("py::is_autocast_enabled", 0, 1),
     torch.set_grad_enabled: _positional(1, _set_grad_enabled),
     torch.jit.is_scripting: _always(True),
     torch.jit.is_tracing: _always(False),
@@ -393,6 +406,8 @@ _RESTATED_BY_CALLEE: dict[Any, Any] = {
     torch._check: prelude.check,
     torch._assert: prelude.assert_true,
     torch.Tensor.new_tensor: prelude.new_tensor,
+    torch._native_multi_head_attention: prelude_attention.attention,
+    torch._transformer_encoder_layer_fwd: prelude_attention.encoder_layer,
     torch.nn.Module.children: prelude.children,
     torch.nn.Module.named_children: prelude.named_children,
     torch.nn.Sequential.__getitem__: prelude.child_at,

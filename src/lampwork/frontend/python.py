@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from lampwork.frontend import members, scopes
+from lampwork.frontend import members, prelude_attention, scopes
 from lampwork.frontend.builder import UNKNOWN, Keywords
 from lampwork.frontend.calls import call_known, call_python, compiled_form
 from lampwork.frontend.constants import is_definition, is_identified, is_immutable
@@ -236,6 +236,8 @@ class PythonCompiler(Iterating):
     ) -> Value:
         if name in members.CONTAINER_METHODS.get(name_of(receiver.type), ()) and "key" not in named:
             return members.container_method(self, receiver, name, args, named)
+        if name == "modules" and home_of(self.scope.python) == "torch.nn.modules.transformer":
+            return call_known(self, prelude_attention.descendants, [receiver])
         if name == "wait" and not args and not named:
             return self._wait(receiver)
         if self.is_sure(receiver, TENSOR) and name.isidentifier():

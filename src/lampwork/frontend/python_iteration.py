@@ -54,6 +54,8 @@ class Iterating(Nesting):
             case _, [items], [] if callee is iter:
                 return self.iteration(items)
             case _, [items], [] if callee is reversed:
+                if self.callee_of(items) is range and (forward := self._over_call(items)):
+                    return self._backwards(forward)
                 return self._reversed(self.expression(items))
             case ast.Attribute(attr="unbind"), _, _:
                 return self.over_slices(self.expression(node))
@@ -89,6 +91,12 @@ class Iterating(Nesting):
             return self.guess(self.choose(is_dict, *arms))
 
         return replace(entries, visit=lambda counter, use: use(entry(counter)))
+
+    def _backwards(self, forward: Iteration) -> Iteration:
+        last = self.operator("aten::sub", forward.columns[0].items, self.constant(1))
+        return replace(
+            forward, visit=lambda at, use: forward.visit(self.operator("aten::sub", last, at), use)
+        )
 
     def _reversed(self, items: Value) -> Iteration:
         """A list is read as the loop goes. Anything else has its own way to be reversed."""

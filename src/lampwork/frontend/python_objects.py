@@ -102,7 +102,9 @@ def _call_tensor(
             lambda: call_python(builder, torch.Tensor.type, [this, *args]),
         )
     if callable(method := getattr(torch.Tensor, name, None)) and name != "__call__":
-        return call_known(builder, method, [this, *args], named)
+        # Torch calls a hook later, so it must get a closure as a Python function.
+        lower = call_python if name.endswith("_hook") else call_known
+        return lower(builder, method, [this, *args], named)
     return call_python(builder, _call_by_name, [this, builder.constant(name), *args], named)
 
 

@@ -32,7 +32,7 @@ _TORCH_PROGRAMS = (
     "torch._jit_internal",
     "torch.backends.mha",
 )
-_PRELUDE = "lampwork.frontend.prelude"
+_PRELUDES = ("lampwork.frontend.prelude", "lampwork.frontend.prelude_attention")
 _FUNCTIONS_KEPT = 4096
 _PATHS = sysconfig.get_paths()
 
@@ -49,7 +49,7 @@ def origin_of(module: str | None) -> Origin:
     if package == "torch":
         compiled = module.startswith(_TORCH_PROGRAMS) and module != "torch.nn.modules.module"
         return Origin.LIBRARY if compiled else Origin.RUNTIME
-    if module == _PRELUDE:
+    if module in _PRELUDES:
         return Origin.LIBRARY
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     if package in ("numpy", "lampwork") or file.startswith(_PATHS["purelib"]):
@@ -105,7 +105,7 @@ def new_function(function: FunctionType) -> Function:
 
     def build(graph: Graph) -> None:
         definition, text = _parse(inner)
-        has_location = home_of(inner) != _PRELUDE
+        has_location = home_of(inner) not in _PRELUDES
         compile_function(
             graph, inner, result, definition, text if has_location else None, grad_mode
         )

@@ -45,6 +45,7 @@ FIXED = {
     **_each(FLOAT, "Float FloatImplicit"),
     **_each(BOOL, "Bool __not__ __is__ __isnot__ __contains__ prim::isinstance is_grad_enabled"),
     **_each(BOOL, "is_floating_point is_complex is_contiguous prim::is_cuda prim::requires_grad"),
+    "py::is_autocast_enabled": BOOL,
     **_each(STR, "format str chr py::repr py::ascii py::format_value py::str_format prim::type"),
     **_each(DEVICE, "device prim::device"),
     **_each(SCALAR, "item ScalarImplicit"),

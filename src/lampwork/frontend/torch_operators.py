@@ -13,7 +13,6 @@ import torch
 from lampwork.ir.schema import Parameter, Schema, parse_schema
 from lampwork.ir.types import ANY, BOOL, FLOAT, INT, NONE, SCALAR, TENSOR, Type, list_of, tuple_of
 from lampwork.ops.builtins import builtin_named
-from lampwork.ops.table import overloads
 
 _NAMESPACES = (
     torch._C._VariableFunctions,
@@ -25,7 +24,16 @@ _NAMESPACES = (
 _RESULT_TYPES: dict[str, Type] = {
     "Tensor": TENSOR, "int": INT, "float": FLOAT, "bool": BOOL, "Scalar": SCALAR
 }  # fmt: skip
-_EITHER = Parameter("self", "Operand")
+# Besides the builtins, these are the operators whose first operand may be a number.
+NUMBER_FIRST = frozenset(
+    f"aten::{name}"
+    for name in (
+        "bitwise_and", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
+        "bucketize", "divide", "float_power", "floor_divide", "greater", "greater_equal", "less",
+        "less_equal", "multiply", "not_equal", "polar", "searchsorted", "special_xlog1py",
+        "special_xlogy", "subtract", "true_divide", "where", "xlogy",
+    )
+)  # fmt: skip
 
 
 @cache
@@ -76,8 +84,7 @@ def kind_of_callable(function: Any) -> str | None:
 
 def takes_numbers(kind: str) -> bool:
     """Whether its node means something for operands of which none is a tensor."""
-    takes_either = any(_EITHER in operator.schema.parameters for operator in overloads(kind))
-    return takes_either or builtin_named(kind) is not None or kind == "aten::polar"
+    return kind in NUMBER_FIRST or builtin_named(kind) is not None
 
 
 def result_type(

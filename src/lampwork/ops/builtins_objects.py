@@ -261,4 +261,13 @@ def _warn(message: Any, category: Any = None, stacklevel: int = 1) -> None:
     warnings.warn(message, category if isinstance(category, type) else None, stacklevel=2)
 
 
-EFFECTS: Table = {"prim::Print": print, "aten::warn": _warn}
+def _is_autocast_enabled(*device: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.is_autocast_enabled(*device)
+
+
+EFFECTS: Table = {
+    "prim::Print": print,
+    "aten::warn": _warn,
+    "py::is_autocast_enabled": _is_autocast_enabled,
+}

@@ -24,6 +24,7 @@ class NativeList:
     def __init__(self) -> None:
         self.items = ListRef()
         self.element: Any = UNDEFINED
+        self.is_tuple = False  # It stands for one, and so may be read but not changed or let out.
         self.resizings = 0  # How many statements that change its length have been written.
         self._serial = next_serial()
         self._relied_on = False
@@ -59,6 +60,7 @@ class NativeList:
 
     def write(self, action: str, position: Size, value: Any) -> None:
         """`action` is insert or set."""
+        require(not self.is_tuple, "it changes a tuple")
         require(isinstance(value, Tensor) or is_scalar(value), "it is a list of other things")
         if (assignment := self._join.match([self.element], [value])) is None:
             (self.element,) = self._join.merge_all([self.element], [value])
@@ -78,6 +80,7 @@ class NativeList:
         emit(ListEdit(action, self.items, as_expr(position), words))
 
     def delete(self, position: Size) -> None:
+        require(not self.is_tuple, "it changes a tuple")
         self.resizings += 1
         emit(ListEdit("delete", self.items, as_expr(position)))
 

@@ -64,7 +64,8 @@ _PYTHON = frozenset(
         "Size", "apply", "ascii", "assign", "attribute", "finfo", "format_fields", "format_value",
         "has_item", "has_type", "has_value", "iinfo", "is_complex_dtype", "is_floating_dtype",
         "merge_keywords", "object", "product", "range", "record", "repr", "reversed", "round",
-        "slice", "tuple", "unpack_starred", "zip", "zip_length",
+        "slice", "tuple", "unpack_starred", "is_autocast_enabled", "zip",
+        "zip_length",
     )
 )  # fmt: skip
 

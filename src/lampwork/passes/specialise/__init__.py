@@ -41,14 +41,17 @@ def specialise(
     has_gradients: bool = True,
 ) -> Specialised:
     """Raises NotNative, whose `node` is the one of the fragment's that is in the way."""
-    choices = Choices(branches, has_gradients=has_gradients)
-    try:
-        first = _evaluate(fragment, args, caller, choices)
-    except NotNative as error:
-        if isinstance(error, NeedsTorch) or not choices.made_any:
-            raise
-        choices = Choices(branches=False, lists=False, has_gradients=has_gradients)
-        first = _evaluate(fragment, args, caller, choices)
+    choices = Choices(branches, has_gradients=has_gradients, pieces=True)
+    while True:
+        try:
+            first = _evaluate(fragment, args, caller, choices)
+            break
+        except NotNative as error:
+            is_last = not choices.made_pieces and not (choices.made_any and choices.lists)
+            if isinstance(error, NeedsTorch) or is_last:
+                raise
+            keeps = choices.made_pieces  # Those are given up first, and then the rest.
+            choices = Choices(branches and keeps, lists=keeps, has_gradients=has_gradients)
     graph, state = first.recorder.graph, first
     if optimise(graph):
         # What a pass made of it may not be native, though the original is.

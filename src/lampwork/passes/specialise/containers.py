@@ -61,7 +61,9 @@ def stand_in(value: Any) -> Any:
         return {"bool": False, "int": 0, "float": 0.0}[kind_of(value)]
     if isinstance(value, (Outside, Local)):
         return value.value
-    return [] if isinstance(value, NativeList) else "" if isinstance(value, Text) else value
+    if isinstance(value, NativeList):
+        return () if value.is_tuple else []
+    return "" if isinstance(value, Text) else value
 
 
 def _is_container(value: Any) -> bool:

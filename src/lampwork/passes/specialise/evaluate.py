@@ -17,6 +17,7 @@ from lampwork.ops.builtins import exception_class, is_misread
 from lampwork.ops.builtins_objects import ArchiveObject, Blueprint
 from lampwork.ops.complex import Complex
 from lampwork.ops.joins import UNDEFINED
+from lampwork.ops.lists import NativeList
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import Failure, Text, emit, require
 from lampwork.ops.values import Incurable, Local, Outside, leaves, parts
@@ -33,6 +34,7 @@ from lampwork.passes.specialise.lists import native_list
 from lampwork.passes.specialise.loops import loop
 from lampwork.passes.specialise.merging import Finish
 from lampwork.passes.specialise.operators import run_operator
+from lampwork.passes.specialise.pieces import piece_loop
 from lampwork.passes.specialise.state import Diverged, State
 from lampwork.passes.specialise.walks import counted, has_item
 
@@ -204,16 +206,35 @@ class Evaluator:
                 self._raise(args[0], exception_class(args[1] if len(args) > 1 else None))
             case "aten::is_grad_enabled":
                 return state.grad_enabled()
+            case "py::is_autocast_enabled":
+                return False  # Native code does not run under any autocast.
+            case "py::tuple" if args and isinstance(args[0], NativeList) and args[0].is_tuple:
+                return args[0]
             case "aten::set_grad_enabled":
                 state.grad_mode, state.grad_setter = bool(args[0]), state.top_node
                 return None
             case "aten::list" | "py::tuple" if (
                 args and isinstance(args[0], Tensor) and args[0].rank
             ):
-                rows = self._apply("aten::unbind", args[0])
+                rows = self._result(Node("aten::unbind"), args, {})
+                if isinstance(rows, NativeList):
+                    rows.is_tuple = node.kind == "py::tuple"
+                    return rows
                 return list(rows) if node.kind == "aten::list" else tuple(rows)
             case "prim::requires_grad" if isinstance(args[0], Tensor):
                 return state.caller.requires_grad(args[0])
+        if found := piece_loop(state, node.kind, args, kwargs):
+            graph, operands = found
+            (pieces,) = self._run(
+                _Frame(
+                    graph.nodes(),
+                    graph.outputs,
+                    dict(zip(graph.inputs, operands, strict=True)),
+                    self.context,
+                )
+            )
+            pieces.is_tuple = True
+            return pieces
         if is_misread(node, [*args, *kwargs.values()], lambda x: isinstance(x, (Tensor, Complex))):
             raise Incurable("it is given no tensor to work on")
         return self._operator(node, args, kwargs)

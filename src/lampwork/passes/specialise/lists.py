@@ -73,7 +73,7 @@ def on_native_list(kind: str, items: NativeList, *args: Any) -> Any:
             return items.length() > 0
         case "__not__", ():
             return items.length() == 0
-        case "__getitem__", (index,) if kind_of(index) == "int":
+        case (("__getitem__" | "TupleIndex"), (index,)) if kind_of(index) == "int":
             return items.read(items.position(index))
         case "append", (value,):
             return items.write("insert", items.length(), value)

@@ -58,7 +58,11 @@ class Choices:
     branches: bool  # Keep a branch on the call's own sizes and numbers, instead of guarding it.
     lists: bool = True  # Make a list native, instead of unrolling a long loop that changes it.
     has_gradients: bool = True  # False for a graph already shown to need none.
+    pieces: bool = (
+        False  # Make a native list of a tensor's pieces, instead of guarding their number.
+    )
     made_any: bool = False
+    made_pieces: bool = False
     native_lists: set[Node] = field(default_factory=set)  # The nodes that make them.
     open_loops: set[Node] = field(default_factory=set)  # Those that resize what they go through.
 
@@ -153,6 +157,8 @@ class State:
         self.attributes, self._path_start = dict(self.attributes), next(self._clock)
         try:
             with self.trace.nested(assuming) as statements, self.recorder.inside(block) as names:
+                for fact in _respellings(assuming):
+                    self.trace.learn(fact)
                 path = Path(statements, block, names, self.attributes)
                 try:
                     yield path
@@ -191,6 +197,8 @@ class State:
         for part in parts(value):
             if isinstance(part, Local):
                 self.refuse(part.made_by, "the object that it makes outlives the compiled code")
+            if isinstance(part, NativeList) and part.is_tuple:
+                raise NotNative("a tuple of varying length outlives the compiled code")
             if isinstance(part, Complex):
                 self.refuse(self.complex_maker, "a complex tensor outlives the compiled code")
             if id(part) in self._published:
@@ -243,6 +251,18 @@ class State:
         kept = list({leaf_key(leaf): leaf for leaf in found}.values())
         self.outcomes.append(Outcome(value, writes, failure, self.trace.source, kept))
         return Exit(len(self.outcomes) - 1, list(map(_result, kept)))
+
+
+def _respellings(test: Expr) -> list[Expr]:
+    """Other ways to put a comparison of ints, or what follows from it. Under `if n > 50`, the
+    clamp in `x[-50:]` then needs no guard, which only one side of the branch could pass."""
+    is_negated = test.op == "not"
+    comparison = test.args[0] if is_negated else test
+    if comparison.op not in ("lt", "le") or comparison.args[0].dtype is not DType.INDEX:
+        return []
+    low, high = comparison.args[:: -1 if is_negated else 1]
+    is_strict = (comparison.op == "lt") != is_negated
+    return [low <= high, high - low >= 0, *[low < high, high - low > 0] * is_strict]
 
 
 def _result(leaf: Leaf) -> Result:
