@@ -2,9 +2,10 @@
 
     python memory.py [--files FOLDER] [NAME ...]
 
-Every figure is from a fresh process with an empty compile cache. `starting` is the peak up to the
-first result, and `running` the peak over later calls, at three sizes. A frozen model needs torch
-and transformers, so its peer has those imported too, and its `starting` includes the source model.
+Every row is from a fresh process, with an empty compile cache unless it says `warm`. `starting` is
+the peak up to the first result, `resizing` the peak over first calls at two more sizes, and
+`running` the peak over later calls at all three. A frozen model needs torch and transformers, so
+its peer has those imported too, and its `starting` includes the source model.
 """
 
 import argparse
@@ -89,7 +90,8 @@ def frozen(name, stem):
     return lw.freeze(traced(name)[-1])
 
 
-ENGINES = {f.__name__: f for f in (onnxruntime, loaded, onnxruntime_with_torch, frozen)}
+ENGINES = {f.__name__: f for f in (onnxruntime, loaded)} | {"loaded_warm": loaded}
+ENGINES |= {f.__name__: f for f in (onnxruntime_with_torch, frozen)}
 
 
 def take_peak():
@@ -105,8 +107,8 @@ def measure(engine, name, stem):
     expected = np.load(f"{stem}.npy")
     np.testing.assert_allclose(run(calls[0]), expected, 1e-3, 1e-4 * np.abs(expected).max())
     peaks = [take_peak()]
-    for some in (calls[:1], calls):
-        for x in some * CALLS:
+    for some in (calls[1:], calls * CALLS):
+        for x in some:
             run(x)
         peaks.append(take_peak())
     print(f"{name:10}{engine:24}", *(f"{peak:11.0f}" for peak in peaks), flush=True)
@@ -122,13 +124,13 @@ def main():
     if options.step:
         step, *arguments = options.step
         return write_files(*arguments) if step == "write" else measure(step, *arguments)
-    print(f"{'MiB':34}", *(f"{x:>11}" for x in ("starting", "running", "three sizes")), flush=True)
+    print(f"{'MiB':34}", *(f"{x:>11}" for x in ("starting", "resizing", "running")), flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.names:
             stem = Path(options.files or scratch, name)
             missing = [] if stem.with_suffix(".onnx").exists() else ["write"]
             for step in (*missing, *options.engines.split(",")):
-                os.environ["LAMPWORK_CACHE_DIR"] = f"{scratch}/{name}-{step}"
+                os.environ["LAMPWORK_CACHE_DIR"] = f"{scratch}/{name}-{step.removesuffix('_warm')}"
                 command = [sys.executable, "-W", "ignore", __file__, "--step", step, name, stem]
                 subprocess.run(command, check=True)
 

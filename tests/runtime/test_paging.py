@@ -126,3 +126,10 @@ def test_variants_share_what_they_pack_alike():
             counts.append(len(frozen._lampwork_weights.prepared))
     assert len(set(variants)) == 2
     assert counts[0] == counts[1] >= 2
+
+
+def test_the_compiler_works_after_giving_back_its_memory(monkeypatch):
+    monkeypatch.setattr("lampwork.runtime.weights._LARGE_BYTES", 1)
+    frozen = lw.freeze(model := nn.Linear(128, 256))
+    for rows in (1, 8):
+        assert_close(frozen(x := torch.randn(rows, 128)), model(x))

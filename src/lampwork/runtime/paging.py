@@ -6,8 +6,10 @@ The weight is still there for whoever wants it: the system reads it back when it
 from __future__ import annotations
 
 import ctypes
+import gc
 import mmap
 import os
+import re
 from contextlib import suppress
 from typing import IO
 
@@ -18,6 +20,11 @@ from lampwork.runtime import cache
 # A mapping holds a file descriptor, which smaller weights are not worth.
 LEAST_BYTES = 4 << 20
 _MAP_FIXED = 0x10
+# A mapping of LLVM's file that cannot be written, and of which no page ever was.
+_UNTOUCHED_LLVM = (
+    r"(?m)^(\w+)-(\w+) r-.p .*/libllvmlite\.so\n"
+    r"(?:[A-Z].*\n)*?Anonymous: +0 kB\n(?:[A-Z].*\n)*?Swap: +0 kB"
+)
 
 
 class Pages:
@@ -92,3 +99,16 @@ def _map_privately(memory: np.ndarray, file: IO[bytes]) -> None:
     how = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
     if remap(*place, *how, file.fileno(), ctypes.c_int64(0)) != memory.ctypes.data:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def release_compiler_memory() -> None:
+    """Give back the heap that compiling has freed, and the 70 MB of LLVM's code that it has read,
+    where the system has the means (Linux, glibc)."""
+    gc.collect(1)
+    libc = ctypes.CDLL(None)
+    with suppress(AttributeError):
+        libc.malloc_trim(0)
+    with suppress(OSError), open("/proc/self/smaps", errors="replace") as file:
+        for start, end in re.findall(_UNTOUCHED_LLVM, file.read()):
+            first, size = int(start, 16), int(end, 16) - int(start, 16)
+            libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_DONTNEED)

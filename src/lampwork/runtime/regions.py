@@ -15,6 +15,7 @@ from lampwork.ir.fragment import Fragment
 from lampwork.ir.types import TensorType
 from lampwork.runtime.arrays import Unguardable
 from lampwork.runtime.inputs import Inputs
+from lampwork.runtime.paging import release_compiler_memory
 from lampwork.runtime.routines import load_routine
 from lampwork.runtime.shapes import History
 from lampwork.runtime.transcripts import MISSING, Transcript, is_watched
@@ -99,6 +100,9 @@ class Region:
             if not isinstance(variant.refusal, Unguardable):
                 newest = [(variant, variant.entry(_miss)), *self.variants[: MOST_VARIANTS - 1]]
                 self.variants = sorted(newest, key=lambda pair: pair[0].refusal is not None)
+            del inputs
+            if self.is_public and self.weights is not None and self.weights.is_large:
+                release_compiler_memory()
             return variant
 
     def _compile(self, inputs: Inputs, args: Sequence[Any], anew: bool) -> Variant | None:

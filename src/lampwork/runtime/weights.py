@@ -18,6 +18,9 @@ from lampwork.runtime.arrays import describe
 from lampwork.runtime.paging import Pages, Spill
 from lampwork.runtime.torch_values import is_tensor, to_numpy, to_operand
 
+# From here on, compiling takes so long that tidying up after it (some 20 ms) does not show.
+_LARGE_BYTES = 32 << 20
+
 
 def reachable(root: object, into_objects: bool = True) -> Iterator[Any]:
     """Each tensor, container and object that `root` holds, once."""
@@ -64,6 +67,10 @@ class PrivateWeights:
         self.sources: dict[int, np.ndarray] = {}  # What they were made from, by address.
         self._private = {_memory(value): value for value in reachable(root)}
         self._assigned: set[tuple[int, str]] = set()
+
+    @property
+    def is_large(self) -> bool:
+        return self.pages is not None and len(self.pages.bytes) >= _LARGE_BYTES
 
     def holds(self, value: object) -> bool:
         return _memory(value) in self._private
