@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
-from lampwork.codegen import access
+from lampwork.codegen import access, bfloat16
 from lampwork.codegen.builder import Value, Variable, lanes_of
 from lampwork.codegen.combiners import Combiner, State, combiner
 from lampwork.codegen.evaluator import Evaluator
@@ -15,6 +15,7 @@ from lampwork.codegen.scalar import constant_value
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, Var, cast, minimum, substitute_all
 from lampwork.ir.program import MOST_ROW_BYTES
+from lampwork.loops.half_products import pairs_in
 
 # A float sum is added into a float64 total after this many steps, which bounds its error however
 # long it is. A matrix product rounds as BLAS does, unless it is far longer than usual.
@@ -181,9 +182,15 @@ class _Loops:
         evaluator, lanes = self.evaluator, self.evaluator.lanes
         own = lanes if lanes is not None and lanes.axis is self.axes[-1] else None
         width = own.count if own else self.outer
-        for rule, variables in zip(self.rules, self.running[width], strict=True):
+        has_pairs = evaluator.target.multiplies_bfloat16 and width >= bfloat16.FEWEST_LANES
+        for x, rule, variables in zip(self.group, self.rules, self.running[width], strict=True):
             old = [variable.get() for variable in variables]
-            new = _apply(evaluator, rule.step, rule.start, old)
+            new: Values
+            if has_pairs and x.data[0] == "dot" and (words := pairs_in(x.args[0])):
+                a, b = (self.function.splat(word, width) for word in evaluator.values(words))
+                new = [bfloat16.add_pairs(self.function, evaluator.target, old[0], a, b)]
+            else:
+                new = _apply(evaluator, rule.step, rule.start, old)
             for variable, before, after in zip(variables, old, new, strict=True):
                 after = self.function.splat(after, width)
                 variable.set(

@@ -31,6 +31,10 @@ class Target:
     def has_fma(self) -> bool:
         return not self.is_x86 or "fma" in self.features
 
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        return ("avx512bf16" if self.is_x86 else "bf16") in self.features
+
 
 _V3 = "sse3 ssse3 sse4.1 sse4.2 popcnt avx avx2 bmi bmi2 f16c fma lzcnt movbe"
 _X86_LEVELS = {

@@ -10,7 +10,7 @@ from typing import Any
 
 from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, const, post_order, rebuild, substitute_all
 from lampwork.ir.hints import hint
-from lampwork.ir.program import TINY, Define, Kernel, Store, Update
+from lampwork.ir.program import TINY, Buffer, Define, Kernel, Origin, Statement, Store, Update
 from lampwork.loops.affine import coefficient, memory_order
 
 MOST_STORES = 32
@@ -46,6 +46,19 @@ def flatten(axes: Sequence[Var]) -> tuple[Var, dict[Var, Expr]]:
     sizes = [variable.extent for variable in axes]
     whole = axis(prod(sizes, start=ONE))
     return whole, dict(zip(axes, unflatten(whole, sizes), strict=True))
+
+
+def temporary(
+    axes: Sequence[Var],
+    size: Expr,
+    elements: Sequence[tuple[Expr, Expr]],
+    reader: Kernel,
+    why: str,
+) -> tuple[Buffer, list[Statement]]:
+    """A buffer for `reader`, and the statements that store these values at these addresses."""
+    buffer = Buffer(Origin.TEMPORARY, elements[0][1].dtype, (size,), (ONE,))
+    stores = [Store(buffer, *element) for element in elements]
+    return buffer, [Define(buffer, []), Kernel(tuple(axes), stores, (), list(reader.sources), why)]
 
 
 def without_unit_axes(kernel: Kernel) -> Kernel:

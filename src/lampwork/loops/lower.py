@@ -9,6 +9,7 @@ from lampwork.loops.aliases import Aliases
 from lampwork.loops.chunking import chunk_chains
 from lampwork.loops.forward_stores import forward_stores
 from lampwork.loops.fusion import Sweep
+from lampwork.loops.half_products import convert_half_operands
 from lampwork.loops.invariants import hoist_packing
 from lampwork.loops.memory import MemoryPlan, plan_memory
 from lampwork.loops.relayout import relayout
@@ -35,7 +36,9 @@ def lower(program: Program, machine: Machine) -> Lowered:
     relayout(body)
     constant = constant_buffers(body)
     body = Sweep(aliases, constant).run(body)
-    body = chunk_chains(filter_minimally(body, machine, constant), constant)
+    body = filter_minimally(body, machine, constant)
+    body = convert_half_operands(body, machine, constant)
+    body = chunk_chains(body, constant)
     program.body = body = hoist_packing(schedule(body, machine, constant), aliases)
     once = take_constant_kernels(body, constant)
     kept = constant.intersection(buffer for s in walk(body) for buffer in buffers_read(s))

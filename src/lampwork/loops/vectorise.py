@@ -29,6 +29,7 @@ _MOST_STREAMS = 4
 class Machine:
     vector_bytes: int
     vector_registers: int
+    multiplies_bfloat16: bool = False
 
 
 @dataclass(eq=False)

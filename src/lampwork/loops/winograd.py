@@ -31,18 +31,22 @@ from lampwork.ir.hints import hint
 from lampwork.ir.program import (
     Assign,
     Buffer,
-    Define,
     If,
     Kernel,
-    Origin,
     Statement,
-    Store,
     load,
     nested_blocks,
 )
 from lampwork.loops.affine import axes_of, coefficient, typical_step
 from lampwork.loops.cost import LINE_BYTES, binders, points
-from lampwork.loops.kernels import MOST_STORES, flatten, replace_parts, substituted, unflatten
+from lampwork.loops.kernels import (
+    MOST_STORES,
+    flatten,
+    replace_parts,
+    substituted,
+    temporary,
+    unflatten,
+)
 from lampwork.loops.packing import is_fixed
 from lampwork.loops.slices import Slices
 from lampwork.loops.vectorise import Machine
@@ -201,13 +205,9 @@ class _Rewriter:
         once: bool = False,
     ) -> Buffer:
         """Add a temporary to `block`, with a kernel that stores these values at these addresses."""
-        buffer = Buffer(Origin.TEMPORARY, elements[0][1].dtype, (size,), (ONE,))
-        stores = [Store(buffer, *element) for element in elements]
         why = "it is a step of a convolution by Winograd's method"
-        block += [
-            Define(buffer, []),
-            Kernel(tuple(axes), stores, (), [*self.found.kernel.sources], why),
-        ]
+        buffer, statements = temporary(axes, size, elements, self.found.kernel, why)
+        block += statements
         self.constant.update([buffer] * once)
         return buffer
 

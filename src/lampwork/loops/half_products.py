@@ -1,0 +1,127 @@
+"""Copies the half-precision operands of a product into the form that the processor multiplies.
+
+With an instruction for pairs of bfloat16, both become words that hold two neighbours. Otherwise an
+operand that is read many times is widened once. A frozen weight then stays half, to save bandwidth.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import (
+    ONE,
+    Expr,
+    Var,
+    axis,
+    bitcast,
+    cast,
+    minimum,
+    reduce,
+    select,
+    substitute,
+)
+from lampwork.ir.program import Buffer, Kernel, Statement, load, nested_blocks
+from lampwork.loops.affine import axes_of, linearise, packed_strides, typical_step
+from lampwork.loops.cost import binders
+from lampwork.loops.kernels import replace_parts, temporary
+from lampwork.loops.packing import can_pack, is_fixed
+from lampwork.loops.vectorise import Machine
+
+_HALF_BITS = 16
+
+
+def product_of_pairs(a: Expr, b: Expr) -> Expr:
+    """The sum of the products of the two bfloat16 numbers in each of two int32 words."""
+    (a_low, a_high), (b_low, b_high) = (
+        [bitcast(half, DType.FLOAT32) for half in (word << _HALF_BITS, word & -(1 << _HALF_BITS))]
+        for word in (a, b)
+    )
+    return a_high * b_high + a_low * b_low
+
+
+def pairs_in(body: Expr) -> list[Expr]:
+    """The two words, if this is their `product_of_pairs`."""
+    halves = body.args[0].args if body.op == "add" else ()
+    words = [x.args[0].args[0] for x in halves if x.op == "bitcast" and x.args[0].op == "and"]
+    are_words = len(words) == 2 and all(word.dtype is DType.INT32 for word in words)
+    return words if are_words and body is product_of_pairs(*words) else []
+
+
+def convert_half_operands(
+    block: list[Statement], machine: Machine, constant: set[Buffer]
+) -> list[Statement]:
+    result: list[Statement] = []
+    for statement in block:
+        for nested in nested_blocks(statement):
+            nested[:] = convert_half_operands(nested, machine, constant)
+        if isinstance(statement, Kernel) and statement.stores[0].buffer not in constant:
+            copier = _Copier(statement, constant, result)
+            products = [x for x in binders(statement.roots()) if _is_half_product(x, statement)]
+            if products:
+                replace_parts(statement, {x: copier.converted(x, machine) for x in products})
+        result.append(statement)
+    return result
+
+
+def _is_half_product(x: Expr, kernel: Kernel) -> bool:
+    body, axes = x.args[0], x.data[1]
+    return (
+        x.data[0] == "dot"
+        and body.op == "mul"
+        and x.args[1:] == tuple(variable.extent for variable in axes)
+        and set(axes_of(x)) <= set(kernel.axes)
+        and all(
+            y.op == "cast" and y.args[0].op == "load" and y.args[0].dtype.is_half for y in body.args
+        )
+    )
+
+
+@dataclass
+class _Copier:
+    kernel: Kernel
+    constant: set[Buffer]
+    before: list[Statement]
+
+    def converted(self, total: Expr, machine: Machine) -> Expr:
+        operands = total.args[0].args
+        reads = [x.args[0] for x in operands]
+        fixed = [is_fixed(read, self.constant) for read in reads]
+        worthwhile = [can_pack(read, self.kernel, self.constant, set()) for read in reads]
+        data = reads[fixed[0]]
+        *outer, last = sorted(total.data[1], key=lambda a: -typical_step(data.args[0], a))
+        are_bfloat16 = all(read.dtype is DType.BFLOAT16 for read in reads)
+        if machine.multiplies_bfloat16 and are_bfloat16 and all(worthwhile):
+            pair = axis((last.extent + 1) // 2, "k")
+            words = [
+                self.copy(_word(read, last, pair), [*outer, pair], once)
+                for read, once in zip(reads, fixed, strict=True)
+            ]
+            return reduce("dot", product_of_pairs(*words), [*outer, pair])
+        a, b = (
+            self.copy(x, [*outer, last], False) if pays and not once else x
+            for x, pays, once in zip(operands, worthwhile, fixed, strict=True)
+        )
+        return reduce("dot", a * b, total.data[1])
+
+    def copy(self, value: Expr, inner: list[Var], once: bool) -> Expr:
+        """A load of `value` from where it has been worked out beforehand."""
+        axes = [a for a in (*self.kernel.axes, *inner) if a in value.free]
+        shape = [a.extent for a in axes]
+        address = linearise(axes, packed_strides(shape, range(len(axes))))
+        why = "it is a half-precision operand, converted once for a product"
+        size = prod(shape, start=ONE)
+        buffer, statements = temporary(axes, size, [(address, value)], self.kernel, why)
+        self.before += statements
+        self.constant.update([buffer] * once)
+        return load(buffer, address)
+
+
+def _word(read: Expr, along: Var, pair: Var) -> Expr:
+    """Two neighbours along an axis. If its extent is odd, the last has a zero beside it."""
+    places = 2 * pair, minimum(2 * pair + 1, along.extent - 1)
+    low, high = (
+        cast(bitcast(substitute(read, {along: k}), DType.INT16), DType.INT32) for k in places
+    )
+    return low & (1 << _HALF_BITS) - 1 | select(2 * pair + 1 < along.extent, high << _HALF_BITS, 0)
