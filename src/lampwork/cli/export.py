@@ -50,7 +50,10 @@ def export(
         str | None, typer.Option(help="What the C functions' names start with.  [default: NAME]")
     ] = None,
     target: Annotated[
-        str, typer.Option(help="native (this CPU), x86-64, x86-64-v3, x86-64-v4 or aarch64.")
+        str,
+        typer.Option(
+            help="native (this CPU), x86-64, x86-64-v3, x86-64-v4[+bf16], aarch64[+bf16]."
+        ),
     ] = "native",
 ) -> None:
     """Compile a model to an object file with a C header, or convert it to a .lamp file.

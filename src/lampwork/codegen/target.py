@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -42,14 +42,19 @@ _X86_LEVELS = {
     "x86-64-v3": _V3,
     "x86-64-v4": f"{_V3} avx512f avx512bw avx512cd avx512dq avx512vl",
 }
+_WITH_BFLOAT16 = {"x86-64-v4+bf16": "avx512bf16", "aarch64+bf16": "bf16"}
 
 
 def named_target(name: str) -> Target:
-    """One of the x86-64 levels, or aarch64."""
+    """One of the x86-64 levels, or aarch64; the highest and aarch64 also with `+bf16`."""
+    if name in _WITH_BFLOAT16:
+        plain = named_target(name.removesuffix("+bf16"))
+        return replace(plain, features=plain.features | {_WITH_BFLOAT16[name]})
     if name == "aarch64":
         return Target("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))
     if name not in _X86_LEVELS:
-        raise ValueError(f"unknown CPU {name!r}: choose from {', '.join(_X86_LEVELS)}, aarch64")
+        known = ", ".join([*_X86_LEVELS, "aarch64", *_WITH_BFLOAT16])
+        raise ValueError(f"unknown CPU {name!r}: choose from {known}")
     return Target("x86_64-unknown-linux-gnu", name, frozenset(_X86_LEVELS[name].split()))
 
 

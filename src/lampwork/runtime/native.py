@@ -84,7 +84,8 @@ def lower_for(
                 exempt.add(frozenset((a, b)))
                 program.guards.append(apart(a, b))
     with Trace(None, program).active():  # type: ignore[arg-type]
-        lowered = lower(program, Machine(target.vector_bytes, target.vector_registers))
+        machine = Machine(target.vector_bytes, target.vector_registers, target.multiplies_bfloat16)
+        lowered = lower(program, machine)
     return lowered, _preparation(lowered, inputs)
 
 
