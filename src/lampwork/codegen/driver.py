@@ -156,12 +156,19 @@ class _Driver(Frame):
             f.jump_unless(self.evaluator.value(loop.condition), end)
             self.block(loop.body)
             self.spent.set(f.add(self.spent.get(), _STEP_WORK))
-            with f.when(f.compare("sgt", self.spent.get(), _POLL_WORK), rare=True):
-                self.spent.set(0)
-                self.status.set(Status.INTERRUPTED)
-                verdict = counting.service(f, self.context, Context.POLL, I64)
-                f.jump_unless(f.compare("eq", verdict, 0), self.done)
+            if loop.is_interruptible:
+                self.poll(loop.stopped, end)
         self.loop_depth -= 1
+
+    def poll(self, stopped: Var | None, end: str) -> None:
+        f = self.f
+        with f.when(f.compare("sgt", self.spent.get(), _POLL_WORK), rare=True):
+            self.spent.set(0)
+            with f.when(f.compare("ne", counting.service(f, self.context, Context.POLL, I64), 0)):
+                if stopped is not None:
+                    self.variable(stopped).set(1)
+                self.status.set(Status.INTERRUPTED)
+                f.jump(self.done if stopped is None else end)
 
     def share(self, task: Value, operands: list[Value], steps: Expr, work: Expr) -> None:
         grain = select(work < 2 * TASK_WORK, steps, steps * TASK_WORK // maximum(work, 1))

@@ -149,10 +149,16 @@ class If:
 
 @dataclass(eq=False, slots=True)
 class While:
-    """The body ends by assigning the variables that `condition` reads."""
+    """The body ends by assigning the variables that `condition` reads.
+
+    A signal ends the program, if this is one of its own loops and not an operator's. With
+    `stopped`, it only sets that and ends the loop, so that the program can leave in good order.
+    """
 
     condition: Expr
     body: list[Statement]
+    is_interruptible: bool = False
+    stopped: Var | None = None
 
 
 @dataclass(eq=False, slots=True)

@@ -9,13 +9,13 @@ from typing import Any
 
 from lampwork.errors import NotNative
 from lampwork.ir import types
-from lampwork.ir.expr import BOOL, INDEX, Var, as_expr, next_serial
+from lampwork.ir.expr import BOOL, FALSE, INDEX, Var, as_expr, next_serial
 from lampwork.ir.graph import Node
 from lampwork.ir.hints import TYPICAL_SIZE
-from lampwork.ir.program import Assign, While
+from lampwork.ir.program import Assign, If, While
 from lampwork.ops.joins import UNDEFINED, Join, Mismatch
 from lampwork.ops.scalars import Sym, wrap
-from lampwork.ops.trace import NeedsConstant, decided, emit
+from lampwork.ops.trace import Failure, NeedsConstant, Text, decided, emit
 from lampwork.ops.values import Incurable, Outside
 from lampwork.passes.specialise.merging import (
     Finish,
@@ -120,10 +120,13 @@ class _KeptLoop:
             onward = self.join.match(self.merged, following)
             is_stale = any(s < self.first_serial for s in state.trace.widened_lists[widenings:])
             if onward is not None and not is_stale:
-                self._emit(path, onward)
+                stopped = self._emit(path, onward)
                 self._record(kept, path, following)
                 state.settled_loops[self.node] = self.join, self.keys, self.merged
-                return take_attributes(state, self.keys, self.merged)[1:]
+                results = take_attributes(state, self.keys, self.merged)[1:]
+                if stopped is not None:
+                    emit(If(stopped, [state.exit_for(Failure(KeyboardInterrupt, Text("", ())))]))
+                return results
             take_back()
             self.merged = self.join.merge_all(self.merged, following)
         raise Mismatch("what the loop carries has no one type")
@@ -180,13 +183,23 @@ class _KeptLoop:
                 self._carry(key)
         return [*path.values, *(path.attributes[key] for key in self.keys)]
 
-    def _emit(self, path: Path, onward: Assign) -> None:
+    def _emit(self, path: Path, onward: Assign) -> Var | None:
+        """Where attributes are still to be written, the variable that says a signal has come."""
+        state = self.state
+        owners = (owner for owner, _ in (*state.attributes, *self.keys))
+        has_writes = state.managers or any(isinstance(owner, Outside) for owner in owners)
+        stopped = Var("stopped", BOOL, False) if has_writes else None
+        if stopped is not None:
+            emit(Assign([stopped], [FALSE]))
+            onward = Assign([*onward.targets, stopped], [*onward.words, FALSE])
         counter = Var("step", hint=TYPICAL_SIZE, bounds=(0, _ENDLESS))
         entry = matched(self.join, self.merged, self.initial)
         emit(Assign([counter, *entry.targets], [as_expr(self.start), *entry.words]))
         onward = Assign([counter, *onward.targets], [counter + 1, *onward.words])
         condition = as_expr(self.merged[0], BOOL) & (counter < as_expr(self.trips))
-        emit(While(condition, [Assign([self.index], [counter]), *path.statements, onward]))
+        body = [Assign([self.index], [counter]), *path.statements, onward]
+        emit(While(condition, body, is_interruptible=True, stopped=stopped))
+        return stopped
 
     def _record(self, kept: Node, path: Path, following: list[Any]) -> None:
         recorder, trips, start = self.state.recorder, self.trips, self.start
