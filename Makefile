@@ -3,7 +3,7 @@ PYTHON ?= python3
 SILERO = --no-deps silero-vad==6.3
 BIN = .venv/bin
 
-.PHONY: demo test lint bench conformance
+.PHONY: demo test lint bench conformance modules fuzz
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/find_speech.py
@@ -22,6 +22,12 @@ bench: .venv/peers
 
 conformance: .venv/ready
 	$(BIN)/python tools/conformance.py $(ARGS)
+
+modules: .venv/ready
+	$(BIN)/python tools/conformance_modules.py $(ARGS)
+
+fuzz: .venv/ready
+	cd tests && ../$(BIN)/python -m fuzz.campaign $(or $(ARGS),20000)
 
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo

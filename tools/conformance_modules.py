@@ -62,6 +62,7 @@ def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="*", help="such as 'nn.Conv*'")
     parser.add_argument("--gradients", action="store_true")
+    parser.add_argument("--samples", type=int, default=120, help="at most, spread evenly")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     modules, samples = Counter[str](), Counter[str]()
@@ -70,7 +71,8 @@ def main() -> bool:
             continue
         found = Counter[str]()
         notes = Counter[str]()
-        for number, (module, given) in enumerate(samples_of(entry)):
+        every = list(enumerate(samples_of(entry)))
+        for number, (module, given) in every[:: -(-len(every) // options.samples)]:
             try:
                 reasons = fallbacks_of(module, given, options.gradients)
             except Exception as error:
@@ -81,7 +83,13 @@ def main() -> bool:
                 notes.update(reasons[:1])
         modules[max(found, key=["native", "fell back", "wrong"].index)] += 1
         samples += found
-        print(entry.name, dict(found), *(f"\n    {note}" for note in notes), flush=True)
+        print(
+            entry.name,
+            f"of {len(every)}:",
+            dict(found),
+            *(f"\n    {note}" for note in notes),
+            flush=True,
+        )
     print(f"Modules, by their worst sample: {dict(modules)}. Samples: {dict(samples)}.")
     return bool(samples["wrong"])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -77,10 +78,10 @@ class Graphs:
 
     def _define(self, node: Node, definitions: Any, values: list[Value | None]) -> None:
         for type, name in definitions:
-            values.append(node.add_output(at(self._types, type), typed(name, str)))
+            values.append(node.add_output(at(self._types, type), sys.intern(typed(name, str))))
 
     def _node(self, entry: Any, values: list[Value | None]) -> None:
-        kind, builder = entry["op"], self._builder
+        kind, builder = sys.intern(entry["op"]), self._builder
         builder.source = at(self._lines, entry["line"]) if "line" in entry else None
         facts = {}
         if field := _FIELD_OF.get(kind):
@@ -104,7 +105,7 @@ class Graphs:
     def _fact(self, field: str, given: Any) -> Any:
         if field == "graph":
             return at(self.graphs, given)
-        return self._value(given) if field == "value" else typed(given, str)
+        return self._value(given) if field == "value" else sys.intern(typed(given, str))
 
 
 def _uses(positions: Any, values: Sequence[Value | None]) -> list[Value]:
