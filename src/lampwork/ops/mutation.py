@@ -58,7 +58,9 @@ def _overlap(a: Tensor, b: Tensor) -> tuple[Any, Any]:
     start = wrap(gap + as_expr(b.offset * b.dtype.itemsize - a.offset * a.dtype.itemsize))
     a_bytes, b_bytes = a.count * a.dtype.itemsize, b.count * b.dtype.itemsize
     meet = (a_bytes > 0) & (b_bytes > 0) & (start < a_bytes) & (-start < b_bytes)
-    alike = a.rank == b.rank and all_of(s == t for s, t in zip(a.strides, b.strides, strict=True))
+    # The stride of a dim of size 1 is not kept across a join.
+    dims = zip(a.shape, b.shape, a.strides, b.strides, strict=False)
+    alike = a.rank == b.rank and all_of((s == t) | ((m == 1) & (n == 1)) for m, n, s, t in dims)
     return meet, (start == 0) & (a_bytes == b_bytes) & alike
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from lampwork.ir.dtypes import DType
-from lampwork.ops.elementwise import converted, widened
+from lampwork.ir.expr import apply
+from lampwork.ops.elementwise import converted, map_unpromoted, widened
 from lampwork.ops.families.reductions import count_over, fold
 from lampwork.ops.families.selection import where
 from lampwork.ops.layout import Sizes, is_dense, suggested_order
@@ -196,8 +198,15 @@ def native_batch_norm(
         mean, variance = moments(wide, dims)
     require(mean is not None, "it has no statistics")
     inverse = (widened(variance) + eps).rsqrt()
-    result = _rescaled(wide, mean, _affine(inverse, weight, None), bias)
-    result = converted(result, x.dtype, suggested_order(x.shape, x.strides))
+    factor, order = _affine(inverse, weight, None), suggested_order(x.shape, x.strides)
+    if not is_dense(x.shape, x.strides, order):  # Eager has a kernel of its own for these.
+        result = _affine((wide - mean) * factor, None, bias)
+    elif training:
+        result = _rescaled(wide, mean, factor, bias)
+    else:
+        offset = _affine(-widened(mean) * factor, None, bias)
+        result = map_unpromoted(partial(apply, "fma"), wide, factor, offset)
+    result = converted(result, x.dtype, order)
     if not training:
         return result, blank([0], dtype), blank([0], dtype)
     count = count_over(x, dims)
