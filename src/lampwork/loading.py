@@ -13,25 +13,17 @@ import numpy as np
 from lampwork.callables import LoadedFunction
 from lampwork.errors import CompileError
 from lampwork.frontend.archive.classes import ArchiveModule
-from lampwork.frontend.archive.code import Code
-from lampwork.frontend.archive.container import Container
-from lampwork.frontend.archive.tensors import Bytes, Tensors
-from lampwork.frontend.archive.unpickle import Unpickler
+from lampwork.frontend.archive.tensors import Tensors
 from lampwork.frontend.function import Function
 from lampwork.frontend.lamp import container as lamp
 from lampwork.garbage import rare_collections
-from lampwork.ir.dtypes import DType
-from lampwork.ir.graph import Block, Node
 from lampwork.modules import ArrayModule, LoadedModule
-from lampwork.runtime.interpreter import Environment, Interpreter
 from lampwork.runtime.paging import Pages, Spill
 from lampwork.runtime.torch_values import from_torch
 from lampwork.runtime.weights import PrivateWeights
 
-# The `__setstate__` methods of real archives take some tens of steps each.
-_STEPS_WHILE_LOADING = 1_000_000
 # What malformed data raises where a pickle's values are put to use.
-_MALFORMED = (
+MALFORMED = (
     ValueError,
     TypeError,
     LookupError,
@@ -71,25 +63,9 @@ def _load(
     file.seek(start)
     if is_ours:
         return _load_lamp(file, name, device, extra_files, is_mapped)
-    size = file.seek(0, os.SEEK_END) - start
-    file.seek(start)
-    container = Container(file, name)
-    with Spill(size, len(container.names())) as spill:
-        root = _read_module(container, _SpilledTensors(device, spill))
-    for key in extra_files:
-        if f"extra/{key}" in container:
-            extra_files[key] = container.read(f"extra/{key}")
-    return _as_module(root, spill.pages)
+    from lampwork.archives import read_archive
 
-
-class _SpilledTensors(Tensors):
-    def __init__(self, device: str | None, spill: Spill) -> None:
-        super().__init__(device)
-        self._spill = spill
-
-    def copy_of(self, content: bytes, dtype: DType, byte_order: str) -> Bytes:
-        data = super().copy_of(content, dtype, byte_order)
-        return data if (spilled := self._spill.copy_of(data)) is None else spilled
+    return _as_module(*read_archive(file, name, device, extra_files))
 
 
 def _as_module(root: ArchiveModule, pages: Pages | None) -> LoadedModule:
@@ -121,8 +97,8 @@ def _load_lamp(
         extra_files |= {
             key: data for key, data in contents.extra_files().items() if key in extra_files
         }
-    except _MALFORMED as error:
-        raise CompileError(f"cannot load {name}: {_cause(error)}") from None
+    except MALFORMED as error:
+        raise CompileError(f"cannot load {name}: {cause_of(error)}") from None
     if isinstance(root, Function):
         return LoadedFunction(root)
     module = _as_module(root, pages)
@@ -141,46 +117,5 @@ def _bytes_of(file: IO[bytes], is_mapped: bool) -> tuple[mmap | bytearray, Pages
     return bytearray(content), None
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     return str(error) if isinstance(error, ValueError) else f"it is malformed ({error!r:.200})"
-
-
-def _read_module(container: Container, tensors: Tensors) -> ArchiveModule:
-    code, interpreter = Code(container), _Bounded()
-
-    def restore(instance: Any, state: Any) -> None:
-        interpreter.call_method(instance, "__setstate__", [state], {})
-
-    def read(name: str) -> Any:
-        try:
-            return Unpickler(container, code, tensors, name, restore).load()
-        except CompileError:
-            raise
-        except _MALFORMED as error:
-            raise container.refusal(f"in {name}.pkl, {_cause(error)}") from None
-
-    code.constants = read("constants")
-    root = read("data")
-    if not isinstance(root, ArchiveModule) or not isinstance(code.constants, tuple):
-        raise container.refusal("it does not hold a module")
-    return root
-
-
-class _Bounded(Interpreter):
-    """Loading ends, whatever the code that restores an object's state does."""
-
-    def __init__(self) -> None:
-        self._steps_left = _STEPS_WHILE_LOADING
-
-    def _step(self) -> None:
-        self._steps_left -= 1
-        if self._steps_left < 0:
-            raise CompileError(f"loading takes more than {_STEPS_WHILE_LOADING} steps of its code")
-
-    def run_block(self, block: Block, env: Environment) -> None:
-        self._step()
-        super().run_block(block, env)
-
-    def run_node(self, node: Node, env: Environment) -> None:
-        self._step()
-        super().run_node(node, env)

@@ -10,7 +10,7 @@ import typer
 from lampwork.cli.arguments import MethodName, ModelFile, Words, load_call
 from lampwork.cli.common import UsageError
 from lampwork.cli.output import check_writable, model_errors, progress
-from lampwork.codegen.support.pool import MAX_THREADS
+from lampwork.codegen.support.interface import MAX_THREADS
 from lampwork.export.interface import named_leaves
 from lampwork.files import write_files
 from lampwork.ir.dtypes import DType

@@ -25,15 +25,8 @@ from lampwork.codegen.builder import (
     constant,
 )
 from lampwork.codegen.support import clock, memory, pool
-from lampwork.codegen.support.records import (
-    CALL_WORDS,
-    Binding,
-    Call,
-    ElementType,
-    is_null,
-    is_set,
-    leave_if,
-)
+from lampwork.codegen.support.interface import MAX_THREADS, Binding, ElementType
+from lampwork.codegen.support.records import CALL_WORDS, Call, is_null, is_set, leave_if
 from lampwork.codegen.target import Target
 from lampwork.export import processor
 from lampwork.export.library import Code, Library, encoded
@@ -141,8 +134,8 @@ class Instance:
         with self.public(f"{prefix}_set_threads", I32, PTR, I64) as f:
             instance, count = f.parameters
             leave_if(f, is_null(f, instance), Code.INVALID_ARGUMENT)
-            is_wrong = f.compare("uge", f.sub(count, 1), pool.MAX_THREADS)
-            limits = f"the number of threads must be from 1 to {pool.MAX_THREADS}, not "
+            is_wrong = f.compare("uge", f.sub(count, 1), MAX_THREADS)
+            limits = f"the number of threads must be from 1 to {MAX_THREADS}, not "
             self.fail_if(f, is_wrong, Code.INVALID_ARGUMENT, limits, count)
             was_set = f.update_atomic("xchg", self.library.words("watches_forks", 1), 1)
             with f.when(f.compare("eq", was_set, 0)):

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +14,7 @@ from lampwork.runtime.binding import Host
 from lampwork.runtime.python_code import PythonCode
 
 
-@dataclass(frozen=True, slots=True)
-class Array:
+class Array(NamedTuple):
     host: Host
     dtype: DType
     shape: tuple[int, ...]

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lampwork.codegen.abi import ENTRY, Descriptor
-from lampwork.codegen.support.python_call import BUILTIN
-from lampwork.codegen.support.records import Binding, Host, Parameter
+from lampwork.codegen.support.interface import BUILTIN, Binding, Host, Parameter
 from lampwork.ir.dtypes import DType
 from lampwork.runtime.jit import Code
 from lampwork.runtime.support import ELEMENT_DTYPES, support_library
@@ -20,13 +18,11 @@ from lampwork.runtime.threads import thread_count
 __all__ = ["Host", "ScalarParameter", "TensorParameter", "bind"]
 
 
-@dataclass(frozen=True, slots=True)
-class ScalarParameter:
+class ScalarParameter(NamedTuple):
     dtype: DType  # INDEX, FLOAT64 or BOOL
 
 
-@dataclass(frozen=True, slots=True)
-class TensorParameter:
+class TensorParameter(NamedTuple):
     host: Host
     dtype: DType
     rank: int

@@ -1,48 +1,18 @@
-"""Runs a graph: natively where it can, and through the interpreter where it cannot.
-
-A whole graph is one region. If a node stops that from compiling, the interpreter takes that node,
-and what lies before and after it are regions in their turn, compiled for the values that they meet.
-"""
+"""Runs a graph: as one native region if it can, and otherwise in parts."""
 
 from __future__ import annotations
 
-import itertools
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakMethod
 
-from lampwork.errors import CompileError, Source
 from lampwork.ir.fragment import Fragment
-from lampwork.ir.graph import Block, Graph, Node
-from lampwork.ops.builtins import find_builtin
-from lampwork.ops.values import NeedsTorch
-from lampwork.runtime.arrays import host_of
-from lampwork.runtime.binding import Host
-from lampwork.runtime.interpreter import Environment, Interpreter
+from lampwork.ir.graph import Graph
 from lampwork.runtime.regions import Region, Watchers
-from lampwork.runtime.stand_ins import call_with_stand_ins
-from lampwork.runtime.torch_values import is_tensor
-from lampwork.runtime.variants import Variant, observed
+from lampwork.runtime.variants import observe, observed
 from lampwork.runtime.weights import PrivateWeights
 
 __all__ = ["Executor", "observed"]
-
-# Nodes that are not worth compiling unless something else is compiled with them.
-_TRIVIAL = frozenset(
-    {
-        "prim::Constant", "prim::Uninitialized", "prim::GetAttr", "prim::ListConstruct",
-        "prim::TupleConstruct", "prim::TupleUnpack", "prim::DictConstruct", "py::slice",
-        "aten::format",
-    }
-)  # fmt: skip
-# After an obstacle a region has at most this many nodes, and each next one twice as many. Were all
-# the rest of a block tried each time, the cost would be its length times its obstacles.
-_LOOKAHEAD = 256
-_MOST_ITEMS_GUARDED = 4
 
 
 def _weakly(method: Callable[[], None]) -> Callable[[], None]:
@@ -62,7 +32,8 @@ class Executor:
     def __init__(self, graph: Graph, weights: PrivateWeights | None = None) -> None:
         self.graph, self.weights = graph, weights
         self._watchers = Watchers(_weakly(self._forget_regions), _weakly(self._forget_variants))
-        self._mixed = _Mixed(weights, self._watchers)
+        self._parts: dict[Any, Region | None] = {}
+        self._mixed: Any = None
         self._forget_regions()
 
     def afresh(self) -> Executor:
@@ -71,12 +42,12 @@ class Executor:
 
     def _forget_regions(self) -> None:
         self._whole: Region | None = None
-        self._mixed.regions.clear()
+        self._parts.clear()
         self.call: Callable[..., Any] = self.dispatch
 
     def _forget_variants(self) -> None:
         """This may happen in the middle of a call, whose later regions must then see it."""
-        for region in filter(None, (self._whole, *self._mixed.regions.copy().values())):
+        for region in filter(None, (self._whole, *self._parts.copy().values())):
             region.variants = []
         self.call = self.dispatch
 
@@ -86,31 +57,17 @@ class Executor:
         region = self._region()
         variant, result = region.run(args)
         if variant.refusal is None:
-            _observe(variant)
+            observe(variant)
             self.call = variant.entry(self.dispatch)
             # Looking only afterwards leaves another thread no gap in which to make it stale.
             if region is not self._whole or not region.holds(variant):
                 self.call = self.dispatch
             return result
-        return call_with_stand_ins(partial(self._run_in_parts, variant), args)
+        if self._mixed is None:
+            from lampwork.runtime.mixed import Mixed
 
-    def _run_in_parts(self, variant: Variant, args: Sequence[Any]) -> Any:
-        from lampwork.passes.gradients import NeedsAutograd
-        from lampwork.runtime.gradients import call_with_autograd
-
-        if isinstance(variant.refusal, NeedsAutograd):
-            _observe(variant)
-            return call_with_autograd(self._mixed.plain, self.graph, args, variant.refusal)
-        walker: Interpreter = self._mixed
-        if isinstance(variant.refusal, NeedsTorch):
-            _observe(variant)
-            walker = self._mixed.plain
-        without_grad = host_of(args) is Host.NUMPY and "torch" in sys.modules
-        with sys.modules["torch"].no_grad() if without_grad else nullcontext():
-            result = walker.call(self.graph, args)
-        if self.weights is not None:
-            self.weights.hand_out(result)
-        return result
+            self._mixed = Mixed(self.weights, self._watchers, self._parts)
+        return self._mixed.run_in_parts(self.graph, variant, args)
 
     def _region(self) -> Region:
         if (region := self._whole) is None:
@@ -122,137 +79,3 @@ class Executor:
     def graph_for(self, *args: Any) -> Graph:
         """The graph as compiled for these arguments; as written, if not all of it is native."""
         return self._region().compile(args, anew=True).graph or self.graph
-
-
-def _observe(variant: Variant) -> None:
-    if (variants := observed.get()) is not None:
-        variants.append(variant)
-
-
-def _reached_from(source: Source | None, variant: Variant) -> Variant:
-    return replace(variant, caller=variant.caller.called_from(source) if variant.caller else source)
-
-
-class _Plain(Interpreter):
-    """The interpreter, telling private weights what it takes from them."""
-
-    def __init__(self, weights: PrivateWeights | None) -> None:
-        self.weights = weights
-
-    def run_node(self, node: Node, env: Environment) -> None:
-        if self.weights is not None and node.kind.startswith(("aten::", "py::")):
-            args = [env[value] for value in node.inputs]
-            # It may run a method of the user's, such as `__getitem__`.
-            if (builtin := find_builtin(node.kind, args, is_tensor)) and builtin.effect:
-                self.weights.hand_out(args)
-        super().run_node(node, env)
-
-    def get_attribute(self, owner: Any, name: str) -> Any:
-        value = super().get_attribute(owner, name)
-        if self.weights is not None:
-            self.weights.hand_out(value, into_objects=False)
-        return value
-
-    def set_attribute(self, owner: Any, name: str, value: Any) -> None:
-        if self.weights is not None:
-            self.weights.note_write(owner, name)
-            self.weights.hand_out(value)
-        super().set_attribute(owner, name, value)
-
-    def call_python(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
-        if self.weights is not None:
-            self.weights.hand_out((args, kwargs))
-        return super().call_python(function, args, kwargs)
-
-
-class _Mixed(_Plain):
-    """Runs as much of each block natively as it can."""
-
-    def __init__(self, weights: PrivateWeights | None, watchers: Watchers) -> None:
-        super().__init__(weights)
-        self.plain, self._watchers = _Plain(weights), watchers
-        # By first node, end and greatest length. None where it is quicker to interpret them all.
-        self.regions: dict[tuple[Node, Node, int], Region | None] = {}
-
-    def run_block(self, block: Block, env: Environment) -> None:
-        block.graph.watchers[self._watchers.of_graphs] = None
-        self._run_between(block.head.next, block.tail, env)
-
-    def _run_between(self, first: Node, end: Node, env: Environment) -> None:
-        most = sys.maxsize
-        while first is not end:
-            if _walks_sequence(first, env):
-                self.run_node(first, env)
-                first = first.next
-                continue
-            if (region := self._region(first, end, most, env)) is None:
-                return _interpret(self, first, end, env)
-            fragment = region.fragment
-            variant, results = region.run([env[value] for value in fragment.inputs])
-            if variant.refusal is None:
-                _observe(variant)
-                env.update(zip(fragment.outputs, results, strict=True))
-                first, most = fragment.nodes[-1].next, min(2 * most, sys.maxsize)
-            elif isinstance(variant.refusal, NeedsTorch):
-                _observe(variant)
-                return _interpret(self.plain, first, end, env)
-            else:
-                obstacle: Node = variant.refusal.node or first
-                self._run_between(first, obstacle, env)
-                self._run_obstacle(obstacle, region, variant, env)
-                first, most = obstacle.next, _LOOKAHEAD
-
-    def _region(self, first: Node, end: Node, most: int, env: Environment) -> Region | None:
-        try:
-            return self.regions[first, end, most]
-        except KeyError:
-            region = None
-            if not all(node.kind in _TRIVIAL for node in _between(first, end)):
-                ahead = itertools.islice(_between(first, end), most)
-                nodes = list(itertools.takewhile(lambda n: not _walks_sequence(n, env), ahead))
-                region = Region(Fragment.of_nodes(nodes), self.weights, self._watchers)
-            return self.regions.setdefault((first, end, most), region)
-
-    def _run_obstacle(self, node: Node, region: Region, variant: Variant, env: Environment) -> None:
-        refusal, start = variant.refusal, len(observed.get() or [])
-        assert refusal is not None
-        try:
-            self.run_node(node, env)
-        except Exception as error:
-            # The verdict may be owed to a bad argument, and must not slow the good ones.
-            region.discard(variant)
-            if isinstance(error, CompileError) and refusal.culprit is node:
-                error.add_note(f"It is not native because {refusal}.")
-            raise
-        finally:
-            # A refusal further in names the cause better, if there is one.
-            inner = (observed.get() or [])[start:]
-            if inner and (variants := observed.get()):
-                variants[start:] = [_reached_from(node.source, other) for other in inner]
-            if refusal.culprit is node or not any(other.refusal for other in inner):
-                _observe(variant)
-
-
-def _walks_sequence(node: Node, env: Environment) -> bool:
-    """Whether a node is part of a loop over a long list or tuple that already exists. A region
-    that held it would guard every item, and be compiled again for every index."""
-    items = env.get(node.inputs[0]) if node.inputs else None
-    if not isinstance(items, (list, tuple)) or len(items) <= _MOST_ITEMS_GUARDED:
-        return False
-    if node.kind in ("aten::__getitem__", "prim::TupleIndex"):
-        return node.inputs[1].node.kind not in ("prim::Constant", "py::slice")
-    is_iterator = node.kind == "prim::CallMethod" and node.attributes["name"] == "__iter__"
-    return is_iterator or node.kind in ("aten::len", "py::has_item", "py::tuple")
-
-
-def _between(node: Node, end: Node) -> Iterator[Node]:
-    while node is not end:
-        yield node
-        node = node.next
-
-
-def _interpret(walker: Interpreter, first: Node, end: Node, env: Environment) -> None:
-    for node in _between(first, end):
-        walker.run_node(node, env)

@@ -149,9 +149,12 @@ def _features(target: Target) -> str:
 
 @cache
 def _machine(target: Target, quick: bool = False) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
+    if target.triple != host_target().triple:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         target.cpu, _features(target), opt=0 if quick else 2, **_MACHINE_OPTIONS
     )

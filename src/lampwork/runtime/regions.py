@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from lampwork.errors import NotNative
 from lampwork.frontend.function import COMPILING
@@ -32,8 +31,7 @@ os.register_at_fork(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Watchers:
+class Watchers(NamedTuple):
     """What to call when a graph that was compiled is edited, or a weight stops being constant."""
 
     of_graphs: Callable[[], None]

@@ -12,11 +12,16 @@ from typing import Any
 import numpy as np
 
 from lampwork import installation
-from lampwork.codegen.builder import WORD
-from lampwork.codegen.support import torch_modes, torch_symbols
-from lampwork.codegen.support.numpy_arrays import ALLOCATOR_FUNCTIONS
-from lampwork.codegen.support.python_call import BUILTIN, INTERRUPTED_RESULTS
-from lampwork.codegen.support.records import ElementType, Import
+from lampwork.codegen.support.interface import (
+    ALLOCATOR_FUNCTIONS,
+    ANY_MODE,
+    BUILTIN,
+    GRAD_ENABLED,
+    INTERRUPTED_RESULTS,
+    TORCH_TABLE,
+    ElementType,
+    Import,
+)
 from lampwork.codegen.target import host_target
 from lampwork.ir.dtypes import DType
 from lampwork.runtime import cache
@@ -60,7 +65,7 @@ def _capsule_word(capsule: object, name: bytes | None, index: int) -> int:
 
 
 def _word(address: int, index: int) -> ctypes.c_uint64:
-    return ctypes.c_uint64.from_address(address + index * WORD)
+    return ctypes.c_uint64.from_address(address + index * ctypes.sizeof(ctypes.c_uint64))
 
 
 def _compiled_library() -> ObjectCode:
@@ -85,7 +90,7 @@ class SupportLibrary:
         address = self._code.address
         self._methods = {
             name: _MethodDefinition(name.encode(), address(name), _METH_FASTCALL)
-            for name in (BUILTIN, torch_modes.ANY_MODE, torch_modes.GRAD_ENABLED)
+            for name in (BUILTIN, ANY_MODE, GRAD_ENABLED)
         }
         functions = tuple(map(address, ALLOCATOR_FUNCTIONS))
         self._allocator = _NumpyAllocator(b"lampwork", 1, None, functions)
@@ -117,7 +122,7 @@ class SupportLibrary:
 
     def link_torch(self, addresses: Sequence[int]) -> None:
         for index, address in enumerate(addresses):
-            self._store(torch_symbols.TABLE, index, address)
+            self._store(TORCH_TABLE, index, address)
 
     def builtin(self, name: str, held: tuple[object, ...] = ()) -> Callable[..., Any]:
         method = ctypes.addressof(self._methods[name])

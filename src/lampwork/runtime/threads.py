@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
 
-from lampwork.codegen.support.pool import MAX_THREADS
+from lampwork.codegen.support.interface import MAX_THREADS
 
 
 def set_num_threads(count: int) -> None:

@@ -10,28 +10,31 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, reduce
 from operator import or_
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from lampwork.codegen.support import torch_modes
-from lampwork.codegen.support.memory import CACHED_BLOCKS, CACHED_BYTES
-from lampwork.codegen.support.records import ElementType, Import
-from lampwork.codegen.support.torch_symbols import Symbol
-from lampwork.codegen.support.torch_tensors import HANDLE_OFFSET
+from lampwork.codegen.support.interface import (
+    ANY_MODE,
+    GRAD_ENABLED,
+    HANDLE_OFFSET,
+    ElementType,
+    Import,
+    Symbol,
+)
 from lampwork.ir.dtypes import DType
 from lampwork.ir.program import Role
 from lampwork.runtime.support import support_library
 
+_MOST_LOANS, _MOST_LOANED_BYTES = 32, 512 << 20
 _AUTOCAST_DEVICES = ("CPU", "CUDA", "XPU", "IPU", "HPU", "XLA", "MTIA", "PrivateUse1")
 
 # The quickest way to an ordinary tensor: it skips the dispatcher and the argument parser.
 _empty = torch._C._dynamo.guards._empty_strided_cpu
 
 
-@dataclass(frozen=True, slots=True)
-class ModeTests:
+class ModeTests(NamedTuple):
     any_is_active: Callable[[], bool]  # Autocast, tracing, or a function or dispatch mode.
     grad_is_enabled: Callable[[], bool]
 
@@ -58,7 +61,7 @@ def connect_torch() -> ModeTests:
     library.describe_dtypes(
         ElementType.TORCH_CODE, lambda dtype: _exported(f"aoti_torch_dtype_{dtype.name.lower()}")()
     )
-    return ModeTests(*map(library.builtin, (torch_modes.ANY_MODE, torch_modes.GRAD_ENABLED)))
+    return ModeTests(*map(library.builtin, (ANY_MODE, GRAD_ENABLED)))
 
 
 def _unknown_torch(reason: str) -> ImportError:
@@ -150,9 +153,9 @@ def _empty_large(sizes: Sequence[int], strides: Sequence[int], dtype: Any) -> An
     else:
         # `set_` counts as a write, and `data` starts the version from zero again.
         tensor = _empty((0,), (1,), dtype).set_(storage, 0, sizes, strides).data
-    if 0 < size <= CACHED_BYTES:
+    if 0 < size <= _MOST_LOANED_BYTES:
         _loans.append(_Loan(storage, size, storage.data_ptr()))
-        while len(_loans) > CACHED_BLOCKS or sum(loan.size for loan in _loans) > CACHED_BYTES:
+        while len(_loans) > _MOST_LOANS or sum(loan.size for loan in _loans) > _MOST_LOANED_BYTES:
             del _loans[:1]
     return tensor
 

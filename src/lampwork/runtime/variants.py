@@ -9,13 +9,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lampwork.codegen.support.python_call import INTERRUPTED_RESULTS
+from lampwork.codegen.support.interface import INTERRUPTED_RESULTS
 from lampwork.errors import NotNative, Source
 from lampwork.ir.graph import Graph
 from lampwork.runtime.arrays import check_apart
 from lampwork.runtime.binding import Host
 from lampwork.runtime.inputs import Inputs
-from lampwork.runtime.interpreter import add_location
 from lampwork.runtime.python_code import PythonCode
 from lampwork.runtime.routines import Call
 
@@ -51,6 +50,11 @@ class Variant:
     graph: Graph | None = None
     native: Native | None = None
     caller: Source | None = None  # For `explain`: the interpreted calls that led here.
+
+
+def observe(variant: Variant) -> None:
+    if (variants := observed.get()) is not None:
+        variants.append(variant)
 
 
 def _entry(code: PythonCode, count: int, guards: Sequence[str], body: Sequence[str]) -> Any:
@@ -112,6 +116,8 @@ def filled(template: str, *arguments: Any) -> str:
 
 
 def located_error(cls: type[BaseException], message: str, source: Source | None) -> BaseException:
+    from lampwork.runtime.interpreter import add_location
+
     error = cls(message)
     add_location(error, source)
     return error

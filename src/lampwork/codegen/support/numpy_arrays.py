@@ -23,11 +23,13 @@ from lampwork.codegen.builder import (
     Value,
     constant,
 )
-from lampwork.codegen.support.memory import HEADER_BYTES
-from lampwork.codegen.support.records import (
+from lampwork.codegen.support.interface import (
     ElementType,
     Import,
     Parameter,
+)
+from lampwork.codegen.support.memory import HEADER_BYTES
+from lampwork.codegen.support.records import (
     address,
     element_type,
     imported,
@@ -35,9 +37,6 @@ from lampwork.codegen.support.records import (
     is_set,
     leave_if,
 )
-
-# The functions of a PyDataMemAllocator, in its order.
-ALLOCATOR_FUNCTIONS = ("array_malloc", "array_calloc", "array_realloc", "array_free")
 
 _OWNS_DATA, _WRITEABLE = 0x4, 0x400
 _MAX_RANK = 64

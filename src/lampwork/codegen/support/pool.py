@@ -26,10 +26,13 @@ from lampwork.codegen.builder import (
     Value,
     constant,
 )
-from lampwork.codegen.support.records import Binding, binding_word, is_set, leave_if
+from lampwork.codegen.support.interface import (
+    MAX_THREADS,
+    Binding,
+)
+from lampwork.codegen.support.records import binding_word, is_set, leave_if
 from lampwork.codegen.target import Target
 
-MAX_THREADS = 256
 CHUNKS_PER_THREAD = 16
 STACK_BYTES = 8 << 20
 # Long enough to span the Python between two calls, since a sleeper takes about 50 us to wake.

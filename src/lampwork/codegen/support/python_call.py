@@ -7,16 +7,19 @@ from __future__ import annotations
 
 from lampwork.codegen.abi import Context, Descriptor, Status, Storage
 from lampwork.codegen.builder import I1, I32, I64, NULL, PTR, VOID, WORD, Function, Module, Value
+from lampwork.codegen.support.interface import (
+    BUILTIN,
+    Binding,
+    Host,
+    Import,
+    Parameter,
+)
 from lampwork.codegen.support.memory import ABSURD_BYTES
 from lampwork.codegen.support.numpy_arrays import Array, array_field
 from lampwork.codegen.support.records import (
     CALL_WORDS,
-    Binding,
     Block,
     Call,
-    Host,
-    Import,
-    Parameter,
     binding_word,
     descriptor_words,
     imported,
@@ -27,8 +30,6 @@ from lampwork.codegen.support.records import (
 from lampwork.ir.dtypes import DType
 from lampwork.ir.program import Role
 
-BUILTIN = "call_program"
-INTERRUPTED_RESULTS = "_lampwork_results"  # An attribute of the error that a signal raises.
 # Taking the GIL back from a busy thread costs its switch interval, 5 ms, so it is done rarely.
 POLL_NANOSECONDS = 50_000_000
 

@@ -6,14 +6,12 @@ from enum import IntEnum
 
 from lampwork.codegen import abi
 from lampwork.codegen.builder import I64, NULL, PTR, Function, Operand, Value
+from lampwork.codegen.support.interface import (
+    Binding,
+    Import,
+)
+from lampwork.codegen.support.interface import ElementType as ElementType
 from lampwork.ir.dtypes import DType
-
-
-class Host(IntEnum):
-    """The library that a tensor object belongs to."""
-
-    NUMPY = 0
-    TORCH = 1
 
 
 class Call(IntEnum):
@@ -33,59 +31,6 @@ class Block(IntEnum):
     NEXT = OWNER + 2
     LINK = OWNER + 3  # The word that points at this block.
     START = OWNER + 4  # What malloc returned.
-
-
-class Binding(IntEnum):
-    """How to call one program: these words, then a `Parameter` for each parameter."""
-
-    RUN = 0
-    CONSTANTS = 1
-    THREADS = 2  # The address of the thread count.
-    HOST = 3
-    LONG_RUNNING = 4
-    ARGUMENT_WORDS = 5
-    RESULT_WORDS = 6
-    PARAMETER_COUNT = 7
-
-
-class Parameter(IntEnum):
-    RANK = 0  # -1 for a scalar.
-    DTYPE = 1
-    HOST = 2
-    WRITTEN = 3
-    REQUIRES_GRAD = 4  # -1 where either will do.
-
-
-class Import(IntEnum):
-    """Objects and functions that Python stores in the `imports` global before they are needed."""
-
-    NONE = 0
-    RUNTIME_ERROR = 1
-    TYPE_ERROR = 2
-    NDARRAY = 3
-    NUMPY_NEW = 4
-    NUMPY_SET_BASE = 5
-    NUMPY_SAME_DTYPE = 6
-    NUMPY_ALLOCATOR = 7
-    TORCH_TENSOR = 8
-    TORCH_PARAMETER = 9
-    TORCH_PLAIN_VTABLE = 10  # That of a TensorImpl which is of no derived class.
-    TORCH_AUTOCAST_KEYS = 11
-    TORCH_TRACER_KEYS = 12
-    TORCH_EMPTY_LARGE = 13
-    TORCH_AS_STRIDED = 14
-    TORCH_VIEW = 15
-    TORCH_CONVERT = 16
-    INTERRUPTED_RESULTS = 17
-
-
-class ElementType(IntEnum):
-    """The `element_types` global has one of these for each dtype's number."""
-
-    SIZE = 0
-    NUMPY = 1
-    TORCH = 2
-    TORCH_CODE = 3  # Its c10::ScalarType.
 
 
 CALL_WORDS = len(abi.Context) + len(Call)

@@ -8,12 +8,9 @@ from dataclasses import dataclass
 
 from lampwork.codegen.abi import Descriptor, List, Storage, Tag
 from lampwork.codegen.builder import I1, I32, I64, NULL, PTR, VOID, WORD, Function, Module, Value
+from lampwork.codegen.support.interface import Binding, ElementType, Host, Import
 from lampwork.codegen.support.records import (
-    Binding,
     Block,
-    ElementType,
-    Host,
-    Import,
     binding_word,
     descriptor_words,
     element_type,

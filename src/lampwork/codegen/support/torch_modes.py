@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from lampwork.codegen.builder import I64, PTR, Function, Module, Value
-from lampwork.codegen.support.records import Import, address, imported, is_set
-from lampwork.codegen.support.torch_symbols import Symbol, ask_torch, call_torch
-
-ANY_MODE, GRAD_ENABLED = "any_mode_is_active", "grad_is_enabled"
+from lampwork.codegen.support.interface import (
+    ANY_MODE,
+    GRAD_ENABLED,
+    Import,
+    Symbol,
+)
+from lampwork.codegen.support.records import address, imported, is_set
+from lampwork.codegen.support.torch_symbols import ask_torch, call_torch
 
 
 def define(module: Module) -> None:

@@ -16,11 +16,15 @@ from lampwork.codegen.builder import (
     Value,
     constant,
 )
-from lampwork.codegen.support.records import (
-    Block,
+from lampwork.codegen.support.interface import (
+    HANDLE_OFFSET,
     ElementType,
     Import,
     Parameter,
+    Symbol,
+)
+from lampwork.codegen.support.records import (
+    Block,
     address,
     element_type,
     imported,
@@ -28,13 +32,12 @@ from lampwork.codegen.support.records import (
     is_set,
     leave_if,
 )
-from lampwork.codegen.support.torch_symbols import Symbol, ask_torch, call_torch
+from lampwork.codegen.support.torch_symbols import ask_torch, call_torch
 from lampwork.ir.program import Role
 
 # From here on, reusing a dropped result's memory saves more in page faults than it costs in Python.
 LARGE_BYTES = 1 << 20
-# Where a tensor object has its at::Tensor, which is a pointer to a TensorImpl.
-HANDLE_OFFSET = object.__basicsize__
+
 
 _TYPE_OFFSET = object.__basicsize__ - WORD
 _CPU = constant(I32, 0)
