@@ -1,5 +1,7 @@
 """Each way of running a loop nest, at constant and then at symbolic sizes with awkward tails."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -117,3 +119,19 @@ def test_patches_that_become_tokens_keep_their_channels_together():
 
     args = integers(1, 3, 20, 28), integers(32, 3, 4, 4), integers(1, 1, 32)
     assert "< 32:" in lw.explain(agree(embed, args), *args).kernels[-1].loops.splitlines()[0]
+
+
+def test_a_large_frozen_weight_has_the_same_panels_for_any_number_of_rows():
+    frozen = lw.freeze(nn.Linear(384, 512).eval())
+    nests = [lw.explain(frozen, randn(rows, 384)).kernels[-1].loops for rows in (1, 37, 128)]
+    assert len({re.search(r"(\d+) lanes", nest)[1] for nest in nests}) == 1
+
+
+def test_two_products_and_operands_whose_rows_lie_far_apart():
+    def gated(x, a, b):
+        return (x @ a).relu() * (x @ b[:, 5:])
+
+    agree(
+        gated,
+        *[(integers(m, k), integers(k, 531), integers(k, 536)) for m, k in [(17, 21), (30, 9)]],
+    )

@@ -5,10 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
-from math import prod
+from math import ceil, prod
 from typing import Any
 
-from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, const, post_order, rebuild, substitute_all
+from lampwork.ir.expr import (
+    ONE,
+    ZERO,
+    Expr,
+    Var,
+    axis,
+    const,
+    maximum,
+    minimum,
+    post_order,
+    rebuild,
+    substitute_all,
+)
 from lampwork.ir.hints import hint
 from lampwork.ir.program import TINY, Buffer, Define, Kernel, Origin, Statement, Store, Update
 from lampwork.loops.affine import coefficient, memory_order
@@ -30,6 +42,21 @@ def replace_parts(kernel: Kernel, parts: Mapping[Expr, Expr]) -> None:
         if x not in parts:
             new[x] = rebuild(x, tuple(new[arg] for arg in x.args))
     kernel.stores = kernel.with_roots([new[x] for x in kernel.roots()])
+
+
+def blocks(count: Expr, per_block: int) -> tuple[list[Var], list[Var], Expr]:
+    """Cut `count` steps into blocks: the axis of blocks, that inside one, and the step's number.
+    An axis that would have one step is left out."""
+    if count is ONE:
+        return [], [], ZERO
+    if per_block == 1 or count.high <= per_block:
+        whole = axis(count)
+        return ([whole], [], whole) if per_block == 1 else ([], [whole], whole)
+    if count.is_const:
+        per_block = ceil(count.data / ceil(count.data / per_block))
+    block = axis((count + per_block - 1) // per_block, "block")
+    inside = axis(maximum(minimum(count - block * per_block, per_block), 1))
+    return [block], [inside], block * per_block + inside
 
 
 def unflatten(index: Expr, extents: Sequence[Expr]) -> list[Expr]:

@@ -12,12 +12,14 @@ from lampwork.ir.hints import hint
 from lampwork.ir.program import Buffer, Kernel, Origin, Store, load, loads_in
 from lampwork.loops.affine import axes_of, coefficient
 from lampwork.loops.cost import points
-from lampwork.loops.kernels import replace_parts
+from lampwork.loops.kernels import blocks, replace_parts, substituted
 
 # A strided copy costs about a cycle an element, which this many vector reads of it repay.
 LEAST_REUSE = 16
 # Overlapping windows are copied once each, so a copy may outgrow its source, but only so far.
 _MOST_GROWTH = 16
+# Copying 32 at once took half as long again.
+_ROWS_AT_ONCE = 8
 
 
 def is_fixed(read: Expr, constant: set[Buffer]) -> bool:
@@ -72,5 +74,9 @@ def pack(
         target = place + lane + (panel * size if in_panels else 0)
         copy.stores.append(Store(buffer, target, substitute(read, {along: source})))
         packed[read] = load(buffer, start + place + along)
+    if in_panels and coefficient(reads[0].args[0], along) is ONE:
+        # The source's rows run through all the panels, so a few at a time are read to their ends.
+        outer, inner, row = blocks(others[-1].extent, _ROWS_AT_ONCE)
+        copy = substituted(copy, (*others[:-1], *outer, panel, *inner, lane), {others[-1]: row})
     replace_parts(kernel, packed)
     return copy, packed[reads[0]]

@@ -9,12 +9,12 @@ from lampwork.ir.hints import hint
 from lampwork.ir.program import TINY, Buffer, Define, Kernel, Statement, nested_blocks
 from lampwork.loops.affine import assume, axes_of, constant_step, typical_step
 from lampwork.loops.cost import TASK_WORK, binders, straight_cost
-from lampwork.loops.kernels import MOST_STORES, substituted
+from lampwork.loops.kernels import MOST_STORES, blocks, substituted
 from lampwork.loops.long_reductions import split_long_reductions
 from lampwork.loops.packing import LEAST_REUSE, is_fixed, pack, reuse
 from lampwork.loops.simplify import merge_reduction_axes, simplify
 from lampwork.loops.tables import tabulate
-from lampwork.loops.tiling import apply_tile, blocks, choose_tile, shared_axes
+from lampwork.loops.tiling import apply_tile, choose_tile, shared_axes
 from lampwork.loops.vectorise import Group, Machine, Vectoriser
 
 # Enough independent steps for 64 threads to balance.
@@ -22,6 +22,8 @@ _ENOUGH_STEPS = 256
 # Rows of a transposed operand to finish before moving on, so that each cache line is fetched once.
 _TRANSPOSED_BLOCK = 64
 _MOST_SQUARED_COST = 12
+# Rows this far apart fall on so few sets of the cache that a panel of them does not stay there.
+_FAR_BYTES = 2048
 
 
 def schedule(block: list[Statement], machine: Machine, constant: set[Buffer]) -> list[Statement]:
@@ -103,7 +105,9 @@ def _pack_operands(
         # A panel is worth having even if its rows are contiguous: they would lie pages apart.
         panel = along is vector and not read.free.isdisjoint(contracted)
         panel = panel and kernel.lanes[along] < hint(along.extent)
-        often = fixed or reuse(read, kernel) >= 4 * LEAST_REUSE
+        apart = min((typical_step(read.args[0], a) for a in contracted & read.free), default=0)
+        is_sparse = apart * read.dtype.itemsize >= _FAR_BYTES
+        often = fixed or is_sparse or reuse(read, kernel) >= 4 * LEAST_REUSE
         if constant_step(read.args[0], along) != 1 or (panel and often):
             wanted.setdefault((along, read.data, fixed, *axes_of(read)), (along, []))[1].append(
                 read

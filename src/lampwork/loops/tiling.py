@@ -9,15 +9,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import ceil, prod
+from functools import partial
+from math import ceil, factorial, prod
 
-from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, maximum, minimum, substitute
+from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, maximum, minimum, reduce, substitute
 from lampwork.ir.hints import hint
 from lampwork.ir.program import Kernel, load
-from lampwork.loops.affine import typical_step
-from lampwork.loops.cost import LINE_BYTES, RESIDENT_BYTES, points
-from lampwork.loops.kernels import MOST_STORES, substituted, unflatten
-from lampwork.loops.vectorise import Group, Machine, Vectoriser
+from lampwork.loops.affine import axes_of, typical_step
+from lampwork.loops.cost import LINE_BYTES, RESIDENT_BYTES, binders, points
+from lampwork.loops.kernels import MOST_STORES, blocks, replace_parts, substituted, unflatten
+from lampwork.loops.packing import is_fixed
+from lampwork.loops.vectorise import Group, Machine, Vectoriser, grouped
 
 # The rows of one block should stay in the second-level cache, beside two panels.
 _BLOCK_BYTES = 160 * 1024
@@ -28,6 +30,10 @@ _FEWEST_TILES, _STREAMED_TILES = 8, 48
 _LATENCY = 4
 # Cycles lost in each step to the loop itself, and to each vector from beyond the first-level cache.
 _LOOP, _STREAMED = 0.2, 0.05
+# Each row needs a pointer in a register, and may need a way of the first-level cache.
+_MOST_ROWS = 8
+# A larger frozen weight has the same panels for any number of rows, so that it is packed only once.
+_MOST_REPACKED_BYTES = 2 * RESIDENT_BYTES
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,9 +62,8 @@ def choose_tile(
     vectors = max(ceil(hint(vector.extent) / vectoriser.width), 1)
     shared = shared_axes(kernel, vector, along, vectoriser)
     height = max(points(shared), 1)
-    most_rows = min(height, MOST_STORES // len(kernel.stores))
 
-    def cycles(shape: tuple[int, int]) -> tuple[float, int]:
+    def cycles(height: int, shape: tuple[int, int]) -> tuple[float, int]:
         wide, rows = shape
 
         def step(wide: int) -> float:
@@ -72,11 +77,36 @@ def choose_tile(
     shapes = [
         (wide, rows)
         for wide in (1, 2, 4, 8)
-        for rows in range(1, most_rows + 1)
+        for rows in range(1, min(_MOST_ROWS, MOST_STORES // len(kernel.stores)) + 1)
         if wide * rows <= budget and wide // 2 < vectors
         if rows == 1 or wide * (rows * held + streams) < machine.vector_registers
     ]
-    return Tile(*min(shapes, key=cycles), shared)
+    weights = [
+        x for own in loads for x in own if vector in x.free and is_fixed(x, vectoriser.constant)
+    ]
+    if sum(points(axes_of(x)) * x.dtype.itemsize for x in weights) > _MOST_REPACKED_BYTES:
+        usual, _ = min(shapes, key=partial(cycles, factorial(_MOST_ROWS)))
+        shapes = [shape for shape in shapes if shape[0] == usual]
+    fitting = (shape for shape in shapes if shape[1] <= height)
+    return Tile(*min(fitting, key=partial(cycles, height)), shared)
+
+
+def _interleave_sums(kernel: Kernel, tile: Tile) -> None:
+    """In a tile with too few sums to hide their latency, deal each one's steps out to several."""
+    parts: dict[Expr, Expr] = {}
+    for group in grouped(binders(kernel.roots())):
+        *outer, last = group.axes
+        wanted = 2 * _LATENCY // (tile.vectors * tile.rows * len(group.members))
+        ways = next((n for n in (4, 2) if n <= wanted and last.extent % n is ZERO), 1)
+        extents = tuple(variable.extent for variable in group.axes)
+        are_whole = all(x.data[0] == "dot" and x.args[1:] == extents for x in group.members)
+        if ways > 1 and are_whole and last not in kernel.lanes:
+            step = axis(last.extent // ways, "k")
+            for x in group.members:
+                bodies = (substitute(x.args[0], {last: step * ways + n}) for n in range(ways))
+                first, *rest = (reduce("dot", body, (*outer, step)) for body in bodies)
+                parts[x] = sum(rest, first)
+    replace_parts(kernel, parts)
 
 
 def apply_tile(
@@ -98,6 +128,8 @@ def apply_tile(
         per_block = _STREAMED_TILES
     outer, inner, number = blocks(count, per_block)
     axes = [a for a in kernel.axes if a is not vector and a not in tile.shared]
+    if count is ONE:
+        _interleave_sums(kernel, tile)
     copies = []
     for row in range(tile.rows):
         index = minimum(number * tile.rows + row, height - 1) if row else number * tile.rows
@@ -110,21 +142,6 @@ def apply_tile(
             x for read in panels for x in _prefetches(tiled, vector, inner[0], read)
         ]
     return tiled
-
-
-def blocks(count: Expr, per_block: int) -> tuple[list[Var], list[Var], Expr]:
-    """Cut `count` steps into blocks: the axis of blocks, that inside one, and the step's number.
-    An axis that would have one step is left out."""
-    if count is ONE:
-        return [], [], ZERO
-    if per_block == 1 or count.high <= per_block:
-        whole = axis(count)
-        return ([whole], [], whole) if per_block == 1 else ([], [whole], whole)
-    if count.is_const:
-        per_block = ceil(count.data / ceil(count.data / per_block))
-    block = axis((count + per_block - 1) // per_block, "block")
-    inside = axis(maximum(minimum(count - block * per_block, per_block), 1))
-    return [block], [inside], block * per_block + inside
 
 
 def _prefetches(kernel: Kernel, vector: Var, tile: Var, read: Expr) -> list[Expr]:
@@ -140,9 +157,9 @@ def _prefetches(kernel: Kernel, vector: Var, tile: Var, read: Expr) -> list[Expr
     panel = substitute(address, {vector: start, **dict.fromkeys(inside, ZERO)})
     steps = prod((variable.extent for variable in inside), start=ONE)
     position = (substitute(address, {vector: start}) - panel) // width
-    tiles = min(tile.extent.high, 16)
+    tiles = min(max(hint(tile.extent), 1), 16)
     share = ceil(width / tiles)
-    turn = maximum(tile - (tile.extent.high - tiles), 0)
+    turn = maximum(tile - maximum(tile.extent - tiles, 0), 0)
     ahead = panel + steps * width + (position + turn * steps) * share
     line = LINE_BYTES // read.dtype.itemsize
     return [load(read.data, ahead + offset) for offset in range(0, share, line)]

@@ -60,16 +60,20 @@ class Group:
         return [x for x in parts if not x.free.isdisjoint(own)]
 
 
+def grouped(reductions: list[Expr]) -> list[Group]:
+    members: dict[tuple[Var, ...], list[Expr]] = {}
+    for x in reductions:
+        members.setdefault(x.data[1], []).append(x)
+    return [Group(axes, group) for axes, group in members.items()]
+
+
 class Vectoriser:
     def __init__(
         self, kernel: Kernel, machine: Machine, constant: set[Buffer], packs: bool
     ) -> None:
         self.kernel, self.constant, self.packs = kernel, constant, packs
         found = binders(kernel.roots())
-        members: dict[tuple[Var, ...], list[Expr]] = {}
-        for x in found:
-            members.setdefault(x.data[1], []).append(x)
-        self.groups = [Group(axes, group) for axes, group in members.items()]
+        self.groups = grouped(found)
         self.parts = list(post_order(kernel.roots()))
         # Axes that cannot have lanes: another loop's length or a cached row depends on them.
         self.serial = {v for x in found for extent in x.args[1:] for v in extent.free}
@@ -146,7 +150,9 @@ class Vectoriser:
 
     def _tiled(self, group: Group, vector: Var) -> float:
         """A step of a product, whose vector loads serve several rows of a register tile."""
-        cost = len(group.members) * self._share(vector) / 2
+        # A tile one vector wide waits for its loads: it has one for each multiply-add.
+        rate = 2 if hint(vector.extent) > self.width else 1
+        cost = len(group.members) * self._share(vector) / rate
         for read in (x for x in group.inside if x.op == "load" and vector in x.free):
             uses, packable = max(reuse(read, self.kernel), 1), self.can_pack(read)
             cost += self._access(read.args[0], vector, packable) / min(uses, _TILE_ROWS) / 2
