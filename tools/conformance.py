@@ -10,7 +10,6 @@ import fnmatch
 import gc
 import itertools
 import multiprocessing
-import re
 import signal
 import sys
 import textwrap
@@ -31,11 +30,10 @@ from conformance_cases import (
     VARIANTS,
     Case,
     cases_of,
-    is_plain,
     with_special_values,
 )
 from conformance_comparison import attempt, compare, eager_disagrees
-from conformance_gradients import FellBack, compare_gradients
+from conformance_gradients import run_gradient_case
 from conformance_results import Key, Outcome, add_result, operator_page, read_results, statuses
 from torch.testing._internal import common_methods_invocations as database
 from torch.testing._internal.opinfo.core import OpInfo
@@ -105,18 +103,6 @@ def run_case(
             return
         else:
             outcome.native += 1
-
-
-def run_gradient_case(entry: OpInfo, case: Case, outcome: Outcome, order: int) -> None:
-    if entry.supports_autograd and all(map(is_plain, case.tensors)):
-        # A second derivative at a kink is a matter of how the first was spelled.
-        ties = order == 1 and entry.name not in ("topk", "kthvalue", "sort", "msort")
-        try:
-            outcome.native += compare_gradients(case.function, case.tensors, order, ties)
-        except (FellBack, lw.CompileError) as reason:
-            outcome.reasons[re.sub(r" at <sample \d+>:2", "", str(reason).splitlines()[0])] += 1
-        except Exception as difference:
-            outcome.failures.append(f"{case}: {textwrap.shorten(repr(difference), 400)}")
 
 
 def run_jobs(jobs: list[Job], options: Any, log: Log) -> None:

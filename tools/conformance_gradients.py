@@ -1,14 +1,19 @@
 """Compares the gradients of one operator sample with eager's, for `conformance.py --gradients`.
 
-Each sample is tried with its own values, and again with values from a small set, which makes ties
+Each sample is tried with its own values, and again with values from small sets, which makes ties
 and lands on the kinks. The second order is taken natively, by differentiating a scripted gradient.
 """
 
-from collections.abc import Callable, Sequence
+import re
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 import torch
+from conformance_cases import Case, is_plain
+from conformance_results import Outcome
+from torch.testing._internal.opinfo.core import OpInfo
 from torch.utils._pytree import tree_leaves
 
 import lampwork as lw
@@ -16,7 +21,13 @@ from lampwork.runtime.executor import observed
 from lampwork.runtime.replay import Replay
 from lampwork.runtime.variants import Variant
 
-EDGES = torch.tensor([-3.0, -1.0, -0.5, 0.0, 0.0, 0.5, 1.0, 1.0, 2.0, 3.0, 6.0])
+EDGES = {
+    "at edges": [-3.0, -1.0, -0.5, 0.0, 0.0, 0.5, 1.0, 1.0, 2.0, 3.0, 6.0],
+    "from 0 to 1": [0.0, 0.5, 1.0],
+    "at ties": [-1.0, 1.0, 2.0],
+}
+# Torch does not say which of several equal elements these take.
+ANY_TIE = ("topk", "kthvalue", "sort", "msort")
 Tensors = Sequence[torch.Tensor]
 
 
@@ -24,10 +35,16 @@ class FellBack(Exception):
     """The gradient was torch's own, so there is nothing to compare."""
 
 
-def at_edges(x: torch.Tensor) -> torch.Tensor:
-    if not x.is_floating_point() or x.layout is not torch.strided:
+def drawn_from(values: list[float], x: torch.Tensor) -> torch.Tensor:
+    if not x.is_floating_point():
         return x
-    return torch.empty_like(x).copy_(EDGES[torch.randint(len(EDGES), x.shape)])
+    return torch.empty_like(x).copy_(torch.tensor(values)[torch.randint(len(values), x.shape)])
+
+
+def trials(entry: OpInfo, tensors: Tensors) -> Iterator[tuple[str, Tensors]]:
+    yield "on its own values", tensors
+    for name, values in EDGES.items() if entry.name not in ANY_TIE else ():
+        yield name, [drawn_from(values, x) for x in tensors]
 
 
 def weights_like(y: Any) -> Any:
@@ -84,15 +101,14 @@ def first_order_of(function: Callable[..., Any]) -> Callable[..., Any]:
     return gradient
 
 
-def compare_gradients(
-    function: Callable[..., Any], tensors: Tensors, order: int, ties: bool
-) -> bool:
+def compare_gradients(entry: OpInfo, case: Case, order: int) -> bool:
     """Whether there were any. Raises AssertionError if they differ, and FellBack if not native."""
-    function = on_copies(function) if order == 1 else first_order_of(on_copies(function))
+    function = on_copies(case.function)
+    function = function if order == 1 else first_order_of(function)
     compiled, has_any = lw.script(function), False
-    for values in (tensors, [at_edges(x) for x in tensors])[: 1 + ties]:
+    for what, values in trials(entry, case.tensors):
         # Eager refuses some operands, such as the weights of a loss.
-        for fixed in ((), range(1, len(tensors))):
+        for fixed in ((), range(1, len(values))):
             try:
                 expected = gradients(function, values, fixed)
                 break
@@ -105,10 +121,8 @@ def compare_gradients(
         for ours, theirs in zip(actual[1:], expected[1:], strict=True):
             if order == 2:
                 ours, theirs = (g if g is not None and g.any() else None for g in (ours, theirs))
-            assert (ours is None) == (theirs is None), "one gradient is None"
-            what = "at edges" if values is not tensors else "on its own values"
+            assert (ours is None) == (theirs is None), f"{what}: one gradient is None"
             torch.testing.assert_close(ours, theirs, equal_nan=True, msg=f"{what}: {{}}".format)
-
         has_any |= len(expected) > 1
     return has_any
 
@@ -119,3 +133,13 @@ def check_raises(compiled: Callable[..., Any], tensors: Tensors, fixed: Sequence
     except Exception:
         return
     raise AssertionError("it gave a gradient where eager raises")
+
+
+def run_gradient_case(entry: OpInfo, case: Case, outcome: Outcome, order: int) -> None:
+    if entry.supports_autograd and all(map(is_plain, case.tensors)):
+        try:
+            outcome.native += compare_gradients(entry, case, order)
+        except (FellBack, lw.CompileError) as reason:
+            outcome.reasons[re.sub(r" at <sample \d+>:2", "", str(reason).splitlines()[0])] += 1
+        except Exception as difference:
+            outcome.failures.append(f"{case}: {textwrap.shorten(repr(difference), 400)}")

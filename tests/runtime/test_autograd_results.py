@@ -172,3 +172,24 @@ def test_a_gradient_that_data_leave_unused_is_none():
     compiled, x = lw.script(program), torch.ones(3)
     assert compiled(-x, x) is None
     torch.testing.assert_close(compiled(x, x), x)
+
+
+def test_a_hook_may_be_a_lambda_or_a_nested_function():
+    def program(x, seen):
+        hidden, scale = x * x, x.detach().cos()
+
+        def note(gradient):
+            seen.append(gradient)
+
+        hidden.register_hook(lambda gradient: gradient * scale)
+        wave = hidden.sin()
+        hidden.register_hook(note)
+        handle = wave.register_hook(lambda gradient: gradient * 0)
+        handle.remove()
+        return wave.sum() + hidden.sum()
+
+    (x,), found = leaves((3,)), []
+    for function in (program, lw.script(program)):
+        seen = []
+        found.append((torch.autograd.grad(function(x, seen), x), seen))
+    torch.testing.assert_close(*found)

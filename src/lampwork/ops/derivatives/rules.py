@@ -2,7 +2,7 @@
 
 A substitute stands in for an operator while a definition is being differentiated. It has the same
 value, and a formula that takes eager's side at each kink. A pullback gives the cotangent of the
-first argument outright, from that of the result. Either may decline with `NotImplemented`.
+first argument outright, or of several in a dict by name. Either may decline with `NotImplemented`.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ from functools import partial
 from typing import Any
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import Expr, apply, bitcast, maximum, select
+from lampwork.ir.expr import Expr, apply, as_expr, bitcast, maximum, select
+from lampwork.ir.program import TINY
 from lampwork.ops import table
 from lampwork.ops.elementwise import ANY_TYPE, FLOATING, as_type, map_elements, widened
 from lampwork.ops.families.arithmetic import floor_divide, power_by_number
@@ -25,7 +26,7 @@ from lampwork.ops.primitives import compute, concatenate
 from lampwork.ops.promotion import broadcast_shapes, broadcast_to, result_type
 from lampwork.ops.scalars import Scalar, Size
 from lampwork.ops.table import Definition
-from lampwork.ops.tensor import Tensor, wrap_dim
+from lampwork.ops.tensor import Tensor, replaced, wrap_dim
 from lampwork.ops.trace import require
 
 Rules = dict[str, Callable[..., Any]]
@@ -181,6 +182,13 @@ def _norm(_x: Tensor, order: Any = None, *_: Any) -> Any:
     return NotImplemented
 
 
+@_declare(_SUBSTITUTES, "cdist _cdist_forward pdist _pdist_forward")
+def _distances(*arguments: Any) -> Any:
+    is_greatest = any(isinstance(p, float) and p == math.inf for p in arguments)
+    require(not is_greatest, "eager gives each of a tie the whole gradient")
+    return NotImplemented
+
+
 @_declare(_SUBSTITUTES, "scatter")
 def _scatter(*arguments: Any) -> Any:
     require(arguments[-1] is None, "eager has no derivative for it with `reduce`")
@@ -231,6 +239,141 @@ def _pow(g: Cotangents, y: Sequence[Tensor], x: Any, p: Any) -> Any:
     if isinstance(p, Tensor):
         return NotImplemented
     return filled(x.shape, 0, x.dtype) if p == 0 else widened(g[0]) * (widened(x).pow(p - 1) * p)
+
+
+@_declare(PULLBACKS, "relu")
+def _relu_pullback(g: Cotangents, y: Sequence[Tensor], _: Tensor) -> Tensor:
+    return where(y[0] <= 0, 0, g[0])
+
+
+@_declare(PULLBACKS, "exp")
+def _exp_pullback(g: Cotangents, y: Sequence[Tensor], _: Tensor) -> Any:
+    return g[0] * y[0]
+
+
+@_declare(PULLBACKS, "tanh")
+def _tanh_pullback(g: Cotangents, y: Sequence[Tensor], _: Tensor) -> Tensor:
+    return map_elements(lambda g, y: g * (1 - y * y), FLOATING, g[0], y[0])
+
+
+@_declare(PULLBACKS, "sigmoid special_expit")
+def _sigmoid_pullback(g: Cotangents, y: Sequence[Tensor], _: Tensor) -> Tensor:
+    return map_elements(lambda g, y: g * (1 - y) * y, FLOATING, g[0], y[0])
+
+
+@_declare(PULLBACKS, "logit special_logit")
+def _logit_pullback(g: Cotangents, y: Any, x: Tensor, eps: Scalar | None) -> Tensor:
+    low, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
+
+    def element(g: Expr, x: Expr) -> Expr:
+        return select((x < low) | (x > 1 - as_expr(low, x.dtype)), outside, g / (x * (1 - x)))
+
+    return map_elements(element, FLOATING, g[0], x)
+
+
+def _spread(g: Tensor, x: Tensor, weight: Tensor | None, reduction: Size) -> Any:
+    """The cotangent of each element's own loss."""
+    each = widened(g) / x.count if reduction == 1 else widened(g)
+    return each if weight is None else each * weight
+
+
+@_declare(PULLBACKS, "binary_cross_entropy")
+def _entropy_pullback(g: Cotangents, y: Any, x: Tensor, target: Tensor, *options: Any) -> Any:
+    each, p = _spread(g[0], x, *options), widened(x)
+    floor = 9.999999960041972e-13  # Eager's 1e-12 is a float32.
+    return {
+        "self": each * (p - target) / ((1 - p) * p).clamp_min(floor),
+        "target": each * -p.logit(),
+    }
+
+
+@_declare(PULLBACKS, "binary_cross_entropy_with_logits")
+def _logits_pullback(g: Cotangents, y: Any, x: Tensor, target: Tensor, *options: Any) -> Any:
+    weight, boost, reduction = options
+    each, x, target = _spread(g[0], x, weight, reduction), widened(x), widened(target)
+    if boost is None:
+        return {"self": each * (x.sigmoid() - target), "target": each * -x}
+    boosted = boost * target
+    return {
+        "self": each * ((boosted + 1 - target) * x.sigmoid() - boosted),
+        "target": each * ((-x).log_sigmoid() - boost * x.log_sigmoid()),
+    }
+
+
+@_declare(PULLBACKS, "prod")
+def _product_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, *options: Any) -> Any:
+    """A quotient, unless there is a zero. Then it is the products on either side."""
+    if x.rank == 0:
+        return g[0]
+    dims = options[:1] if len(options) > 1 else None
+    rows = widened(x if dims else x.reshape([x.count]))
+    dim = wrap_dim(dims[0], x.rank) if dims else 0
+    require(rows.shape[dim] != 0, "it multiplies no elements")
+
+    def before(terms: Tensor) -> Any:
+        ones = filled(replaced(terms.shape, dim, 1), 1, terms.dtype)
+        return concatenate([ones, terms.slice(dim, 0, -1)], dim).cumprod(dim)
+
+    others = (before(rows) * before(rows.flip([dim])).flip([dim])).reshape(x.shape)
+    has_zero = x.eq(0).any()
+    quotient = _with_dims(y[0], x, dims) / where(has_zero, 1, x)
+    return _with_dims(g[0], x, dims) * where(has_zero, others, quotient)
+
+
+@_declare(PULLBACKS, "cumprod")
+def _cumprod_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size, _: Any) -> Any:
+    """Quotients up to the first zero. That gets the products without it, and the rest nothing."""
+    length = x.shape[wrap_dim(dim, x.rank)] if x.rank else 1
+    if isinstance(length, int) and length <= TINY:
+        return g[0] if length < 2 else NotImplemented
+
+    def from_here_on(terms: Tensor) -> Any:
+        return terms.flip([dim]).cumsum(dim).flip([dim])
+
+    cotangent, x = widened(g[0]), widened(x)
+    zeros = x.eq(0).cumsum(dim)
+    is_first = x.eq(0) & zeros.eq(1)
+    at_first = from_here_on(cotangent * where(is_first, 1, x).cumprod(dim))
+    quotients = from_here_on(where(zeros.eq(0), cotangent * y[0], 0)) / x
+    return where(zeros.eq(0), quotients, where(is_first, at_first, 0))
+
+
+@_declare(PULLBACKS, "scatter_reduce")
+def _scatter_pullback(
+    g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size, index: Tensor, *rest: Any
+) -> Any:
+    source, kind, include_self = rest
+    require(index.shape == source.shape, "its source is larger than its index")
+    if kind in ("sum", "mean"):
+        return NotImplemented
+
+    def scattered(target: Tensor, values: Tensor) -> Any:
+        return target.scatter_reduce(dim, index, values, kind, include_self=include_self)
+
+    if kind == "prod":
+        nonzero, is_zero = where(x.eq(0), 1, x), source.eq(0)
+        own = g[0] * scattered(nonzero, source) / nonzero
+        zeros = filled(x.shape, 0, x.dtype).scatter_add(dim, index, as_type(is_zero, x.dtype))
+        is_sole = is_zero & zeros.gather(dim, index).eq(1)
+        without = (g[0] * scattered(x, where(is_sole, 1, source))).gather(dim, index)
+        parts = where(
+            is_sole, without, (g[0] * y[0]).gather(dim, index) / where(is_zero, 1, source)
+        )
+    else:
+        stays, wins = x.eq(y[0]), source.eq(y[0].gather(dim, index))
+        share = g[0] / as_type(stays, x.dtype).scatter_add(dim, index, as_type(wins, x.dtype))
+        own, parts = stays * share, wins * share.gather(dim, index)
+    return {"self": own if include_self else own.scatter(dim, index, 0), "src": parts}
+
+
+@_declare(PULLBACKS, "index_reduce")
+def _index_pullback(g: Cotangents, y: Any, x: Tensor, dim: Size, index: Tensor, *rest: Any) -> Any:
+    source = rest[0]
+    if x.rank == 0:
+        return NotImplemented
+    along = index.reshape(replaced([1] * x.rank, wrap_dim(dim, x.rank), index.count))
+    found = _scatter_pullback(g, y, x, dim, along.expand(source.shape), *rest)
+    return found if found is NotImplemented else {"self": found["self"], "source": found["src"]}
 
 
 @_declare(PULLBACKS, "softmax _softmax special_softmax _safe_softmax")

@@ -82,12 +82,22 @@ class Pullback:
         step, count = self.step, len(self.step.operands)
         operands, results = values[:count], values[count:]
         cotangents = list(map(dict(zip(self.given, given, strict=True)).get, range(len(results))))
-        if (rule := PULLBACKS.get(step.kind)) is not None and self.wanted == [0]:
-            _, arguments = table.resolve(step.kind, *step.bind(operands))
-            if (gradient := rule(cotangents, results, *arguments)) is not NotImplemented:
-                x = operands[0]
-                return [converted(gradient, x.dtype, preserved_order(x.shape, x.strides))]
+        if (rule := PULLBACKS.get(step.kind)) is not None:
+            operator, arguments = table.resolve(step.kind, *step.bind(operands))
+            found = rule(cotangents, results, *arguments)
+            if isinstance(found, Tensor):
+                found = {operator.schema.parameters[0].name: found}
+            names = [step.parameters[n].name for n in self.wanted]
+            if found is not NotImplemented and set(names) <= set(found):
+                return [
+                    _like(operands[n], found[name])
+                    for n, name in zip(self.wanted, names, strict=True)
+                ]
         return derived_pullback(step.name, step.run, operands, self.wanted, cotangents)
+
+
+def _like(x: Tensor, gradient: Tensor) -> Tensor:
+    return converted(gradient, x.dtype, preserved_order(x.shape, x.strides))
 
 
 def _blank_like(x: Tensor, shape: Sequence[Any]) -> Tensor:
