@@ -101,14 +101,14 @@ def first_order_of(function: Callable[..., Any]) -> Callable[..., Any]:
     return gradient
 
 
-def compare_gradients(entry: OpInfo, case: Case, order: int) -> bool:
+def compare_gradients(entry: OpInfo, case: Case, order: int, by_all: bool) -> bool:
     """Whether there were any. Raises AssertionError if they differ, and FellBack if not native."""
     function = on_copies(case.function)
     function = function if order == 1 else first_order_of(function)
     compiled, has_any = lw.script(function), False
     for what, values in trials(entry, case.tensors):
         # Eager refuses some operands, such as the weights of a loss.
-        for fixed in ((), range(1, len(values))):
+        for fixed in ((), range(1, len(values)))[not by_all :]:
             try:
                 expected = gradients(function, values, fixed)
                 break
@@ -136,10 +136,15 @@ def check_raises(compiled: Callable[..., Any], tensors: Tensors, fixed: Sequence
 
 
 def run_gradient_case(entry: OpInfo, case: Case, outcome: Outcome, order: int) -> None:
-    if entry.supports_autograd and all(map(is_plain, case.tensors)):
+    """If it is not native by all operands, it may still be by the first, as for a loss."""
+    if not entry.supports_autograd or not all(map(is_plain, case.tensors)):
+        return
+    for by_all in (True, False)[: sum(x.is_floating_point() for x in case.tensors)]:
         try:
-            outcome.native += compare_gradients(entry, case, order)
+            outcome.native += compare_gradients(entry, case, order, by_all)
         except (FellBack, lw.CompileError) as reason:
             outcome.reasons[re.sub(r" at <sample \d+>:2", "", str(reason).splitlines()[0])] += 1
+            continue
         except Exception as difference:
             outcome.failures.append(f"{case}: {textwrap.shorten(repr(difference), 400)}")
+        return

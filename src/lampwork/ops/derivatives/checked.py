@@ -60,7 +60,7 @@ upsample_trilinear3d var var_mean vdot view view_as view_copy vsplit vstack wher
 cumprod logit special_logit xlogy special_xlogy special_xlog1py special_entr cosine_embedding_loss
 hinge_embedding_loss col2im cumulative_trapezoid _pad_circular _upsample_nearest_exact1d
 _upsample_nearest_exact2d _upsample_nearest_exact3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
-split_copy logcumsumexp
+split_copy
 """)
 # Eager refuses to differentiate by these, and by the weights of a loss.
 _STATISTICS = {"running_mean", "running_var", "pos_weight"}

@@ -21,7 +21,7 @@ from lampwork.ops.families.arithmetic import floor_divide, power_by_number
 from lampwork.ops.families.factories import filled
 from lampwork.ops.families.reductions import Dims, chosen_dims, fold
 from lampwork.ops.families.selection import where
-from lampwork.ops.families.transcendental import exp, log1p
+from lampwork.ops.families.transcendental import exp, log, log1p, xlog1py, xlogy
 from lampwork.ops.primitives import compute, concatenate
 from lampwork.ops.promotion import broadcast_shapes, broadcast_to, result_type
 from lampwork.ops.scalars import Scalar, Size
@@ -271,6 +271,28 @@ def _logit_pullback(g: Cotangents, y: Any, x: Tensor, eps: Scalar | None) -> Ten
     return map_elements(element, FLOATING, g[0], x)
 
 
+def _xlog_pullback(shift: int, g: Cotangents, _: Any, x: Any, y: Any) -> dict[str, Tensor]:
+    def by_factor(g: Expr, x: Expr, y: Expr) -> Expr:
+        slope = xlog1py(g, y) if shift else xlogy(g, y)
+        return select(x.eq(0) & (y <= -shift), 0, slope)
+
+    slopes = {"self": (x, by_factor), "other": (y, lambda g, x, y: g * x / (y + shift))}
+    return {
+        name: map_elements(slope, FLOATING, g[0], x, y).sum_to_size(list(own.shape))
+        for name, (own, slope) in slopes.items()
+        if isinstance(own, Tensor)
+    }
+
+
+_declare(PULLBACKS, "xlogy special_xlogy")(partial(_xlog_pullback, 0))
+_declare(PULLBACKS, "special_xlog1py")(partial(_xlog_pullback, 1))
+
+
+@_declare(PULLBACKS, "special_entr")
+def _entr_pullback(g: Cotangents, _: Any, x: Tensor) -> Tensor:
+    return map_elements(lambda g, x: g * -(1 + log(x)), FLOATING, g[0], x)
+
+
 def _spread(g: Tensor, x: Tensor, weight: Tensor | None, reduction: Size) -> Any:
     """The cotangent of each element's own loss."""
     each = widened(g) / x.count if reduction == 1 else widened(g)
@@ -369,8 +391,7 @@ def _scatter_pullback(
 @_declare(PULLBACKS, "index_reduce")
 def _index_pullback(g: Cotangents, y: Any, x: Tensor, dim: Size, index: Tensor, *rest: Any) -> Any:
     source = rest[0]
-    if x.rank == 0:
-        return NotImplemented
+    require(x.rank > 0, "it has no dims")
     along = index.reshape(replaced([1] * x.rank, wrap_dim(dim, x.rank), index.count))
     found = _scatter_pullback(g, y, x, dim, along.expand(source.shape), *rest)
     return found if found is NotImplemented else {"self": found["self"], "source": found["src"]}

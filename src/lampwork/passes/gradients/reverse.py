@@ -249,7 +249,7 @@ class Reverse:
                 Cotangent(mirror.add_input(TENSOR), mirror.add_input(BOOL)),
                 inside,
             )
-        # A step that reads one row adds to one row, in place. So that cannot be differentiated again.
+        # A step that reads one row adds to one row in place, which cannot be differentiated.
         self.parts.update({body: []} if self.is_saved else {})
         self.sweep(body.nodes(), own, inside)
         parts = self.parts.pop(body, [])
