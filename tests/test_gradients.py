@@ -117,6 +117,11 @@ def switched_off(x, y):
     return slope * x
 
 
+def flat(x, y):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(x.floor().sum() + x.sign().sum(), x, create_graph=True)[0]
+
+
 def descend(x, y):
     for _ in range(20):
         x = x.detach().requires_grad_()
@@ -138,7 +143,7 @@ def in_branch(x, y):
 
 
 @pytest.mark.parametrize(
-    "program", [unused, seeded, twice, switched_off, descend, through_loop, in_branch]
+    "program", [unused, seeded, twice, switched_off, flat, descend, through_loop, in_branch]
 )
 def test_grad_inside_a_function(program):
     check_gradients(program, [x.detach() for x in leaves((4,), (4,))])

@@ -3,11 +3,13 @@
 import gc
 import itertools
 import weakref
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from gradient_checks import check_gradients, leaves
+from torch.utils.checkpoint import checkpoint
 
 import lampwork as lw
 
@@ -33,6 +35,13 @@ def views(x, w):
 def siblings(x, w):
     hidden = (x @ w).sin()
     return hidden[:4], hidden.t()
+
+
+def view_after_a_write(x, w):
+    hidden = x @ w
+    hidden[1] = w[0]
+    turned = hidden.t()
+    return turned, turned.sin(), hidden.cos()
 
 
 def recurrence(x, w):
@@ -80,7 +89,9 @@ def second_order(function, args):
     return torch.autograd.grad(sum(total(slope * slope) for slope in slopes), args)
 
 
-@pytest.mark.parametrize("program", [chain, diamond, views, siblings, recurrence, inside_a_branch])
+@pytest.mark.parametrize(
+    "program", [chain, diamond, views, siblings, view_after_a_write, recurrence, inside_a_branch]
+)
 def test_results_that_depend_on_each_other(program):
     args = leaves((6, 3), (3, 3))
     compiled = check_gradients(program, args, native=program is not inside_a_branch)
@@ -135,6 +146,26 @@ def test_results_that_share_no_saved_tensor_go_backward_one_by_one():
         results = function(args[0].exp(), args[1])
         found.append([torch.autograd.grad(y.sum(), args, allow_unused=True) for y in results])
     torch.testing.assert_close(*found)
+
+
+def test_one_head_may_be_updated_before_the_backward_of_another():
+    def program(x, first, second):
+        trunk = x.sin()
+        return (trunk @ first).sum(), (trunk @ second).sum()
+
+    x, first, second = leaves((2, 3), (3, 3), (3, 3))
+    one, other = lw.script(program)(x, first, second)
+    first.detach().mul_(2)
+    other.backward(retain_graph=True)
+    torch.testing.assert_close(x.grad, x.cos() * second.sum(1))
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        one.backward()
+
+
+def test_checkpointing():
+    args, compiled = leaves((6, 3), (3, 3)), lw.script(diamond)
+    saving = partial(checkpoint, compiled, use_reentrant=False)
+    torch.testing.assert_close(with_hooks(saving, args), with_hooks(diamond, args))
 
 
 def test_a_leaf_that_the_program_makes_gives_a_history():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ class Attachment:
         outcome.value = tuple(outcome.value)
         self._places = {leaf_key(leaf): n for n, leaf in enumerate(outcome.leaves, 1)}
         self._spare: list[Any] = []
-        self._aliased: list[tuple[int, int]] = []
+        self._aliased: list[tuple[int, int, Call]] = []
         self.flagged, self.inputs = done.flagged, list(map(self._place, inputs))
         self.results = list(map(self._place, results))
         # On some paths such a result needs no history, or is an input, which has its own.
@@ -75,8 +75,12 @@ class Attachment:
 
     def _kept(self, joint: Joint, saved: Sequence[Any]) -> list[int]:
         """A node that held a result that leads back to it would never be freed."""
-        places = enumerate(map(self._place, saved))
-        return [self._alias(place) if n in joint.saved_results else place for n, place in places]
+        places = list(map(self._place, saved))
+        for n in joint.saved_results:
+            places[n] = self._alias(places[n])
+        for n in joint.saved_for_some:  # `data` hides changes from torch, and we look for them.
+            places[n] = self._alias(places[n], attrgetter("data"))
+        return places
 
     def _place(self, x: Any) -> int:
         return self._places[leaf_key(x)] if leaves(x) else self._new_place(x)
@@ -85,8 +89,8 @@ class Attachment:
         self._spare.append(value)
         return len(self._places) + len(self._spare)
 
-    def _alias(self, place: int) -> int:
-        self._aliased.append((place, self._new_place()))
+    def _alias(self, place: int, make: Call = torch.Tensor.detach) -> int:
+        self._aliased.append((place, self._new_place(), make))
         return self._aliased[-1][1]
 
     def around(self, call: Call) -> Call:
@@ -101,8 +105,8 @@ class Attachment:
             for place, flag, target in unsure:
                 y = row[place]
                 row[target] = y if row[flag] and not y.requires_grad else y.detach()
-            for place, alias in aliased:
-                row[alias] = row[place].detach()
+            for place, alias, make in aliased:
+                row[alias] = make(row[place])
             start = inputs, _versions(inputs)
             for step in steps:
                 step(row, start)
@@ -128,7 +132,15 @@ def _remaker(place: int, base: int) -> Call:
 
 
 def _versions(inputs: Sequence[Any]) -> list[int]:
-    return [x._version for x in inputs if isinstance(x, torch.Tensor) and not x.is_inference()]
+    return [
+        x._version if isinstance(x, torch.Tensor) and not x.is_inference() else 0 for x in inputs
+    ]
+
+
+def _check_unchanged(inputs: Sequence[Any], versions: list[int]) -> None:
+    if _versions(inputs) != versions:
+        message = "one of the variables needed for gradient computation"
+        raise RuntimeError(f"{message} has been modified by an inplace operation")
 
 
 class _Node:
@@ -155,16 +167,17 @@ class _Node:
         if self.backward is None:
             return [None]
         saved = context.saved_tensors if self.joint.saved_tensors else ()
+        inputs, versions = context.start
+        for position, readers in self.joint.saved_for_some.values():
+            if any(cotangents[k] is not None for k in readers):
+                _check_unchanged([inputs[position]], [versions[position]])
         # Saved values have no history of their own, so a higher order starts from the inputs again.
         if not torch.is_grad_enabled():
             variant, results = self.backward.run((*cotangents, *saved, *context.numbers))
             if variant.refusal is None:
                 pairs = zip(results[::2], results[1::2], strict=True)
                 return [gradient if is_reached else None for gradient, is_reached in pairs]
-        inputs, versions = context.start
-        if _versions(inputs) != versions:
-            message = "an input needed for a higher-order gradient"
-            raise RuntimeError(f"{message} has been modified by an inplace operation")
+        _check_unchanged(inputs, versions)
         return self.replay.gradients(self.joint, inputs, cotangents)
 
 

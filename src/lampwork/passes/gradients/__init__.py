@@ -52,6 +52,8 @@ class Joint:
     backward: Graph | None  # None if no gradient goes anywhere that the caller can see.
     saved_tensors: int  # How many of its saved values are tensors. Numbers follow them.
     saved_results: list[int]  # Those that share memory with a result.
+    # Those that are inputs which only some outputs need: the input's position, and those outputs.
+    saved_for_some: dict[int, tuple[int, list[int]]]
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from lampwork.ir.graph import Graph, Node, Value
 from lampwork.ir.types import INT
 from lampwork.passes.gradients.activity import followers_in
+from lampwork.passes.gradients.recall import is_list
 from lampwork.passes.gradients.steps import Steps
 from lampwork.passes.gradients.writer import Writer
 
@@ -46,6 +47,20 @@ def lineages(
                 news = set(sources.get(value, ())) - seen
                 seen |= news
                 pending += news
+    return found
+
+
+def read_for(value: Value) -> set[Value]:
+    """All that a value is computed from, whether or not any gradient flows to it."""
+    found, pending, seen = {value}, [value.node], {value.node}
+    while pending:
+        node = pending.pop()
+        found.update(node.inputs)
+        editors = (user for y in node.outputs if is_list(y) for user, _ in y.uses)
+        owner = [node.block.owner] if node.block and node.block.owner else []
+        news = {*(x.node for x in node.inputs), *(b.tail for b in node.blocks), *editors, *owner}
+        pending += news - seen
+        seen |= news
     return found
 
 

@@ -31,11 +31,12 @@ from lampwork.passes.gradients.writer import (
     refuse_unless,
 )
 
-Versions = dict[Value, Value]
+# The latest version of each tensor, and each view that has been taken of a version.
+Versions = dict[Value | tuple[Value, Value], Value]
 _EXITS = ("prim::SetAttr", "prim::ReturnStmt")
 
 
-def remove_writes(graph: Graph, steps: Steps, program: Program) -> Versions:
+def remove_writes(graph: Graph, steps: Steps, program: Program) -> dict[Value, Value]:
     """Gives a copy of the first contents of each input that is written."""
     rewriter = _Rewriter(graph, steps, program)
     start, first = Writer(graph.head.next), {}
@@ -43,7 +44,7 @@ def remove_writes(graph: Graph, steps: Steps, program: Program) -> Versions:
         if base in rewriter.written:
             start.node(UNTRACKED, base)
             first[base] = start.emit("aten::clone", base, **mode_of(False))
-    versions = dict(first)
+    versions: Versions = {**first}
     rewriter.rewrite(start.anchor, versions)
     rewriter.refresh(graph.tail, graph.tail, versions, escapes=True)
     return first
@@ -66,6 +67,7 @@ class _Rewriter:
             elif node.kind == "aten::requires_grad_":
                 self.views[node.output] = node, node.inputs[0]
         self.written = {self.base(x) for targets in self.targets.values() for x in targets}
+        self.moved: set[Node] = set()  # Constructors, which must follow the views that they hold.
         self.stored: set[Value] = set()
 
     def base(self, value: Value) -> Value:
@@ -93,7 +95,9 @@ class _Rewriter:
         for position, value in enumerate(node.inputs):
             base = self.base(value)
             if is_constructor(value.node):
-                self.refresh(value.node, user, versions, escapes)
+                if value.node not in self.moved:
+                    self.refresh(value.node, user, versions, escapes)
+                    self.moved.add(value.node.move_before(user))
             elif escapes and base.node is self.graph.head:
                 refuse_unless(
                     base is value or base not in versions,
@@ -108,11 +112,14 @@ class _Rewriter:
                     "it is given a view of a tensor that is changed",
                 )
                 self.stored.update([base] if user.kind == "prim::SetAttr" else [])
-                node.set_input(position, self._latest(value, versions, node))
+                node.set_input(position, self._latest(value, versions, user))
 
     def _latest(self, value: Value, versions: Versions, anchor: Node) -> Value:
         if value not in self.views or self.base(value) not in versions:
             return versions.get(value, value)
+        # One view stays one tensor, however many ways it leaves by.
+        if (key := (value, versions[self.base(value)])) in versions:
+            return versions[key]
         view, parent = self.views[value]
         copies = {view.inputs[0]: self._latest(parent, versions, anchor)}
         refuse_unless(
@@ -122,7 +129,7 @@ class _Rewriter:
         )
         for maker in dict.fromkeys((view, value.node)):
             maker.copy_before(anchor, copies)
-        return copies[value]
+        return versions.setdefault(key, copies[value])
 
     def _control(self, node: Node, versions: Versions) -> None:
         inner = dict.fromkeys(n for block in node.blocks for n in block.walk())

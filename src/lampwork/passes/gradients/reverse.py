@@ -31,6 +31,7 @@ class Cotangent:
 
 
 Cotangents = dict[Value, Cotangent]
+Visited = dict[Node, list[int]]  # Each operator that was swept, and what its pullback reads.
 # As views, these take each element at most once.
 _PARTS = ("aten::select", "aten::slice", "aten::narrow", "aten::__getitem__")
 
@@ -51,7 +52,7 @@ class Reverse:
             for dim, size in enumerate(value.type.sizes or ())
         }
         self.parents = aliases(graph, steps)
-        self.visited: dict[Node, list[int]] = {}  # Each operator, and what its pullback reads.
+        self.visited: Visited = {}
 
     def size(self, value: Value, dim: int) -> Any:
         assert isinstance(value.type, TensorType) and value.type.sizes is not None

@@ -15,9 +15,9 @@ from lampwork.ir.graph import Graph, Node, Value
 from lampwork.ir.types import ANY, BOOL, TENSOR, TensorType
 from lampwork.passes.gradients import OTHER, Joint, Saves, View
 from lampwork.passes.gradients.activity import active_values
-from lampwork.passes.gradients.dependence import ancestors, groups, lineages, maker, root
+from lampwork.passes.gradients.dependence import ancestors, groups, lineages, maker, read_for, root
 from lampwork.passes.gradients.recall import Recall
-from lampwork.passes.gradients.reverse import Cotangent, Cotangents, Reverse
+from lampwork.passes.gradients.reverse import Cotangent, Cotangents, Reverse, Visited
 from lampwork.passes.gradients.steps import Steps, aliases, operands_of
 from lampwork.passes.gradients.writer import CALL, LAY_OUT, Writer
 
@@ -36,6 +36,7 @@ class Split:
     ) -> None:
         self.graph, self.steps, self.varied, self.results = graph, steps, varied, results
         self.saved: list[list[Value]] = []  # For each joint: tensors, and then numbers.
+        self._lineages = lineages(graph, steps, varied, results)
         self._saves, self._aliases = saves, aliases(graph, steps)
         self._saved_by_eager: Callable[[Node], list[int] | None] = cache(self._ask_eager)
         self._escaping = {root(y, self._aliases) for y in escaping} - set(graph.inputs)
@@ -48,8 +49,7 @@ class Split:
 
     def parts(self) -> list[Joint | View]:
         """In an order in which the results can be given their histories."""
-        graph, place = self.graph, self.results.index
-        found = lineages(graph, self.steps, self.varied, self.results)
+        graph, place, found = self.graph, self.results.index, self._lineages
         parents = aliases(graph, self.steps, with_detached=False)
         shared: list[Joint | View] = []
         own: dict[Value, Callable[[], Joint | View]] = {}
@@ -90,7 +90,8 @@ class Split:
     ) -> Joint:
         graph, place = self.graph, self.results.index
         sources = [x for x in (*graph.inputs, *self.results) if x in inputs or x in results]
-        backward, saved = self._backward(outputs, sources) if sources else (None, [])
+        backward, visited = self._backward(outputs, sources) if sources else (None, {})
+        saved = self._provide(backward, self._watched(visited)) if backward else []
         self.saved.append(saved)
         return Joint(
             outputs=list(map(place, outputs)),
@@ -102,14 +103,37 @@ class Split:
             saved_results=[
                 n for n, x in enumerate(saved) if root(x, self._aliases) in self._escaping
             ],
+            saved_for_some=self._saved_for_some(outputs, saved, visited),
         )
 
-    def _backward(self, outputs: list[Value], sources: list[Value]) -> tuple[Graph, list[Value]]:
-        """The backward graph, and the values that the forward must save for it, tensors first.
+    def _saved_for_some(
+        self, outputs: list[Value], saved: list[Value], visited: Visited
+    ) -> dict[int, tuple[int, list[int]]]:
+        """The weights of one head may be changed before the backward of another."""
+        if len(outputs) == 1:
+            return {}
+        nodes = map(self._nodes_behind, outputs)
+        watched = [self._watched({n: visited[n] for n in own if n in visited}) for own in nodes]
+        reads, found = list(map(read_for, outputs)), {}
+        for n, x in enumerate(saved):
+            readers = [k for k, values in enumerate(reads) if x in values]
+            is_private = x.node is self.graph.head and 0 < len(readers) < len(outputs)
+            if is_private and all(x in watched[k] for k in readers):
+                found[n] = self.graph.inputs.index(x), readers
+        return found
 
-        It takes a cotangent or None for each output, and then those values. For each source it
-        gives a gradient, and whether any output reached that source.
-        """
+    def _nodes_behind(self, result: Value) -> set[Node]:
+        nodes, pending, seen = set[Node](), [result], {result}
+        while pending:
+            lineage = self._lineages[pending.pop()]
+            nodes |= lineage.nodes
+            pending += lineage.results - seen
+            seen |= lineage.results
+        return nodes
+
+    def _backward(self, outputs: list[Value], sources: list[Value]) -> tuple[Graph, Visited]:
+        """It takes a cotangent or None for each output, and then the saved values. For each source
+        it gives a gradient, and whether any output reached that source."""
         graph, backward = self.graph, Graph(f"backward of {self.graph.name}")
         varied = active_values(graph, self.steps, sources, ends=set(self.results))
         reverse = Reverse(graph, self.steps, varied, is_saved=True)
@@ -132,12 +156,12 @@ class Split:
             is_reached = own is not None if own is None or own.flag is None else own.flag
             gradients += [writer.value(own and own.value), writer.value(is_reached)]
         backward.set_outputs(gradients)
-        return backward, self._provide(backward, self._watched(reverse))
+        return backward, reverse.visited
 
-    def _watched(self, reverse: Reverse) -> list[Value]:
+    def _watched(self, visited: Visited) -> list[Value]:
         """The visible tensors that eager saves. Its backward raises if one has been changed."""
         watched = []
-        for node, reads in reverse.visited.items():
+        for node, reads in visited.items():
             values = [*operands_of(node.inputs), *self.steps[node].outputs]
             owners = [self._visible.get(self._first_name(x)) for x in values]
             if any(owners):
@@ -154,6 +178,8 @@ class Split:
         return value
 
     def _provide(self, backward: Graph, watched: list[Value]) -> list[Value]:
+        """Give the values that the forward must save, tensors first."""
+
         def is_fragile(value: Value) -> bool:
             """Whether the caller is free to change it, so that only a copy can be kept."""
             owner = root(value, self._aliases)

@@ -9,12 +9,12 @@ from typing import Any
 
 from lampwork.ir.expr import as_expr, post_order
 from lampwork.ir.graph import Block, Node, Value
-from lampwork.ir.program import Define, Statement, Update, buffers_written, walk
+from lampwork.ir.program import Define, Statement, Update, buffers_read, buffers_written, walk
 from lampwork.ir.schema import Parameter
 from lampwork.ops import table
 from lampwork.ops.derivatives.checked import depends_on
 from lampwork.ops.lists import NativeList
-from lampwork.ops.scalars import Sym
+from lampwork.ops.scalars import Sym, same
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.values import Leaf, leaves
 from lampwork.passes.gradients.writer import CALL
@@ -124,11 +124,19 @@ class Step:
 
     def sources(self, result: int) -> list[int]:
         """The operands to which a result passes its gradient."""
-        if not self.is_tracked or not self.results[result].dtype.is_floating:
+        if not self.is_tracked or not self.results[result].dtype.is_floating or self._is_flat:
             return []
         viewed = self.viewed(result)
         candidates = range(len(self.operands)) if viewed is None else [viewed]
         return [n for n in candidates if depends_on(self.name, result, n)]
+
+    @cached_property
+    def _is_flat(self) -> bool:
+        """Whether it is a derivative that is zero throughout, which eager gives no history."""
+        if not self.name.startswith("pullback") or any(same(y.count, 0) for y in self.results):
+            return False
+        read = {buffer for s in walk(list(self.statements)) for buffer in buffers_read(s)}
+        return not any(x.buffer in read or same(x.count, 0) for x in self.tensors.values())
 
     @cached_property
     def reductions(self) -> set[str]:
