@@ -44,7 +44,7 @@ def remove_writes(graph: Graph, steps: Steps, program: Program) -> dict[Value, V
         if base in rewriter.written:
             start.node(UNTRACKED, base)
             first[base] = start.emit("aten::clone", base, **mode_of(False))
-    versions: Versions = {**first}
+    versions = Versions(first.items())
     rewriter.rewrite(start.anchor, versions)
     rewriter.refresh(graph.tail, graph.tail, versions, escapes=True)
     return first
