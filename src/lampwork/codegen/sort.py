@@ -34,7 +34,7 @@ _LEAF = 16
 _MAX_BITS = 10
 
 
-def sort_function(module: Module, _: object = None) -> str:
+def sort_function(module: Module) -> str:
     """The name of `void (ptr order, ptr keys, ptr scratch, i64 length)`, defined if need be.
 
     It fills `order` with the indices that put the signed `keys` in stable ascending order.
