@@ -18,6 +18,7 @@ from lampwork.codegen.builder import (
     Value,
     constant,
 )
+from lampwork.loops.memory import SMALL_BYTES
 
 _FIRST_CAPACITY_BYTES = 512
 
@@ -59,6 +60,36 @@ def release(f: Function, context: Value, storage: Value) -> None:
         with f.when(f.compare("eq", count, 0)):
             service(f, context, Context.FREE, VOID, storage)
     f.leave()
+
+
+@_helper(VOID, PTR, PTR, PTR)
+def retire(f: Function, context: Value, spares: Value, storage: Value) -> None:
+    """Give up a storage, but keep a small one among two `spares`, the older first. A tensor that
+    is carried round a loop is still in use on the next trip, and is free on the one after."""
+    with f.when(f.compare("eq", storage, NULL)):
+        f.leave()
+    with f.when(f.compare("sgt", f.load_word(I64, storage, Storage.BYTES), SMALL_BYTES)):
+        release(f, context, storage)
+        f.leave()
+    older = f.load_word(PTR, spares, 0)
+    f.store_word(f.load_word(PTR, spares, 1), spares, 0)
+    f.store_word(storage, spares, 1)
+    release(f, context, older)
+    f.leave()
+
+
+@_helper(PTR, PTR, PTR, I64)
+def revive(f: Function, context: Value, spares: Value, size: Value) -> None:
+    """The older spare, if it has this size and nothing else holds it; or else a new storage."""
+    older = f.load_word(PTR, spares, 0)
+    with (
+        f.when(f.compare("ne", older, NULL)),
+        f.when(f.compare("eq", f.load_word(I64, older, Storage.COUNT), 1)),
+        f.when(f.compare("eq", f.load_word(I64, older, Storage.BYTES), size)),
+    ):
+        f.store_word(NULL, spares, 0)
+        f.leave(older)
+    f.leave(service(f, context, Context.ALLOCATE, PTR, size))
 
 
 def element(f: Function, items: Value, index: Operand, width: Operand) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
+from itertools import count, product
 from math import prod
 
 from lampwork.codegen import counting
@@ -30,6 +30,7 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, Var, cast, const
 from lampwork.ir.program import (
     Buffer,
+    Define,
     ListEdit,
     ListRef,
     Origin,
@@ -37,6 +38,7 @@ from lampwork.ir.program import (
     walk,
 )
 from lampwork.loops.lower import Lowered
+from lampwork.loops.memory import SMALL_BYTES
 
 _MOST_STACK_ARENA = 32 * 1024
 _MOST_BYTES = 1 << 56
@@ -66,6 +68,7 @@ class Frame:
         self.descriptors: dict[Buffer, Value] = {}
         self.slots: dict[Buffer | None, _Slot] = {}  # None is the arena.
         self.lists: dict[ListRef, Value] = {}
+        self.spares: dict[Buffer, Value] = {}
         self.status = f.variable(I32)
         self.done, self.exhausted = f.label(), f.label()
 
@@ -75,6 +78,9 @@ class Frame:
             if isinstance(statement, ListEdit) and statement.items not in self.lists:
                 self.lists[statement.items] = f.stack(len(List) * WORD, WORD)
                 counting.forget_list(f, self.lists[statement.items])
+            if isinstance(statement, Define) and statement.buffer in self.plan.recycled:
+                self.spares[statement.buffer] = f.stack(2 * WORD, WORD)
+                self.write_words([NULL, NULL], self.spares[statement.buffer])
         if self.plan.arena_bytes <= _MOST_STACK_ARENA:
             self.arena = f.stack(self.plan.arena_bytes)
         else:
@@ -85,8 +91,11 @@ class Frame:
         f.place(self.exhausted)
         self.status.set(Status.OUT_OF_MEMORY)
         f.place(self.done)
+        spares, self.spares = self.spares, {}
         for held in (*self.slots, *self.lists):
             self.release(held)
+        for pair, n in product(spares.values(), range(2)):
+            counting.release(f, self.context, f.load_word(PTR, pair, n))
         f.leave(self.status.get())
         self.module.add(f)
 
@@ -188,12 +197,19 @@ class Frame:
         if isinstance(held, ListRef):
             counting.clear_list(self.f, self.context, self.lists[held], held.width)
         elif held not in self.plan.offsets:
-            counting.release(self.f, self.context, self.slot(held).storage.get())
+            storage = self.slot(held).storage.get()
+            if held in self.spares:
+                counting.retire(self.f, self.context, self.spares[held], storage)
+            else:
+                counting.release(self.f, self.context, storage)
             self.slot(held).storage.set(NULL)
 
     def allocate(self, buffer: Buffer | None, service: Context, *args: Operand) -> Value:
         f = self.f
-        storage = counting.service(f, self.context, service, PTR, *args)
+        if buffer in self.spares:
+            storage = counting.revive(f, self.context, self.spares[buffer], *args)
+        else:
+            storage = counting.service(f, self.context, service, PTR, *args)
         f.jump_unless(f.compare("ne", storage, NULL), self.exhausted, likely=True)
         data = f.load_word(PTR, storage, Storage.DATA)
         self.slot(buffer).storage.set(storage)
@@ -216,5 +232,10 @@ class Frame:
             self.allocate(
                 buffer, Context.ALLOCATE_RESULT, buffer.dtype, len(buffer.shape), geometry
             )
+        elif buffer in self.plan.reserves:
+            self.slot(buffer).data.set(f.offset(self.arena, self.plan.reserves[buffer]))
+            needed = self.evaluator.value(size)
+            with f.when(f.compare("sgt", needed, SMALL_BYTES), rare=True):
+                self.allocate(buffer, Context.ALLOCATE, needed)
         else:
             self.allocate(buffer, Context.ALLOCATE, self.evaluator.value(size))

@@ -8,7 +8,7 @@ from lampwork.codegen import selection, sort
 from lampwork.codegen.builder import I64, PTR, VOID, WORD, Module, Value
 from lampwork.codegen.frame import Frame
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import ZERO, Expr, minimum, select
+from lampwork.ir.expr import Expr, minimum, select
 from lampwork.ir.program import Buffer, Origin, Sort
 from lampwork.loops.cost import TASK_WORK
 
@@ -27,9 +27,8 @@ def sort_rows(frame: Frame, s: Sort, share: Share) -> None:
     words = sort.SCRATCH_WORDS if is_whole else selection.SCRATCH_WORDS
     work = s.rows * s.length * (_SORT_WORK if is_whole else _SELECT_WORK)
     parts = minimum(s.rows, select(work < 2 * TASK_WORK, 1, _PARTS))
-    size = select(s.length <= _SHORT, 0, parts * s.length * words)
-    scratch = Buffer(Origin.TEMPORARY, DType.INT64, (size,), ())
-    if size is not ZERO:
+    scratch = Buffer(Origin.TEMPORARY, DType.INT64, (parts, s.length * words), ())
+    with frame.f.when(frame.evaluator.value(s.length > _SHORT)), frame.evaluator.scope():
         frame.define(scratch)
     numbers = (s.rows, parts, s.length, s.length if s.count is None else s.count)
     pointers = map(frame.pointer, (s.order, s.keys, scratch))

@@ -1,7 +1,8 @@
 """The memory plan: where each temporary lives, and when it is given up.
 
 A temporary of constant size that nothing refers to has a fixed place in the call's arena, which
-later ones reuse. Any other is counted, and is allocated when its definition is reached.
+later ones reuse. One of symbolic size has a small place there too, for when it fits. Any other is
+counted, and is allocated when its definition is reached.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 from bisect import insort
 from dataclasses import dataclass, field
 
+from lampwork.ir.hints import hint
 from lampwork.ir.program import (
     Assign,
     Buffer,
@@ -33,12 +35,19 @@ from lampwork.loops.aliases import Holder, flows
 ALIGNMENT = 64
 # A larger temporary is allocated when it is reached, which it may never be.
 _MOST_PLANNED_BYTES = 1 << 30
+# Filling more than this takes ten times as long as allocating it.
+SMALL_BYTES = 8 * 1024
+# A temporary up to this many times larger in the call being compiled may well be small in others.
+_SHRINKAGE = 8
 
 
 @dataclass
 class MemoryPlan:
     offsets: dict[Buffer, int] = field(default_factory=dict)
+    reserves: dict[Buffer, int] = field(default_factory=dict)  # Offsets of `SMALL_BYTES` each.
     arena_bytes: int = 0
+    # Counted, and made on every trip of a loop, which can use an earlier trip's memory again.
+    recycled: set[Buffer] = field(default_factory=set)
     # Made once a call and probably returned, so the host allocates them as tensors of its own.
     results: set[Buffer] = field(default_factory=set)
 
@@ -48,24 +57,35 @@ def plan_memory(block: list[Statement]) -> MemoryPlan:
     _Lifetimes(block).release(block)
     statements = list(walk(block))
     referred = {w.buffer for s in statements for w in words_of(s) if isinstance(w, Place)}
-    plan = MemoryPlan(results=_results(block))
+    looped = {s for loop in statements if isinstance(loop, While) for s in walk(loop.body)}
+    plan = MemoryPlan(results=_results(block, looped))
     taken: list[tuple[int, int]] = []
     spans: dict[Holder, tuple[int, int]] = {}
     for statement in statements:
         if isinstance(statement, Release) and statement.held in spans:
             taken.remove(spans[statement.held])
-        elif isinstance(statement, Define) and statement.buffer not in referred:
-            buffer = statement.buffer
-            size = -(-buffer.size.high * buffer.dtype.itemsize // ALIGNMENT) * ALIGNMENT
-            if buffer.size.is_const and size <= _MOST_PLANNED_BYTES:
-                start = 0
-                for begin, end in taken:
-                    if begin - start >= size:
-                        break
-                    start = max(start, end)
-                plan.offsets[buffer], spans[buffer] = start, (start, start + size)
-                plan.arena_bytes = max(plan.arena_bytes, start + size)
-                insort(taken, spans[buffer])
+        if not isinstance(statement, Define):
+            continue
+        buffer = statement.buffer
+        size = -(-hint(buffer.size) * buffer.dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        if buffer in referred:
+            if statement in looped and size <= SMALL_BYTES:
+                plan.recycled.add(buffer)
+            continue
+        if buffer.size.is_const and size <= _MOST_PLANNED_BYTES:
+            places = plan.offsets
+        elif size <= _SHRINKAGE * SMALL_BYTES:
+            places, size = plan.reserves, SMALL_BYTES
+        else:
+            continue
+        start = 0
+        for begin, end in taken:
+            if begin - start >= size:
+                break
+            start = max(start, end)
+        places[buffer], spans[buffer] = start, (start, start + size)
+        plan.arena_bytes = max(plan.arena_bytes, start + size)
+        insort(taken, spans[buffer])
     return plan
 
 
@@ -114,8 +134,7 @@ class _Lifetimes:
         return outer
 
 
-def _results(block: list[Statement]) -> set[Buffer]:
-    looped = {s for loop in walk(block) if isinstance(loop, While) for s in walk(loop.body)}
+def _results(block: list[Statement], looped: set[Statement]) -> set[Buffer]:
     carried = {target for s in looped for _, target in flows(s)}
     returned: set[Holder] = set()
     results = set()
