@@ -19,6 +19,7 @@ from lampwork.codegen.builder import (
     vector,
 )
 from lampwork.codegen.scalar import memory_type
+from lampwork.codegen.target import Target
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Var
 
@@ -32,6 +33,7 @@ class Lanes:
     first: Value
     mask: Value | None = None
     active: int = 0  # How many lanes the mask lets through, if that is a constant.
+    left: Value | None = None  # If it is not, how many steps of the axis are left.
 
 
 def from_memory(function: Function, value: Value, dtype: DType) -> Value:
@@ -115,39 +117,53 @@ def _zipped(count: int, side: int, half: int) -> list[int]:
     ]
 
 
-def gather(function: Function, pointers: Value, dtype: DType, mask: Value) -> Value:
-    type = vector(memory_type(dtype), lanes_of(mask.type))
-    name = f"llvm.masked.gather.{mangle(type)}.{mangle(pointers.type)}"
-    return function.call(name, type, pointers, mask, constant(type, 0))
-
-
 def prefetch(function: Function, pointer: Value) -> None:
     """Start reading a line of data into the second-level cache. No address is invalid."""
     reading, locality, data = (constant(I32, number) for number in (0, 2, 1))
     function.call("llvm.prefetch.p0", VOID, pointer, reading, locality, data)
 
 
-def store_run(function: Function, value: Value, pointer: Value, lanes: Lanes, width: int) -> None:
-    """Consecutive elements, of which `width` fill a register."""
+def store_run(
+    function: Function, target: Target, value: Value, pointer: Value, dtype: DType, lanes: Lanes
+) -> None:
+    """Consecutive elements. Without AVX-512 a masked store costs tens of cycles, so a tail is
+    stored in powers of two instead."""
+    element, width = memory_type(dtype), target.vector_bytes // dtype.itemsize
     if lanes.mask is None and lanes.count > width:
         # Only volatile stores keep their order, and a stream written out of order is slower.
         for n, part in enumerate(split(function, value, width, lanes.count)):
-            place = function.offset(pointer, n * width, element_of(value.type))
+            place = function.offset(pointer, n * width, element)
             function.emit(VOID, f"store volatile {part}, {place}, align 1")
     elif lanes.mask is None:
         function.store(value, pointer)
-    elif lanes.active:
-        # A masked store costs tens of cycles on some processors, so store powers of two instead.
+    elif lanes.left is None:
         start = 0
         while start < lanes.active:
             stop = start + (1 << (lanes.active - start).bit_length() - 1)
             part = function.shuffle(value, range(start, stop))
-            function.store(part, function.offset(pointer, start, element_of(value.type)))
+            function.store(part, function.offset(pointer, start, element))
             start = stop
+    elif "avx512bw" in target.features:
+        name = f"llvm.masked.store.{mangle(value.type)}.p0"
+        function.call(name, VOID, value, pointer, lanes.mask)
     else:
-        function.call(
-            f"llvm.masked.store.{mangle(value.type)}.p0", VOID, value, pointer, lanes.mask
-        )
+        _store_first(function, value, pointer, lanes.left)
+
+
+def _store_first(f: Function, value: Value, pointer: Value, count: Value) -> None:
+    """The first `count` lanes, or all of them if there are no more."""
+    size, end = lanes_of(value.type), f.label()
+    with f.when(f.compare("sge", count, size)):
+        f.store(value, pointer)
+        f.jump(end)
+    while size := size // 2:
+        low, high = (f.shuffle(value, range(n, n + size)) for n in (0, size))
+        rest, step = f.variable(low), f.binary("and", count, size)
+        with f.when(f.compare("ne", step, 0)):
+            f.store(low, pointer)
+            rest.set(high)
+        value, pointer = rest.get(), f.offset(pointer, step, element_of(value.type))
+    f.place(end)
 
 
 def store_interleaved(function: Function, values: Sequence[Value], pointer: Value) -> None:
@@ -158,11 +174,6 @@ def store_interleaved(function: Function, values: Sequence[Value], pointer: Valu
     for start in range(0, len(picks), count):
         run = function.shuffle(whole, picks[start : start + count])
         function.store(run, function.offset(pointer, start, element_of(run.type)))
-
-
-def scatter(function: Function, value: Value, pointers: Value, mask: Value) -> None:
-    name = f"llvm.masked.scatter.{mangle(value.type)}.{mangle(pointers.type)}"
-    function.call(name, VOID, value, pointers, mask)
 
 
 def concatenate(function: Function, values: Sequence[Value]) -> Value:

@@ -187,9 +187,6 @@ class Evaluator:
         pointer = self.function.offset(base, self._first_offset(address - shift), element)
         return self.function.offset(pointer, shift, element) if shift else pointer
 
-    def pointers(self, base: Value, address: Expr, dtype: DType) -> Value:
-        return self.function.offset(base, self.widened(address), memory_type(dtype))
-
     def _neighbours(self, parts: Iterable[Expr]) -> dict[Expr, list[Expr]]:
         """Strided or gathered loads of 2, 4 or 8 adjacent elements, each with the whole run."""
         if self.lanes is None or self.lanes.mask is not None:
@@ -225,12 +222,10 @@ class Evaluator:
         elif step is not None and -1 <= step <= TINY and lanes.mask is None:
             pointer = self.first_pointer(base, address, dtype)
             value = access.load_strided(function, pointer, dtype, lanes.count, step)
-        elif lanes.mask is None or lanes.active:
+        else:
             places = lane_pointers(self, base, address, dtype, rereads=True)
             elements = [function.load(memory_type(dtype), place) for place in places]
             value = access.assemble(function, elements, lanes.count)
-        else:
-            value = access.gather(function, self.pointers(base, address, dtype), dtype, lanes.mask)
         return access.from_memory(function, value, dtype)
 
     def store_all(self, base: Value, dtype: DType, stores: Sequence[tuple[Expr, Expr]]) -> None:
@@ -245,18 +240,18 @@ class Evaluator:
                 function.store(values.pop(address), self.first_pointer(base, address, dtype))
             elif step == 1:
                 pointer = self.first_pointer(base, address, dtype)
-                register = self.target.vector_bytes // dtype.itemsize
-                access.store_run(function, values.pop(address), pointer, lanes, register)
+                access.store_run(function, self.target, values.pop(address), pointer, dtype, lanes)
             elif run and lanes.mask is None and all(x in values for x in run):
                 pointer = self.first_pointer(base, address, dtype)
                 access.store_interleaved(function, [values.pop(x) for x in run], pointer)
-            elif lanes.mask is None or lanes.active:
-                value = values.pop(address)
-                for lane, place in enumerate(lane_pointers(self, base, address, dtype, False)):
-                    function.store(function.shuffle(value, [lane]), place)
             else:
-                pointers = self.pointers(base, address, dtype)
-                access.scatter(function, values.pop(address), pointers, lanes.mask)
+                value, places = (
+                    values.pop(address),
+                    lane_pointers(self, base, address, dtype, False),
+                )
+                # Lanes that are masked off point at the first, which then has to be stored last.
+                for lane in range(len(places))[:: 1 if lanes.left is None else -1]:
+                    function.store(function.shuffle(value, [lane]), places[lane])
 
     def _prefetch(self, variable: Var) -> None:
         for read in (x for x in self.prefetches if variable in x.free and self._is_ready(x)):
@@ -287,24 +282,22 @@ class Evaluator:
         function = self.function
         start, stop = part or (constant(I64, 0), self.value(extent))
 
-        def step(
-            first: Value, lanes: int, mask: Value | None, tile: Value, active: int = 0
-        ) -> None:
+        def step(lanes: Lanes, tile: Value) -> None:
             with self.scope():
                 if tile_start is not None:
                     self.bind(tile_start, tile)
-                if lanes == 1:
-                    self.bind(variable, first)
+                if lanes.count == 1:
+                    self.bind(variable, lanes.first)
                 else:
                     self.open |= {variable}
-                    self.lanes, self._first_lane = Lanes(variable, lanes, first, mask, active), {}
+                    self.lanes, self._first_lane = lanes, {}
                 self._prefetch(variable)
                 body()
 
         whole = function.binary("and", stop, -count)
         if extent.high >= count:
             with function.loop(start, whole, count) as first:
-                step(first, count, None, first)
+                step(Lanes(variable, count, first), first)
         if count == 1 or (extent.is_const and not extent.data % count):
             return
         lanes = self.lane_counts(extent, count)[-1]
@@ -313,14 +306,13 @@ class Evaluator:
             mask = constant_vector(I1, [int(lane < left) for lane in range(lanes)])
             first = constant(I64, extent.data - left)
             with function.when(function.compare("slt", first, stop)):
-                step(first, lanes, None if lanes == left else mask, first, left)
+                step(Lanes(variable, lanes, first, None if lanes == left else mask, left), first)
             return
         with function.loop(whole, stop, lanes) as first:
-            remaining = function.splat(
-                function.convert("trunc", function.sub(stop, first), I32), lanes
-            )
+            rest = function.sub(stop, first)
+            remaining = function.splat(function.convert("trunc", rest, I32), lanes)
             mask = function.compare("slt", constant_vector(I32, range(lanes)), remaining)
-            step(first, lanes, mask, whole)
+            step(Lanes(variable, lanes, first, mask, left=rest), whole)
 
 
 def _constant_term(address: Expr) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from lampwork.codegen import access
-from lampwork.codegen.builder import Value
+from lampwork.codegen.builder import Value, as_value
 from lampwork.codegen.scalar import emit_operation, memory_type
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, Expr, polynomial, post_order, terms
@@ -18,27 +18,38 @@ if TYPE_CHECKING:
 def lane_pointers(
     evaluator: Evaluator, base: Value, address: Expr, dtype: DType, rereads: bool
 ) -> list[Value]:
-    """Where the element of each active lane lies. Taking a vector of pointers apart costs more
-    than working each one out, so if it `rereads`, even an index is loaded again on its own."""
+    """Where each lane's element lies. A lane that is masked off at run time gets the first's.
+
+    Taking a vector of pointers apart costs more than working each one out, so if it `rereads`,
+    even an index is loaded again on its own.
+    """
     f, lanes, element = evaluator.function, evaluator.lanes, memory_type(dtype)
     assert lanes is not None
-    each = range(lanes.active or lanes.count)
-    step = coefficient(address, lanes.axis)
+    each, step = range(lanes.active or lanes.count), coefficient(address, lanes.axis)
+
+    def or_first(values: list[Value]) -> list[Value]:
+        if lanes.left is None:
+            return values
+        later = enumerate(values[1:], 1)
+        return [
+            values[0],
+            *(f.select(f.compare("sgt", lanes.left, n), v, values[0]) for n, v in later),
+        ]
+
     if step is not None and step.is_const:
         first = evaluator.first_pointer(base, address, dtype)
-        return [f.offset(first, lane * step.data, element) for lane in each]
+        offsets = or_first([as_value(lane * step.data) for lane in each])
+        return [f.offset(first, offset, element) for offset in offsets]
     if step is not None:
         stride, rest = evaluator.values([step, address - step * lanes.axis])
-        pointers = [f.offset(base, f.add(rest, f.mul(lanes.first, stride)), element)]
-        for _ in each[1:]:
-            pointers.append(f.offset(pointers[-1], stride, element))
-        return pointers
+        first = f.offset(base, f.add(rest, f.mul(lanes.first, stride)), element)
+        return [f.offset(first, n, element) for n in or_first([f.mul(stride, n) for n in each])]
 
     def by_lane(x: Expr) -> list[Value]:
         if not evaluator.is_vector(x):
             return [evaluator.value(x) for _ in each]
         if x is lanes.axis:
-            return [f.add(lanes.first, lane) for lane in each]
+            return or_first([f.add(lanes.first, lane) for lane in each])
         if x.op == "below":
             return by_lane(x.args[0])
         if x.op == "poly" or (x.op == "cast" and x.args[0].dtype.is_integer):
@@ -48,7 +59,7 @@ def lane_pointers(
             places = lane_pointers(evaluator, evaluator.pointer(x.data), x.args[0], x.dtype, True)
             return [f.load(memory_type(x.dtype), place) for place in places]
         whole = evaluator.value(x)
-        return [f.shuffle(whole, [lane]) for lane in each]
+        return or_first([f.shuffle(whole, [lane]) for lane in each])
 
     summands = terms(address).items()
     fixed = polynomial({m: n for m, n in summands if not any(map(evaluator.is_vector, m))})
