@@ -57,6 +57,22 @@ def test_tiny_inner_dims_are_reduced_and_scanned(width):
     agree(program, (integers(75, width), integers(75, width)), (integers(9, width),) * 2)
 
 
+def test_halves_of_a_symbolic_size_may_differ():
+    def program(x):
+        half = x.size(1) // 2
+        return x + torch.cat([-x[:, half:], x[:, :half]], 1)
+
+    agree(program, *[(randn(3, width),) for width in (20, 36, 70, 37, 2, 3)])
+
+
+def test_an_index_clamped_to_a_symbolic_size_is_checked_only_where_it_must_be():
+    def program(x, index, slack: int):
+        return x[index.clamp(0, x.size(0) - 1)], x[index.clamp(0, x.size(0) + slack)]
+
+    index = torch.arange(-5, 40)
+    agree(program, *[(randn(size), index, slack) for size, slack in [(9, -1), (21, -2), (30, 0)]])
+
+
 def test_the_top_few_keep_the_first_of_each_tie():
     compiled = lw.script(lambda x: x.topk(5, 1))
     for x in (integers(9, 60), torch.arange(120.0).view(2, 60) // 7):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, Expr, apply, cast, const, neutral, select
 from lampwork.ir.program import loads_in
+from lampwork.loops.simplify import MOST_NARROW_POSITION
 
 State = tuple[Expr, ...]
 
@@ -73,7 +74,7 @@ def _extreme(kind: str, body: Expr) -> Combiner:
 
 
 def _position(kind: str, body: Expr, index: Expr) -> Combiner:
-    index = cast(index, DType.INT32 if index.high < 2**31 - 64 else DType.INT64)
+    index = cast(index, DType.INT32 if index.high < MOST_NARROW_POSITION else DType.INT64)
 
     def beats(new: Expr, old: Expr) -> Expr:
         better = ~(new <= old if kind == "max" else new >= old)

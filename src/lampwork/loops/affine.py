@@ -68,11 +68,19 @@ def typical_step(x: Expr, variable: Var) -> int:
     return 0 if step is None else abs(hint(step))
 
 
+def _limit(index: Expr) -> Expr | None:
+    """What an index is below, if it has been checked, or clamped to a symbolic size."""
+    if index.op == "below":
+        return index.args[1]
+    if index.op != "min" or index.low < 0 or not axes_of(index):
+        return None
+    return next((arg + 1 for arg in index.args if not (arg.is_const or axes_of(arg))), None)
+
+
 def span(x: Expr) -> tuple[Expr, Expr]:
     """Bounds on `x`, both attainable if it is linear, that depend on no axis."""
-    known = {
-        atom: axis(atom.args[1]) for monomial in terms(x) for atom in monomial if atom.op == "below"
-    }
+    limits = {atom: _limit(atom) for monomial in terms(x) for atom in monomial}
+    known = {atom: axis(limit) for atom, limit in limits.items() if limit is not None}
     if known:
         x = known[x] if x in known else rebuild(x, tuple(known.get(arg, arg) for arg in x.args))
     low = high = x

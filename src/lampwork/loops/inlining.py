@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lampwork.ir.expr import Expr, Var, make, reduce, rewrite, substitute
+from lampwork.ir.expr import Expr, Var, axis, make, post_order, reduce, rewrite, substitute
 from lampwork.ir.hints import hint
 from lampwork.ir.program import MOST_ROW_BYTES, Kernel, loads_in
 from lampwork.loops.affine import assume, axes_of, constant_step, memory_order
 from lampwork.loops.cost import TASK_WORK, is_tiny, points
-from lampwork.loops.kernels import MOST_STORES, piece_starts, split, unroll
+from lampwork.loops.kernels import MOST_STORES, piece_starts, split, substituted, unroll
 from lampwork.loops.nest import MOST_OPERATIONS, Nest
 from lampwork.loops.producers import Producer
 
@@ -158,4 +158,17 @@ def cut(producer: Producer, nest: Nest) -> list[Kernel] | None:
     cuts = [cut for cut in cuts if cut.high > 0 and cut is not variable.extent]
     if not cuts or 2 * len(kernel.stores) > MOST_STORES:
         raise refusal
+    if not variable.extent.is_const and _are_even(cuts, variable.extent):
+        # Parts that are known to be equally long share one loop, and so one pass over memory.
+        even = axis(cuts[0] * (len(cuts) + 1))
+        axes = (even if a is variable else a for a in kernel.axes)
+        kernel, variable = substituted(kernel, axes, {variable: even}), even
+        cuts = [cuts[0] * (n + 1) for n in range(len(cuts))]
     return split(kernel, variable, cuts)
+
+
+def _are_even(cuts: Sequence[Expr], extent: Expr) -> bool:
+    """Whether the cuts make equal parts by dividing a size, as `n // 2` does if `n` is even."""
+    ends = [*cuts, extent]
+    divides = any(x.op == "floordiv" for x in post_order(cuts))
+    return divides and all(assume(end.eq(cuts[0] * (n + 1))) for n, end in enumerate(ends))

@@ -6,12 +6,14 @@ from collections.abc import Container, Sequence
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import (
+    FALSE,
     INDEX,
     Expr,
     Var,
     axis,
     cast,
     const,
+    minimum,
     post_order,
     rebuild,
     reduce,
@@ -20,10 +22,12 @@ from lampwork.ir.expr import (
     substitute_all,
 )
 from lampwork.ir.program import TINY, Kernel, load, loads_in
-from lampwork.loops.affine import axes_of, constant_step, merge_axes, typical_step, within
+from lampwork.loops.affine import assume, axes_of, constant_step, merge_axes, typical_step, within
 from lampwork.loops.cost import binders, is_tiny, operation_cost, straight_cost
 from lampwork.loops.kernels import MOST_STORES, substituted, unroll
 
+# The lanes of a masked tail count on past the end, and must fit as well.
+MOST_NARROW_POSITION = 2**31 - 64
 _MOST_UNROLLED_COST = 1500
 _COMBINES = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
@@ -31,7 +35,8 @@ Axes = tuple[Var, ...]
 
 
 def simplify(kernel: Kernel) -> Kernel:
-    kernel.stores = kernel.with_roots(rewrite(kernel.roots(), _rerolled))
+    kernel.stores = kernel.with_roots(rewrite(kernel.roots(), lambda x: _clamped(_rerolled(x))))
+    _bound_positions(kernel)
     merge_reduction_axes(kernel)
     if kernel.ordered:
         _reread_written(kernel)
@@ -43,6 +48,37 @@ def simplify(kernel: Kernel) -> Kernel:
             kernel.stores = kernel.with_roots(rewrite(kernel.roots(), _narrowed))
             return kernel
         (kernel,) = unroll(kernel, variable)
+
+
+def _bound_positions(kernel: Kernel) -> None:
+    """Guard that the position of an extreme fits in 32 bits, which doubles its lanes."""
+    bounded: dict[Var, Var] = {}
+    for x in binders(kernel.roots()):
+        along = x.data[1][0]
+        is_open = along.high >= MOST_NARROW_POSITION and along not in bounded
+        if x.data[0].startswith("arg") and is_open and assume(along.extent < MOST_NARROW_POSITION):
+            bounded[along] = narrow = axis(MOST_NARROW_POSITION, "k")
+            narrow.extent = along.extent
+
+    def renamed(x: Expr) -> Expr:
+        if x.op != "reduce" or bounded.keys().isdisjoint(x.data[1]):
+            return x
+        axes = [bounded.get(variable, variable) for variable in x.data[1]]
+        own = {variable: bounded[variable] for variable in x.data[1] if variable in bounded}
+        return reduce(x.data[0], substitute(x.args[0], own), axes, x.args[1:])
+
+    if bounded:
+        kernel.stores = kernel.with_roots(rewrite(kernel.roots(), renamed))
+
+
+def _clamped(x: Expr) -> Expr:
+    """Show that an index is clamped to a symbolic size, so that the checks on it fall away."""
+    if x.op == "cast" and x.dtype is INDEX and x.args[0].op == "min":
+        sides = x.args[0].args
+        if any(side.op == "cast" and side.args[0].dtype is INDEX for side in sides):
+            return minimum(*(cast(side, INDEX) for side in sides))
+    is_capped = x.op == "le" and x.args[1].op == "min" and x.args[1].dtype is INDEX
+    return FALSE if is_capped and any((x.args[0] <= y) is FALSE for y in x.args[1].args) else x
 
 
 def _rerolled(x: Expr) -> Expr:
