@@ -20,6 +20,7 @@ from lampwork.codegen.builder import (
     WORD,
     Function,
     Module,
+    Operand,
     Value,
     constant,
 )
@@ -43,6 +44,9 @@ CACHED_BLOCKS = 32
 CACHED_BYTES = 512 << 20
 HUGE_PAGE_BYTES = 2 << 20
 ABSURD_BYTES = 1 << 47
+# A cached block serves for a request up to this many times smaller, so that when sizes vary from
+# call to call, the cache does not hold a set of blocks for each.
+_SLACK = 4
 
 
 class Cache(IntEnum):
@@ -68,6 +72,15 @@ def _capacity(f: Function, size: Value) -> Value:
     return f.binary("and", f.add(size, slack), f.binary("xor", slack, -1))
 
 
+def _capacity_of(f: Function, block: Value) -> Value:
+    """It is kept in the first word of what malloc returned."""
+    return f.load(I64, f.load_word(PTR, block, Block.START))
+
+
+def _evict(f: Function, index: Operand) -> None:
+    f.call("free", VOID, f.load_word(PTR, f.call("uncache", PTR, index), Block.START))
+
+
 def _try_lock(f: Function, cache: Value) -> Value:
     return f.compare("eq", f.update_atomic("xchg", f.offset(cache, Cache.BUSY, I64), 1), 0)
 
@@ -77,7 +90,6 @@ def _unlock(f: Function, cache: Value) -> None:
 
 
 def _define_cache(module: Module, cache: Value) -> None:
-    """A block in the cache has its capacity in place of its size."""
     with module.define("uncache", PTR, I64) as f:
         (index,) = f.parameters
         place = f.offset(cache, f.add(index, Cache.BLOCKS), I64)
@@ -86,35 +98,49 @@ def _define_cache(module: Module, cache: Value) -> None:
         f.call("memmove", PTR, place, f.offset(place, WORD), f.mul(f.sub(count, index), WORD))
         f.store_word(count, cache, Cache.COUNT)
         total = f.load_word(I64, cache, Cache.BYTES)
-        f.store_word(f.sub(total, f.load_word(I64, block, Storage.BYTES)), cache, Cache.BYTES)
+        f.store_word(f.sub(total, _capacity_of(f, block)), cache, Cache.BYTES)
         f.leave(block)
 
+    # The least block that is large enough, and of those the newest. Failing that, the nearest
+    # smaller one is freed, since the block about to be made will serve in its place.
     with module.define("take_cached", PTR, I64) as f:
-        (capacity,) = f.parameters
-        found = f.variable(NULL)
-        with f.when(_try_lock(f, cache)):
-            count, done = f.load_word(I64, cache, Cache.COUNT), f.label()
-            with f.loop(0, count) as age:
-                index = f.sub(f.sub(count, 1), age)
-                block = f.load_word(PTR, cache, f.add(index, Cache.BLOCKS))
-                with f.when(f.compare("eq", f.load_word(I64, block, Storage.BYTES), capacity)):
-                    found.set(f.call("uncache", PTR, index))
-                    f.jump(done)
-            f.place(done)
-            _unlock(f, cache)
+        (wanted,) = f.parameters
+        leave_if(f, f.binary("xor", _try_lock(f, cache), 1), NULL)
+        above, below = (
+            f.variable(f.mul(wanted, _SLACK)),
+            f.variable(f.binary("udiv", wanted, _SLACK)),
+        )
+        taken, outgrown, found = f.variable(-1), f.variable(-1), f.variable(NULL)
+        with f.loop(0, f.load_word(I64, cache, Cache.COUNT)) as index:
+            capacity = _capacity_of(f, f.load_word(PTR, cache, f.add(index, Cache.BLOCKS)))
+            for nearest, chosen, side, nearer in (
+                (above, taken, "uge", "ule"),
+                (below, outgrown, "ult", "uge"),
+            ):
+                with (
+                    f.when(f.compare(side, capacity, wanted)),
+                    f.when(f.compare(nearer, capacity, nearest.get())),
+                ):
+                    nearest.set(capacity)
+                    chosen.set(index)
+        with f.when(f.compare("sge", taken.get(), 0)):
+            found.set(f.call("uncache", PTR, taken.get()))
+            outgrown.set(-1)
+        with f.when(f.compare("sge", outgrown.get(), 0)):
+            _evict(f, outgrown.get())
+        _unlock(f, cache)
         f.leave(found.get())
 
     with module.define("keep_cached", I1, PTR) as f:
         (block,) = f.parameters
-        capacity = _capacity(f, f.load_word(I64, block, Storage.BYTES))
+        capacity = _capacity_of(f, block)
         with f.when(f.compare("ule", capacity, CACHED_BYTES)), f.when(_try_lock(f, cache)):
             with f.forever() as roomy:
                 count = f.load_word(I64, cache, Cache.COUNT)
                 total = f.add(f.load_word(I64, cache, Cache.BYTES), capacity)
                 crowded = f.compare("eq", count, CACHED_BLOCKS)
                 f.jump_unless(f.binary("or", crowded, f.compare("ugt", total, CACHED_BYTES)), roomy)
-                f.call("free", VOID, f.load_word(PTR, f.call("uncache", PTR, 0), Block.START))
-            f.store_word(capacity, block, Storage.BYTES)
+                _evict(f, 0)
             f.store_word(block, cache, f.add(count, Cache.BLOCKS))
             f.store_word(f.add(count, 1), cache, Cache.COUNT)
             f.store_word(total, cache, Cache.BYTES)
@@ -125,7 +151,7 @@ def _define_cache(module: Module, cache: Value) -> None:
     with module.define("empty_cache", VOID) as f:
         with f.when(_try_lock(f, cache)):
             with f.loop(0, f.load_word(I64, cache, Cache.COUNT)):
-                f.call("free", VOID, f.load_word(PTR, f.call("uncache", PTR, 0), Block.START))
+                _evict(f, 0)
             _unlock(f, cache)
         f.leave()
 
@@ -135,9 +161,10 @@ def _align(f: Function, pointer: Value, alignment: int) -> Value:
 
 
 def _malloc_block(f: Function, capacity: Value) -> Value:
-    start = f.call("malloc", PTR, f.add(capacity, HEADER_BYTES + ALIGNMENT))
+    start = f.call("malloc", PTR, f.add(capacity, WORD + HEADER_BYTES + ALIGNMENT))
     leave_if(f, is_null(f, start), NULL)
-    data = _align(f, f.offset(start, HEADER_BYTES), ALIGNMENT)
+    f.store(capacity, start)
+    data = _align(f, f.offset(start, WORD + HEADER_BYTES), ALIGNMENT)
     block = f.offset(data, -HEADER_BYTES)
     f.store_word(start, block, Block.START)
     f.store_word(data, block, Storage.DATA)
