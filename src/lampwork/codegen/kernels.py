@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from lampwork.codegen.builder import I64, PTR, VOID, Function, Module, Value
+from lampwork.codegen.builder import I64, PTR, VOID, Function, Module, Value, Variable
 from lampwork.codegen.evaluator import Evaluator
 from lampwork.codegen.outlines import Outline
 from lampwork.codegen.reductions import run_loops
@@ -16,7 +16,8 @@ from lampwork.codegen.target import Target
 from lampwork.ir.expr import Expr, Var, neutral, post_order
 from lampwork.ir.program import Buffer, Kernel, loads_in
 
-Run = tuple[Value, Value]
+# A kernel of one point that does this little costs less than calling it.
+_MOST_INLINED_WORK = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,8 +49,10 @@ class KernelTable:
 
     def _write(self, kernel: Kernel) -> Emitted:
         is_parallel = kernel.parallel > 0
+        is_brief = not kernel.axes and not kernel.lanes and kernel.work.high <= _MOST_INLINED_WORK
+        inlining = "alwaysinline" if is_brief else "noinline"
         function = Function(
-            self.module, "kernel", VOID, [I64, I64] * is_parallel, attributes="noinline"
+            self.module, "kernel", VOID, [I64, I64] * is_parallel, attributes=inlining
         )
         operands: dict[Buffer | Var, Value] = {}
 
@@ -94,28 +97,32 @@ def step_counts(kernel: Kernel) -> list[Expr]:
     return [(variable.extent + (width - 1)) // width for variable, width in pairs]
 
 
+@dataclass(frozen=True, slots=True)
+class _Share:
+    """A range of steps over the shared axes: where each axis starts next, and how many are left."""
+
+    firsts: list[Variable]
+    counts: list[Value]
+    left: Variable
+
+
 def _share(kernel: Kernel, evaluator: Evaluator) -> None:
-    """Run a range of steps, as runs along the last of the shared axes."""
     f = evaluator.function
     begin, end = f.parameters[:2]
-    *outer, last = evaluator.values(step_counts(kernel))
-    evaluator.hoist(kernel.roots())
-    position = f.variable(begin)
-    with f.forever() as done:
-        rest = here = position.get()
-        first = f.binary("urem", here, last) if outer else here
-        length = f.intrinsic("smin", f.sub(last, first), f.sub(end, here))
-        runs = [(first, f.add(first, length))]
-        for size, inner in zip(reversed(outer), (last, *reversed(outer)), strict=False):
-            rest = f.binary("udiv", rest, inner)
-            index = f.binary("urem", rest, size)
-            runs.insert(0, (index, f.add(index, 1)))
-        _nest(kernel, evaluator, runs)
-        position.set(f.add(here, length))
-        f.jump_unless(f.compare("slt", position.get(), end), done)
+    counts = evaluator.values(step_counts(kernel))
+    firsts = [f.variable(0) for _ in counts]
+    with f.when(f.compare("ne", begin, 0)):
+        rest = begin
+        for first, count in zip(firsts[:0:-1], counts[:0:-1], strict=True):
+            first.set(f.binary("urem", rest, count))
+            rest = f.binary("udiv", rest, count)
+        firsts[0].set(rest)
+    _nest(kernel, evaluator, _Share(firsts, counts, f.variable(f.sub(end, begin))))
 
 
-def _nest(kernel: Kernel, evaluator: Evaluator, runs: Sequence[Run] = (), depth: int = 0) -> None:
+def _nest(
+    kernel: Kernel, evaluator: Evaluator, share: _Share | None = None, depth: int = 0
+) -> None:
     function = evaluator.function
     if depth == len(kernel.axes):
         _store(kernel, evaluator)
@@ -126,12 +133,22 @@ def _nest(kernel: Kernel, evaluator: Evaluator, runs: Sequence[Run] = (), depth:
     for x in post_order(kernel.roots()) if variable in kernel.ordered else ():
         if x.op == "running" and x.args[1] is variable:
             evaluator.running[x] = function.variable(evaluator.widened(neutral(x.data, x.dtype)))
-    if depth < len(runs):
-        start, stop = (function.mul(step, count) for step in runs[depth])
-        part = start, function.intrinsic("smin", stop, evaluator.value(variable.extent))
+    if share is not None and depth < kernel.parallel:
+        first, stop = share.firsts[depth].get(), evaluator.value(variable.extent)
+        share.firsts[depth].set(0)
+        if depth == kernel.parallel - 1:
+            last = function.intrinsic(
+                "smin", function.add(first, share.left.get()), share.counts[-1]
+            )
+            share.left.set(function.sub(share.left.get(), function.sub(last, first)))
+            stop = function.intrinsic("smin", function.mul(last, count), stop)
+        part = function.mul(first, count), stop
     tile_start = kernel.tile_start if variable in kernel.lanes else None
-    inner = partial(_nest, kernel, evaluator, runs, depth + 1)
+    inner = partial(_nest, kernel, evaluator, share, depth + 1)
     evaluator.loop(variable, variable.extent, count, inner, part, tile_start)
+    if share is not None and depth == kernel.parallel - 1:
+        with function.when(function.compare("eq", share.left.get(), 0)):
+            function.leave()
 
 
 def _store(kernel: Kernel, evaluator: Evaluator) -> None:

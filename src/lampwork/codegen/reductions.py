@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +13,7 @@ from lampwork.codegen.combiners import Combiner, State, combiner
 from lampwork.codegen.evaluator import Evaluator
 from lampwork.codegen.scalar import constant_value
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import Expr, Var, cast, minimum, substitute_all
+from lampwork.ir.expr import TRUE, Expr, Var, cast, minimum, substitute_all
 from lampwork.ir.program import MOST_ROW_BYTES
 from lampwork.loops.half_products import pairs_in
 
@@ -111,6 +111,7 @@ class _Loops:
             n for n, x in enumerate(group) if x.data[0] in _BLOCK_STEPS and x.dtype.is_floating
         ]
         self.blocked, self.block = self._choose_block()
+        self.is_long = self._is_long()
         self.totals = {
             (width, n): self._variable(cast(self.rules[n].start[0], DType.FLOAT64), width)
             for width in self.running
@@ -132,13 +133,15 @@ class _Loops:
 
     def run(self) -> list[Values]:
         self._nest(0)
+        with self._when_long():
+            for (width, n), total in self.totals.items():
+                (partial_sum,) = self.running[width][n]
+                partial_sum.set(self.function.convert("fptrunc", total.get(), partial_sum.type))
         states = []
         for n, rule in enumerate(self.rules):
             merged: Values = []
             for width, running in self.running.items():
                 state: Values = [variable.get() for variable in running[n]]
-                if (total := self.totals.get((width, n))) is not None:
-                    state = [self.function.convert("fptrunc", total.get(), state[0].type)]
                 while merged and lanes_of(merged[0].type) > width:
                     merged = _halve(self.evaluator, rule, merged)
                 merged = (
@@ -169,14 +172,22 @@ class _Loops:
         stop = evaluator.value(extent)
         with function.loop(0, stop, self.block) as begin:
             loop((begin, function.intrinsic("smin", function.add(begin, self.block), stop)))
-            for (width, n), total in self.totals.items():
-                (running,) = self.running[width][n]
-                total.set(
-                    function.binary(
-                        "fadd", total.get(), function.convert("fpext", running.get(), total.type)
-                    )
-                )
-                running.set(0)
+            with self._when_long():
+                for (width, n), total in self.totals.items():
+                    (running,) = self.running[width][n]
+                    wide = function.convert("fpext", running.get(), total.type)
+                    total.set(function.binary("fadd", total.get(), wide))
+                    running.set(0)
+
+    def _is_long(self) -> Value | None:
+        """Whether there is more than one block, which needs the totals; None if that is sure."""
+        is_long = self.extents[self.blocked] > self.block if self.block else TRUE
+        for extent in self.extents[: max(self.blocked, 0)]:
+            is_long = is_long | (extent > 1)
+        return None if is_long is TRUE else self.evaluator.value(is_long)
+
+    def _when_long(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.is_long is None else self.function.when(self.is_long, True)
 
     def _step(self) -> None:
         evaluator, lanes = self.evaluator, self.evaluator.lanes
