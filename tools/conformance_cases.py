@@ -1,5 +1,6 @@
 """Turns the samples of `op_db` into calls to try, for `conformance.py`."""
 
+import fnmatch
 import inspect
 import itertools
 import linecache
@@ -33,6 +34,8 @@ VARIANTS = {
     "reference": "What `reference_inputs` adds to the samples",
     "edges": "Every pair of extreme values, and extreme Python numbers, for elementwise entries",
 }
+# Which of their results a NaN or an infinity reaches depends on the library that eager calls.
+FINITE_ONLY = ("fft.*fft", "stft")
 LARGEST_REFERENCE = 20_000  # Elements. Larger samples test only torch's own threading.
 Tensors = list[torch.Tensor]
 
@@ -241,6 +244,10 @@ def with_special_values(entry: OpInfo, case: Case, dtype: torch.dtype) -> Iterat
     data = [n for n, x in enumerate(case.tensors) if is_plain(x) and x.dtype is dtype and x.numel()]
     if dtype.is_floating_point:
         kinds = [[math.nan], [math.inf], [-math.inf], [math.inf, -math.inf, math.nan], [0.0, -0.0]]
+        if any(fnmatch.fnmatchcase(entry.name, pattern) for pattern in FINITE_ONLY):
+            kinds = kinds[-1:]
+        elif entry.name == "cdist":  # Its compute modes disagree about infinities.
+            kinds = [kinds[0], kinds[-1]]
     else:  # Later tensors of integers tend to be indices.
         data, kinds = (
             [n for n in data if not n or is_elementwise(entry)],

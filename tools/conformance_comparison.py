@@ -12,6 +12,10 @@ from torch.utils._pytree import tree_leaves
 
 # Torch does not say which of several equal elements these give the index of, unless `stable`.
 ANY_TIE = ("topk", "kthvalue", "median", "nanmedian", "sort", "argsort")
+# Eager leaves some of what these return unwritten.
+UNWRITTEN = ("resize_", "resize_as_")
+# Which zero is the greater of two depends on whether eager's loop is vectorised at that element.
+ANY_ZERO = ("max", "min", "maximum", "minimum", "fmax", "fmin", "clamp_min", "clamp_max")
 # A result that is not close to eager's may be this many times further from the float64 answer.
 ROUNDING_RATIO = 4
 
@@ -77,7 +81,10 @@ def compare(entry: OpInfo, case: Case, ours: Any, theirs: Any) -> None:
         assert isinstance(actual, torch.Tensor), f"gave {actual!r} for a tensor"
         kinds = [(x.dtype, x.shape, is_plain(x) and steps(x)) for x in (actual, expected)]
         assert kinds[0] == kinds[1], f"dtype, shape and strides are {kinds[0]}, not {kinds[1]}"
-        if entry.has_nondeterministic_output or expected.is_meta:
+        is_unwritten = entry.name in UNWRITTEN or (
+            entry.name.endswith("multi_margin_loss") and not case.tensors[0].numel()
+        )
+        if entry.has_nondeterministic_output or is_unwritten or expected.is_meta:
             continue
         is_index = entry.name in ANY_TIE and position == len(expecteds) - 1
         may_tie = is_index and expected.dtype is torch.int64 and "stable=True" not in case.text
@@ -90,7 +97,7 @@ def compare(entry: OpInfo, case: Case, ours: Any, theirs: Any) -> None:
             exact = tree_leaves(attempt(case.function, wide))
             if len(exact) != len(expecteds) or not as_accurate(actual, expected, exact[position]):
                 raise
-        if is_elementwise(entry) and expected.is_floating_point():
+        if is_elementwise(entry) and expected.is_floating_point() and entry.name not in ANY_ZERO:
             zeros = [x[(actual == 0) & (expected == 0)].signbit() for x in (actual, expected)]
             assert torch.equal(*zeros), "a zero has the other sign"
     assert sharing(actuals) == sharing(expecteds), "its tensors alias otherwise than eager's"

@@ -65,9 +65,9 @@ def shared_type(*tensors: Tensor | None) -> DType:
 
 def floating_type(*tensors: Tensor | None) -> DType:
     """Like `shared_type`, for an operator that is only native on floats."""
-    dtype = shared_type(*tensors)
-    require(dtype.is_floating, f"it has no native form for {dtype}")
-    return dtype
+    for dtype in (x.dtype for x in tensors if x is not None):
+        require(dtype.is_floating, f"it has no native form for {dtype}")
+    return shared_type(*tensors)
 
 
 def check_fits(dtype: DType, *operands: Tensor | Scalar) -> None:

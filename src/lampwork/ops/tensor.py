@@ -117,6 +117,12 @@ def wrap_dim(dim: Size, rank: int) -> int:
     return dim % span
 
 
+def check_has_dim(x: Tensor, dim: int) -> None:
+    """For where eager reads a size before it checks the rank, and so raises `IndexError`."""
+    if not -x.rank <= dim < x.rank:
+        fail(IndexError, "a tensor of shape {} has no dim {}", list(x.shape), dim)
+
+
 def wrap_dims(dims: Sequence[Size], rank: int) -> list[int]:
     wrapped = [wrap_dim(dim, rank) for dim in dims]
     if len(set(wrapped)) < len(wrapped):

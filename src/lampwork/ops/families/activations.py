@@ -149,7 +149,7 @@ def hardshrink(x: Tensor, limit: Scalar) -> Tensor:
 def softshrink(x: Expr, limit: Scalar) -> Expr:
     check(limit >= 0, RuntimeError, "lambd cannot be negative, but is {}", limit)
     require(limit <= LARGEST[DType.FLOAT16], "lambd may overflow")
-    return select(abs(x) <= limit, 0, x - apply("copysign", limit, x))
+    return select(abs(x) <= limit, x * 0, x - apply("copysign", limit, x))
 
 
 @op("aten::glu(Tensor self, int dim=-1) -> Tensor")

@@ -144,6 +144,8 @@ def tensordot(a: Tensor, b: Tensor, left: Sizes, right: Sizes) -> Tensor:
     check(len(left) == len(right), RuntimeError, "dims {} cannot be paired with {}", left, right)
     require(not left or (a.rank and b.rank), "it contracts a 0-dim tensor")
     pairs = dict(zip(wrap_dims(right, b.rank), wrap_dims(left, a.rank), strict=True))
+    alike = all(same(a.shape[i], 1) == same(b.shape[j], 1) for j, i in pairs.items())
+    require(alike or a.count * b.count != 0, "it broadcasts along an empty dim")
     labels = [pairs.get(dim, a.rank + dim) for dim in range(b.rank)]
     kept = [label for label in (*range(a.rank), *labels) if label not in pairs.values()]
     return _contract([Factor(a, range(a.rank)), Factor(b, labels)], kept).tensor
@@ -161,6 +163,7 @@ def inner(a: Tensor, b: Tensor) -> Tensor:
 def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     dtype = product_type(a, b, weight, bias)
     require(dtype.is_floating and a.rank and b.rank, "its inputs are not vectors of floats")
+    require(weight.rank == 3 and weight.count != 0, "its weight is not a stack of matrices")
     check_shape("the second input's batch", b.shape[:-1], a.shape[:-1])
     check_shape("the weight", weight.shape, [*weight.shape[:1], a.shape[-1], b.shape[-1]])
     result = einsum("...i,oij,...j->...o", [widened(x) for x in (a, weight, b)])

@@ -284,6 +284,7 @@ def multi_margin_loss(
 ) -> Any:
     require(x.rank <= 2 and target.rank <= 1 and p in (1, 2), "its arguments are out of range")
     require(target.count == math.prod(x.shape[:-1]), "it lacks a target for each row")
+    require(target.count != 0, "eager leaves the loss of no rows unwritten")
     require(not x.dtype.is_half and target.dtype is DType.INT64, "it has other dtypes")
     scores = x.reshape([target.count, math.prod(x.shape[-1:])])
     labels, classes = target.reshape([target.count, 1]), scores.shape[_class_dim(scores, weight)]

@@ -114,11 +114,13 @@ def layer_norm(
 )
 def rms_norm(x: Tensor, shape: Sizes, weight: Parameter, eps: Scalar | None) -> Tensor:
     require(weight is None or weight.dtype is x.dtype, "the weight has another dtype")
+    if weight is not None:
+        check_shape("the weight", weight.shape, shape)
     check(x.rank >= len(shape), ValueError, "the input has fewer dims than {}", shape)
     dtype, wide = floating_type(x), widened(x)
     if eps is None:
         eps = float(np.finfo(working_type(dtype).name.lower()).eps)
-    scale = (_average(wide * wide, _trailing_dims(x, shape, weight)) + eps).rsqrt()
+    scale = (_average(wide * wide, _trailing_dims(x, shape)) + eps).rsqrt()
     result = _affine(wide * scale, weight, None)
     return converted(result, dtype, suggested_order(x.shape, x.strides))
 
@@ -188,6 +190,7 @@ def native_batch_norm(
     momentum: Scalar,
     eps: Scalar,
 ) -> Triple:
+    require(x.rank > 0, "it has no dims")
     is_empty = x.count == 0 if training else decided(x.count == 0)
     require(not is_empty, "it normalises no elements")
     dtype, wide = _parameter_type(x, weight, bias, running_mean, running_var), widened(x)

@@ -9,7 +9,7 @@ from lampwork.ir.expr import BOOL, Expr
 from lampwork.ops.arguments import checked_shape, element_of, known_size, larger
 from lampwork.ops.families.joining import joined
 from lampwork.ops.families.views import window
-from lampwork.ops.layout import Order, Sizes, suggested_order
+from lampwork.ops.layout import Sizes, suggested_order
 from lampwork.ops.mutation import clone
 from lampwork.ops.primitives import compute
 from lampwork.ops.scalars import MAX_SIZE, Scalar, Size, all_of, same
@@ -96,7 +96,7 @@ def _pad_from_edges(x: Tensor, pad: Sizes, count: int, borders: Borders) -> Tens
     has_edges = all_of(size > 0 for size in x.shape[-count - 1 :])
     check(has_edges, RuntimeError, message, pad, list(x.shape))
     require(x.dtype is not BOOL, "it has no native form for torch.bool")
-    order: Order | None = suggested_order(x.shape, x.strides) if x.rank == count + 2 else None
+    order = suggested_order(x.shape, x.strides)
     for dim, before, after in _sides(x, pad):
         x = _cropped(_bordered(x, dim, before, after, borders), dim, before, after)
     check(sum(x.shape[-count:]) > 0, RuntimeError, "a padding of {} leaves nothing", pad)

@@ -19,7 +19,7 @@ from lampwork.ops.primitives import compute
 from lampwork.ops.promotion import broadcast_to, check_shape, floating_type
 from lampwork.ops.scalars import Scalar, Size, choose, greatest
 from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor
+from lampwork.ops.tensor import Tensor, check_has_dim
 from lampwork.ops.trace import check, proven, require
 from lampwork.ops.windows import Window, image_order, patches, windows_of
 
@@ -95,6 +95,8 @@ def _average_pool(
     count_padding: bool,
     divisor: Size | None = None,
 ) -> Tensor:
+    if rank == 2:
+        check_has_dim(x, -3)
     dtype, order, sizes = floating_type(x), _result_order(x, rank), x.shape[-rank:]
     windows = _windows(sizes, kernel, stride, padding, [1], ceil_mode)
     if rank == 3:

@@ -170,10 +170,11 @@ def _index_reduce(
     dim = wrap_dim(dim, target.rank)
     check_index_type(index)
     _check_slices(target, dim, index, source)
+    mismatch = RuntimeError if source.rank else IndexError
     view, source = at_least(target, 1), at_least(source, 1)
     message = "{} indices do not suit a source of shape {}"
-    check(source.shape[dim] == index.count, RuntimeError, message, index.count, list(source.shape))
-    if not decided(target.count == 0):
+    check(source.shape[dim] == index.count, mismatch, message, index.count, list(source.shape))
+    if kind != "sum" or not decided(target.count == 0):
         _reduce(view, dim, _slices(view, dim, index, error), source, kind, include_self)
     return target
 

@@ -26,6 +26,7 @@ def _spread(
     over = chosen_dims(x, dims)
     count = count_over(x, over)
     freedom = count - (1 if correction is None else correction)
+    freedom = choose((freedom > 0) & (count > 0), freedom, 0)
     mean = fold("sum", wide, over, True) / count
     deviations = wide - mean
     if over and decided(count > 0):
@@ -38,7 +39,7 @@ def _spread(
         # Eager's running mean turns to NaN at the sample after an infinity.
         infinities = x.isinf().sum(over, True) - as_type(last.isinf(), DType.INT64)
         mean = mean.masked_fill(infinities > 0, math.nan)
-    variance = fold("sum", deviations.square(), over, keepdim) / choose(freedom > 0, freedom, 0)
+    variance = fold("sum", deviations.square(), over, keepdim) / freedom
     spread = converted(variance.sqrt() if root else variance, x.dtype)
     return spread, converted(mean if keepdim else mean.squeeze(over), x.dtype)
 

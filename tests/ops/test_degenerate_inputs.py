@@ -1,0 +1,44 @@
+"""Empty tensors, missing dims and odd dtypes, where eager's answer or error is easily missed."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from operator_cases import assert_same, cases, channels_last, randn
+
+import lampwork as lw
+
+NUMBER, INDICES = torch.tensor(1.5), torch.tensor([0, 0])
+
+
+@cases(
+    (lambda x: torch.std_mean(x, correction=-1), randn(0, 3)),
+    (lambda x: F.pad(x, [1] * 6, "reflect"), channels_last(randn(3, 3, 5, 5))),
+    (lambda x: F.softshrink(x).signbit(), torch.tensor([-0.25, 0.25, -2.0])),
+    (
+        lambda x, t, w: F.multi_margin_loss(x, t, weight=w),
+        torch.tensor([[0.0, 1.0, -9.0]]),
+        INDICES[:1],
+        torch.full((3,), math.inf),
+    ),
+)
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+def test_values(program, arguments):
+    assert_same(program, arguments)
+
+
+@cases(
+    (lambda x: F.avg_pool2d(x, 2), randn(4, 4)),
+    (lambda x, w: F.rms_norm(x, [2], w), NUMBER, NUMBER),
+    (lambda x, w: F.bilinear(x, x, w), randn(3), NUMBER),
+    (lambda x, w: F.batch_norm(x, w, w), randn(2, 3, dtype=torch.int64), randn(3)),
+    (lambda x, i: x.index_add(0, i, x), NUMBER, INDICES),
+    (lambda x, i, s: x.index_reduce(1, i, s, "amin"), randn(0, 0), INDICES, randn(0, 2)),
+)
+@pytest.mark.filterwarnings("ignore:index_reduce")
+def test_errors_have_eagers_type(program, arguments):
+    with pytest.raises(Exception) as expected:
+        program(*arguments)
+    with pytest.raises(expected.type):
+        lw.script(program)(*arguments)
