@@ -151,3 +151,13 @@ def test_two_products_and_operands_whose_rows_lie_far_apart():
         gated,
         *[(integers(m, k), integers(k, 531), integers(k, 536)) for m, k in [(17, 21), (30, 9)]],
     )
+
+
+def test_a_transposed_convolution_multiplies_before_it_overlaps():
+    layer = exact(nn.ConvTranspose2d(12, 18, 4, 2, 1, groups=2))
+    assert_frozen_and_live_agree(layer, (2, 12, 5, 7), (1, 12, 9, 4))
+    assert "out of order" in str(lw.explain(lw.freeze(layer), integers(2, 12, 5, 7)))
+
+
+def test_long_columns_are_copied_into_rows():
+    agree(lambda a, b: a.t() @ b, (integers(512, 130), integers(512, 131)))

@@ -12,6 +12,8 @@ from lampwork.ir.program import TINY
 # Waking another core and joining it again costs about a microsecond. This much work takes ten.
 TASK_WORK = 100_000
 LINE_BYTES = 64
+# Rows this far apart fall on so few sets of the cache that they push each other out.
+FAR_BYTES = 2048
 # Data up to this size stays in the second-level cache, and is not worth prefetching.
 RESIDENT_BYTES = 256 * 1024
 

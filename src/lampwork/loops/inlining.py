@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from lampwork.ir.expr import Expr, Var, axis, make, post_order, reduce, rewrite, substitute
 from lampwork.ir.hints import hint
 from lampwork.ir.program import MOST_ROW_BYTES, Kernel, loads_in
-from lampwork.loops.affine import assume, axes_of, constant_step, memory_order
+from lampwork.loops.affine import assume, axes_of, coefficient, constant_step, memory_order
 from lampwork.loops.cost import TASK_WORK, is_tiny, points
 from lampwork.loops.kernels import MOST_STORES, piece_starts, split, substituted, unroll
 from lampwork.loops.nest import MOST_OPERATIONS, Nest
@@ -15,6 +15,8 @@ from lampwork.loops.producers import Producer
 
 # Writing an element and reading it back costs about as much as this many operations.
 ROUND_TRIP = 4
+# Storing the result of a product this deep adds under 3% to its cost.
+_DEEP_PRODUCT = 256
 
 
 class Refusal(Exception):
@@ -61,6 +63,12 @@ def element(producer: Producer, read: Expr, nest: Nest) -> Expr:
             raise Refusal("it is a reduction that another reduction reads")
         if producer.contracts and loads_in(read.args[0]):
             raise Refusal("it is a matrix product that is then indexed by data")
+        if producer.contracts and any(coefficient(read.args[0], a) is None for a in axes):
+            raise Refusal("it is a matrix product that is then read out of order")
+        is_deep = any(points(x.data[1]) >= _DEEP_PRODUCT for x in producer.reductions)
+        uses = max(len(nest.reads[producer.define.buffer]), len(nest.kernel.stores))
+        if producer.contracts and is_deep and uses > 2:
+            raise Refusal("it is a deep product, which is tiled better on its own")
         if producer.contracts and not read.free.issuperset(axes):
             raise Refusal("it is a matrix product that is then broadcast")
         if (

@@ -11,7 +11,7 @@ from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, const, minimum, substit
 from lampwork.ir.hints import hint
 from lampwork.ir.program import Buffer, Kernel, Origin, Store, load, loads_in
 from lampwork.loops.affine import axes_of, coefficient
-from lampwork.loops.cost import points
+from lampwork.loops.cost import FAR_BYTES, LINE_BYTES, points
 from lampwork.loops.kernels import blocks, replace_parts, substituted
 
 # A strided copy costs about a cycle an element, which this many vector reads of it repay.
@@ -55,6 +55,8 @@ def pack(
     in_panels = along in kernel.axes and any(variable not in kernel.axes for variable in others)
     width = const(kernel.lanes[along]) if in_panels else along.extent
     address, size = ZERO, width * len(reads)
+    if not in_panels and size.is_const and size.data * reads[0].dtype.itemsize % FAR_BYTES == 0:
+        size = size + LINE_BYTES // reads[0].dtype.itemsize
     for variable in reversed(others):
         address, size = address + variable * size, size * variable.extent
     lane, panel = axis(width), axis((along.extent + width - 1) // width if in_panels else ONE)

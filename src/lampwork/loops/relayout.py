@@ -24,6 +24,7 @@ from lampwork.ir.program import (
     words_of,
 )
 from lampwork.loops.affine import delinearise, linearise, memory_order, packed_strides, typical_step
+from lampwork.loops.cost import points
 
 
 def relayout(block: list[Statement]) -> None:
@@ -88,9 +89,9 @@ def _moved(
 
 
 def _order_of_source(define: Define, sources: Container[Buffer]) -> Sequence[int] | None:
-    """The order in which the definition would walk straight through what it reads."""
+    """The order in which the definition would walk straight through the most of what it reads."""
     dims = memory_order(define.shape, define.strides)
-    for piece in define.pieces:
+    for piece in sorted(define.pieces, key=lambda piece: -points(piece.axes)):
         for read in loads_in(piece.body):
             steps = {dim: typical_step(read.args[0], piece.axes[dim]) for dim in dims}
             if read.data in sources and all(steps.values()):

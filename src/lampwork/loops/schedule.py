@@ -8,7 +8,7 @@ from lampwork.ir.expr import ONE, Expr, Var, minimum
 from lampwork.ir.hints import hint
 from lampwork.ir.program import TINY, Buffer, Define, Kernel, Statement, nested_blocks
 from lampwork.loops.affine import assume, axes_of, constant_step, typical_step
-from lampwork.loops.cost import TASK_WORK, binders, straight_cost
+from lampwork.loops.cost import FAR_BYTES, TASK_WORK, binders, points, straight_cost
 from lampwork.loops.kernels import MOST_STORES, blocks, substituted
 from lampwork.loops.long_reductions import split_long_reductions
 from lampwork.loops.packing import LEAST_REUSE, is_fixed, pack, reuse
@@ -22,8 +22,8 @@ _ENOUGH_STEPS = 256
 # Rows of a transposed operand to finish before moving on, so that each cache line is fetched once.
 _TRANSPOSED_BLOCK = 64
 _MOST_SQUARED_COST = 12
-# Rows this far apart fall on so few sets of the cache that a panel of them does not stay there.
-_FAR_BYTES = 2048
+# A column of fewer elements than this stays in the first-level cache.
+_LONG_COLUMN = 128
 
 
 def schedule(block: list[Statement], machine: Machine, constant: set[Buffer]) -> list[Statement]:
@@ -52,6 +52,13 @@ def _schedule(
 ) -> list[Statement]:
     vectoriser = Vectoriser(kernel, machine, constant, packs)
     vector, own = vectoriser.choose()
+    has_window = any(group.contracts and len(group.axes) > 1 for group in vectoriser.groups)
+    if has_window and vector not in (None, *kernel.axes[-1:]) and not vectoriser.serial:
+        # Which operand can be packed to suit the other is only known now.
+        kernel.axes = tuple(sorted(kernel.axes, key=lambda variable: variable is vector))
+        merge_reduction_axes(kernel)
+        vectoriser = Vectoriser(kernel, machine, constant, packs)
+        vector, own = vectoriser.choose()
     kernel.work = _work(kernel, vectoriser)
     along = [group for group in vectoriser.groups if group not in own and vector in group.free]
     across = [group for group in own if vector in group.free]
@@ -99,15 +106,24 @@ def _pack_operands(
     wanted: dict[tuple[object, ...], tuple[Var, list[Expr]]] = {}
     for read in (x for x in vectoriser.parts if x.op == "load"):
         along = next((g.axes[-1] for g in own if not read.free.isdisjoint(g.axes)), vector)
-        if along is None or along not in read.free or not vectoriser.can_pack(read):
+        if along is None or not vectoriser.can_pack(read):
             continue
+        steps = [typical_step(read.args[0], a) for a in order if a in contracted & read.free]
+        apart = min(steps, default=0) * read.dtype.itemsize
+        if along not in read.free:
+            # What a tile broadcasts would take a line for each step, as in `a.t() @ b`.
+            if (
+                apart < FAR_BYTES // 4
+                or points(contracted) < _LONG_COLUMN
+                or reuse(read, kernel) < 8 * LEAST_REUSE
+            ):
+                continue
+            along = next(a for a in reversed(order) if a in read.free)
         fixed = is_fixed(read, vectoriser.constant)
         # A panel is worth having even if its rows are contiguous: they would lie pages apart.
         panel = along is vector and not read.free.isdisjoint(contracted)
         panel = panel and kernel.lanes[along] < hint(along.extent)
-        apart = min((typical_step(read.args[0], a) for a in contracted & read.free), default=0)
-        is_sparse = apart * read.dtype.itemsize >= _FAR_BYTES
-        often = fixed or is_sparse or reuse(read, kernel) >= 4 * LEAST_REUSE
+        often = fixed or apart >= FAR_BYTES or reuse(read, kernel) >= 4 * LEAST_REUSE
         if constant_step(read.args[0], along) != 1 or (panel and often):
             wanted.setdefault((along, read.data, fixed, *axes_of(read)), (along, []))[1].append(
                 read

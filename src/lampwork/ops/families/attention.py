@@ -3,45 +3,80 @@
 from __future__ import annotations
 
 import math
+from itertools import pairwise
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, apply, as_expr
 from lampwork.ops.elementwise import as_type, converted, widened
+from lampwork.ops.families.joining import joined
 from lampwork.ops.families.selection import where
 from lampwork.ops.families.softmax import safe_softmax
-from lampwork.ops.layout import preserved_order
+from lampwork.ops.families.views import window
+from lampwork.ops.layout import preserved_order, typical
 from lampwork.ops.primitives import compute
-from lampwork.ops.promotion import broadcast_to, floating_type
-from lampwork.ops.scalars import FLOAT, Scalar, same, wrap
+from lampwork.ops.promotion import broadcast_to, floating_type, working_type
+from lampwork.ops.scalars import FLOAT, Scalar, Size, same, wrap
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, require
+from lampwork.ops.trace import check, current, decided, require
+
+# Shorter queries than this are not worth cutting into blocks that skip the later keys.
+_FEWEST_QUERIES, _MOST_BLOCKS = 192, 8
 
 
-def _share_heads(x: Tensor, query: Tensor) -> Tensor:
-    """Keys or values with each head repeated for the query heads that share it."""
-    require(min(x.rank, query.rank) >= 3 and x.shape[-3] != 0, "it has no heads")
-    heads, own = query.shape[-3], x.shape[-3]
+def _shared_heads(query: Tensor, key: Tensor, value: Tensor) -> list[Size]:
+    """How many heads the keys and values have, and how many query heads share each."""
+    require(min(query.rank, key.rank, value.rank) >= 3 and key.shape[-3] != 0, "it has no heads")
+    heads, own = query.shape[-3], key.shape[-3]
+    require(own == value.shape[-3], "its keys and values differ in their heads")
     check(heads % own == 0, RuntimeError, "{} query heads cannot share {} heads", heads, own)
-    repeated = broadcast_to(x.unsqueeze(-3), [*x.shape[:-2], heads // own, *x.shape[-2:]])
-    result: Tensor = repeated.flatten(-4, -3)
-    return result
+    return [own, heads // own]
 
 
-def _is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+def _is_fused(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, share_heads: bool
+) -> bool:
     """Whether eager uses its fused kernel, which lays its result out like the query."""
+    alike = 1 if share_heads else 2
     return (
         all(x.rank == 4 and same(x.strides[-1], 1) for x in (query, key, value))
-        and query.shape[:2] == key.shape[:2] == value.shape[:2]
+        and query.shape[:alike] == key.shape[:alike] == value.shape[:alike]
         and query.shape[-1] == value.shape[-1]
         and (mask is None or mask.rank in (2, 4))
     )
 
 
-def _masked(scores: Tensor, mask: Tensor, dtype: DType) -> Tensor:
-    require(mask.dtype in (BOOL, dtype, scores.dtype), "its mask has another dtype")
-    bias = where(mask, 0.0, -math.inf) if mask.dtype is BOOL else mask
-    return scores + broadcast_to(as_type(bias, scores.dtype), scores.shape)
+def _bias(mask: Tensor, dtype: DType) -> Tensor:
+    return as_type(where(mask, 0.0, -math.inf) if mask.dtype is BOOL else mask, working_type(dtype))
+
+
+def _scores(query: Tensor, key: Tensor, scale: Scalar) -> Tensor:
+    scores: Tensor = (widened(query) @ widened(key).transpose(-2, -1)) * scale
+    return scores
+
+
+def _weighed(scores: Tensor, value: Tensor) -> Tensor:
+    result: Tensor = safe_softmax(scores, [scores.rank - 1]) @ widened(value)
+    return result
+
+
+def _earlier(scores: Tensor, first: Size = 0) -> Tensor:
+    return compute(scores.shape[-2:], lambda row, column: column <= row + first)
+
+
+def _causal(query: Tensor, key: Tensor, value: Tensor, scale: Scalar) -> Tensor:
+    """As eager's fused kernel, which overwrites a later key's score, so even a NaN there is not
+    seen. Each block of queries meets only the keys up to its end."""
+    length = query.shape[-2]
+    count = min(typical(length) // _FEWEST_QUERIES, _MOST_BLOCKS)
+    is_whole = count < 2 or current().substitutes is not None or not same(length, key.shape[-2])
+    count = 1 if is_whole or not decided(length >= 2 * _FEWEST_QUERIES) else count
+    parts = []
+    for start, stop in pairwise([length // count * n for n in range(count)] + [length]):
+        keys, values = (window(x, x.rank - 2, 0, stop) if count > 1 else x for x in (key, value))
+        scores = _scores(window(query, query.rank - 2, start, stop - start), keys, scale)
+        parts.append(_weighed(where(_earlier(scores, start), scores, -math.inf), values))
+    return joined(parts, query.rank - 2) if count > 1 else parts[0]
 
 
 @op(
@@ -64,18 +99,21 @@ def attention(
     check(min(query.rank, key.rank, value.rank) >= 2, RuntimeError, "attention needs matrices")
     require(query.count * key.count * value.count != 0, "it attends over nothing")
     require(mask is None or not is_causal, "it is causal and has a mask too")
-    if share_heads:
-        key, value = _share_heads(key, query), _share_heads(value, query)
+    heads = _shared_heads(query, key, value) if share_heads else None
+    is_fused = _is_fused(query, key, value, mask, share_heads)
+    order = preserved_order(query.shape, query.strides) if is_fused else None
     if scale is None:
         scale = wrap(1 / apply("sqrt", as_expr(query.shape[-1], FLOAT)))
-    scores = (widened(query) @ widened(key).transpose(-2, -1)) * scale
-    is_fused = _is_fused(query, key, value, mask)
-    if is_causal:
-        # The fused kernel overwrites a later key's score, so even a NaN there is not seen.
-        earlier = compute(scores.shape[-2:], lambda row, column: column <= row)
-        scores = where(earlier, scores, -math.inf) if is_fused else _masked(scores, earlier, dtype)
-    elif mask is not None:
-        scores = _masked(scores, mask, dtype)
-    result = safe_softmax(scores, [scores.rank - 1]) @ widened(value)
-    order = preserved_order(query.shape, query.strides) if is_fused else None
-    return converted(result, dtype, order)
+    if heads:
+        query, key, value = query.unflatten(-3, heads), key.unsqueeze(-3), value.unsqueeze(-3)
+    if is_causal and is_fused:
+        result = _causal(query, key, value, scale)
+    else:
+        scores = _scores(query, key, scale)
+        if (mask := _earlier(scores) if is_causal else mask) is not None:
+            require(mask.dtype in (BOOL, dtype, scores.dtype), "its mask has another dtype")
+            shape = (scores.flatten(-4, -3) if heads else scores).shape
+            bias = broadcast_to(_bias(mask, dtype), shape)
+            scores = scores + (bias.unflatten(-3, heads) if heads else bias)
+        result = _weighed(scores, value)
+    return converted(result.flatten(-4, -3) if heads else result, dtype, order)

@@ -21,7 +21,8 @@ from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import check, require
 from lampwork.ops.windows import Window, image_order, patches, per_dim, windows_of
 
-_FEWEST_CHANNELS, _LONG_ROW = 8, 64
+# A multiple of `_WHOLE` channels fills the vectors of a tile on any processor.
+_FEWEST_CHANNELS, _WHOLE, _LONG_ROW = 8, 32, 64
 
 
 def _result_order(x: Tensor, weight: Tensor) -> Order:
@@ -40,14 +41,25 @@ def _grouped(x: Tensor, dim: int, groups: Size) -> Tensor:
     return view
 
 
+def _groups_last(rank: int) -> Order:
+    """Channels last, where they are split into groups."""
+    return (0, *range(3, rank), 1, 2)
+
+
 def _convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: Size
 ) -> Tensor:
     check_shape("the input's channels", x.shape[1:2], [weight.shape[1] * groups])
     order = _result_order(x, weight)
+    positions = [window.positions(size) for window, size in zip(windows, x.shape[2:], strict=True)]
+    # Vectors go along the channels, unless those are few and rows of positions serve better.
+    along_rows = windows[-1].stride == 1 and typical(positions[-1]) >= _LONG_ROW
+    channels = typical(weight.shape[0])
+    by_channel = channels >= (_LONG_ROW if along_rows and channels % _WHOLE else _FEWEST_CHANNELS)
+    if by_channel and same(groups, 1) and not all(same(w.before, 0) for w in windows):
+        x = prefer_layout(compute(x.shape, x.at), channels_last(x.rank))  # Padding copies anyway.
     inputs, filters = _grouped(patches(x, windows, 0), 1, groups), _grouped(weight, 0, groups)
     biases = None if bias is None else _grouped(bias, 0, groups)
-    positions = inputs.shape[3 : 3 + len(windows)]
 
     def element(n: Expr, group: Expr, channel: Expr, *position: Expr) -> Expr:
         def term(source: Expr, *tap: Expr) -> Expr:
@@ -57,16 +69,13 @@ def _convolve(
         total = reduce_over("dot", weight.shape[1:], term)
         return cast(total if biases is None else total + wide_at(biases, group, channel), x.dtype)
 
-    # Vectors go along the channels, unless those are few and rows of positions serve better.
-    along_rows = windows[-1].stride == 1 and typical(positions[-1]) >= _LONG_ROW
-    by_channel = typical(weight.shape[0]) >= (_LONG_ROW if along_rows else _FEWEST_CHANNELS)
     if same(groups, 1):
         shape = (x.shape[0], weight.shape[0], *positions)
         result = compute(shape, lambda n, *rest: element(n, ZERO, *rest), order)
         return prefer_layout(result, channels_last(x.rank) if by_channel else ())
     split = tuple(new for dim in order for new in {0: [0], 1: [1, 2]}.get(dim, [dim + 1]))
     result = compute((x.shape[0], *filters.shape[:2], *positions), element, split)
-    prefer_layout(result, (0, *range(3, result.rank), 1, 2) if by_channel else ())
+    prefer_layout(result, _groups_last(result.rank) if by_channel else ())
     result = converted(result.flatten(1, 2), x.dtype, order)
     return prefer_layout(result, channels_last(x.rank) if by_channel else ())
 
@@ -118,7 +127,10 @@ def _convolve_transposed(
         return reduce_over("dot", inputs.shape[2:3], term)
 
     shape = (x.shape[0], groups, weight.shape[1], *x.shape[2:], *weight.shape[2:])
-    result = _overlap_and_add(compute(shape, contribution), windows, sizes).flatten(1, 2)
+    columns, by_channel = compute(shape, contribution), typical(weight.shape[1]) >= _FEWEST_CHANNELS
+    prefer_layout(columns, _groups_last(columns.rank) if by_channel else ())
+    result = _overlap_and_add(columns, windows, sizes)
+    result = prefer_layout(result, _groups_last(result.rank) if by_channel else ()).flatten(1, 2)
     if bias is not None:
         result = result + bias.view([-1, *[1] * rank])
     return converted(result, x.dtype, _result_order(x, weight))
