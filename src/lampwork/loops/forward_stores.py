@@ -31,7 +31,14 @@ from lampwork.ir.program import (
     load,
     nested_blocks,
 )
-from lampwork.loops.affine import coefficient, delinearise, is_packed, memory_order, packed_strides
+from lampwork.loops.affine import (
+    assume,
+    coefficient,
+    delinearise,
+    is_packed,
+    memory_order,
+    packed_strides,
+)
 from lampwork.loops.aliases import Aliases
 from lampwork.loops.cost import points
 
@@ -161,7 +168,8 @@ def _part(update: Update) -> list[Define]:
     tiny = len(partial) == 1 and buffer.shape[partial[0]].high <= TINY
     if not is_box or not all(start.is_const for start in starts):
         return []
-    if not (tiny or 2 * points(axes) >= hint(buffer.size)) or any(a.extent.low < 1 for a in axes):
+    is_worthwhile = tiny or 2 * points(axes) >= hint(buffer.size)
+    if not is_worthwhile or not all(assume(a.extent >= 1) for a in axes):
         return []
     defines, body = [], update.value
     for dim in partial:
