@@ -6,7 +6,7 @@ import importlib.util
 import io
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, update_wrapper
+from functools import cache, cached_property, update_wrapper
 from types import FunctionType, MethodType
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ from lampwork.frontend.resolve import resolve_call
 from lampwork.ir.graph import Graph
 from lampwork.ops.builtins_objects import bound_class
 from lampwork.runtime.executor import Executor
+from lampwork.runtime.python_code import PythonCode
 from lampwork.runtime.weights import PrivateWeights
 
 
@@ -46,13 +47,7 @@ class Callable(Compiled):
     def _lampwork_call(self, /, *args: Any, **kwargs: Any) -> Any:
         executor, everything = self.executor_for(args, kwargs)
         if not kwargs:
-            count, receiver = len(args), (self._lampwork_receiver,)
-
-            def call_again(*args: Any, **kwargs: Any) -> Any:
-                if kwargs or len(args) != count:
-                    return self._lampwork_call(*args, **kwargs)
-                return executor.call(*(receiver + args))
-
+            call_again = _shortcut(len(args))(executor, everything[0], self._lampwork_call)
             object.__setattr__(self, "__call__", call_again)
         return executor.call(*everything)
 
@@ -117,6 +112,25 @@ class Callable(Compiled):
     @cached_property
     def _lampwork_shared_receiver(self) -> Any:
         return self._lampwork_share(self._lampwork_receiver)
+
+
+@cache
+def _shortcut(count: int) -> Any:
+    """Makes a function that passes so many arguments to an executor, and any other call elsewhere.
+    With the arguments spelled out, Python makes the inner call without leaving its interpreter."""
+    code, names = PythonCode(), [f"a{n}" for n in range(count)]
+    absent, listed = code.constant(object()), "".join(f"{name}, " for name in names)
+    parameters = "".join(f"{name}={absent}, " for name in names) + "/, " * bool(names)
+    lines = [
+        "def shortcut(executor, receiver, otherwise):",
+        f" def call({parameters}*more, **named):",
+        f"  if more or named{f' or {names[-1]} is {absent}' if names else ''}:",
+        f"   return otherwise(*[a for a in ({listed}) if a is not {absent}], *more, **named)",
+        "  run = executor.call",
+        f"  return run(receiver, {listed})",
+        " return call",
+    ]
+    return code.define(lines, "shortcut")
 
 
 def _assigned_by(method: Graph) -> Iterator[str]:

@@ -173,3 +173,31 @@ def test_an_unknown_torch_is_refused(monkeypatch):
     monkeypatch.setattr(torch_host, "HANDLE_OFFSET", 0)
     with pytest.raises(ImportError, match="laid out in another way"):
         torch_host.connect_torch.__wrapped__()
+
+
+def test_a_large_result_in_reused_memory_is_like_a_new_one():
+    compiled, x = lw.script(add), torch.ones(1024, 512)
+    for is_inference, operand in [(False, x), (False, x), (True, x), (False, x.T), (False, x)]:
+        with torch.inference_mode(is_inference):
+            result = compiled(operand, operand)
+            assert (result.is_inference(), result.stride()) == (is_inference, operand.stride())
+            assert is_inference or result._version == 0
+            assert result.eq(2).all() and result._base is None
+            result.add_(1).t_()
+        del result
+
+
+@pytest.mark.parametrize("program", [lambda x: x.t(), lambda x: x[1, 2:], lambda x: x[None, 1:1]])
+def test_a_view_is_tied_to_its_base(program):
+    x = torch.zeros(4, 6)[1:]
+    view, expected = lw.script(program)(x), program(x)
+    assert view._base is x._base and view.is_set_to(expected)
+    view.add_(1)
+    assert x._version == 1 and x.sum() == view.numel()
+
+
+def test_a_view_beyond_a_shrunken_storage_is_torchs_error():
+    x = torch.zeros(4, 6)
+    x.untyped_storage().resize_(16)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        lw.script(lambda x: x[2])(x)

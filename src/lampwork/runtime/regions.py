@@ -18,7 +18,7 @@ from lampwork.runtime.paging import release_compiler_memory
 from lampwork.runtime.routines import load_routine
 from lampwork.runtime.shapes import History
 from lampwork.runtime.transcripts import MISSING, Transcript, is_watched
-from lampwork.runtime.variants import Variant, native_variant, observed, refused_variant
+from lampwork.runtime.variants import Variant, native_variant, observed, refused_variant, timing
 from lampwork.runtime.weights import PrivateWeights
 
 MOST_VARIANTS = 64
@@ -85,7 +85,7 @@ class Region:
 
     def compile(self, args: Sequence[Any], anew: bool = False) -> Variant:
         """With `anew`, the variant is to be looked at, and so cannot come from the disk cache."""
-        anew = anew or observed.get() is not None or is_watched()
+        anew = anew or timing.get() or observed.get() is not None or is_watched()
         with COMPILING, rare_collections():
             variant = None
             while variant is None:

@@ -6,8 +6,6 @@ import ctypes
 import math
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache, reduce
 from operator import or_
 from typing import Any, NamedTuple
@@ -23,15 +21,16 @@ from lampwork.codegen.support.interface import (
     Import,
     Symbol,
 )
-from lampwork.ir.dtypes import DType
 from lampwork.ir.program import Role
 from lampwork.runtime.support import support_library
+from lampwork.runtime.torch_values import sharing_tensor, to_numpy
 
 _MOST_LOANS, _MOST_LOANED_BYTES = 32, 512 << 20
 _AUTOCAST_DEVICES = ("CPU", "CUDA", "XPU", "IPU", "HPU", "XLA", "MTIA", "PrivateUse1")
 
 # The quickest way to an ordinary tensor: it skips the dispatcher and the argument parser.
 _empty = torch._C._dynamo.guards._empty_strided_cpu
+_use_count = torch._C._storage_Use_Count
 
 
 class ModeTests(NamedTuple):
@@ -42,8 +41,7 @@ class ModeTests(NamedTuple):
 @cache
 def connect_torch() -> ModeTests:
     library = support_library()
-    functions = (_exported(symbol.value) for symbol in Symbol)
-    library.link_torch([_word_at(ctypes.addressof(function)) for function in functions])
+    library.link_torch([*map(_address_of, Symbol)])
     library.provide(
         {
             Import.TORCH_TENSOR: torch.Tensor,
@@ -69,12 +67,23 @@ def _unknown_torch(reason: str) -> ImportError:
     return ImportError(f"lampwork cannot work with torch {torch.__version__}: {reason}. {remedy}.")
 
 
+@cache
+def _libraries() -> ctypes.CDLL:
+    """A search goes on through the libraries that the extension depends on."""
+    return ctypes.CDLL(torch._C.__file__)
+
+
 def _exported(name: str) -> Any:
     try:
-        # The search goes on through the libraries that the extension depends on.
-        return ctypes.CDLL(torch._C.__file__)[name]
+        return getattr(_libraries(), name)
     except AttributeError:
         raise _unknown_torch(f"its libraries do not export {name}") from None
+
+
+def _address_of(symbol: Symbol) -> int:
+    if symbol is Symbol.AS_STRIDED and not hasattr(_libraries(), symbol.value):
+        return 0
+    return _word_at(ctypes.addressof(_exported(symbol.value)))
 
 
 def _word_at(address: int) -> int:
@@ -111,31 +120,32 @@ def _view(
 
 def _convert(owner: Any) -> Any:
     """The same memory as a tensor of the other host."""
-    if isinstance(owner, np.ndarray):
-        if owner.dtype == DType.BFLOAT16.numpy:
-            return torch.from_numpy(owner.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(owner)
-    if owner.dtype is torch.bfloat16:
-        return owner.detach().view(torch.int16).numpy().view(DType.BFLOAT16.numpy)
-    return owner.detach().numpy()
+    return sharing_tensor(owner) if isinstance(owner, np.ndarray) else to_numpy(owner)
 
 
-@dataclass(eq=False, slots=True)
 class _Loan:
     """The storage of a large result, as it was when the caller got it."""
 
-    storage: Any
-    size: int
-    address: int
+    def __init__(self, form: object, twin: Any) -> None:
+        self.last = form, twin  # How the latest result was asked for, and a tensor just like it.
+        self._storage = twin.untyped_storage()
+        self.size, self._address = self._storage.nbytes(), self._storage.data_ptr()
+        self._handle, self._references = self._storage._cdata, sys.getrefcount(self._storage)
 
-    def is_over(self) -> bool:
-        """Whether nobody else can reach the storage, and it is still what it was."""
-        return bool(
-            torch._C._storage_Use_Count(self.storage._cdata) == 1
-            and sys.getrefcount(self.storage) == 2  # The field, and the argument.
-            and (self.storage.nbytes(), self.storage.data_ptr()) == (self.size, self.address)
-            and self.storage.resizable()
+    def renewed(self, twin: Any) -> Any:
+        """A new tensor like `twin`, if nobody else can reach the storage and it is unchanged."""
+        if _use_count(self._handle) != 2:  # The twin, and the storage's Python object.
+            return None
+        # Made before the test, so that of two threads that get this far at most one passes it.
+        tensor = twin.data
+        is_over = (
+            _use_count(self._handle) == 3
+            and sys.getrefcount(self._storage) == self._references
+            and self._storage.nbytes() == self.size
+            and self._storage.data_ptr() == self._address
+            and self._storage.resizable()
         )
+        return tensor if is_over else None
 
 
 _loans: list[_Loan] = []  # Oldest first.
@@ -146,25 +156,22 @@ def _empty_large(sizes: Sequence[int], strides: Sequence[int], dtype: Any) -> An
 
     torch's allocator gives large blocks back to the system, so their pages would fault again.
     """
-    size = math.prod(sizes) * dtype.itemsize
-    if (storage := _reclaim(size)) is None:
-        tensor = _empty(sizes, strides, dtype)
-        storage = tensor.untyped_storage()
-    else:
-        # `set_` counts as a write, and `data` starts the version from zero again.
-        tensor = _empty((0,), (1,), dtype).set_(storage, 0, sizes, strides).data
-    if 0 < size <= _MOST_LOANED_BYTES:
-        _loans.append(_Loan(storage, size, storage.data_ptr()))
-        while len(_loans) > _MOST_LOANS or sum(loan.size for loan in _loans) > _MOST_LOANED_BYTES:
-            del _loans[:1]
-    return tensor
-
-
-def _reclaim(size: int) -> Any:
+    form = sizes, strides, dtype, torch.is_inference_mode_enabled()
     for loan in _loans[::-1]:
-        if loan.size == size and loan.is_over():
-            # Of two threads that get this far with one loan, only one can remove it.
-            with suppress(ValueError):
-                _loans.remove(loan)
-                return loan.storage
-    return None
+        last_form, twin = loan.last
+        if last_form == form and (tensor := loan.renewed(twin)) is not None:
+            return tensor
+    size = math.prod(sizes) * dtype.itemsize
+    for loan in _loans[::-1]:
+        if loan.size == size and (tensor := loan.renewed(loan.last[1])) is not None:
+            twin = _empty((0,), (1,), dtype).set_(tensor.untyped_storage(), 0, sizes, strides)
+            loan.last = form, twin
+            return twin.data  # `set_` counts as a write, and this starts the version from zero.
+    twin = _empty(sizes, strides, dtype)
+    if not 0 < size <= _MOST_LOANED_BYTES:
+        return twin
+    loan, tensor = _Loan(form, twin), twin.data
+    _loans.append(loan)
+    while len(_loans) > _MOST_LOANS or sum(loan.size for loan in _loans) > _MOST_LOANED_BYTES:
+        del _loans[:1]
+    return tensor

@@ -88,12 +88,17 @@ def _leaf_to_torch(value: Any) -> Any:
 def _leaf_to_operand(value: Any) -> Any:
     if not isinstance(value, np.ndarray):
         return _leaf_to_torch(value)
-    torch = sys.modules["torch"]
     if not is_shareable(value):
         value = value.astype(value.dtype.newbyteorder("="), order="C")
-    if value.dtype == DType.BFLOAT16.numpy:
-        return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(value)
+    return sharing_tensor(value)
+
+
+def sharing_tensor(array: np.ndarray) -> Any:
+    """A torch tensor on the array's own memory."""
+    torch = sys.modules["torch"]
+    if array.dtype == DType.BFLOAT16.numpy:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def _leaf_to_numpy(value: Any) -> Any:

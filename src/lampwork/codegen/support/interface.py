@@ -78,8 +78,9 @@ class ElementType(IntEnum):
 class Symbol(Enum):
     """Generated code cannot catch a C++ exception, so only a function that throws none may be here.
 
-    The C functions catch their own, and return a status. The others read a flag, except for `WRAP`,
-    which fails only if Python has no memory left for one small object.
+    The C functions catch their own, and return a status. The others read a flag, except for `WRAP`
+    and `AS_STRIDED`, whose operands are checked first. Those fail only if there is no memory left
+    for one small object.
     """
 
     DATA = "aoti_torch_get_data_ptr"
@@ -90,8 +91,14 @@ class Symbol(Enum):
     STRIDES = "aoti_torch_get_strides"
     STORAGE_OFFSET = "aoti_torch_get_storage_offset"
     EMPTY = "aoti_torch_empty_strided"
+    STORAGE_BYTES = "aoti_torch_get_storage_size"
+    BLANK = "aoti_torch_new_uninitialized_tensor"
     DELETE = "aoti_torch_delete_tensor_object"
     WRAP = "_Z16THPVariable_WrapON2at10TensorBaseE"
+    # Null where torch was built with another C++ library than GCC's.
+    AS_STRIDED = (
+        "_ZN2at4_ops10as_strided4callERKNS_6TensorEN3c108ArrayRefINS5_6SymIntEEES8_St8optionalIS7_E"
+    )
     IS_NEGATED = "_ZN2at6native6is_negERKNS_6TensorE"
     REQUIRES_GRAD = "_ZNK3c1010TensorImpl13requires_gradEv"
     GRAD_ENABLED = "_ZN3c108GradMode10is_enabledEv"

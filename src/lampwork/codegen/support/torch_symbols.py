@@ -10,11 +10,12 @@ from lampwork.codegen.support.interface import (
 from lampwork.codegen.support.records import is_set
 
 
+def torch_function(f: Function, symbol: Symbol) -> Value:
+    return f.load_word(PTR, f.module.words(TORCH_TABLE, len(Symbol)), list(Symbol).index(symbol))
+
+
 def call_torch(f: Function, symbol: Symbol, result: str, *operands: Operand) -> Value:
-    function = f.load_word(
-        PTR, f.module.words(TORCH_TABLE, len(Symbol)), list(Symbol).index(symbol)
-    )
-    return f.call(function, result, *operands)
+    return f.call(torch_function(f, symbol), result, *operands)
 
 
 def ask_torch(f: Function, symbol: Symbol, *operands: Operand) -> Value:

@@ -32,7 +32,7 @@ from lampwork.codegen.support.records import (
     is_set,
     leave_if,
 )
-from lampwork.codegen.support.torch_symbols import ask_torch, call_torch
+from lampwork.codegen.support.torch_symbols import ask_torch, call_torch, torch_function
 from lampwork.ir.program import Role
 
 # From here on, reusing a dropped result's memory saves more in page faults than it costs in Python.
@@ -47,6 +47,7 @@ def define(module: Module) -> None:
     _define_read(module)
     _define_call(module)
     _define_new(module)
+    _define_direct_view(module)
     _define_view(module)
 
 
@@ -143,6 +144,12 @@ def _call(f: Function, function: Import, *operands: Value | tuple[Value, Value])
     return result.get()
 
 
+def _wrapped(f: Function, handle: Value) -> Value:
+    tensor = call_torch(f, Symbol.WRAP, PTR, handle)
+    call_torch(f, Symbol.DELETE, I32, handle)
+    return tensor
+
+
 def _define_new(module: Module) -> None:
     with module.define("new_small_tensor", PTR, I64, I64, PTR, PTR) as f:
         dtype, rank, sizes, strides = f.parameters
@@ -150,10 +157,7 @@ def _define_new(module: Module) -> None:
         kind = (code, _CPU, constant(I32, 0))
         status = call_torch(f, Symbol.EMPTY, I32, rank, sizes, strides, *kind, place)
         leave_if(f, is_set(f, status), NULL)
-        handle = f.load(PTR, place)
-        tensor = call_torch(f, Symbol.WRAP, PTR, handle)
-        call_torch(f, Symbol.DELETE, I32, handle)
-        f.leave(tensor)
+        f.leave(_wrapped(f, f.load(PTR, place)))
 
     with module.define("new_large_tensor", PTR, I64, I64, PTR, PTR) as f:
         dtype, rank, sizes, strides = f.parameters
@@ -192,6 +196,37 @@ def _define_new(module: Module) -> None:
         f.leave(tensor)
 
 
+def _define_direct_view(module: Module) -> None:
+    # `as_strided` without Python's argument parser, which costs as much again. The result is null
+    # wherever torch might object, and Python's binding then has the say.
+    with module.define("direct_view", PTR, PTR, I64, I64, PTR, I64) as f:
+        handle, dtype, rank, sizes, first = f.parameters
+        strides, doubtful = f.offset(sizes, rank, I64), f.label()
+        f.jump_unless(is_set(f, torch_function(f, Symbol.AS_STRIDED)), doubtful)
+        leave_if(f, ask_torch(f, Symbol.REQUIRES_GRAD, f.load(PTR, handle)), NULL)
+        f.jump_unless(f.compare("sge", first, 0), doubtful)
+        last = f.variable(first)
+        with f.loop(0, rank) as dim:
+            steps, stride = f.sub(f.load_word(I64, sizes, dim), 1), f.load_word(I64, strides, dim)
+            f.jump_unless(f.compare("ult", f.binary("or", steps, stride), 1 << 28), doubtful)
+            last.set(f.add(last.get(), f.mul(steps, stride)))
+        size = _get(f, Symbol.STORAGE_BYTES, I64, handle, doubtful)
+        room = f.binary("udiv", size, element_type(f, dtype, ElementType.SIZE))
+        f.jump_unless(f.compare("ult", last.get(), room), doubtful)
+
+        # A SymInt that is not negative is a plain word, and an optional is a value and a flag.
+        offset, place = f.stack(2 * WORD, WORD), f.stack(WORD, WORD)
+        f.store_word(first, offset, 0)
+        f.store_word(1, offset, 1)
+        leave_if(f, is_set(f, call_torch(f, Symbol.BLANK, I32, place)), NULL)
+        view = f.load(PTR, place)
+        result = Value("ptr sret(ptr)", view.name)
+        call_torch(f, Symbol.AS_STRIDED, VOID, result, handle, sizes, rank, strides, rank, offset)
+        f.leave(_wrapped(f, view))
+        f.place(doubtful)
+        f.leave(NULL)
+
+
 def _define_view(module: Module) -> None:
     with module.define("view_tensor", PTR, PTR, I64, I64, PTR) as f:
         storage, dtype, rank, descriptor = f.parameters
@@ -207,6 +242,8 @@ def _define_view(module: Module) -> None:
         f.jump_unless(_has_dtype(f, handle, dtype, unusual), unusual)
         elements = f.binary("sdiv", offset, element_type(f, dtype, ElementType.SIZE))
         first = f.add(_get(f, Symbol.STORAGE_OFFSET, I64, handle, unusual), elements)
+        quick = f.call("direct_view", PTR, handle, dtype, rank, sizes, first)
+        leave_if(f, is_set(f, quick), quick)
         f.leave(_call(f, Import.TORCH_AS_STRIDED, owner, *layout, first))
 
         f.place(unusual)
