@@ -21,7 +21,7 @@ from lampwork.ops.promotion import (
 )
 from lampwork.ops.scalars import FLOAT, Scalar, Size, scalar_dtype
 from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, replaced, wrap_dim
+from lampwork.ops.tensor import Tensor, check_has_dim, replaced, wrap_dim
 from lampwork.ops.trace import check, require
 
 
@@ -76,7 +76,14 @@ def _check_ranks(ranks: tuple[int, int], a: Tensor, b: Tensor) -> None:
     check_shape("the second tensor's batch", b.shape[:-2], a.shape[:-2])
 
 
+def _check_batches(a: Tensor, b: Tensor) -> None:
+    check_has_dim(a, 1)
+    check_has_dim(b, 2)
+
+
 def _multiply(ranks: tuple[int, int], a: Tensor, b: Tensor) -> Tensor:
+    if ranks == (2, 1):
+        check_has_dim(a, 0)
     _check_ranks(ranks, a, b)
     return _product(a, b)
 
@@ -84,7 +91,10 @@ def _multiply(ranks: tuple[int, int], a: Tensor, b: Tensor) -> Tensor:
 def _multiply_and_add(
     ranks: tuple[int, int], x: Tensor, a: Tensor, b: Tensor, beta: Scalar, alpha: Scalar
 ) -> Tensor:
+    if ranks == (3, 3):
+        _check_batches(a, b)
     _check_ranks(ranks, a, b)
+    require(b.rank > 1 or a.count != 0, "eager then returns the addend as it is")
     whole = FLOAT not in (scalar_dtype(beta), scalar_dtype(alpha))
     require(a.dtype.is_floating or whole, "it truncates its factors")
     require(alpha != 0, "whether eager then reads the matrices depends on its library")
@@ -108,6 +118,7 @@ for _signature, _ranks in (
 
 @op(f"aten::addbmm(Tensor self, Tensor batch1, Tensor batch2, {_FACTORS}")
 def addbmm(x: Tensor, a: Tensor, b: Tensor, beta: Scalar, alpha: Scalar) -> Tensor:
+    _check_batches(a, b)
     _check_ranks((3, 3), a, b)
     check_shape("the second tensor's rows", b.shape[1:2], a.shape[2:])
     return _multiply_and_add((2, 2), x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta, alpha)
@@ -147,7 +158,9 @@ def vecdot(a: Tensor, b: Tensor, dim: Size) -> Tensor:
 @op("aten::linalg_cross(Tensor self, Tensor other, *, int dim=-1) -> Tensor")
 def linalg_cross(a: Tensor, b: Tensor, dim: Size) -> Tensor:
     dtype, dim = product_type(a, b), wrap_dim(dim, a.rank)
-    fits = a.rank == b.rank > 0 and (a.shape[dim] == 3) & (b.shape[dim] == 3)
+    if a.rank == b.rank:
+        check_has_dim(a, dim)
+    fits = a.rank == b.rank and (a.shape[dim] == 3) & (b.shape[dim] == 3)
     message = "shapes {} and {} have no cross product along dim {}"
     check(fits, RuntimeError, message, list(a.shape), list(b.shape), dim)
     shape = broadcast_shapes([a.shape, b.shape])
