@@ -256,3 +256,14 @@ def test_awkward_arrays_that_overlap_are_refused():
     assert compiled(memory[:4], memory[4:]).tolist() == [0] * 4
     with pytest.raises(ValueError, match="overlaps"):
         compiled(memory[:4], memory[2:6])
+
+
+def test_a_size_that_the_program_fixes_stays_a_constant():
+    frozen = lw.freeze(model := nn.Linear(6, 3).requires_grad_(False))
+    frozen(torch.randn(4, 6))
+    with pytest.raises(RuntimeError):
+        frozen(torch.randn(8, 12))
+    x = torch.randn(5, 6)
+    assert_same(frozen(x), model(x))
+    rows, columns = frozen.graph_for(x).inputs[0].type.sizes
+    assert rows < 0 and columns == 6

@@ -212,17 +212,33 @@ def test_nothing_is_stored_once_the_source_has_changed_under_the_process(builds,
     check(builds, [lambda: lambda x: x + 1], X, is_stored=False)
 
 
-WARM = """
+def test_a_size_that_is_pinned_is_pinned_again(builds):
+    for _ in range(2):
+        builds.clear()
+        compiled = lw.script(lambda x: x @ torch.ones(3, 2))
+        for shape in [(2, 4), (5, 3), (7, 3)]:
+            outcome(compiled, [torch.ones(shape)])
+        assert_same(compiled(X), X @ torch.ones(3, 2))
+    assert not builds
+
+
+LOADED = """
 import sys, numpy, lampwork
 print(lampwork.load(sys.argv[1])(numpy.ones((2, 3), numpy.float32)).sum())
+print([name for name in sys.modules if name.startswith(tuple(sys.argv[2:]))])
+"""
+SCRIPTED = """
+import sys, torch, lampwork
+print(lampwork.script(torch.nn.Softsign())(torch.ones(3)).sum())
 print([name for name in sys.modules if name.startswith(tuple(sys.argv[2:]))])
 """
 COMPILER = ("lampwork.passes", "lampwork.loops", "lampwork.ops.families", "lampwork.codegen.driver")
 
 
-def test_a_warm_start_does_not_import_the_compiler(tmp_path):
+@pytest.mark.parametrize("program", [LOADED, SCRIPTED], ids=["loaded", "scripted"])
+def test_a_warm_start_does_not_import_the_compiler(program, tmp_path):
     lw.save(lw.script(Counter(0)), path := tmp_path / "model.lamp")
-    command = [sys.executable, "-c", WARM, path, *COMPILER]
+    command = [sys.executable, "-c", program, path, *COMPILER]
     cold, warm = (subprocess.check_output(command, text=True).splitlines() for _ in range(2))
     assert "lampwork.loops" in cold[1]
     assert warm == [cold[0], "[]"]

@@ -29,7 +29,7 @@ def build_variant(
     is_public: bool,
     region_of: Callable[[Fragment], Any],
 ) -> Variant | None:
-    """None if some weights turned out not to be constant. Raises NotNative."""
+    """None if `inputs` has turned out stale. Raises NotNative."""
     caller: Any = transcript or inputs
     autograd = autograd_of(inputs, is_public)
     done = specialise_with_gradients(fragment, shown, caller, branches, autograd)
@@ -39,6 +39,7 @@ def build_variant(
     assigned = [new for outcome in done.outcomes for _, _, new in outcome.writes]
     caller.let_out(_outsiders(values), is_public)
     caller.let_out([*exposed_buffers(done.program, inputs), *_outsiders(assigned)], True)
+    caller.pin(inputs.geometry.fixed_by(done.program.guards))
     caller.conclude()
     if inputs.is_stale:
         if transcript and not isinstance(done, Differentiated):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -55,18 +55,22 @@ class Parameter:
 
 class Inputs:
     def __init__(
-        self, history: History, weights: PrivateWeights | None, args: Sequence[Any]
+        self,
+        history: History,
+        weights: PrivateWeights | None,
+        args: Sequence[Any],
+        pinned: Set[int] = frozenset(),
     ) -> None:
         self.history, self.weights = history, weights
         self.code = PythonCode()
-        self.geometry = Geometry(history)
+        self.geometry = Geometry(history, pinned)
         self.parameters: list[Parameter] = []
         self.constants: dict[Buffer, Any] = {}
         self.overlapping: list[tuple[Buffer, Buffer]] = []
         self.graphs: dict[Graph, None] = {}
         self.kind_guards: list[str] = []  # Needed only where no native code checks the tensors.
         self.required_grad: dict[Buffer | Var, bool] = {}  # For the native call to check.
-        self.is_stale = False  # Something that was shown as a constant has turned out not to be.
+        self.is_stale = False  # What was shown as a constant is none, or the other way about.
         usual = Host.TORCH if "torch" in sys.modules else Host.NUMPY
         self.host = usual if (passed := arrays.host_of(args)) is None else passed
         self._objects: dict[int, tuple[Any, Outside | Tensor]] = {}  # By id: real, abstract.
@@ -294,6 +298,11 @@ class Inputs:
         values = [x.value if isinstance(x, Outside) else self.constants[x] for x in things]
         if self.weights is not None:
             self.is_stale |= self.weights.hand_out(values, into_objects)
+
+    def pin(self, sizes: Sequence[int]) -> None:
+        """The program takes only these sizes, so it had better be compiled for constants."""
+        self.geometry.pinned |= set(sizes)
+        self.is_stale |= bool(sizes)
 
     def conclude(self) -> Any:
         """Write the last guards, and give all that shapes the code and has not been asked for."""

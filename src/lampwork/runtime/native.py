@@ -106,7 +106,8 @@ def _preparation(lowered: Lowered, inputs: Inputs) -> Preparation:
     sizes: dict[int, int] = {}
     steps, code = [], None
     if (once := lowered.preparation) is not None:
-        table, entries = KernelTable(Module(), host_target()), {}
+        table = KernelTable(Module(), host_target())
+        entries: dict[object, tuple[str, bytes]] = {}
         for kernel in (s for s in once.program.body if isinstance(s, Kernel)):
             for buffer in buffers_written(kernel):
                 buffer.origin = Origin.CONSTANT

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -87,10 +87,12 @@ class Region:
         """With `anew`, the variant is to be looked at, and so cannot come from the disk cache."""
         anew = anew or timing.get() or observed.get() is not None or is_watched()
         with COMPILING, rare_collections():
-            variant = None
+            variant, widenings = None, self.history.widenings
+            pinned: Set[int] = frozenset()
             while variant is None:
-                inputs = Inputs(self.history, self.weights, args)
-                variant = self._compile(inputs, args, anew)
+                inputs = Inputs(self.history, self.weights, args, pinned)
+                variant = self._compile(inputs, args, widenings, anew)
+                pinned = inputs.geometry.pinned
             for graph in inputs.graphs:
                 graph.watchers[self._watchers.of_graphs] = None
             if self.weights is not None:
@@ -103,9 +105,10 @@ class Region:
                 release_compiler_memory()
             return variant
 
-    def _compile(self, inputs: Inputs, args: Sequence[Any], anew: bool) -> Variant | None:
-        """None if some weights turned out not to be constant, so that it must be done again."""
-        widenings = self.history.widenings
+    def _compile(
+        self, inputs: Inputs, args: Sequence[Any], widenings: int, anew: bool
+    ) -> Variant | None:
+        """None if it has been learnt what is constant, so that it must be done again."""
         try:
             shown = inputs.start(args)
             # If a guard on symbols has failed once, more would: decide such branches at run time.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Sequence, Set
 from itertools import pairwise
 
 from lampwork.ir.expr import TRUE, ZERO, Expr, Var, const, maximum, minimum
@@ -34,8 +34,9 @@ class History:
 class Geometry:
     """The sizes and strides of one call's tensors. Sizes that are equal share a symbol."""
 
-    def __init__(self, history: History) -> None:
-        self.history = history
+    def __init__(self, history: History, pinned: Set[int] = frozenset()) -> None:
+        """The `pinned` sizes are constants, though they have been seen to change."""
+        self.history, self.pinned = history, pinned
         self.guards: list[Expr] = []
         self._symbols: dict[int, Var] = {}
 
@@ -65,8 +66,13 @@ class Geometry:
                 self.guards.append(order)
         return sizes, tuple(steps)
 
+    def fixed_by(self, guards: Sequence[Expr]) -> list[int]:
+        """The sizes that are symbols, and yet pass these guards with no other value."""
+        held = set(guards)
+        return [size for size, symbol in self._symbols.items() if symbol.eq(size) in held]
+
     def _size(self, key: Hashable, size: int) -> Expr:
-        if not self.history.varies(key, size) or size < 2:
+        if not self.history.varies(key, size) or size < 2 or size in self.pinned:
             return const(size)
         if size not in self._symbols:
             self._symbols[size] = Var("size", hint=size, bounds=(2, MAX_SIZE), entry=True)

@@ -157,7 +157,7 @@ class Transcript:
 
     def _resolve(self, name: str, receiver: Any, *args: Any) -> Any:
         """Of a receiver that the program has made, only the type matters."""
-        kind = type(receiver)
+        kind: Any = type(receiver)
         if receiver in self._catalogue:
             return self._ask(name, receiver, *args)
         if kind in (list, dict, frozenset):
