@@ -11,12 +11,13 @@ from lampwork.ir.expr import BOOL, INDEX, Expr, Var, post_order
 from lampwork.ir.hints import hint
 from lampwork.ir.program import TINY, Buffer, Kernel
 from lampwork.loops.affine import constant_step, typical_step
-from lampwork.loops.cost import binders, operation_cost, points, straight_cost
+from lampwork.loops.cost import FAR_BYTES, binders, operation_cost, points, straight_cost
 from lampwork.loops.packing import can_pack, is_fixed, reuse
 
 # Cycles, roughly: for an element loaded or stored alone, and for combining a vector's lanes.
 _GATHER = 1.0
 _HORIZONTAL = 8.0
+_CONFLICT = 4.0  # For an element stored alone, where the lanes fall on one set of the cache.
 _LATENCY = 3.0  # Of a float addition that waits for the one before it.
 # A reduction this cheap may be run on each lane of the kernel's vectors at once.
 _MOST_ACROSS = 6
@@ -180,6 +181,8 @@ class Vectoriser:
             return self._share(vector) * (0.5 if step in (0, 1) else 0.55)
         if step is not None and -1 <= step <= TINY:
             return self._share(vector) * max(step, 1)
+        if not is_load and step is not None and step * 4 % FAR_BYTES == 0:
+            return _CONFLICT * self._share(vector) * self.width
         # Next along another axis are its neighbours, so it can be loaded by rows and transposed.
         by_rows = (
             is_load
