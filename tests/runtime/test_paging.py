@@ -6,6 +6,7 @@ import os
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from compiled_calls import watching
@@ -98,6 +99,18 @@ def test_what_copying_does_to_a_weight_is_kept():
     frozen = lw.freeze(model)
     frozen(x)
     assert torch.equal(frozen.weight, model.weight * 0.5)
+
+
+def test_buffers_are_spilled_too_unless_they_share_a_storage():
+    model = nn.Identity()
+    for name in ("alone", "whole"):
+        model.register_buffer(name, torch.randn(64, 64))
+    model.register_buffer("part", model.whole[32:])
+    frozen = lw.freeze(model)
+    assert np.shares_memory(frozen.alone.numpy(), frozen._lampwork_weights.pages.bytes)
+    assert torch.equal(frozen.alone, model.alone)
+    frozen.whole.zero_()
+    assert not frozen.part.any()
 
 
 def test_a_child_process_has_weights_of_its_own():

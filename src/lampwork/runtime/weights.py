@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -115,30 +115,41 @@ class PrivateWeights:
 
 def private_copy(root: object, memo: dict[int, Any]) -> PrivateWeights:
     """A deep copy, whose large weights lie in a file until they are used."""
-    large = [value for value in reachable(root) if id(value) not in memo and _is_plain(value)]
-    with Spill(sum(weight.nbytes for weight in large), len(large)) as spill:
-        for weight in large if spill.pages else ():
-            array = to_numpy(weight)
-            order = np.argsort(array.strides, kind="stable")[::-1]
-            dense = array.transpose(order)
-            if dense.flags.c_contiguous and (
-                (data := spill.copy_of(dense.reshape(-1).view(np.uint8))) is not None
-            ):
-                twin = np.ndarray(array.shape, array.dtype, data, 0, array.strides)
-                is_array = weight is array
-                memo[id(weight)] = (
-                    twin if is_array else type(weight)(to_operand(twin), weight.requires_grad)
-                )
+    plain = [value for value in reachable(root) if id(value) not in memo and _is_plain(value)]
+    with Spill(sum(weight.nbytes for weight in plain), len(plain)) as spill:
+        for weight in plain if spill.pages else ():
+            if (twin := _spilled(weight, spill)) is not None:
+                memo[id(weight)] = twin
         return PrivateWeights(copy.deepcopy(root, memo), spill.pages)
+
+
+def _spilled(weight: Any, spill: Spill) -> Any:
+    array = to_numpy(weight)
+    dense = array.transpose(np.argsort(array.strides, kind="stable")[::-1])
+    if not dense.flags.c_contiguous:
+        return None
+    if (data := spill.copy_of(dense.reshape(-1).view(np.uint8))) is None:
+        return None
+    twin = np.ndarray(array.shape, array.dtype, data, 0, array.strides)
+    if weight is array:
+        return twin
+    tensor = to_operand(twin)
+    return tensor if type(weight) is type(tensor) else type(weight)(tensor, weight.requires_grad)
 
 
 def _is_plain(value: Any) -> bool:
     """Whether it is a weight whose deep copy would be a copy of its elements and nothing more."""
-    if type(value) is np.ndarray:
-        return value.dtype.kind in "biuf" and value.dtype.isnative
-    torch = sys.modules.get("torch")
-    if torch is None or type(value) is not torch.nn.Parameter:
+    if isinstance(value, np.ndarray):
+        return type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative
+    try:
+        if not is_tensor(value) or describe(value) is None:
+            return False
+    except NotNative:
         return False
-    with suppress(NotNative):
-        return describe(value) is not None
-    return False
+    torch = sys.modules["torch"]
+    if type(value) is torch.nn.Parameter:
+        return True
+    # Other tensors keep their attributes, their gradients, and the storages that they share.
+    storage = value.untyped_storage()
+    is_alone = torch._C._storage_Use_Count(storage._cdata) == 2  # It, and `storage`.
+    return is_alone and not value.requires_grad and value.grad is None and not vars(value)

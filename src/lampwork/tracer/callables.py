@@ -13,7 +13,7 @@ from lampwork.frontend.function import ANY_ARGUMENTS, Function
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.types import ANY
 from lampwork.runtime.weights import PrivateWeights
-from lampwork.torch_modules import ScriptModule
+from lampwork.torch_modules import ScriptModule, frozen_copy
 from lampwork.tracer.variants import UNTRACED, Variants
 
 
@@ -175,7 +175,8 @@ def _traced_function(program: Any, method: str) -> TracedFunction:
 
 
 def _traced_module(module: Any, is_frozen: bool, methods: Sequence[str]) -> TracedModule:
-    traced = TracedModule(module, PrivateWeights(module) if is_frozen else None)
+    weights = frozen_copy(module) if is_frozen else None
+    traced = TracedModule(weights.root if weights else module, weights)
     for name in methods:
         traced._lampwork_trace_method(name)
     return traced
