@@ -67,7 +67,8 @@ def element(producer: Producer, read: Expr, nest: Nest) -> Expr:
             raise Refusal("it is a matrix product that is then read out of order")
         is_deep = any(points(x.data[1]) >= _DEEP_PRODUCT for x in producer.reductions)
         uses = max(len(nest.reads[producer.define.buffer]), len(nest.kernel.stores))
-        if producer.contracts and is_deep and uses > 2:
+        is_unrolled = len(axes) > 1 and is_tiny(nest.kernel.axes[-1])
+        if producer.contracts and is_deep and (uses > 2 or is_unrolled):
             raise Refusal("it is a deep product, which is tiled better on its own")
         if producer.contracts and not read.free.issuperset(axes):
             raise Refusal("it is a matrix product that is then broadcast")

@@ -161,16 +161,12 @@ def _pays(found: _Convolution, machine: Machine, constant: set[Buffer]) -> bool:
     tiles, planes = prod(map(hint, found.tile_counts)), len(found.box(4))
     if not found.depth or not found.channels:
         return False
-
-    def moving(address: Expr, along: Var) -> float:
-        return _TRANSFORM + _GATHER * (typical_step(address, along) != 1)
-
+    is_strided = typical_step(found.data.args[0], found.depth[-1]) != 1
     rate = 2 * machine.vector_bytes / found.total.dtype.itemsize
     plain = points(found.kernel.axes) * points(found.total.data[1]) / rate
     weighing = _STREAM if is_fixed(found.filter, constant) else _TRANSFORM + _GATHER
     cycles = depth * channels * (tiles / rate + weighing)
-    cycles += tiles * depth * moving(found.data.args[0], found.depth[-1])
-    cycles += tiles * channels * moving(found.kernel.stores[0].address, found.channels[-1])
+    cycles += tiles * ((depth + channels) * _TRANSFORM + depth * _GATHER * is_strided)
     return planes * cycles < plain
 
 

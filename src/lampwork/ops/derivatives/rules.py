@@ -16,6 +16,7 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, apply, as_expr, bitcast, maximum, select
 from lampwork.ir.program import TINY
 from lampwork.ops import table
+from lampwork.ops.derivatives import convolution
 from lampwork.ops.elementwise import ANY_TYPE, FLOATING, as_type, map_elements, widened
 from lampwork.ops.families.arithmetic import floor_divide, power_by_number
 from lampwork.ops.families.factories import filled
@@ -32,7 +33,7 @@ from lampwork.ops.trace import require
 Rules = dict[str, Callable[..., Any]]
 _SUBSTITUTES: Rules = {}
 _FLAT_AT_ZERO: Rules = {}
-PULLBACKS: Rules = {}
+PULLBACKS: Rules = dict(convolution.PULLBACKS)
 
 # Eager gives these a slope of zero where the root in them has none.
 _NORMS = frozenset(

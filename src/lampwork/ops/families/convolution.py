@@ -34,7 +34,7 @@ def _result_order(x: Tensor, weight: Tensor) -> Order:
     return channels_last(4)
 
 
-def _grouped(x: Tensor, dim: int, groups: Size) -> Tensor:
+def grouped(x: Tensor, dim: int, groups: Size) -> Tensor:
     message = "{} channels cannot be split into {} groups"
     check(x.shape[dim] % groups == 0, RuntimeError, message, x.shape[dim], groups)
     view: Tensor = x.unflatten(dim, [groups, x.shape[dim] // groups])
@@ -46,7 +46,7 @@ def _groups_last(rank: int) -> Order:
     return (0, *range(3, rank), 1, 2)
 
 
-def _convolve(
+def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: Size
 ) -> Tensor:
     check_shape("the input's channels", x.shape[1:2], [weight.shape[1] * groups])
@@ -58,8 +58,8 @@ def _convolve(
     by_channel = channels >= (_LONG_ROW if along_rows and channels % _WHOLE else _FEWEST_CHANNELS)
     if by_channel and same(groups, 1) and not all(same(w.before, 0) for w in windows):
         x = prefer_layout(compute(x.shape, x.at), channels_last(x.rank))  # Padding copies anyway.
-    inputs, filters = _grouped(patches(x, windows, 0), 1, groups), _grouped(weight, 0, groups)
-    biases = None if bias is None else _grouped(bias, 0, groups)
+    inputs, filters = grouped(patches(x, windows, 0), 1, groups), grouped(weight, 0, groups)
+    biases = None if bias is None else grouped(bias, 0, groups)
 
     def element(n: Expr, group: Expr, channel: Expr, *position: Expr) -> Expr:
         def term(source: Expr, *tap: Expr) -> Expr:
@@ -102,7 +102,7 @@ def _overlap_and_add(columns: Tensor, windows: Sequence[Window], sizes: Sizes) -
     return compute(checked_shape([*columns.shape[:lead], *sizes]), element)
 
 
-def _convolve_transposed(
+def convolve_transposed(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -117,7 +117,7 @@ def _convolve_transposed(
         require(fits, "its output padding is not less than its stride or its dilation")
         sizes.append((size - 1) * window.stride + window.span - 2 * window.before + more)
         require(sizes[-1] > 0, "its padding leaves no output")
-    inputs, filters = _grouped(x, 1, groups), _grouped(weight, 0, groups)
+    inputs, filters = grouped(x, 1, groups), grouped(weight, 0, groups)
 
     def contribution(n: Expr, group: Expr, channel: Expr, *rest: Expr) -> Expr:
         def term(source: Expr) -> Expr:
@@ -134,6 +134,19 @@ def _convolve_transposed(
     if bias is not None:
         result = result + bias.view([-1, *[1] * rank])
     return converted(result, x.dtype, _result_order(x, weight))
+
+
+def windows_for(
+    weight: Tensor, stride: Sizes, padding: Sizes | str, dilation: Sizes
+) -> list[Window]:
+    margins = [0] if isinstance(padding, str) else padding
+    windows = windows_of(weight.rank - 2, weight.shape[2:], stride, margins, dilation)
+    if padding == "same":
+        check(all(w.stride == 1 for w in windows), RuntimeError, "padding='same' needs stride 1")
+        windows = [replace(w, before=(w.span - 1) // 2, after=w.span // 2) for w in windows]
+    elif isinstance(padding, str):
+        check(padding == "valid", RuntimeError, "there is no padding {!r}", padding)
+    return windows
 
 
 _GENERAL = (
@@ -165,19 +178,12 @@ def convolution(
     if bias is not None:
         channels = weight.shape[1] * groups if transposed else weight.shape[0]
         check_shape("the bias", bias.shape, [channels])
-    rank = x.rank - 2
-    margins = [0] if isinstance(padding, str) else padding
-    windows = windows_of(rank, weight.shape[2:], stride, margins, dilation)
+    windows = windows_for(weight, stride, padding, dilation)
     require(x.dtype.is_floating or all(w.dilation == 1 for w in windows), "it dilates integers")
-    if padding == "same":
-        check(all(w.stride == 1 for w in windows), RuntimeError, "padding='same' needs stride 1")
-        windows = [replace(w, before=(w.span - 1) // 2, after=w.span // 2) for w in windows]
-    elif isinstance(padding, str):
-        check(padding == "valid", RuntimeError, "there is no padding {!r}", padding)
     if transposed:
-        extra = per_dim("output_padding", output_padding, rank, 0)
-        return _convolve_transposed(x, weight, bias, windows, groups, extra)
-    return _convolve(x, weight, bias, windows, groups)
+        extra = per_dim("output_padding", output_padding, len(windows), 0)
+        return convolve_transposed(x, weight, bias, windows, groups, extra)
+    return convolve(x, weight, bias, windows, groups)
 
 
 @op(
