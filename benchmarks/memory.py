@@ -4,8 +4,8 @@
 
 Every row is from a fresh process, with an empty compile cache unless it says `warm`. `starting` is
 the peak up to the first result, `resizing` the peak over first calls at two more sizes, and
-`running` the peak over later calls at all three. A frozen model needs torch and transformers, so
-its peer has those imported too, and its `starting` includes the source model.
+`running` the peak over later calls at all three. A frozen model comes from running its source on
+torch, so its peer has done that too. Both then delete the source, which `starting` includes.
 """
 
 import argparse
@@ -79,7 +79,7 @@ def onnxruntime_with_torch(name, stem):
     from workload import Pretrained
 
     with torch.no_grad():
-        Pretrained(*MODELS[name][:2])
+        Pretrained(*MODELS[name][:2]).eval()(torch.from_numpy(inputs(name)[-1]))
     gc.collect()
     return onnxruntime(name, stem)
 
