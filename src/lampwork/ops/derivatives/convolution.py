@@ -98,12 +98,14 @@ def pullback(
 
 def _forward(*arguments: Any) -> Any:
     *leading, groups = arguments
-    return pullback(*leading, False, [0], groups)
+    general = (*leading, False, [0], groups)
+    return pullback(*general)
 
 
 def _transposed(*arguments: Any) -> Any:
     *leading, output_padding, groups, dilation = arguments
-    return pullback(*leading, dilation, True, output_padding, groups)
+    general = (*leading, dilation, True, output_padding, groups)
+    return pullback(*general)
 
 
 PULLBACKS = {
