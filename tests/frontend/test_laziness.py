@@ -102,7 +102,11 @@ def values_are_read_in_their_turn(x, n):
         seen.append((key, value))
     for item in reversed(items):
         items[0] += item
-    return seen, items
+    for item in reversed(items):
+        n += item
+        items.pop()
+        items.pop()
+    return seen, items, n
 
 
 @among(NATIVE)

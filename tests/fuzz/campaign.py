@@ -17,15 +17,20 @@ from collections import Counter
 from random import Random
 
 import torch
-from fuzz.comparison import judge, reduced
-from fuzz.programs import write_program
+from fuzz import comparison, containers, programs
+from fuzz.comparison import reduced
+
+KINDS = {
+    "tensors": (programs.write_program, comparison.judge),
+    "containers": (containers.write_program, containers.judge),
+}
 
 # Programs run in a child, so that a crash costs one of them and the heap does not grow.
 BATCH = 250
 MOST_CPU_SECONDS = 120
 
 
-def outcome_of(seed):
+def outcome_of(seed, write_program, judge):
     signal.setitimer(signal.ITIMER_PROF, MOST_CPU_SECONDS)
     program = write_program(Random(seed))
     verdict = judge(program)
@@ -36,23 +41,23 @@ def outcome_of(seed):
         return "failed"
     if verdict.unjudged:
         return "unjudged"
-    return "raised" if verdict.raised else "fell back" if verdict.fallbacks else "native"
+    return "raised" if verdict.raised else "fell back" if verdict.fallbacks else "agreed"
 
 
-def report(seeds, pipe):
+def report(seeds, kind, pipe):
     for seed in seeds:
         try:
-            pipe.send(outcome_of(seed))
+            pipe.send(outcome_of(seed, *kind))
         except Exception:
             print(f"\nSeed {seed}:\n{traceback.format_exc()}", flush=True)
             pipe.send("failed")
 
 
-def outcomes_in_child(seeds):
+def outcomes_in_child(seeds, kind):
     """Those of the first seeds: all of them, unless the child dies."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
-    child = context.Process(target=report, args=(seeds, theirs))
+    child = context.Process(target=report, args=(seeds, kind, theirs))
     child.start()
     theirs.close()
     for seed in seeds:
@@ -60,7 +65,7 @@ def outcomes_in_child(seeds):
             yield ours.recv()
         except EOFError:
             child.join()
-            print(f"\nSeed {seed}: exit {child.exitcode}\n{write_program(Random(seed))}\n")
+            print(f"\nSeed {seed}: exit {child.exitcode}\n{kind[0](Random(seed))}\n")
             yield "failed"
             break
     child.join()
@@ -70,6 +75,7 @@ def main():
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("count", type=int)
     parser.add_argument("--first", type=int, default=Random().randrange(10**9), help="first seed")
+    parser.add_argument("--kind", choices=KINDS, default="tensors")
     options = parser.parse_args()
     seeds, counts = range(options.first, options.first + options.count), Counter()
     warnings.simplefilter("ignore")
@@ -80,7 +86,7 @@ def main():
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(LAMPWORK_VERIFY="1", LAMPWORK_CACHE_DIR=cache)
         while (done := counts.total()) < len(seeds):
-            counts.update(outcomes_in_child(seeds[done : done + BATCH]))
+            counts.update(outcomes_in_child(seeds[done : done + BATCH], KINDS[options.kind]))
             spent = os.times().children_user + os.times().children_system
             summary = f"{counts.total()} from seed {seeds[0]} in {spent:.0f} s: {dict(counts)}"
             print(summary, flush=True)

@@ -1,5 +1,8 @@
 """Random programs against eager. `campaign.py` runs as many fresh ones as you like."""
 
+from random import Random
+
+from fuzz import containers
 from fuzz.comparison import judge, reduced
 from fuzz.programs import write_program
 from hypothesis import HealthCheck, Phase, given, settings
@@ -28,3 +31,9 @@ def test_random_programs_agree_with_eager():
     telling = [v for v in verdicts if not (v.fallbacks or v.unjudged or v.raised)]
     print(f"{len(telling)} of {len(verdicts)} ran natively to a result that could be judged")
     assert len(telling) > 0.7 * len(verdicts)
+
+
+def test_random_uses_of_containers_agree_with_python():
+    for seed in range(30):
+        program = containers.write_program(Random(seed))
+        assert not containers.judge(program).difference, program

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from lampwork.frontend import scopes
+from lampwork.frontend import prelude, scopes
 
 VIEWS = ("keys", "values", "items")
 _LAZY_METHODS = (*VIEWS, "children", "named_children")
@@ -135,7 +135,7 @@ class _Rewriter:
             return node  # type: ignore[no-any-return]
         if use is Use.KEPT or (use is Use.POSITIONS and self.callee(node) is filter):
             if isinstance(node.func, ast.Attribute) and node.func.attr in _LAZY_METHODS:
-                return _call(lazy_member, node.func.value, ast.Constant(node.func.attr))
+                return _call(prelude.kept_view, node.func.value, ast.Constant(node.func.attr))
             real = _call(_InPython(self.callee(node)), *node.args)
             real.keywords = node.keywords
             return real
@@ -150,10 +150,6 @@ class _InPython:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.builtin(*args, **kwargs)
-
-
-def lazy_member(owner: Any, name: str) -> Any:
-    return getattr(owner, name)()
 
 
 def _as_calls(node: ast.GeneratorExp) -> ast.expr:

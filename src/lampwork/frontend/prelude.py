@@ -35,6 +35,18 @@ def rows_of(columns: Any, strict: Any) -> Any:
     return list(zip(*columns, strict=strict))
 
 
+def kept_view(owner: Any, name: Any) -> Any:
+    """`owner.name()`, as Python's own view or iterator where compiled code would have a list."""
+    is_table = isinstance(owner, (dict, torch.nn.ModuleDict, torch.nn.ParameterDict))
+    if is_table or (name.endswith("children") and isinstance(owner, torch.nn.Module)):
+        return view_in_python(owner, name)
+    return getattr(owner, name)()
+
+
+def view_in_python(owner: Any, name: Any) -> Any:
+    return getattr(owner, name)()
+
+
 def conforms(value: Any, pattern: Any) -> Any:
     """`torch.jit.isinstance`. A pattern is a word, and then a class or more patterns."""
     word, parts = pattern[0], pattern[1:]
@@ -261,6 +273,7 @@ class Chain(Layers):
         return Chain(self.layers[index]) if isinstance(index, slice) else self.layers[index]
 
 
+view_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
 slice_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
 grad_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
 einsum_of_sublists._torchscript_modifier = "ignore"  # type: ignore[attr-defined]

@@ -111,7 +111,7 @@ class Iterating(Nesting):
             back = self.operator("aten::sub", last, counter)
             use(self.item(sequence, self.choose(is_list, lambda: back, lambda: counter)))
 
-        return Iteration([Column(length)], visit)
+        return Iteration([Column(length, sequence)], visit)
 
     def _enumerate(self, items: ast.expr, start: ast.expr | None = None) -> Iteration:
         inner = self.iteration(items)

@@ -34,7 +34,7 @@ Use = Callable[[Value], None]
 
 @dataclass(frozen=True, slots=True)
 class Column:
-    """A length; or a sequence that may change or be lazy, and what it was made from."""
+    """One of the pairs that `py::has_item` takes, or with no origin, a fixed length."""
 
     items: Value
     origin: Value | None = None

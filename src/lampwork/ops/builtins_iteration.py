@@ -36,7 +36,8 @@ class Pulled:
 
 
 def has_item(*columns: Any, position: int, strict: bool) -> bool:
-    """Each column is two values: a length or a sequence, and what that was made from."""
+    """Each column is a pair: a sequence and what it was made from, a length and None, or a length
+    and the list that is being read backwards from there."""
     answers = (_reaches(*column, position) for column in paired(columns))
     if not strict:
         return all(answers)
@@ -48,19 +49,20 @@ def has_item(*columns: Any, position: int, strict: bool) -> bool:
 def _reaches(items: Any, origin: Any, position: int) -> bool:
     if isinstance(items, Pulled):
         return items.pull()
-    length = items if isinstance(items, int) else len(items)
-    if type(origin) in PLAIN_DICTS and len(origin) != length:
+    if isinstance(items, int):
+        return position < items and (origin is None or items - position <= len(origin))
+    if type(origin) in PLAIN_DICTS and len(origin) != len(items):
         raise RuntimeError(DICT_RESIZED)
-    return position < length
+    return position < len(items)
 
 
 def paired(columns: Any) -> list[tuple[Any, Any]]:
     return list(zip(columns[::2], columns[1::2], strict=True))
 
 
-def walked_by(loop: Node, env: Mapping[Value, Any]) -> list[Any] | None:
-    """The lengths and sequences that a loop goes through, if it has any and they are known."""
+def walked_by(loop: Node, env: Mapping[Value, Any]) -> list[tuple[Any, Any]] | None:
+    """The columns that a loop goes through, if it has any and they are known."""
     start = loop.inputs[1].node
     if start.kind != HAS_ITEM or not all(value in env for value in start.inputs):
         return None
-    return [env[value] for value in start.inputs[:-2:2]]
+    return paired([env[value] for value in start.inputs[:-2]])

@@ -106,7 +106,7 @@ class _Follower:
             case "prim::If":
                 return self._branch(node, args[0], env)
             case "prim::Loop":
-                columns = [*map(self._current, walked_by(node, env) or [UNKNOWN])]
+                columns = [self._current(x) for x, _ in walked_by(node, env) or [(UNKNOWN, None)]]
                 if all(isinstance(column, int | list | tuple) for column in columns):
                     trips = min(x if isinstance(x, int) else len(x) for x in columns)
                     args = [trips, True, *args[2:]]

@@ -4,6 +4,7 @@ far easier to unroll and to analyse, and is specialised again if its body proves
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 from lampwork.ir.graph import Node
@@ -25,11 +26,11 @@ def counted(
     columns = None if loop in state.choices.open_loops else walked_by(loop, env)
     if columns is None:
         return args
-    lengths = [_length(items, apply) for items in columns]
+    lengths = [_length(items, apply) for items, _ in columns]
     is_strict = env[loop.inputs[1].node.inputs[-1]]
     if is_strict and not all(same(length, lengths[0]) for length in lengths):
         return args
-    env[loop] = [_version(items, apply) for items in columns]
+    env[loop] = [_version(*column, apply) for column in columns]
     return [apply("prim::min", *lengths) if lengths[1:] else lengths[0], True, *args[2:]]
 
 
@@ -44,15 +45,23 @@ def has_item(
         ):
             raise PythonError(RuntimeError(DICT_RESIZED))
     if (loop := _continued_by(node)) and env.get(loop):
-        versions = [_version(items, apply) for items, _ in columns]
+        versions = [_version(*column, apply) for column in columns]
         if all(map(same, versions, env[loop])):
             return True
         state.choices.open_loops.add(loop)
         raise Restart
-    lengths = [_length(items, apply) for items, _ in columns]
+    answers = [_reaches(*column, position, apply) for column in columns]
     if is_strict:
-        return apply("py::zip_length", *(apply("aten::lt", position, n) for n in lengths))
-    return apply("aten::lt", position, apply("prim::min", *lengths) if lengths[1:] else lengths[0])
+        return apply("py::zip_length", *answers)
+    return reduce(partial(apply, "aten::__and__"), answers)
+
+
+def _reaches(items: Any, origin: Any, position: Any, apply: Apply) -> Any:
+    is_within = apply("aten::lt", position, _length(items, apply))
+    if not is_scalar(items) or origin is None:
+        return is_within
+    is_left = apply("aten::le", apply("aten::sub", items, position), _length(origin, apply))
+    return apply("aten::__and__", is_within, is_left)
 
 
 def _continued_by(test: Node) -> Node | None:
@@ -69,6 +78,7 @@ def _length(items: Any, apply: Apply) -> Any:
     return items if is_scalar(items) else apply("aten::len", items)
 
 
-def _version(items: Any, apply: Apply) -> Any:
-    """A number that stays the same while the length does."""
+def _version(items: Any, origin: Any, apply: Apply) -> Any:
+    """A number that stays the same while the column's length does."""
+    items = origin if is_scalar(items) and origin is not None else items
     return items.resizings if isinstance(items, NativeList) else _length(items, apply)
