@@ -73,6 +73,11 @@ def test_an_index_clamped_to_a_symbolic_size_is_checked_only_where_it_must_be():
     agree(program, *[(randn(size), index, slack) for size, slack in [(9, -1), (21, -2), (30, 0)]])
 
 
+def test_the_columns_of_a_large_matrix_are_reduced_in_bands():
+    shapes = (1301, 1250), (1409, 1201), (3, 5)
+    agree(lambda x: (x.sum(0), x.amax(0) - x.amin(0)), *[(integers(*shape),) for shape in shapes])
+
+
 def test_the_top_few_keep_the_first_of_each_tie():
     compiled = lw.script(lambda x: x.topk(5, 1))
     for x in (integers(9, 60), torch.arange(120.0).view(2, 60) // 7):

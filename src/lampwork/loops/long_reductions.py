@@ -1,4 +1,5 @@
-"""Splits a long reduction with few results into chunks, so that threads can share it.
+"""Splits a long reduction with few results into chunks, so that threads can share it, and one
+down the columns of a large matrix into bands of rows, so that memory is read nearly in order.
 
 The chunks depend only on the length, so the result does not depend on the number of threads.
 """
@@ -11,13 +12,15 @@ from lampwork.ir.expr import (
     Expr,
     Var,
     axis,
+    const,
     maximum,
     minimum,
     reduce,
     substitute,
 )
 from lampwork.ir.hints import hint
-from lampwork.ir.program import Buffer, Define, Kernel, Origin, Statement, Store, load
+from lampwork.ir.program import Buffer, Define, Kernel, Origin, Statement, Store, load, loads_in
+from lampwork.loops.affine import typical_step
 from lampwork.loops.cost import TASK_WORK, binders, points, straight_cost
 from lampwork.loops.kernels import replace_parts
 
@@ -26,13 +29,16 @@ CHUNKS = 64
 MOST_RESULTS = 256
 # Chunks of a contiguous reduction start on whole vectors.
 _CHUNK_MULTIPLE = 32
+# The processor follows about this many rows at once. Bands halve the time on a matrix of 80 MB.
+_BAND, _FAR_BYTES, _LARGE_BYTES = 16, 1024, 6 << 20
 
 
 def split_long_reductions(kernel: Kernel) -> list[Statement]:
     """Statements to run first, which leave partial results for `kernel` to combine."""
     found = binders(kernel.roots())
-    if kernel.ordered or not found or points(kernel.axes) > MOST_RESULTS:
+    if kernel.ordered or not found:
         return []
+    is_few = points(kernel.axes) <= MOST_RESULTS
     groups: dict[tuple[Var, ...], list[Expr]] = {}
     for x in found:
         groups.setdefault(x.data[1], []).append(x)
@@ -42,10 +48,32 @@ def split_long_reductions(kernel: Kernel) -> list[Statement]:
         own = [a for a in kernel.axes if any(a in x.free for x in group)]
         work = points(own) * points(axes) * straight_cost(group)
         plain = all(_is_plain(x, kernel) for x in group)
-        if plain and work > 2 * TASK_WORK and hint(axes[0].extent) >= CHUNKS * max(points(own), 4):
-            before += _chunked(group, own, kernel, combined)
+        long = axes[0].extent
+        if plain and _crosses_large_matrix(group, own):
+            count = (long + (_BAND - 1)) // _BAND
+            before += _chunked(group, own, kernel, combined, count, const(_BAND))
+        elif (
+            plain and is_few and work > 2 * TASK_WORK and hint(long) >= CHUNKS * max(points(own), 4)
+        ):
+            unit = 1 if axes[1:] else _CHUNK_MULTIPLE
+            length = (long + (CHUNKS * unit - 1)) // (CHUNKS * unit) * unit
+            before += _chunked(group, own, kernel, combined, const(CHUNKS), length)
     replace_parts(kernel, combined)
     return before
+
+
+def _crosses_large_matrix(group: list[Expr], own: list[Var]) -> bool:
+    """Whether every step of these reductions lands far from the last, with their results adjacent
+    in between. A product is left to its own tiles."""
+    down, *others = group[0].data[1]
+    if others or not own or hint(down.extent) < 4 * _BAND or any(x.data[0] == "dot" for x in group):
+        return False
+    return any(
+        typical_step(x.args[0], own[-1]) == 1
+        and min(typical_step(x.args[0], down), points(own)) * x.dtype.itemsize >= _FAR_BYTES
+        and points([down, *own]) * x.dtype.itemsize >= _LARGE_BYTES
+        for x in loads_in(*group)
+    )
 
 
 def _is_plain(x: Expr, kernel: Kernel) -> bool:
@@ -56,12 +84,15 @@ def _is_plain(x: Expr, kernel: Kernel) -> bool:
 
 
 def _chunked(
-    group: list[Expr], own: list[Var], kernel: Kernel, combined: dict[Expr, Expr]
+    group: list[Expr],
+    own: list[Var],
+    kernel: Kernel,
+    combined: dict[Expr, Expr],
+    count: Expr,
+    length: Expr,
 ) -> list[Statement]:
     long, *rest = group[0].data[1]
-    unit = 1 if rest else _CHUNK_MULTIPLE
-    length = (long.extent + (CHUNKS * unit - 1)) // (CHUNKS * unit) * unit
-    chunk, inside = axis(CHUNKS, "chunk"), axis(length, "k")
+    chunk, inside = axis(count, "chunk"), axis(length, "k")
     extents = [maximum(minimum(length, long.extent - chunk * length), 0)]
     extents += [variable.extent for variable in rest]
     address, size = ZERO, ONE
@@ -69,9 +100,9 @@ def _chunked(
         address, size = address + variable * size, size * variable.extent
     partial = Kernel((chunk, *own), [], (), list(kernel.sources), "threads each reduce a part")
     defines: list[Statement] = []
-    gathering = axis(CHUNKS, "k")
+    gathering = axis(count, "k")
     for x in group:
-        buffer = Buffer(Origin.TEMPORARY, x.dtype, (size * CHUNKS,), (ONE,))
+        buffer = Buffer(Origin.TEMPORARY, x.dtype, (size * count,), (ONE,))
         body = substitute(x.args[0], {long: chunk * length + inside})
         part = reduce(x.data[0], body, (inside, *rest), extents)
         partial.stores.append(Store(buffer, chunk * size + address, part))
