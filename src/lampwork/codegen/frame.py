@@ -22,6 +22,7 @@ from lampwork.codegen.builder import (
     Operand,
     Value,
     Variable,
+    constant,
 )
 from lampwork.codegen.evaluator import Evaluator
 from lampwork.codegen.scalar import register_type
@@ -45,6 +46,8 @@ _MOST_BYTES = 1 << 56
 # One in a register needs a phi operand at the exit for every allocation that may fail. With all of
 # them there, LLVM took 11 s on a BERT of symbolic length.
 _MOST_SLOTS_IN_REGISTERS = 8
+# LLVM's time is quadratic in a block's length: it took 13 s to return 300 tensors from one.
+_BLOCK_STEPS = 96
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +74,7 @@ class Frame:
         self.spares: dict[Buffer, Value] = {}
         self.status = f.variable(I32)
         self.done, self.exhausted = f.label(), f.label()
+        self.steps = 0
 
         program = lowered.program
         self.enter(program.parameters, program.guards, arguments)
@@ -132,6 +136,16 @@ class Frame:
         f.leave(Status.GUARD_FAILED)
         f.place(passed)
 
+    def step(self) -> None:
+        """Count a store or a call, and now and then end the block, by a branch that is never taken
+        but that LLVM cannot remove."""
+        self.steps += 1
+        if self.steps % _BLOCK_STEPS == 0:
+            f, top = self.f, self.f.label()
+            onward = replace(f.variable(constant(I1, 1)), stays_in_memory=True)
+            f.place(top)
+            f.jump_unless(onward.get(), top, likely=True)
+
     def variable(self, name: Var) -> Variable:
         if name not in self.variables:
             self.variables[name] = self.f.variable(register_type(name.dtype))
@@ -165,6 +179,7 @@ class Frame:
             else:
                 storage = self.slot(buffer).storage.get()
             counting.retain(self.f, storage)
+            self.step()
             yield storage
             yield self.f.offset(
                 self.pointer(buffer), self.evaluator.value(word.offset * buffer.dtype.itemsize)
@@ -175,6 +190,7 @@ class Frame:
             if isinstance(value, Value) and value.type == I1:
                 value = self.f.convert("zext", value, I64)
             self.f.store_word(value, record, start)
+            self.step()
             start += 1
         return start
 
@@ -194,6 +210,7 @@ class Frame:
                 self.slot(target).data.set(next(remaining))
 
     def release(self, held: Buffer | ListRef | None) -> None:
+        self.step()
         if isinstance(held, ListRef):
             counting.clear_list(self.f, self.context, self.lists[held], held.width)
         elif held not in self.plan.offsets:
