@@ -37,7 +37,7 @@ leaky_relu lerp lift_fresh_copy linalg_cross linalg_diagonal linalg_matmul linal
 linalg_matrix_power linalg_multi_dot linalg_norm linalg_vecdot linalg_vector_norm linear log log10
 log1p log2 log_sigmoid log_softmax logaddexp logaddexp2 logsumexp lstm_cell mH mT
 margin_ranking_loss masked_fill masked_scatter masked_select matmul matrix_H matrix_power max
-max_pool1d max_pool1d_with_indices max_pool2d max_pool2d_with_indices max_pool3d
+max_pool1d_with_indices max_pool2d_with_indices
 max_pool3d_with_indices max_unpool2d max_unpool3d maximum mean meshgrid min minimum mish mm moveaxis
 movedim mse_loss msort mul multi_margin_loss multiply mv nan_to_num nanmean nansum
 narrow narrow_copy native_batch_norm native_dropout_backward native_layer_norm neg negative nll_loss

@@ -15,7 +15,6 @@ from typing import Any
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, apply, as_expr, bitcast, maximum, select
 from lampwork.ir.program import TINY
-from lampwork.ops import table
 from lampwork.ops.derivatives import convolution
 from lampwork.ops.elementwise import ANY_TYPE, FLOATING, as_type, map_elements, widened
 from lampwork.ops.families.arithmetic import floor_divide, power_by_number
@@ -24,7 +23,7 @@ from lampwork.ops.families.reductions import Dims, chosen_dims, fold
 from lampwork.ops.families.selection import where
 from lampwork.ops.families.transcendental import exp, log, log1p, xlog1py, xlogy
 from lampwork.ops.primitives import compute, concatenate
-from lampwork.ops.promotion import broadcast_shapes, broadcast_to, result_type
+from lampwork.ops.promotion import broadcast_shapes, broadcast_to, result_type, working_type
 from lampwork.ops.scalars import Scalar, Size
 from lampwork.ops.table import Definition
 from lampwork.ops.tensor import Tensor, replaced, wrap_dim
@@ -215,23 +214,6 @@ _declare(_SUBSTITUTES, "clamp_min")(lambda x, low: _clamp(x, low, None))
 _declare(_SUBSTITUTES, "clamp_max")(lambda x, high: _clamp(x, None, high))
 
 
-def _max_pool(kind: str, rank: int, x: Tensor, *geometry: Any) -> tuple[Tensor, Tensor]:
-    """Of a tie, only the element whose index is given gets the gradient."""
-    operator, arguments = table.resolve(kind, [x, *geometry], {})
-    _, indices = operator.define(*arguments)
-    return x.flatten(-rank).gather(-1, indices.flatten(-rank)).view(indices.shape), indices
-
-
-def _first(function: Callable[..., Any], *arguments: Any) -> Any:
-    return function(*arguments)[0]
-
-
-for _rank in (1, 2, 3):
-    for _kind in (f"aten::max_pool{_rank}d_with_indices", f"aten::adaptive_max_pool{_rank}d"):
-        _SUBSTITUTES[_kind] = partial(_max_pool, _kind, _rank)
-    _kind = f"aten::max_pool{_rank}d"
-    _SUBSTITUTES[_kind] = partial(_first, _SUBSTITUTES[f"{_kind}_with_indices"])
-
 Cotangents = Sequence[Any]
 
 
@@ -240,6 +222,18 @@ def _pow(g: Cotangents, y: Sequence[Tensor], x: Any, p: Any) -> Any:
     if isinstance(p, Tensor):
         return NotImplemented
     return filled(x.shape, 0, x.dtype) if p == 0 else widened(g[0]) * (widened(x).pow(p - 1) * p)
+
+
+def _max_pool_pullback(rank: int, g: Cotangents, y: Sequence[Tensor], x: Tensor, *_: Any) -> Any:
+    """Of a tie, only the element whose index is given gets the gradient."""
+    zeros = filled([*x.shape[:-rank], math.prod(x.shape[-rank:])], 0, working_type(x.dtype))
+    return zeros.scatter_add(-1, y[1].flatten(-rank), widened(g[0]).flatten(-rank)).view(x.shape)
+
+
+for _rank in (1, 2, 3):
+    _declare(PULLBACKS, f"max_pool{_rank}d_with_indices adaptive_max_pool{_rank}d")(
+        partial(_max_pool_pullback, _rank)
+    )
 
 
 @_declare(PULLBACKS, "relu")

@@ -37,6 +37,10 @@ from lampwork.passes.specialise.containers import opened
 from lampwork.passes.specialise.evaluate import Environment, Evaluator
 from lampwork.passes.specialise.state import State
 
+# As in eager, their forward finds the indices that their backward needs.
+_MAX_POOLS = {f"aten::max_pool{rank}d" for rank in (1, 2, 3)}
+_REWRITTEN = EXPANDED | _MAX_POOLS
+
 
 @dataclass
 class Setting:
@@ -102,7 +106,9 @@ class Taping(Evaluator):
         return super()._outputs(node, args, kwargs, env)
 
     def _operator(self, node: Node, args: list[Any], kwargs: Mapping[str, Any]) -> Any:
-        if node.kind in EXPANDED and NO_GRAD not in node.attributes and self.state.grad_enabled():
+        if node.kind in _REWRITTEN and NO_GRAD not in node.attributes and self.state.grad_enabled():
+            if node.kind in _MAX_POOLS:
+                return self._operator(Node(f"{node.kind}_with_indices"), args, kwargs)[0]
             opened_args = [opened(self.state, arg, deep=True) for arg in args]
             with suppress(Failure):  # The operator itself will raise it.
                 return self._inline(*expansion(node.kind, opened_args, kwargs))
