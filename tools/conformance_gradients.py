@@ -7,6 +7,7 @@ and lands on the kinks. The second order is taken natively, by differentiating a
 import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 from unittest import mock
 
@@ -53,12 +54,13 @@ def weights_like(y: Any) -> Any:
     )
 
 
+def requiring_grad(x: torch.Tensor, wanted: bool) -> torch.Tensor:
+    return x.detach().clone().requires_grad_(x.is_floating_point() and wanted)
+
+
 def gradients(function: Callable[..., Any], tensors: Tensors, fixed: Sequence[int]) -> list[Any]:
     """Which results require grad, and the gradients of their weighted sum."""
-    inputs = [
-        x.detach().clone().requires_grad_(x.is_floating_point() and n not in fixed)
-        for n, x in enumerate(tensors)
-    ]
+    inputs = [requiring_grad(x, n not in fixed) for n, x in enumerate(tensors)]
     results = [y for y in tree_leaves(function(*inputs)) if isinstance(y, torch.Tensor)]
     outputs = [y for y in results if y.requires_grad]
     sources = [x for x in inputs if x.requires_grad]
@@ -112,19 +114,40 @@ def compare_gradients(entry: OpInfo, case: Case, order: int, by_all: bool) -> bo
             try:
                 expected = gradients(function, values, fixed)
                 break
-            except Exception:
-                check_raises(compiled, values, fixed)
+            except Exception as error:
+                if order == 1 or "is not implemented" not in str(error):
+                    check_raises(compiled, values, fixed)
+                elif values is case.tensors:
+                    check_by_differences(compiled, values, fixed)
         else:
             continue
         actual = native_gradients(compiled, values, fixed)
         assert actual[0] == expected[0], f"requires_grad is {actual[0]}, not {expected[0]}"
         for ours, theirs in zip(actual[1:], expected[1:], strict=True):
             if order == 2:
-                ours, theirs = (g if g is not None and g.any() else None for g in (ours, theirs))
+                ours, theirs = comparable(ours, theirs, values is not case.tensors)
             assert (ours is None) == (theirs is None), f"{what}: one gradient is None"
             torch.testing.assert_close(ours, theirs, equal_nan=True, msg=f"{what}: {{}}".format)
         has_any |= len(expected) > 1
     return has_any
+
+
+def comparable(ours: Any, theirs: Any, may_be_pole: bool) -> tuple[Any, Any]:
+    """Second derivatives. Whether one is None or zeros, and what it is at a pole, where eager's
+    is not finite, are a matter of how the first was spelled."""
+    if ours is None and theirs is None:
+        return None, None
+    ours = torch.zeros_like(theirs) if ours is None else ours
+    theirs = torch.zeros_like(ours) if theirs is None else theirs
+    return ours.where(theirs.isfinite(), theirs) if may_be_pole else ours, theirs
+
+
+def check_by_differences(compiled: Any, tensors: Tensors, fixed: Sequence[int]) -> None:
+    """For a second derivative that eager does not have."""
+    with suppress(RuntimeError):  # It was left to torch, which raises as it does in eager.
+        native_gradients(compiled, tensors, fixed)
+        inputs = [requiring_grad(x, n not in fixed) for n, x in enumerate(tensors)]
+        assert torch.autograd.gradcheck(compiled, inputs, fast_mode=True, raise_exception=False)
 
 
 def check_raises(compiled: Callable[..., Any], tensors: Tensors, fixed: Sequence[int]) -> None:

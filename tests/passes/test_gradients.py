@@ -215,6 +215,11 @@ def test_changing_a_tensor_that_eager_saves_raises(program):
         lw.script(program)(*leaves((3,))).sum().backward()
 
 
+def test_an_operator_with_no_derivative_in_place_raises():
+    with pytest.raises(RuntimeError, match="inplace version of asinh"):
+        lw.script(lambda x: (x + 1).asinh_())(*leaves((3,))).sum().backward()
+
+
 EDGES = [-3.0, -1.0, 0.0, 0.0, 1.0, 1.0, 3.0, 6.0, 6.0, 800.0, -800.0]
 
 
@@ -265,7 +270,34 @@ def test_operators_that_pytorchs_samples_do_not_reach():
     check_gradients(spelled_as_in_archives, [x])
 
 
-@pytest.mark.parametrize("program", [kinks, ties])
+def products(x):
+    rows, index = x[:8].view(2, 4), torch.tensor([0, 1, 1, 1, 2, 2, 0, 3])
+    return (
+        x[4:9].prod(), x[1:6].prod(), rows.prod(0), x[:9].cumprod(0), x[3:9].flip(0).cumprod(0),
+        *(x[:4].scatter_reduce(0, index, x[:8], kind) for kind in ("prod", "amax")),
+        x[:4].index_reduce(0, index, x[:8], "amin", include_self=False),
+    )  # fmt: skip
+
+
+def saturated(x):
+    p = x.sigmoid()
+    return (
+        F.binary_cross_entropy(p, (x < 1).double()), p.logit(0.1), x.abs().xlogy(p.flip(0)),
+        F.binary_cross_entropy_with_logits(x, p.flip(0), pos_weight=torch.tensor(2.0).double()),
+    )  # fmt: skip
+
+
+def test_second_derivatives_where_a_formula_has_a_kink_that_its_function_lacks():
+    def program(x):
+        zeros = torch.zeros_like(x)
+        losses = (F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy_with_logits)
+        total = sum([loss(x, zeros) for loss in losses]) + torch.logaddexp2(x, zeros).sum()
+        return torch.autograd.grad(total, x, create_graph=True)[0]
+
+    check_gradients(program, [torch.tensor(EDGES[:9], dtype=torch.float64, requires_grad=True)])
+
+
+@pytest.mark.parametrize("program", [kinks, ties, products, saturated])
 def test_edges_are_eagers(program):
     x = torch.tensor(EDGES, dtype=torch.float64, requires_grad=True)
     compiled = lw.script(program)

@@ -102,6 +102,13 @@ def test_results_that_depend_on_each_other(program):
     assert not any(reference() is not None for reference in held)
 
 
+@pytest.mark.parametrize("program", [diamond, recurrence])
+def test_gradcheck_and_gradgradcheck(program):
+    compiled, args = lw.script(program), leaves((6, 3), (3, 3))
+    assert torch.autograd.gradcheck(compiled, args, fast_mode=True)
+    assert torch.autograd.gradgradcheck(compiled, args, fast_mode=True)
+
+
 def outcome(function, args, changed):
     """The gradients if one of the arguments or results is changed first, or None if that raises."""
     copies = [x.clone() for x in args]

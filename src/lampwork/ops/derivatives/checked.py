@@ -84,6 +84,12 @@ _SAVE_RESULT = _aten("""
 exp exp2 expm1 sigmoid tanh tan sqrt rsqrt reciprocal relu softmax _softmax log_softmax
 _log_softmax logsumexp norm linalg_norm linalg_vector_norm std amax amin hypot
 """)
+_NOT_IN_PLACE = _aten("acosh asinh atanh arccosh arcsinh arctanh")
+_ONCE = _aten("prelu binary_cross_entropy")
+
+
+def works_in_place(name: str) -> bool:
+    return name not in _NOT_IN_PLACE
 
 
 def is_checked(name: str, parameters: Set[str]) -> bool:
@@ -92,7 +98,11 @@ def is_checked(name: str, parameters: Set[str]) -> bool:
         return False
     if "target" in parameters and name in _FIXED_TARGET:
         return False
-    return name in _CHECKED or name.removesuffix("_") in _CHECKED or name.startswith("pullback")
+    return (
+        name in _CHECKED
+        or name.removesuffix("_") in _CHECKED
+        or (name.startswith("pullback") and name.removeprefix("pullback of ") not in _ONCE)
+    )
 
 
 def depends_on(name: str, result: int, operand: int) -> bool:

@@ -19,12 +19,13 @@ from lampwork.ops.derivatives import convolution
 from lampwork.ops.elementwise import ANY_TYPE, FLOATING, as_type, map_elements, widened
 from lampwork.ops.families.arithmetic import floor_divide, power_by_number
 from lampwork.ops.families.factories import filled
+from lampwork.ops.families.losses import _pointwise
 from lampwork.ops.families.reductions import Dims, chosen_dims, fold
 from lampwork.ops.families.selection import where
-from lampwork.ops.families.transcendental import exp, log, log1p, xlog1py, xlogy
+from lampwork.ops.families.transcendental import exp, exp2, log, log1p, xlog1py, xlogy
 from lampwork.ops.primitives import compute, concatenate
 from lampwork.ops.promotion import broadcast_shapes, broadcast_to, result_type, working_type
-from lampwork.ops.scalars import Scalar, Size
+from lampwork.ops.scalars import Scalar, Size, same
 from lampwork.ops.table import Definition
 from lampwork.ops.tensor import Tensor, replaced, wrap_dim
 from lampwork.ops.trace import require
@@ -136,6 +137,33 @@ def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
     return map_elements(element, FLOATING, a, b)
 
 
+@_declare(_SUBSTITUTES, "logaddexp2")
+def _logaddexp2(a: Tensor, b: Tensor) -> Tensor:
+    def element(a: Expr, b: Expr) -> Expr:
+        return select(a < b, b, a) + log1p(exp2(select(a < b, a - b, b - a))) / math.log(2)
+
+    return map_elements(element, FLOATING, a, b)
+
+
+@_declare(_SUBSTITUTES, "smooth_l1_loss")
+def _smooth_l1(x: Tensor, target: Tensor, reduction: Size, beta: Scalar) -> Any:
+    """The square of `abs` would have no curvature at zero."""
+
+    def loss(a: Expr, b: Expr) -> Expr:
+        return select(abs(a - b) < beta, 0.5 * (a - b) * (a - b) / beta, abs(a - b) - 0.5 * beta)
+
+    return _pointwise(loss, reduction, x, target)
+
+
+@_declare(_SUBSTITUTES, "huber_loss")
+def _huber(x: Tensor, target: Tensor, reduction: Size, delta: Scalar) -> Any:
+    def loss(a: Expr, b: Expr) -> Expr:
+        far = (abs(a - b) - 0.5 * delta) * delta
+        return select(abs(a - b) < delta, 0.5 * (a - b) * (a - b), far)
+
+    return _pointwise(loss, reduction, x, target)
+
+
 def _held(x: Expr) -> Expr:
     """The same value, with no slope."""
     return bitcast(bitcast(x, DType.INT64 if x.dtype is DType.FLOAT64 else DType.INT32), x.dtype)
@@ -189,6 +217,13 @@ def _distances(*arguments: Any) -> Any:
     return NotImplemented
 
 
+@_declare(_SUBSTITUTES, "cat concat concatenate")
+def _cat(parts: Sequence[Tensor], *_: Any) -> Any:
+    is_void = all(part.rank == 1 and same(part.count, 0) for part in parts)
+    require(not is_void, "eager gives the gradients of empty vectors no history")
+    return NotImplemented
+
+
 @_declare(_SUBSTITUTES, "scatter")
 def _scatter(*arguments: Any) -> Any:
     require(arguments[-1] is None, "eager has no derivative for it with `reduce`")
@@ -236,6 +271,16 @@ for _rank in (1, 2, 3):
     )
 
 
+@_declare(PULLBACKS, "angle")
+def _angle_pullback(g: Cotangents, y: Any, x: Tensor) -> Tensor:
+    return filled(x.shape, 0, x.dtype)
+
+
+@_declare(PULLBACKS, "zero fill")
+def _fill_pullback(g: Cotangents, y: Any, x: Tensor, *_: Any) -> Tensor:
+    return filled(x.shape, 0, x.dtype)
+
+
 @_declare(PULLBACKS, "relu")
 def _relu_pullback(g: Cotangents, y: Sequence[Tensor], _: Tensor) -> Tensor:
     return where(y[0] <= 0, 0, g[0])
@@ -268,7 +313,8 @@ def _logit_pullback(g: Cotangents, y: Any, x: Tensor, eps: Scalar | None) -> Ten
 
 def _xlog_pullback(shift: int, g: Cotangents, _: Any, x: Any, y: Any) -> dict[str, Tensor]:
     def by_factor(g: Expr, x: Expr, y: Expr) -> Expr:
-        slope = xlog1py(g, y) if shift else xlogy(g, y)
+        logarithm, product = (log1p(y), xlog1py) if shift else (log(y), xlogy)
+        slope = select(abs(logarithm) < math.inf, g * logarithm, product(g, y))
         return select(x.eq(0) & (y <= -shift), 0, slope)
 
     slopes = {"self": (x, by_factor), "other": (y, lambda g, x, y: g * x / (y + shift))}

@@ -13,6 +13,7 @@ from lampwork.ir.graph import Graph, Node, Value
 from lampwork.ir.program import Origin, Program
 from lampwork.ir.types import TENSOR
 from lampwork.ops import table
+from lampwork.ops.derivatives.checked import works_in_place
 from lampwork.ops.elementwise import converted
 from lampwork.ops.layout import is_dense, stride_order
 from lampwork.ops.mutation import check_writable, clone
@@ -220,6 +221,8 @@ def _without_writing(node: Node, step: Step, writer: Writer, mode: Any) -> list[
     """Emit what a node computes, and give the new contents of each tensor that it changes."""
     twin = step.kind.removesuffix("_")
     if twin != step.kind and step.written == [0] and table.overloads(twin):
+        if step.is_tracked and not works_in_place(twin):
+            writer.node(UNTRACKED, node.inputs[0])
         result = writer.node(twin, *node.inputs, types=[TENSOR], **mode)
         result.keywords = node.keywords
         return [laid_out_like(step.tensors[0], result.output, writer, **mode)]

@@ -14,7 +14,7 @@ from lampwork.ir.schema import Parameter
 from lampwork.ops import table
 from lampwork.ops.derivatives.checked import depends_on
 from lampwork.ops.lists import NativeList
-from lampwork.ops.scalars import Sym, same
+from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.values import Leaf, leaves
 from lampwork.passes.gradients.writer import CALL
@@ -133,10 +133,10 @@ class Step:
     @cached_property
     def _is_flat(self) -> bool:
         """Whether it is a derivative that is zero throughout, which eager gives no history."""
-        if not self.name.startswith("pullback") or any(same(y.count, 0) for y in self.results):
+        if not self.name.startswith("pullback"):
             return False
         read = {buffer for s in walk(list(self.statements)) for buffer in buffers_read(s)}
-        return not any(x.buffer in read or same(x.count, 0) for x in self.tensors.values())
+        return not any(x.buffer in read for x in self.tensors.values())
 
     @cached_property
     def reductions(self) -> set[str]:
