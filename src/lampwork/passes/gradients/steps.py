@@ -14,7 +14,7 @@ from lampwork.ir.schema import Parameter
 from lampwork.ops import table
 from lampwork.ops.derivatives.checked import depends_on
 from lampwork.ops.lists import NativeList
-from lampwork.ops.scalars import Sym
+from lampwork.ops.scalars import Sym, same
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.values import Leaf, leaves
 from lampwork.passes.gradients.writer import CALL
@@ -55,6 +55,10 @@ def _refilled(value: Any, fresh: Iterator[Any]) -> Any:
         items = [_refilled(item, fresh) for item in value]
         return items if isinstance(value, list) else tuple(items)
     return value
+
+
+def _alike(a: Tensor, b: Tensor) -> bool:
+    return a.rank == b.rank and all(map(same, a.shape, b.shape))
 
 
 def anonymous(value: Any) -> Any:
@@ -134,6 +138,12 @@ class Step:
     def _is_flat(self) -> bool:
         """Whether it is a derivative that is zero throughout, which eager gives no history."""
         if not self.name.startswith("pullback"):
+            return False
+        tensors = [*self.tensors.values(), *self.results]
+        # A product with an empty side reads nothing either.
+        if any(same(x.count, 0) for x in tensors) and not all(
+            _alike(x, tensors[0]) for x in tensors
+        ):
             return False
         read = {buffer for s in walk(list(self.statements)) for buffer in buffers_read(s)}
         return not any(x.buffer in read for x in self.tensors.values())
