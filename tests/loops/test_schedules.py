@@ -78,6 +78,14 @@ def test_the_columns_of_a_large_matrix_are_reduced_in_bands():
     agree(lambda x: (x.sum(0), x.amax(0) - x.amin(0)), *[(integers(*shape),) for shape in shapes])
 
 
+def test_a_large_scatter_keeps_its_order_within_each_column():
+    def program(x, index):
+        return x.scatter(0, index, x + 1), x.scatter_add(0, index, x)
+
+    shapes = (331, 307), (5, 3)
+    agree(program, *[(integers(*shape), torch.randint(shape[0], shape)) for shape in shapes])
+
+
 def test_the_top_few_keep_the_first_of_each_tie():
     compiled = lw.script(lambda x: x.topk(5, 1))
     for x in (integers(9, 60), torch.arange(120.0).view(2, 60) // 7):

@@ -22,13 +22,23 @@ from lampwork.ir.expr import (
     substitute_all,
 )
 from lampwork.ir.program import TINY, Kernel, load, loads_in
-from lampwork.loops.affine import assume, axes_of, constant_step, merge_axes, typical_step, within
-from lampwork.loops.cost import binders, is_tiny, operation_cost, straight_cost
+from lampwork.loops.affine import (
+    assume,
+    axes_of,
+    coefficient,
+    constant_step,
+    delinearise,
+    merge_axes,
+    typical_step,
+    within,
+)
+from lampwork.loops.cost import TASK_WORK, binders, is_tiny, operation_cost, points, straight_cost
 from lampwork.loops.kernels import MOST_STORES, substituted, unroll
 
 # The lanes of a masked tail count on past the end, and must fit as well.
 MOST_NARROW_POSITION = 2**31 - 64
 _MOST_UNROLLED_COST = 1500
+_FEWEST_COLUMNS = 64  # Two steps of the widest vectors.
 _COMBINES = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
 Axes = tuple[Var, ...]
@@ -40,6 +50,7 @@ def simplify(kernel: Kernel) -> Kernel:
     merge_reduction_axes(kernel)
     if kernel.ordered:
         _reread_written(kernel)
+        _scatter_by_columns(kernel)
         return kernel
     while True:
         kernel = substituted(kernel, *merge_axes(kernel.axes, kernel.roots()))
@@ -139,6 +150,23 @@ def _reread_written(kernel: Kernel) -> None:
         return load(x.data, x.args[0], *kernel.ordered) if is_written else x
 
     kernel.stores = kernel.with_roots(rewrite(kernel.roots(), reread))
+
+
+def _scatter_by_columns(kernel: Kernel) -> None:
+    """Where data picks a row for each element of a large matrix, finish a few columns at a time.
+    They stay in the cache, and threads can share them."""
+    *outer, last = kernel.axes
+    if last in kernel.ordered or kernel.ordered != tuple(outer[-1:]):
+        return
+    if points(kernel.axes[-2:]) < TASK_WORK or points([last]) < _FEWEST_COLUMNS:
+        return
+    store, *others = kernel.stores
+    reads = (x for x in loads_in(*kernel.roots()) if x.data is store.buffer)
+    if others or coefficient(store.address, last) is not None:
+        return
+    indices = delinearise(store.address, store.buffer.shape, store.buffer.strides) or []
+    if last in indices and all(x.args[0] is store.address for x in reads):  # Columns are apart.
+        kernel.axes = (*outer[:-1], last, outer[-1])
 
 
 def _pays_to_unroll(kernel: Kernel, variable: Var) -> bool:
