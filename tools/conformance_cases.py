@@ -143,7 +143,8 @@ def extremes(dtype: torch.dtype) -> torch.Tensor:
 
 
 def edge_samples(entry: OpInfo, dtype: torch.dtype) -> Iterator[SampleInput]:
-    if not is_elementwise(entry):
+    # A polynomial of an extreme degree keeps eager busy for hours.
+    if not is_elementwise(entry) or "polynomial" in entry.name:
         return
     x, first = extremes(dtype), samples_of(entry, dtype)[0]
     if isinstance(entry, UnaryUfuncInfo):

@@ -15,6 +15,9 @@ NUMBER, INDICES = torch.tensor(1.5), torch.tensor([0, 0])
 @cases(
     (lambda x: torch.std_mean(x, correction=-1), randn(0, 3)),
     (lambda x: F.pad(x, [1] * 6, "reflect"), channels_last(randn(3, 3, 5, 5))),
+    (lambda x: (x.var(True), x.std(False)), randn(2, 3)),
+    (lambda y: torch.trapezoid(y, dx=2.0), torch.tensor([[math.inf, 1, 2], [1, math.inf, 2]])),
+    (lambda a, b: torch.tensordot(a, b, ([0], [0])), torch.tensor([math.inf]), randn(9, 2)),
     (lambda x: F.softshrink(x).signbit(), torch.tensor([-0.25, 0.25, -2.0])),
     (
         lambda x, t, w: F.multi_margin_loss(x, t, weight=w),
@@ -29,6 +32,8 @@ def test_values(program, arguments):
 
 
 @cases(
+    (lambda x: x.max(True), randn(2, 2)),
+    (lambda x, i: x.index_reduce(0, i, x, "amax"), torch.tensor([True, False]), INDICES),
     (lambda x: F.avg_pool2d(x, 2), randn(4, 4)),
     (lambda x, w: F.rms_norm(x, [2], w), NUMBER, NUMBER),
     (lambda x, w: F.bilinear(x, x, w), randn(3), NUMBER),

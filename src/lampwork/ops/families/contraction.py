@@ -144,8 +144,11 @@ def tensordot(a: Tensor, b: Tensor, left: Sizes, right: Sizes) -> Tensor:
     check(len(left) == len(right), RuntimeError, "dims {} cannot be paired with {}", left, right)
     require(not left or (a.rank and b.rank), "it contracts a 0-dim tensor")
     pairs = dict(zip(wrap_dims(right, b.rank), wrap_dims(left, a.rank), strict=True))
-    alike = all(same(a.shape[i], 1) == same(b.shape[j], 1) for j, i in pairs.items())
-    require(alike or a.count * b.count != 0, "it broadcasts along an empty dim")
+    for j, i in pairs.items():  # Eager sums a dim first if its partner has size 1.
+        if same(b.shape[j], 1) and not same(a.shape[i], 1):
+            a = a.sum([i], True, dtype=a.dtype)
+        elif same(a.shape[i], 1) and not same(b.shape[j], 1):
+            b = b.sum([j], True, dtype=b.dtype)
     labels = [pairs.get(dim, a.rank + dim) for dim in range(b.rank)]
     kept = [label for label in (*range(a.rank), *labels) if label not in pairs.values()]
     return _contract([Factor(a, range(a.rank)), Factor(b, labels)], kept).tensor

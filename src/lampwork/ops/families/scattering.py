@@ -199,6 +199,7 @@ def index_reduce_(
     target: Tensor, dim: Size, index: Tensor, source: Tensor, kind: str, include_self: bool
 ) -> Tensor:
     check(kind in _REDUCTIONS and kind != "sum", RuntimeError, "there is no reduction {!r}", kind)
+    require(target.dtype is not BOOL, "it has no native form for torch.bool")
     return _index_reduce(target, dim, index, source, kind, include_self)
 
 

@@ -112,7 +112,10 @@ def _trapezoids(y: Tensor, spacing: Tensor | Scalar, dim: Size) -> tuple[Tensor,
 
 def _integral(y: Tensor, spacing: Tensor | Scalar, dim: Size) -> Tensor:
     areas, along = _trapezoids(y, spacing, dim)
-    return fold("sum", areas, [along])
+    if isinstance(spacing, Tensor):
+        return fold("sum", areas, [along])
+    # As in eager, where an infinity at either end gives NaN.
+    return (fold("sum", y, [along]) - (y.select(along, 0) + y.select(along, -1)) * 0.5) * spacing
 
 
 def _running_integral(y: Tensor, spacing: Tensor | Scalar, dim: Size) -> Any:
