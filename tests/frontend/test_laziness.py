@@ -173,6 +173,14 @@ def a_view_follows_its_dict(x, n):
 
 
 @among(IN_PYTHON)
+def a_dict_may_grow_once_the_zip_has_ended(x, n):
+    table = {"a": 1, "b": 2}
+    for _, key in zip(range(n - 1), table):
+        table[key * 2] = 2
+    return len(table)
+
+
+@among(IN_PYTHON)
 def an_endless_iterator(x, n):
     for i, k in enumerate(filter(lambda k: k % 2, itertools.count())):
         if k > n:

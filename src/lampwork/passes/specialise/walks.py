@@ -11,6 +11,7 @@ from lampwork.ir.graph import Node
 from lampwork.ops.builtins_iteration import DICT_RESIZED, PLAIN_DICTS, paired, walked_by
 from lampwork.ops.lists import NativeList
 from lampwork.ops.scalars import is_scalar, same
+from lampwork.ops.trace import require
 from lampwork.passes.specialise.containers import PythonError, stand_in
 from lampwork.passes.specialise.state import Restart, State
 
@@ -39,10 +40,11 @@ def has_item(
 ) -> Any:
     *operands, position, is_strict = args
     columns = paired(operands)
-    for items, origin in columns:
+    for number, (items, origin) in enumerate(columns):
         if type(stand_in(origin)) in PLAIN_DICTS and _length(origin, apply) != _length(
             items, apply
         ):
+            require(not number, "a dict changes size, which matters unless the `zip` has ended")
             raise PythonError(RuntimeError(DICT_RESIZED))
     if (loop := _continued_by(node)) and env.get(loop):
         versions = [_version(*column, apply) for column in columns]
