@@ -8,53 +8,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
-from math import prod
 
 from lampwork.errors import Source
+from lampwork.ir.buffers import Buffer as Buffer
+from lampwork.ir.buffers import Origin as Origin
+from lampwork.ir.buffers import Role as Role
+from lampwork.ir.buffers import address_of as address_of
+from lampwork.ir.buffers import load as load
+from lampwork.ir.buffers import loads_in as loads_in
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import INDEX, ONE, Expr, Var, make, post_order
+from lampwork.ir.expr import ONE, Expr, Var, post_order
 
 # A constant dim up to this long (xyz, a box) is unrolled, so that a long one gets the vectors.
 TINY = 4
 # A kernel's cached rows live on the stack, and should stay in the first-level cache.
 MOST_ROW_BYTES = 32 * 1024
-
-
-class Origin(Enum):
-    ARGUMENT = auto()  # The caller's memory.
-    CONSTANT = auto()  # A weight that nobody else can reach.
-    TEMPORARY = auto()  # Made by the program, and dense.
-    REFERENCE = auto()  # Stands for another buffer, chosen at run time by a join or a list.
-
-
-@dataclass(eq=False, slots=True)
-class Buffer:
-    """`shape` and `strides` are those of the tensor that owns the memory."""
-
-    origin: Origin
-    dtype: DType
-    shape: tuple[Expr, ...]
-    strides: tuple[Expr, ...]
-    shared: bool = False  # Whether a reference may stand for it.
-
-    @property
-    def size(self) -> Expr:
-        return prod(self.shape, start=ONE)
-
-
-def load(buffer: Buffer, address: Expr, *after: Var) -> Expr:
-    """An element. It is read afresh on each step of the `after` axes, which may have written it."""
-    return make("load", buffer.dtype, (address, *after), buffer)
-
-
-def address_of(buffer: Buffer) -> Expr:
-    """Where the buffer lies in memory, in bytes."""
-    return make("address", INDEX, (), buffer)
-
-
-def loads_in(*roots: Expr) -> list[Expr]:
-    return [x for x in post_order(roots) if x.op == "load"]
 
 
 @dataclass(eq=False, slots=True)
@@ -197,12 +165,6 @@ class ListResult:
     items: ListRef
     dtype: DType
     rank: int | None
-
-
-class Role:
-    """What a tensor is to its memory, which decides the object that the caller gets."""
-
-    VIEW, OWNER, DETACHED = range(3)
 
 
 Result = Expr | TensorResult | ListResult

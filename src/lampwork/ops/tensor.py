@@ -10,9 +10,9 @@ from math import prod
 from typing import Any, NoReturn
 
 from lampwork.errors import NotNative
+from lampwork.ir.buffers import Buffer, Role, load, loads_in
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, Operand, as_expr, below
-from lampwork.ir.program import Buffer, Role, load, loads_in
 from lampwork.ops import table
 from lampwork.ops.scalars import Size, wrap
 from lampwork.ops.trace import fail

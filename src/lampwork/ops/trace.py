@@ -10,13 +10,16 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from lampwork.errors import NotNative, Source
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, FALSE, TRUE, Expr, Number, Operand, as_expr, const
 from lampwork.ir.hints import exact_hint
-from lampwork.ir.program import Exit, If, Program, Statement
+
+# A warm start uses symbols but writes no statement, and importing those takes a tenth of its time.
+if TYPE_CHECKING:
+    from lampwork.ir.program import Exit, Program, Statement
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -49,6 +52,8 @@ class Host(Protocol):
 
 class Trace:
     def __init__(self, host: Host, program: Program | None = None) -> None:
+        from lampwork.ir.program import Program
+
         self.host = host
         self.program = program or Program()
         self.block = self.program.body
@@ -156,6 +161,8 @@ def check(condition: Operand, error: type[BaseException], template: str, *argume
     holds = decided(condition)
     if holds is None:
         trace, test = current(), as_expr(condition, BOOL)
+        from lampwork.ir.program import If
+
         emit(If(~test, [trace.host.exit_for(Failure(error, Text(template, arguments)))]))
         trace.learn(test, is_checked=True)
     elif not holds:

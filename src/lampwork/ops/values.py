@@ -6,49 +6,26 @@ lists and dicts of any of these, which exist only while compiling.
 
 from __future__ import annotations
 
-from collections import namedtuple
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any, Protocol
 
-from lampwork.errors import NotNative, Source
+from lampwork.errors import Source
 from lampwork.ir.dtypes import DType
-from lampwork.ir.graph import Graph, Node
+from lampwork.ir.graph import Graph
 from lampwork.ir.program import Program
 from lampwork.ops.lists import NativeList
+from lampwork.ops.outside import Incurable as Incurable
+from lampwork.ops.outside import Local as Local
+from lampwork.ops.outside import NeedsTorch as NeedsTorch
+from lampwork.ops.outside import OperatorResults as OperatorResults
+from lampwork.ops.outside import Outside as Outside
+from lampwork.ops.outside import results_class as results_class
 from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import Failure, Text
 
 Leaf = Tensor | Sym | NativeList
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Outside:
-    """An object, list or dict of the caller's. Only `Caller` may look inside, since it guards."""
-
-    value: Any
-    handle: Any = None
-
-    def __repr__(self) -> str:
-        return f"<{type(self.value).__name__}>"
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Local:
-    """An object that the program makes and that never leaves it."""
-
-    value: Any  # A blank instance of its class, to look methods up on.
-    made_by: Node | None
-
-
-class Incurable(NotNative):
-    """No knowledge of values would make it native, so it is no use unrolling a loop round it."""
-
-
-class NeedsTorch(Incurable):
-    """The whole graph must run on torch's operators, so it is no use compiling parts of it."""
 
 
 class Caller(Protocol):
@@ -86,17 +63,6 @@ class Outcome:
     failure: Failure | None = None
     source: Source | None = None
     leaves: list[Leaf] = field(default_factory=list)
-
-
-class OperatorResults(tuple[Any, ...]):
-    """What `x.max(dim)` and the like give. The user gets torch's class of the same name."""
-
-    __slots__ = ()
-
-
-@cache
-def results_class(operator: str, names: tuple[str, ...]) -> Any:
-    return type(operator, (namedtuple(operator, names), OperatorResults), {"__slots__": ()})
 
 
 def copied(value: Any, copies: dict[int, Any]) -> Any:
