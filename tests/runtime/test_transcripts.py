@@ -232,7 +232,7 @@ import sys, torch, lampwork
 print(lampwork.script(torch.nn.Softsign())(torch.ones(3)).sum())
 print([name for name in sys.modules if name.startswith(tuple(sys.argv[2:]))])
 """
-COMPILER = ("lampwork.passes", "lampwork.loops", "lampwork.ops.families", "lampwork.codegen.driver")
+COMPILER = ("lampwork.passes", "lampwork.loops", "lampwork.ops.families", "lampwork.ir.program")
 
 
 @pytest.mark.parametrize("program", [LOADED, SCRIPTED], ids=["loaded", "scripted"])

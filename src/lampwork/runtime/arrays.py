@@ -9,7 +9,7 @@ import numpy as np
 
 from lampwork.frontend.constants import from_torch
 from lampwork.ir.dtypes import DType
-from lampwork.ops.values import NeedsTorch
+from lampwork.ops.outside import NeedsTorch
 from lampwork.runtime.binding import Host
 from lampwork.runtime.python_code import PythonCode
 

@@ -20,16 +20,16 @@ from typing import Any
 
 from lampwork.errors import Source
 from lampwork.frontend.constants import from_torch, is_identified
+from lampwork.ir.buffers import Buffer
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ir.expr import Expr, Var
 from lampwork.ir.fragment import Fragment
 from lampwork.ir.graph import Block, Graph, Node, Value
-from lampwork.ir.program import Buffer
 from lampwork.ir.types import NamedType, TensorType
 from lampwork.ops.builtins_objects import Bound, bound_class
+from lampwork.ops.outside import OperatorResults, Outside, results_class
 from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.values import OperatorResults, Outside, results_class
 from lampwork.runtime.cache import digest
 from lampwork.runtime.torch_values import to_torch
 

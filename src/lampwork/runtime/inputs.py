@@ -7,29 +7,31 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence, Set
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from lampwork.errors import NotNative
 from lampwork.frontend.constants import from_torch, is_definition, is_immutable
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
+from lampwork.ir.buffers import Buffer, Origin, Role
 from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.expr import INDEX, Var, const
 from lampwork.ir.graph import Graph
-from lampwork.ir.program import Buffer, Origin, Program, Role
 from lampwork.ops.builtins_containers import Size
-from lampwork.ops.joins import may_be_one
+from lampwork.ops.outside import Local, NeedsTorch, Outside, results_class
 from lampwork.ops.scalars import Sym, same
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import require
-from lampwork.ops.values import Local, NeedsTorch, Outside, results_class
 from lampwork.runtime import arrays
 from lampwork.runtime.binding import Host
 from lampwork.runtime.python_code import PythonCode
 from lampwork.runtime.shapes import Geometry, History
 from lampwork.runtime.torch_values import is_tensor
 from lampwork.runtime.weights import PrivateWeights
+
+if TYPE_CHECKING:
+    from lampwork.ir.program import Program
 
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 
@@ -357,6 +359,8 @@ class Inputs:
         if a in self._names and b in self._names:
             self._observe(f"{self._names[a]} is {self._names[b]}", False)
         elif isinstance(a, Tensor) and isinstance(b, Tensor):
+            from lampwork.ops.joins import may_be_one
+
             # A view that leaves compiled code is a new object, so no part of this may be compiled.
             is_view = not (same(a.role, Role.OWNER) or same(b.role, Role.OWNER))
             if may_be_one(a, b):
@@ -399,4 +403,6 @@ class Inputs:
         self.graphs[graph] = None
 
     def new_program(self) -> Program:
+        from lampwork.ir.program import Program
+
         return Program(overlapping=self.overlapping)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence, Set
 from itertools import pairwise
 
+from lampwork.ir.buffers import Buffer, address_of
 from lampwork.ir.expr import TRUE, ZERO, Expr, Var, const, maximum, minimum
 from lampwork.ir.hints import hint
-from lampwork.ir.program import Buffer, address_of
 from lampwork.ops.scalars import MAX_SIZE
 
 _VARIES = object()

@@ -21,7 +21,7 @@ from lampwork.codegen.support.interface import (
     Import,
     Symbol,
 )
-from lampwork.ir.program import Role
+from lampwork.ir.buffers import Role
 from lampwork.runtime.support import support_library
 from lampwork.runtime.torch_values import sharing_tensor, to_numpy
 

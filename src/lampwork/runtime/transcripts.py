@@ -24,9 +24,8 @@ import numpy as np
 from lampwork import installation
 from lampwork.errors import NotNative
 from lampwork.ir.fragment import Fragment
-from lampwork.ir.program import Program
+from lampwork.ops.outside import Local, Outside
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.values import Local, Outside
 from lampwork.runtime import cache
 from lampwork.runtime.catalogue import ATOMS, Catalogue, Unkeyable, is_set_of_names
 from lampwork.runtime.inputs import Inputs
@@ -190,6 +189,6 @@ class Transcript:
             self._ask("source_requires_grad", source)
         return self._inputs.requires_grad(tensor)
 
-    def new_program(self) -> Program:
+    def new_program(self) -> Any:
         """What it starts with is part of the answer to `conclude`."""
         return self._inputs.new_program()
