@@ -71,6 +71,11 @@ def test_a_cat_of_unequal_parts_is_written_into_place():
     assert (len(report.kernels), report.temporary_bytes) == (2, 0)
 
 
+def test_a_reduction_of_columns_is_not_fused_into_a_transposition():
+    report = report_on(lambda x: x.t().softmax(1), randn(400, 300))
+    assert any("reduces columns" in kernel.unfused for kernel in report.kernels)
+
+
 def test_a_costly_broadcast_is_computed_once():
     report = report_on(lambda x, y: x.exp().sin() * y, randn(9, 40), randn(50, 9, 40))
     assert "costs more to repeat" in report.kernels[0].unfused

@@ -81,7 +81,18 @@ def element(producer: Producer, read: Expr, nest: Nest) -> Expr:
     element = producer.at_address(read.args[0])
     if element is None:
         raise Refusal("it is read through a view or an index that would need divisions")
+    if producer.reductions and not producer.contracts and _runs_down_columns(element, nest):
+        raise Refusal("it reduces columns, and the kernel that reads it goes along rows")
     return _sharing_loops(element, producer, nest)
+
+
+def _runs_down_columns(element: Expr, nest: Nest) -> bool:
+    """Whether a reduction wants its vectors on an outer axis of a large kernel."""
+    axes = [variable for variable in nest.kernel.axes if not is_tiny(variable)]
+    if len(axes) < 2 or axes[-1] in element.free or points(axes) < TASK_WORK:
+        return False
+    addresses = (x.args[0] for x in loads_in(element) if not x.free <= element.free)
+    return any(constant_step(x, variable) == 1 for x in addresses for variable in axes[:-1])
 
 
 def _sharing_loops(element: Expr, producer: Producer, nest: Nest) -> Expr:

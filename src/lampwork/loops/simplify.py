@@ -38,6 +38,7 @@ from lampwork.loops.kernels import MOST_STORES, substituted, unroll
 # The lanes of a masked tail count on past the end, and must fit as well.
 MOST_NARROW_POSITION = 2**31 - 64
 _MOST_UNROLLED_COST = 1500
+_CROWDED_PITCH, _CACHED_BYTES = 2048, 16 << 20
 _FEWEST_COLUMNS = 64  # Two steps of the widest vectors.
 _COMBINES = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
@@ -163,6 +164,10 @@ def _scatter_by_columns(kernel: Kernel) -> None:
     store, *others = kernel.stores
     reads = (x for x in loads_in(*kernel.roots()) if x.data is store.buffer)
     if others or coefficient(store.address, last) is not None:
+        return
+    # Rows that lie a large power of two apart compete for a few sets of the cache.
+    pitch = points([last]) * store.buffer.dtype.itemsize
+    if pitch % _CROWDED_PITCH == 0 and pitch * points(outer[-1:]) < _CACHED_BYTES:
         return
     indices = delinearise(store.address, store.buffer.shape, store.buffer.strides) or []
     if last in indices and all(x.args[0] is store.address for x in reads):  # Columns are apart.
