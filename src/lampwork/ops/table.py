@@ -132,8 +132,6 @@ def _convert(parameter: Parameter, value: Any) -> Any:
         return None
     if isinstance(value, complex):
         raise NotNative("it has no native form for complex numbers")
-    if isinstance(value, bool) and parameter.type == "int":
-        raise NotNative(f"its {parameter.name} is a bool")
     if parameter.is_list:
         if isinstance(value, (list, tuple)):
             return list(value)

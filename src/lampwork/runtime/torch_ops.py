@@ -124,7 +124,10 @@ def _plan(kind: str, args: tuple[Any, ...], named: tuple[tuple[str, Any], ...]) 
     as_python = [s for s in fitting if not _is_torchscript_spelling(s, args, named)]
     if fitting and not as_python:
         return partial(_call_overload, fitting[0])
-    candidates = [*python_bindings(name), packet(kind)]
+    candidates = python_bindings(name)
+    # `torch.ops` would take a bool for an int, which eager code may not pass.
+    if fitting or not candidates or "bool" not in (*args, *dict(named).values()):
+        candidates.append(packet(kind))
     gives_list = any(r.is_list for s in as_python[:1] or schemas(kind) for r in s.results)
     call = partial(_first_that_fits, candidates)
     return partial(_as_list, call) if gives_list else call
