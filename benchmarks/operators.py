@@ -51,7 +51,7 @@ OPERATORS = {
     "cumsum_1": lambda x, y, index: x.cumsum(1),
     "sort_0": lambda x, y, index: x.sort(0)[0],
     "sort_1": lambda x, y, index: x.sort(1)[0],
-    "topk_0": lambda x, y, index: x.topk(2, 0)[0],
+    "topk_0": lambda x, y, index: x.topk(min(2, x.size(0)), 0)[0],
     "topk_1": lambda x, y, index: x.topk(min(5, x.size(1)), 1)[0],
     "topk_many": lambda x, y, index: x.topk(x.size(1) // 10 + 1, 1)[0],
     "gather_0": lambda x, y, index: x.gather(0, index),

@@ -86,6 +86,11 @@ def test_a_large_scatter_keeps_its_order_within_each_column():
     agree(program, *[(integers(*shape), torch.randint(shape[0], shape)) for shape in shapes])
 
 
+def test_the_tail_of_an_outer_vector_axis_covers_every_inner_step():
+    cases = [(randn(n, m).t(), torch.randint(n, (n,))) for n, m in [(3, 9), (4, 31), (7, 50_029)]]
+    agree(lambda x, index: x.index_select(1, index), *cases)
+
+
 def test_the_top_few_keep_the_first_of_each_tie():
     compiled = lw.script(lambda x: x.topk(5, 1))
     for x in (integers(9, 60), torch.arange(120.0).view(2, 60) // 7):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from lampwork.codegen.builder import I64, PTR, VOID, Function, Module, Value, Variable
+from lampwork.codegen.builder import I64, PTR, VOID, Function, Module, Value
 from lampwork.codegen.evaluator import Evaluator
 from lampwork.codegen.outlines import Outline
 from lampwork.codegen.reductions import run_loops
@@ -15,6 +15,8 @@ from lampwork.codegen.scalar import register_type
 from lampwork.codegen.target import Target
 from lampwork.ir.expr import Expr, Var, neutral, post_order
 from lampwork.ir.program import Buffer, Kernel, loads_in
+
+Run = tuple[Value, Value]
 
 # A kernel of one point that does this little costs less than calling it.
 _MOST_INLINED_WORK = 16
@@ -97,32 +99,40 @@ def step_counts(kernel: Kernel) -> list[Expr]:
     return [(variable.extent + (width - 1)) // width for variable, width in pairs]
 
 
-@dataclass(frozen=True, slots=True)
-class _Share:
-    """A range of steps over the shared axes: where each axis starts next, and how many are left."""
-
-    firsts: list[Variable]
-    counts: list[Value]
-    left: Variable
-
-
 def _share(kernel: Kernel, evaluator: Evaluator) -> None:
+    """Run a range of steps, as runs along the last of the shared axes. Only the first run's place
+    takes divisions to find; the others are counted on from it."""
     f = evaluator.function
     begin, end = f.parameters[:2]
+    if kernel.parallel == 1:
+        _nest(kernel, evaluator, [(begin, end)])
+        return
     counts = evaluator.values(step_counts(kernel))
-    firsts = [f.variable(0) for _ in counts]
+    evaluator.hoist(kernel.roots())
+    places, left = [f.variable(0) for _ in counts], f.variable(f.sub(end, begin))
     with f.when(f.compare("ne", begin, 0)):
         rest = begin
-        for first, count in zip(firsts[:0:-1], counts[:0:-1], strict=True):
-            first.set(f.binary("urem", rest, count))
+        for place, count in zip(places[:0:-1], counts[:0:-1], strict=True):
+            place.set(f.binary("urem", rest, count))
             rest = f.binary("udiv", rest, count)
-        firsts[0].set(rest)
-    _nest(kernel, evaluator, _Share(firsts, counts, f.variable(f.sub(end, begin))))
+        places[0].set(rest)
+    with f.forever() as done:
+        *outer, first = (place.get() for place in places)
+        length = f.intrinsic("smin", f.sub(counts[-1], first), left.get())
+        runs = [*((index, f.add(index, 1)) for index in outer), (first, f.add(first, length))]
+        _nest(kernel, evaluator, runs)
+        left.set(f.sub(left.get(), length))
+        f.jump_unless(f.compare("sgt", left.get(), 0), done)
+        places[-1].set(0)
+        carried = f.label()
+        for place, count in zip(places[-2::-1], counts[-2::-1], strict=True):
+            place.set(f.add(place.get(), 1))
+            f.jump_unless(f.compare("eq", place.get(), count), carried)
+            place.set(0)
+        f.place(carried)
 
 
-def _nest(
-    kernel: Kernel, evaluator: Evaluator, share: _Share | None = None, depth: int = 0
-) -> None:
+def _nest(kernel: Kernel, evaluator: Evaluator, runs: Sequence[Run] = (), depth: int = 0) -> None:
     function = evaluator.function
     if depth == len(kernel.axes):
         _store(kernel, evaluator)
@@ -133,22 +143,12 @@ def _nest(
     for x in post_order(kernel.roots()) if variable in kernel.ordered else ():
         if x.op == "running" and x.args[1] is variable:
             evaluator.running[x] = function.variable(evaluator.widened(neutral(x.data, x.dtype)))
-    if share is not None and depth < kernel.parallel:
-        first, stop = share.firsts[depth].get(), evaluator.value(variable.extent)
-        share.firsts[depth].set(0)
-        if depth == kernel.parallel - 1:
-            last = function.intrinsic(
-                "smin", function.add(first, share.left.get()), share.counts[-1]
-            )
-            share.left.set(function.sub(share.left.get(), function.sub(last, first)))
-            stop = function.intrinsic("smin", function.mul(last, count), stop)
-        part = function.mul(first, count), stop
+    if depth < len(runs):
+        start, stop = (function.mul(step, count) for step in runs[depth])
+        part = start, function.intrinsic("smin", stop, evaluator.value(variable.extent))
     tile_start = kernel.tile_start if variable in kernel.lanes else None
-    inner = partial(_nest, kernel, evaluator, share, depth + 1)
+    inner = partial(_nest, kernel, evaluator, runs, depth + 1)
     evaluator.loop(variable, variable.extent, count, inner, part, tile_start)
-    if share is not None and depth == kernel.parallel - 1:
-        with function.when(function.compare("eq", share.left.get(), 0)):
-            function.leave()
 
 
 def _store(kernel: Kernel, evaluator: Evaluator) -> None:
