@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from math import prod
 from typing import Any
 
-from lampwork.codegen.builder import I64, PTR, VOID, Function, Module, Value
+from lampwork.codegen.builder import I1, I64, PTR, VOID, Function, Module, Value, constant
 from lampwork.codegen.evaluator import Evaluator
 from lampwork.codegen.outlines import Outline
 from lampwork.codegen.reductions import run_loops
 from lampwork.codegen.scalar import register_type
 from lampwork.codegen.target import Target
-from lampwork.ir.expr import Expr, Var, neutral, post_order
+from lampwork.ir.expr import ONE, ZERO, Expr, Var, neutral, post_order
 from lampwork.ir.program import Buffer, Kernel, loads_in
-
-Run = tuple[Value, Value]
 
 # A kernel of one point that does this little costs less than calling it.
 _MOST_INLINED_WORK = 16
+_TRUE = constant(I1, 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,41 +99,44 @@ def step_counts(kernel: Kernel) -> list[Expr]:
     return [(variable.extent + (width - 1)) // width for variable, width in pairs]
 
 
+@dataclass(frozen=True, slots=True)
+class _Edge:
+    """The first or last step of a range: its place on each shared axis still to be opened, and
+    whether the loops so far are at its place."""
+
+    places: Sequence[Value]
+    holds: Value = _TRUE
+
+    def inside(self, f: Function, step: Value) -> _Edge:
+        is_here = f.compare("eq", step, self.places[0])
+        return _Edge(self.places[1:], f.binary("and", self.holds, is_here))
+
+
 def _share(kernel: Kernel, evaluator: Evaluator) -> None:
-    """Run a range of steps, as runs along the last of the shared axes. Only the first run's place
-    takes divisions to find; the others are counted on from it."""
-    f = evaluator.function
+    """Run a range of steps, which is not empty, over the shared axes."""
+    f, counts = evaluator.function, step_counts(kernel)
     begin, end = f.parameters[:2]
-    if kernel.parallel == 1:
-        _nest(kernel, evaluator, [(begin, end)])
-        return
-    counts = evaluator.values(step_counts(kernel))
-    evaluator.hoist(kernel.roots())
-    places, left = [f.variable(0) for _ in counts], f.variable(f.sub(end, begin))
-    with f.when(f.compare("ne", begin, 0)):
-        rest = begin
-        for place, count in zip(places[:0:-1], counts[:0:-1], strict=True):
-            place.set(f.binary("urem", rest, count))
-            rest = f.binary("udiv", rest, count)
-        places[0].set(rest)
-    with f.forever() as done:
-        *outer, first = (place.get() for place in places)
-        length = f.intrinsic("smin", f.sub(counts[-1], first), left.get())
-        runs = [*((index, f.add(index, 1)) for index in outer), (first, f.add(first, length))]
-        _nest(kernel, evaluator, runs)
-        left.set(f.sub(left.get(), length))
-        f.jump_unless(f.compare("sgt", left.get(), 0), done)
-        places[-1].set(0)
-        carried = f.label()
-        for place, count in zip(places[-2::-1], counts[-2::-1], strict=True):
-            place.set(f.add(place.get(), 1))
-            f.jump_unless(f.compare("eq", place.get(), count), carried)
-            place.set(0)
-        f.place(carried)
+    edges = []
+    for step, whole in ((begin, [ZERO] * len(counts)), (f.sub(end, 1), [n - 1 for n in counts])):
+        if len(counts) == 1:
+            edges.append(_Edge([step]))
+            continue
+        # A small kernel is called for its whole range, and should not wait for divisions.
+        places = [f.variable(place) for place in evaluator.values(whole)]
+        usual, *sizes = evaluator.values([prod((n + 1 for n in whole), start=ONE) - 1, *counts])
+        with f.when(f.compare("ne", step, usual)):
+            for place, size in zip(places[:0:-1], sizes[:0:-1], strict=True):
+                place.set(f.binary("urem", step, size))
+                step = f.binary("udiv", step, size)
+            places[0].set(step)
+        edges.append(_Edge([place.get() for place in places]))
+    _nest(kernel, evaluator, edges)
 
 
-def _nest(kernel: Kernel, evaluator: Evaluator, runs: Sequence[Run] = (), depth: int = 0) -> None:
-    function = evaluator.function
+def _nest(
+    kernel: Kernel, evaluator: Evaluator, edges: Sequence[_Edge] = (), depth: int = 0
+) -> None:
+    f = evaluator.function
     if depth == len(kernel.axes):
         _store(kernel, evaluator)
         return
@@ -142,12 +145,22 @@ def _nest(kernel: Kernel, evaluator: Evaluator, runs: Sequence[Run] = (), depth:
     evaluator.hoist(kernel.roots())
     for x in post_order(kernel.roots()) if variable in kernel.ordered else ():
         if x.op == "running" and x.args[1] is variable:
-            evaluator.running[x] = function.variable(evaluator.widened(neutral(x.data, x.dtype)))
-    if depth < len(runs):
-        start, stop = (function.mul(step, count) for step in runs[depth])
-        part = start, function.intrinsic("smin", stop, evaluator.value(variable.extent))
+            evaluator.running[x] = f.variable(evaluator.widened(neutral(x.data, x.dtype)))
+    if depth < kernel.parallel:
+        extent = evaluator.value(variable.extent)
+        start = f.mul(edges[0].places[0], count)
+        stop = f.intrinsic("smin", f.mul(f.add(edges[1].places[0], 1), count), extent)
+        part = f.select(edges[0].holds, start, 0), f.select(edges[1].holds, stop, extent)
+
+    def inner() -> None:
+        inside: list[_Edge] = []
+        if depth + 1 < kernel.parallel:
+            lanes = evaluator.lanes
+            first = lanes.first if lanes and lanes.axis is variable else evaluator.value(variable)
+            inside = [edge.inside(f, f.binary("udiv", first, count)) for edge in edges]
+        _nest(kernel, evaluator, inside, depth + 1)
+
     tile_start = kernel.tile_start if variable in kernel.lanes else None
-    inner = partial(_nest, kernel, evaluator, runs, depth + 1)
     evaluator.loop(variable, variable.extent, count, inner, part, tile_start)
 
 
