@@ -1,55 +1,120 @@
-"""The derivative of one call of an operator.
+"""What a family of operators says about their derivatives, beside their definitions.
 
-Almost all are derived, by transposing what the operator's definition writes. `rules` holds the
-exceptions, and `checked` the list of operators whose derivative is known to be eager's.
+Almost every derivative is derived from the definition (`derived`). But a definition that gives
+eager's values can have another slope at a tie or an edge. So an operator is differentiated natively
+only if it is `declare`d, once `tools/conformance.py --gradients` finds it right. Where it is not,
+or is slow, a `formula`, a `substitute` or a `pullback` takes over. Each may decline a call with
+`NotImplemented`, or leave it to torch by `require`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass
 from typing import Any
 
-from lampwork.ops.derivatives.rules import substitutes_within
-from lampwork.ops.derivatives.transpose import Transpose
-from lampwork.ops.elementwise import converted
-from lampwork.ops.layout import stride_order
-from lampwork.ops.mutation import clone
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import Expr, bitcast, const
+from lampwork.ops.elementwise import FLOATING, map_elements
+from lampwork.ops.layout import Sizes
+from lampwork.ops.primitives import compute
+from lampwork.ops.table import Definition
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import current
+
+PULLBACK = "pullback of "  # Before an operator's name, this names its derivative.
+Cotangents = Sequence[Any]  # For each result a tensor, or None if no gradient reaches it.
+Rules = dict[str, Callable[..., Any]]
 
 
-@contextmanager
-def _differentiating(substitutes: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-    trace = current()
-    outer, trace.substitutes = trace.substitutes, substitutes
-    try:
-        yield
-    finally:
-        trace.substitutes = outer
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """What eager's autograd does with an operator."""
+
+    not_by: str = ""  # The parameters by which it is left to torch.
+    is_constant: bool = False  # It reads only the sizes and dtypes of its operands.
+    by_first_only: bool = False  # That is so of all but the first.
+    gives_statistics: bool = False  # Only its first result has a gradient.
+    saves_result: bool = False  # Its backward raises if the result has been changed in place.
+    is_norm: bool = False  # Its slope is zero where the root in it has none.
+    once: bool = False  # Its second derivative, which is odd at some edge, is left to torch.
+    in_place: bool = True  # Whether its form with a trailing underscore has a derivative too.
 
 
-def derived_pullback(
-    kind: str,
-    define: Callable[..., Sequence[Tensor]],
-    operands: Sequence[Any],
-    wanted: Sequence[int],
-    cotangents: Sequence[Tensor | None],
-) -> list[Tensor]:
-    """The cotangents of the `wanted` operands, given those of the results of `define`."""
-    # A copy has memory of its own, so its loads are told from those of any other operand.
-    copies = {position: clone(operands[position]) for position in wanted}
-    block = current().block
-    start = len(block)
-    with _differentiating(substitutes_within(kind)):
-        results = define(*(copies.get(n, operand) for n, operand in enumerate(operands)))
-    statements, block[start:] = block[start:], []
-    transpose = Transpose(statements, copies.values())
-    for result, cotangent in zip(results, cotangents, strict=True):
-        if cotangent is not None:
-            transpose.seed(result, cotangent)
-    transpose.run()
-    return [
-        converted(transpose.total(x.buffer), x.dtype, stride_order(x.strides))
-        for x in copies.values()
-    ]
+_traits: dict[str, Traits] = {}
+_substitutes: Rules = {}
+_substitutes_in_norms: Rules = {}
+PULLBACKS: Rules = {}
+
+
+def _kinds(names: str) -> list[str]:
+    return [name if "::" in name else f"aten::{name}" for name in names.split()]
+
+
+def declare(names: str, **traits: Any) -> None:
+    """Let these operators be differentiated natively."""
+    _traits.update(dict.fromkeys(_kinds(names), Traits(**traits)))
+
+
+def _rule(rules: Rules, names: str) -> Callable[[Definition], Definition]:
+    def add(function: Definition) -> Definition:
+        rules.update(dict.fromkeys(_kinds(names), function))
+        return function
+
+    return add
+
+
+def pullback(names: str) -> Callable[[Definition], Definition]:
+    """It takes the cotangents, the results and the arguments. It gives the first argument's
+    cotangent, or those of several in a dict by the parameters' names."""
+    return _rule(PULLBACKS, names)
+
+
+def substitute(names: str, in_norms: bool = False) -> Callable[[Definition], Definition]:
+    """It stands in for the operator while any definition is being differentiated. It has the same
+    value, and takes eager's side at each kink."""
+    return _rule(_substitutes_in_norms if in_norms else _substitutes, names)
+
+
+def formula(names: str, in_norms: bool = False) -> Callable[[Definition], Definition]:
+    """A substitute, by its formula on one tensor's element and the other arguments."""
+
+    def add(function: Definition) -> Definition:
+        def on_tensor(x: Tensor, *others: Any) -> Any:
+            if not isinstance(x, Tensor) or not x.dtype.is_floating:
+                return NotImplemented
+            return map_elements(lambda element: function(element, *others), FLOATING, x)
+
+        substitute(names, in_norms)(on_tensor)
+        return function
+
+    return add
+
+
+def zeros(shape: Sizes, dtype: DType) -> Tensor:
+    return compute(shape, lambda *_: const(0, dtype))
+
+
+def held(x: Expr) -> Expr:
+    """The same value, with no slope."""
+    return bitcast(bitcast(x, DType.INT64 if x.dtype is DType.FLOAT64 else DType.INT32), x.dtype)
+
+
+def traits_of(kind: str) -> Traits:
+    return _traits.get(kind) or Traits()
+
+
+def substitutes_within(kind: str) -> Mapping[str, Callable[..., Any]]:
+    return _substitutes | _substitutes_in_norms if traits_of(kind).is_norm else _substitutes
+
+
+def is_declared(kind: str, parameters: Set[str]) -> bool:
+    """Whether it can be differentiated by these parameters."""
+    if (traits := _traits.get(kind) or _traits.get(kind.removesuffix("_"))) is None:
+        return kind.startswith(PULLBACK) and not traits_of(kind.removeprefix(PULLBACK)).once
+    return parameters.isdisjoint(traits.not_by.split())
+
+
+def depends_on(kind: str, result: int, operand: int) -> bool:
+    traits = traits_of(kind)
+    is_statistic = traits.gives_statistics and result > 0
+    return not (traits.is_constant or is_statistic or (traits.by_first_only and operand > 0))

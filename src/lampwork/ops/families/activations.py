@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, apply, minimum, select
+from lampwork.ops import derivatives
+from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.elementwise import FLOATING, NUMERIC, elementwise, map_elements
 from lampwork.ops.families.selection import clamp, clamp_min, where
 from lampwork.ops.families.transcendental import exp, expm1, log1p, ndtr, sigmoid, tanh
@@ -32,9 +35,24 @@ def relu(x: Expr) -> Expr:
     return clamp_min(x, 0)
 
 
+@derivatives.formula("relu")
+def _relu_substitute(x: Expr) -> Expr:
+    return select(x <= 0, 0, x)
+
+
+@derivatives.pullback("relu")
+def _relu_pullback(g: Cotangents, y: Sequence[Tensor], _: Tensor) -> Tensor:
+    return where(y[0] <= 0, 0, g[0])
+
+
 @elementwise("aten::relu6(Tensor self) -> Tensor", NUMERIC)
 def relu6(x: Expr) -> Expr:
     return clamp(x, 0, 6)
+
+
+@derivatives.formula("relu6")
+def _relu6_substitute(x: Expr) -> Expr:
+    return _hardtanh_substitute(x, 0, 6)
 
 
 @elementwise("aten::hardtanh(Tensor self, Scalar min_val=-1, Scalar max_val=1) -> Tensor", NUMERIC)
@@ -42,6 +60,11 @@ def hardtanh(x: Expr, low: Scalar, high: Scalar) -> Expr:
     _require_representable(x, low, high)
     check_fits(x.dtype, low, high)
     return clamp(x, low, high)
+
+
+@derivatives.formula("hardtanh")
+def _hardtanh_substitute(x: Expr, low: Scalar, high: Scalar) -> Expr:
+    return select(x <= low, low, select(x >= high, high, x))
 
 
 @elementwise("aten::threshold(Tensor self, Scalar threshold, Scalar value) -> Tensor", NUMERIC)
@@ -115,14 +138,32 @@ def mish(x: Expr) -> Expr:
     return x * tanh(log1p(exp(x)))
 
 
+@derivatives.formula("mish")
+def _mish_substitute(x: Expr) -> Expr:
+    return x * apply("tanh", -_log_sigmoid(-x))
+
+
 @elementwise("aten::softplus(Tensor self, Scalar beta=1, Scalar threshold=20) -> Tensor", FLOATING)
 def softplus(x: Expr, beta: Scalar, limit: Scalar) -> Expr:
     return select(x * beta > limit, x, log1p(exp(x * beta)) / beta)
 
 
+@derivatives.formula("softplus")
+def _softplus_substitute(x: Expr, beta: Scalar, limit: Scalar) -> Expr:
+    return select(x * beta > limit, x, -_log_sigmoid(x * -beta) / beta)
+
+
 @op("aten::log_sigmoid(Tensor self) -> Tensor")
 def log_sigmoid_of_tensor(x: Tensor) -> Tensor:
     return map_elements(log_sigmoid, FLOATING, x, order=row_major(x.rank))
+
+
+def _log_sigmoid(x: Expr) -> Expr:
+    """Each side is smooth through zero, and neither overflows."""
+    return select(x < 0, x - log1p(exp(x)), -log1p(exp(-x)))
+
+
+derivatives.formula("log_sigmoid")(_log_sigmoid)
 
 
 def log_sigmoid(x: Expr) -> Expr:
@@ -134,9 +175,19 @@ def hardsigmoid(x: Expr) -> Expr:
     return relu6(x + 3) / 6
 
 
+@derivatives.formula("hardsigmoid")
+def _hardsigmoid_substitute(x: Expr) -> Expr:
+    return select(x <= -3, 0, select(x >= 3, 1, (x + 3) / 6))
+
+
 @elementwise("aten::hardswish(Tensor self) -> Tensor", FLOATING)
 def hardswish(x: Expr) -> Expr:
     return x * relu6(x + 3) / 6
+
+
+@derivatives.formula("hardswish")
+def _hardswish_substitute(x: Expr) -> Expr:
+    return select(x <= -3, 0, select(x >= 3, x, x * (x + 3) / 6))
 
 
 @op("aten::hardshrink(Tensor self, Scalar lambd=0.5) -> Tensor")
@@ -175,3 +226,11 @@ def dropout_backward(gradient: Tensor, mask: Tensor, scale: Scalar) -> Tensor:
 for _name in ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"):
     op(f"aten::{_name}(Tensor(a) input, float p, bool train) -> Tensor(a)")(dropout)
     op(f"aten::{_name}_(Tensor(a!) self, float p, bool train) -> Tensor(a!)")(dropout)
+
+
+derivatives.declare("""
+celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid mish
+native_dropout_backward relu6 rrelu selu silu softplus softshrink threshold
+""")
+derivatives.declare("prelu", once=True)
+derivatives.declare("relu", saves_result=True)

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, Expr, apply, as_expr, cast, const, select
+from lampwork.ops import derivatives
+from lampwork.ops.derivatives import Cotangents, held
 from lampwork.ops.elementwise import (
     ANY_TYPE,
     FLOATING,
@@ -16,6 +20,7 @@ from lampwork.ops.elementwise import (
     Rule,
     elementwise,
     map_elements,
+    widened,
 )
 from lampwork.ops.layout import row_major
 from lampwork.ops.mutation import op_with_in_place
@@ -132,6 +137,13 @@ def div_with_rounding(a: Operand, b: Operand, mode: str | None) -> Tensor:
     return map_elements(_truncating_divide, DIVISION, a, b)
 
 
+@derivatives.substitute("div divide")
+def _divide_substitute(a: Any, b: Any, mode: str | None = None) -> Any:
+    if mode != "floor" or not result_type(a, b).is_floating:
+        return NotImplemented
+    return map_elements(lambda p, q: held(floor_divide(p, q)), FLOATING, a, b)
+
+
 @elementwise(f"aten::remainder{_BINARY}", DIVISION)
 def remainder(a: Expr, b: Expr) -> Expr:
     return float_divmod(a, b)[1] if a.dtype.is_floating else a % b
@@ -191,6 +203,17 @@ def pow_(base: Operand, exponent: Operand) -> Tensor:
         check(exponent >= 0, RuntimeError, "integers cannot be raised to a negative power")
     check_fits(dtype, exponent)
     return map_elements(power_by_number, NUMERIC, base, exponent)
+
+
+@derivatives.pullback("pow")
+def _pow_pullback(g: Cotangents, y: Sequence[Tensor], x: Any, p: Any) -> Any:
+    if isinstance(p, Tensor):
+        return NotImplemented
+    return (
+        derivatives.zeros(x.shape, x.dtype)
+        if p == 0
+        else widened(g[0]) * (widened(x).pow(p - 1) * p)
+    )
 
 
 @op("aten::float_power(Operand self, Operand exponent) -> Tensor")
@@ -279,3 +302,10 @@ for _name in ("add", "sub", "mul", "div", "floordiv", "floor_divide", "remainder
     op(f"aten::{_name}_.number(Scalar self, Tensor other) -> Tensor")(
         partial(call, f"aten::{_name}")
     )
+
+
+derivatives.declare("""
+abs absolute add addcdiv addcmul copysign div divide float_power fmod ldexp lerp mul multiply neg
+negative pow remainder rsub sgn sign square sub subtract true_divide
+""")
+derivatives.declare("reciprocal rsqrt sqrt", saves_result=True)

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, apply, as_expr
+from lampwork.ops import derivatives
 from lampwork.ops.elementwise import as_type, converted, widened
 from lampwork.ops.families.joining import joined
 from lampwork.ops.families.selection import where
@@ -117,3 +118,6 @@ def attention(
             scores = scores + (bias.unflatten(-3, heads) if heads else bias)
         result = _weighed(scores, value)
     return converted(result.flatten(-4, -3) if heads else result, dtype, order)
+
+
+derivatives.declare("scaled_dot_product_attention")

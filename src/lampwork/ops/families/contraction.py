@@ -11,6 +11,7 @@ from typing import Any
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, cast
+from lampwork.ops import derivatives
 from lampwork.ops.elementwise import converted, widened
 from lampwork.ops.families.matmul import matmul, product_type, wide_at
 from lampwork.ops.layout import Sizes, is_dense, row_major, typical
@@ -225,3 +226,8 @@ def matrix_power(x: Tensor, n: Size) -> Tensor:
         result = matmul(result, result)
         result = matmul(result, x) if bit == "1" else result
     return result
+
+
+derivatives.declare(
+    "bilinear einsum inner kron linalg_matrix_power linalg_multi_dot matrix_power tensordot"
+)

@@ -7,7 +7,9 @@ from typing import Any
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ir.expr import BOOL, Expr, as_expr, cast
 from lampwork.ir.program import If
+from lampwork.ops import derivatives
 from lampwork.ops.arguments import element_of, require_cpu
+from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.joins import Join
 from lampwork.ops.layout import (
     Order,
@@ -173,3 +175,12 @@ def fill_(target: Tensor, value: Tensor | Scalar) -> Tensor:
 @op_with_functional("aten::zero_(Tensor(a!) self) -> Tensor(a!)")
 def zero_(target: Tensor) -> Tensor:
     return fill_(target, 0)
+
+
+@derivatives.pullback("zero fill")
+def _fill_pullback(g: Cotangents, y: Any, x: Tensor, *_: Any) -> Tensor:
+    return derivatives.zeros(x.shape, x.dtype)
+
+
+derivatives.declare("_to_copy clone contiguous copy fill lift_fresh_copy zero")
+derivatives.declare("to type_as", by_first_only=True)

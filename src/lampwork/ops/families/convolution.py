@@ -9,6 +9,7 @@ from math import prod
 from typing import Any
 
 from lampwork.ir.expr import TRUE, ZERO, Expr, cast, maximum, minimum, select
+from lampwork.ops import derivatives
 from lampwork.ops.arguments import checked_shape
 from lampwork.ops.elementwise import converted
 from lampwork.ops.families.matmul import product_type, wide_at
@@ -246,3 +247,9 @@ def col2im(
     counts = [window.positions(size) for window, size in zip(windows, sizes, strict=True)]
     columns = x.unflatten(-1, counts).unflatten(-3, [-1, *(window.taps for window in windows)])
     return converted(_overlap_and_add(columns.movedim([-2, -1], [-4, -3]), windows, sizes), dtype)
+
+
+derivatives.declare("""
+_convolution col2im conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
+convolution im2col
+""")

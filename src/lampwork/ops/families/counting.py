@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, TRUE, Expr, cast, maximum, minimum
+from lampwork.ops import derivatives
 from lampwork.ops.arguments import checked_shape, equal_shapes
 from lampwork.ops.families.factories import factory, filled
 from lampwork.ops.families.gathering import index_select, nonzero
@@ -116,3 +117,6 @@ def combinations(x: Tensor, length: Size, repeats: bool) -> Tensor:
 
     chosen = nonzero(compute(grids[0].shape, ascends))
     return stack([index_select(x, 0, column) for column in chosen.unbind(1)], 1)
+
+
+derivatives.declare("combinations")

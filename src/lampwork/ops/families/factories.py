@@ -10,6 +10,7 @@ from typing import Any
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import Device, DType, MemoryFormat
 from lampwork.ir.expr import INDEX, Expr, apply, as_expr, cast, fits, select
+from lampwork.ops import derivatives
 from lampwork.ops.arguments import (
     checked_shape,
     element_of,
@@ -305,3 +306,11 @@ def new_tensor(x: Tensor, data: Any, dtype: DType | None, *options: Any) -> Tens
 def as_tensor(data: Any, dtype: DType | None, device: Device | None) -> Tensor:
     require_cpu(device)
     return to(data, dtype) if isinstance(data, Tensor) else from_data(data, dtype)
+
+
+derivatives.declare(
+    """
+empty_like full_like new_empty new_full new_ones new_tensor new_zeros ones_like tensor zeros_like
+""",
+    is_constant=True,
+)

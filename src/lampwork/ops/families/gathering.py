@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, cast, const, maximum, minimum
+from lampwork.ops import derivatives
 from lampwork.ops.arguments import checked_shape, is_empty, pick, without
+from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.families.joining import stack
 from lampwork.ops.families.reshaping import at_least, copied_as
+from lampwork.ops.families.selection import where
 from lampwork.ops.families.views import t
 from lampwork.ops.positions import (
     INDEX_TYPES,
@@ -58,6 +63,19 @@ def embedding(weight: Tensor, indices: Tensor, *gradient_options: object) -> Ten
     rows = index_select(weight, 0, copied_as(indices, (indices.count,)))
     shaped: Tensor = rows.view((*indices.shape, weight.shape[1]))
     return shaped
+
+
+@derivatives.pullback("embedding")
+def _embedding_pullback(
+    g: Cotangents, y: Any, weight: Tensor, indices: Tensor, *options: Any
+) -> Any:
+    padding, by_frequency, sparse = options
+    require(not (by_frequency or sparse), "its gradient is sparse or scaled by frequency")
+    rows = indices.reshape([indices.count])
+    cotangent = g[0].reshape([indices.count, weight.shape[1]])
+    if padding != -1:
+        cotangent = where(rows.eq(padding).unsqueeze(1), 0, cotangent)
+    return derivatives.zeros(weight.shape, weight.dtype).index_add(0, rows, cotangent)
 
 
 def check_index_within(index: Tensor, x: Tensor, *free_dims: int) -> None:
@@ -194,4 +212,9 @@ def repeat_by_tensor(x: Tensor, repeats: Tensor, dim: Size | None, total: Size |
 # Last, or it would take `x.repeat_interleave(2)` for a printed call with an `output_size`.
 op("aten::repeat_interleave.Tensor(Tensor repeats, *, int? output_size=None) -> Tensor")(
     repeated_positions
+)
+
+
+derivatives.declare(
+    "embedding gather index_select masked_select repeat_interleave take take_along_dim"
 )

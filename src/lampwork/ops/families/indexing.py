@@ -9,6 +9,7 @@ from typing import Any
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, INDEX, Expr, cast, select
+from lampwork.ops import derivatives
 from lampwork.ops.arguments import element_of, equal_shapes, is_empty
 from lampwork.ops.families import views
 from lampwork.ops.families.conversion import copy_, fill_
@@ -299,3 +300,6 @@ def set_item(target: Tensor, key: Any, value: Any) -> Tensor:
     else:
         copy_(view, _without_leading_ones(value, view.rank))
     return target
+
+
+derivatives.declare("__getitem__ _set_item _unsafe_index index index_put")

@@ -21,6 +21,7 @@ from lampwork.ir.expr import (
     minimum,
     select,
 )
+from lampwork.ops import derivatives
 from lampwork.ops.arguments import checked_shape
 from lampwork.ops.elementwise import converted, widened
 from lampwork.ops.layout import Sizes, suggested_order
@@ -286,3 +287,10 @@ for _rank in (2, 3):
         f"aten::grid_sampler_{_rank}d(Tensor input, Tensor grid, int interpolation_mode,"
         " int padding_mode, bool align_corners) -> Tensor"
     )(partial(_grid_sampler_of_rank, _rank))
+
+
+derivatives.declare("""
+_upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d _upsample_nearest_exact2d
+_upsample_nearest_exact3d upsample_bicubic2d upsample_bilinear2d upsample_linear1d
+upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
+""")

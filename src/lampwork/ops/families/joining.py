@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import Any
 
+from lampwork.ops import derivatives
 from lampwork.ops.arguments import checked_shape, equal_shapes, without
 from lampwork.ops.families.conversion import to
 from lampwork.ops.families.factories import filled
@@ -18,7 +20,7 @@ from lampwork.ops.promotion import promote_types
 from lampwork.ops.scalars import MAX_SIZE, Size, same
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor, replaced, wrap_dim
-from lampwork.ops.trace import check, decided, default_dtype, fail
+from lampwork.ops.trace import check, decided, default_dtype, fail, require
 
 Tensors = Sequence[Tensor] | NativeList
 _NOTHING = "an empty list of tensors cannot be joined"
@@ -109,6 +111,13 @@ def cat(tensors: Tensors, dim: Size) -> Tensor:
     parts = [x for x in parts if x.rank == first.rank]
     checked_shape(replaced(first.shape, dim, sum(x.shape[dim] for x in parts)))
     return joined(parts, dim, order)
+
+
+@derivatives.substitute("cat concat concatenate")
+def _cat_substitute(parts: Sequence[Tensor], *_: Any) -> Any:
+    is_void = all(part.rank == 1 and same(part.count, 0) for part in parts)
+    require(not is_void, "eager gives the gradients of empty vectors no history")
+    return NotImplemented
 
 
 def _stacked_order(tensors: Sequence[Tensor], dim: int) -> Order:
@@ -212,3 +221,9 @@ def cartesian_prod(tensors: Sequence[Tensor]) -> Tensor:
         return tensors[0]
     product: Tensor = stack(meshgrid(tensors, "ij"), -1).flatten(0, -2)
     return product
+
+
+derivatives.declare("""
+block_diag cartesian_prod cat column_stack concat concatenate dstack hstack meshgrid row_stack stack
+vstack
+""")

@@ -8,6 +8,8 @@ from typing import Any
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import INDEX, Expr, cast, const, maximum, minimum, select
+from lampwork.ops import derivatives
+from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.elementwise import FLOATING, as_type, map_elements, widened
 from lampwork.ops.families.activations import log_sigmoid
 from lampwork.ops.families.norms import pairwise_distance
@@ -58,6 +60,16 @@ def smooth_l1_loss(x: Tensor, target: Tensor, reduction: Size, beta: Scalar) -> 
     return _pointwise(loss, reduction, x, target)
 
 
+@derivatives.substitute("smooth_l1_loss")
+def _smooth_l1_substitute(x: Tensor, target: Tensor, reduction: Size, beta: Scalar) -> Any:
+    """The square of `abs` would have no curvature at zero."""
+
+    def loss(a: Expr, b: Expr) -> Expr:
+        return select(abs(a - b) < beta, 0.5 * (a - b) * (a - b) / beta, abs(a - b) - 0.5 * beta)
+
+    return _pointwise(loss, reduction, x, target)
+
+
 @op(f"aten::huber_loss({_PAIR}, int reduction=Mean, float delta=1.0) -> Tensor")
 def huber_loss(x: Tensor, target: Tensor, reduction: Size, delta: Scalar) -> Any:
     check(delta > 0, RuntimeError, "delta must be positive, but is {}", delta)
@@ -65,6 +77,15 @@ def huber_loss(x: Tensor, target: Tensor, reduction: Size, delta: Scalar) -> Any
     def loss(a: Expr, b: Expr) -> Expr:
         gap = abs(a - b)
         return select(gap < delta, 0.5 * gap * gap, (gap - 0.5 * delta) * delta)
+
+    return _pointwise(loss, reduction, x, target)
+
+
+@derivatives.substitute("huber_loss")
+def _huber_substitute(x: Tensor, target: Tensor, reduction: Size, delta: Scalar) -> Any:
+    def loss(a: Expr, b: Expr) -> Expr:
+        far = (abs(a - b) - 0.5 * delta) * delta
+        return select(abs(a - b) < delta, 0.5 * (a - b) * (a - b), far)
 
     return _pointwise(loss, reduction, x, target)
 
@@ -104,6 +125,22 @@ def binary_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, reduc
     return _pointwise(loss, reduction, x, target, *_weights(x, weight))
 
 
+def _spread(g: Tensor, x: Tensor, weight: Tensor | None, reduction: Size) -> Any:
+    """The cotangent of each element's own loss."""
+    each = widened(g) / x.count if reduction == _MEAN else widened(g)
+    return each if weight is None else each * weight
+
+
+@derivatives.pullback("binary_cross_entropy")
+def _entropy_pullback(g: Cotangents, y: Any, x: Tensor, target: Tensor, *options: Any) -> Any:
+    each, p = _spread(g[0], x, *options), widened(x)
+    floor = 9.999999960041972e-13  # Eager's 1e-12 is a float32.
+    return {
+        "self": each * (p - target) / ((1 - p) * p).clamp_min(floor),
+        "target": each * -p.logit(),
+    }
+
+
 @op(
     f"aten::binary_cross_entropy_with_logits({_PAIR}, Tensor? weight=None,"
     " Tensor? pos_weight=None, int reduction=Mean) -> Tensor"
@@ -120,6 +157,19 @@ def binary_cross_entropy_with_logits(
         return ((1 - wanted) * logit - likelihood) * (1 if weight is None else weights[0])
 
     return _pointwise(loss, reduction, target, x, *_weights(x, weight), *_weights(x, boost))
+
+
+@derivatives.pullback("binary_cross_entropy_with_logits")
+def _logits_pullback(g: Cotangents, y: Any, x: Tensor, target: Tensor, *options: Any) -> Any:
+    weight, boost, reduction = options
+    each, x, target = _spread(g[0], x, weight, reduction), widened(x), widened(target)
+    if boost is None:
+        return {"self": each * (x.sigmoid() - target), "target": each * -x}
+    boosted = boost * target
+    return {
+        "self": each * ((boosted + 1 - target) * x.sigmoid() - boosted),
+        "target": each * ((-x).log_sigmoid() - boost * x.log_sigmoid()),
+    }
 
 
 @op(
@@ -293,3 +343,14 @@ def multi_margin_loss(
     losses = excess.pow(p) if weight is None else excess.pow(p) * weight.take(labels)
     rows = where(others & (excess > 0), losses, 0).sum(1) / classes
     return _reduced(rows if target.rank else rows.squeeze(0), reduction)
+
+
+derivatives.declare(
+    "huber_loss kl_div l1_loss margin_ranking_loss mse_loss smooth_l1_loss triplet_margin_loss"
+)
+derivatives.declare("binary_cross_entropy_with_logits", not_by="pos_weight weight")
+derivatives.declare(
+    "cosine_embedding_loss hinge_embedding_loss poisson_nll_loss soft_margin_loss", not_by="target"
+)
+derivatives.declare("cross_entropy_loss multi_margin_loss nll_loss nll_loss_nd", not_by="weight")
+derivatives.declare("binary_cross_entropy", not_by="weight", once=True)

@@ -6,6 +6,7 @@ from functools import partial
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, Expr, cast
+from lampwork.ops import derivatives
 from lampwork.ops.elementwise import converted, widened
 from lampwork.ops.families.arithmetic import scaled
 from lampwork.ops.layout import result_order
@@ -179,3 +180,9 @@ def cross(a: Tensor, b: Tensor, dim: Size | None) -> Tensor:
     if dim is None:
         dim = next((dim for dim, size in enumerate(a.shape) if size == 3), -1)
     return linalg_cross(a, b, dim)
+
+
+derivatives.declare("""
+addbmm addmm addmv addr baddbmm bmm cross dot ger linalg_cross linalg_matmul linalg_vecdot linear
+matmul mm mv outer vdot
+""")

@@ -11,6 +11,7 @@ import numpy as np
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import apply
+from lampwork.ops import derivatives
 from lampwork.ops.elementwise import converted, map_unpromoted, widened
 from lampwork.ops.families.reductions import count_over, fold
 from lampwork.ops.families.selection import where
@@ -228,6 +229,12 @@ def batch_norm(x: Tensor, weight: Parameter, bias: Parameter, *rest: Any) -> Ten
     return native_batch_norm(x, weight, bias, *rest[:-1])[0]
 
 
+@derivatives.substitute("batch_norm")
+def _batch_norm_substitute(x: Tensor, *_: Any) -> Any:
+    require(x.count != 0, "it normalises no elements")
+    return NotImplemented
+
+
 @op(
     "aten::_native_batch_norm_legit.no_stats(Tensor input, Tensor? weight, Tensor? bias,"
     " bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)"
@@ -287,3 +294,15 @@ def instance_norm(
     _move_towards(running_mean, _average(mean, [0]), momentum)
     _move_towards(running_var, _average(variance * count / (count - 1), [0]), momentum)
     return result
+
+
+derivatives.declare("group_norm layer_norm rms_norm")
+derivatives.declare("native_layer_norm", gives_statistics=True)
+derivatives.declare(
+    """
+_batch_norm_with_update _native_batch_norm_legit _native_batch_norm_legit_no_training batch_norm
+instance_norm native_batch_norm
+""",
+    not_by="running_mean running_var",
+    gives_statistics=True,
+)

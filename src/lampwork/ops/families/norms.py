@@ -7,8 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import INDEX, Expr, apply, cast
-from lampwork.ops.elementwise import as_type, converted, widened
+from lampwork.ir.expr import INDEX, Expr, apply, cast, maximum, select
+from lampwork.ops import derivatives
+from lampwork.ops.derivatives import held
+from lampwork.ops.elementwise import FLOATING, as_type, converted, map_elements, widened
+from lampwork.ops.families.arithmetic import power_by_number
 from lampwork.ops.families.reductions import Dims, chosen_dims, count_over, extreme, fold
 from lampwork.ops.families.selection import where
 from lampwork.ops.mutation import op_with_in_place
@@ -62,6 +65,19 @@ def vector_norm(
     return converted(_norm(widened(x), p, chosen_dims(x, dims), keepdim), x.dtype)
 
 
+@derivatives.formula("sqrt", in_norms=True)
+def _root_substitute(x: Expr) -> Expr:
+    return select(x.eq(0), 0, apply("sqrt", x))
+
+
+@derivatives.substitute("pow", in_norms=True)
+def _power_substitute(x: Tensor, p: Scalar) -> Tensor:
+    def element(base: Expr, exponent: Expr) -> Expr:
+        return select(base.eq(0), 0 if p > 0 else math.inf, power_by_number(base, exponent))
+
+    return map_elements(element, FLOATING, x, p)
+
+
 def matrix_norm(
     x: Tensor, p: Scalar | str, dims: Sequence[Size], keepdim: bool, dtype: DType | None
 ) -> Tensor:
@@ -99,6 +115,13 @@ def norm(x: Tensor, p: Scalar | str | None, dims: Dims, *rest: Any) -> Tensor:
         require(p == "fro" and len(dims or ()) <= 2, "it is not a norm of vectors")
     require(p is None or isinstance(p, str) or 0 <= p < math.inf or x.count != 0, "it is empty")
     return vector_norm(x, 2 if p is None or isinstance(p, str) else p, dims, *rest)
+
+
+@derivatives.substitute("norm linalg_norm linalg_vector_norm")
+def _norm_substitute(_x: Tensor, order: Any = None, *_: Any) -> Any:
+    is_negative = isinstance(order, (int, float)) and -math.inf < order < 0
+    require(not is_negative, "a norm of negative order has a pole at zero")
+    return NotImplemented
 
 
 @op("aten::frobenius_norm(Tensor self, int[1] dim, bool keepdim=False) -> Tensor")
@@ -155,6 +178,13 @@ def pdist(x: Tensor, p: Scalar) -> Tensor:
     return compute([greatest(count * (count - 1) // 2, 0)], element)
 
 
+@derivatives.substitute("cdist _cdist_forward pdist _pdist_forward")
+def _distances_substitute(*arguments: Any) -> Any:
+    is_greatest = any(isinstance(p, float) and p == math.inf for p in arguments)
+    require(not is_greatest, "eager gives each of a tie the whole gradient")
+    return NotImplemented
+
+
 @op("aten::cosine_similarity(Tensor x1, Tensor x2, int dim=1, float eps=1e-08) -> Tensor")
 def cosine_similarity(a: Tensor, b: Tensor, dim: Size, eps: Scalar) -> Tensor:
     dtype = result_type(a, b)
@@ -164,6 +194,21 @@ def cosine_similarity(a: Tensor, b: Tensor, dim: Size, eps: Scalar) -> Tensor:
     a, b = (broadcast_to(as_type(x, dtype), shape) for x in (a, b))
     a, b = (x / vector_norm(x, 2, [dim], True).clamp_min(eps) for x in (a, b))
     return fold("sum", a * b, chosen_dims(a, [dim]))
+
+
+@derivatives.substitute("cosine_similarity")
+def _cosine_similarity_substitute(a: Tensor, b: Tensor, dim: Size, eps: Scalar) -> Tensor:
+    """Eager raises a short vector's length to `eps` behind autograd's back."""
+
+    def length(squares: Expr) -> Expr:
+        root = _root_substitute(squares)
+        return root + held(maximum(root, eps) - root)
+
+    shape = broadcast_shapes([a.shape, b.shape])
+    a, b = (broadcast_to(widened(as_type(x, result_type(a, b))), shape) for x in (a, b))
+    dims = chosen_dims(a, [dim])
+    a, b = (x / map_elements(length, FLOATING, fold("sum", x * x, dims, True)) for x in (a, b))
+    return fold("sum", a * b, dims)
 
 
 def _other_dims(x: Tensor, dim: Size) -> list[int]:
@@ -187,3 +232,13 @@ def weight_norm(direction: Tensor, length: Tensor, dim: Size) -> Tensor:
     norms = _norm(wide, 2, dims, dim != -1)
     require(length.shape == norms.shape, "it lacks one length for each slice")
     return converted(wide * (widened(length) / norms), dtype)
+
+
+derivatives.declare("_weight_norm cosine_similarity renorm")
+derivatives.declare(
+    """
+_cdist_forward _pdist_forward cdist dist frobenius_norm linalg_matrix_norm pairwise_distance pdist
+""",
+    is_norm=True,
+)
+derivatives.declare("linalg_norm linalg_vector_norm norm", saves_result=True, is_norm=True)

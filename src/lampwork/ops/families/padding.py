@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from math import prod
 
 from lampwork.ir.expr import BOOL, Expr
+from lampwork.ops import derivatives
 from lampwork.ops.arguments import checked_shape, element_of, known_size, larger
 from lampwork.ops.families.joining import joined
 from lampwork.ops.families.views import window
@@ -139,3 +140,9 @@ def pad_in_mode(x: Tensor, pad: Sizes, mode: str, value: Scalar | None) -> Tenso
     if mode == "circular":
         return circular_pad(x, pad)
     return _pad_from_edges(x, pad, count, _reflected if mode == "reflect" else _replicated)
+
+
+derivatives.declare("""
+_pad_circular constant_pad_nd pad reflection_pad1d reflection_pad2d reflection_pad3d
+replication_pad1d replication_pad2d replication_pad3d
+""")

@@ -10,13 +10,15 @@ from typing import Any
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, ONE, TRUE, ZERO, Expr, cast, const, maximum, minimum, select
+from lampwork.ops import derivatives
 from lampwork.ops.arguments import checked_shape
+from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.elementwise import converted, widened
 from lampwork.ops.families.reductions import fold
 from lampwork.ops.families.selection import where
 from lampwork.ops.layout import Order, Sizes, dense_strides, row_major
 from lampwork.ops.primitives import compute
-from lampwork.ops.promotion import broadcast_to, check_shape, floating_type
+from lampwork.ops.promotion import broadcast_to, check_shape, floating_type, working_type
 from lampwork.ops.scalars import Scalar, Size, choose, greatest
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor, check_has_dim
@@ -208,3 +210,23 @@ for _rank in (1, 2, 3):
     op(f"aten::adaptive_avg_{_adaptive} -> Tensor", f"aten::_adaptive_avg_pool{_rank}d")(
         partial(_adaptive_average_pool, _rank)
     )
+
+
+def _max_pool_pullback(rank: int, g: Cotangents, y: Sequence[Tensor], x: Tensor, *_: Any) -> Any:
+    """Of a tie, only the element whose index is given gets the gradient."""
+    zeros = derivatives.zeros([*x.shape[:-rank], math.prod(x.shape[-rank:])], working_type(x.dtype))
+    return zeros.scatter_add(-1, y[1].flatten(-rank), widened(g[0]).flatten(-rank)).view(x.shape)
+
+
+for _rank in (1, 2, 3):
+    derivatives.pullback(f"max_pool{_rank}d_with_indices adaptive_max_pool{_rank}d")(
+        partial(_max_pool_pullback, _rank)
+    )
+
+
+derivatives.declare("""
+_adaptive_avg_pool1d _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_avg_pool1d
+adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d
+avg_pool1d avg_pool2d avg_pool3d max_pool1d_with_indices max_pool2d_with_indices
+max_pool3d_with_indices max_unpool2d max_unpool3d
+""")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 
 from lampwork.ir.expr import Expr, const, select
+from lampwork.ops import derivatives
 from lampwork.ops.arguments import checked_shape, larger
 from lampwork.ops.families.factories import filled
 from lampwork.ops.families.joining import cat
@@ -195,3 +196,9 @@ def channel_shuffle(x: Tensor, groups: Size) -> Tensor:
     require(x.count > 0, "its tensor is empty")
     result = copied_as(transpose(x.unflatten(1, (groups, -1)), 1, 2), x.shape)
     return compute(x.shape, result.at, suggested_order(x.shape, x.strides))
+
+
+derivatives.declare("""
+channel_shuffle diag diag_embed diagflat fft_fftshift fft_ifftshift flip fliplr flipud pixel_shuffle
+pixel_unshuffle repeat roll rot90 tile tril triu
+""")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from lampwork.ops import derivatives
 from lampwork.ops.elementwise import converted
 from lampwork.ops.families.matmul import linear
 from lampwork.ops.primitives import accumulate, blank, store
@@ -167,3 +168,6 @@ for _name, _step in STEPS.items():
         " int num_layers, float dropout, bool train, bool bidirectional, bool batch_first)"
         f" -> (Tensor, {_results})"
     )(partial(_layers, _step))
+
+
+derivatives.declare("gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell")

@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from math import prod
+from typing import Any
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, ZERO, Expr, Var, axis, cast, reduce, select
+from lampwork.ir.expr import BOOL, ZERO, Expr, Var, axis, cast, const, reduce, select
+from lampwork.ops import derivatives
+from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.elementwise import ANY_TYPE, as_type, converted, map_elements, widened
 from lampwork.ops.families.comparison import isnan
+from lampwork.ops.families.selection import where
 from lampwork.ops.layout import Order, stride_order
-from lampwork.ops.primitives import compute, reduce_over
+from lampwork.ops.primitives import compute, concatenate, reduce_over
 from lampwork.ops.promotion import to_float, working_type
 from lampwork.ops.scalars import Size
 from lampwork.ops.table import op
@@ -84,6 +88,26 @@ def product(x: Tensor, dim: Size, keepdim: bool, dtype: DType | None) -> Tensor:
 @op("aten::prod.all(Tensor self, *, ScalarType? dtype=None) -> Tensor")
 def product_of_all(x: Tensor, dtype: DType | None) -> Tensor:
     return _accumulate("prod", x, None, False, dtype)
+
+
+@derivatives.pullback("prod")
+def _product_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, *options: Any) -> Any:
+    """A quotient, unless there is a zero. Then it is the products on either side."""
+    if x.rank == 0:
+        return g[0]
+    dims = options[:1] if len(options) > 1 else None
+    rows = widened(x if dims else x.reshape([x.count]))
+    dim = wrap_dim(dims[0], x.rank) if dims else 0
+    require(rows.shape[dim] != 0, "it multiplies no elements")
+
+    def before(terms: Tensor) -> Any:
+        ones = compute(replaced(terms.shape, dim, 1), lambda *_: const(1, terms.dtype))
+        return concatenate([ones, terms.slice(dim, 0, -1)], dim).cumprod(dim)
+
+    others = (before(rows) * before(rows.flip([dim])).flip([dim])).reshape(x.shape)
+    has_zero = x.eq(0).any()
+    quotient = _with_dims(y[0], x, dims) / where(has_zero, 1, x)
+    return _with_dims(g[0], x, dims) * where(has_zero, others, quotient)
 
 
 op(f"aten::sum.all{_OVER_ALL}")(lambda x, dtype: sum_(x, None, False, dtype))
@@ -194,6 +218,16 @@ def logsumexp(x: Tensor, dims: Sequence[Size], keepdim: bool) -> Tensor:
     return converted(result if keepdim else result.squeeze(over), dtype)
 
 
+def _with_dims(reduced: Tensor, x: Tensor, dims: Dims) -> Tensor:
+    over = chosen_dims(x, dims)
+    return widened(reduced.reshape([1 if dim in over else n for dim, n in enumerate(x.shape)]))
+
+
+@derivatives.pullback("logsumexp special_logsumexp")
+def _logsumexp_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, dims: Dims, _: bool) -> Any:
+    return _with_dims(g[0], x, dims) * (widened(x) - _with_dims(y[0], x, dims)).exp()
+
+
 @op("aten::trace(Tensor self) -> Tensor")
 def trace(x: Tensor) -> Tensor:
     check(x.rank == 2, RuntimeError, "a trace needs a matrix, but the shape is {}", list(x.shape))
@@ -210,3 +244,18 @@ def sum_to_size(x: Tensor, shape: Sequence[Size]) -> Tensor:
     if not shape:
         return sum_(x, None)
     return sum_(x, dims, True).view(shape) if dims else x
+
+
+@derivatives.pullback("max min")
+def _extreme_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, *along: Any) -> Any:
+    if len(y) == 1 or x.rank == 0:
+        return NotImplemented
+    dim = wrap_dim(along[0], x.rank)
+    positions = compute(x.shape, lambda *point: point[dim])
+    return where(positions.eq(_with_dims(y[1], x, [dim])), _with_dims(g[0], x, [dim]), 0)
+
+
+derivatives.declare(
+    "aminmax max mean min nanmean nansum prod special_logsumexp sum sum_to_size trace"
+)
+derivatives.declare("amax amin logsumexp", saves_result=True)

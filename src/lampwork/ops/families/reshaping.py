@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
+from lampwork.ops import derivatives
 from lampwork.ops.arguments import checked_shape, known_size, pick
 from lampwork.ops.families.views import unsqueeze
 from lampwork.ops.layout import Sizes, dense_strides, is_dense, row_major
@@ -153,3 +154,9 @@ def _define_at_least(rank: int) -> None:
 
 for _rank in (1, 2, 3):
     _define_at_least(_rank)
+
+
+derivatives.declare(
+    "_unsafe_view atleast_1d atleast_2d atleast_3d flatten ravel reshape unflatten view view_copy"
+)
+derivatives.declare("reshape_as view_as", by_first_only=True)

@@ -6,6 +6,7 @@ import operator
 from functools import partial
 
 from lampwork.ir.expr import Expr, apply
+from lampwork.ops import derivatives
 from lampwork.ops.elementwise import FLOATING, NUMERIC, elementwise
 from lampwork.ops.scalars import Size
 from lampwork.ops.trace import require
@@ -31,3 +32,6 @@ def round_to_decimals(x: Expr, decimals: Size) -> Expr:
 @elementwise("aten::frac(Tensor self) -> Tensor", FLOATING)
 def frac(x: Expr) -> Expr:
     return x - apply("trunc", x)
+
+
+derivatives.declare("ceil fix floor frac round trunc")

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial, reduce
+from typing import Any
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, Expr, apply, cast, const, maximum, neutral, select
 from lampwork.ir.program import TINY
+from lampwork.ops import derivatives
+from lampwork.ops.derivatives import Cotangents
+from lampwork.ops.elementwise import widened
 from lampwork.ops.families.conversion import converted
 from lampwork.ops.families.joining import cat
+from lampwork.ops.families.selection import where
 from lampwork.ops.mutation import clone, write_result
 from lampwork.ops.positions import scan
 from lampwork.ops.primitives import compute, concatenate, cumulative
@@ -79,6 +85,12 @@ def diff(x: Tensor, times: Size, dim: Size, before: Tensor | None, after: Tensor
     return x
 
 
+@derivatives.substitute("diff")
+def _diff_substitute(x: Tensor, times: Size, *_: Any) -> Any:
+    require(times != 0, "eager then leaves its other operands without a gradient")
+    return NotImplemented
+
+
 def _define_extreme(how: str) -> None:
     @op(f"aten::cum{how}(Tensor self, int dim) -> (Tensor values, Tensor indices)")
     def running_extreme(x: Tensor, dim: Size) -> tuple[Tensor, Tensor]:
@@ -111,3 +123,29 @@ def logcumsumexp(x: Tensor, dim: Size) -> Tensor:
 
     running = converted(x, _accumulator(x.dtype))
     return converted(scan(running, wrap_dim(dim, x.rank), log_add_exp), x.dtype)
+
+
+@derivatives.pullback("cumprod")
+def _cumprod_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size, _: Any) -> Any:
+    """Quotients up to the first zero. That gets the products without it, and the rest nothing."""
+    length = x.shape[wrap_dim(dim, x.rank)] if x.rank else 1
+    if isinstance(length, int) and length <= TINY:
+        return g[0] if length < 2 else NotImplemented
+
+    def from_here_on(terms: Tensor) -> Any:
+        return terms.flip([dim]).cumsum(dim).flip([dim])
+
+    cotangent, x = widened(g[0]), widened(x)
+    zeros = x.eq(0).cumsum(dim)
+    is_first = x.eq(0) & zeros.eq(1)
+    at_first = from_here_on(cotangent * where(is_first, 1, x).cumprod(dim))
+    quotients = from_here_on(where(zeros.eq(0), cotangent * y[0], 0)) / x
+    return where(zeros.eq(0), quotients, where(is_first, at_first, 0))
+
+
+@derivatives.pullback("cumsum")
+def _cumsum_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size, _: Any) -> Any:
+    return g[0].flip([dim]).cumsum(dim).flip([dim]) if x.rank else g[0]
+
+
+derivatives.declare("cummax cummin cumprod cumsum diff")

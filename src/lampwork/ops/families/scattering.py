@@ -7,11 +7,15 @@ from typing import Any
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, Expr, apply, cast, const, neutral, select
+from lampwork.ops import derivatives
 from lampwork.ops.arguments import element_of, equal_shapes, without
+from lampwork.ops.derivatives import Cotangents
+from lampwork.ops.elementwise import as_type
 from lampwork.ops.families import views
 from lampwork.ops.families.conversion import copy_
 from lampwork.ops.families.gathering import check_index_type, check_index_within
 from lampwork.ops.families.reshaping import at_least, copied_as
+from lampwork.ops.families.selection import where
 from lampwork.ops.layout import dense_strides, is_dense, row_major
 from lampwork.ops.mutation import check_apart, check_writable, clone, op_with_functional
 from lampwork.ops.positions import (
@@ -122,6 +126,12 @@ def scatter_(target: Tensor, dim: Size, index: Tensor, source: Any, how: str | N
     return _scatter(target, dim, index, source, kinds[how], True)
 
 
+@derivatives.substitute("scatter")
+def _scatter_substitute(*arguments: Any) -> Any:
+    require(arguments[-1] is None, "eager has no derivative for it with `reduce`")
+    return NotImplemented
+
+
 @scatter_op("scatter_add(int dim, Tensor index, Tensor src)")
 def scatter_add_(target: Tensor, dim: Size, index: Tensor, source: Tensor) -> Tensor:
     return _scatter(target, dim, index, source, "sum", True)
@@ -136,6 +146,36 @@ def scatter_reduce_(
     kind = {"max": "amax", "min": "amin"}.get(kind, kind)
     check(kind in _REDUCTIONS, RuntimeError, "there is no reduction {!r}", kind)
     return _scatter(target, dim, index, source, kind, include_self)
+
+
+@derivatives.pullback("scatter_reduce")
+def _scatter_pullback(
+    g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size, index: Tensor, *rest: Any
+) -> Any:
+    source, kind, include_self = rest
+    require(index.shape == source.shape, "its source is larger than its index")
+    if kind in ("sum", "mean"):
+        return NotImplemented
+
+    def scattered(target: Tensor, values: Tensor) -> Any:
+        return target.scatter_reduce(dim, index, values, kind, include_self=include_self)
+
+    if kind == "prod":
+        nonzero, is_zero = where(x.eq(0), 1, x), source.eq(0)
+        own = g[0] * scattered(nonzero, source) / nonzero
+        zeros = derivatives.zeros(x.shape, x.dtype).scatter_add(
+            dim, index, as_type(is_zero, x.dtype)
+        )
+        is_sole = is_zero & zeros.gather(dim, index).eq(1)
+        without = (g[0] * scattered(x, where(is_sole, 1, source))).gather(dim, index)
+        parts = where(
+            is_sole, without, (g[0] * y[0]).gather(dim, index) / where(is_zero, 1, source)
+        )
+    else:
+        stays, wins = x.eq(y[0]), source.eq(y[0].gather(dim, index))
+        share = g[0] / as_type(stays, x.dtype).scatter_add(dim, index, as_type(wins, x.dtype))
+        own, parts = stays * share, wins * share.gather(dim, index)
+    return {"self": own if include_self else own.scatter(dim, index, 0), "src": parts}
 
 
 def _slices(
@@ -201,6 +241,15 @@ def index_reduce_(
     check(kind in _REDUCTIONS and kind != "sum", RuntimeError, "there is no reduction {!r}", kind)
     require(target.dtype is not BOOL, "it has no native form for torch.bool")
     return _index_reduce(target, dim, index, source, kind, include_self)
+
+
+@derivatives.pullback("index_reduce")
+def _index_pullback(g: Cotangents, y: Any, x: Tensor, dim: Size, index: Tensor, *rest: Any) -> Any:
+    source = rest[0]
+    require(x.rank > 0, "it has no dims")
+    along = index.reshape(replaced([1] * x.rank, wrap_dim(dim, x.rank), index.count))
+    found = _scatter_pullback(g, y, x, dim, along.expand(source.shape), *rest)
+    return found if found is NotImplemented else {"self": found["self"], "source": found["src"]}
 
 
 @scatter_op("index_copy(int dim, Tensor index, Tensor source)")
@@ -298,3 +347,9 @@ _define_view_scatter(
     "slice", "int dim=0, int? start=None, int? end=None, int step=1", views.slice_dim
 )
 _define_view_scatter("diagonal", "int offset=0, int dim1=0, int dim2=1", views.diagonal)
+
+
+derivatives.declare("""
+diagonal_scatter index_add index_copy index_fill index_reduce masked_scatter put scatter scatter_add
+scatter_reduce select_scatter slice_scatter
+""")

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from lampwork.ir.expr import BOOL, Expr, cast, maximum, minimum, select
+from lampwork.ops import derivatives
+from lampwork.ops.derivatives import held
 from lampwork.ops.elementwise import (
     ANY_TYPE,
     NUMERIC,
@@ -70,6 +73,27 @@ def clamp(x: Expr, low: Expr | Scalar | None, high: Expr | Scalar | None) -> Exp
     return x if high is None else clamp_max(x, high)
 
 
+def _clamped(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
+    if low is not None and high is not None and x.dtype.is_floating and not low.is_const:
+        low = select(low < high, low, held(low))
+    result = x if low is None else select(x < low, low, x)
+    return result if high is None else select(result > high, high, result)
+
+
+@derivatives.substitute("clamp clip")
+def _clamp_substitute(x: Tensor, low: Any, high: Any) -> Tensor:
+    def element(x: Expr, *bounds: Expr) -> Expr:
+        return _clamped(x, None if low is None else bounds[0], None if high is None else bounds[-1])
+
+    return map_elements(element, ANY_TYPE, x, *(b for b in (low, high) if b is not None))
+
+
+derivatives.substitute("clamp_min")(lambda x, low: _clamp_substitute(x, low, None))
+
+
+derivatives.substitute("clamp_max")(lambda x, high: _clamp_substitute(x, None, high))
+
+
 @op("aten::where(Tensor condition, Operand self, Operand other) -> Tensor")
 def where(condition: Tensor, a: Tensor | Scalar, b: Tensor | Scalar) -> Tensor:
     require(condition.dtype is BOOL, "its condition is not a bool tensor")
@@ -118,3 +142,8 @@ def nan_to_num(x: Tensor, nan: Scalar | None, high: Scalar | None, low: Scalar |
         return result
 
     return map_elements(element, ANY_TYPE, x)
+
+
+derivatives.declare(
+    "clamp clamp_max clamp_min clip fmax fmin masked_fill maximum minimum nan_to_num where"
+)

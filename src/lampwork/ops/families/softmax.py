@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from lampwork.ir.dtypes import DType
+from lampwork.ops import derivatives
+from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.elementwise import as_type, converted, widened
 from lampwork.ops.families.reductions import chosen_dims, fold
 from lampwork.ops.families.selection import where
@@ -67,3 +70,19 @@ def softmax_backward(gradient: Tensor, output: Tensor, dim: Size, dtype: DType) 
     gradient, output = widened(gradient), widened(output)
     overlap = fold("sum", gradient * output, chosen_dims(output, [dim]), True)
     return converted((gradient - overlap) * output, dtype)
+
+
+@derivatives.pullback("softmax _softmax special_softmax _safe_softmax")
+def _softmax_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size, _: Any) -> Tensor:
+    cotangent, result = widened(g[0]), widened(y[0])
+    return (cotangent - fold("sum", cotangent * result, chosen_dims(x, [dim]), True)) * result
+
+
+@derivatives.pullback("log_softmax _log_softmax special_log_softmax")
+def _log_softmax_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size, _: Any) -> Any:
+    cotangent = widened(g[0])
+    return cotangent - widened(y[0]).exp() * fold("sum", cotangent, chosen_dims(x, [dim]), True)
+
+
+derivatives.declare("_safe_softmax _softmax_backward_data special_log_softmax special_softmax")
+derivatives.declare("_log_softmax _softmax log_softmax softmax", saves_result=True)

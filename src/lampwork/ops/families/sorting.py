@@ -19,6 +19,7 @@ from lampwork.ir.expr import (
     select,
 )
 from lampwork.ir.hints import hint
+from lampwork.ops import derivatives
 from lampwork.ops.arguments import equal_shapes, known_size
 from lampwork.ops.families.conversion import converted
 from lampwork.ops.families.factories import filled
@@ -341,3 +342,6 @@ def searchsorted(
 def bucketize(values: Tensor | Scalar, boundaries: Tensor, narrow: bool, right: bool) -> Tensor:
     check(boundaries.rank == 1, RuntimeError, "the boundaries must have 1 dim")
     return searchsorted(boundaries, values, narrow, right)
+
+
+derivatives.declare("kthvalue msort sort topk")

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
+from typing import Any
 
+from lampwork.ops import derivatives
 from lampwork.ops.arguments import (
     known_size,
 )
+from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.families.views import select, slice_dim, view_op, window
 from lampwork.ops.layout import Sizes
+from lampwork.ops.primitives import concatenate
 from lampwork.ops.scalars import Size, greatest
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor, wrap_dim
@@ -40,6 +45,12 @@ def _pieces(x: Tensor, dim: int, lengths: Sizes) -> tuple[Tensor, ...]:
 @view_op("aten::unbind(Tensor(a) self, int dim=0) -> Tensor(a)[]")
 def unbind(x: Tensor, dim: Size) -> tuple[Tensor, ...]:
     return tuple(select(x, dim, index) for index in range(_piece_count(x.size(dim))))
+
+
+@derivatives.pullback("unbind")
+def _unbind_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size) -> Tensor:
+    lifted = [None if own is None else own.unsqueeze(dim) for own in g]
+    return _split_pullback(lifted, [part.unsqueeze(dim) for part in y], x, None, dim)
 
 
 @view_op(
@@ -78,6 +89,13 @@ def chunk(x: Tensor, chunks: Size, dim: Size) -> tuple[Tensor, ...]:
     if size == 0:
         return _pieces(x, dim, [0] * _piece_count(chunks))
     return split(x, (size - 1) // chunks + 1, dim)
+
+
+@derivatives.pullback("chunk unsafe_chunk split unsafe_split split_with_sizes")
+def _split_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, _: Any, dim: Size) -> Tensor:
+    pairs = zip(g, y, strict=True)
+    parts = [derivatives.zeros(part.shape, x.dtype) if own is None else own for own, part in pairs]
+    return concatenate(parts, wrap_dim(dim, x.rank))
 
 
 @op("aten::tensor_split(Tensor(a) self, int sections, int dim=0) -> Tensor(a)[]")
@@ -127,3 +145,9 @@ def _define_split(name: str, dim: int, least_rank: int) -> None:
 _define_split("vsplit", 0, 2)
 _define_split("hsplit", 1, 1)
 _define_split("dsplit", 2, 3)
+
+
+derivatives.declare("""
+chunk dsplit hsplit split split_copy split_with_sizes split_with_sizes_copy tensor_split unbind
+unbind_copy unsafe_chunk unsafe_split unsafe_split_with_sizes vsplit
+""")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lampwork.ir.dtypes import DType
+from lampwork.ops import derivatives
 from lampwork.ops.elementwise import as_type, converted, widened
 from lampwork.ops.families.reductions import Dims, chosen_dims, count_over, fold
 from lampwork.ops.promotion import floating_type
@@ -127,3 +128,8 @@ for _spacing in ("Tensor x, *", "*, Scalar dx=1"):
     _parameters = f"(Tensor y, {_spacing}, int dim=-1) -> Tensor"
     op(f"aten::trapezoid{_parameters}", "aten::trapz")(_integral)
     op(f"aten::cumulative_trapezoid{_parameters}")(_running_integral)
+
+
+derivatives.declare("corrcoef cov cumulative_trapezoid trapezoid trapz var var_mean")
+derivatives.declare("std_mean", is_norm=True)
+derivatives.declare("std", saves_result=True, is_norm=True)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from lampwork.ir.expr import Expr, apply, as_expr, maximum, select
+from lampwork.ops import derivatives
+from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.elementwise import FLOATING, NUMERIC, TO_FLOAT, Rule, elementwise, map_elements
 from lampwork.ops.families.comparison import isinf, isnan
 from lampwork.ops.layout import row_major
@@ -64,6 +67,11 @@ def angle(x: Expr) -> Expr:
     return select(x < 0, math.pi, select(isnan(x), x, 0))
 
 
+@derivatives.pullback("angle")
+def _angle_pullback(g: Cotangents, y: Any, x: Tensor) -> Tensor:
+    return derivatives.zeros(x.shape, x.dtype)
+
+
 @elementwise("aten::sinc(Tensor self) -> Tensor", TO_FLOAT, "aten::special_sinc")
 def sinc(x: Expr) -> Expr:
     return select(x.eq(0), 1, sin(x * math.pi) / (x * math.pi))
@@ -77,9 +85,27 @@ def logit(x: Expr, eps: Scalar | None) -> Expr:
     return log(x / (1 - x))
 
 
+@derivatives.pullback("logit special_logit")
+def _logit_pullback(g: Cotangents, y: Any, x: Tensor, eps: Scalar | None) -> Tensor:
+    low, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
+
+    def element(g: Expr, x: Expr) -> Expr:
+        return select((x < low) | (x > 1 - as_expr(low, x.dtype)), outside, g / (x * (1 - x)))
+
+    return map_elements(element, FLOATING, g[0], x)
+
+
 @elementwise("aten::logaddexp(Tensor self, Tensor other) -> Tensor", FLOATING)
 def logaddexp(a: Expr, b: Expr) -> Expr:
     return select(isinf(a) & a.eq(b), a, maximum(a, b) + log1p(exp(-abs(a - b))))
+
+
+@derivatives.substitute("logaddexp")
+def _logaddexp_substitute(a: Tensor, b: Tensor) -> Tensor:
+    def element(a: Expr, b: Expr) -> Expr:
+        return select(a < b, b + log1p(exp(a - b)), a + log1p(exp(b - a)))
+
+    return map_elements(element, FLOATING, a, b)
 
 
 @elementwise("aten::logaddexp2(Tensor self, Tensor other) -> Tensor", FLOATING)
@@ -87,9 +113,34 @@ def logaddexp2(a: Expr, b: Expr) -> Expr:
     return select(isinf(a) & a.eq(b), a, maximum(a, b) + log1p(exp2(-abs(a - b))) / math.log(2))
 
 
+@derivatives.substitute("logaddexp2")
+def _logaddexp2_substitute(a: Tensor, b: Tensor) -> Tensor:
+    def element(a: Expr, b: Expr) -> Expr:
+        return select(a < b, b, a) + log1p(exp2(select(a < b, a - b, b - a))) / math.log(2)
+
+    return map_elements(element, FLOATING, a, b)
+
+
 @elementwise("aten::xlogy(Operand self, Operand other) -> Tensor", TO_FLOAT, "aten::special_xlogy")
 def xlogy(x: Expr, y: Expr) -> Expr:
     return select(x.eq(0) & ~isnan(y), 0, x * log(y))
+
+
+def _xlog_pullback(shift: int, g: Cotangents, _: Any, x: Any, y: Any) -> dict[str, Tensor]:
+    def by_factor(g: Expr, x: Expr, y: Expr) -> Expr:
+        logarithm, product = (log1p(y), xlog1py) if shift else (log(y), xlogy)
+        slope = select(abs(logarithm) < math.inf, g * logarithm, product(g, y))
+        return select(x.eq(0) & (y <= -shift), 0, slope)
+
+    slopes = {"self": (x, by_factor), "other": (y, lambda g, x, y: g * x / (y + shift))}
+    return {
+        name: map_elements(slope, FLOATING, g[0], x, y).sum_to_size(list(own.shape))
+        for name, (own, slope) in slopes.items()
+        if isinstance(own, Tensor)
+    }
+
+
+derivatives.pullback("xlogy special_xlogy")(partial(_xlog_pullback, 0))
 
 
 @elementwise("aten::special_xlog1py(Operand self, Operand other) -> Tensor", TO_FLOAT)
@@ -97,9 +148,17 @@ def xlog1py(x: Expr, y: Expr) -> Expr:
     return select(x.eq(0) & ~isnan(y), 0, x * log1p(y))
 
 
+derivatives.pullback("special_xlog1py")(partial(_xlog_pullback, 1))
+
+
 @elementwise("aten::special_entr(Tensor self) -> Tensor", TO_FLOAT)
 def entr(x: Expr) -> Expr:
     return select(x < 0, -math.inf, select(x.eq(0), 0, -x * log(x)))
+
+
+@derivatives.pullback("special_entr")
+def _entr_pullback(g: Cotangents, _: Any, x: Tensor) -> Tensor:
+    return map_elements(lambda g, x: g * -(1 + log(x)), FLOATING, g[0], x)
 
 
 @elementwise("aten::special_ndtr(Tensor self) -> Tensor", TO_FLOAT)
@@ -117,3 +176,28 @@ def mvlgamma(x: Tensor, p: Size) -> Tensor:
         return total + p * (p - 1) * math.log(math.pi) / 4
 
     return map_elements(element, replace(NUMERIC, converts=to_float), x, order=row_major(x.rank))
+
+
+@derivatives.pullback("exp")
+def _exp_pullback(g: Cotangents, y: Sequence[Tensor], _: Tensor) -> Any:
+    return g[0] * y[0]
+
+
+@derivatives.pullback("tanh")
+def _tanh_pullback(g: Cotangents, y: Sequence[Tensor], _: Tensor) -> Tensor:
+    return map_elements(lambda g, y: g * (1 - y * y), FLOATING, g[0], y[0])
+
+
+@derivatives.pullback("sigmoid special_expit")
+def _sigmoid_pullback(g: Cotangents, y: Sequence[Tensor], _: Tensor) -> Tensor:
+    return map_elements(lambda g, y: g * (1 - y) * y, FLOATING, g[0], y[0])
+
+
+derivatives.declare("""
+acos angle arccos arcsin arctan arctan2 asin atan atan2 cos cosh deg2rad erf erfc log log10 log1p
+log2 logaddexp logaddexp2 logit rad2deg sin sinc sinh special_entr special_erf special_erfc
+special_exp2 special_expit special_expm1 special_log1p special_logit special_ndtr special_sinc
+special_xlog1py special_xlogy xlogy
+""")
+derivatives.declare("acosh arccosh arcsinh arctanh asinh atanh", in_place=False)
+derivatives.declare("exp exp2 expm1 hypot sigmoid tan tanh", saves_result=True)

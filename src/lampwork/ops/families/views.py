@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lampwork.ir.schema import parse_schema
+from lampwork.ops import derivatives
 from lampwork.ops.arguments import (
     checked_position,
     checked_shape,
@@ -232,3 +233,13 @@ def unfold(x: Tensor, dim: Size, size: Size, step: Size) -> Tensor:
         return x.restride((known_size(size),), (1,))
     shape = checked_shape((*replaced(x.shape, dim, (length - size) // step + 1), size))
     return x.restride(shape, (*replaced(x.strides, dim, stride * step), stride))
+
+
+derivatives.declare("""
+adjoint alias alias_copy broadcast_tensors broadcast_to diagonal diagonal_copy expand expand_copy
+linalg_diagonal mH mT matrix_H moveaxis movedim narrow narrow_copy numpy_T permute permute_copy
+select select_copy slice slice_copy squeeze squeeze_copy swapaxes swapdims t t_copy transpose
+transpose_copy unfold unfold_copy unsqueeze unsqueeze_copy
+""")
+derivatives.declare("expand_as", by_first_only=True)
+derivatives.declare("detach detach_copy prim::data", is_constant=True)

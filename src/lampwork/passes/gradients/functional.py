@@ -13,7 +13,7 @@ from lampwork.ir.graph import Graph, Node, Value
 from lampwork.ir.program import Origin, Program
 from lampwork.ir.types import TENSOR
 from lampwork.ops import table
-from lampwork.ops.derivatives.checked import works_in_place
+from lampwork.ops.derivatives import traits_of
 from lampwork.ops.elementwise import converted
 from lampwork.ops.layout import is_dense, stride_order
 from lampwork.ops.mutation import check_writable, clone
@@ -221,7 +221,7 @@ def _without_writing(node: Node, step: Step, writer: Writer, mode: Any) -> list[
     """Emit what a node computes, and give the new contents of each tensor that it changes."""
     twin = step.kind.removesuffix("_")
     if twin != step.kind and step.written == [0] and table.overloads(twin):
-        if step.is_tracked and not works_in_place(twin):
+        if step.is_tracked and not traits_of(twin).in_place:
             writer.node(UNTRACKED, node.inputs[0])
         result = writer.node(twin, *node.inputs, types=[TENSOR], **mode)
         result.keywords = node.keywords

@@ -15,8 +15,8 @@ from typing import Any
 from lampwork.ir.expr import BOOL, ONE, ZERO, as_expr, select
 from lampwork.ir.program import Define, Statement, buffers_written
 from lampwork.ops import table
-from lampwork.ops.derivatives import derived_pullback
-from lampwork.ops.derivatives.rules import PULLBACKS
+from lampwork.ops.derivatives import PULLBACKS
+from lampwork.ops.derivatives.derived import derived_pullback
 from lampwork.ops.derivatives.transpose import prune
 from lampwork.ops.elementwise import converted
 from lampwork.ops.layout import preserved_order

@@ -9,7 +9,7 @@ from typing import Any
 from lampwork.errors import NotNative
 from lampwork.ir.graph import Block, Graph, Node, Value
 from lampwork.ir.types import ANY, BOOL, INT, TENSOR, TensorType, list_of
-from lampwork.ops.derivatives.checked import is_checked, saves_result
+from lampwork.ops.derivatives import PULLBACK, is_declared, traits_of
 from lampwork.ops.lists import NativeList
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import Failure
@@ -117,14 +117,17 @@ class Reverse:
             self.parts[node.block].append((node, given[0]))
             return
         names = {step.parameters[n].name for n in wanted if n in step.parameters}
-        refuse_unless(is_checked(step.name, names), node, "it has no native derivative")
+        refuse_unless(is_declared(step.name, names), node, "it has no native derivative")
         pullback, values = Pullback(step, wanted, list(given)), [*operands, *step.outputs]
         try:
             reads, unchanged = pullback.trial()
         except (NotNative, Failure) as reason:
             refuse_unless(False, node, str(reason))
         self.visited[node] = reads
-        saved = [*(values[n] for n in reads), *(step.outputs if saves_result(step.name) else ())]
+        saved = [
+            *(values[n] for n in reads),
+            *(step.outputs if traits_of(step.name).saves_result else ()),
+        ]
         refuse_unless(
             not any(map(self._is_overwritten, saved)),
             node,
@@ -147,7 +150,7 @@ class Reverse:
         flags = [c.flag for c in given.values() if c.flag is not None]
         flags = flags if len(flags) == len(given) else []
         tensors = [*(values[n] for n in reads), *(c.value for c in given.values())]
-        name, closure = f"pullback of {step.name}", pullback.closure(reads)
+        name, closure = PULLBACK + step.name, pullback.closure(reads)
         gradients = writer.call(name, closure, tensors, [*numbers, *flags], len(wanted))
         for n, gradient in zip(wanted, gradients, strict=True):
             reaching = [c.flag for k, c in given.items() if n in step.sources(k)]

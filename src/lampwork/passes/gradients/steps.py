@@ -12,7 +12,7 @@ from lampwork.ir.graph import Block, Node, Value
 from lampwork.ir.program import Define, Statement, Update, buffers_read, buffers_written, walk
 from lampwork.ir.schema import Parameter
 from lampwork.ops import table
-from lampwork.ops.derivatives.checked import depends_on
+from lampwork.ops.derivatives import PULLBACK, depends_on
 from lampwork.ops.lists import NativeList
 from lampwork.ops.scalars import Sym, same
 from lampwork.ops.tensor import Tensor
@@ -137,7 +137,7 @@ class Step:
     @cached_property
     def _is_flat(self) -> bool:
         """Whether it is a derivative that is zero throughout, which eager gives no history."""
-        if not self.name.startswith("pullback"):
+        if not self.name.startswith(PULLBACK):
             return False
         tensors = [*self.tensors.values(), *self.results]
         # A product with an empty side reads nothing either.

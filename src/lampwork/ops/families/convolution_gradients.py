@@ -8,6 +8,7 @@ from math import prod
 from typing import Any
 
 from lampwork.ir.expr import Expr
+from lampwork.ops import derivatives
 from lampwork.ops.elementwise import widened
 from lampwork.ops.families.convolution import (
     convolve,
@@ -66,7 +67,8 @@ def _by_image(
     return convolve_transposed(result, weight, None, windows, groups, left_over)
 
 
-def pullback(
+@derivatives.pullback("convolution")
+def _pullback(
     cotangents: Sequence[Tensor],
     _: Any,
     x: Tensor,
@@ -96,20 +98,15 @@ def pullback(
     return {"input": by_input, "weight": by_weight, "bias": widened(g).sum([0, *range(2, g.rank)])}
 
 
+@derivatives.pullback("conv1d conv2d conv3d")
 def _forward(*arguments: Any) -> Any:
     *leading, groups = arguments
     general = (*leading, False, [0], groups)
-    return pullback(*general)
+    return _pullback(*general)
 
 
+@derivatives.pullback("conv_transpose1d conv_transpose2d conv_transpose3d")
 def _transposed(*arguments: Any) -> Any:
     *leading, output_padding, groups, dilation = arguments
     general = (*leading, dilation, True, output_padding, groups)
-    return pullback(*general)
-
-
-PULLBACKS = {
-    "aten::convolution": pullback,
-    **{f"aten::conv{rank}d": _forward for rank in (1, 2, 3)},
-    **{f"aten::conv_transpose{rank}d": _transposed for rank in (1, 2, 3)},
-}
+    return _pullback(*general)
