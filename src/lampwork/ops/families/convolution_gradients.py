@@ -101,12 +101,12 @@ def _pullback(
 @derivatives.pullback("conv1d conv2d conv3d")
 def _forward(*arguments: Any) -> Any:
     *leading, groups = arguments
-    general = (*leading, False, [0], groups)
+    general: Any = (*leading, False, [0], groups)
     return _pullback(*general)
 
 
 @derivatives.pullback("conv_transpose1d conv_transpose2d conv_transpose3d")
 def _transposed(*arguments: Any) -> Any:
     *leading, output_padding, groups, dilation = arguments
-    general = (*leading, dilation, True, output_padding, groups)
+    general: Any = (*leading, dilation, True, output_padding, groups)
     return _pullback(*general)

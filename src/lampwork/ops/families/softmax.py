@@ -9,33 +9,39 @@ from typing import Any
 
 from lampwork.ir.dtypes import DType
 from lampwork.ops import derivatives
-from lampwork.ops.derivatives import Cotangents
-from lampwork.ops.elementwise import as_type, converted, widened
+from lampwork.ops.derivatives import Cotangents, held
+from lampwork.ops.elementwise import FLOATING, as_type, converted, map_elements, widened
 from lampwork.ops.families.reductions import chosen_dims, fold
 from lampwork.ops.families.selection import where
 from lampwork.ops.promotion import floating_type
 from lampwork.ops.scalars import Size
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import require
+from lampwork.ops.trace import current, require
 
 Formula = Callable[[Tensor, list[int]], Tensor]
 
 
+def _peak(x: Tensor, dims: list[int]) -> Tensor:
+    """The result does not vary with it, so a derivative need not look for where it is."""
+    peak = fold("max", x, dims, True)
+    return peak if current().substitutes is None else map_elements(held, FLOATING, peak)
+
+
 def _softmax(x: Tensor, dims: list[int]) -> Tensor:
-    powers: Tensor = (x - fold("max", x, dims, True)).exp()
+    powers: Tensor = (x - _peak(x, dims)).exp()
     return powers * (1 / fold("sum", powers, dims, True))
 
 
 def _log_softmax(x: Tensor, dims: list[int]) -> Tensor:
-    shifted = x - fold("max", x, dims, True)
+    shifted = x - _peak(x, dims)
     total: Tensor = fold("sum", shifted.exp(), dims, True).log()
     return shifted - total
 
 
 def safe_softmax(x: Tensor, dims: list[int]) -> Tensor:
     """A row that is masked throughout gives zeros rather than NaN."""
-    peak = fold("max", x, dims, True)
+    peak = _peak(x, dims)
     masked = peak.eq(-math.inf)
     powers: Tensor = (x - where(masked, 0, peak)).exp()
     return powers * where(masked, 0, 1 / fold("sum", powers, dims, True))
