@@ -15,6 +15,9 @@ from lampwork.runtime.cache import digest
 from lampwork.runtime.jit import ObjectCode, link
 from lampwork.runtime.weights import PrivateWeights
 
+# The system maps up to 2 MiB of a file at one fault.
+_SMALL_BYTES = 64 << 10
+
 
 class Step(NamedTuple):
     """One kernel. Steps of equal `form` do the same to their operands, whoever compiled them."""
@@ -47,13 +50,22 @@ def prepare(
         memory.update(zip(missing, _blocks([preparation.sizes[n] for n in missing]), strict=True))
         _run(preparation, steps, dict(memory), weights)
         shared.update({recipes[number]: memory[number] for number in missing})
-    read = {n: memory[n] for step in preparation.steps for n in step.operands if n < len(sources)}
-    for source in read.values():
+    for number in preparation.constants:
+        if number < len(sources) and weights.pages:
+            memory[number] = _resident(sources[number], weights)
+    for source in sources:
         # Held so that no other memory takes its address.
         weights.sources[source.ctypes.data] = source
         # Once more, since the system maps a page's neighbours along with it.
         _release(source, weights)
     return [memory[number] for number in preparation.constants]
+
+
+def _resident(source: np.ndarray, weights: PrivateWeights) -> np.ndarray:
+    """A copy of a small weight, which in its file would keep its large neighbours in memory."""
+    if source.nbytes > _SMALL_BYTES or not source.flags.c_contiguous:
+        return source
+    return weights.prepared.setdefault((source.ctypes.data, source.nbytes), source.copy())
 
 
 def _recipes(steps: Sequence[Step], sources: Sequence[np.ndarray]) -> dict[int, Hashable]:
