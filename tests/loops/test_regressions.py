@@ -1,6 +1,8 @@
 import torch
 from compiled_calls import agree
 
+import lampwork as lw
+
 
 def test_a_symbolic_size_that_is_one_does_not_confuse_the_order_of_dims():
     def f(x):
@@ -59,3 +61,15 @@ def test_a_chain_is_not_sliced_across_a_write_to_what_it_reads():
 
     shapes = [(1200, 8), (8, 1200), (1200, 16)]
     agree(f, [torch.randint(-3, 4, shape).float() for shape in shapes])
+
+
+def test_a_parameter_is_updated_in_place_in_a_call_on_numpy():
+    class Growing(torch.nn.Linear):
+        def forward(self, x):
+            self.bias += x
+            return x * 2
+
+    module = Growing(2, 2).requires_grad_(False)
+    before = module.bias.clone()
+    lw.script(module)(torch.ones(2).numpy())
+    assert torch.equal(module.bias, before + 1)

@@ -35,7 +35,7 @@ from lampwork.passes.specialise.loops import loop
 from lampwork.passes.specialise.merging import Finish
 from lampwork.passes.specialise.operators import run_operator
 from lampwork.passes.specialise.pieces import piece_loop
-from lampwork.passes.specialise.state import Diverged, State
+from lampwork.passes.specialise.state import Attribute, Diverged, State
 from lampwork.passes.specialise.walks import counted, has_item
 
 Environment = dict[Value, Any]
@@ -77,6 +77,7 @@ class Evaluator:
         self.frames: list[_Frame] = []
         self.runs: Counter[Block] = Counter()
         self.recursive_calls = 0
+        self.read: dict[Attribute, Any] = {}  # What each held when the call began.
 
     def run_fragment(
         self, nodes: Sequence[Node], outputs: Sequence[Value], env: Environment
@@ -312,6 +313,8 @@ class Evaluator:
             return self._get_attribute(type(owner.value), name)
         value = state.read_attribute(state.attributes, (owner, name))
         require(value is not UNDEFINED, "the attribute may not have been set")
+        if (owner, name) not in state.attributes:
+            self.read[owner, name] = value
         return value
 
     def _set_attribute(self, owner: Any, name: str, value: Any) -> None:
@@ -319,6 +322,14 @@ class Evaluator:
         require(isinstance(owner, (Outside, Local)), "it assigns to what is not an object")
         if isinstance(owner, Outside):
             state.caller.will_write(owner, name)
+            # As in `self.weight += 1`. What native code gave back might not be a Parameter.
+            is_unassigned = (owner, name) not in state.attributes
+            if (
+                is_unassigned
+                and isinstance(value, Tensor)
+                and self.read.get((owner, name)) is value
+            ):
+                return
             state.publish(value)
             self.recorder.add("prim::SetAttr", [owner, value], name=name)
         else:
