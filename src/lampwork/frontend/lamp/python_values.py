@@ -85,6 +85,8 @@ class _Translator(GraphTranslator):
         self._own: dict[int, Mapping[str, Function]] = {}
         self._names: dict[str, None] = dict.fromkeys(_ALWAYS_WANTED)
         self._listeners: list[Callable[[str], None]] = []
+        # What waits for a program that is not a trace, or None once there has been one.
+        self._untraced: list[Callable[[], object]] | None = []
         self._holder_class = classes.object_class("Variables", MODULE, (), False, {})
 
     def mention(self, name: str) -> None:
@@ -121,6 +123,10 @@ class _Translator(GraphTranslator):
         if isinstance(real, Compiled):
             target, own = real._lampwork_saved_form()
             self._own[id(target)] = own
+            is_trace = own and all(type(function) is not Function for function in own.values())
+            if not is_trace and self._untraced is not None:
+                self.pending += self._untraced
+                self._untraced = None
             return self.value(target)
         if _is_plain_tensor(real) or isinstance(real, vocabulary.Operator):
             return real
@@ -251,6 +257,9 @@ class _Translator(GraphTranslator):
             saved.__getters__[name] = _registry(name, form.registered[_REGISTRIES.index(name)])
         elif member is MISSING or name in saved.__methods__ or name in form.shadowed:
             pass
+        elif name == "forward" and self._untraced is not None and _is_third_partys(member):
+            # A trace never calls it, and with all that it reaches it would double the program.
+            self._untraced.append(functools.partial(self._add_member, cls, form, saved, name))
         elif member is torch.nn.Module.__call__:
             if form.hooks or name != "__call__":
                 saved.__methods__[name] = self._method(cls, _MODULE_CALLS[form.hooks], name)
@@ -346,6 +355,11 @@ def _operator_method(cls: type, name: str) -> Any:
 
 def _is_users(member: object) -> bool:
     return isinstance(member, FunctionType) and function_origin(member) is Origin.USER
+
+
+def _is_third_partys(member: Any) -> bool:
+    is_librarys = isinstance(member, FunctionType) and function_origin(member) is Origin.LIBRARY
+    return is_librarys and not member.__module__.startswith("torch.")
 
 
 def _is_method(member: object) -> bool:
