@@ -22,7 +22,7 @@ _HANDS = 32
 
 def selection_function(module: Module) -> str:
     """The name of `void (ptr order, ptr keys, ptr scratch, i64 length, i64 count)`, which gives
-    the first `count` indices of the stable order, where 0 < 4 * count <= length."""
+    the first `count` indices of the stable order, where 0 < count <= length."""
     if _NAME not in module.functions:
         with module.define(_NAME, VOID, PTR, PTR, PTR, I64, I64) as f:
             order, given, scratch, length, count = f.parameters

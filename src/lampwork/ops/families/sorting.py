@@ -18,7 +18,6 @@ from lampwork.ir.expr import (
     minimum,
     select,
 )
-from lampwork.ir.hints import hint
 from lampwork.ops import derivatives
 from lampwork.ops.arguments import equal_shapes, known_size
 from lampwork.ops.families.conversion import converted
@@ -108,7 +107,8 @@ def _least_by_groups(rows: Tensor, key: Element, count: int) -> Tensor:
     """The least keys lie in the groups whose own least come first, or past the last whole group.
     So a long row is read once, by an ordinary reduction, and little is left to sort."""
     *leading, length = rows.shape
-    width = 1 << (hint(as_expr(length)) // count).bit_length() // 2
+    # A width that suited one symbolic length would need a guard, and a compilation for others.
+    width = 1 << (length // count).bit_length() // 2 if isinstance(length, int) else _SIFTED // 4
     groups = length // width
 
     def least(*point: Expr) -> Expr:
