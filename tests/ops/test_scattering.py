@@ -33,6 +33,15 @@ SPREAD = [(x, index[:, None].repeat(1, 19), source) for x, index, source in ROWS
         ),
         (randn(3, 3), randn(3)),
     ),
+    (
+        lambda x, i, s: (
+            x.scatter_reduce(0, i, s, "mean"),
+            x.index_add(0, i, s),
+            x[None].index_add(1, i, s[None]),
+            x.scatter_add_(0, i, s),
+        ),
+        (torch.zeros(2).bfloat16(), torch.zeros(1000).long(), torch.full((1000,), 3.0).bfloat16()),
+    ),
     (lambda i: i.scatter_(0, i, 5), torch.tensor([1, 0])),
 )
 def test_as_eager(program, arguments):

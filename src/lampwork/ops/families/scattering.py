@@ -10,7 +10,7 @@ from lampwork.ir.expr import BOOL, Expr, apply, cast, const, neutral, select
 from lampwork.ops import derivatives
 from lampwork.ops.arguments import element_of, equal_shapes, without
 from lampwork.ops.derivatives import Cotangents
-from lampwork.ops.elementwise import as_type
+from lampwork.ops.elementwise import as_type, widened
 from lampwork.ops.families import views
 from lampwork.ops.families.conversion import copy_
 from lampwork.ops.families.gathering import check_index_type, check_index_within
@@ -76,17 +76,31 @@ def _like(positions: Tensor, value: Expr) -> Tensor:
     return compute(positions.shape, lambda *_: value)
 
 
+def _write_wide(target: Tensor, dim: int, positions: Tensor, source: Tensor, how: str) -> None:
+    """Like `_write`, but a half type is rounded only once, as it is by eager's scatters."""
+    totals = widened(target)
+    _write(totals, dim, positions, source, how)
+    if totals is not target:
+        store(target, totals)
+
+
 def _reduce(
-    target: Tensor, dim: int, positions: Tensor, source: Tensor, kind: str, include_self: bool
+    target: Tensor,
+    dim: int,
+    positions: Tensor,
+    source: Tensor,
+    kind: str,
+    include_self: bool,
+    write: Callable[..., None] = _write_wide,
 ) -> None:
     how, start = _REDUCTIONS[kind]
     require(kind != "mean" or target.dtype is not BOOL, "it has no native form for torch.bool")
     if not include_self:
         _write(target, dim, positions, _like(positions, neutral(start, target.dtype)), None)
-    _write(target, dim, positions, source, how)
+    write(target, dim, positions, source, how)
     if kind == "mean":
         counts = compute(target.shape, lambda *_: const(include_self, target.dtype))
-        _write(counts, dim, positions, _like(positions, const(1, target.dtype)), "add")
+        write(counts, dim, positions, _like(positions, const(1, target.dtype)), "add")
         rounding = None if target.dtype.is_floating else "floor"
         store(target, target.div(counts.masked_fill(counts.eq(0), 1), rounding_mode=rounding))
 
@@ -205,8 +219,10 @@ def _index_reduce(
     source: Tensor,
     kind: str,
     include_self: bool,
-    error: type[Exception] = IndexError,
+    scatters: bool = False,
 ) -> Tensor:
+    """Where eager hands the work to `scatter_add`, it has that operator's error and rounding."""
+    error, write = (RuntimeError, _write_wide) if scatters else (IndexError, _write)
     dim = wrap_dim(dim, target.rank)
     check_index_type(index)
     _check_slices(target, dim, index, source)
@@ -215,7 +231,7 @@ def _index_reduce(
     message = "{} indices do not suit a source of shape {}"
     check(source.shape[dim] == index.count, mismatch, message, index.count, list(source.shape))
     if kind != "sum" or not decided(target.count == 0):
-        _reduce(view, dim, _slices(view, dim, index, error), source, kind, include_self)
+        _reduce(view, dim, _slices(view, dim, index, error), source, kind, include_self, write)
     return target
 
 
@@ -225,11 +241,9 @@ def index_add_(target: Tensor, dim: Size, index: Tensor, source: Tensor, alpha: 
         check_apart(target, source)
         scale = element_of(alpha, source.dtype)
         source = source * compute((), lambda: scale)
-    # Where eager hands the work to `scatter_add`, it has that operator's error.
     at_an_end = target.rank > 1 and wrap_dim(dim, target.rank) in (0, target.rank - 1)
     scatters = at_an_end and index.dtype is DType.INT64 and decided(alpha == 1)
-    error = RuntimeError if scatters else IndexError
-    return _index_reduce(target, dim, index, source, "sum", True, error)
+    return _index_reduce(target, dim, index, source, "sum", True, bool(scatters))
 
 
 @scatter_op(
