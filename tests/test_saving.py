@@ -266,3 +266,13 @@ def test_files_of_version_one_open():
     eager.load_state_dict(dict(model.named_parameters()), strict=False)
     assert_close(model(X), eager(X))
     assert_same(function(X, Mode.HARD), make_function(1.0)(X, Mode.HARD))
+
+
+@torch.no_grad()
+def test_a_trace_leaves_out_the_library_code_that_it_never_calls():
+    activation = pytest.importorskip("transformers.activations").NewGELUActivation()
+    module = nn.Sequential(nn.Linear(3, 3), activation)
+    for compiled, is_kept in ((lw.trace(module, X), False), (lw.script(module), True)):
+        loaded = reloaded(compiled)
+        assert_close(loaded(X), module(X))
+        assert hasattr(getattr(loaded, "1"), "forward") is is_kept

@@ -6,14 +6,13 @@ import os
 from functools import cache
 from typing import IO, Any
 
-from lampwork.errors import CompileError
+from lampwork.errors import MALFORMED, CompileError, cause_of
 from lampwork.frontend.archive.classes import ArchiveModule
 from lampwork.frontend.archive.code import Code
 from lampwork.frontend.archive.container import Container
 from lampwork.frontend.archive.tensors import Bytes, Tensors
 from lampwork.frontend.archive.unpickle import Unpickler
 from lampwork.ir.dtypes import DType
-from lampwork.loading import MALFORMED, cause_of
 from lampwork.runtime.paging import Pages, Spill
 
 

@@ -78,3 +78,19 @@ class NotNative(Exception):
     def blame(self, culprit: object, source: Source | None) -> None:
         if self.culprit is None:
             self.culprit, self.source = culprit, source
+
+
+# What malformed data raises where a file's values are put to use.
+MALFORMED = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    RuntimeError,
+    MemoryError,
+)
+
+
+def cause_of(error: Exception) -> str:
+    return str(error) if isinstance(error, ValueError) else f"it is malformed ({error!r:.200})"

@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from lampwork.callables import LoadedFunction
-from lampwork.errors import CompileError
+from lampwork.errors import MALFORMED, CompileError, cause_of
 from lampwork.frontend.archive.classes import ArchiveModule
 from lampwork.frontend.archive.tensors import Tensors
 from lampwork.frontend.function import Function
@@ -21,17 +21,6 @@ from lampwork.modules import ArrayModule, LoadedModule
 from lampwork.runtime.paging import Pages, Spill
 from lampwork.runtime.torch_values import from_torch
 from lampwork.runtime.weights import PrivateWeights
-
-# What malformed data raises where a pickle's values are put to use.
-MALFORMED = (
-    ValueError,
-    TypeError,
-    LookupError,
-    AttributeError,
-    ArithmeticError,
-    RuntimeError,
-    MemoryError,
-)
 
 
 def load(
@@ -115,7 +104,3 @@ def _bytes_of(file: IO[bytes], is_mapped: bool) -> tuple[mmap | bytearray, Pages
         if spill.pages and spill.copy_of(np.frombuffer(content, np.uint8)) is not None:
             return spill.pages.mapping, spill.pages
     return bytearray(content), None
-
-
-def cause_of(error: Exception) -> str:
-    return str(error) if isinstance(error, ValueError) else f"it is malformed ({error!r:.200})"

@@ -97,9 +97,10 @@ class Region:
                 graph.watchers[self._watchers.of_graphs] = None
             if self.weights is not None:
                 self.weights.watchers[self._watchers.of_weights] = None
-            if not isinstance(variant.refusal, Unguardable):
-                newest = [(variant, variant.entry(_miss)), *self.variants[: MOST_VARIANTS - 1]]
-                self.variants = sorted(newest, key=lambda pair: pair[0].refusal is not None)
+            if isinstance(variant.refusal, Unguardable):
+                return variant
+            newest = [(variant, variant.entry(_miss)), *self.variants[: MOST_VARIANTS - 1]]
+            self.variants = sorted(newest, key=lambda pair: pair[0].refusal is not None)
             del inputs
             if self.is_public and self.weights is not None and self.weights.is_large:
                 release_compiler_memory()
