@@ -42,7 +42,7 @@ from lampwork.ir.program import (
 from lampwork.ops.layout import Order, Sizes, dense_strides, stride_order
 from lampwork.ops.scalars import MAX_SIZE, Scalar, Size, Sym, wrap
 from lampwork.ops.tensor import Tensor, replaced
-from lampwork.ops.trace import check, current, decided, emit, require
+from lampwork.ops.trace import check, current, emit, require
 
 Element = Callable[..., Expr]
 
@@ -192,10 +192,8 @@ def sorted_order(keys: Tensor, count: Size | None = None) -> Tensor:
     """The stable ascending order of int64 `keys` along their last dim, or its first `count`."""
     keys = compute(keys.shape, keys.at)
     *leading, length = keys.shape
-    few = count is not None and decided(4 * count <= length)
-    kept = count if few else None
-    order = blank((*leading, length if kept is None else kept), DType.INT64)
-    first = None if kept is None else as_expr(kept)
+    order = blank((*leading, length if count is None else count), DType.INT64)
+    first = None if count is None else as_expr(count)
     emit(
         Sort(
             order.buffer,
