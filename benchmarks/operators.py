@@ -1,7 +1,8 @@
 """Time single operators beside eager: python operators.py [--only A,B] [--shapes 3x1000,1000x3]
 
 Each runs at three sizes, on contiguous and transposed inputs, in four dtypes. The two engines take
-turns and each one's best round counts. The ratio is eager's time over lampwork's.
+turns and each one's best round counts. The ratio is eager's time over lampwork's. If it is low,
+each engine is timed again in one long turn, since eager's idle threads spin through a short one.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import lampwork as lw
 SHAPES = "2x5,100x100,3125x3200"
 DTYPES = "float32,float64,int64,bfloat16"
 ROUND_SECONDS = 0.002
-# No further round begins after this long. A ratio low enough to be printed is timed again.
+# No further round begins after this long.
 CASE_SECONDS = 0.01
 
 # Each takes two tensors of one shape and dtype, and an index tensor of that shape.
@@ -96,7 +97,10 @@ def sweep(shape, dtypes, names, below):
             compiled(*args)
             eager, ours = best_times([OPERATORS[name], compiled], args, CASE_SECONDS)
             if eager / ours < below:
-                eager, ours = best_times([OPERATORS[name], compiled], args, 5 * CASE_SECONDS)
+                eager, ours = (
+                    best_times([function], args, 10 * CASE_SECONDS)[0]
+                    for function in (OPERATORS[name], compiled)
+                )
             ratios.append(eager / ours)
             if ratios[-1] < below:
                 case = f"{name} {dtype}{' transposed' * transposed}"
