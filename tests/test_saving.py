@@ -232,14 +232,6 @@ def test_only_compiled_programs_are_taken(tmp_path):
         lw.save(lw.script(nn.ReLU()), tmp_path / "missing" / "model.lamp")
 
 
-def test_saving_over_a_mapped_file_leaves_its_reader_alone(tmp_path):
-    path, linear = tmp_path / "model.lamp", nn.Linear(3, 2)
-    lw.save(lw.script(linear), path)
-    loaded = lw.load(path)
-    lw.save(lw.script(nn.Linear(3, 2)), path)
-    assert_close(loaded(X), linear(X))
-
-
 def test_extra_files(tmp_path):
     path, extra = tmp_path / "model.lamp", {"note": "", "table": "", "absent": ""}
     lw.script(nn.ReLU()).save(path, _extra_files={"note": "é", "table": b"\0\xff", "other": ""})

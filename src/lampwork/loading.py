@@ -8,8 +8,6 @@ from functools import cache
 from mmap import mmap
 from typing import IO, Any
 
-import numpy as np
-
 from lampwork.callables import LoadedFunction
 from lampwork.errors import MALFORMED, CompileError, cause_of
 from lampwork.frontend.archive.classes import ArchiveModule
@@ -38,20 +36,18 @@ def load(
     device = None if map_location is None else str(map_location)
     if isinstance(path_or_file, str | os.PathLike):
         with open(path_or_file, "rb") as file:
-            return _load(file, os.fspath(path_or_file), device, _extra_files or {}, is_mapped=True)
+            return _load(file, os.fspath(path_or_file), device, _extra_files or {})
     name = str(getattr(path_or_file, "name", "the file"))
-    return _load(path_or_file, name, device, _extra_files or {}, is_mapped=False)
+    return _load(path_or_file, name, device, _extra_files or {})
 
 
 @rare_collections()
-def _load(
-    file: IO[bytes], name: str, device: str | None, extra_files: dict[str, Any], is_mapped: bool
-) -> Any:
+def _load(file: IO[bytes], name: str, device: str | None, extra_files: dict[str, Any]) -> Any:
     start = file.tell()
     is_ours = lamp.is_safetensors(file.read(16))
     file.seek(start)
     if is_ours:
-        return _load_lamp(file, name, device, extra_files, is_mapped)
+        return _load_lamp(file, name, device, extra_files)
     from lampwork.archives import read_archive
 
     return _as_module(*read_archive(file, name, device, extra_files))
@@ -65,12 +61,10 @@ def _as_module(root: ArchiveModule, pages: Pages | None) -> LoadedModule:
     return TensorModule(root, PrivateWeights(root, pages))
 
 
-def _load_lamp(
-    file: IO[bytes], name: str, device: str | None, extra_files: dict[str, Any], is_mapped: bool
-) -> Any:
+def _load_lamp(file: IO[bytes], name: str, device: str | None, extra_files: dict[str, Any]) -> Any:
     from lampwork.frontend.lamp.reader import Reader
 
-    data, pages = _bytes_of(file, is_mapped)
+    data, pages = _bytes_of(file)
     weights: PrivateWeights | None = None
 
     @cache
@@ -95,12 +89,12 @@ def _load_lamp(
     return module
 
 
-def _bytes_of(file: IO[bytes], is_mapped: bool) -> tuple[mmap | bytearray, Pages | None]:
-    if is_mapped:
-        pages = Pages(file)
-        return pages.mapping, pages
-    content = file.read()
-    with Spill(len(content), 0) as spill:
-        if spill.pages and spill.copy_of(np.frombuffer(content, np.uint8)) is not None:
-            return spill.pages.mapping, spill.pages
-    return bytearray(content), None
+def _bytes_of(file: IO[bytes]) -> tuple[mmap | bytearray, Pages | None]:
+    """A copy, since the file may be changed or cut short while the model is in use."""
+    start = file.tell()
+    with Spill(file.seek(0, os.SEEK_END) - start, 0) as spill:
+        file.seek(start)
+        if (pages := spill.filled_from(file)) is not None:
+            return pages.mapping, pages
+    file.seek(start)
+    return bytearray(file.read()), None

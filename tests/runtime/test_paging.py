@@ -146,3 +146,15 @@ def test_the_compiler_works_after_giving_back_its_memory(monkeypatch):
     frozen = lw.freeze(model := nn.Linear(128, 256))
     for rows in (1, 8):
         assert_close(frozen(x := torch.randn(rows, 128)), model(x))
+
+
+@pytest.mark.parametrize("least_bytes", [1, 1 << 30])
+def test_a_loaded_model_outlives_its_file(least_bytes, monkeypatch, tmp_path):
+    monkeypatch.setattr(paging, "LEAST_BYTES", least_bytes)
+    model, x = nn.Linear(128, 256), torch.randn(8, 128)
+    loaded = through_file(lw.save, lw.script(model), path := tmp_path / "model.lamp")
+    with path.open("wb") as file:
+        lw.save(loaded, file)
+    assert torch.equal(lw.load(path).weight, model.weight)
+    path.write_bytes(bytes(path.stat().st_size))
+    assert_close(loaded(x), model(x))

@@ -19,6 +19,8 @@ from lampwork.runtime import cache
 
 # A mapping holds a file descriptor, which smaller weights are not worth.
 LEAST_BYTES = 4 << 20
+# The system keeps what one write brings in one block, and maps all of that when a part is read.
+_PIECE_BYTES = 64 << 10
 _MAP_FIXED = 0x10
 # A mapping of LLVM's file that cannot be written, and of which no page ever was.
 _UNTOUCHED_LLVM = (
@@ -28,10 +30,10 @@ _UNTOUCHED_LLVM = (
 
 
 class Pages:
-    """A private mapping: pages are read when first used, and copied when first written."""
+    """A mapping of a file that nobody else can open. Pages are read when first used."""
 
-    def __init__(self, file: IO[bytes], access: int = mmap.ACCESS_COPY) -> None:
-        self.mapping = mmap.mmap(file.fileno(), 0, access=access)
+    def __init__(self, file: IO[bytes]) -> None:
+        self.mapping = mmap.mmap(file.fileno(), 0)
         self.bytes = np.frombuffer(self.mapping, np.uint8)
 
     def release(self, span: range) -> None:
@@ -61,7 +63,7 @@ class Spill:
                 cache.directory().mkdir(0o700, parents=True, exist_ok=True)
                 self._file = tempfile.TemporaryFile(buffering=0, dir=cache.directory())  # noqa: SIM115
                 self._file.truncate(size + count * mmap.PAGESIZE)
-                self.pages = Pages(self._file, mmap.ACCESS_WRITE)
+                self.pages = Pages(self._file)
 
     def __enter__(self) -> Spill:
         return self
@@ -74,6 +76,20 @@ class Spill:
                 if self.pages:
                     _map_privately(self.pages.bytes, file)
 
+    def filled_from(self, source: IO[bytes]) -> Pages | None:
+        """All the pages, if `source` had as many bytes as they do."""
+        if self.pages and self._file:
+            with suppress(OSError):
+                while piece := source.read(_PIECE_BYTES):
+                    self._write(memoryview(piece))
+                return self.pages if self._file.tell() == len(self.pages.bytes) else None
+        return None
+
+    def _write(self, data: memoryview) -> None:
+        assert self._file is not None
+        while data:
+            data = data[self._file.write(data[:_PIECE_BYTES]) :]
+
     def copy_of(self, data: np.ndarray) -> np.ndarray | None:
         """These bytes in pages of their own, or None."""
         start, end = self._end, self._end + len(data)
@@ -84,8 +100,7 @@ class Spill:
         self._end = end + -end % mmap.PAGESIZE
         with suppress(OSError):
             self._file.seek(start)
-            while len(data):
-                data = data[self._file.write(data.data) :]
+            self._write(data.data)
             # Blocks that had a base in common would be taken for one storage.
             return np.frombuffer(memoryview(self.pages.mapping)[start:end], np.uint8)
         return None

@@ -15,7 +15,7 @@ from lampwork.runtime.cache import digest
 from lampwork.runtime.jit import ObjectCode, link
 from lampwork.runtime.weights import PrivateWeights
 
-# The system maps up to 2 MiB of a file at one fault.
+# The system maps at least this much of a file at one fault.
 _SMALL_BYTES = 64 << 10
 
 
