@@ -524,3 +524,16 @@ def test_tensors_made_inside_are_new_at_each_call():
     for tensor in traced():
         tensor.add_(1)
     assert_close(traced(), (torch.zeros(2), torch.ones(1)))
+
+
+def test_a_caught_error_leaves_no_stale_answer():
+    def factor(a):
+        try:
+            return torch.linalg.cholesky(a)
+        except RuntimeError:
+            return torch.linalg.cholesky(a + 2 * torch.eye(2))
+
+    traced = lw.trace(factor, -torch.eye(2))
+    assert "raised" in str(lw.explain(traced, -torch.eye(2)).fallbacks)
+    for a in (-torch.eye(2), torch.eye(2)):
+        torch.testing.assert_close(traced(a), factor(a))

@@ -70,3 +70,12 @@ def test_infinities_and_marks_for_missing_data_stay_as_in_eager(always):
         x[0, 2, -2, -1] = special
         assert_equal(frozen(x), layer(x))
     assert is_minimal(frozen, x)
+
+
+def test_a_masked_filter_sees_nothing_of_what_it_masks(always):
+    layer = nn.Conv2d(6, 17, 3)
+    layer.weight[:, :, 2] = 0
+    frozen, x = lw.freeze(layer), torch.randn(1, 6, 8, 8)
+    before = frozen(x)
+    x[:, :, -1] = -999
+    assert_equal(frozen(x), before)

@@ -2,15 +2,16 @@
 
 Two neighbouring results take four multiplications and not six, so a 3x3 convolution takes 16 for
 36. Larger tiles would save more, but this one alone makes each result only from its own window,
-which keeps it as accurate as the plain sum. The data are still added before they are weighed, so
-an infinity would become NaN, and a huge value would leak through a zero weight. Such a call takes
-the plain kernel.
+so its rounding is in proportion to that window's data and weights. The data are added before they
+are weighed, though: an infinity would become NaN, and a value would leak through a zero weight.
+A call with infinite or huge data, or with a masked filter, therefore takes the plain kernel.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce as fold
 from itertools import product
 from math import prod
 
@@ -22,6 +23,7 @@ from lampwork.ir.expr import (
     Var,
     axis,
     const,
+    maximum,
     minimum,
     reduce,
     select,
@@ -53,6 +55,8 @@ from lampwork.loops.vectorise import Machine
 
 # Above what networks compute, and below the usual marks for missing data, such as -9999.
 _MOST_MAGNITUDE = 8192
+# A channel that weighs one tap this much less than another is masking it.
+_MOST_IMBALANCE = 256
 # Cycles to transform an element and to pass it through the last-level cache; and to gather it.
 _TRANSFORM, _GATHER = 2.0, 1.0
 # A filter that is computed once still streams from memory, at this many cycles an element.
@@ -179,18 +183,29 @@ class _Rewriter:
         self.c, self.channels = flatten(found.channels)
 
     def run(self) -> list[Statement]:
-        found, block, are_moderate = self.found, list[Statement](), []
+        found, block = self.found, list[Statement]()
         # The positions run on over their taps, so that each element is looked at once.
         wider: dict[Var, Expr] = {a: axis(a.extent + 2) for a in found.taps}
         data = substitute(found.data, wider | dict.fromkeys(found.taps.values(), ZERO))
-        for read, once in ((data, False), (found.filter, self.is_fixed)):
-            own = {a: axis(a.extent, "k") for a in axes_of(read)}
-            verdict = reduce("min", abs(substitute(read, own)) < _MOST_MAGNITUDE, own.values())
-            cell = self.write(block, (), ONE, [(ZERO, verdict)], once)
-            are_moderate.append(load(cell, ZERO))
-        flag = Var("moderate", BOOL)
-        block.append(Assign([flag], [are_moderate[0] & are_moderate[1]]))
+        taps, c = self.filter_taps(), self.c
+        weights = [reduce("sum", abs(tap), [self.k]) for tap in taps]
+        least, most = (fold(pick, weights) for pick in (minimum, maximum))
+        is_even = (most <= least * _MOST_IMBALANCE) & (most < _MOST_MAGNITUDE**2)
+        verdicts = self.write(block, [c], c.extent, [(c, is_even)], self.is_fixed)
+        flag, cells = Var("suits", BOOL), []
+        for holds, once in (
+            (abs(data) < _MOST_MAGNITUDE, False),
+            (load(verdicts, c), self.is_fixed),
+        ):
+            own = {a: axis(a.extent, "k") for a in axes_of(holds)}
+            verdict = reduce("min", substitute(holds, own), own.values())
+            cells.append(load(self.write(block, (), ONE, [(ZERO, verdict)], once), ZERO))
+        block.append(Assign([flag], [cells[0] & cells[1]]))
         return [*block, If(~flag, self.plain(), self.minimal())]
+
+    def filter_taps(self) -> list[Expr]:
+        flat, box = self.depth | self.channels, self.found.box(3)
+        return [substitute(self.found.filter, flat | self.at_taps(offsets)) for offsets in box]
 
     def write(
         self,
@@ -219,12 +234,8 @@ class _Rewriter:
 
     def minimal(self) -> list[Statement]:
         found, block, k, c = self.found, list[Statement](), self.k, self.c
-        taps = [
-            substitute(found.filter, self.depth | self.channels | self.at_taps(offsets))
-            for offsets in found.box(3)
-        ]
         size = k.extent * c.extent
-        values = _transformed(taps, _of_filter, 3, self.dims)
+        values = _transformed(self.filter_taps(), _of_filter, 3, self.dims)
         elements = [(plane * size + k * c.extent + c, x) for plane, x in enumerate(values)]
         filters = self.write(block, (k, c), size * self.planes, elements, self.is_fixed)
         tile_bytes = self.planes * points((k,)) + self.planes * points((c,))

@@ -75,7 +75,12 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
                 return function(*args, **kwargs)
             if name == "__get__":
                 return self._attribute(function, args[0])
-            return self._call(function, name, args, kwargs)
+            try:
+                return self._call(function, name, args, kwargs)
+            except (RuntimeError, IndexError, ValueError):
+                # If the program goes on, it is because of sizes or data that no guard has tested.
+                tape.guard(tape.constant(False), True, f"{name} raised, and the error was caught")
+                raise
 
     def _is_written_in_python(self, function: Any) -> bool:
         """A method that defers to its base class comes here twice, under one name."""

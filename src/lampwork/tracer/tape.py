@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
 import sys
@@ -31,6 +32,7 @@ COMMIT = "trace::Commit"  # Something has happened that cannot be taken back.
 
 SCRIPT_IT = "Compile that part with lw.script, which keeps control flow, and call it from here."
 _PLUMBING = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, errors))
+_PLUMBING += (contextlib.__file__,)
 
 
 @dataclass
