@@ -59,6 +59,8 @@ class Rounding(TorchDispatchMode):
         approximate = name in _APPROXIMATE
         if (approximate or name in _CANCELLING) and not schema.is_mutable:
             args = tree_map_only(torch.Tensor, lambda x: _shake(x.clone(), approximate), args)
+        if schema.is_mutable:
+            _check_unit_strides(kwargs.get("out", args[0]), tree_leaves(args))
         result = operator(*args, **kwargs)
         if schema.is_mutable:
             _check_defined(kwargs.get("out", args[0]), tree_leaves(args))
@@ -85,6 +87,14 @@ def addresses(x):
     for size, stride in zip(x.shape, x.stride(), strict=True):
         places = places[..., None] + torch.arange(size) * stride * x.itemsize
     return places
+
+
+def _check_unit_strides(target, operands):
+    """Eager takes the same elements for a partial overlap if a dim of size 1 has two strides."""
+    for x in operands:
+        is_alike = isinstance(x, torch.Tensor) and x.shape == target.shape and x.numel()
+        if is_alike and x.stride() != target.stride() and addresses(x).equal(addresses(target)):
+            raise Unjudged("it depends on the stride of a dim of size 1")
 
 
 def _check_defined(target, operands):
