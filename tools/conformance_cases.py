@@ -262,7 +262,9 @@ def with_special_values(entry: OpInfo, case: Case, dtype: torch.dtype) -> Iterat
             for n in positions:
                 x = tensors[n].detach()
                 places = torch.tensor(dice.sample(range(x.numel()), min(count or 999, x.numel())))
-                filling = x.new_tensor(dice.choices(values, k=len(places)))
+                filling = x.new_tensor(
+                    (dice.sample if count else dice.choices)(values, k=len(places))
+                )
                 copy = torch.empty_strided(x.shape, x.stride(), dtype=dtype).copy_(x)
                 tensors[n] = copy.put_(places, filling)
             text = f"{case.text} with {values[:3]} in {positions}"

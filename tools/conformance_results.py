@@ -14,7 +14,7 @@ from lampwork.ops.table import operators
 
 Key = tuple[str, str, str]  # An entry, a dtype and a variant.
 MEANINGS = {
-    "native": "Every float32 sample ran as native code.",
+    "native": "Every float32 sample that was run was native code.",
     "partly native": "Some forms of the call run on torch. `lw.explain` names the reason.",
     "falls back": "These run on torch, which must then be installed.",
     "no samples": "Eager accepts none of their samples on the CPU.",
@@ -82,21 +82,35 @@ def _coverage(results: dict[Key, Outcome]) -> str:
 def operator_page(results: dict[Key, Outcome]) -> str:
     known = statuses(results, "float32", ["plain", "errors"])
     wrong = {name for (name, _, _), outcome in results.items() if outcome.failures}
+    capped = [
+        name
+        for (name, *rest), outcome in results.items()
+        if rest == ["float32", "plain"] and outcome.calls == outcome.cap
+    ]
     special = sum(outcome.special_calls for outcome in results.values())
     paragraphs = [
-        "`make conformance` writes this page. It runs the samples of `op_db`, the operator tests of"
+        "`make conformance` runs the samples of `op_db`, the operator tests of"
         f" PyTorch {torch.__version__}, and compares values, dtypes, shapes, strides, aliasing,"
         f" mutation and errors with eager. The lists below are of the {len(known)} entries that"
         " take float32 on the CPU.",
+        "To write this page, give each run the same `--results FILE`, and the last one `--write"
+        " docs/operators.md`, in `ARGS`. A run skips the entries that the"
+        " file has as right, unless it names them.",
         "## What was run",
         'The table counts calls. A cell without "all" is a random choice from each entry\'s'
         " samples, a different one for each cell. Native calls were made again with NaNs,"
         f" infinities, signed zeros, extreme integers or ties in their data, {special:,} times."
         " There, an element may be what eager gives for a strided tensor or in float64, since its"
-        " own kernels disagree.",
+        " own kernels disagree. Fourier transforms got no NaNs or infinities, and `cdist` no"
+        " infinities: see [the differences](migrating.md#differences-from-eager).",
+        f"Not every float32 sample was run for: {_listed(capped)}." if capped else "",
         f"Entries that differed from eager: {_listed(wrong) or 'none'}.",
     ]
-    lines = ["# Operators", *(textwrap.fill(text, 100) for text in paragraphs), _coverage(results)]
+    lines = [
+        "# Operators",
+        *(textwrap.fill(text, 100) for text in paragraphs if text),
+        _coverage(results),
+    ]
     for status, meaning in MEANINGS.items():
         if names := [name for name in known if known[name] == status]:
             lines += [f"## {status.capitalize()}: {len(names)}", meaning, _listed(names)]
