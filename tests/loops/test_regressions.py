@@ -73,3 +73,22 @@ def test_a_parameter_is_updated_in_place_in_a_call_on_numpy():
     before = module.bias.clone()
     lw.script(module)(torch.ones(2).numpy())
     assert torch.equal(module.bias, before + 1)
+
+
+def test_an_operand_that_is_converted_lays_out_the_result_as_its_copy_would():
+    def f(x, y):
+        return (y.expand(8, 3, 2) + x.permute(2, 1, 0)).stride()
+
+    agree(f, *([torch.ones(2, 3, 8), torch.ones(3, 2, dtype=t)] for t in (torch.half, torch.float)))
+
+
+def test_overlaps_that_eager_refuses():
+    def after_a_join(z, choice):
+        z = z * 2 if choice else z
+        z[1:] += z[:-1]
+
+    def through_an_expansion(x):
+        x.expand(4, 2)[:, 0] = x[1]
+
+    agree(after_a_join, [torch.ones(6)[::2], torch.tensor(True)])
+    agree(through_an_expansion, [torch.ones(2)])

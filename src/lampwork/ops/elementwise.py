@@ -9,7 +9,7 @@ from typing import Any
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, Expr, cast
 from lampwork.ir.schema import parse_schema
-from lampwork.ops.layout import Order, preserved_order, result_order
+from lampwork.ops.layout import Order, Sizes, dense_strides, is_dense, preserved_order, result_order
 from lampwork.ops.mutation import register_with_in_place
 from lampwork.ops.primitives import compute
 from lampwork.ops.promotion import (
@@ -64,6 +64,19 @@ def map_unpromoted(
     return compute(shape, element, order)
 
 
+def _order_once_converted(dtype: DType, tensors: list[Tensor]) -> Order | None:
+    """Eager first copies an operand of another dtype, and a copy has no broadcast dims."""
+    if all(x.dtype is dtype for x in tensors):
+        return None
+
+    def strides(x: Tensor) -> Sizes:
+        is_kept = x.dtype is dtype or is_dense(x.shape, x.strides)
+        return x.strides if is_kept else dense_strides(x.shape, preserved_order(x.shape, x.strides))
+
+    shape = broadcast_shapes(x.shape for x in tensors)
+    return result_order(shape, [(x.shape, strides(x)) for x in tensors])
+
+
 def map_elements(
     formula: Callable[..., Expr], rule: Rule, *operands: Tensor | Scalar, order: Order | None = None
 ) -> Tensor:
@@ -72,6 +85,7 @@ def map_elements(
     require(rule.takes(promoted), f"it has no native form for {promoted}")
     dtype = rule.converts(promoted)
     rule.checks(dtype, *operands)
+    order = order or _order_once_converted(dtype, [x for x in operands if isinstance(x, Tensor)])
 
     def promote(operand: Tensor | Scalar, value: Expr) -> Expr:
         if not rule.exact_factor or (isinstance(operand, Tensor) and operand.rank):

@@ -9,7 +9,7 @@ from typing import Any
 from lampwork.ir.expr import as_expr
 from lampwork.ir.program import Origin, address_of
 from lampwork.ir.schema import Schema, parse_schema
-from lampwork.ops.layout import is_dense, preserved_order
+from lampwork.ops.layout import lies_in_order, preserved_order, stride_order
 from lampwork.ops.primitives import compute, store
 from lampwork.ops.promotion import category
 from lampwork.ops.scalars import all_of, negate, wrap
@@ -36,7 +36,7 @@ def check_apart(target: Tensor, *sources: Any) -> None:
     check_writable(target)
     for source in sources:
         if isinstance(source, Tensor) and may_share(target, source):
-            meet = target.count > 0 if source is target else _overlap(target, source)[0]
+            meet = source is target or _overlap(target, source)[0]
             message = "the tensor being written overlaps one being read; clone that first"
             check(negate(meet), RuntimeError, message)
 
@@ -52,12 +52,13 @@ def may_share(a: Tensor, b: Tensor) -> bool:
 def _overlap(a: Tensor, b: Tensor) -> tuple[Any, Any]:
     """Whether two tensors share memory, and whether they do so element for element."""
     # Eager notices only between dense tensors. Otherwise we read everything before writing.
-    if not is_dense(a.shape, a.strides) or not is_dense(b.shape, b.strides):
+    are_dense = all_of(lies_in_order(x.shape, x.strides, stride_order(x.strides)) for x in (a, b))
+    if are_dense is False:
         return False, False
     gap = address_of(b.buffer) - address_of(a.buffer)
     start = wrap(gap + as_expr(b.offset * b.dtype.itemsize - a.offset * a.dtype.itemsize))
     a_bytes, b_bytes = a.count * a.dtype.itemsize, b.count * b.dtype.itemsize
-    meet = (a_bytes > 0) & (b_bytes > 0) & (start < a_bytes) & (-start < b_bytes)
+    meet = are_dense & (a_bytes > 0) & (b_bytes > 0) & (start < a_bytes) & (-start < b_bytes)
     # The stride of a dim of size 1 is not kept across a join.
     dims = zip(a.shape, b.shape, a.strides, b.strides, strict=False)
     alike = a.rank == b.rank and all_of((s == t) | ((m == 1) & (n == 1)) for m, n, s, t in dims)

@@ -166,6 +166,7 @@ def fill_with(target: Tensor, value: Expr) -> None:
 def fill_(target: Tensor, value: Tensor | Scalar) -> Tensor:
     if isinstance(value, Tensor):
         check(value.rank == 0, RuntimeError, "a fill value cannot have dims")
+        check_writable(target)
         fill_with(target, cast(value.at(), target.dtype))
     else:
         fill_with(target, element_of(value, target.dtype))
