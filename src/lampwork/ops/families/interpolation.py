@@ -158,7 +158,8 @@ def _smooth(cubic: bool, x: Tensor, dim: int, stretch: Stretch) -> Tensor:
         def term(tap: Expr) -> Expr:
             k = source(i[dim], tap)
             value = x.at(*replaced(i, dim, _within(k, old)))
-            return select(k < position_at(ends, i[dim]), value, 0) * weights.at(i[dim], tap)
+            weight: Expr = weights.at(i[dim], tap)
+            return select(k < position_at(ends, i[dim]), value, 0) * weight
 
         return reduce_over("sum", [taps], term)
 

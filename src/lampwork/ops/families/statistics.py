@@ -111,7 +111,7 @@ def _trapezoids(y: Tensor, spacing: Tensor | Scalar, dim: Size) -> tuple[Tensor,
     return (left + right) * spacing / 2, dim
 
 
-def _integral(y: Tensor, spacing: Tensor | Scalar, dim: Size) -> Tensor:
+def _integral(y: Tensor, spacing: Tensor | Scalar, dim: Size) -> Any:
     areas, along = _trapezoids(y, spacing, dim)
     if isinstance(spacing, Tensor):
         return fold("sum", areas, [along])
