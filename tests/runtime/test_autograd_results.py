@@ -66,6 +66,18 @@ def inside_a_branch(x, w):
     return hidden, x
 
 
+def input_on_one_path(x, w):
+    wave = (x @ w).sin()
+    same = x if w.sum() < 100 else x.detach()
+    return same, wave * same, wave.cos()
+
+
+def overlapping(x, w):
+    spread = (x @ w).sin().expand(2, -1, -1)
+    first = spread[0]
+    return spread, first, first * first
+
+
 def total(y):
     return (y * torch.arange(y.numel()).view(y.shape).cos()).sum()
 
@@ -107,6 +119,14 @@ def test_gradcheck_and_gradgradcheck(program):
     compiled, args = lw.script(program), leaves((6, 3), (3, 3))
     assert torch.autograd.gradcheck(compiled, args, fast_mode=True)
     assert torch.autograd.gradgradcheck(compiled, args, fast_mode=True)
+
+
+@pytest.mark.parametrize("program", [input_on_one_path, overlapping])
+def test_results_with_several_names(program):
+    args = leaves((6, 3), (3, 3))
+    compiled = check_gradients(program, args, native=program is not overlapping)
+    for use in (by_each_other, second_order):
+        torch.testing.assert_close(use(compiled, args), use(program, args))
 
 
 def outcome(function, args, changed):

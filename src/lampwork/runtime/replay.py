@@ -28,7 +28,13 @@ class Replay:
             # Each gets a node of its own, since one input may have been computed from another.
             own = [_own(x, n in self.tracked) for n, x in enumerate(inputs)]
             env: Environment = dict(zip(self.graph.inputs, own, strict=True))
-            _Walker().run_block(self.graph, env)
+            walker = _Walker()
+            for node in self.graph.nodes():
+                walker.run_node(node, env)
+                # A result that is an input on this path must still be told from it.
+                for y in set(node.outputs).intersection(self.graph.outputs):
+                    if any(env[y] is own[n] for n in self.tracked):
+                        env[y] = env[y].view_as(env[y])
         results = [env[value] for value in self.graph.outputs]
         given = zip(joint.outputs, cotangents, strict=True)
         seeds = {n: g for n, g in given if g is not None and results[n].requires_grad}

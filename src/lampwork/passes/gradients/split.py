@@ -11,7 +11,9 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from graphlib import TopologicalSorter
 
+from lampwork.ir.expr import as_expr
 from lampwork.ir.graph import Graph, Node, Value
+from lampwork.ir.hints import hint
 from lampwork.ir.types import ANY, BOOL, TENSOR, TensorType
 from lampwork.passes.gradients import OTHER, Joint, Saves, View
 from lampwork.passes.gradients.activity import active_values
@@ -19,7 +21,7 @@ from lampwork.passes.gradients.dependence import ancestors, groups, lineages, ma
 from lampwork.passes.gradients.recall import Recall
 from lampwork.passes.gradients.reverse import Cotangent, Cotangents, Reverse, Visited
 from lampwork.passes.gradients.steps import Steps, aliases, operands_of
-from lampwork.passes.gradients.writer import CALL, LAY_OUT, Writer
+from lampwork.passes.gradients.writer import CALL, LAY_OUT, Writer, refuse_unless
 
 
 class Split:
@@ -58,6 +60,8 @@ class Split:
             if root(y, parents).node is graph.head:
                 continue  # Torch makes a view of an argument, and gives it its history.
             if base := next((x for x in ancestors(y, parents) if x in found), None):
+                reason = "one result is a view of another that overlaps itself"
+                refuse_unless(base not in parents or not self._overlaps(base), maker(y), reason)
                 own[y] = partial(View, place(y), place(base))
             else:
                 computed[y] = lineage
@@ -76,6 +80,18 @@ class Split:
         needs = {place(y): sorted(map(place, found[y].results)) for y in found}
         order = (self.results[n] for n in TopologicalSorter(needs).static_order())
         return [*shared, *(own[y]() for y in order if y in own)]
+
+    def _overlaps(self, view: Value) -> bool:
+        """Then an address does not tell which of its elements a further view takes."""
+        if (step := self.steps.get(maker(view))) is None:
+            return False
+        x, reach = step.results[step.outputs.index(view)], 1
+        dims = zip(x.strides, x.shape, strict=True)
+        for stride, size in sorted((hint(as_expr(a)), hint(as_expr(b))) for a, b in dims):
+            if size > 1 and stride < reach:
+                return True
+            reach += stride * (size - 1)
+        return False
 
     def _ask_eager(self, node: Node) -> list[int] | None:
         step = self.steps[node]
