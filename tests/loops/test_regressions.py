@@ -1,3 +1,4 @@
+import pytest
 import torch
 from compiled_calls import agree
 
@@ -92,3 +93,18 @@ def test_overlaps_that_eager_refuses():
 
     agree(after_a_join, [torch.ones(6)[::2], torch.tensor(True)])
     agree(through_an_expansion, [torch.ones(2)])
+
+
+@pytest.mark.parametrize("name", ["bias", "kept", "level"])
+def test_a_module_refuses_an_assignment_at_once(name):
+    class Careless(torch.nn.Linear):
+        def forward(self, x):
+            self.kept = self.weight
+            setattr(self, name, 3 if name == "level" else x * 2)
+            x.add_(1)
+
+    module = Careless(2, 2).requires_grad_(False)
+    module.kept, module.level = None, torch.nn.Buffer(torch.ones(2))
+    with pytest.raises(TypeError, match=name):
+        lw.script(module)(x := torch.ones(2).numpy())
+    assert module.kept is module.weight and x[0] == 1

@@ -279,6 +279,14 @@ class Inputs:
             self.is_stale = True
         self._written_types.add(cls)
 
+    def registers(self, owner: Outside, name: str, is_tensor: bool, given: Tensor | None) -> bool:
+        real, torch = owner.value, sys.modules.get("torch")
+        if torch is None or not isinstance(real, torch.nn.Module):
+            return False
+        originals = (original for original, shown in self._objects.values() if shown is given)
+        is_parameter = isinstance(next(originals, None), torch.nn.Parameter)
+        return is_parameter or name in real._parameters or (name in real._buffers and not is_tensor)
+
     def _guard_written_objects(self) -> None:
         """Objects were taken to be different ones, which matters once one of them is changed."""
         objects = self._objects.values()

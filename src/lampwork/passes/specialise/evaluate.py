@@ -324,12 +324,12 @@ class Evaluator:
             state.caller.will_write(owner, name)
             # As in `self.weight += 1`. What native code gave back might not be a Parameter.
             is_unassigned = (owner, name) not in state.attributes
-            if (
-                is_unassigned
-                and isinstance(value, Tensor)
-                and self.read.get((owner, name)) is value
-            ):
+            is_tensor = isinstance(value, Tensor)
+            if is_unassigned and is_tensor and self.read.get((owner, name)) is value:
                 return
+            given = value if is_tensor and any(value is x for x in self.recorder.inputs) else None
+            if state.caller.registers(owner, name, is_tensor or value is None, given):
+                raise Incurable("the module has rules for assigning parameters and buffers")
             state.publish(value)
             self.recorder.add("prim::SetAttr", [owner, value], name=name)
         else:

@@ -162,7 +162,7 @@ class _Declarations:
     def _unknown(self, *_: object) -> NoReturn:
         raise NotNative("it depends on an object that only a call can show")
 
-    attribute = will_write = contents = length = holds = item = _unknown
+    attribute = will_write = registers = contents = length = holds = item = _unknown
     resolve_call, resolve_attribute = staticmethod(resolve_call), staticmethod(resolve_attribute)
 
     def identical(self, a: object, b: object) -> bool:
