@@ -95,6 +95,15 @@ def test_overlaps_that_eager_refuses():
     agree(through_an_expansion, [torch.ones(2)])
 
 
+def test_an_attribute_that_python_assigns_in_a_call_on_numpy_is_a_tensor():
+    class Remembering(torch.nn.Module):
+        def forward(self, x):
+            self.new = x * 2
+
+    lw.script(module := Remembering())(torch.ones(2).numpy())
+    assert torch.equal(module.new, torch.full([2], 2.0))
+
+
 @pytest.mark.parametrize("name", ["bias", "kept", "level"])
 def test_a_module_refuses_an_assignment_at_once(name):
     class Careless(torch.nn.Linear):

@@ -198,6 +198,8 @@ class Interpreter:
 
     def set_attribute(self, owner: Any, name: str, value: Any) -> None:
         value = value if isinstance(value, list | dict) else self._export(value)
+        if (torch := sys.modules.get("torch")) and isinstance(owner, torch.nn.Module):
+            value = value if isinstance(value, list | dict) else torch_values.to_operand(value)
         is_frozen = getattr(getattr(type(owner), "__dataclass_params__", None), "frozen", False)
         is_field = is_frozen and name in owner.__dataclass_fields__
         is_initialising = is_field and (

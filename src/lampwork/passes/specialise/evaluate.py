@@ -20,7 +20,7 @@ from lampwork.ops.joins import UNDEFINED
 from lampwork.ops.lists import NativeList
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import Failure, Text, emit, require
-from lampwork.ops.values import Incurable, Local, Outside, leaves, parts
+from lampwork.ops.values import Incurable, Local, NeedsTorch, Outside, leaves, parts
 from lampwork.passes.specialise.branches import branch
 from lampwork.passes.specialise.containers import (
     NOT_BUILTIN,
@@ -329,7 +329,8 @@ class Evaluator:
                 return
             given = value if is_tensor and any(value is x for x in self.recorder.inputs) else None
             if state.caller.registers(owner, name, is_tensor or value is None, given):
-                raise Incurable("the module has rules for assigning parameters and buffers")
+                # Between regions, a call on NumPy would make an array of a Parameter.
+                raise NeedsTorch("the module has rules for assigning parameters and buffers")
             state.publish(value)
             self.recorder.add("prim::SetAttr", [owner, value], name=name)
         else:
