@@ -149,6 +149,28 @@ def test_grad_inside_a_function(program):
     check_gradients(program, [x.detach() for x in leaves((4,), (4,))])
 
 
+def by_a_loops_result(x, steps: int):
+    h, total = x * 2, x.sum() * 0
+    for _ in range(steps):
+        h = h.sin()
+        total = total + (h * h).sum()
+    return torch.autograd.grad([total + h.sum()], [h])[0]
+
+
+def by_what_a_loop_carries(x, steps: int):
+    h = x
+    for _ in range(steps):
+        h = h - 0.1 * torch.autograd.grad([(h * x).sin().sum()], [h], create_graph=True)[0]
+    return h.detach()
+
+
+@pytest.mark.parametrize("program", [by_a_loops_result, by_what_a_loop_carries])
+def test_grad_by_a_tensor_that_has_another_name_in_a_loop(program):
+    compiled, (x,) = lw.script(program), leaves((3,))
+    for steps in (6, 7):
+        torch.testing.assert_close(compiled(x, steps), program(x, steps))
+
+
 def test_eagers_errors():
     def by_unused(x, y):
         return torch.autograd.grad(x.sum(), y)

@@ -189,6 +189,13 @@ def test_one_head_may_be_updated_before_the_backward_of_another():
         one.backward()
 
 
+def test_backwards_that_differ_only_in_a_constant():
+    def program(x):
+        return [x * k for k in (2, 3)]
+
+    check_gradients(program, leaves((3,)))
+
+
 def test_checkpointing():
     args, compiled = leaves((6, 3), (3, 3)), lw.script(diamond)
     saving = partial(checkpoint, compiled, use_reentrant=False)

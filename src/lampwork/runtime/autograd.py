@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -59,7 +60,7 @@ class Attachment:
             if isinstance(part, View):
                 self._steps.append(_remaker(self.results[part.result], self.results[part.base]))
             else:
-                region = part.backward and region_of(Fragment.of(part.backward))
+                region = part.backward and _uncached(region_of(Fragment.of(part.backward)))
                 places = self._outputs(part), self._sources(part), self._kept(part, next(rows))
                 self._steps.append(_Node(part, region, replay, *places).attach)
 
@@ -119,6 +120,12 @@ class Attachment:
             return results if results is None or results[0] != code else finish([*results, *spare])
 
         return call_and_attach
+
+
+def _uncached(region: Any) -> Any:
+    """A pullback holds its operator's constants, which the disk cache's key cannot see."""
+    region.compile = partial(region.compile, anew=True)
+    return region
 
 
 def _remaker(place: int, base: int) -> Call:

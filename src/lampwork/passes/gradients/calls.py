@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from lampwork.ir.graph import Node, Value
-from lampwork.passes.gradients.activity import active_values
+from lampwork.passes.gradients.activity import active_values, followers_in
+from lampwork.passes.gradients.dependence import is_bypassed
 from lampwork.passes.gradients.functional import laid_out_like
 from lampwork.passes.gradients.reverse import Cotangent, Cotangents, Reverse
 from lampwork.passes.gradients.taping import Taping
@@ -26,6 +27,10 @@ def expand_grad(
         tracked.issuperset([*outputs, *inputs]), node, "a tensor given to it does not require grad"
     )
     inputs = [_first_name(value, tracked) for value in inputs]
+    followers = followers_in(graph, taping.steps)
+    for value in inputs:
+        is_whole = not is_bypassed(value, {*outputs} - {value}, followers, taping.is_entered)
+        refuse_unless(is_whole, node, "its input has another name inside a branch or loop")
     # The caller may have made one of its tensors from another, or put a hook on one.
     is_own = all(value.node is not graph.head for value in inputs)
     refuse_unless(is_own or are_leaves(), node, "its caller's tensors have a history or hooks")

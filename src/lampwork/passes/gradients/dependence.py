@@ -97,29 +97,61 @@ def entangled(
     """A branch or loop that gives a result from which, under an inner name, another is computed."""
     followers = followers_in(graph, steps)
     for result in (y for y in results if y.node.blocks and len(results) > 1):
-        names = _inner_names(result, runs)
-        # What the next step of a loop reads was not the last.
-        later = {x for y in names if y.node.kind == "prim::Loop" for x in y.node.blocks[0].inputs}
-        pending = [x for x in names if x is not result and x.node is not graph.head]
-        seen = {result, *later, *pending}
-        while pending:
-            if (value := pending.pop()) in results:
-                return result.node
-            news = set(followers.get(value, ())) - seen
-            seen |= news
-            pending += news
+        # A result that is an input on some path is that very tensor to the caller.
+        if is_bypassed(result, results, followers, runs, ignored=graph.inputs):
+            return result.node
     return None
 
 
-def _inner_names(value: Value, runs: Callable[[Node], bool]) -> set[Value]:
-    node = value.node
-    if not node.blocks:
-        return {value}
-    place = node.outputs.index(value) + (node.kind == "prim::Loop")
-    inner = [block.outputs[place] for block in node.blocks if block.outputs]
-    if node.kind == "prim::Loop" and not runs(node):
-        inner.append(node.inputs[place + 1])
-    return {value}.union(*(_inner_names(x, runs) for x in inner))
+def is_bypassed(
+    value: Value,
+    ends: Collection[Value],
+    followers: Mapping[Value, list[Value]],
+    runs: Callable[[Node], bool],
+    ignored: Collection[Value] = (),
+) -> bool:
+    """Whether any of `ends` is computed from the same tensor under another name."""
+    names = _other_names(value, runs)
+    # What the next step of a loop reads is not the same tensor.
+    loops = {_loop_round(x) or x.node for x in names}
+    later = {x for node in loops if node.kind == "prim::Loop" for x in node.blocks[0].inputs}
+    pending = [x for x in names if x is not value and x not in ignored]
+    seen = {value, *later, *pending}
+    while pending:
+        if (found := pending.pop()) in ends:
+            return True
+        news = set(followers.get(found, ())) - seen
+        seen |= news
+        pending += news
+    return False
+
+
+def _loop_round(value: Value) -> Node | None:
+    """The loop that carries a value, if it is one of its body's inputs."""
+    block = value.node.block
+    return block.owner if block is not None and value.node is block.head else None
+
+
+def _other_names(value: Value, runs: Callable[[Node], bool]) -> set[Value]:
+    """With the value itself, all that it may be, by way of branches and loops."""
+    names, pending = {value}, [value]
+    while pending:
+        x = pending.pop()
+        node, inner = x.node, []
+        if (loop := _loop_round(x)) is not None:
+            place = node.outputs.index(x)
+            following = loop.blocks[0].outputs[place]
+            # One that the body makes afresh was made by an earlier step.
+            is_fresh = following.node.block is loop.blocks[0] and not following.node.blocks
+            inner = [loop.inputs[place + 1], *([] if is_fresh else [following])]
+        elif node.blocks:
+            place = node.outputs.index(x) + (node.kind == "prim::Loop")
+            inner = [block.outputs[place] for block in node.blocks if block.outputs]
+            if node.kind == "prim::Loop" and not runs(node):
+                inner.append(node.inputs[place + 1])
+        pending += set(inner) - names
+        names.update(inner)
+    return names
 
 
 def peel_last_step(loop: Node) -> None:
