@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from conformance_cases import DTYPES, VARIANTS
+from conformance_comparison import ROUNDING_RATIO
 
 from lampwork.ops.table import operators
 
@@ -81,7 +82,11 @@ def _coverage(results: dict[Key, Outcome]) -> str:
 
 def operator_page(results: dict[Key, Outcome]) -> str:
     known = statuses(results, "float32", ["plain", "errors"])
-    wrong = {name for (name, _, _), outcome in results.items() if outcome.failures}
+    wrong = [
+        f"{len(outcome.failures)} of {outcome.calls} of `{name}` ({dtype}, {variant})"
+        for (name, dtype, variant), outcome in results.items()
+        if outcome.failures
+    ]
     capped = [
         name
         for (name, *rest), outcome in results.items()
@@ -104,7 +109,9 @@ def operator_page(results: dict[Key, Outcome]) -> str:
         " own kernels disagree. Fourier transforms got no NaNs or infinities, and `cdist` no"
         " infinities: see [the differences](migrating.md#differences-from-eager).",
         f"Not every float32 sample was run for: {_listed(capped)}." if capped else "",
-        f"Entries that differed from eager: {_listed(wrong) or 'none'}.",
+        "A float that is not close to eager's is a difference if it is also over"
+        f" {ROUNDING_RATIO} times as far from the float64 answer as eager's is. Calls that differed:"
+        f" {', '.join(wrong) or 'none'}.",
     ]
     lines = [
         "# Operators",

@@ -18,6 +18,12 @@ NUMBER, INDICES = torch.tensor(1.5), torch.tensor([0, 0])
     (lambda x: (x.var(True), x.std(False)), randn(2, 3)),
     (lambda y: torch.trapezoid(y, dx=2.0), torch.tensor([[math.inf, 1, 2], [1, math.inf, 2]])),
     (lambda a, b: torch.tensordot(a, b, ([0], [0])), torch.tensor([math.inf]), randn(9, 2)),
+    (
+        lambda a, b, c: torch.linalg.multi_dot([a, b, c]),
+        torch.tensor([[2.0, -1.0], [1.0, 1.0]]),
+        torch.ones(2, 2),
+        torch.tensor([[math.inf, 0.0], [0.0, 1.0]]),
+    ),
     (lambda x: F.softshrink(x).signbit(), torch.tensor([-0.25, 0.25, -2.0])),
     (
         lambda x, t, w: F.multi_margin_loss(x, t, weight=w),

@@ -202,9 +202,10 @@ def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
         outer = sizes[start] * sizes[stop]
         costs = (
             (cheapest(start, split)[0] + cheapest(split, stop)[0] + outer * sizes[split], split)
-            for split in range(start + 1, stop)
+            for split in range(start + 1, stop)[:: -1 if len(tensors) == 3 else 1]
         )
-        return min(costs, default=(0, start))
+        # On a tie eager takes the first split, but for three matrices the last.
+        return min(costs, key=lambda pair: pair[0], default=(0, start))
 
     def product(start: int, stop: int) -> Tensor:
         split = cheapest(start, stop)[1]
