@@ -110,8 +110,8 @@ def operator_page(results: dict[Key, Outcome]) -> str:
         " infinities: see [the differences](migrating.md#differences-from-eager).",
         f"Not every float32 sample was run for: {_listed(capped)}." if capped else "",
         "A float that is not close to eager's is a difference if it is also over"
-        f" {ROUNDING_RATIO} times as far from the float64 answer as eager's is. Calls that differed:"
-        f" {', '.join(wrong) or 'none'}.",
+        f" {ROUNDING_RATIO} times as far from the float64 answer as eager's is."
+        f" Calls that differed: {', '.join(wrong) or 'none'}.",
     ]
     lines = [
         "# Operators",

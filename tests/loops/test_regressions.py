@@ -83,6 +83,13 @@ def test_an_operand_that_is_converted_lays_out_the_result_as_its_copy_would():
     agree(f, *([torch.ones(2, 3, 8), torch.ones(3, 2, dtype=t)] for t in (torch.half, torch.float)))
 
 
+def test_a_symbolic_size_that_is_broadcast_has_no_say_in_the_layout():
+    def f(x, y, n):
+        return (x[:, :n] * y.t()).stride()
+
+    agree(f, *([torch.ones(3, 4), torch.ones(3, 3), n] for n in (3, 1, -3)))
+
+
 def test_overlaps_that_eager_refuses():
     def after_a_join(z, choice):
         z = z * 2 if choice else z

@@ -14,6 +14,7 @@ from lampwork.ir.dtypes import MemoryFormat
 from lampwork.ir.expr import as_expr, terms
 from lampwork.ir.hints import hint
 from lampwork.ops.scalars import Size, all_of, same
+from lampwork.ops.trace import proven
 
 Order = tuple[int, ...]  # Dims, from the outermost in memory to the innermost.
 Sizes = Sequence[Size]
@@ -80,7 +81,7 @@ def result_order(shape: Sizes, operands: Sequence[tuple[Sizes, Sizes]]) -> Order
         aligned = zip(own, strides, shape[rank - len(own) :], strict=True)
         steps.append(
             [0] * (rank - len(own))
-            + [0 if same(n, 1) and not same(m, 1) else abs(typical(s)) for n, s, m in aligned]
+            + [0 if _is_broadcast(n, m) else abs(typical(s)) for n, s, m in aligned]
         )
 
     def compare(inner: int, outer: int) -> int:
@@ -104,6 +105,12 @@ def result_order(shape: Sizes, operands: Sequence[tuple[Sizes, Sizes]]) -> Order
             elif verdict < 0:
                 break
     return tuple(reversed(dims))
+
+
+def _is_broadcast(own: Size, size: Size) -> bool:
+    """Broadcasting has already guarded a symbolic size that is 1."""
+    is_one = own == 1 if isinstance(own, int) else proven(own == 1)
+    return is_one and not same(size, 1) and not same(size, own)
 
 
 def preserved_order(shape: Sizes, strides: Sizes) -> Order:

@@ -346,11 +346,12 @@ def multi_margin_loss(
 
 
 derivatives.declare(
-    "huber_loss kl_div l1_loss margin_ranking_loss mse_loss smooth_l1_loss triplet_margin_loss"
+    "huber_loss l1_loss margin_ranking_loss mse_loss smooth_l1_loss triplet_margin_loss"
 )
 derivatives.declare("binary_cross_entropy_with_logits", not_by="pos_weight weight")
 derivatives.declare(
-    "cosine_embedding_loss hinge_embedding_loss poisson_nll_loss soft_margin_loss", not_by="target"
+    "cosine_embedding_loss hinge_embedding_loss kl_div poisson_nll_loss soft_margin_loss",
+    not_by="target",
 )
 derivatives.declare("cross_entropy_loss multi_margin_loss nll_loss nll_loss_nd", not_by="weight")
 derivatives.declare("binary_cross_entropy", not_by="weight", once=True)

@@ -26,13 +26,14 @@ from lampwork.ops.promotion import (
 from lampwork.ops.scalars import FLOAT, Scalar, Size, greatest, same
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor, wrap_dim, wrap_dims
-from lampwork.ops.trace import check, require
+from lampwork.ops.trace import check, current, require
 
 
 def _norm(x: Tensor, p: Scalar, dims: Sequence[int], keepdim: bool = False) -> Any:
     """The norm of a tensor that is already in its working type."""
     count = count_over(x, dims)
     if p == 0:
+        require(current().substitutes is None, "eager leaves its operand without a gradient")
         return fold("sum", as_type(x.ne(0), x.dtype), dims, keepdim)
     if p < 0 or p == math.inf:
         check(count != 0, RuntimeError, "an empty vector has no norm of order {}", p)
