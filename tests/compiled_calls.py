@@ -50,10 +50,10 @@ def agree(function, *calls, native=True):
     return compiled
 
 
-def define(lines):
+def define(lines, file=None):
     """The function `f` that these lines define, with source that can be found."""
     text, namespace = "\n".join(lines) + "\n", {"torch": torch, "__name__": "generated"}
-    file = f"<generated {hash(text)}>"
+    file = file or f"<generated {hash(text)}>"
     linecache.cache[file] = (len(text), None, text.splitlines(True), file)
     exec(compile(text, file, "exec"), namespace)
     return namespace["f"]

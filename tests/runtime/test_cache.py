@@ -44,6 +44,15 @@ def test_an_unusable_directory_only_loses_the_caching(root):
     assert [fetch(["key"], b"1"), fetch(["key"], b"2")] == [b"1", b"2"]
 
 
+def test_a_write_that_fails_leaves_nothing_behind(root):
+    fetch(["key"], b"1")
+    (path,) = root.glob("*/*")
+    path.unlink()
+    path.mkdir()
+    assert fetch(["key"], b"2") == b"2"
+    assert [*root.glob("*/*")] == [path]
+
+
 def test_the_least_recently_used_go_first(root, monkeypatch):
     monkeypatch.setattr(cache, "FOLDERS", 1)
     monkeypatch.setattr(cache, "SIZE_LIMIT", 25_000)

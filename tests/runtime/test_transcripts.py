@@ -42,10 +42,9 @@ def check(builds, programs, *args, compile=lw.script, is_stored=True):
 
 
 def variations(text, *choices):
-    header = ["import enum, typing, dataclasses"]
-    return [
-        lambda c=choice: define([*header, *text.replace("?", c).split("\n")]) for choice in choices
-    ]
+    """Edits of one file: in files of other names they would have other keys in any case."""
+    text = f"import enum, typing, dataclasses\n{text}"
+    return [lambda c=choice: define([text.replace("?", c)], "<edited>") for choice in choices]
 
 
 @pytest.mark.parametrize(
@@ -64,6 +63,14 @@ def variations(text, *choices):
         ("class A: pass\nclass B(?): pass\nb = B()\ndef f(x): return isinstance(b, A)", ["A", ""]),
         ("class E(enum.Enum):\n A = ?\ndef f(x): return x * E.A.value, E.A.name", "23"),
         ("class E(enum.IntEnum):\n A = ?\ndef f(x): return E.A + 1", "23"),
+        (
+            "class E(enum.IntEnum):\n A = 1\n __str__ = enum.Enum.?\ndef f(x): return str(E.A)",
+            ["__str__", "__repr__"],
+        ),
+        (
+            "class E(enum.IntFlag, boundary=enum.?):\n A = 1\n C = 4\ndef f(x): return int(~E.A)",
+            ["KEEP", "CONFORM"],
+        ),
         (
             "P = typing.NamedTuple('P', [(n, int) for n in '?'])\ndef f(x): return P(1, x).a",
             ["ab", "ba"],
@@ -92,6 +99,12 @@ def test_what_cannot_be_keyed_is_not_stored(builds, monkeypatch):
     check(builds, [lambda: lambda x: isinstance(x.shape, Sequence)], X, is_stored=False)
 
 
+def test_a_records_own_code_is_known_whatever_its_module_is_called(builds):
+    text = "__name__ = 'namedtuple_types'\nclass P(typing.NamedTuple):\n a: int\n"
+    text += " def __repr__(s): return '?'\np = P(1)\ndef f(x): return str(p)"
+    check(builds, variations(text, *"ab"), X, is_stored=False)
+
+
 class Pair(NamedTuple):
     first: torch.Tensor
     names: list
@@ -112,7 +125,7 @@ def test_results_are_this_programs_own_objects(builds):
 def test_an_error_names_the_line_where_the_code_now_is():
     for blanks in (0, 2, 0):
         with pytest.raises(IndexError) as raised:
-            lw.script(define([*[""] * blanks, "def f(x): return x[x.long() + 5]"]))(X)
+            lw.script(define([*[""] * blanks, "def f(x): return x[x.long() + 5]"], "<moved>"))(X)
         assert f":{blanks + 1}, in f" in "".join(
             [str(raised.value), *getattr(raised.value, "__notes__", ())]
         )

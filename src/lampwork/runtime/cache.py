@@ -10,7 +10,6 @@ import hashlib
 import marshal
 import os
 import re
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -21,7 +20,7 @@ FOLDERS = 16
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _BLOCK_BYTES = 4096  # The least that a file takes on disk.
-_ENTRY_NAME = re.compile(r"[0-9a-f]{64}(\.\d+-\d+)?")
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}(\.[\w-]+)?")
 
 
 def directory() -> Path:
@@ -81,11 +80,15 @@ def _read(path: Path) -> bytes | None:
 def _write(path: Path, content: bytes) -> None:
     for folder in (path.parent.parent, path.parent):
         folder.mkdir(0o700, parents=True, exist_ok=True)
-    # A draft that is left behind is trimmed in time, like any entry.
-    draft = path.with_suffix(f".{os.getpid()}-{threading.get_native_id()}")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        file.write(_checksum(path, content) + content)
-    draft.replace(path)
+    # The draft of a process that is killed is trimmed in time, like any entry. It is not named by
+    # process id, which in a container is the same at every start.
+    draft = path.with_suffix(f".{os.urandom(8).hex()}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(_checksum(path, content) + content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _trim(folder: Path) -> None:

@@ -55,7 +55,7 @@ class Catalogue:
         self._objects: list[Any] = []
         self._numbers: dict[int, int] = {}
         self._described: set[int] = set()
-        self._pure: set[type] = set()
+        self._behaviours: dict[type, bytes] = {}
         self._digests: dict[int, tuple[Any, bytes]] = {}
 
     def __contains__(self, value: object) -> bool:
@@ -186,11 +186,12 @@ class Catalogue:
 
     def _data_class(self, cls: type) -> Any:
         """Builtins are folded on its instances, which would run any code that it has."""
-        if cls not in self._pure:
-            members = (member for base in cls.__mro__ for member in vars(base).values())
-            _require(all(map(_is_pure, members)), f"{cls.__name__} has code of its own")
-            self._pure.add(cls)
-        return self._once(cls, self._describe_class)
+        if cls not in self._behaviours:
+            members = [pair for base in cls.__mro__ for pair in vars(base).items()]
+            _require(all(_is_pure(x) for _, x in members), f"{cls.__name__} has code of its own")
+            choices = [(name, choice) for name, x in members if (choice := _choice(x))]
+            self._behaviours[cls] = digest(choices)
+        return self._behaviours[cls], self._once(cls, self._describe_class)
 
     def reference(self, value: Any) -> Hashable:
         kind, refer = type(value), self.reference
@@ -245,11 +246,23 @@ def _is_only_searched(node: Node) -> bool:
     return all(user.kind == "aten::__contains__" and not n for user, n in node.output.uses)
 
 
+def _code_of(member: Any) -> Any:
+    return getattr(member, "fget", None) or getattr(member, "__func__", member)
+
+
+def _choice(member: Any) -> str:
+    """Which of Python's own functions a class has taken, or which option, such as a flag's
+    boundary."""
+    if isinstance(member, Enum):
+        return str(member._name_)
+    return str(getattr(_code_of(member), "__qualname__", ""))
+
+
 def _is_pure(member: Any) -> bool:
-    code = getattr(member, "fget", None) or getattr(member, "__func__", member)
-    if isinstance(code, FunctionType):
+    if isinstance(code := _code_of(member), FunctionType):
         home = code.__globals__.get("__name__", "")
-        return bool(home.partition(".")[0] in _PURE_PACKAGES or home.startswith("namedtuple_"))
+        is_generated = "_tuple_new" in code.__globals__  # By `namedtuple`.
+        return bool(home.partition(".")[0] in _PURE_PACKAGES or is_generated)
     is_inert = not callable(code) and not hasattr(type(code), "__get__")
     return is_inert or type(code).__module__ in _PURE_PACKAGES
 
