@@ -59,8 +59,8 @@ def as_accurate(actual: Any, expected: Any, exact: Any) -> bool:
 def pick_alike(x: torch.Tensor, ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     """Whether two tensors of indices pick equal elements of `x` along some dim."""
     for dim in range(x.dim()):
-        indices = [i if i.dim() == x.dim() else i.unsqueeze(dim) for i in (ours, theirs)]
-        with suppress(RuntimeError):
+        with suppress(IndexError, RuntimeError):
+            indices = [i if i.dim() == x.dim() else i.unsqueeze(dim) for i in (ours, theirs)]
             if torch.allclose(*(x.gather(dim, i) for i in indices), 0, 0, equal_nan=True):
                 return True
     return False

@@ -40,6 +40,7 @@ def test_values(program, arguments):
 @cases(
     (lambda x: x.max(True), randn(2, 2)),
     (lambda x, i: x.index_reduce(0, i, x, "amax"), torch.tensor([True, False]), INDICES),
+    (lambda x, w: F.batch_norm(x, w, w, w), randn(2, 0), randn(0)),
     (lambda x: F.avg_pool2d(x, 2), randn(4, 4)),
     (lambda x, w: F.rms_norm(x, [2], w), NUMBER, NUMBER),
     (lambda x, w: F.bilinear(x, x, w), randn(3), NUMBER),

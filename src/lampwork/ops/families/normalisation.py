@@ -225,6 +225,8 @@ def native_batch_norm(
 )
 def batch_norm(x: Tensor, weight: Parameter, bias: Parameter, *rest: Any) -> Tensor:
     if decided(x.count == 0) and x.dtype.is_floating:
+        given = (t for t in (weight, bias) if t is not None)
+        require(all(t.count != 0 for t in given), "its parameters are empty")
         return converted(x, x.dtype)
     return native_batch_norm(x, weight, bias, *rest[:-1])[0]
 
