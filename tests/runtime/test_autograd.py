@@ -206,3 +206,22 @@ def test_distributed_data_parallel_reaches_eagers_weights(tmp_path):
     finally:
         for worker in workers:
             worker.kill()
+
+
+@pytest.mark.parametrize("first", [torch.sin, torch.exp])
+def test_higher_orders_pass_through_the_results(first):
+    def program(x):
+        a = first(x)
+        return a, (a**3).sum()
+
+    def observe(function):
+        x = torch.linspace(-1, 1, 4, dtype=torch.float64, requires_grad=True)
+        a, total = function(x)
+        a.register_hook(lambda g: g * 7)
+        seen = []
+        for _ in range(3):
+            seen += torch.autograd.grad(total, [a, x], create_graph=True)
+            total = total + (seen[-1] * seen[-2]).sum()
+        return seen
+
+    torch.testing.assert_close(observe(lw.script(program)), observe(program))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from operator import attrgetter, itemgetter
 from typing import Any
+from weakref import ref
 
 import torch
 
@@ -60,7 +60,7 @@ class Attachment:
             if isinstance(part, View):
                 self._steps.append(_remaker(self.results[part.result], self.results[part.base]))
             else:
-                region = part.backward and _uncached(region_of(Fragment.of(part.backward)))
+                region = part.backward and region_of(Fragment.of(part.backward))
                 places = self._outputs(part), self._sources(part), self._kept(part, next(rows))
                 self._steps.append(_Node(part, region, replay, *places).attach)
 
@@ -97,10 +97,11 @@ class Attachment:
     def around(self, call: Call) -> Call:
         """The native call, with its results given a history."""
         code, spare, inputs_of = self.code, self._spare, _getter(self.inputs)
+        targets_of = _getter(self._targets)
         flagged, unsure, aliased, steps = self.flagged, self._unsure, self._aliased, self._steps
 
         def attach(row: list[Any]) -> list[Any]:
-            inputs = inputs_of(row)
+            inputs, held = inputs_of(row), list[Any]()
             for position in flagged:
                 inputs[position].requires_grad_()
             for place, flag, target in unsure:
@@ -108,9 +109,10 @@ class Attachment:
                 row[target] = y if row[flag] and not y.requires_grad else y.detach()
             for place, alias, make in aliased:
                 row[alias] = make(row[place])
-            start = inputs, _versions(inputs)
+            start = inputs, _versions(inputs), held
             for step in steps:
                 step(row, start)
+            held += [(ref(y), y._version) for y in targets_of(row)]
             return row
 
         finish = attach if torch.is_grad_enabled() else torch.enable_grad()(attach)
@@ -120,12 +122,6 @@ class Attachment:
             return results if results is None or results[0] != code else finish([*results, *spare])
 
         return call_and_attach
-
-
-def _uncached(region: Any) -> Any:
-    """A pullback holds its operator's constants, which the disk cache's key cannot see."""
-    region.compile = partial(region.compile, anew=True)
-    return region
 
 
 def _remaker(place: int, base: int) -> Call:
@@ -173,8 +169,10 @@ class _Node:
     def gradients(self, context: Any, cotangents: Sequence[Any]) -> Any:
         if self.backward is None:
             return [None]
+        if all(g is None for g in cotangents):
+            return [None] * (len(self.joint.inputs) + len(self.joint.results))
         saved = context.saved_tensors if self.joint.saved_tensors else ()
-        inputs, versions = context.start
+        inputs, versions, held = context.start
         for position, readers in self.joint.saved_for_some.values():
             if any(cotangents[k] is not None for k in readers):
                 _check_unchanged([inputs[position]], [versions[position]])
@@ -185,7 +183,9 @@ class _Node:
                 pairs = zip(results[::2], results[1::2], strict=True)
                 return [gradient if is_reached else None for gradient, is_reached in pairs]
         _check_unchanged(inputs, versions)
-        return self.replay.gradients(self.joint, inputs, cotangents)
+        alive = ((n, reference(), version) for n, (reference, version) in enumerate(held))
+        results = {n: y for n, y, then in alive if y is not None and y._version == then}
+        return self.replay.gradients(self.joint, inputs, cotangents, results)
 
 
 class Lampwork(torch.autograd.Function):  # type: ignore[misc]

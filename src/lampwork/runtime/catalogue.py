@@ -104,6 +104,7 @@ class Catalogue:
         def step(node: Node) -> Any:
             if node.kind == "aten::hash":
                 raise Unkeyable("hashes differ from process to process")
+            _require(node.kind != "grad::call", "a pullback holds its operator's constants")
             attributes = [(name, mention(value)) for name, value in node.attributes.items()]
             if _is_only_searched(node):
                 attributes = [("names", sorted(node.attributes["value"]))]

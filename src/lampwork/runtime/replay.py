@@ -22,10 +22,11 @@ class Replay:
     tracked: Collection[int]  # The inputs that require grad.
     cuts: Collection[int]  # The results that others are computed from.
 
-    def gradients(self, joint: Joint, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Any:
-        creates_graph = torch.is_grad_enabled()
+    def gradients(
+        self, joint: Joint, inputs: Sequence[Any], cotangents: Sequence[Any], held: dict[int, Any]
+    ) -> Any:
+        """`held` has the call's own results, by number, where somebody may still watch them."""
         with torch.enable_grad():
-            # Each gets a node of its own, since one input may have been computed from another.
             own = [_own(x, n in self.tracked) for n, x in enumerate(inputs)]
             env: Environment = dict(zip(self.graph.inputs, own, strict=True))
             walker = _Walker()
@@ -36,24 +37,74 @@ class Replay:
                     if any(env[y] is own[n] for n in self.tracked):
                         env[y] = env[y].view_as(env[y])
         results = [env[value] for value in self.graph.outputs]
-        given = zip(joint.outputs, cotangents, strict=True)
-        seeds = {n: g for n, g in given if g is not None and results[n].requires_grad}
-        sources = [*(own[n] for n in joint.inputs), *(results[n] for n in joint.results)]
+        pairs = [(own[n], inputs[n]) for n in self.tracked]
+        pairs += [(results[n], y) for n, y in held.items() if results[n].requires_grad]
+        return _Copy(pairs).gradients(
+            [results[n] for n in joint.outputs],
+            cotangents,
+            [*(own[n] for n in joint.inputs), *(results[n] for n in joint.results)],
+            [results[n] for n in self.cuts],
+        )
+
+
+class _Copy:
+    """A copy of the forward. Each pair is one of its tensors, and the real one it stands for."""
+
+    def __init__(self, pairs: Sequence[tuple[Any, Any]]) -> None:
+        self.pairs = list({id(own): (own, real) for own, real in pairs}.values())
+
+    def gradients(
+        self,
+        ends: Sequence[Any],
+        cotangents: Sequence[Any],
+        sources: Sequence[Any],
+        cuts: Sequence[Any],
+    ) -> list[Any]:
+        """What flows into one of the `cuts` goes no further here: the real tensor passes it on."""
+        creates_graph, pairs = torch.is_grad_enabled(), list(self.pairs)
+        seeds: dict[Any, Any] = {}
+        for y, g in zip(ends, cotangents, strict=True):
+            if g is not None and y.requires_grad:
+                if creates_graph and g.requires_grad:
+                    pairs.append((_own(g, True), g))
+                    g = pairs[-1][0]
+                seeds[y] = seeds[y] + g if y in seeds else g
         wanted = [x for x in sources if x.requires_grad]
         if not (seeds and wanted):
             return [None] * len(sources)
         with ExitStack() as hooks:
-            # What flows into a result goes no further here: it comes back as its cotangent.
-            for n in self.cuts:
-                if (y := results[n]).grad_fn is not None:
-                    hook = partial(_replaced, y.output_nr, seeds.get(n))
-                    hooks.enter_context(y.grad_fn.register_prehook(hook))
-            ends = [results[n] for n in seeds]
+            for y in (y for y in cuts if y.grad_fn is not None):
+                hook = partial(_replaced, y.output_nr, seeds.get(y))
+                hooks.enter_context(y.grad_fn.register_prehook(hook))
             found = torch.autograd.grad(
-                ends, wanted, [*seeds.values()], create_graph=creates_graph, allow_unused=True
+                [*seeds], wanted, [*seeds.values()], True, creates_graph, allow_unused=True
             )
-        remaining = iter(found)
+        tied = [g for g in found if g is not None and g.requires_grad]
+        real = iter(_Copy(pairs).tie(tied) if tied else ())
+        remaining = (next(real) if g is not None and g.requires_grad else g for g in found)
         return [next(remaining) if x.requires_grad else None for x in sources]
+
+    def tie(self, values: Sequence[Any]) -> Any:
+        """These values of the copy, with a history that leads to the real tensors."""
+        return Replayed.apply((self, values), *(real for _, real in self.pairs))
+
+
+class Replayed(torch.autograd.Function):  # type: ignore[misc]
+    """So a hook on a result, or a gradient by it, sees what a higher order sends through it."""
+
+    @staticmethod
+    def forward(context: Any, call: tuple[_Copy, Sequence[Any]], *_: Any) -> Any:
+        context.set_materialize_grads(False)
+        context.copy, context.values = call
+        return tuple(value.detach().clone() for value in context.values)
+
+    @staticmethod
+    def backward(context: Any, *cotangents: Any) -> Any:
+        own = [x for x, _ in context.copy.pairs]
+        # A gradient that is one of the cuts must stop there too.
+        with torch.enable_grad():
+            ends = [value.view_as(value) for value in context.values]
+        return None, *context.copy.gradients(ends, cotangents, own, own)
 
 
 def _replaced(place: int, cotangent: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
@@ -62,7 +113,9 @@ def _replaced(place: int, cotangent: Any, cotangents: Sequence[Any]) -> tuple[An
 
 def _own(x: Any, is_tracked: bool) -> Any:
     """The program may write to an input that is not tracked."""
-    return x.view_as(x) if is_tracked else x.detach().clone() if isinstance(x, torch.Tensor) else x
+    if is_tracked:
+        return x.detach().requires_grad_()
+    return x.detach().clone() if isinstance(x, torch.Tensor) else x
 
 
 class _Walker(Interpreter):
