@@ -86,7 +86,7 @@ WORKLOADS = [
 
 
 def faults(compiled: Any, args: Inputs, expected: Tensor) -> list[str]:
-    # `lw.explain` would compile it again, for constant sizes. This sees the very code that ran.
+    # `lw.explain` would compile it again. This sees the very code that ran.
     observed.set(variants := [])
     result = compiled(*args)
     found = [f"{v.refusal.source}: {v.refusal}" for v in variants if v.refusal]

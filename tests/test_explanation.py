@@ -197,3 +197,16 @@ def test_a_change_of_shape_is_undone_and_a_sparse_argument_is_taken():
     x, sparse = torch.arange(6.0).view(2, 3), torch.eye(3).to_sparse_csr()
     lw.explain(lw.script(lambda s, x: torch.sparse.mm(s, x.t_().add_(1))), sparse, x)
     torch.testing.assert_close(x, torch.arange(6.0).view(2, 3))
+
+
+def test_it_reports_a_fallback_that_began_when_a_count_varied():
+    def slope(x, steps: int):
+        h = x
+        for _ in range(steps):
+            h = h.sin()
+        return torch.autograd.grad([h.sum()], [x], create_graph=True)[0]
+
+    compiled, x = lw.script(slope), torch.ones(3, requires_grad=True)
+    for steps in (2, 3):
+        is_native = "Lampwork" in compiled(x, steps).grad_fn.name()
+        assert bool(lw.explain(compiled, x, steps).fallbacks) != is_native

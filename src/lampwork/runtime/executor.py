@@ -37,8 +37,14 @@ class Executor:
         self._forget_regions()
 
     def afresh(self) -> Executor:
-        """An executor of the same program that has compiled nothing yet."""
-        return Executor(self.graph, self.weights)
+        """An executor of the same program that has compiled nothing, but knows what varies."""
+        other = Executor(self.graph, self.weights)
+        other.learn_from(self)
+        return other
+
+    def learn_from(self, other: Executor) -> None:
+        if other._whole is not None:
+            self._region().learn_from(other._whole)
 
     def _forget_regions(self) -> None:
         self._whole: Region | None = None

@@ -58,6 +58,9 @@ class Region:
                 if size is None or size < 0:
                     self.history.declare_varying((position, len(sizes), dim))
 
+    def learn_from(self, other: Region) -> None:
+        self.history, self._branches = other.history.copy(), other._branches
+
     def run(self, args: Sequence[Any]) -> tuple[Variant, Any]:
         """The variant that fits, and its result: for one that is not native, the variant again."""
         while True:

@@ -20,6 +20,11 @@ class History:
         self._seen: dict[Hashable, object] = {}
         self.widenings = 0
 
+    def copy(self) -> History:
+        other = History()
+        other._seen, other.widenings = dict(self._seen), self.widenings
+        return other
+
     def varies(self, key: Hashable, value: object) -> bool:
         before = self._seen.setdefault(key, value)
         if before is not _VARIES and before != value:

@@ -61,6 +61,7 @@ class Variants:
     def afresh(self) -> Variants:
         other = copy.copy(self)
         other._use(self.graph.copy())
+        other._executor.learn_from(self._executor)
         return other
 
     def call(self, *args: Any) -> Any:
