@@ -109,14 +109,11 @@ def _pack_operands(
         if along is None or not vectoriser.can_pack(read):
             continue
         steps = [typical_step(read.args[0], a) for a in order if a in contracted & read.free]
-        apart = min(steps, default=0) * read.dtype.itemsize
+        is_long = points(contracted) >= _LONG_COLUMN
+        apart = min(steps, default=0) * read.dtype.itemsize if is_long else 0
         if along not in read.free:
             # What a tile broadcasts would take a line for each step, as in `a.t() @ b`.
-            if (
-                apart < FAR_BYTES // 4
-                or points(contracted) < _LONG_COLUMN
-                or reuse(read, kernel) < 8 * LEAST_REUSE
-            ):
+            if apart < FAR_BYTES // 4 or reuse(read, kernel) < 8 * LEAST_REUSE:
                 continue
             along = next(a for a in reversed(order) if a in read.free)
         fixed = is_fixed(read, vectoriser.constant)
