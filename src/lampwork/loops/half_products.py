@@ -22,10 +22,10 @@ from lampwork.ir.expr import (
     select,
     substitute,
 )
-from lampwork.ir.program import Buffer, Kernel, Statement, load, nested_blocks
+from lampwork.ir.program import Buffer, Kernel, Statement, load
 from lampwork.loops.affine import axes_of, linearise, packed_strides, typical_step
 from lampwork.loops.cost import binders
-from lampwork.loops.kernels import replace_parts, temporary
+from lampwork.loops.kernels import replace_kernels, replace_parts, temporary
 from lampwork.loops.packing import can_pack, is_fixed
 from lampwork.loops.vectorise import Machine
 
@@ -52,17 +52,14 @@ def pairs_in(body: Expr) -> list[Expr]:
 def convert_half_operands(
     block: list[Statement], machine: Machine, constant: set[Buffer]
 ) -> list[Statement]:
-    result: list[Statement] = []
-    for statement in block:
-        for nested in nested_blocks(statement):
-            nested[:] = convert_half_operands(nested, machine, constant)
-        if isinstance(statement, Kernel) and statement.stores[0].buffer not in constant:
-            copier = _Copier(statement, constant, result)
-            products = [x for x in binders(statement.roots()) if _is_half_product(x, statement)]
-            if products:
-                replace_parts(statement, {x: copier.converted(x, machine) for x in products})
-        result.append(statement)
-    return result
+    def converted(kernel: Kernel) -> list[Statement]:
+        copier = _Copier(kernel, constant, [])
+        products = [x for x in binders(kernel.roots()) if _is_half_product(x, kernel)]
+        if products and kernel.stores[0].buffer not in constant:
+            replace_parts(kernel, {x: copier.converted(x, machine) for x in products})
+        return [*copier.before, kernel]
+
+    return replace_kernels(block, converted)
 
 
 def _is_half_product(x: Expr, kernel: Kernel) -> bool:

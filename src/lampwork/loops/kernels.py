@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from math import ceil, prod
@@ -22,10 +22,32 @@ from lampwork.ir.expr import (
     substitute_all,
 )
 from lampwork.ir.hints import hint
-from lampwork.ir.program import TINY, Buffer, Define, Kernel, Origin, Statement, Store, Update
+from lampwork.ir.program import (
+    TINY,
+    Buffer,
+    Define,
+    Kernel,
+    Origin,
+    Statement,
+    Store,
+    Update,
+    nested_blocks,
+)
 from lampwork.loops.affine import coefficient, memory_order
 
 MOST_STORES = 32
+
+
+def replace_kernels(
+    block: list[Statement], replacement: Callable[[Kernel], list[Statement]]
+) -> list[Statement]:
+    """The block with each kernel replaced, in nested blocks too."""
+    result: list[Statement] = []
+    for statement in block:
+        for nested in nested_blocks(statement):
+            nested[:] = replace_kernels(nested, replacement)
+        result += replacement(statement) if isinstance(statement, Kernel) else [statement]
+    return result
 
 
 def substituted(kernel: Kernel, axes: Iterable[Var], values: dict[Var, Expr]) -> Kernel:

@@ -6,10 +6,10 @@ from math import prod
 
 from lampwork.ir.expr import ONE, Expr, Var, minimum
 from lampwork.ir.hints import hint
-from lampwork.ir.program import TINY, Buffer, Define, Kernel, Statement, nested_blocks
+from lampwork.ir.program import TINY, Buffer, Define, Kernel, Statement
 from lampwork.loops.affine import assume, axes_of, constant_step, typical_step
 from lampwork.loops.cost import FAR_BYTES, TASK_WORK, binders, points, straight_cost
-from lampwork.loops.kernels import MOST_STORES, blocks, substituted
+from lampwork.loops.kernels import MOST_STORES, blocks, replace_kernels, substituted
 from lampwork.loops.long_reductions import split_long_reductions
 from lampwork.loops.packing import LEAST_REUSE, is_fixed, pack, reuse
 from lampwork.loops.simplify import merge_reduction_axes, simplify
@@ -27,24 +27,15 @@ _LONG_COLUMN = 128
 
 
 def schedule(block: list[Statement], machine: Machine, constant: set[Buffer]) -> list[Statement]:
-    result: list[Statement] = []
-    for statement in block:
-        for nested in nested_blocks(statement):
-            nested[:] = schedule(nested, machine, constant)
-        if not isinstance(statement, Kernel):
-            result.append(statement)
-            continue
-        kernel = simplify(statement)
+    def scheduled(kernel: Kernel) -> list[Statement]:
+        kernel = simplify(kernel)
         once = kernel.stores[0].buffer in constant
-        for part in (
-            *(() if once else [*tabulate(kernel), *split_long_reductions(kernel)]),
-            kernel,
-        ):
-            if isinstance(part, Kernel):
-                result += _schedule(part, machine, constant, packs=not once)
-            else:
-                result.append(part)
-    return result
+        before = [] if once else [*tabulate(kernel), *split_long_reductions(kernel)]
+        return replace_kernels(
+            [*before, kernel], lambda part: _schedule(part, machine, constant, packs=not once)
+        )
+
+    return replace_kernels(block, scheduled)
 
 
 def _schedule(

@@ -37,13 +37,13 @@ from lampwork.ir.program import (
     Kernel,
     Statement,
     load,
-    nested_blocks,
 )
 from lampwork.loops.affine import axes_of, coefficient, typical_step
 from lampwork.loops.cost import LINE_BYTES, binders, points
 from lampwork.loops.kernels import (
     MOST_STORES,
     flatten,
+    replace_kernels,
     replace_parts,
     substituted,
     temporary,
@@ -121,14 +121,12 @@ class _Convolution:
 def filter_minimally(
     block: list[Statement], machine: Machine, constant: set[Buffer]
 ) -> list[Statement]:
-    result: list[Statement] = []
-    for statement in block:
-        for nested in nested_blocks(statement):
-            nested[:] = filter_minimally(nested, machine, constant)
-        found = _recognise(statement, constant) if isinstance(statement, Kernel) else None
-        worthwhile = found is not None and _pays(found, machine, constant)
-        result += _Rewriter(found, constant).run() if found and worthwhile else [statement]
-    return result
+    def filtered(kernel: Kernel) -> list[Statement]:
+        found = _recognise(kernel, constant)
+        is_worthwhile = found is not None and _pays(found, machine, constant)
+        return _Rewriter(found, constant).run() if found and is_worthwhile else [kernel]
+
+    return replace_kernels(block, filtered)
 
 
 def _recognise(kernel: Kernel, constant: set[Buffer]) -> _Convolution | None:
