@@ -1,6 +1,7 @@
 """Runs a program in eager and compiled, and says how the two differ."""
 
 import itertools
+import os
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from unittest import mock
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from fuzz.reference import Bounded, Rounding, Unjudged
 from numpy.lib.array_utils import byte_bounds
+from vector_widths import vectors_of
 
 import lampwork as lw
 from lampwork.loops import chunking
@@ -134,19 +136,30 @@ def _cramped():
     return mock.patch.multiple(chunking, _SLICE_BYTES=16, _FEWEST_ROWS=2)
 
 
+def _observe_compiled(program, variants):
+    def run():
+        compiled = (lw.freeze if program.kind == "frozen" else lw.script)(program.instantiate())
+        return _observe(program, compiled, uses_numpy=program.uses_numpy)
+
+    with vectors_of(program.vector_bytes), _cramped() if program.is_cramped else nullcontext():
+        if program.is_recalled:  # Observing a variant, or verifying it, would pass the cache by.
+            with mock.patch.dict(os.environ, LAMPWORK_VERIFY="0"):
+                run()
+                return run()
+        token = observed.set(variants)
+        try:
+            return run()
+        finally:
+            observed.reset(token)
+
+
 @torch.no_grad()
 def judge(program) -> Verdict:
     verdict = Verdict()
     try:
         want = _observe(program, program.instantiate(), Bounded)
         verdict.raised = all(seen.error for seen in want)
-        compiled = (lw.freeze if program.kind == "frozen" else lw.script)(program.instantiate())
-        token = observed.set(variants := [])
-        try:
-            with _cramped() if program.is_cramped else nullcontext():
-                got = _observe(program, compiled, uses_numpy=program.uses_numpy)
-        finally:
-            observed.reset(token)
+        got = _observe_compiled(program, variants := [])
         refusals = [variant.refusal for variant in variants if variant.refusal]
         verdict.fallbacks = sorted({f"{r.culprit and r.culprit.kind}: {r}" for r in refusals})
         runs = []

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from fuzz import callees, vocabulary
 from fuzz.arguments import DTYPES, draw_calls
 from fuzz.reference import Bounded, Unjudged
+from vector_widths import WIDTHS
 
 GLOBALS = {"torch": torch, "F": F, "math": math}
 GLOBALS |= {name: value for name, value in vars(callees).items() if callable(value)}
@@ -21,7 +22,6 @@ EXPRESSIONS = (
     *[vocabulary.ELEMENTWISE] * 4, *[vocabulary.VIEWS] * 3,
     *[vocabulary.REDUCTIONS] * 2, *[vocabulary.REARRANGEMENTS] * 2,
 )  # fmt: skip
-_files = itertools.count()
 
 
 class Stateful(torch.nn.Module):
@@ -41,6 +41,8 @@ class Program:
     kind: str  # function, module or frozen
     uses_numpy: bool
     is_cramped: bool  # Compiled as if caches were tiny, so that small tensors are sliced too.
+    vector_bytes: int
+    is_recalled: bool  # Compiled twice, so that the code that is judged comes from the disk cache.
 
     @property
     def text(self):
@@ -49,7 +51,7 @@ class Program:
         return "\n".join(lines) + "\n"
 
     def instantiate(self):
-        file, namespace = f"<program {next(_files) % 64}>", {**GLOBALS, "__name__": "program"}
+        file, namespace = f"<program {hash(self.text) % 64}>", {**GLOBALS, "__name__": "program"}
         linecache.cache[file] = (len(self.text), None, self.text.splitlines(True), file)
         exec(compile(self.text, file, "exec"), namespace)
         if self.kind == "function":
@@ -58,7 +60,8 @@ class Program:
 
     def __repr__(self):
         host = "NumPy" if self.uses_numpy else "torch"
-        title = f"# A {self.kind}, on {host}" + ", cramped" * self.is_cramped
+        title = f"# A {self.kind}, on {host}, with {self.vector_bytes}-byte vectors"
+        title += ", cramped" * self.is_cramped + ", recalled" * self.is_recalled
         return "\n".join([title, self.text, *map(repr, self.calls)])
 
 
@@ -75,7 +78,8 @@ def write_program(random: Random) -> Program:
         else:
             writer.statements(random.randint(2, 8))
         writer.leave()
-    return Program(tuple(writer.lines), calls, kind, uses_numpy, random.random() < 0.15)
+    conditions = random.random() < 0.15, random.choice((*WIDTHS, 32)), random.random() < 0.15
+    return Program(tuple(writer.lines), calls, kind, uses_numpy, *conditions)
 
 
 class _Writer:

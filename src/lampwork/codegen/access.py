@@ -143,7 +143,7 @@ def store_run(
             part = function.shuffle(value, range(start, stop))
             function.store(part, function.offset(pointer, start, element))
             start = stop
-    elif "avx512bw" in target.features:
+    elif target.vector_bytes == 64:
         name = f"llvm.masked.store.{mangle(value.type)}.p0"
         function.call(name, VOID, value, pointer, lanes.mask)
     else:

@@ -111,13 +111,14 @@ def _scatter(
     dim = wrap_dim(dim, target.rank)
     if isinstance(source, Tensor):
         shared_type(target, source)
-    check_apart(target, index, source)
-    if decided(index.count == 0):
-        return target
-    check_index_type(index)
+    is_empty = decided(index.count == 0)
     tensors = [x for x in (target, source) if isinstance(x, Tensor)]
     ranks_agree = all(max(x.rank, 1) == max(index.rank, 1) for x in tensors)
-    require(ranks_agree, "its tensors differ in rank")
+    require(is_empty or ranks_agree, "its tensors differ in rank")
+    check_apart(target, index, source)
+    if is_empty:
+        return target
+    check_index_type(index)
     check_index_within(index, target, dim)
     if isinstance(source, Tensor):
         check_index_within(index, source)
