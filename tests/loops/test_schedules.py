@@ -179,3 +179,24 @@ def test_a_transposed_convolution_multiplies_before_it_overlaps():
 
 def test_long_columns_are_copied_into_rows():
     agree(lambda a, b: a.t() @ b, (integers(512, 130), integers(512, 131)))
+
+
+def worst_error(function, x, exact):
+    return (function(x).double() / exact - 1).abs().max()
+
+
+@pytest.mark.parametrize("depth", [1024, 5000])
+def test_a_deep_product_is_about_as_accurate_as_eager(depth):
+    x = torch.rand(24, depth) + 1
+    compiled, exact = lw.script(lambda x: x @ x.t()), x.double() @ x.double().t()
+    assert worst_error(compiled, x, exact) < 8 * torch.finfo().eps
+
+
+def test_a_float64_sum_does_not_drift():
+    steps = torch.rand(3, 1, dtype=torch.float64) + 0.1
+    compiled = lw.script(lambda x: x.softmax(1).sum(1))
+    error = worst_error(compiled, steps.expand(3, 300_007).contiguous(), 1)
+    assert error < 16 * torch.finfo(torch.float64).eps
+    infinite = torch.ones(2, 5000, dtype=torch.float64)
+    infinite[0, 7] = torch.inf
+    agree(lambda x: x.sum(1), (infinite,))

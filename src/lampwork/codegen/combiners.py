@@ -39,6 +39,29 @@ def combiner(x: Expr) -> Combiner:
     return Combiner((neutral(kind, body.dtype),), step, lambda a, b: (apply(op, a[0], b[0]),))
 
 
+def total_type(x: Expr) -> DType:
+    """That of the total into which a long float sum or product is carried, a block at a time."""
+    return DType.FLOAT64 if x.data[0] == "sum" else x.dtype
+
+
+def carried(x: Expr, state: State) -> State:
+    """The total and the running sum, after a block.
+
+    A float64 sum has no wider type, so it keeps what the addition lost, as in Kahan's method.
+    """
+    total, running = state
+    new = total + cast(running, total.dtype)
+    if x.data[0] == "sum" and x.dtype is DType.FLOAT64:
+        return new, select(abs(new) < math.inf, running - (new - total), 0)
+    return new, const(0, running.dtype)
+
+
+def settled(state: State) -> State:
+    """After the last block, the running sum holds the whole."""
+    total, running = state
+    return total, cast(total, running.dtype)
+
+
 def _multiply_add(terms: Expr, total: Expr) -> Expr:
     if terms.op == "add":
         return _multiply_add(terms.args[1], _multiply_add(terms.args[0], total))

@@ -9,17 +9,17 @@ from functools import partial
 
 from lampwork.codegen import access, bfloat16
 from lampwork.codegen.builder import Value, Variable, lanes_of
-from lampwork.codegen.combiners import Combiner, State, combiner
+from lampwork.codegen.combiners import Combiner, State, carried, combiner, settled, total_type
 from lampwork.codegen.evaluator import Evaluator
 from lampwork.codegen.scalar import constant_value
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import TRUE, Expr, Var, cast, minimum, substitute_all
+from lampwork.ir.expr import TRUE, Expr, Var, const, minimum, substitute_all
 from lampwork.ir.program import MOST_ROW_BYTES
 from lampwork.loops.half_products import pairs_in
 
-# A float sum is added into a float64 total after this many steps, which bounds its error however
-# long it is. A matrix product rounds as BLAS does, unless it is far longer than usual.
-_BLOCK_STEPS = {"sum": 32, "dot": 8192}
+# A running sum is carried into its total after this many steps. A product then rounds about as
+# eager's BLAS does, for 2% of its speed. At a depth of 4,096 its error would otherwise be tenfold.
+_BLOCK_STEPS = {"sum": 32, "dot": 384}
 
 Values = Sequence[Value]
 
@@ -113,7 +113,9 @@ class _Loops:
         self.blocked, self.block = self._choose_block()
         self.is_long = self._is_long()
         self.totals = {
-            (width, n): self._variable(cast(self.rules[n].start[0], DType.FLOAT64), width)
+            (width, n): replace(
+                self._variable(const(0, total_type(group[n])), width), stays_in_memory=True
+            )
             for width in self.running
             for n in (self.sums if self.block else ())
         }
@@ -135,8 +137,7 @@ class _Loops:
         self._nest(0)
         with self._when_long():
             for (width, n), total in self.totals.items():
-                (partial_sum,) = self.running[width][n]
-                partial_sum.set(self.function.convert("fptrunc", total.get(), partial_sum.type))
+                self._update(settled, n, total, *self.running[width][n])
         states = []
         for n, rule in enumerate(self.rules):
             merged: Values = []
@@ -174,10 +175,14 @@ class _Loops:
             loop((begin, function.intrinsic("smin", function.add(begin, self.block), stop)))
             with self._when_long():
                 for (width, n), total in self.totals.items():
-                    (running,) = self.running[width][n]
-                    wide = function.convert("fpext", running.get(), total.type)
-                    total.set(function.binary("fadd", total.get(), wide))
-                    running.set(0)
+                    self._update(partial(carried, self.group[n]), n, total, *self.running[width][n])
+
+    def _update(self, formula: Callable[[State], State], n: int, *variables: Variable) -> None:
+        """Apply a formula to the total and the running sum of one of the sums."""
+        like = const(0, total_type(self.group[n])), *self.rules[n].start
+        values = _apply(self.evaluator, formula, like, [variable.get() for variable in variables])
+        for variable, value in zip(variables, values, strict=True):
+            variable.set(self.function.splat(value, lanes_of(variable.type)))
 
     def _is_long(self) -> Value | None:
         """Whether there is more than one block, which needs the totals; None if that is sure."""

@@ -6,12 +6,14 @@ The chunks depend only on the length, so the result does not depend on the numbe
 
 from __future__ import annotations
 
+from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import (
     ONE,
     ZERO,
     Expr,
     Var,
     axis,
+    cast,
     const,
     maximum,
     minimum,
@@ -23,6 +25,7 @@ from lampwork.ir.program import Buffer, Define, Kernel, Origin, Statement, Store
 from lampwork.loops.affine import typical_step
 from lampwork.loops.cost import TASK_WORK, binders, points, straight_cost
 from lampwork.loops.kernels import replace_parts
+from lampwork.loops.vectorise import grouped
 
 CHUNKS = 64
 # With more results than this, threads share those instead.
@@ -39,12 +42,9 @@ def split_long_reductions(kernel: Kernel) -> list[Statement]:
     if kernel.ordered or not found:
         return []
     is_few = points(kernel.axes) <= MOST_RESULTS
-    groups: dict[tuple[Var, ...], list[Expr]] = {}
-    for x in found:
-        groups.setdefault(x.data[1], []).append(x)
     before: list[Statement] = []
     combined: dict[Expr, Expr] = {}
-    for axes, group in groups.items():
+    for axes, group in ((each.axes, each.members) for each in grouped(found)):
         own = [a for a in kernel.axes if any(a in x.free for x in group)]
         work = points(own) * points(axes) * straight_cost(group)
         plain = all(_is_plain(x, kernel) for x in group)
@@ -108,5 +108,7 @@ def _chunked(
         partial.stores.append(Store(buffer, chunk * size + address, part))
         defines.append(Define(buffer, []))
         kind = "sum" if x.data[0] == "dot" else x.data[0]
-        combined[x] = reduce(kind, load(buffer, gathering * size + address), (gathering,))
+        dtype = DType.FLOAT64 if kind == "sum" and x.dtype.is_floating else x.dtype
+        parts = cast(load(buffer, gathering * size + address), dtype)
+        combined[x] = cast(reduce(kind, parts, (gathering,)), x.dtype)
     return [*defines, partial]
