@@ -49,7 +49,8 @@ class Rounding(TorchDispatchMode):
     """Moves each inexact float by an ulp or two, as another order of operations might.
 
     The spread of several such runs measures the program's conditioning. Arithmetic that was exact
-    is left alone, so where the spread is nil, only eager's very answer passes.
+    is left alone, so where the spread is nil, only eager's very answer passes. Half of the time an
+    operator that rounds inside gives its float64 answer, since eager's own may be further off.
     """
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
@@ -57,16 +58,25 @@ class Rounding(TorchDispatchMode):
         schema = operator._schema
         name = operator.overloadpacket.__name__.strip("_")
         approximate = name in _APPROXIMATE
-        if (approximate or name in _CANCELLING) and not schema.is_mutable:
+        rounds_inside = (approximate or name in _CANCELLING) and not schema.is_mutable
+        if rounds_inside:
             args = tree_map_only(torch.Tensor, lambda x: _shake(x.clone(), approximate), args)
         if schema.is_mutable:
             _check_unit_strides(kwargs.get("out", args[0]), tree_leaves(args))
         result = operator(*args, **kwargs)
+        if rounds_inside and torch.rand(()) < 0.5:
+            exact = operator(*tree_map_only(torch.Tensor, _widened, args), **kwargs)
+            for rough, better in zip(tree_leaves(result), tree_leaves(exact), strict=True):
+                rough.copy_(better)
         if schema.is_mutable:
             _check_defined(kwargs.get("out", args[0]), tree_leaves(args))
         if schema.is_mutable or not any(part.alias_info for part in schema.returns):
             tree_map_only(torch.Tensor, lambda x: _shake(x, approximate), result)
         return result
+
+
+def _widened(x):
+    return x.double() if x.is_floating_point() else x
 
 
 def _shake(x, everywhere):

@@ -52,10 +52,10 @@ def test_a_counter_does_not_keep_compiling():
 
 
 def test_the_variants_held_are_bounded():
-    compiled, held = lw.script(lambda text: len(text)), weakref.WeakSet()
+    compiled, held = lw.script(lambda steps: len(steps)), weakref.WeakSet()
     for length in range(MOST_VARIANTS + 10):
         with watching() as variants:
-            assert compiled("a" * length) == length
+            assert compiled(range(length)) == length
         held.update(variants)
     assert len(held) == MOST_VARIANTS
 
@@ -267,3 +267,71 @@ def test_a_size_that_the_program_fixes_stays_a_constant():
     assert_same(frozen(x), model(x))
     rows, columns = frozen.graph_for(x).inputs[0].type.sizes
     assert rows < 0 and columns == 6
+
+
+def blend(items, x):
+    for item in items:
+        x = (x + item).tanh()
+    return x
+
+
+def recurrence(x):
+    rows, state, states = x.unbind(0), x[-1], []
+    for n in range(len(rows)):
+        state = (state + rows[n] * rows[-1]).tanh()
+        states.append(state)
+    return torch.stack(states)
+
+
+CHANGING = {
+    "list": (blend, lambda n: ([torch.randn(4) for _ in range(n)], X)),
+    "tuple": (blend, lambda n: (tuple(torch.randn(n, 4)), X)),
+    "dict": (lambda d, x: blend(d.values(), x), lambda n: (dict.fromkeys(range(n), X), X)),
+    "ids": (lambda ids, x: x[torch.tensor(ids)].sum(), lambda n: ([k % 4 for k in range(n)], X)),
+    "text": (lambda text, x: x * len(text.upper()), lambda n: ("a" * n, X)),
+    "rows": (lambda x: (x * 2).unbind(0), lambda n: (torch.randn(n, 2),)),
+    "tolist": (lambda x: sum(x.abs().tolist()), lambda n: (torch.arange(n),)),
+}
+
+
+@pytest.mark.parametrize(("function", "make"), CHANGING.values(), ids=CHANGING)
+def test_what_cannot_be_a_symbol_stops_compiling(function, make):
+    compiled = lw.script(function)
+    with watching() as variants:
+        for length in range(5, 45):
+            if length == 25:
+                known = {variant.entry for variant in variants}
+            args = make(length)
+            assert_same(compiled(*args), function(*args))
+    assert {variant.entry for variant in variants} == known
+
+
+def test_a_batch_of_sequences_is_not_compiled_for_each_pattern_of_ties():
+    def pooled_batch(batch):
+        return torch.stack([x.sum(0) for x in batch])
+
+    lengths = torch.randint(2, 7, (60, 6), generator=torch.Generator().manual_seed(0))
+    compiled = lw.script(pooled_batch)
+    with watching() as variants:
+        for row in lengths.tolist():
+            batch = [torch.randn(n, 3) for n in row]
+            assert_same(compiled(batch), pooled_batch(batch))
+    assert compilations(variants) <= 5
+
+
+@pytest.mark.parametrize(
+    "function", [recurrence, lambda x: torch.stack([piece.sum(0) for piece in x.split(3)])]
+)
+def test_pieces_are_differentiated_natively_at_any_length(function):
+    compiled = lw.script(function)
+    with watching() as variants:
+        for length in range(4, 20):
+            x = torch.randn(length, 2, requires_grad=True)
+            got, want = (torch.autograd.grad(f(x).sin().sum(), x) for f in (compiled, function))
+            assert_same(got, want)
+    assert len(set(variants)) == compilations(variants) <= 3
+
+
+def test_a_piece_that_is_not_there_is_an_index_error():
+    calls = [(torch.randn(n, 2), k) for n in (5, 7, 9, 11) for k in (-20, -1, 1, 2, 3, 4)]
+    agree(lambda x, k: x.split(3)[k] * 2, *calls, native=None)

@@ -12,7 +12,6 @@ from lampwork.codegen.builder import Value, Variable, lanes_of
 from lampwork.codegen.combiners import Combiner, State, carried, combiner, settled, total_type
 from lampwork.codegen.evaluator import Evaluator
 from lampwork.codegen.scalar import constant_value
-from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import TRUE, Expr, Var, const, minimum, substitute_all
 from lampwork.ir.program import MOST_ROW_BYTES
 from lampwork.loops.half_products import pairs_in

@@ -25,6 +25,7 @@ class NativeList:
         self.items = ListRef()
         self.element: Any = UNDEFINED
         self.is_tuple = False  # It stands for one, and so may be read but not changed or let out.
+        self.fixed_length: Size | None = None
         self.resizings = 0  # How many statements that change its length have been written.
         self._serial = next_serial()
         self._relied_on = False
@@ -37,6 +38,8 @@ class NativeList:
         return "Any[]" if self.element is UNDEFINED else f"{kind_of(self.element)}[]"
 
     def length(self) -> Size:
+        if self.fixed_length is not None:
+            return self.fixed_length
         length = Var("length", hint=TYPICAL_SIZE, bounds=(0, MAX_SIZE))
         emit(ListRead(self.items, None, [length]))
         return Sym(length)

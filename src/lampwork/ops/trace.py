@@ -14,12 +14,15 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from lampwork.errors import NotNative, Source
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, FALSE, TRUE, Expr, Number, Operand, as_expr, const
+from lampwork.ir.expr import BOOL, FALSE, TRUE, Expr, Number, Operand, Var, as_expr, const
 from lampwork.ir.hints import exact_hint
 
 # A warm start uses symbols but writes no statement, and importing those takes a tenth of its time.
 if TYPE_CHECKING:
     from lampwork.ir.program import Exit, Program, Statement
+
+# Dims, ranks and lengths up to this are few enough for each to have its own code.
+FEW = 4
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -46,6 +49,8 @@ class Host(Protocol):
     """What a trace needs from whoever drives it."""
 
     def default_dtype(self) -> DType: ...
+
+    def may_fix(self, symbol: Var) -> bool: ...
 
     def exit_for(self, failure: Failure) -> Exit: ...
 
@@ -132,10 +137,18 @@ def settle(x: Expr) -> Number:
     if not is_guardable(x):
         raise NeedsConstant("it needs a constant where the value is only known at run time")
     value = exact_hint(x)
+    if abs(value) > FEW:
+        require_steady(x)
     guard = (x if value else ~x) if x.dtype is BOOL else x.eq(const(value, x.dtype))
     trace.program.guards.append(guard)
     trace.learn(guard)
     return value
+
+
+def require_steady(x: Expr) -> None:
+    """Code is about to be written for one value of `x`, which must not go on for ever."""
+    if not all([current().host.may_fix(v) for v in sorted(x.free, key=lambda v: v.serial)]):
+        raise NeedsConstant("it needs a constant for a size or a number that keeps changing")
 
 
 def proven(condition: Operand) -> bool:

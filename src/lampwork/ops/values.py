@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from lampwork.errors import Source
 from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import Var
 from lampwork.ir.graph import Graph
 from lampwork.ir.program import Program
 from lampwork.ops.lists import NativeList
@@ -44,6 +45,9 @@ class Caller(Protocol):
 
     def contents(self, container: Outside) -> Any: ...
     def length(self, container: Outside) -> int: ...
+    def may_fix(self, symbol: Var) -> bool:
+        """Whether to compile for this one value of a symbol: not if there have been many."""
+
     def holds(self, mapping: Outside, key: Any) -> bool: ...
     def item(self, mapping: Outside, key: Any) -> Any: ...
     def identical(self, a: Outside | Tensor, b: Outside | Tensor) -> bool: ...

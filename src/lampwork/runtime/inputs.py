@@ -19,10 +19,10 @@ from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.expr import INDEX, Var, const
 from lampwork.ir.graph import Graph
 from lampwork.ops.builtins_containers import Size
-from lampwork.ops.outside import Local, NeedsTorch, Outside, results_class
+from lampwork.ops.outside import Incurable, Local, NeedsTorch, Outside, results_class
 from lampwork.ops.scalars import Sym, same
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import require
+from lampwork.ops.trace import FEW, require
 from lampwork.runtime import arrays
 from lampwork.runtime.binding import Host
 from lampwork.runtime.python_code import PythonCode
@@ -104,6 +104,8 @@ class Inputs:
     def _show(self, value: Any, access: Access) -> Any:
         """The abstract value for a real one."""
         code, name, kind = self.code, access.name, type(value)
+        if kind in (tuple, str) and self._keeps_changing(value, access):
+            return Outside(value, access)
         if isinstance(value, (tuple, slice)):
             return self._show_record(value, access)
         if isinstance(value, np.generic) and value.dtype.kind in "biuf":
@@ -132,6 +134,24 @@ class Inputs:
         )
         self._objects[id(value)], self._names[shown] = (value, shown), access.name
         return shown
+
+    def _keeps_changing(self, value: Any, access: Access) -> bool:
+        """Whether a string, or a container's length or keys, is no longer worth compiling for.
+        If so, the only guard written is one that lets short containers have their own code."""
+        is_long = type(value) is not str and len(value) > FEW
+        if access.fixed or not (is_long or isinstance(value, (str, dict))):
+            return False
+        form = len(value) if is_long else value if type(value) is str else repr([*value])
+        most = self.history.patience.lengths if is_long else self.history.patience.texts
+        if changes := self.history.keeps_changing((access.path, is_long), form, most):
+            self._expect_type(value, access)
+            if is_long:
+                self._observe(f"len({access.name}) > {FEW}", True)
+        return changes
+
+    def may_fix(self, symbol: Var) -> bool:
+        key, most = self.geometry.keys.get(symbol), self.history.patience.symbols
+        return key is None or not self.history.keeps_changing(key, symbol.hint, most)
 
     def _expect_type(self, value: Any, access: Access) -> None:
         if not access.fixed:
@@ -180,6 +200,7 @@ class Inputs:
         if fits and self.history.varies((access.path, is_float), spelling):
             symbol = Var("number", DType.FLOAT64 if is_float else INDEX, number, entry=True)
             self.parameters.append(Parameter(symbol, access.name, number))
+            self.geometry.keys[symbol] = access.path, "number"
             return Sym(symbol)
         if is_float and (number == 0 or math.isnan(number)):
             self._observe(f"{access.name}.hex()", spelling)
@@ -325,6 +346,8 @@ class Inputs:
 
     def length(self, container: Outside) -> int:
         if not self._is_private(container):
+            if self._keeps_changing(container.value, self._access(container)):
+                raise Incurable("the length or the keys of a list or dict keep changing")
             name = self._access(container).name
             test = f"len({name}) == {len(container.value)}" if container.value else f"not {name}"
             self._ask(test, lambda: self.expect(test))
@@ -356,6 +379,7 @@ class Inputs:
             return [self.item(container, n) for n in range(self.length(container))]
         require(all(map(is_immutable, real)), "it looks inside a dict keyed by objects")
         if not self._is_private(container):
+            self.length(container)
             keys = f"list({self._access(container).name})"
             if all(type(key) is str for key in real):
                 self._observe(keys, list(real))

@@ -18,6 +18,7 @@ from lampwork.errors import CompileError, Source
 from lampwork.ir.fragment import Fragment
 from lampwork.ir.graph import Block, Graph, Node
 from lampwork.ops.builtins import find_builtin
+from lampwork.ops.trace import FEW
 from lampwork.ops.values import NeedsTorch
 from lampwork.passes.gradients import NeedsAutograd
 from lampwork.runtime.arrays import host_of
@@ -25,6 +26,7 @@ from lampwork.runtime.binding import Host
 from lampwork.runtime.gradients import call_with_autograd
 from lampwork.runtime.interpreter import Environment, Interpreter
 from lampwork.runtime.regions import Region, Watchers
+from lampwork.runtime.shapes import ENDLESS_PATIENCE, Patience
 from lampwork.runtime.stand_ins import call_with_stand_ins
 from lampwork.runtime.torch_values import is_tensor
 from lampwork.runtime.variants import Variant, observe, observed
@@ -41,7 +43,8 @@ _TRIVIAL = frozenset(
 # After an obstacle a region has at most this many nodes, and each next one twice as many. Were all
 # the rest of a block tried each time, the cost would be its length times its obstacles.
 _LOOKAHEAD = 256
-_MOST_ITEMS_GUARDED = 4
+# A list that keeps changing passes through many regions, and each finds that out for itself.
+_PATIENCE = Patience(lengths=1, texts=2)
 
 
 def _reached_from(source: Source | None, variant: Variant) -> Variant:
@@ -90,7 +93,8 @@ class Mixed(_Plain):
     ) -> None:
         super().__init__(weights)
         self.plain, self._watchers = _Plain(weights), watchers
-        # By first node, end and greatest length. None where it is quicker to interpret them all.
+        # By first node, end and greatest length, or by an operator that is compiled alone.
+        # None where it is quicker to interpret them all.
         self.regions = regions
 
     def run_in_parts(self, graph: Graph, variant: Variant, args: Sequence[Any]) -> Any:
@@ -115,6 +119,20 @@ class Mixed(_Plain):
     def run_block(self, block: Block, env: Environment) -> None:
         block.graph.watchers[self._watchers.of_graphs] = None
         self._run_between(block.head.next, block.tail, env)
+
+    def run_operator(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Without torch, one that needs a constant is compiled for each, however many there are."""
+        if "torch" not in sys.modules:
+            if (region := self.regions.get(node)) is None:
+                fragment = Fragment("operator", [*dict.fromkeys(node.inputs)], [node], node.outputs)
+                region = Region(fragment, self.weights, self._watchers, patience=ENDLESS_PATIENCE)
+                self.regions[node] = region
+            env = dict(zip(node.inputs, [*args, *kwargs.values()], strict=True))
+            variant, results = region.run([env[value] for value in region.fragment.inputs])
+            if variant.refusal is None:
+                observe(variant)
+                return results[0] if len(results) == 1 else results
+        return super().run_operator(node, args, kwargs)
 
     def _run_between(self, first: Node, end: Node, env: Environment) -> None:
         most = sys.maxsize
@@ -148,7 +166,8 @@ class Mixed(_Plain):
             if not all(node.kind in _TRIVIAL for node in _between(first, end)):
                 ahead = itertools.islice(_between(first, end), most)
                 nodes = list(itertools.takewhile(lambda n: not _walks_sequence(n, env), ahead))
-                region = Region(Fragment.of_nodes(nodes), self.weights, self._watchers)
+                fragment = Fragment.of_nodes(nodes)
+                region = Region(fragment, self.weights, self._watchers, patience=_PATIENCE)
             return self.regions.setdefault((first, end, most), region)
 
     def _run_obstacle(self, node: Node, region: Region, variant: Variant, env: Environment) -> None:
@@ -175,7 +194,7 @@ def _walks_sequence(node: Node, env: Environment) -> bool:
     """Whether a node is part of a loop over a long list or tuple that already exists. A region
     that held it would guard every item, and be compiled again for every index."""
     items = env.get(node.inputs[0]) if node.inputs else None
-    if not isinstance(items, (list, tuple)) or len(items) <= _MOST_ITEMS_GUARDED:
+    if not isinstance(items, (list, tuple)) or len(items) <= FEW:
         return False
     if node.kind in ("aten::__getitem__", "prim::TupleIndex"):
         return node.inputs[1].node.kind not in ("prim::Constant", "py::slice")

@@ -16,7 +16,7 @@ from lampwork.runtime.arrays import Unguardable
 from lampwork.runtime.inputs import Inputs
 from lampwork.runtime.paging import release_compiler_memory
 from lampwork.runtime.routines import load_routine
-from lampwork.runtime.shapes import History
+from lampwork.runtime.shapes import USUAL_PATIENCE, History, Patience
 from lampwork.runtime.transcripts import MISSING, Transcript, is_watched
 from lampwork.runtime.variants import Variant, native_variant, observed, refused_variant, timing
 from lampwork.runtime.weights import PrivateWeights
@@ -45,9 +45,10 @@ class Region:
         weights: PrivateWeights | None,
         watchers: Watchers,
         is_public: bool = False,
+        patience: Patience = USUAL_PATIENCE,
     ) -> None:
         self.fragment, self.weights, self.is_public = fragment, weights, is_public
-        self.history = History()
+        self.history = History(patience)
         # Native ones first. The list is replaced and never changed, so calls need no lock.
         self.variants: list[tuple[Variant, Callable[..., Any]]] = []
         self._watchers = watchers

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from collections import deque
 from collections.abc import Hashable, Sequence, Set
 from itertools import pairwise
+from typing import NamedTuple
 
 from lampwork.ir.buffers import Buffer, address_of
 from lampwork.ir.expr import TRUE, ZERO, Expr, Var, const, maximum, minimum
@@ -11,19 +14,50 @@ from lampwork.ir.hints import hint
 from lampwork.ops.scalars import MAX_SIZE
 
 _VARIES = object()
+_CALLS_REMEMBERED = 16
+
+
+class Patience(NamedTuple):
+    """How many values get code of their own, of what native code needs as a constant."""
+
+    lengths: float = 3  # Of a list, a tuple or a dict.
+    texts: float = 8  # A string is often a choice among modes.
+    symbols: float = 2  # Before those, one was compiled for when it was not yet a symbol.
+
+
+USUAL_PATIENCE, ENDLESS_PATIENCE = Patience(), Patience(math.inf, math.inf, math.inf)
 
 
 class History:
     """Everything starts as a constant, and is a symbol for good once it has been seen to change."""
 
-    def __init__(self) -> None:
+    def __init__(self, patience: Patience = USUAL_PATIENCE) -> None:
+        self.patience = patience
         self._seen: dict[Hashable, object] = {}
+        self._compiled_for: dict[Hashable, frozenset[Hashable]] = {}
+        self._sizes: deque[dict[Hashable, int]] = deque(maxlen=_CALLS_REMEMBERED)
         self.widenings = 0
 
     def copy(self) -> History:
-        other = History()
+        other = History(self.patience)
         other._seen, other.widenings = dict(self._seen), self.widenings
+        other._compiled_for, other._sizes = dict(self._compiled_for), self._sizes.copy()
         return other
+
+    def keeps_changing(self, key: Hashable, value: Hashable, most: float) -> bool:
+        """For what cannot be a symbol: whether `most` other values have had their own code."""
+        values = self._compiled_for.get(key, frozenset()) | {value}
+        if len(values) <= most < math.inf:
+            self._compiled_for[key] = values
+        return len(values) > most
+
+    def new_call(self) -> dict[Hashable, int]:
+        """Where to note the sizes of a call that is being compiled."""
+        self._sizes.append({})
+        return self._sizes[-1]
+
+    def have_differed(self, a: Hashable, b: Hashable) -> bool:
+        return any(a in sizes and b in sizes and sizes[a] != sizes[b] for sizes in self._sizes)
 
     def varies(self, key: Hashable, value: object) -> bool:
         before = self._seen.setdefault(key, value)
@@ -37,13 +71,18 @@ class History:
 
 
 class Geometry:
-    """The sizes and strides of one call's tensors. Sizes that are equal share a symbol."""
+    """The sizes and strides of one call's tensors. Sizes that have always been equal share a symbol.
+
+    Sharing one by chance would cost a batch of sequences a compilation for each pattern of ties.
+    """
 
     def __init__(self, history: History, pinned: Set[int] = frozenset()) -> None:
         """The `pinned` sizes are constants, though they have been seen to change."""
         self.history, self.pinned = history, pinned
         self.guards: list[Expr] = []
-        self._symbols: dict[int, Var] = {}
+        self.keys: dict[Var, Hashable] = {}  # What the history calls each symbol.
+        self._symbols: dict[int, list[Var]] = {}
+        self._sizes = history.new_call()
 
     def describe(
         self, key: Hashable, shape: Sequence[int], strides: Sequence[int]
@@ -59,7 +98,8 @@ class Geometry:
                 steps[dim] = spans.get(stride, const(stride))
             elif self.history.varies((key, rank, dim, "stride"), stride):
                 bounds = (2, MAX_SIZE) if stride > 0 else (-MAX_SIZE, -1)
-                steps[dim] = Var("stride", hint=stride, bounds=bounds, entry=True)
+                steps[dim] = symbol = Var("stride", hint=stride, bounds=bounds, entry=True)
+                self.keys[symbol] = key, rank, dim, "stride"
             else:
                 steps[dim] = const(stride)
             if abs(stride * shape[dim]) > 1:
@@ -74,14 +114,21 @@ class Geometry:
     def fixed_by(self, guards: Sequence[Expr]) -> list[int]:
         """The sizes that are symbols, and yet pass these guards with no other value."""
         held = set(guards)
-        return [size for size, symbol in self._symbols.items() if symbol.eq(size) in held]
+        symbols = self._symbols.items()
+        return [size for size, own in symbols if all(symbol.eq(size) in held for symbol in own)]
 
     def _size(self, key: Hashable, size: int) -> Expr:
+        if size > 1:
+            self._sizes[key] = size
         if not self.history.varies(key, size) or size < 2 or size in self.pinned:
             return const(size)
-        if size not in self._symbols:
-            self._symbols[size] = Var("size", hint=size, bounds=(2, MAX_SIZE), entry=True)
-        return self._symbols[size]
+        for symbol in self._symbols.setdefault(size, []):
+            if not self.history.have_differed(key, self.keys[symbol]):
+                return symbol
+        symbol = Var("size", hint=size, bounds=(2, MAX_SIZE), entry=True)
+        self._symbols[size].append(symbol)
+        self.keys[symbol] = key
+        return symbol
 
 
 def _is_multiple(inner: Expr, outer: Expr, sizes: Sequence[Expr]) -> bool:

@@ -153,6 +153,9 @@ class _Symbols:
         self.has_read_default = True
         return self._default_dtype
 
+    def may_fix(self, symbol: Var) -> bool:
+        return False
+
     def exit_for(self, failure: Failure) -> Exit:
         return Exit(1, [])
 

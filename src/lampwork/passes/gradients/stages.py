@@ -51,13 +51,28 @@ def differentiate(
     autograd: Autograd | None,
 ) -> Specialised:
     """Raises NeedsTorch if it is the gradients that cannot be native."""
+    choices = Choices(branches, has_gradients=autograd is not None, pieces=True)
+    try:
+        return _differentiate(fragment, args, caller, choices, autograd)
+    except NotNative:
+        if not choices.made_pieces:
+            raise
+    choices = Choices(branches, has_gradients=autograd is not None)
+    return _differentiate(fragment, args, caller, choices, autograd)
+
+
+def _differentiate(
+    fragment: Fragment,
+    args: Sequence[Any],
+    caller: Caller,
+    choices: Choices,
+    autograd: Autograd | None,
+) -> Specialised:
     setting = Setting(autograd is not None)
     while True:
         with suppress(Restart):
             run = _Run(caller, setting, autograd)
-            first = run.evaluate(
-                fragment, args, Choices(branches, has_gradients=autograd is not None)
-            )
+            first = run.evaluate(fragment, args, choices)
             try:
                 return run.differentiate(first)
             except NeedsTorch:

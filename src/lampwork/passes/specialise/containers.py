@@ -98,7 +98,8 @@ def run_builtin(
     if kind in _TYPE_TESTS:
         args = [stand_in(args[0]), *args[1:]]
     elif kind.startswith("py::archive_"):
-        require(not any(isinstance(name, Text) for name in args[1:]), "a name is made at run time")
+        is_made = any(isinstance(name, (Text, Outside)) for name in args[1:])
+        require(not is_made, "a name is made at run time")
         _plain(kind, stand_in(args[0]), *args[1:])
         return args[0], args
     elif (answer := _ask_caller(state, kind, args)) is not NOT_BUILTIN:
@@ -136,7 +137,7 @@ def _apply(
     if args and isinstance(args[0], NativeList):
         return lists.on_native_list(kind, *args)
     if any(isinstance(part, (Outside, Local, Text)) for part in _inspected(kind, builtin, args)):
-        raise NotNative("it looks inside an object, or a string that is made at run time")
+        raise NotNative("it looks inside an object, or a string or tuple only known at run time")
     if kind in SYMBOLIC and all(map(is_scalar, args)) and leaves(args) and not kwargs:
         result = SYMBOLIC[kind](*args)
     elif kind in ("aten::eq", "aten::ne") and are_int_sequences(*args):
@@ -225,12 +226,13 @@ def _ask_caller(state: State, kind: str, args: Sequence[Any]) -> Any:
 def _identical(state: State, a: Any, b: Any) -> Any:
     if a is b:
         return True
+    # The caller's tuples and strings are shown by value, and not as the objects that they are.
+    kind, other = type(stand_in(a)), type(stand_in(b))
+    by_value = kind is other and issubclass(kind, (tuple, str))
+    require(not by_value, "it asks whether two tuples or strings are one object")
     if type(a) is type(b) and isinstance(a, (Tensor, Outside)):
         return state.caller.identical(a, b)
     if is_scalar(a) and is_scalar(b) and scalar_dtype(a) is scalar_dtype(b):
         require(scalar_dtype(a) is BOOL, "it asks whether two numbers are one object")
         return a == b
-    # The caller's tuples and strings are shown by value, and not as the objects that they are.
-    by_value = type(a) is type(b) and isinstance(a, (tuple, str, Text))
-    require(not by_value, "it asks whether two tuples or strings are one object")
     return False

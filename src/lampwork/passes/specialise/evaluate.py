@@ -34,7 +34,7 @@ from lampwork.passes.specialise.lists import native_list
 from lampwork.passes.specialise.loops import loop
 from lampwork.passes.specialise.merging import Finish
 from lampwork.passes.specialise.operators import run_operator
-from lampwork.passes.specialise.pieces import piece_loop
+from lampwork.passes.specialise.pieces import run_on_pieces
 from lampwork.passes.specialise.state import Attribute, Diverged, State
 from lampwork.passes.specialise.walks import counted, has_item
 
@@ -219,26 +219,22 @@ class Evaluator:
             ):
                 rows = self._result(Node("aten::unbind"), args, {})
                 if isinstance(rows, NativeList):
-                    rows.is_tuple = node.kind == "py::tuple"
+                    if node.kind == "aten::list":
+                        rows.is_tuple, rows.fixed_length = False, None
+                        del state.pieces[rows]
                     return rows
                 return list(rows) if node.kind == "aten::list" else tuple(rows)
             case "prim::requires_grad" if isinstance(args[0], Tensor):
                 return state.caller.requires_grad(args[0])
-        if found := piece_loop(state, node.kind, args, kwargs):
-            graph, operands = found
-            (pieces,) = self._run(
-                _Frame(
-                    graph.nodes(),
-                    graph.outputs,
-                    dict(zip(graph.inputs, operands, strict=True)),
-                    self.context,
-                )
-            )
-            pieces.is_tuple = True
-            return pieces
+        if (found := run_on_pieces(state, node.kind, args, kwargs, self._run_ours)) is not None:
+            return found
         if is_misread(node, [*args, *kwargs.values()], lambda x: isinstance(x, (Tensor, Complex))):
             raise Incurable("it is given no tensor to work on")
         return self._operator(node, args, kwargs)
+
+    def _run_ours(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
+        env = dict(zip(graph.inputs, args, strict=True))
+        return self._run(_Frame(graph.nodes(), graph.outputs, env, self.context))
 
     def _apply(self, kind: str, *args: Any) -> Any:
         return self._operator(Node(kind), list(args), {})

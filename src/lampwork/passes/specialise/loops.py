@@ -15,7 +15,16 @@ from lampwork.ir.hints import TYPICAL_SIZE
 from lampwork.ir.program import Assign, If, While
 from lampwork.ops.joins import UNDEFINED, Join, Mismatch
 from lampwork.ops.scalars import Sym, wrap
-from lampwork.ops.trace import Failure, NeedsConstant, Text, decided, emit
+from lampwork.ops.trace import (
+    FEW,
+    Failure,
+    NeedsConstant,
+    Text,
+    decided,
+    emit,
+    is_guardable,
+    require_steady,
+)
 from lampwork.ops.values import Incurable, Outside
 from lampwork.passes.specialise.merging import (
     Finish,
@@ -65,6 +74,8 @@ def loop(
                     if not (finish and isinstance(error, Mismatch) and state.take_split()):
                         raise
                     _finish_if_over(state, [step, trips, go_on], partial(finish, carried))
+                if step > FEW and isinstance(running, Sym) and is_guardable(running.expr):
+                    require_steady(running.expr)
         state.copies = copies * trips if is_short else copies
         try:
             go_on, *carried = run(node.blocks[0], [step, *carried])

@@ -1,8 +1,12 @@
-"""`split` and `unbind` into a number of pieces that varies, as a loop that fills a native list."""
+"""`split` and `unbind` into a number of pieces that varies, as a loop that fills a native list.
+
+Reading a piece makes its view afresh, so the list is dead unless it is used whole. That keeps the
+piece's strides known, and lets it be differentiated.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,14 +14,16 @@ from lampwork.ir.expr import as_expr
 from lampwork.ir.graph import Graph
 from lampwork.ir.parser import parse_ir
 from lampwork.ops import table
+from lampwork.ops.lists import NativeList
 from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import is_guardable
 from lampwork.passes.specialise.state import State
 
-_LOOP = """
+_ALL = """
 graph(%x : Tensor, %dim : int, %length : int):
   %true : bool = prim::Constant[value=1]()
+  %zero : int = prim::Constant[value=0]()
   %one : int = prim::Constant[value=1]()
   %size : int = aten::size(%x, %dim)
   {count}
@@ -27,7 +33,32 @@ graph(%x : Tensor, %dim : int, %length : int):
       {piece}
       %same : Tensor[] = aten::append(%pieces, %piece)
       -> (%true)
-  return (%pieces)
+  return (%pieces, %count)
+"""
+_ONE = """
+graph(%x : Tensor, %dim : int, %length : int, %count : int, %index : int):
+  %zero : int = prim::Constant[value=0]()
+  %one : int = prim::Constant[value=1]()
+  %is_from_end : bool = aten::lt(%index, %zero)
+  %i : int = prim::If(%is_from_end)
+    block0():
+      %wrapped : int = aten::add(%index, %count)
+      -> (%wrapped)
+    block1():
+      -> (%index)
+  %is_before : bool = aten::lt(%i, %zero)
+  %is_after : bool = aten::ge(%i, %count)
+  %is_outside : bool = aten::__or__(%is_before, %is_after)
+   = prim::If(%is_outside)
+    block0():
+      %message : str = prim::Constant[value="tuple index out of range"]()
+      %error : str = prim::Constant[value="builtins.IndexError"]()
+       = prim::RaiseException(%message, %error)
+      -> ()
+    block1():
+      -> ()
+  {piece}
+  return (%piece)
 """
 _STEPS = {
     "aten::unbind": {
@@ -37,7 +68,6 @@ _STEPS = {
     "aten::split": {
         "count": """%last : int = aten::sub(%size, %one)
   %whole : int = aten::floordiv(%last, %length)
-  %zero : int = prim::Constant[value=0]()
   %others : int = prim::max(%whole, %zero)
   %count : int = aten::add(%others, %one)""",
         "piece": """%start : int = aten::mul(%i, %length)
@@ -45,12 +75,37 @@ _STEPS = {
       %piece : Tensor = aten::slice(%x, %dim, %start, %end, %one)""",
     },
 }
+Run = Callable[[Graph, Sequence[Any]], list[Any]]
 
 
-def piece_loop(
+def run_on_pieces(
+    state: State, kind: str, args: Sequence[Any], kwargs: Mapping[str, Any], run: Run
+) -> NativeList | Tensor | None:
+    """The result of a node that makes such pieces or reads one; None for any other."""
+    if kind in ("aten::__getitem__", "prim::TupleIndex"):
+        return _piece(state, run, *args[:2])
+    if (operands := _operands(state, kind, args, kwargs)) is None:
+        return None
+    state.choices.made_pieces = True
+    pieces: NativeList
+    pieces, count = run(_graph(_ALL, kind), operands)
+    pieces.is_tuple, pieces.fixed_length = True, count
+    state.pieces[pieces] = state.grad_mode, _graph(_ONE, kind), [*operands, count]
+    return pieces
+
+
+def _piece(state: State, run: Run, items: Any, index: Any) -> Any:
+    if isinstance(items, NativeList) and items in state.pieces and table.kind_of(index) == "int":
+        grad_mode, graph, operands = state.pieces[items]
+        if grad_mode == state.grad_mode:
+            return run(graph, [*operands, index])[0]
+    return None
+
+
+def _operands(
     state: State, kind: str, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Graph, list[Any]] | None:
-    """A graph that makes the pieces and its arguments, if a guard on their number will not do."""
+) -> list[Any] | None:
+    """The tensor, the dim and the length, if a guard on the number of pieces will not do."""
     is_wanted = state.choices.pieces and kind in _STEPS and args and isinstance(args[0], Tensor)
     if not is_wanted or not all(type(x) is int for x in (*args[1:], *kwargs.values())):
         return None
@@ -61,13 +116,12 @@ def piece_loop(
     size = x.shape[dim]
     if not isinstance(size, Sym) or (is_guardable(as_expr(size)) and not state.choices.branches):
         return None
-    state.choices.made_pieces = True
-    return _graph(kind), [x, dim, length]
+    return [x, dim, length]
 
 
 @cache
-def _graph(kind: str) -> Graph:
-    graph = parse_ir(_LOOP.format(**_STEPS[kind]))
+def _graph(template: str, kind: str) -> Graph:
+    graph = parse_ir(template.format(**_STEPS[kind]))
     graph.believes_inputs = False
     for node in graph.walk():
         node.source = None  # So that it is the caller's.

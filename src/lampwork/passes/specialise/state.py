@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import TRUE, Expr, as_expr, next_serial
-from lampwork.ir.graph import Block, Node
+from lampwork.ir.expr import TRUE, Expr, Var, as_expr, next_serial
+from lampwork.ir.graph import Block, Graph, Node
 from lampwork.ir.program import Exit, ListResult, Place, Result, Role, Statement, TensorResult
 from lampwork.ops.complex import Complex
 from lampwork.ops.joins import UNDEFINED, Join
@@ -96,6 +96,8 @@ class State:
         self.copies = 1  # How often the enclosing short loops repeat this code.
         self._splits = 0
         self.settled_loops: dict[Node, tuple[Join, list[Attribute], list[Any]]] = {}
+        # For each tuple of a tensor's pieces: the grad mode, and a graph for one with its operands.
+        self.pieces: dict[NativeList, tuple[bool | None, Graph, list[Any]]] = {}
         # Lists and dicts exist only while compiling, so only code sure to run may change one.
         self._clock = itertools.count(1)
         self._path_start = -1
@@ -118,6 +120,9 @@ class State:
 
     def default_dtype(self) -> DType:
         return self.caller.default_dtype()
+
+    def may_fix(self, symbol: Var) -> bool:
+        return self.caller.may_fix(symbol)
 
     def grad_enabled(self) -> bool:
         return self.caller.grad_enabled() if self.grad_mode is None else self.grad_mode
