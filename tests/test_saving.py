@@ -268,3 +268,15 @@ def test_a_trace_leaves_out_the_library_code_that_it_never_calls():
         loaded = reloaded(compiled)
         assert_close(loaded(X), module(X))
         assert hasattr(getattr(loaded, "1"), "forward") is is_kept
+
+
+def test_lists_of_many_lengths_need_no_torch(tmp_path):
+    lw.save(lw.script(lambda xs: torch.cat([x * 2 for x in xs]) + 1), tmp_path / "f.lamp")
+    program = (
+        "import sys, lampwork, numpy\n"
+        "f = lampwork.load('f.lamp')\n"
+        "for n in range(5, 12):\n"
+        "    assert f([numpy.full(2, k) for k in range(n)]).sum() == 2 * n * n\n"
+        "assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

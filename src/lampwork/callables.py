@@ -165,6 +165,9 @@ class CompiledFunction(Callable):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
+    def __copy__(self) -> Self:
+        return self
+
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
 

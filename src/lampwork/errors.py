@@ -59,6 +59,10 @@ class CompileError(RuntimeError):
         self.source = source
 
 
+class LateCompileError(CompileError):
+    """Of a branch that might never have been taken, and so is refused only when it is."""
+
+
 class GuardFailed(RuntimeError):
     """A call is not one of those that a trace holds for. Nothing has been changed by it."""
 

@@ -87,6 +87,9 @@ class CompiledModule(Callable):
         if self._lampwork_weights:
             self._lampwork_weights.note_write(module, name)
 
+    def __copy__(self) -> Self:
+        return type(self)(copy.copy(self._lampwork_shared_receiver), self._lampwork_weights)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if self._lampwork_weights is None:
             return type(self)(copy.deepcopy(self._lampwork_receiver, memo), None)

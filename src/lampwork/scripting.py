@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from types import FunctionType, MethodType
 from typing import Any
 
 from lampwork.callables import Callable, ScriptFunction, ScriptMethod
+from lampwork.errors import CompileError
 from lampwork.frontend.resolve import forget_resolved
 from lampwork.garbage import rare_collections
 from lampwork.modules import CompiledModule, LoadedModule
@@ -17,17 +19,41 @@ def script(program: Any) -> Any:
     """Compile a function, an `nn.Module` or a class. It may be used as a decorator.
 
     A compiled module shares its parameters and attributes with the original. A class is checked
-    and returned as it is, since compiled code works on ordinary instances.
+    and returned as it is, since compiled code works on ordinary instances. So is an instance, a
+    list or a dict.
     """
     if isinstance(program, Callable):
         return program
-    import torch
-
-    from lampwork.frontend.python_source import forget_user_functions, new_function
+    from lampwork.frontend.python_source import forget_stale_functions
 
     # Functions and classes named by globals may have been redefined since they were last read.
-    forget_user_functions()
+    forget_stale_functions()
     forget_resolved()
+    try:
+        return _script(program)
+    except CompileError:
+        if (prepared := _prepared(program)) is program:
+            raise
+    return _script(prepared)
+
+
+def _prepared(program: Any) -> Any:
+    """What it asks TorchScript to compile in its place. Its parents are copied, not changed."""
+    if prepare := getattr(program, "__prepare_scriptable__", None):
+        program = prepare()
+    children = getattr(program, "_modules", {})
+    replaced = {name: _prepared(child) for name, child in children.items()}
+    if any(replaced[name] is not child for name, child in children.items()):
+        program = copy.copy(program)
+        vars(program)["_modules"] = replaced
+    return program
+
+
+def _script(program: Any) -> Any:
+    import torch
+
+    from lampwork.frontend.python_source import Origin, new_function, origin_of
+
     if isinstance(program, torch.nn.Module):
         return _script_module(program)
     if isinstance(program, MethodType) and isinstance(program.__self__, torch.nn.Module):
@@ -38,6 +64,11 @@ def script(program: Any) -> Any:
         return ScriptFunction(program, function)
     if isinstance(program, type) and not issubclass(program, torch.nn.Module):
         return _script_class(program)
+    if type(program) in (list, dict):
+        return program
+    if not callable(program) and origin_of(type(program).__module__) is Origin.USER:
+        _script_class(type(program))
+        return program
     given = "a module's class" if isinstance(program, type) else f"a {type(program).__name__}"
     raise TypeError(
         f"script takes a Python function, an nn.Module instance or a class, not {given}"
@@ -48,6 +79,12 @@ def _script_module(module: Any) -> CompiledModule:
     from lampwork.frontend.examples import CallFollower
     from lampwork.torch_modules import ScriptModule
 
+    for name, part in module.named_modules():
+        if hasattr(type(part), "has_uninitialized_params") and part.has_uninitialized_params():
+            raise CompileError(
+                f"the lazy module `{name or type(part).__name__}` does not have its sizes yet",
+                remedy="Call it once before compiling it.",
+            )
     compiled = ScriptModule(module, None)
     for name in compiled._lampwork_entry_names():
         if method := compiled._lampwork_method(name):

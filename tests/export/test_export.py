@@ -332,7 +332,7 @@ def test_silero_follows_torchscript_through_every_state(tmp_path):
 
 def test_a_size_that_shapes_the_code_is_reported(link):
     def pieces(x):
-        return torch.stack(x.unbind(0)[::-1])
+        return torch.stack(x.tensor_split(len(x))[::-1])
 
     linked = link(pieces, forward(floats(Symbol("n", 9), 2)))
     assert any("float32[17, 2]" in call for call in linked.gaps)

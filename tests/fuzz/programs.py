@@ -71,7 +71,7 @@ def write_program(random: Random) -> Program:
     calls = draw_calls(random, dtypes)
     kind = random.choice([*["function"] * 4, "module", "frozen"])
     with torch.no_grad():
-        writer = _Writer(random, calls[0], kind != "function", dtypes)
+        writer = Writer(random, calls[0], kind != "function", dtypes)
         if random.random() < 0.4:
             writer.statements(random.randint(0, 1))
             writer.entangle()
@@ -82,7 +82,7 @@ def write_program(random: Random) -> Program:
     return Program(tuple(writer.lines), calls, kind, uses_numpy, *conditions)
 
 
-class _Writer:
+class Writer:
     """`values` holds what each name in scope might be, had every branch been taken once."""
 
     def __init__(self, random, call, has_state, dtypes):

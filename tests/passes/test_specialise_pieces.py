@@ -56,3 +56,35 @@ def test_data_may_decide_the_number_of_pieces():
         return torch.stack([piece.sum() for piece in x[x > 0].split(2)])
 
     agree(f, *([torch.arange(5.0) - shift] for shift in (0, 1, 9)))
+
+
+def from_the_end(x):
+    rows, total = x.unbind(0), x[0]
+    for row in reversed(rows[1:]):
+        total = (total + row).tanh()
+    return total + rows[-3::-2][0] * len(rows[2:-1:3])
+
+
+def turned_round(x):
+    outputs = []
+    for row in x:
+        outputs.append(row * len(outputs))
+    kept = list(outputs)
+    outputs.pop()
+    return torch.stack(kept[::-1]), outputs[-4:9], kept[len(x) // 2 :: 2], outputs[5:2:-1]
+
+
+@pytest.mark.parametrize(
+    ("function", "is_tracked"), [(from_the_end, False), (from_the_end, True), (turned_round, False)]
+)
+def test_lists_of_any_length_are_sliced_natively(function, is_tracked):
+    compiled = lw.script(function)
+    with watching() as variants:
+        for length in (20, 21, 25, *range(5, 19)):
+            x = torch.randn(length, 2, requires_grad=is_tracked)
+            got, want = compiled(x), function(x)
+            assert_same(got, want)
+            if is_tracked:
+                assert_same(*(torch.autograd.grad(y.sum(), x) for y in (got, want)))
+    assert len(set(variants)) <= 3
+    assert all(variant.native for variant in variants)

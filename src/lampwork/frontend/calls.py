@@ -95,7 +95,9 @@ def compiled_form(function: FunctionType) -> Function | None:
         compiled.compile()
     except CompileError:
         if origin is Origin.USER:
-            raise
+            if not isinstance(wrapped := getattr(function, "__wrapped__", None), FunctionType):
+                raise
+            compiled_form(wrapped)  # TorchScript leaves out the decorator. Here it runs in Python.
         _uncompilable.add(compiled)
         return None
     return compiled
@@ -387,7 +389,6 @@ _BY_CALLEE: dict[Any, Lowering] = {
     torch._C._get_tracing_state: _always(None),
     torch.jit.isinstance: _positional(2, _jit_isinstance),
     torch.jit.fork: _fork,
-    torch.jit.wait: _positional(1, lambda builder, result: result),
     **dict.fromkeys(_NEVER_TRUE, _always(False)),
     **{builtin: _as(f"aten::{builtin.__name__}", 1) for builtin in (ord, chr, bin, hex, oct, hash)},
     **{getattr(math, name): partial(_math, name) for name in MATH_FUNCTIONS},
@@ -402,6 +403,7 @@ _RESTATED_BY_CALLEE: dict[Any, Any] = {
     torch.autograd.grad: prelude.autograd_grad,
     torch.broadcast_shapes: prelude.broadcast_shapes,
     torch.einsum: prelude.einsum,
+    torch.jit.wait: prelude.waited,
     torch.get_default_dtype: prelude.default_dtype,
     torch._check: prelude.check,
     torch._assert: prelude.assert_true,

@@ -9,8 +9,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Sequence
 
+from lampwork.errors import CompileError, LateCompileError
 from lampwork.frontend import scopes
 from lampwork.frontend.builder import UNKNOWN, Builder
+from lampwork.frontend.dead_branches import is_setting
 from lampwork.frontend.result_types import join
 from lampwork.ir.graph import Graph, Node, Value
 from lampwork.ir.types import ANY, INT, Type
@@ -31,7 +33,8 @@ class Flow(Builder):
         super().__init__(graph)
         self.true, self.false = self.constant(True), self.constant(False)
         self.variables: Variables = {SKIP: self.false, GO_ON: self.true, RETURNED: self.false}
-        self.cells: dict[str, Value] = {}  # Variables shared with closures, as lists of one item.
+        self.cells: dict[str, Value] = {}  # Those shared with closures, as lists of 0 or 1 item.
+        self.defers_refusals = False
         self._widened: dict[tuple[ast.AST, str], Type] = {}
 
     @property
@@ -40,20 +43,45 @@ class Flow(Builder):
 
     def read(self, name: str) -> Value:
         if name in self.cells:
+            self._check_bound(name, self.operator("aten::Bool", self.cells[name]))
             return self.emit("aten::__getitem__", self.cells[name], self.constant(0))
         if name not in self.variables:
             self.refuse(f"`{name}` is read before it is assigned")
         if (is_bound := self.variables.pop(_IS_BOUND + name, None)) is not None:
-            message = f"cannot access local variable '{name}' where it has no value"
-            check = self.node("prim::If", is_bound)
-            check.add_block()
-            with self.inside(check.add_block()):
-                self.raise_error(message, UnboundLocalError)
+            self._check_bound(name, is_bound)
         return self.variables[name]
+
+    def _check_bound(self, name: str, is_bound: Value) -> None:
+        check = self.node("prim::If", is_bound)
+        check.add_block()
+        with self.inside(check.add_block()):
+            self.raise_unbound(name)
+
+    def raise_unbound(self, name: str) -> Value:
+        message = f"cannot access local variable '{name}' where it has no value"
+        return self.raise_error(message, UnboundLocalError)
+
+    def cell_of(self, name: str) -> Value | None:
+        """A cell for a closure to capture; None if the variable's present value will do."""
+        if name in self.cells:
+            return self.cells[name]
+        is_bound = self._is_bound(self.variables, name)
+        if is_bound is self.true:
+            return None
+        cell = self.list([])
+        self.branch(is_bound, lambda: self._fill(cell, self.variables[name]), lambda: None)
+        return cell
+
+    def _fill(self, cell: Value, value: Value) -> None:
+        self.branch(
+            self.operator("aten::Bool", cell),
+            lambda: self.operator("aten::_set_item", cell, self.constant(0), value),
+            lambda: self.operator("aten::append", cell, value),
+        )
 
     def write(self, name: str, value: Value) -> None:
         if name in self.cells:
-            self.operator("aten::_set_item", self.cells[name], self.constant(0), value)
+            self._fill(self.cells[name], value)
             return
         value.name = value.name or _label(name)
         self.variables[name] = value
@@ -88,17 +116,32 @@ class Flow(Builder):
             arms[0 if known else 1]()
             return
         node = self.node("prim::If", condition)
-        before, paths = self.variables, []
+        before, cells, paths = self.variables, self.cells, []
+        refusal = None
         for arm in arms:
-            self.variables = dict(before)
+            self.variables, self.cells = dict(before), dict(cells)
             with self.inside(node.add_block()):
-                arm()
+                try:
+                    arm()
+                except CompileError as error:
+                    if refusal or not (self.defers_refusals and is_setting(condition)):
+                        raise refusal or error from None
+                    self.variables, refusal = dict(before), error
+                    self._refuse_if_reached(error)
             paths.append(self.variables)
+        self.cells = cells
         if all(_RAISED in path for path in paths):
             self.variables = before
             self.leave_by_error()
         else:
             self.variables = self._merge_paths(node, paths)
+
+    def _refuse_if_reached(self, error: CompileError) -> None:
+        for node in reversed(self.block.nodes()):
+            node.remove()
+        operands = self.constant(str(error)), self.constant(LateCompileError)
+        self.node("prim::RaiseException", *operands).source = None  # The text has its line.
+        self.leave_by_error()
 
     def _merge_paths(self, node: Node, paths: list[Variables]) -> Variables:
         finishing = [None if _RAISED in path else path for path in paths]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -83,6 +84,13 @@ def is_plain_method(name: str) -> bool:
     return not is_reshaped and is_operator_method(name)
 
 
+def written_operands(method: str, operands: Sequence[Any]) -> list[Any]:
+    """The receiver and the arguments that `tensor_method` made these operands of."""
+    if method in _CASTS:
+        return [operands[0], *operands[2:]]
+    return [*operands[1::-1], *operands[2:]] if method in _OPERAND_SECOND else [*operands]
+
+
 def method_kind(name: str) -> str:
     return "aten::to" if name in _CASTS else f"aten::{_SYNONYMS.get(name, name)}"
 
@@ -90,6 +98,7 @@ def method_kind(name: str) -> str:
 def tensor_method(
     builder: Builder, tensor: Value, name: str, args: Sequence[Value], named: Keywords
 ) -> Value:
+    method = name
     if name in _CASTS:
         name, args = "to", [builder.constant(_CASTS[name]), *args]
     elif name == "to" and args and type(builder.known(args[0])) is int:
@@ -99,6 +108,7 @@ def tensor_method(
         args = [named.pop("condition")]
     operands = [args[0], tensor, *args[1:]] if name in _OPERAND_SECOND and args else [tensor, *args]
     result = torch_call(builder, method_kind(name), operands, named, "method")
+    builder.underlying(result).node.method = method
     is_number = result.type in (INT, BOOL) or name == "size"
     return result if is_number or builder.is_sure(tensor, TENSOR) else builder.guess(result)
 

@@ -14,6 +14,21 @@ def total(items: Any, start: Any = 0) -> Any:
     return start
 
 
+def waited(future: Any) -> Any:
+    """The call that `fork` is given is made at once, and its result stands for its own future."""
+    is_plain = isinstance(future, (torch.Tensor, tuple, list, dict, int, float, str))
+    if is_plain or not hasattr(future, "wait"):
+        return future
+    wait = future.wait  # Called in one step, it would come back here.
+    return wait()
+
+
+def sizes_as_lists(a: Any, b: Any) -> Any:
+    if isinstance(a, torch.Size) and isinstance(b, list):
+        return list(a), b
+    return a, list(b) if isinstance(b, torch.Size) and isinstance(a, list) else b
+
+
 def any_true(items: Any) -> Any:
     return any(item for item in items)
 

@@ -8,7 +8,8 @@ import importlib
 import inspect
 import re
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import EnumType
 from functools import partial
@@ -17,15 +18,22 @@ from typing import Any
 
 import torch
 
-from lampwork.frontend import members, prelude_attention, scopes
-from lampwork.frontend.builder import UNKNOWN, Keywords
+from lampwork.frontend import members, prelude, prelude_attention, scopes
+from lampwork.frontend.builder import NO_KEYWORDS, UNKNOWN, Keywords
 from lampwork.frontend.calls import call_known, call_python, compiled_form
 from lampwork.frontend.constants import is_definition, is_identified, is_immutable
 from lampwork.frontend.expressions import Text
 from lampwork.frontend.function import Compiled, Function
 from lampwork.frontend.laziness import settle_laziness
 from lampwork.frontend.python_iteration import Iterating
-from lampwork.frontend.python_source import Globals, constant_form, home_of
+from lampwork.frontend.python_source import (
+    Globals,
+    Origin,
+    constant_form,
+    function_origin,
+    home_of,
+    note_fixed,
+)
 from lampwork.frontend.result_types import annotated_type, name_of, without_none
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.types import ANY, BOOL, FLOAT, STR, TENSOR, Type, type_of_constant
@@ -63,6 +71,8 @@ def compile_function(
         wrapped = ast.With([ast.withitem(ast.Call(manager, [], []))], body)
         body = [ast.fix_missing_locations(ast.copy_location(wrapped, definition))]
     compiler.lower_definition(definition, body)
+    if is_torchs and "handle_torch_function" in python.__code__.co_names:
+        graph.overridable = python
 
 
 def _bound_names(definition: scopes.Definition) -> set[str]:
@@ -87,6 +97,9 @@ class PythonCompiler(Iterating):
     def __init__(self, graph: Graph, text: Text | None, scope: Scope) -> None:
         super().__init__(graph, text)
         self.scope = scope
+        # A library's function that cannot be compiled whole is run in Python instead.
+        self.defers_refusals = function_origin(scope.python) is Origin.USER
+        self._is_script_only = False
 
     def nested_compiler(self, graph: Graph) -> PythonCompiler:
         return PythonCompiler(graph, self.text, self.scope)
@@ -131,6 +144,24 @@ class PythonCompiler(Iterating):
         type = members.operator_type(self, kind, args, named)
         return self.emit(kind, *args, named=named, type=type)
 
+    def operator(self, kind: str, *args: Value, named: Keywords = NO_KEYWORDS) -> Value:
+        has_list = any(name_of(arg.type) == "List" for arg in args)
+        if self._is_script_only and has_list and kind in ("aten::add", "aten::eq", "aten::ne"):
+            args = (*self.unpack(call_known(self, prelude.sizes_as_lists, args), 2),)
+        return super().operator(kind, *args, named=named)
+
+    @contextmanager
+    def under(self, test: ast.expr) -> Iterator[None]:
+        """What `is_scripting()` picks has only ever run in TorchScript, where sizes are lists."""
+        call = test.operand if isinstance(test, ast.UnaryOp) else test
+        outer = self._is_script_only
+        if self.defers_refusals and isinstance(call, ast.Call) and not call.args:
+            self._is_script_only |= self.callee_of(call) is torch.jit.is_scripting
+        try:
+            yield
+        finally:
+            self._is_script_only = outer
+
     # Names
 
     def outer_name(self, name: str) -> Value:
@@ -155,6 +186,8 @@ class PythonCompiler(Iterating):
         ):
             return self.constant(value._lampwork_target)
         if is_definition(value) or (never_changes and is_immutable(value)):
+            if not self.defers_refusals:
+                note_fixed(holder, name, value)
             return self.constant(constant_form(value))
         read = self.guess(self.get_attribute(self.constant(holder), name))
         read.type = type_of_example(value)
@@ -171,7 +204,7 @@ class PythonCompiler(Iterating):
         if is_identified(known):
             return self._static_member(known, name)
         if name in members.TENSOR_ATTRIBUTES:
-            is_recoverable = name in SPELLED_AS_ATTRIBUTE.values() and self._may_be_tensor(owner)
+            is_recoverable = name in SPELLED_AS_ATTRIBUTE.values() and _seems_tensor(owner)
             if is_recoverable or self.is_sure(owner, TENSOR):
                 result = members.tensor_attribute(self, owner, name)
                 return self.guess(result) if name == "data" and owner in self.guesses else result
@@ -187,7 +220,8 @@ class PythonCompiler(Iterating):
             self.refuse(f"`{title}` has no attribute `{name}`")
         if isinstance(value, MethodType) and is_identified(value.__self__):
             return self.constant(value)
-        package = owner.__name__.partition(".")[0] if isinstance(owner, ModuleType) else ""
+        # The settings in `torch.backends` are properties of subclasses of the module type.
+        package = owner.__name__.partition(".")[0] if type(owner) is ModuleType else ""
         never_changes = package in _CONSTANT_PACKAGES or isinstance(owner, EnumType)
         return self._stored(owner, name, value, never_changes)
 
@@ -196,7 +230,7 @@ class PythonCompiler(Iterating):
 
     def _may_be_tensor(self, value: Value) -> bool:
         if value.type != ANY:
-            return without_none(value.type) == TENSOR
+            return _seems_tensor(value)
         node = value.node
         is_call = node.kind == "prim::CallMethod" and not node.attributes["name"].startswith("__g")
         return is_call or (node.kind.startswith("aten::") and node.kind != "aten::__getitem__")
@@ -216,6 +250,8 @@ class PythonCompiler(Iterating):
     def call(self, node: ast.Call) -> Value:
         if not isinstance(node.func, ast.Attribute):
             return self._call_value(self.expression(node.func), node)
+        if node.func.attr == "wait" and self.callee_of(node.func.value) is torch.jit.fork:
+            return self.expression(node.func.value)
         receiver, name = self._owner_and_name(node.func)
         if is_identified(self.known(receiver)):
             with self.at(node.func):
@@ -239,7 +275,7 @@ class PythonCompiler(Iterating):
         if name == "modules" and home_of(self.scope.python) == "torch.nn.modules.transformer":
             return call_known(self, prelude_attention.descendants, [receiver])
         if name == "wait" and not args and not named:
-            return self._wait(receiver)
+            return call_known(self, prelude.waited, [receiver])
         if self.is_sure(receiver, TENSOR) and name.isidentifier():
             if not hasattr(torch.Tensor, name):
                 self.refuse(f"unknown operator: a tensor has no method `{name}`", "Check its name.")
@@ -249,15 +285,11 @@ class PythonCompiler(Iterating):
                     return call_known(self, method, [receiver, *args], named)
         elif name in ("split", "values", "sort", "count") and not _is_count(args, named):
             return self.call_method(receiver, name, *args, named=named)
-        if self._may_be_tensor(receiver) and members.is_operator_method(name):
+        # A graph does not tell `.size()` from `.shape`, which matters for what is no tensor.
+        may_be = _seems_tensor if f"aten::{name}" in SPELLED_AS_ATTRIBUTE else self._may_be_tensor
+        if may_be(receiver) and members.is_operator_method(name):
             return members.tensor_method(self, receiver, name, args, named)
         return self.call_method(receiver, name, *args, named=named)
-
-    def _wait(self, future: Value) -> Value:
-        """A result of `fork` is its own future."""
-        plain = self.constant((torch.Tensor, tuple, list, dict, int, float, str, type(None)))
-        is_result = self.operator("prim::isinstance", future, plain)
-        return self.choose(is_result, lambda: future, lambda: self.call_method(future, "wait"))
 
     def _call_value(self, callee: Value, node: ast.Call) -> Value:
         known = self.known(callee)
@@ -366,7 +398,10 @@ class PythonCompiler(Iterating):
 
     def _delete(self, target: ast.expr) -> None:
         match target:
-            case ast.Name(name) if name not in self.cells:
+            case ast.Name(name):
+                self.name(name)
+                if name in self.cells:
+                    self.operator("aten::Delete", self.cells[name], self.constant(0))
                 self.forget(name)
             case ast.Subscript(container, index):
                 self.operator("aten::Delete", self.expression(container), self.expression(index))
@@ -424,6 +459,10 @@ def type_of_example(value: object) -> Type:
     if isinstance(value, torch.Tensor):
         return TENSOR
     return type_of_constant(value) if type(value) in (bool, int, float, str) else ANY
+
+
+def _seems_tensor(value: Value) -> bool:
+    return without_none(value.type) == TENSOR
 
 
 def _is_count(args: Sequence[Value], named: Keywords) -> bool:

@@ -43,7 +43,7 @@ class Nesting(Statements):
                 self.refuse("a nested function cannot be recursive", "Define it outside.")
         with self.at(definition):
             for name in sorted(scopes.shared_names(definition)):
-                self.cells[name] = self.list([self.constant(None)])
+                self.cells[name] = self.list([])
             self.add_parameters(definition)
             self.finish(body)
 
@@ -52,9 +52,15 @@ class Nesting(Statements):
 
     def name(self, name: str) -> Value:
         if name in self._locals and name not in self.variables and name not in self.cells:
-            message = f"cannot access local variable '{name}' where it has no value"
-            return self.raise_error(message, UnboundLocalError)
+            return self.raise_unbound(name)
         return self.read(name) if self._is_local(name) else self.outer_name(name)
+
+    def raise_unbound(self, name: str) -> Value:
+        if name in self._locals:
+            return super().raise_unbound(name)
+        return self.raise_error(
+            f"cannot access free variable '{name}', which has no value", NameError
+        )
 
     def lower_expression(self, node: ast.expr) -> Value:
         match node:
@@ -123,7 +129,10 @@ class Nesting(Statements):
         outer_variables, outer_cells = dict(self.variables), dict(self.cells)
         for name in sorted(targets & (captured | outer_cells.keys())):
             visible = name in self.variables or name in self.cells
-            self.cells[name] = self.list([self.read(name) if visible else self.constant(None)])
+            cell = self.cell_of(name) if visible else self.list([])
+            self.cells[name] = (
+                self.operator("aten::list", cell) if cell else self.list([self.read(name)])
+            )
         result = _result_of(node).id
         self.variables[result] = initial
         self.statement(self._as_loops[node])
@@ -140,8 +149,8 @@ class Nesting(Statements):
         ):
             self.refuse("`:=` is not supported in this generator expression", "Write a loop.")
         names = [name for name in scopes.free_names(definition) if self._is_local(name)]
-        shared = {name for name in names if name in self.cells}
-        values = {name: self.cells[name] if name in shared else self.name(name) for name in names}
+        shared = {name: cell for name in names if (cell := self.cell_of(name))}
+        values = {name: shared.get(name) or self.name(name) for name in names}
         fixed = {n: self.known(v) for n, v in values.items() if self.known(v) is not UNKNOWN}
         passed = {name: value for name, value in values.items() if name not in fixed}
         captured = list(passed.values())

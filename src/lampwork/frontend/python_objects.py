@@ -16,7 +16,7 @@ from lampwork.frontend.calls import call_known, call_python
 from lampwork.frontend.constants import is_identified
 from lampwork.frontend.function import Compiled, Function
 from lampwork.frontend.python_source import Origin, fixed_or_read, function_origin
-from lampwork.ir.dtypes import DType
+from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.graph import Value
 from lampwork.ir.types import TENSOR
 from lampwork.ops.builtins_iteration import Pulled
@@ -51,9 +51,13 @@ def call(
             return call_known(builder, receiver, args, named)
         if name == "__iter__":
             return call_python(builder, Pulled, [this])
+        if name in _PROTOCOL_FUNCTIONS:  # A class may also have one of the name, for its instances.
+            return call_python(builder, _PROTOCOL_FUNCTIONS[name], [this, *args])
         return builder.call_method(
             builder.get_attribute(this, name), "__call__", *args, named=named
         )
+    if isinstance(receiver, Device) and name in ("__enter__", "__exit__"):
+        return call_python(builder, _call_by_name, [this, builder.constant(name), *args])
     if name == "__call__" and isinstance(receiver, MethodType):
         function, owner = (builder.get_attribute(this, part) for part in ("__func__", "__self__"))
         return builder.call_method(function, "__call__", owner, *args, named=named)

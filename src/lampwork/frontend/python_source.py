@@ -9,7 +9,7 @@ import linecache
 import sys
 import sysconfig
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import Enum, auto
 from functools import lru_cache, partial
 from importlib.machinery import SourceFileLoader
@@ -116,7 +116,24 @@ def new_function(function: FunctionType) -> Function:
 
 _library_function = lru_cache(_FUNCTIONS_KEPT)(new_function)
 _user_function = lru_cache(_FUNCTIONS_KEPT)(new_function)
-forget_user_functions: Callable[[], None] = _user_function.cache_clear
+# What the graphs of libraries' functions have taken for constants: the holder, the name, the value.
+_fixed: dict[tuple[int, str], tuple[object, str, object]] = {}
+
+
+def note_fixed(holder: object, name: str, value: object) -> None:
+    _fixed[id(vars(holder)) if isinstance(holder, Globals) else id(holder), name] = (
+        holder,
+        name,
+        value,
+    )
+
+
+def forget_stale_functions() -> None:
+    """The user's may all have been redefined, and a library's only if it has been patched."""
+    _user_function.cache_clear()
+    if any(getattr(owner, name, None) is not value for owner, name, value in [*_fixed.values()]):
+        _library_function.cache_clear()
+        _fixed.clear()
 
 
 def function_of(function: FunctionType) -> Function:

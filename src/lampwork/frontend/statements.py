@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -76,29 +77,33 @@ class Statements(Expressions):
         prune(self.graph)
 
     def statements(self, body: Sequence[ast.stmt]) -> None:
-        self._depth += 1
-        may_nest = self._depth < _DEEPEST_NESTING
+        may_nest = self._depth + 1 < _DEEPEST_NESTING
         body = body if may_nest else _flattened(body)
-        for position, statement in enumerate(body):
-            skip = self.variables[SKIP]
-            if skip is self.true:
-                break
-            if skip is not self.false:
-                guarded = body[position:] if may_nest else [statement]
-                with self.at(statement):
-                    self.branch(skip, self._skipped, partial(self._not_skipped, guarded))
-                if may_nest:
+        self._depth += 1
+        try:
+            for position, statement in enumerate(body):
+                skip = self.variables[SKIP]
+                if skip is self.true:
                     break
-            elif may_nest and isinstance(statement, ast.If) and _jumps(statement.body):
-                with self.at(statement):
-                    self._if(
-                        statement.test, statement.body, [*statement.orelse, *body[position + 1 :]]
-                    )
-                break
-            else:
-                with self.at(statement):
-                    self.statement(statement)
-        self._depth -= 1
+                if skip is not self.false:
+                    guarded = body[position:] if may_nest else [statement]
+                    with self.at(statement):
+                        self.branch(skip, self._skipped, partial(self._not_skipped, guarded))
+                    if may_nest:
+                        break
+                elif may_nest and isinstance(statement, ast.If) and _jumps(statement.body):
+                    with self.at(statement):
+                        self._if(
+                            statement.test,
+                            statement.body,
+                            [*statement.orelse, *body[position + 1 :]],
+                        )
+                    break
+                else:
+                    with self.at(statement):
+                        self.statement(statement)
+        finally:
+            self._depth -= 1
 
     def _skipped(self) -> None:
         self.variables[SKIP] = self.true
@@ -205,12 +210,19 @@ class Statements(Expressions):
 
     def _if(self, test: ast.expr, then: Sequence[ast.stmt], otherwise: Sequence[ast.stmt]) -> None:
         arms = partial(self.statements, then), partial(self.statements, otherwise)
-        self.branch(self.condition(test), *arms)
+        with self.under(test):
+            self.branch(self.condition(test), *arms)
+
+    def under(self, test: ast.expr) -> AbstractContextManager[None]:
+        """The setting in which the sides of an `if` are lowered."""
+        return nullcontext()
 
     def _loop_body(self, body: Sequence[ast.stmt]) -> None:
         self._loops += 1
-        self.statements(body)
-        self._loops -= 1
+        try:
+            self.statements(body)
+        finally:
+            self._loops -= 1
 
     def _while(self, node: ast.While) -> None:
         start = self.condition(node.test)

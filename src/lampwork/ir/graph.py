@@ -37,8 +37,8 @@ class Node:
     """One operation. Its last `len(keywords)` inputs are passed by those names."""
 
     __slots__ = (
-        "attributes", "block", "blocks", "infallible", "inputs", "keywords", "kind", "next",
-        "outputs", "previous", "source", "written_as",
+        "attributes", "block", "blocks", "infallible", "inputs", "keywords", "kind", "method",
+        "next", "outputs", "previous", "source", "written_as",
     )  # fmt: skip
 
     def __init__(
@@ -57,6 +57,7 @@ class Node:
         self.infallible = False  # Set where inference has shown that the node cannot raise.
         # "function" or "method", where the kind is also that of one of Python's operators.
         self.written_as = ""
+        self.method = ""  # The tensor's method that was written, which a subclass may override.
         self.block: Block | None = None
         self.previous = self.next = self
         self.blocks: list[Block] = []
@@ -130,7 +131,7 @@ class Node:
         inputs = (values.get(value, value) for value in self.inputs)
         copy = Node(self.kind, inputs, (), self.source, self.keywords).move_before(anchor)
         copy.attributes, copy.infallible = dict(self.attributes), self.infallible
-        copy.written_as = self.written_as
+        copy.written_as, copy.method = self.written_as, self.method
         for block in self.blocks:
             copy.add_block().fill_from(block, values)
         for output in self.outputs:
@@ -198,11 +199,13 @@ class Block:
 class Graph(Block):
     """The outermost block. Each of its `watchers` is called once, at the next edit."""
 
-    __slots__ = ("__weakref__", "believes_inputs", "name", "watchers")
+    __slots__ = ("__weakref__", "believes_inputs", "name", "overridable", "watchers")
 
     def __init__(self, name: str = "") -> None:
         self.name = name
         self.believes_inputs = False
+        # Torch's function that it was made from, if `__torch_function__` may stand in for it.
+        self.overridable: Callable[..., Any] | None = None
         self.watchers: dict[Callable[[], None], None] = {}
         super().__init__(self, None)
 

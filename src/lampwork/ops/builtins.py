@@ -76,6 +76,10 @@ _TABLE = {
 }
 
 
+def _refuse_function(*_: Any) -> None:
+    raise TypeError("a function or a method has no length and no items: call it first")
+
+
 def builtin_named(kind: str) -> Builtin | None:
     """The builtin of this name. Many names, such as `aten::add`, are tensor operators too."""
     entry = _TABLE.get(kind)
@@ -87,6 +91,8 @@ def find_builtin(kind: str, args: Sequence[Any], is_tensor: IsTensor) -> Builtin
     entry = _TABLE.get(kind)
     if args and kind in objects.SPELLED_AS_ATTRIBUTE and _is_record(args[0]):
         return _method_call(kind, effect=False)
+    if args and isinstance(args[0], objects.Bound) and kind in ("aten::len", "aten::__getitem__"):
+        return Builtin(_refuse_function)
     if entry is None:
         # The front end took an unannotated receiver for a tensor, and it is not one.
         receiver = args[0] if args else None

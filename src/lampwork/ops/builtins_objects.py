@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Collection
 from enum import Enum
 from functools import cache
-from types import UnionType
+from types import FunctionType, MethodType, UnionType
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -40,6 +40,17 @@ class Bound(tuple[Any, ...]):
     __slots__ = ()
     how: ClassVar[str]
     detail: ClassVar[Any]
+    __hash__ = tuple.__hash__
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        is_alike = isinstance(other, Bound) and type(other) is type(self)
+        return is_alike and all(map(operator.is_, self, other))  # type: ignore[call-overload]
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
 def new_bound_class(how: str, detail: object) -> type[Bound]:
@@ -105,6 +116,12 @@ def _isinstance(value: Any, classes: Any) -> bool:
         return isinstance(value, (TensorType, np.ndarray, *tensors))
     if isinstance(value, TensorType) and isinstance(classes, type) and issubclass(classes, tensors):
         raise NotNative(f"whether a tensor is a {classes.__name__} is not guarded")
+    if isinstance(value, TensorType) and type(classes) is not type:
+        if type(classes).__module__ == "torch":
+            raise NotNative(f"whether a tensor is a {classes.__name__} is for torch to say")
+        return issubclass((*tensors, np.ndarray)[0], classes)
+    if isinstance(value, Bound) and not issubclass(classes, Bound):
+        return issubclass(MethodType if value.how == "method" else FunctionType, classes)
     if isinstance(value, (DType, Layout, MemoryFormat)):
         return classes in (type(value), object)
     if isinstance(value, classes):

@@ -147,7 +147,8 @@ def settle(x: Expr) -> Number:
 
 def require_steady(x: Expr) -> None:
     """Code is about to be written for one value of `x`, which must not go on for ever."""
-    if not all([current().host.may_fix(v) for v in sorted(x.free, key=lambda v: v.serial)]):
+    verdicts = [current().host.may_fix(v) for v in sorted(x.free, key=lambda v: v.serial)]
+    if not all(verdicts):
         raise NeedsConstant("it needs a constant for a size or a number that keeps changing")
 
 

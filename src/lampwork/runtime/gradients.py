@@ -9,6 +9,7 @@ from typing import Any
 
 from lampwork.errors import CompileError, NotNative
 from lampwork.ir.graph import Graph
+from lampwork.ops.outside import NeedsTorch
 from lampwork.passes.gradients import Autograd
 from lampwork.runtime.binding import Host
 from lampwork.runtime.inputs import Inputs
@@ -32,13 +33,20 @@ def autograd_of(inputs: Inputs, is_whole: bool) -> Autograd | None:
         if len(ids) > 1:
             inputs.expect(f"len({{{', '.join(ids)}}}) == {len(ids)}")
 
+    def guard_outside_inference() -> None:
+        mode = import_module("torch").is_inference_mode_enabled
+        inputs.expect(f"{inputs.code.call(mode)} is {mode()}")
+        if mode():
+            raise NeedsTorch("it turns gradients on in inference mode")
+
     def saves(*question: Any) -> list[int] | None:
         from lampwork.runtime.eager_saves import saved_by_eager
 
         return saved_by_eager(*question)
 
     is_watched = inputs.host is Host.TORCH
-    return Autograd(are_leaves, guard_distinct, is_whole, saves) if is_watched else None
+    guards = are_leaves, guard_distinct, guard_outside_inference
+    return Autograd(*guards, is_whole, saves) if is_watched else None
 
 
 def call_with_autograd(

@@ -111,13 +111,20 @@ class Interpreter:
                     else args
                 )
                 return constants.from_torch(builtin.function(*args, **kwargs))
+            if node.method and (call := _overrides().of_method(node, args)):
+                return self.call_python(call[0], call[1], kwargs)
             return self.run_operator(node, args, kwargs)
         match kind:
             case "prim::GetAttr":
                 graph = resolve_attribute(args[0], name := node.attributes["name"])
                 return self.run_graph(graph, args) if graph else self.get_attribute(args[0], name)
             case "prim::CallFunction":
-                return self.run_graph(node.attributes["graph"], args)
+                graph = node.attributes["graph"]
+                if graph.overridable and (
+                    call := _overrides().of_function(graph.overridable, args)
+                ):
+                    return self.call_python(*call)
+                return self.run_graph(graph, args)
             case "prim::CallMethod":
                 name = node.attributes["name"]
                 if name == "__exit__" and env.get(_ENTERED):
@@ -266,6 +273,12 @@ class _Verbatim(str):
 
     __slots__ = ()
     __repr__ = str.__str__
+
+
+@cache
+def _overrides() -> ModuleType:
+    """Only graphs that were made from Python source, with torch, come to need it."""
+    return importlib.import_module("lampwork.runtime.overrides")
 
 
 @cache

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -21,12 +21,16 @@ class Replay:
     graph: Graph
     tracked: Collection[int]  # The inputs that require grad.
     cuts: Collection[int]  # The results that others are computed from.
+    default_dtype: Any = field(default_factory=torch.get_default_dtype)
 
     def gradients(
         self, joint: Joint, inputs: Sequence[Any], cotangents: Sequence[Any], held: dict[int, Any]
     ) -> Any:
         """`held` has the call's own results, by number, where somebody may still watch them."""
-        with torch.enable_grad():
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False), ExitStack() as modes:
+            if self.default_dtype != (present := torch.get_default_dtype()):
+                modes.callback(torch.set_default_dtype, present)
+                torch.set_default_dtype(self.default_dtype)
             own = [_own(x, n in self.tracked) for n, x in enumerate(inputs)]
             env: Environment = dict(zip(self.graph.inputs, own, strict=True))
             walker = _Walker()
@@ -80,13 +84,11 @@ class _Copy:
                 [*seeds], wanted, [*seeds.values()], True, creates_graph, allow_unused=True
             )
         tied = [g for g in found if g is not None and g.requires_grad]
-        real = iter(_Copy(pairs).tie(tied) if tied else ())
+        # They get a history that leads to the real tensors.
+        copy = _Copy(pairs)
+        real = iter(Replayed.apply((copy, tied), *(x for _, x in copy.pairs)) if tied else ())
         remaining = (next(real) if g is not None and g.requires_grad else g for g in found)
         return [next(remaining) if x.requires_grad else None for x in sources]
-
-    def tie(self, values: Sequence[Any]) -> Any:
-        """These values of the copy, with a history that leads to the real tensors."""
-        return Replayed.apply((self, values), *(real for _, real in self.pairs))
 
 
 class Replayed(torch.autograd.Function):  # type: ignore[misc]

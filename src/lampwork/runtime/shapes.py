@@ -71,7 +71,7 @@ class History:
 
 
 class Geometry:
-    """The sizes and strides of one call's tensors. Sizes that have always been equal share a symbol.
+    """The sizes and strides of one call's tensors. Sizes that were always equal share a symbol.
 
     Sharing one by chance would cost a batch of sequences a compilation for each pattern of ties.
     """

@@ -36,6 +36,8 @@ def undoer(value: Any) -> Callable[[], None] | None:
     if isinstance(value, np.ndarray):
         return partial(np.copyto, value, value.copy()) if value.flags.writeable else None
     if is_tensor(value) and value.layout is sys.modules["torch"].strided and not value.is_meta:
+        if value.is_quantized or value.is_nested:
+            return partial(value.data.copy_, value.detach().clone())
         version = 0 if value.is_inference() else value._version
         return partial(_restore, value, value.data, value.detach().clone(), version)
     return None

@@ -166,6 +166,9 @@ class TracedModule(_Traced, ScriptModule):
                 self._lampwork_trace_method(name).for_call(*key).take_traces_of(variants)
         return self
 
+    def __copy__(self) -> Self:
+        return super().__copy__()._lampwork_take_traces_of(self)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return super().__deepcopy__(memo)._lampwork_take_traces_of(self)
 

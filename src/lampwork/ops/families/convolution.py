@@ -168,6 +168,8 @@ def convolution(
     output_padding: Sizes,
     groups: Size,
 ) -> Tensor:
+    if x.dtype is not weight.dtype:
+        require(x.count != 0 and weight.count != 0, "eager takes mixed dtypes if one is empty")
     (floating_type if transposed else product_type)(x, weight)
     require(bias is None or bias.dtype is x.dtype, "its bias has another dtype")
     message = "an input of shape {} cannot be convolved with a weight of shape {}"
@@ -195,7 +197,8 @@ def convolution_with_gpu_options(*arguments: Any) -> Tensor:
     return convolution(*arguments[:-4])
 
 
-def _with_optional_batch(rank: int, x: Tensor, *rest: Any) -> Tensor:
+def _with_optional_batch(rank: int, transposed: bool, x: Tensor, *arguments: Any) -> Tensor:
+    rest = in_general_form(transposed, *arguments)
     message = "a convolution in {} dims cannot take an input of shape {}"
     check(x.rank - rank in (1, 2), RuntimeError, message, rank, list(x.shape))
     return (
@@ -205,26 +208,24 @@ def _with_optional_batch(rank: int, x: Tensor, *rest: Any) -> Tensor:
     )
 
 
-def _forward(rank: int, x: Tensor, *arguments: Any) -> Tensor:
-    *leading, groups = arguments
-    return _with_optional_batch(rank, x, *leading, False, [0], groups)
-
-
-def _transposed(rank: int, x: Tensor, *arguments: Any) -> Tensor:
+def in_general_form(transposed: bool, *arguments: Any) -> list[Any]:
+    """The arguments of `conv2d` or `conv_transpose2d`, as `convolution` takes them."""
+    if not transposed:
+        return [*arguments[:-1], False, [0], arguments[-1]]
     *leading, output_padding, groups, dilation = arguments
-    return _with_optional_batch(rank, x, *leading, dilation, True, output_padding, groups)
+    return [*leading, dilation, True, output_padding, groups]
 
 
 for _rank in (1, 2, 3):
     _start = f"{_rank}d(Tensor input, Tensor weight, Tensor? bias=None, int[{_rank}] stride=1"
     for _padding in (f"int[{_rank}] padding=0", "str padding"):
         op(f"aten::conv{_start}, {_padding}, int[{_rank}] dilation=1, int groups=1) -> Tensor")(
-            partial(_forward, _rank)
+            partial(_with_optional_batch, _rank, False)
         )
     op(
         f"aten::conv_transpose{_start}, int[{_rank}] padding=0, int[{_rank}] output_padding=0,"
         f" int groups=1, int[{_rank}] dilation=1) -> Tensor"
-    )(partial(_transposed, _rank))
+    )(partial(_with_optional_batch, _rank, True))
 
 _PATCHES = "int[2] kernel_size, int[2] dilation, int[2] padding, int[2] stride) -> Tensor"
 

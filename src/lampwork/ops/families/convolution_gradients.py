@@ -14,6 +14,7 @@ from lampwork.ops.families.convolution import (
     convolve,
     convolve_transposed,
     grouped,
+    in_general_form,
     windows_for,
 )
 from lampwork.ops.families.matmul import wide_at
@@ -98,15 +99,9 @@ def _pullback(
     return {"input": by_input, "weight": by_weight, "bias": widened(g).sum([0, *range(2, g.rank)])}
 
 
-@derivatives.pullback("conv1d conv2d conv3d")
-def _forward(*arguments: Any) -> Any:
-    *leading, groups = arguments
-    general: Any = (*leading, False, [0], groups)
-    return _pullback(*general)
-
-
-@derivatives.pullback("conv_transpose1d conv_transpose2d conv_transpose3d")
-def _transposed(*arguments: Any) -> Any:
-    *leading, output_padding, groups, dilation = arguments
-    general: Any = (*leading, dilation, True, output_padding, groups)
-    return _pullback(*general)
+derivatives.pullback("conv1d conv2d conv3d")(
+    lambda *arguments: _pullback(*in_general_form(False, *arguments))
+)
+derivatives.pullback("conv_transpose1d conv_transpose2d conv_transpose3d")(
+    lambda *arguments: _pullback(*in_general_form(True, *arguments))
+)

@@ -103,6 +103,12 @@ def gather(x: Tensor, dim: Size, index: Tensor, sparse_grad: bool = False) -> Te
     )
 
 
+@derivatives.pullback("gather")
+def _gather_pullback(*arguments: Any) -> Any:
+    require(not arguments[-1], "its gradient is sparse")
+    return NotImplemented
+
+
 @op("aten::take(Tensor self, Tensor index) -> Tensor")
 def take(x: Tensor, index: Tensor) -> Tensor:
     check_index_type(index, (DType.INT64,))

@@ -31,9 +31,10 @@ def wide_at(x: Tensor, *indices: Expr) -> Expr:
 
 
 def product_type(*tensors: Tensor | None) -> DType:
-    dtype = shared_type(*tensors)
-    require(dtype is not BOOL, "it has no native form for bools")
-    return dtype
+    require(
+        all(x is None or x.dtype is not BOOL for x in tensors), "it has no native form for bools"
+    )
+    return shared_type(*tensors)
 
 
 def _product(

@@ -37,6 +37,7 @@ class Autograd:
 
     are_leaves: Callable[[], bool]
     guard_distinct: Callable[[], None]  # That tensors which are different objects now always are.
+    guard_outside_inference: Callable[[], None]
     is_whole: bool  # Whether this is a whole call, so that no later code can ask for a gradient.
     saves: Saves
 

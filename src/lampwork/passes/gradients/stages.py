@@ -51,13 +51,18 @@ def differentiate(
     autograd: Autograd | None,
 ) -> Specialised:
     """Raises NeedsTorch if it is the gradients that cannot be native."""
+    if autograd is not None:
+        autograd.guard_outside_inference()
     choices = Choices(branches, has_gradients=autograd is not None, pieces=True)
     try:
         return _differentiate(fragment, args, caller, choices, autograd)
     except NotNative:
-        if not choices.made_pieces:
+        if not (choices.made_pieces or choices.guarded_pieces):
             raise
-    choices = Choices(branches, has_gradients=autograd is not None)
+    # A piece that a loop picks has a derivative only if the pieces were left uncounted.
+    pieces = not choices.made_pieces
+    choices = Choices(branches, has_gradients=autograd is not None, pieces=pieces)
+    choices.guards_pieces = False
     return _differentiate(fragment, args, caller, choices, autograd)
 
 

@@ -30,6 +30,7 @@ from lampwork.passes.specialise.containers import (
     stand_in,
 )
 from lampwork.passes.specialise.declared import require_declared_types
+from lampwork.passes.specialise.list_slices import slice_of_list
 from lampwork.passes.specialise.lists import native_list
 from lampwork.passes.specialise.loops import loop
 from lampwork.passes.specialise.merging import Finish
@@ -219,14 +220,15 @@ class Evaluator:
             ):
                 rows = self._result(Node("aten::unbind"), args, {})
                 if isinstance(rows, NativeList):
-                    if node.kind == "aten::list":
-                        rows.is_tuple, rows.fixed_length = False, None
-                        del state.pieces[rows]
-                    return rows
+                    return self._result(node, [rows], {})
                 return list(rows) if node.kind == "aten::list" else tuple(rows)
             case "prim::requires_grad" if isinstance(args[0], Tensor):
                 return state.caller.requires_grad(args[0])
         if (found := run_on_pieces(state, node.kind, args, kwargs, self._run_ours)) is not None:
+            return found
+        if (
+            found := slice_of_list(state, node.kind, args, self._run_ours, self._apply)
+        ) is not None:
             return found
         if is_misread(node, [*args, *kwargs.values()], lambda x: isinstance(x, (Tensor, Complex))):
             raise Incurable("it is given no tensor to work on")

@@ -12,6 +12,7 @@ from lampwork.ir.expr import BOOL, INDEX, Expr, Var, apply, cast, fits
 from lampwork.ir.graph import Node
 from lampwork.ir.hints import hint
 from lampwork.ir.program import Assign
+from lampwork.ops.builtins_objects import Bound
 from lampwork.ops.builtins_scalars import WRAPPING
 from lampwork.ops.scalars import (
     FLOAT,
@@ -68,6 +69,7 @@ def with_wrapping(recorder: Recorder, node: Node, args: Sequence[Any]) -> Any:
 def are_int_sequences(a: Any, b: Any) -> bool:
     """Whether they compare as shapes do."""
     are_alike = any(isinstance(a, kind) and isinstance(b, kind) for kind in (list, tuple))
+    are_alike = are_alike and not (isinstance(a, Bound) or isinstance(b, Bound))
     return are_alike and all(kind_of(item) == "int" for item in (*a, *b))
 
 

@@ -18,7 +18,7 @@ from lampwork.ops.lists import NativeList
 from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import is_guardable
-from lampwork.passes.specialise.state import State
+from lampwork.passes.specialise.state import Pieces, State
 
 _ALL = """
 graph(%x : Tensor, %dim : int, %length : int):
@@ -29,23 +29,23 @@ graph(%x : Tensor, %dim : int, %length : int):
   {count}
   %pieces : Tensor[] = prim::ListConstruct[native=1]()
    = prim::Loop(%count, %true)
-    block0(%i : int):
+    block0(%place : int):
       {piece}
       %same : Tensor[] = aten::append(%pieces, %piece)
       -> (%true)
   return (%pieces, %count)
 """
 _ONE = """
-graph(%x : Tensor, %dim : int, %length : int, %count : int, %index : int):
+graph(%x : Tensor, %dim : int, %length : int, %first : int, %step : int, %count : int, %at : int):
   %zero : int = prim::Constant[value=0]()
   %one : int = prim::Constant[value=1]()
-  %is_from_end : bool = aten::lt(%index, %zero)
+  %is_from_end : bool = aten::lt(%at, %zero)
   %i : int = prim::If(%is_from_end)
     block0():
-      %wrapped : int = aten::add(%index, %count)
+      %wrapped : int = aten::add(%at, %count)
       -> (%wrapped)
     block1():
-      -> (%index)
+      -> (%at)
   %is_before : bool = aten::lt(%i, %zero)
   %is_after : bool = aten::ge(%i, %count)
   %is_outside : bool = aten::__or__(%is_before, %is_after)
@@ -57,20 +57,22 @@ graph(%x : Tensor, %dim : int, %length : int, %count : int, %index : int):
       -> ()
     block1():
       -> ()
+  %distance : int = aten::mul(%i, %step)
+  %place : int = aten::add(%first, %distance)
   {piece}
   return (%piece)
 """
 _STEPS = {
     "aten::unbind": {
         "count": "%count : int = aten::mul(%size, %one)",
-        "piece": "%piece : Tensor = aten::select(%x, %dim, %i)",
+        "piece": "%piece : Tensor = aten::select(%x, %dim, %place)",
     },
     "aten::split": {
         "count": """%last : int = aten::sub(%size, %one)
   %whole : int = aten::floordiv(%last, %length)
   %others : int = prim::max(%whole, %zero)
   %count : int = aten::add(%others, %one)""",
-        "piece": """%start : int = aten::mul(%i, %length)
+        "piece": """%start : int = aten::mul(%place, %length)
       %end : int = aten::add(%start, %length)
       %piece : Tensor = aten::slice(%x, %dim, %start, %end, %one)""",
     },
@@ -87,19 +89,20 @@ def run_on_pieces(
     if (operands := _operands(state, kind, args, kwargs)) is None:
         return None
     state.choices.made_pieces = True
-    pieces: NativeList
-    pieces, count = run(_graph(_ALL, kind), operands)
-    pieces.is_tuple, pieces.fixed_length = True, count
-    state.pieces[pieces] = state.grad_mode, _graph(_ONE, kind), [*operands, count]
-    return pieces
+    made = run(own_graph(_ALL.format(**_STEPS[kind])), operands)
+    items: NativeList = made[0]
+    items.is_tuple, items.fixed_length = True, made[1]
+    state.pieces[items] = Pieces(own_graph(_ONE.format(**_STEPS[kind])), operands, state.grad_mode)
+    return items
 
 
-def _piece(state: State, run: Run, items: Any, index: Any) -> Any:
-    if isinstance(items, NativeList) and items in state.pieces and table.kind_of(index) == "int":
-        grad_mode, graph, operands = state.pieces[items]
-        if grad_mode == state.grad_mode:
-            return run(graph, [*operands, index])[0]
-    return None
+def _piece(state: State, run: Run, items: Any, index: Any) -> Tensor | None:
+    pieces = state.pieces.get(items) if isinstance(items, NativeList) else None
+    if not pieces or pieces.grad_mode != state.grad_mode or table.kind_of(index) != "int":
+        return None
+    where = pieces.first, pieces.step, items.length(), index
+    piece: Tensor = run(pieces.graph, [*pieces.operands, *where])[0]
+    return piece
 
 
 def _operands(
@@ -113,15 +116,17 @@ def _operands(
     length = lengths[0] if lengths else 1
     if type(length) is not int or length < 1 or not -x.rank <= dim < x.rank:
         return None
-    size = x.shape[dim]
-    if not isinstance(size, Sym) or (is_guardable(as_expr(size)) and not state.choices.branches):
+    size, choices = x.shape[dim], state.choices
+    is_steady = not isinstance(size, Sym) or (is_guardable(as_expr(size)) and not choices.branches)
+    if is_steady and choices.guards_pieces:
+        choices.guarded_pieces = True
         return None
     return [x, dim, length]
 
 
 @cache
-def _graph(template: str, kind: str) -> Graph:
-    graph = parse_ir(template.format(**_STEPS[kind]))
+def own_graph(text: str) -> Graph:
+    graph = parse_ir(text)
     graph.believes_inputs = False
     for node in graph.walk():
         node.source = None  # So that it is the caller's.

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import DType
@@ -17,7 +17,7 @@ from lampwork.ir.program import Exit, ListResult, Place, Result, Role, Statement
 from lampwork.ops.complex import Complex
 from lampwork.ops.joins import UNDEFINED, Join
 from lampwork.ops.lists import NativeList
-from lampwork.ops.scalars import Sym, same, scalar_dtype
+from lampwork.ops.scalars import Size, Sym, same, scalar_dtype
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import Failure, Trace, emit
 from lampwork.ops.values import (
@@ -58,11 +58,11 @@ class Choices:
     branches: bool  # Keep a branch on the call's own sizes and numbers, instead of guarding it.
     lists: bool = True  # Make a list native, instead of unrolling a long loop that changes it.
     has_gradients: bool = True  # False for a graph already shown to need none.
-    pieces: bool = (
-        False  # Make a native list of a tensor's pieces, instead of guarding their number.
-    )
+    pieces: bool = False  # Make a native list of a tensor's pieces, if their number varies.
+    guards_pieces: bool = True  # But not if it is a constant, or has not yet broken a guard.
     made_any: bool = False
     made_pieces: bool = False
+    guarded_pieces: bool = False
     native_lists: set[Node] = field(default_factory=set)  # The nodes that make them.
     open_loops: set[Node] = field(default_factory=set)  # Those that resize what they go through.
 
@@ -77,6 +77,16 @@ class Path:
     attributes: dict[Attribute, Any] = field(default_factory=dict)
     values: list[Any] | None = None  # None if control never gets to its end.
     first_serial: int = field(default_factory=next_serial)
+
+
+class Pieces(NamedTuple):
+    """How to make again any item of a tuple that holds pieces of one tensor."""
+
+    graph: Graph
+    operands: list[Any]
+    grad_mode: bool | None
+    first: Size = 0
+    step: int = 1
 
 
 class State:
@@ -96,8 +106,7 @@ class State:
         self.copies = 1  # How often the enclosing short loops repeat this code.
         self._splits = 0
         self.settled_loops: dict[Node, tuple[Join, list[Attribute], list[Any]]] = {}
-        # For each tuple of a tensor's pieces: the grad mode, and a graph for one with its operands.
-        self.pieces: dict[NativeList, tuple[bool | None, Graph, list[Any]]] = {}
+        self.pieces: dict[NativeList, Pieces] = {}
         # Lists and dicts exist only while compiling, so only code sure to run may change one.
         self._clock = itertools.count(1)
         self._path_start = -1

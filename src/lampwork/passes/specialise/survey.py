@@ -174,6 +174,9 @@ class _Declarations:
     def requires_grad(self, tensor: Tensor) -> bool:
         return False
 
+    def may_fix(self, symbol: Var) -> bool:
+        return True
+
     def default_dtype(self) -> DType:
         return DType.FLOAT32
 

@@ -1,0 +1,248 @@
+"""Programs that were written for TorchScript, and must need no change."""
+
+import copy
+import enum
+import functools
+import io
+from collections.abc import Callable, Sized
+from typing import Final, NamedTuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiled_calls import agree, assert_same
+from torch import nn
+
+import lampwork as lw
+
+X = torch.arange(6.0).view(2, 3) - 2
+
+
+def python_only(x):
+    try:
+        return x * 2
+    finally:
+        pass
+
+
+class Optional(nn.Module):
+    is_fast: Final[bool]
+
+    def __init__(self, is_fast=False):
+        super().__init__()
+        self.is_fast, self.backend = is_fast, None
+
+    def forward(self, x):
+        for _ in range(2):
+            if self.is_fast:
+                x.add_(1)
+                x = torch.not_in_this_version(x)
+        if self.backend is not None and x.dim() > 1:
+            x = failed_import.attention(x)  # noqa: F821
+        x = python_only(x) if hasattr(self, "slow") else x
+        if isinstance(x, torch.Tensor):
+            return x + 1
+        return python_only(x)
+
+    def helper(self, x):
+        return x if self.backend is not None else python_only(x)
+
+
+def test_a_branch_that_the_module_rules_out_need_not_compile():
+    compiled = lw.script(Optional())
+    assert_same(compiled(X), X + 1)
+    assert not lw.explain(compiled, X).fallbacks
+    assert_same(compiled.helper(X), X * 2)
+    lw.save(compiled, file := io.BytesIO())
+    assert_same(lw.load(io.BytesIO(file.getvalue()))(X), X + 1)
+
+
+def test_such_a_branch_is_refused_before_it_runs():
+    x = X.clone()
+    with pytest.raises(lw.CompileError, match=r"(?s)not_in_this_version.*test_migration\.py"):
+        lw.script(Optional(is_fast=True))(x)
+    assert_same(x, X)
+    with pytest.raises(lw.CompileError, match="`try`"):
+        lw.script(lambda x: python_only(x) if x.sum() > 0 else x)
+
+
+class Unprepared(nn.Module):
+    def forward(self, x):
+        return python_only(x).relu()
+
+    def __prepare_scriptable__(self):
+        return Doubling()
+
+
+class Doubling(nn.Module):
+    def forward(self, x):
+        return (x + x).relu()
+
+
+def test_a_module_may_offer_another_to_compile():
+    model = nn.Sequential(nn.Sequential(Unprepared()), nn.Tanh())
+    assert_same(lw.script(model)(X), model(X))
+    assert type(model[0][0]) is Unprepared
+
+
+def negated(function):
+    @functools.wraps(function)
+    def wrapper(*args):
+        try:
+            return -function(*args)
+        finally:
+            pass
+
+    return wrapper
+
+
+@negated
+def decorated(x):
+    return x + 1
+
+
+def test_a_decorator_that_cannot_be_compiled_runs_in_python():
+    agree(lambda x: decorated(x) * 2, (X,), native=False)
+
+
+class Nested:
+    def __init__(self, x):
+        self.x = x
+
+    def to(self, device):
+        return Nested(self.x.to(device))
+
+    @property
+    def shape(self):
+        return "shape"
+
+    def size(self):
+        return "size"
+
+
+class Layout(NamedTuple):
+    shape: list
+
+
+class Colour(enum.Flag):
+    RED = 1
+    BLUE = 2
+
+
+def laid_out(x):
+    return Layout([x.dim()])
+
+
+def members_of_results(x):
+    moved, make = Nested(x).to(x.device), [laid_out][0]
+    return moved.shape, moved.size(), make(x).shape
+
+
+def functions_as_values(x):
+    double, method = (lambda y: y * 2), x.size
+    kinds = [isinstance(f, c) for f in (double, method) for c in (tuple, Callable)]
+    return kinds, bool(double), double == (lambda y: y), double(x) if double else x
+
+
+def for_torchscript(x):
+    if not torch.jit.is_scripting():
+        return x.shape == (2, 3), [*x.shape[:-1], 3, 1]
+    return x.shape == [2, 3], x.size()[:-1] + [3, 1]  # noqa: RUF005
+
+
+def forked(x):
+    future = torch.jit.fork(lambda: Colour.RED)
+    return future.wait(), torch.jit.wait(torch.jit.fork(torch.neg, x))
+
+
+def on_meta(x):
+    with torch.device("meta"):
+        made = torch.ones(2)
+    return str(made.device), x + torch.ones(3)
+
+
+def maybe_captured(x, is_shifted, is_read):
+    if is_shifted:
+        shift = x + 1
+    use = lambda: x + shift if is_read else x  # noqa: E731
+    return use()
+
+
+def captured_too_soon(x, is_early):
+    def read():
+        return later  # noqa: F821
+
+    if is_early:
+        x = read()
+    later = x * 2
+    result = read()
+    del later
+    return result
+
+
+@pytest.mark.parametrize("function", [members_of_results, functions_as_values, for_torchscript])
+def test_it_is_native_and_agrees(function):
+    agree(function, (X,))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        forked,
+        on_meta,
+        lambda x: x.size[0],
+        lambda x: len(x.size),
+        lambda x: len(Colour),
+        lambda x: [isinstance(x, c) for c in (torch.FloatTensor, torch.LongTensor, Sized)],
+    ],
+)
+def test_it_agrees(function):
+    agree(function, (X,), native=None)
+
+
+def test_a_captured_variable_may_have_no_value():
+    agree(maybe_captured, *((X, a, b) for a in (False, True) for b in (False, True)))
+    agree(captured_too_soon, (X, False), (X, True))
+
+
+def test_a_future_of_torchs_is_waited_for():
+    future = torch.jit.fork(torch.neg, X)
+    assert_same(lw.script(lambda f: (torch.jit.wait(f), f.wait()))(future), (-X, -X))
+
+
+def test_plain_data_is_returned_as_it_is():
+    for value in ([X], {"x": X}, Nested(X)):
+        assert lw.script(value) is value
+
+
+@pytest.mark.parametrize("compile", [lw.script, lambda m: lw.trace(m, X), lw.freeze])
+def test_a_shallow_copy_shares_the_weights(compile):
+    compiled = compile(nn.Linear(3, 2))
+    compiled(X)
+    twin = copy.copy(compiled)
+    twin.weight.data.zero_()
+    for module in (compiled, twin):
+        assert_same(module(X), twin.bias.expand(2, 2))
+
+
+def test_a_patched_library_function_is_seen_by_the_next_script(monkeypatch):
+    assert_same(lw.script(nn.ReLU())(X), X.relu())
+    monkeypatch.setattr(F, "relu", lambda x, inplace: x + 1)
+    assert_same(lw.script(nn.ReLU())(X), X + 1)
+    monkeypatch.undo()
+    assert_same(lw.script(nn.ReLU())(X), X.relu())
+
+
+def test_a_backend_setting_is_read_at_each_call():
+    compiled = lw.script(lambda: torch.backends.mkldnn.enabled)
+    assert compiled()
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        assert not compiled()
+
+
+def test_a_lazy_module_says_what_it_needs():
+    model = nn.Sequential(nn.LazyLinear(2))
+    with pytest.raises(lw.CompileError, match="Call it once"):
+        lw.script(model)
+    model(X)
+    assert_same(lw.script(model)(X), model(X))
