@@ -246,3 +246,20 @@ def test_a_lazy_module_says_what_it_needs():
         lw.script(model)
     model(X)
     assert_same(lw.script(model)(X), model(X))
+
+
+class Reassigning(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.last = nn.Parameter(X.clone()), X
+
+    def forward(self, x):
+        self.last = self.weight if x.sum() > 0 else x
+        self.last = x * 2
+
+
+@torch.no_grad()
+def test_an_attribute_that_was_given_a_parameter_takes_nothing_else():
+    lw.script(Reassigning())(-X)
+    with pytest.raises(TypeError):
+        lw.script(Reassigning())(X)

@@ -17,12 +17,13 @@ from collections import Counter
 from random import Random
 
 import torch
-from fuzz import comparison, containers, programs
+from fuzz import comparison, containers, layouts, programs
 from fuzz.comparison import reduced
 
 KINDS = {
     "tensors": (programs.write_program, comparison.judge),
     "containers": (containers.write_program, containers.judge),
+    "layouts": (layouts.write_program, layouts.judge),
 }
 
 # Programs run in a child, so that a crash costs one of them and the heap does not grow.
@@ -36,8 +37,9 @@ def outcome_of(seed, write_program, judge):
     verdict = judge(program)
     if verdict.difference:
         print(f"\nSeed {seed}: {verdict.difference}", flush=True)
-        smallest = reduced(program, lambda smaller: judge(smaller).difference)
-        print(f"Reduced: {judge(smallest).difference}\n{smallest}\n", flush=True)
+        if hasattr(program, "lines"):
+            smallest = reduced(program, lambda smaller: judge(smaller).difference)
+            print(f"Reduced: {judge(smallest).difference}\n{smallest}\n", flush=True)
         return "failed"
     if verdict.unjudged:
         return "unjudged"

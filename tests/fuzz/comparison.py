@@ -2,8 +2,10 @@
 
 import itertools
 import os
+import re
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -166,7 +168,8 @@ def judge(program) -> Verdict:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             while (found := next(_differences(got, want, runs), "")) and len(runs) < ROUNDED_RUNS:
-                runs.append(_observe(program, program.instantiate(), Rounding))
+                mode = partial(Rounding, is_ideal=not runs)
+                runs.append(_observe(program, program.instantiate(), mode))
         verdict.difference = found
     except Unjudged as reason:
         verdict.unjudged = str(reason)
@@ -186,7 +189,8 @@ def _smaller(program):
     depths = [len(line) - len(line.lstrip()) for line in lines]
     for start in reversed(range(len(lines) - 1)):
         end = next(n for n in range(start + 1, len(lines)) if depths[n] <= depths[start])
-        yield replace(program, lines=lines[:start] + lines[end:])
+        if not re.fullmatch(r" *i\d+ \+= 1", lines[start]):  # Its loop would never end.
+            yield replace(program, lines=lines[:start] + lines[end:])
 
 
 def reduced(program, still_fails):

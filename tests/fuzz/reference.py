@@ -51,7 +51,12 @@ class Rounding(TorchDispatchMode):
     The spread of several such runs measures the program's conditioning. Arithmetic that was exact
     is left alone, so where the spread is nil, only eager's very answer passes. Half of the time an
     operator that rounds inside gives its float64 answer, since eager's own may be further off.
+    With `is_ideal` it always does, and nothing is moved.
     """
+
+    def __init__(self, is_ideal=False):
+        super().__init__()
+        self.is_ideal = is_ideal
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -59,24 +64,32 @@ class Rounding(TorchDispatchMode):
         name = operator.overloadpacket.__name__.strip("_")
         approximate = name in _APPROXIMATE
         rounds_inside = (approximate or name in _CANCELLING) and not schema.is_mutable
-        if rounds_inside:
+        if rounds_inside and not self.is_ideal:
             args = tree_map_only(torch.Tensor, lambda x: _shake(x.clone(), approximate), args)
         if schema.is_mutable:
             _check_unit_strides(kwargs.get("out", args[0]), tree_leaves(args))
         result = operator(*args, **kwargs)
-        if rounds_inside and torch.rand(()) < 0.5:
+        if rounds_inside and (self.is_ideal or torch.rand(()) < 0.5):
             exact = operator(*tree_map_only(torch.Tensor, _widened, args), **kwargs)
             for rough, better in zip(tree_leaves(result), tree_leaves(exact), strict=True):
-                rough.copy_(better)
+                rough.copy_(_without_dust(better, rough.dtype))
         if schema.is_mutable:
             _check_defined(kwargs.get("out", args[0]), tree_leaves(args))
-        if schema.is_mutable or not any(part.alias_info for part in schema.returns):
+        is_view = not schema.is_mutable and any(part.alias_info for part in schema.returns)
+        if not (is_view or self.is_ideal):
             tree_map_only(torch.Tensor, lambda x: _shake(x, approximate), result)
         return result
 
 
 def _widened(x):
     return x.double() if x.is_floating_point() else x
+
+
+def _without_dust(x, dtype):
+    """What is left of terms that cancel might as well have been nothing."""
+    if not dtype.is_floating_point or not x.numel() or torch.rand(()) < 0.5:
+        return x
+    return x.masked_fill(x.abs() < x.abs().nan_to_num(0, 0).max() * torch.finfo(dtype).eps, 0)
 
 
 def _shake(x, everywhere):

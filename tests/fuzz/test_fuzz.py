@@ -2,7 +2,7 @@
 
 from random import Random
 
-from fuzz import containers
+from fuzz import containers, layouts
 from fuzz.comparison import judge, reduced
 from fuzz.programs import write_program
 from hypothesis import HealthCheck, Phase, given, settings
@@ -37,3 +37,8 @@ def test_random_uses_of_containers_agree_with_python():
     for seed in range(30):
         program = containers.write_program(Random(seed))
         assert not containers.judge(program).difference, program
+
+
+def test_random_operations_have_eagers_layouts_and_errors():
+    for seed in range(6):
+        assert not layouts.judge(layouts.write_program(Random(seed))).difference

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from compiled_calls import agree
 from operator_cases import assert_same, cases, channels_last, randn
 
 import lampwork as lw
@@ -54,3 +55,16 @@ def test_errors_have_eagers_type(program, arguments):
         program(*arguments)
     with pytest.raises(expected.type):
         lw.script(program)(*arguments)
+
+
+def test_a_call_with_two_faults_raises_eagers_error():
+    def scatter(x, index):
+        return x.scatter_add_(1, index, x.view(-1))
+
+    agree(scatter, (torch.ones(2, 2), torch.zeros(2, 2, dtype=torch.int64)), native=None)
+    agree(lambda a, b: a @ b, (torch.ones(1, 1) > 0, torch.ones(3, 1, 1).double()), native=None)
+
+
+def test_an_empty_convolution_takes_mixed_dtypes():
+    calls = torch.ones(0, 1, dtype=torch.int32), torch.ones(1, 0, 3)
+    agree(lambda x, w: torch.conv1d(x, w, padding=1), calls, native=None)

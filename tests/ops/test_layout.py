@@ -1,3 +1,7 @@
+import pytest
+import torch
+
+import lampwork as lw
 from lampwork.ir.expr import Var
 from lampwork.ops.layout import dense_strides, is_dense, stride_order
 from lampwork.ops.scalars import MAX_SIZE, Sym
@@ -8,3 +12,21 @@ def test_a_size_that_happens_to_be_one_keeps_its_place():
     for order in ((0, 1, 2), (2, 1, 0), (1, 0, 2), (2, 0, 1)):
         strides = dense_strides(shape, order)
         assert stride_order(strides) == order and is_dense(shape, strides)
+
+
+def strided(shape, strides, dtype=torch.float32):
+    return torch.zeros(64, dtype=dtype).as_strided(shape, strides)
+
+
+@pytest.mark.parametrize(
+    ("function", "args"),
+    [
+        (lambda x, i: x[i], (strided((3, 3, 1), (3, 1, 1)), strided((3, 3), (1, 3), torch.int64))),
+        (lambda x, i: x[i], (strided((3,), (1,)), strided((3, 3), (0, 1), torch.int64))),
+        (lambda x, y: (x > 0) * y, (strided((1, 3), (1, 1)), strided((3, 1, 1), (1, 3, 3)))),
+        (lambda x: x[x.long() % 3], (strided((3, 1, 2, 1), (3, 1, 1, 3)),)),
+    ],
+)
+def test_a_dim_of_size_one_breaks_ties_as_in_eager(function, args):
+    got, want = lw.script(function)(*args), function(*args)
+    assert got.squeeze().stride() == want.squeeze().stride()

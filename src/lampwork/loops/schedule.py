@@ -95,16 +95,15 @@ def _pack_operands(
     order = [*kernel.axes, *(a for group in reversed(vectoriser.groups) for a in group.axes)]
     contracted = {a for group in vectoriser.groups if group.contracts for a in group.axes}
     wanted: dict[tuple[object, ...], tuple[Var, list[Expr]]] = {}
+    column = [a for a in order if a in contracted] if points(contracted) >= _LONG_COLUMN else []
     for read in (x for x in vectoriser.parts if x.op == "load"):
         along = next((g.axes[-1] for g in own if not read.free.isdisjoint(g.axes)), vector)
         if along is None or not vectoriser.can_pack(read):
             continue
-        steps = [typical_step(read.args[0], a) for a in order if a in contracted & read.free]
-        is_long = points(contracted) >= _LONG_COLUMN
-        apart = min(steps, default=0) * read.dtype.itemsize if is_long else 0
+        steps = [typical_step(read.args[0], a) for a in column if a in read.free]
+        apart = min(steps, default=0) * read.dtype.itemsize
         if along not in read.free:
-            # What a tile broadcasts would take a line for each step, as in `a.t() @ b`.
-            if apart < FAR_BYTES // 4 or reuse(read, kernel) < 8 * LEAST_REUSE:
+            if not _is_costly_to_broadcast(read, kernel, apart):
                 continue
             along = next(a for a in reversed(order) if a in read.free)
         fixed = is_fixed(read, vectoriser.constant)
@@ -127,6 +126,11 @@ def _pack_operands(
         before.append(Define(packed.data, []))
         before += _schedule(copy, machine, vectoriser.constant, packs=False)
     return before, panels
+
+
+def _is_costly_to_broadcast(read: Expr, kernel: Kernel, apart: int) -> bool:
+    """Whether a tile would often take a line of it for each step, as in `a.t() @ b`."""
+    return apart >= FAR_BYTES // 4 and reuse(read, kernel) >= 8 * LEAST_REUSE
 
 
 def _block_transposed(kernel: Kernel, vector: Var, vectoriser: Vectoriser) -> Kernel:

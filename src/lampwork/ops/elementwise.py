@@ -38,6 +38,7 @@ class Rule:
     gives_bool: bool = False
     exact_factor: bool = False  # A number or a 0-dim tensor is not rounded to a half type first.
     has_alpha: bool = False  # The last argument must fit the result, not just the working type.
+    wraps_numbers: bool = True  # Eager makes a tensor of a number, and so lays out the result anew.
     checks: Callable[..., object] = lambda dtype, *operands: None
 
 
@@ -60,21 +61,20 @@ def map_unpromoted(
     def element(*indices: Expr) -> Expr:
         return formula(*(x.at(*indices) if isinstance(x, Tensor) else unwrap(x) for x in views))
 
-    order = order or result_order(shape, [(x.shape, x.strides) for x in tensors])
+    layouts = [(x.shape, x.strides) if isinstance(x, Tensor) else ((), ()) for x in operands]
+    order = order or result_order(shape, layouts)
     return compute(shape, element, order)
 
 
-def _order_once_converted(dtype: DType, tensors: list[Tensor]) -> Order | None:
+def _order_once_converted(dtype: DType, tensors: list[Tensor], has_number: bool) -> Order:
     """Eager first copies an operand of another dtype, and a copy has no broadcast dims."""
-    if all(x.dtype is dtype for x in tensors):
-        return None
 
     def strides(x: Tensor) -> Sizes:
         is_kept = x.dtype is dtype or is_dense(x.shape, x.strides)
         return x.strides if is_kept else dense_strides(x.shape, preserved_order(x.shape, x.strides))
 
     shape = broadcast_shapes(x.shape for x in tensors)
-    return result_order(shape, [(x.shape, strides(x)) for x in tensors])
+    return result_order(shape, [(x.shape, strides(x)) for x in tensors] + [((), ())] * has_number)
 
 
 def map_elements(
@@ -85,7 +85,12 @@ def map_elements(
     require(rule.takes(promoted), f"it has no native form for {promoted}")
     dtype = rule.converts(promoted)
     rule.checks(dtype, *operands)
-    order = order or _order_once_converted(dtype, [x for x in operands if isinstance(x, Tensor)])
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    has_number = rule.wraps_numbers and len(tensors) < len(operands)
+    if order is None and (
+        len(tensors) < len(operands) or any(x.dtype is not dtype for x in tensors)
+    ):
+        order = _order_once_converted(dtype, tensors, has_number)
 
     def promote(operand: Tensor | Scalar, value: Expr) -> Expr:
         if not rule.exact_factor or (isinstance(operand, Tensor) and operand.rank):

@@ -115,10 +115,13 @@ def _is_broadcast(own: Size, size: Size) -> bool:
 
 def preserved_order(shape: Sizes, strides: Sizes) -> Order:
     """The layout of a clone, or of `empty_like`."""
-    if is_dense(shape, strides, row_major(len(shape))):
+    has_unit = any(same(size, 1) for size in shape) and not any(same(size, 0) for size in shape)
+    if not has_unit and is_dense(shape, strides, row_major(len(shape))):
         return row_major(len(shape))
     if is_dense(shape, strides):
-        return stride_order(strides)
+        # Of two dims with one stride, that of size 1 is the inner.
+        order = stride_order(strides)
+        return tuple(sorted(order, key=lambda d: (-abs(typical(strides[d])), same(shape[d], 1))))
     return result_order(shape, [(shape, strides)])
 
 

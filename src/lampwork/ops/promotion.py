@@ -122,4 +122,7 @@ def broadcast_to(x: Tensor, shape: Sizes) -> Tensor:
             is_one = decided(own == 1)
             stride = choose(own == 1 if is_one is None else is_one, 0, stride)
         strides.append(stride)
+    for dim in reversed(range(len(shape) - x.rank if x.rank else 0)):
+        if same(shape[dim], 1):  # It addresses nothing, but may break a tie in a result's layout.
+            strides[dim] = strides[dim + 1] * shape[dim + 1]
     return x.restride(shape, strides)

@@ -79,7 +79,7 @@ DIVISION = replace(NUMERIC, checks=_refuse_zero)
 PRODUCT = Rule(exact_factor=True)
 QUOTIENT = replace(TO_FLOAT, exact_factor=True)
 FLOORED_QUOTIENT = replace(DIVISION, exact_factor=True)
-BLEND = replace(FLOATING, checks=_refuse_mixed_types, exact_factor=True)
+BLEND = replace(FLOATING, checks=_refuse_mixed_types, exact_factor=True, wraps_numbers=False)
 _BINARY = "(Operand self, Operand other) -> Tensor"
 _WITH_ALPHA = "(Operand self, Operand other, *, Scalar alpha=1) -> Tensor"
 
@@ -202,7 +202,7 @@ def pow_(base: Operand, exponent: Operand) -> Tensor:
     if not dtype.is_floating:
         check(exponent >= 0, RuntimeError, "integers cannot be raised to a negative power")
     check_fits(dtype, exponent)
-    return map_elements(power_by_number, NUMERIC, base, exponent)
+    return map_elements(power_by_number, replace(NUMERIC, wraps_numbers=False), base, exponent)
 
 
 @derivatives.pullback("pow")

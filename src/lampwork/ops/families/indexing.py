@@ -53,6 +53,7 @@ class _Selection:
     shape: tuple[Size, ...]
     picked: range
     positions: list[Tensor]
+    indices: list[Tensor]  # The same as they were given, before being checked and copied.
 
     def locate(self, point: Sequence[Expr]) -> list[Expr]:
         start, stop = self.picked.start, self.picked.stop
@@ -119,7 +120,8 @@ def _select(x: Tensor, indices: Indices) -> _Selection:
         if dim not in in_range:
             index = checked_positions(index, x.shape[dim], IndexError, True, unused)
         positions.append(broadcast_to(index, common))
-    return _Selection(source, shape, range(start, start + len(common)), positions)
+    given = [broadcast_to(index, common) for index in by_dim.values()]
+    return _Selection(source, shape, range(start, start + len(common)), positions, given)
 
 
 @op("aten::index(Tensor self, Tensor?[] indices) -> Tensor", "aten::_unsafe_index")
@@ -127,10 +129,21 @@ def index(x: Tensor, indices: Indices) -> Tensor:
     selection = _select(x, indices)
     source, shape, start = selection.source, selection.shape, selection.picked.start
     before, after = source.strides[:start], source.strides[start + len(selection.positions) :]
-    layouts = [(*before, *[0] * len(selection.picked), *after)]
-    layouts += [(*[0] * start, *at.strides, *[0] * len(after)) for at in selection.positions]
-    order = result_order(shape, [(shape, strides) for strides in layouts])
+    layouts = [(shape, (*before, *[0] * len(selection.picked), *after))]
+    layouts += [_padded_layout(given, start, len(after)) for given in selection.indices]
+    order = result_order(shape, layouts)
     return compute(shape, lambda *point: source.at(*selection.locate(point)), order)
+
+
+def _padded_layout(index: Tensor, before: int, after: int) -> tuple[Sizes, Sizes]:
+    """Eager views each index with dims of size 1 round it, and their strides have a say too."""
+    shape = (*[1] * before, *index.shape, *[1] * after)
+    strides: list[Size] = [*[0] * before, *index.strides, *[0] * after]
+    following = index.strides[-1] if index.rank else 1
+    for dim in reversed(range(len(shape))):
+        strides[dim] = following if same(shape[dim], 1) else strides[dim]
+        following = strides[dim] * shape[dim]
+    return shape, strides
 
 
 def _fill_where(target: Tensor, dim: int, mask: Tensor, value: Tensor) -> None:

@@ -25,7 +25,7 @@ from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import check, require
 
-BOUNDED = replace(NUMERIC, checks=check_fits)
+BOUNDED = replace(NUMERIC, checks=check_fits, wraps_numbers=False)
 _PAIR = "(Tensor self, Tensor other) -> Tensor"
 
 elementwise(f"aten::maximum{_PAIR}", ANY_TYPE)(maximum)

@@ -16,7 +16,7 @@ from lampwork.ir.program import Exit, walk
 from lampwork.ops.builtins import exception_class, is_misread
 from lampwork.ops.builtins_objects import ArchiveObject, Blueprint
 from lampwork.ops.complex import Complex
-from lampwork.ops.joins import UNDEFINED
+from lampwork.ops.joins import UNDEFINED, may_be_one
 from lampwork.ops.lists import NativeList
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import Failure, Text, emit, require
@@ -326,7 +326,10 @@ class Evaluator:
             if is_unassigned and is_tensor and self.read.get((owner, name)) is value:
                 return
             given = value if is_tensor and any(value is x for x in self.recorder.inputs) else None
-            if state.caller.registers(owner, name, is_tensor or value is None, given):
+            # If it has just been given a Parameter, it will now take nothing else.
+            candidates = [given, *self._may_be(state.attributes.get((owner, name)))]
+            registers = partial(state.caller.registers, owner, name, is_tensor or value is None)
+            if any(map(registers, candidates)):
                 # Between regions, a call on NumPy would make an array of a Parameter.
                 raise NeedsTorch("the module has rules for assigning parameters and buffers")
             state.publish(value)
@@ -340,6 +343,13 @@ class Evaluator:
             is_plain = inspect.getattr_static(cls, "__setattr__") is object.__setattr__
             require((is_plain or is_initialised) and not is_property, "its class assigns it")
         state.attributes[owner, name] = value
+
+    def _may_be(self, value: Any) -> list[Tensor]:
+        """The caller's torch tensors that a value from a branch or a loop may be."""
+        given = (x for x in self.recorder.inputs if isinstance(x, Tensor) and x.grad_sources)
+        if not isinstance(value, Tensor) or not value.grad_sources:
+            return []
+        return [x for x in given if x.grad_sources <= value.grad_sources and may_be_one(value, x)]
 
     def _operator(self, node: Node, args: list[Any], kwargs: Mapping[str, Any]) -> Any:
         """A builtin or a tensor operator. It is recorded if it does or makes anything."""
