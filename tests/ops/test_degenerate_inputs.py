@@ -68,3 +68,15 @@ def test_a_call_with_two_faults_raises_eagers_error():
 def test_an_empty_convolution_takes_mixed_dtypes():
     calls = torch.ones(0, 1, dtype=torch.int32), torch.ones(1, 0, 3)
     agree(lambda x, w: torch.conv1d(x, w, padding=1), calls, native=None)
+
+
+def test_an_empty_tensor_is_not_added_to_itself():
+    def repeated(x, y, index, steps):
+        for _ in range(int(steps)):
+            x.index_add_(0, index, y)
+            y = x
+
+    x, index = torch.ones(2, 0), torch.arange(2)
+    calls = [(x, x.clone(), index, torch.tensor(n)) for n in (1, 2)]
+    agree(repeated, *calls, native=None)
+    agree(lambda x, y, i: x.index_add_(0, i, y), calls[0][:3], (x, x, index), native=None)

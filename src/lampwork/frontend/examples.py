@@ -12,7 +12,7 @@ import torch
 
 from lampwork.errors import CompileError
 from lampwork.frontend.function import Compiled
-from lampwork.frontend.python import type_of_example
+from lampwork.frontend.python_names import type_of_example
 from lampwork.frontend.resolve import resolve_call
 from lampwork.ir.graph import Block, Graph, Node, Value
 from lampwork.ir.types import ANY, Type

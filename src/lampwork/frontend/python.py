@@ -4,54 +4,36 @@ from __future__ import annotations
 
 import ast
 import builtins
-import importlib
 import inspect
 import re
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from enum import EnumType
 from functools import partial
-from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from types import FunctionType
 
 import torch
 
 from lampwork.frontend import members, prelude, prelude_attention, scopes
 from lampwork.frontend.builder import NO_KEYWORDS, UNKNOWN, Keywords
 from lampwork.frontend.calls import call_known, call_python, compiled_form
-from lampwork.frontend.constants import is_definition, is_identified, is_immutable
+from lampwork.frontend.constants import is_definition, is_identified
 from lampwork.frontend.expressions import Text
-from lampwork.frontend.function import Compiled, Function
+from lampwork.frontend.function import Function
 from lampwork.frontend.laziness import settle_laziness
-from lampwork.frontend.python_iteration import Iterating
+from lampwork.frontend.python_names import Names, Scope
 from lampwork.frontend.python_source import (
     Globals,
-    Origin,
-    constant_form,
-    function_origin,
     home_of,
-    note_fixed,
 )
 from lampwork.frontend.result_types import annotated_type, name_of, without_none
 from lampwork.ir.graph import Graph, Value
-from lampwork.ir.types import ANY, BOOL, FLOAT, STR, TENSOR, Type, type_of_constant
+from lampwork.ir.types import ANY, BOOL, FLOAT, STR, TENSOR
 from lampwork.ops.builtins_objects import SPELLED_AS_ATTRIBUTE, Bound
 
-_CONSTANT_PACKAGES = ("torch", "math", "numpy", "sys", "string")
 # These refuse to run when scripted, for reasons that are TorchScript's alone.
 _EAGER_ONLY = (torch.nn.functional.triplet_margin_with_distance_loss,)
 _TYPE_COMMENT = re.compile(r"#\s*type:\s*(\(.*\))\s*->")
-
-
-@dataclass(frozen=True, slots=True)
-class Scope:
-    """Where a function's free names are found. Functions nested in it share it."""
-
-    python: FunctionType
-    compiled: Function
-    globals: Globals
 
 
 def compile_function(
@@ -93,13 +75,8 @@ def _free_value(python: FunctionType, bound: set[str], node: ast.expr) -> object
     return None
 
 
-class PythonCompiler(Iterating):
-    def __init__(self, graph: Graph, text: Text | None, scope: Scope) -> None:
-        super().__init__(graph, text)
-        self.scope = scope
-        # A library's function that cannot be compiled whole is run in Python instead.
-        self.defers_refusals = function_origin(scope.python) is Origin.USER
-        self._is_script_only = False
+class PythonCompiler(Names):
+    _is_script_only = False
 
     def nested_compiler(self, graph: Graph) -> PythonCompiler:
         return PythonCompiler(graph, self.text, self.scope)
@@ -162,37 +139,6 @@ class PythonCompiler(Iterating):
         finally:
             self._is_script_only = outer
 
-    # Names
-
-    def outer_name(self, name: str) -> Value:
-        python = self.scope.python
-        cells = dict(zip(python.__code__.co_freevars, python.__closure__ or (), strict=True))
-        holder: Any = cells.get(name) or self.scope.globals
-        attribute = "cell_contents" if name in cells else name
-        try:
-            value = holder.cell_contents if name in cells else python.__globals__[name]
-        except (KeyError, ValueError):
-            if name == python.__name__:  # A decorator runs before the name is bound.
-                return self.constant(self.scope.compiled)
-            if name in cells or not hasattr(builtins, name):
-                self.refuse(f"name `{name}` is not defined", "Define it before compiling.")
-            return self.constant(getattr(builtins, name))
-        is_torchs = home_of(python).startswith("torch.")
-        return self._stored(holder, attribute, value, never_changes=is_torchs)
-
-    def _stored(self, holder: object, name: str, value: object, never_changes: bool) -> Value:
-        if isinstance(value, Compiled) and isinstance(
-            vars(value).get("_lampwork_target"), Function
-        ):
-            return self.constant(value._lampwork_target)
-        if is_definition(value) or (never_changes and is_immutable(value)):
-            if not self.defers_refusals:
-                note_fixed(holder, name, value)
-            return self.constant(constant_form(value))
-        read = self.guess(self.get_attribute(self.constant(holder), name))
-        read.type = type_of_example(value)
-        return read
-
     # Attributes
 
     def attribute(self, node: ast.Attribute) -> Value:
@@ -202,28 +148,13 @@ class PythonCompiler(Iterating):
         name = self._mangled(name)
         known = self.known(owner)
         if is_identified(known):
-            return self._static_member(known, name)
+            return self.static_member(known, name)
         if name in members.TENSOR_ATTRIBUTES:
             is_recoverable = name in SPELLED_AS_ATTRIBUTE.values() and _seems_tensor(owner)
             if is_recoverable or self.is_sure(owner, TENSOR):
                 result = members.tensor_attribute(self, owner, name)
                 return self.guess(result) if name == "data" and owner in self.guesses else result
         return self.get_attribute(owner, name)
-
-    def _static_member(self, owner: Any, name: str) -> Value:
-        try:
-            value = getattr(owner, name)
-        except AttributeError:
-            title = getattr(owner, "__name__", repr(owner))
-            if isinstance(owner, ModuleType) and title.startswith("torch"):
-                self.refuse(f"unknown operator `{title}.{name}`", "Check its name and namespace.")
-            self.refuse(f"`{title}` has no attribute `{name}`")
-        if isinstance(value, MethodType) and is_identified(value.__self__):
-            return self.constant(value)
-        # The settings in `torch.backends` are properties of subclasses of the module type.
-        package = owner.__name__.partition(".")[0] if type(owner) is ModuleType else ""
-        never_changes = package in _CONSTANT_PACKAGES or isinstance(owner, EnumType)
-        return self._stored(owner, name, value, never_changes)
 
     def set_member(self, owner: Value, name: str, value: Value) -> None:
         self.node("prim::SetAttr", owner, value, name=self._mangled(name))
@@ -381,20 +312,14 @@ class PythonCompiler(Iterating):
             case ast.Import(aliases):
                 for alias in aliases:
                     name = alias.name if alias.asname else alias.name.partition(".")[0]
-                    self._import(alias.name)
-                    self.write(alias.asname or name, self.constant(self._import(name)))
+                    self.imported(alias.name)
+                    self.write(alias.asname or name, self.constant(self.imported(name)))
             case ast.ImportFrom(module, aliases, level):
-                found = self._import("." * level + (module or ""))
+                found = self.imported("." * level + (module or ""))
                 for alias in aliases:
-                    self.write(alias.asname or alias.name, self._static_member(found, alias.name))
+                    self.write(alias.asname or alias.name, self.static_member(found, alias.name))
             case _:
                 super().statement(node)
-
-    def _import(self, name: str) -> ModuleType:
-        try:
-            return importlib.import_module(name, self.scope.python.__globals__.get("__package__"))
-        except ImportError as error:
-            self.refuse(str(error))
 
     def _delete(self, target: ast.expr) -> None:
         match target:
@@ -440,25 +365,6 @@ class PythonCompiler(Iterating):
         previous = self.operator("aten::is_grad_enabled")
         self.operator("aten::set_grad_enabled", mode)
         return self.constant(None), partial(self.operator, "aten::set_grad_enabled", previous)
-
-    def callee_of(self, node: ast.expr) -> object:
-        """What a call calls, where a name or a module's attribute says so. It emits no effect."""
-
-        def resolve(node: ast.expr) -> object:
-            match node:
-                case ast.Constant() | ast.Name():
-                    return self.known(self.expression(node))
-                case ast.Attribute(owner, name) if inspect.ismodule(module := resolve(owner)):
-                    return getattr(module, name, UNKNOWN)
-            return UNKNOWN
-
-        return resolve(node.func) if isinstance(node, ast.Call) else UNKNOWN
-
-
-def type_of_example(value: object) -> Type:
-    if isinstance(value, torch.Tensor):
-        return TENSOR
-    return type_of_constant(value) if type(value) in (bool, int, float, str) else ANY
 
 
 def _seems_tensor(value: Value) -> bool:

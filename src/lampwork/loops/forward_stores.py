@@ -36,6 +36,7 @@ from lampwork.loops.affine import (
     coefficient,
     delinearise,
     is_packed,
+    linearise,
     memory_order,
     packed_strides,
 )
@@ -120,8 +121,7 @@ def _home(
 
 
 def _address(indices: tuple[Expr, ...], strides: tuple[Expr, ...]) -> Expr:
-    pairs = zip(indices, strides, strict=True)
-    return sum((index * stride for index, stride in pairs if index.high or index.low), ZERO)
+    return linearise([index if index.high or index.low else ZERO for index in indices], strides)
 
 
 def _successor(buffer: Buffer) -> Buffer:

@@ -6,16 +6,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from lampwork.errors import NotNative
 from lampwork.ir.expr import as_expr
 from lampwork.ir.program import Origin, address_of
 from lampwork.ir.schema import Schema, parse_schema
+from lampwork.ops.joins import may_be_one
 from lampwork.ops.layout import lies_in_order, preserved_order, stride_order
 from lampwork.ops.primitives import compute, store
 from lampwork.ops.promotion import category
-from lampwork.ops.scalars import all_of, negate, wrap
+from lampwork.ops.scalars import all_of, negate, same, wrap
 from lampwork.ops.table import Definition, Operator, register
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, current
+from lampwork.ops.trace import check, current, decided
 
 
 def check_writable(target: Tensor, *sources: Any) -> None:
@@ -35,10 +37,25 @@ def check_apart(target: Tensor, *sources: Any) -> None:
     """Like `check_writable`, for the operators that refuse even a source that is `target`."""
     check_writable(target)
     for source in sources:
+        if (
+            isinstance(source, Tensor)
+            and source is not target
+            and _is_identity_hidden(target, source)
+        ):
+            raise NotNative("the tensor being written may be the very one that is read")
         if isinstance(source, Tensor) and may_share(target, source):
             meet = source is target or _overlap(target, source)[0]
             message = "the tensor being written overlaps one being read; clone that first"
             check(negate(meet), RuntimeError, message)
+
+
+def _is_identity_hidden(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors may be one object, though no test of their memory would show it."""
+    if may_be_one(a, b):
+        is_spaced = _is_dense(a) is False and _is_dense(b) is False
+        return is_spaced or bool(decided((a.count == 0) & (b.count == 0)))
+    are_given = a.buffer.origin is b.buffer.origin is Origin.ARGUMENT and a.dtype is b.dtype
+    return are_given and same(a.count, 0) and same(b.count, 0)
 
 
 def may_share(a: Tensor, b: Tensor) -> bool:
@@ -49,10 +66,14 @@ def may_share(a: Tensor, b: Tensor) -> bool:
     return (a.buffer, b.buffer) in pairs or (b.buffer, a.buffer) in pairs
 
 
+def _is_dense(x: Tensor) -> Any:
+    return lies_in_order(x.shape, x.strides, stride_order(x.strides))
+
+
 def _overlap(a: Tensor, b: Tensor) -> tuple[Any, Any]:
     """Whether two tensors share memory, and whether they do so element for element."""
     # Eager notices only between dense tensors. Otherwise we read everything before writing.
-    are_dense = all_of(lies_in_order(x.shape, x.strides, stride_order(x.strides)) for x in (a, b))
+    are_dense = all_of(map(_is_dense, (a, b)))
     if are_dense is False:
         return False, False
     gap = address_of(b.buffer) - address_of(a.buffer)

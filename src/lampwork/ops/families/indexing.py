@@ -129,9 +129,9 @@ def index(x: Tensor, indices: Indices) -> Tensor:
     selection = _select(x, indices)
     source, shape, start = selection.source, selection.shape, selection.picked.start
     before, after = source.strides[:start], source.strides[start + len(selection.positions) :]
-    layouts = [(shape, (*before, *[0] * len(selection.picked), *after))]
-    layouts += [_padded_layout(given, start, len(after)) for given in selection.indices]
-    order = result_order(shape, layouts)
+    own = shape, (*before, *[0] * len(selection.picked), *after)
+    others = (_padded_layout(given, start, len(after)) for given in selection.indices)
+    order = result_order(shape, [own, *others])
     return compute(shape, lambda *point: source.at(*selection.locate(point)), order)
 
 
