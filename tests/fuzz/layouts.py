@@ -91,7 +91,10 @@ def _operation(random, writer):
     text = f"t = {first[0]}; {text}" if first else text
     names = list(dict.fromkeys(VARIABLE.findall(text)))
     text = VARIABLE.sub(lambda match: f"a{names.index(match[0])}", text)
-    return Operation(text, [writer.values[name] for name in names], random.random() < 0.5)
+    args = [writer.values[name] for name in names]
+    if args and torch.is_tensor(args[0]) and random.random() < 0.3:  # The dims may not suit it.
+        args[0] = writer.values[random.choice(writer.named(torch.Tensor))]
+    return Operation(text, args, random.random() < 0.5)
 
 
 @lru_cache(1 << 14)

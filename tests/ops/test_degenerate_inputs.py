@@ -62,6 +62,7 @@ def test_a_call_with_two_faults_raises_eagers_error():
         return x.scatter_add_(1, index, x.view(-1))
 
     agree(scatter, (torch.ones(2, 2), torch.zeros(2, 2, dtype=torch.int64)), native=None)
+    agree(lambda a, b: torch.cat([a, b], 1), (torch.ones(2), torch.ones(2, 2)), native=None)
     agree(lambda a, b: a @ b, (torch.ones(1, 1) > 0, torch.ones(3, 1, 1).double()), native=None)
 
 

@@ -101,8 +101,12 @@ def cat(tensors: Tensors, dim: Size) -> Tensor:
     first = max(parts, key=lambda x: x.rank)
     if first.rank == 1 and not (dim == 0 or dim == -1) and all(x.count == 0 for x in parts):
         return joined(parts, 0)
-    dim = wrap_dim(dim, first.rank)
     parts = [x for x in parts if not (x.rank == 1 < first.rank and decided(x.count == 0))]
+    if not -parts[0].rank <= dim < parts[0].rank and (
+        parts[0].rank > 1 or decided(parts[0].count > 0)
+    ):
+        wrap_dim(dim, parts[0].rank)  # Eager raises this before it compares ranks.
+    dim = wrap_dim(dim, first.rank)
     for part in parts:
         if part.rank == 1 < first.rank:
             check(part.count == 0, RuntimeError, "tensors of different ranks cannot be joined")
