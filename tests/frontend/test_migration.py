@@ -4,6 +4,7 @@ import copy
 import enum
 import functools
 import io
+import typing
 from collections.abc import Callable, Sized
 from typing import Final, NamedTuple
 
@@ -140,7 +141,7 @@ def members_of_results(x):
 
 def functions_as_values(x):
     double, method = (lambda y: y * 2), x.size
-    kinds = [isinstance(f, c) for f in (double, method) for c in (tuple, Callable)]
+    kinds = [isinstance(f, c) for f in (double, method) for c in (tuple, Callable, typing.Callable)]
     return kinds, bool(double), double == (lambda y: y), double(x) if double else x
 
 

@@ -120,7 +120,7 @@ def _isinstance(value: Any, classes: Any) -> bool:
         if type(classes).__module__ == "torch":
             raise NotNative(f"whether a tensor is a {classes.__name__} is for torch to say")
         return issubclass((*tensors, np.ndarray)[0], classes)
-    if isinstance(value, Bound) and not issubclass(classes, Bound):
+    if isinstance(value, Bound) and Bound not in getattr(classes, "__mro__", ()):
         return issubclass(MethodType if value.how == "method" else FunctionType, classes)
     if isinstance(value, (DType, Layout, MemoryFormat)):
         return classes in (type(value), object)

@@ -139,10 +139,13 @@ class Inputs:
         """Whether a string, or a container's length or keys, is no longer worth compiling for.
         If so, the only guard written is one that lets short containers have their own code."""
         is_long = type(value) is not str and len(value) > FEW
-        if access.fixed or not (is_long or isinstance(value, (str, dict))):
+        if access.fixed or not value or not (is_long or isinstance(value, (str, dict))):
             return False
         form = len(value) if is_long else value if type(value) is str else repr([*value])
-        most = self.history.patience.lengths if is_long else self.history.patience.texts
+        patience = self.history.patience
+        most = (
+            (patience.lengths if len(value) <= patience.items else 0) if is_long else patience.texts
+        )
         if changes := self.history.keeps_changing((access.path, is_long), form, most):
             self._expect_type(value, access)
             if is_long:
@@ -344,10 +347,13 @@ class Inputs:
         ]
         return self.is_stale, parameters, [*self.constants], self.geometry.guards, self.overlapping
 
+    def _require_steady(self, container: Outside) -> None:
+        if self._keeps_changing(container.value, self._access(container)):
+            raise Incurable("the length or the keys of a list or dict keep changing")
+
     def length(self, container: Outside) -> int:
         if not self._is_private(container):
-            if self._keeps_changing(container.value, self._access(container)):
-                raise Incurable("the length or the keys of a list or dict keep changing")
+            self._require_steady(container)
             name = self._access(container).name
             test = f"len({name}) == {len(container.value)}" if container.value else f"not {name}"
             self._ask(test, lambda: self.expect(test))
@@ -379,7 +385,7 @@ class Inputs:
             return [self.item(container, n) for n in range(self.length(container))]
         require(all(map(is_immutable, real)), "it looks inside a dict keyed by objects")
         if not self._is_private(container):
-            self.length(container)
+            self._require_steady(container)
             keys = f"list({self._access(container).name})"
             if all(type(key) is str for key in real):
                 self._observe(keys, list(real))

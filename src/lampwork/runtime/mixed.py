@@ -44,7 +44,8 @@ _TRIVIAL = frozenset(
 # the rest of a block tried each time, the cost would be its length times its obstacles.
 _LOOKAHEAD = 256
 # A list that keeps changing passes through many regions, and each finds that out for itself.
-_PATIENCE = Patience(lengths=1, texts=2)
+# One that an interpreted loop has filled may be very long, and each item costs 1 ms to compile.
+_PATIENCE = Patience(lengths=1, texts=2, items=256)
 
 
 def _reached_from(source: Source | None, variant: Variant) -> Variant:

@@ -23,6 +23,7 @@ class Patience(NamedTuple):
     lengths: float = 3  # Of a list, a tuple or a dict.
     texts: float = 8  # A string is often a choice among modes.
     symbols: float = 2  # Before those, one was compiled for when it was not yet a symbol.
+    items: float = math.inf  # A container with more gets no code of its own at all.
 
 
 USUAL_PATIENCE, ENDLESS_PATIENCE = Patience(), Patience(math.inf, math.inf, math.inf)

@@ -14,6 +14,7 @@ from lampwork.ir.graph import Node
 from lampwork.ir.hints import TYPICAL_SIZE
 from lampwork.ir.program import Assign, If, While
 from lampwork.ops.joins import UNDEFINED, Join, Mismatch
+from lampwork.ops.layout import typical
 from lampwork.ops.scalars import Sym, wrap
 from lampwork.ops.trace import (
     FEW,
@@ -53,7 +54,7 @@ def loop(
     copies, failures = state.copies, 0
     is_short = isinstance(trips, int) and trips <= min(_SHORT_LOOP, _MOST_SHORT_COPIES // copies)
     is_short = is_short and not _holds_loops(node, _MOST_SHORT_DEPTH)
-    is_long = isinstance(trips, int) and MOST_UNROLLED < trips < _ENDLESS
+    is_long = is_guardable(as_expr(trips)) and MOST_UNROLLED < typical(trips) < _ENDLESS
     for step in range(MOST_UNROLLED + 1):
         running = wrap(state.trace.simplify(as_expr(go_on, BOOL) & as_expr(step < trips, BOOL)))
         if running is False:
