@@ -21,6 +21,8 @@ _CANCELLING = {
     "sum", "cumsum", "dot", "mv", "mm", "bmm", "addmm", "addmv", "lerp", "convolution",
     "avg_pool2d",
 }  # fmt: skip
+# These write other elements than those that they have just read.
+_SCATTERING = {"scatter_add", "index_add", "index_put"}
 
 
 class Unjudged(BaseException):
@@ -74,7 +76,7 @@ class Rounding(TorchDispatchMode):
             for rough, better in zip(tree_leaves(result), tree_leaves(exact), strict=True):
                 rough.copy_(_without_dust(better, rough.dtype))
         if schema.is_mutable:
-            _check_defined(kwargs.get("out", args[0]), tree_leaves(args))
+            _check_defined(kwargs.get("out", args[0]), tree_leaves(args), name in _SCATTERING)
         is_view = not schema.is_mutable and any(part.alias_info for part in schema.returns)
         if not (is_view or self.is_ideal):
             tree_map_only(torch.Tensor, lambda x: _shake(x, approximate), result)
@@ -120,7 +122,7 @@ def _check_unit_strides(target, operands):
             raise Unjudged("it depends on the stride of a dim of size 1")
 
 
-def _check_defined(target, operands):
+def _check_defined(target, operands, scatters):
     """Eager misses some overlaps, and what it then writes depends on its order of visiting."""
     written = addresses(target)
     if written.unique().numel() < written.numel() and len(operands) > 1:
@@ -128,5 +130,5 @@ def _check_defined(target, operands):
     for operand in operands:
         if isinstance(operand, torch.Tensor) and operand is not target:
             read = addresses(operand)
-            if not torch.equal(read, written) and torch.isin(read, written).any():
+            if (scatters or not torch.equal(read, written)) and torch.isin(read, written).any():
                 raise Unjudged("an operator reads what it is writing")
