@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+from contextlib import suppress
 from types import FunctionType, MethodType
 from typing import Any
 
 from lampwork.callables import Callable, ScriptFunction, ScriptMethod
 from lampwork.errors import CompileError
+from lampwork.frontend.function import Function
 from lampwork.frontend.resolve import forget_resolved
 from lampwork.garbage import rare_collections
 from lampwork.modules import CompiledModule, LoadedModule
@@ -24,17 +26,19 @@ def script(program: Any) -> Any:
     """
     if isinstance(program, Callable):
         return program
+    import torch
+
     from lampwork.frontend.python_source import forget_stale_functions
 
     # Functions and classes named by globals may have been redefined since they were last read.
     forget_stale_functions()
     forget_resolved()
-    try:
+    parts = program.modules() if isinstance(program, torch.nn.Module) else [program]
+    if not any(hasattr(part, "__prepare_scriptable__") for part in parts):
         return _script(program)
-    except CompileError:
-        if (prepared := _prepared(program)) is program:
-            raise
-    return _script(prepared)
+    with suppress(CompileError):
+        return _script(program, is_whole=True)
+    return _script(_prepared(program))
 
 
 def _prepared(program: Any) -> Any:
@@ -49,19 +53,18 @@ def _prepared(program: Any) -> Any:
     return program
 
 
-def _script(program: Any) -> Any:
+def _script(program: Any, is_whole: bool = False) -> Any:
+    """With `is_whole`, even a branch that may never be taken must compile."""
     import torch
 
-    from lampwork.frontend.python_source import Origin, new_function, origin_of
+    from lampwork.frontend.python_source import Origin, origin_of
 
     if isinstance(program, torch.nn.Module):
-        return _script_module(program)
+        return _script_module(program, is_whole)
     if isinstance(program, MethodType) and isinstance(program.__self__, torch.nn.Module):
         return getattr(script(program.__self__), program.__name__)
     if isinstance(program, FunctionType):
-        function = new_function(program)
-        function.compile()
-        return ScriptFunction(program, function)
+        return ScriptFunction(program, _script_function(program, is_whole))
     if isinstance(program, type) and not issubclass(program, torch.nn.Module):
         return _script_class(program)
     if type(program) in (list, dict):
@@ -75,7 +78,21 @@ def _script(program: Any) -> Any:
     )
 
 
-def _script_module(module: Any) -> CompiledModule:
+def _script_function(python: FunctionType, is_whole: bool) -> Function:
+    from lampwork.frontend.calls import compiled_form, only_in_python
+    from lampwork.frontend.python_source import Origin, function_origin, new_function
+
+    is_decorated = hasattr(python, "__wrapped__") and function_origin(python) is Origin.USER
+    if is_decorated and compiled_form(python) is None:
+        return only_in_python(python)
+    function = new_function(python)
+    function.compile()
+    if is_whole and function.holds_refusal():
+        raise CompileError("a branch of it cannot be compiled")
+    return function
+
+
+def _script_module(module: Any, is_whole: bool) -> CompiledModule:
     from lampwork.frontend.examples import CallFollower
     from lampwork.torch_modules import ScriptModule
 
@@ -88,7 +105,9 @@ def _script_module(module: Any) -> CompiledModule:
     compiled = ScriptModule(module, None)
     for name in compiled._lampwork_entry_names():
         if method := compiled._lampwork_method(name):
-            CallFollower(method.graph).follow(method.graph, module)
+            (follower := CallFollower(method.graph)).follow(method.graph, module)
+            if is_whole and follower.has_met_refusal():
+                raise CompileError("a branch of it cannot be compiled")
     return compiled
 
 

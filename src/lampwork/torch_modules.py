@@ -11,7 +11,6 @@ import torch
 
 from lampwork.errors import CompileError
 from lampwork.frontend.calls import compiled_form, modifier_of
-from lampwork.frontend.dead_branches import holds_refusal
 from lampwork.frontend.function import Function
 from lampwork.frontend.python_source import Origin, function_origin
 from lampwork.modules import CompiledModule, LoadedModule
@@ -42,7 +41,7 @@ class ScriptModule(CompiledModule, torch.nn.Module):  # type: ignore[misc]
             if is_entry:
                 raise
             return None  # A method that compiled code never calls stays a Python method.
-        if function and not is_entry and holds_refusal(function.graph):
+        if function and not is_entry and function.holds_refusal():
             return None
         return function.private_copy() if function else None
 

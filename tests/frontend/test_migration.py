@@ -69,7 +69,7 @@ def test_such_a_branch_is_refused_before_it_runs():
 
 class Unprepared(nn.Module):
     def forward(self, x):
-        return python_only(x).relu()
+        return python_only(x).relu() if self.training else x
 
     def __prepare_scriptable__(self):
         return Doubling()
@@ -104,6 +104,29 @@ def decorated(x):
 
 def test_a_decorator_that_cannot_be_compiled_runs_in_python():
     agree(lambda x: decorated(x) * 2, (X,), native=False)
+    agree(decorated, (X,), native=False)
+
+
+def test_a_yield_is_refused_wherever_it_stands():
+    def generator(x):
+        if isinstance(x, list):
+            yield 1
+        return x
+
+    with pytest.raises(lw.CompileError, match="yield"):
+        lw.script(generator)
+
+
+def test_a_saved_program_waits_for_nothing():
+    def bump(x):
+        x.add_(1)
+
+    def function(x):
+        future = torch.jit.fork(bump, x)
+        return future.wait(), torch.jit.wait(future), x
+
+    lw.save(lw.script(function), file := io.BytesIO())
+    assert_same(lw.load(io.BytesIO(file.getvalue()))(X.clone()), (None, None, X + 1))
 
 
 class Nested:

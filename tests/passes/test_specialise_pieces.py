@@ -88,3 +88,23 @@ def test_lists_of_any_length_are_sliced_natively(function, is_tracked):
                 assert_same(*(torch.autograd.grad(y.sum(), x) for y in (got, want)))
     assert len(set(variants)) <= 3
     assert all(variant.native for variant in variants)
+
+
+def identities(x):
+    rows = x.unbind()
+    return rows[0] is rows[0], rows[-1] is rows[len(x) - 1], rows[0] is rows[1]
+
+
+def slope_by_a_piece(x):
+    rows, total = x.unbind(), 0
+    for row in rows:
+        total = total + row.square().sum()
+    return rows[1], total
+
+
+def test_a_piece_is_one_object_however_it_is_reached():
+    agree(identities, *((torch.ones(n, 2),) for n in range(5, 9)), native=None)
+    compiled = lw.script(slope_by_a_piece)
+    for length in (5, 6, 7, 30):
+        row, total = compiled(torch.ones(length, 2, requires_grad=True))
+        assert_same(torch.autograd.grad(total, row)[0], torch.full((2,), 2.0))

@@ -335,3 +335,34 @@ def test_pieces_are_differentiated_natively_at_any_length(function):
 def test_a_piece_that_is_not_there_is_an_index_error():
     calls = [(torch.randn(n, 2), k) for n in (5, 7, 9, 11) for k in (-20, -1, 1, 2, 3, 4)]
     agree(lambda x, k: x.split(3)[k] * 2, *calls, native=None)
+
+
+def without(key):
+    table = {f"k{n}": n for n in range(12)}
+    del table[key]
+    return len(table)
+
+
+def named(key):
+    box = types.SimpleNamespace()
+    setattr(box, key, 3)
+    return getattr(box, key)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        without,
+        named,
+        lambda s: "{a}!".format(a=s),  # noqa: UP032
+        lambda s: dict(zip([s, "k9"], [1, 2], strict=True)).get("k10"),
+        lambda s: (len(dict([(s, 1), ("k11", 2)])), s, [s], s is None, isinstance(s, str)),  # noqa: C406
+    ],
+)
+def test_a_string_that_keeps_changing_is_still_itself(function):
+    agree(function, *((f"k{n}",) for n in range(12)), native=False)
+
+
+def test_a_string_that_keeps_changing_inside_a_container():
+    calls = [((f"k{n}", 1), [f"k{n}"]) for n in range(12)]
+    agree(lambda pair, keys: (dict([pair]), keys + keys, pair[1]), *calls, native=False)

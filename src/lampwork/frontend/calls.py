@@ -10,7 +10,7 @@ import operator
 import warnings
 from abc import ABCMeta
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, wraps
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType, UnionType
 from typing import Any, Union, get_args, get_origin
 from weakref import WeakSet
@@ -21,7 +21,7 @@ from torch.nn.utils import rnn
 from lampwork.errors import CompileError
 from lampwork.frontend import members, prelude, prelude_attention
 from lampwork.frontend.builder import NO_KEYWORDS, UNKNOWN, Builder, Keywords
-from lampwork.frontend.function import Default, Function
+from lampwork.frontend.function import ANY_ARGUMENTS, Default, Function
 from lampwork.frontend.python_source import (
     Origin,
     fixed_or_read,
@@ -33,7 +33,7 @@ from lampwork.frontend.python_source import (
 from lampwork.frontend.result_types import NUMBERS
 from lampwork.frontend.torch_operators import kind_of_callable
 from lampwork.ir.dtypes import Device
-from lampwork.ir.graph import Value
+from lampwork.ir.graph import Graph, Value
 from lampwork.ir.types import ANY, BOOL, FLOAT, INT, TENSOR
 from lampwork.ops.builtins_scalars import MATH_FUNCTIONS
 
@@ -91,16 +91,31 @@ def compiled_form(function: FunctionType) -> Function | None:
     compiled = function_of(function)
     if compiled in _uncompilable:
         return None
+    wrapped = getattr(function, "__wrapped__", None)
     try:
         compiled.compile()
+        if isinstance(wrapped, FunctionType) and compiled.holds_refusal():
+            raise CompileError("a branch of it cannot be compiled")
     except CompileError:
         if origin is Origin.USER:
-            if not isinstance(wrapped := getattr(function, "__wrapped__", None), FunctionType):
+            if not isinstance(wrapped, FunctionType):
                 raise
             compiled_form(wrapped)  # TorchScript leaves out the decorator. Here it runs in Python.
         _uncompilable.add(compiled)
         return None
     return compiled
+
+
+def only_in_python(function: FunctionType) -> Function:
+    @wraps(function)
+    def spread(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return function(*args, **kwargs)
+
+    def build(graph: Graph) -> None:
+        inputs = [graph.add_input(ANY, name) for name in ANY_ARGUMENTS.parameters]
+        graph.set_outputs([call_python(Builder(graph), spread, inputs)])
+
+    return Function(function.__name__, ANY_ARGUMENTS, build)
 
 
 def modifier_of(function: object) -> str:

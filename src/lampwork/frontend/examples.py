@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from lampwork.errors import CompileError
+from lampwork.frontend.dead_branches import holds_refusal
 from lampwork.frontend.function import Compiled
 from lampwork.frontend.python_names import type_of_example
 from lampwork.frontend.resolve import resolve_call
@@ -27,6 +28,9 @@ class CallFollower:
         """Only `graph` is given types, because other modules share the graphs that it calls."""
         self._own = graph
         self._seen: set[tuple[Graph, int]] = set()
+
+    def has_met_refusal(self) -> bool:
+        return any(holds_refusal(graph) for graph in {graph for graph, _ in self._seen})
 
     def follow(self, graph: Graph, module: Any) -> None:
         """`module` is the graph's first input."""

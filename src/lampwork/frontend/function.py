@@ -9,6 +9,7 @@ from inspect import Parameter, Signature
 
 from lampwork.errors import CompileError
 from lampwork.frontend.builder import Builder, Keywords
+from lampwork.frontend.dead_branches import holds_refusal
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.types import ANY
 from lampwork.ops.builtins_objects import HasGraph
@@ -74,6 +75,10 @@ class Function(HasGraph):
         with COMPILING:
             if not self._building:
                 _ = self.graph
+
+    def holds_refusal(self) -> bool:
+        """Whether it has a branch that raises a `CompileError` if it is taken."""
+        return self._graph is not None and holds_refusal(self._graph)
 
     def private_copy(self) -> Function:
         """The same function with a graph of its own, which may be edited."""

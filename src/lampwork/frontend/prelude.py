@@ -14,10 +14,10 @@ def total(items: Any, start: Any = 0) -> Any:
     return start
 
 
-def waited(future: Any) -> Any:
+def waited(future: Any, mark: Any = "add_done_callback") -> Any:
     """The call that `fork` is given is made at once, and its result stands for its own future."""
     is_plain = isinstance(future, (torch.Tensor, tuple, list, dict, int, float, str))
-    if is_plain or not hasattr(future, "wait"):
+    if is_plain or future is None or not hasattr(future, mark):
         return future
     wait = future.wait  # Called in one step, it would come back here.
     return wait()

@@ -52,6 +52,11 @@ def compile_function(
         manager = ast.Constant(torch.enable_grad if grad_mode else torch.no_grad)
         wrapped = ast.With([ast.withitem(ast.Call(manager, [], []))], body)
         body = [ast.fix_missing_locations(ast.copy_location(wrapped, definition))]
+    # These change the meaning of the whole function, wherever they stand.
+    if any(
+        isinstance(node, ast.Yield | ast.YieldFrom | ast.Global) for node in scopes.own_nodes(body)
+    ):
+        compiler.defers_refusals = False
     compiler.lower_definition(definition, body)
     if is_torchs and "handle_torch_function" in python.__code__.co_names:
         graph.overridable = python
@@ -132,7 +137,7 @@ class PythonCompiler(Names):
         """What `is_scripting()` picks has only ever run in TorchScript, where sizes are lists."""
         call = test.operand if isinstance(test, ast.UnaryOp) else test
         outer = self._is_script_only
-        if self.defers_refusals and isinstance(call, ast.Call) and not call.args:
+        if self.is_users and isinstance(call, ast.Call) and not call.args:
             self._is_script_only |= self.callee_of(call) is torch.jit.is_scripting
         try:
             yield
@@ -206,7 +211,7 @@ class PythonCompiler(Names):
         if name == "modules" and home_of(self.scope.python) == "torch.nn.modules.transformer":
             return call_known(self, prelude_attention.descendants, [receiver])
         if name == "wait" and not args and not named:
-            return call_known(self, prelude.waited, [receiver])
+            return call_known(self, prelude.waited, [receiver, self.constant("wait")])
         if self.is_sure(receiver, TENSOR) and name.isidentifier():
             if not hasattr(torch.Tensor, name):
                 self.refuse(f"unknown operator: a tensor has no method `{name}`", "Check its name.")

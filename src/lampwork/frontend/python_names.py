@@ -46,7 +46,7 @@ class Names(Iterating):
         super().__init__(graph, text)
         self.scope = scope
         # A library's function that cannot be compiled whole is run in Python instead.
-        self.defers_refusals = function_origin(scope.python) is Origin.USER
+        self.defers_refusals = self.is_users = function_origin(scope.python) is Origin.USER
 
     def outer_name(self, name: str) -> Value:
         python = self.scope.python
@@ -70,7 +70,7 @@ class Names(Iterating):
         ):
             return self.constant(value._lampwork_target)
         if is_definition(value) or (never_changes and is_immutable(value)):
-            if not self.defers_refusals:
+            if not self.is_users:
                 note_fixed(holder, name, value)
             return self.constant(constant_form(value))
         read = self.guess(self.get_attribute(self.constant(holder), name))

@@ -22,6 +22,12 @@ class Outside:
         return f"<{type(self.value).__name__}>"
 
 
+def is_changing(value: object) -> bool:
+    """Whether it is a string or a tuple that has changed too often to be shown. It may be passed
+    on and have its type tested, but no builtin gets it, and no container of ours holds it."""
+    return isinstance(value, Outside) and isinstance(value.value, (str, tuple))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Local:
     """An object that the program makes and that never leaves it."""

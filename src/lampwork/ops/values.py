@@ -21,6 +21,7 @@ from lampwork.ops.outside import Local as Local
 from lampwork.ops.outside import NeedsTorch as NeedsTorch
 from lampwork.ops.outside import OperatorResults as OperatorResults
 from lampwork.ops.outside import Outside as Outside
+from lampwork.ops.outside import is_changing as is_changing
 from lampwork.ops.outside import results_class as results_class
 from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor

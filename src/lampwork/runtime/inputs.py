@@ -19,7 +19,7 @@ from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.expr import INDEX, Var, const
 from lampwork.ir.graph import Graph
 from lampwork.ops.builtins_containers import Size
-from lampwork.ops.outside import Incurable, Local, NeedsTorch, Outside, results_class
+from lampwork.ops.outside import Incurable, Local, NeedsTorch, Outside, is_changing, results_class
 from lampwork.ops.scalars import Sym, same
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import FEW, require
@@ -107,7 +107,10 @@ class Inputs:
         if kind in (tuple, str) and self._keeps_changing(value, access):
             return Outside(value, access)
         if isinstance(value, (tuple, slice)):
-            return self._show_record(value, access)
+            record = self._show_record(value, access)
+            items = (record.start, record.stop, record.step) if kind is slice else record
+            require(kind is not slice or not any(map(is_changing, items)), "a slice keeps changing")
+            return Outside(value, access) if any(map(is_changing, items)) else record
         if isinstance(value, np.generic) and value.dtype.kind in "biuf":
             self._expect_type(value, access)
             return self._show(value.item(), Access(code.local(f"{name}.item()"), access.path))
@@ -382,7 +385,7 @@ class Inputs:
         is_plain = type(real) in (list, dict, OrderedDict)
         require(is_plain, "it looks inside a container with rules of its own")
         if isinstance(real, list):
-            return [self.item(container, n) for n in range(self.length(container))]
+            return [self._steady_item(container, n) for n in range(self.length(container))]
         require(all(map(is_immutable, real)), "it looks inside a dict keyed by objects")
         if not self._is_private(container):
             self._require_steady(container)
@@ -391,7 +394,12 @@ class Inputs:
                 self._observe(keys, list(real))
             else:  # 1, 1.0 and True are equal.
                 self._observe(f"repr({keys})", repr(list(real)))
-        return {key: self.item(container, key) for key in real}
+        return {key: self._steady_item(container, key) for key in real}
+
+    def _steady_item(self, container: Outside, key: Any) -> Any:
+        if is_changing(item := self.item(container, key)):
+            raise Incurable("a list or dict holds a string or a tuple that keeps changing")
+        return item
 
     def identical(self, a: Outside | Tensor, b: Outside | Tensor) -> bool:
         if a in self._names and b in self._names:

@@ -124,6 +124,8 @@ class Mixed(_Plain):
     def run_operator(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Without torch, one that needs a constant is compiled for each, however many there are."""
         if "torch" not in sys.modules:
+            if node.kind == "aten::tolist" and args[0].dtype.kind in "bif":
+                return args[0].tolist()
             if (region := self.regions.get(node)) is None:
                 fragment = Fragment("operator", [*dict.fromkeys(node.inputs)], [node], node.outputs)
                 region = Region(fragment, self.weights, self._watchers, patience=ENDLESS_PATIENCE)

@@ -19,8 +19,9 @@ from lampwork.ops.layout import preserved_order
 from lampwork.ops.primitives import blank
 from lampwork.ops.scalars import Sym
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import Failure, decided
+from lampwork.ops.trace import Failure, decided, require
 from lampwork.ops.values import leaves
+from lampwork.passes.gradients import ASKS
 from lampwork.passes.gradients.activity import active_values, own_leaves
 from lampwork.passes.gradients.recurrent import EXPANDED, expansion
 from lampwork.passes.gradients.steps import Step, Steps, anonymous
@@ -82,8 +83,14 @@ class Taping(Evaluator):
         has_source = self.setting.has_autograd and isinstance(x, Tensor) and bool(x.grad_sources)
         return has_source and self.state.caller.requires_grad(x)
 
+    def _require_only_name(self, value: Any) -> None:
+        """A gradient by a piece is the sum over all its uses, which may be under other names."""
+        is_remade = any(id(x) in self.state.remade for x in leaves(value))
+        require(not is_remade, "a gradient may be asked for by a piece of a tensor")
+
     def leave(self, results: Sequence[Any]) -> NoReturn:
         for x in leaves((results, list(self.state.attributes.values()))):
+            self._require_only_name(x)
             if isinstance(x, Tensor) and (value := self.recorder.find(x)) is not None:
                 self.samples[value] = x
         super().leave(results)
@@ -96,6 +103,8 @@ class Taping(Evaluator):
             return []
         if node.kind == "prim::Loop" and isinstance(args[0], Sym):
             self._trips[self.recorder.find(args[0])] = args[0]
+        if node.kind in ASKS:
+            self._require_only_name(args[1] if node.kind == "aten::grad" else args[0])
         if node.kind == "aten::requires_grad_" and isinstance(args[0], Tensor):
             self._set_requires_grad(node, *args, **kwargs)
             return args[:1]

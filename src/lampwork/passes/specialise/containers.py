@@ -17,7 +17,7 @@ from lampwork.ops.scalars import Sym, check_no_overflow, is_scalar, negate, scal
 from lampwork.ops.table import kind_of
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import Failure, Text, require
-from lampwork.ops.values import Incurable, Local, Outside, leaves, parts
+from lampwork.ops.values import Incurable, Local, Outside, is_changing, leaves, parts
 from lampwork.passes.specialise import lists
 from lampwork.passes.specialise.numbers import (
     SYMBOLIC,
@@ -37,6 +37,8 @@ _CARRIERS = frozenset(
     {"prim::unchecked_cast", "prim::DictConstruct", "py::record", "py::attribute", "py::assign"}
 )
 _STORE_LAST = frozenset({"aten::append", "aten::insert", "aten::_set_item", "aten::setdefault"})
+_KEYED = ("aten::get", "aten::pop", "aten::_set_item", "aten::setdefault", "aten::Delete")
+_FROM_PAIRS = ("aten::dict", "aten::update", "aten::__ior__")
 # These look at their first argument, but not at what it holds.
 _SHALLOW = frozenset(
     {
@@ -87,6 +89,11 @@ def _check_not_assigned(state: State, keys: Any) -> None:
     require(not is_stale, "it reads an attribute that is being assigned")
 
 
+def require_steady_values(values: Sequence[Any]) -> None:
+    if any(map(is_changing, values)):
+        raise Incurable("it needs a string or a tuple that keeps changing")
+
+
 def run_builtin(
     state: State, node: Node, args: list[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Any, list[Any]]:
@@ -97,9 +104,12 @@ def run_builtin(
         return verdict if kind == "aten::__is__" else negate(verdict), args
     if kind in _TYPE_TESTS:
         args = [stand_in(args[0]), *args[1:]]
+    if kind != "prim::unchecked_cast":
+        require_steady_values([*args, *kwargs.values()])
+    if kind in ("py::attribute", "py::assign"):
+        require(type(args[1]) is str, "a name is made at run time")
     elif kind.startswith("py::archive_"):
-        is_made = any(isinstance(name, (Text, Outside)) for name in args[1:])
-        require(not is_made, "a name is made at run time")
+        require(not any(isinstance(name, Text) for name in args[1:]), "a name is made at run time")
         _plain(kind, stand_in(args[0]), *args[1:])
         return args[0], args
     elif (answer := _ask_caller(state, kind, args)) is not NOT_BUILTIN:
@@ -136,8 +146,11 @@ def _apply(
 ) -> Any:
     if args and isinstance(args[0], NativeList):
         return lists.on_native_list(kind, *args)
-    if any(isinstance(part, (Outside, Local, Text)) for part in _inspected(kind, builtin, args)):
-        raise NotNative("it looks inside an object, or a string or tuple only known at run time")
+    named = () if kind == "aten::update" else parts([*kwargs.values()])
+    if any(
+        isinstance(x, (Outside, Local, Text)) for x in (*_inspected(kind, builtin, args), *named)
+    ):
+        raise NotNative("it looks inside an object, or a string that is made at run time")
     if kind in SYMBOLIC and all(map(is_scalar, args)) and leaves(args) and not kwargs:
         result = SYMBOLIC[kind](*args)
     elif kind in ("aten::eq", "aten::ne") and are_int_sequences(*args):
@@ -168,13 +181,11 @@ def _inspected(kind: str, builtin: Builtin, args: Sequence[Any]) -> Sequence[Any
         return ()
     if kind in _TYPE_TESTS:
         return list(parts(args[1:]))
-    if kind in _LOOKUPS or kind in (
-        "aten::get",
-        "aten::pop",
-        "aten::_set_item",
-        "aten::setdefault",
-    ):
+    if kind in _LOOKUPS or kind in _KEYED:
         return [args[0], *parts(args[1:2])]
+    if kind in _FROM_PAIRS and args and isinstance(pairs := args[-1], (list, tuple)):
+        keys = [pair[:1] if isinstance(pair, (list, tuple)) else pair for pair in pairs]
+        return [args[0], *parts(keys)]
     if builtin.mutates and kind not in ("aten::remove", "aten::sort"):
         return args[:1]
     if kind.partition("::")[2] in _SHALLOW:
@@ -230,6 +241,9 @@ def _identical(state: State, a: Any, b: Any) -> Any:
     kind, other = type(stand_in(a)), type(stand_in(b))
     by_value = kind is other and issubclass(kind, (tuple, str))
     require(not by_value, "it asks whether two tuples or strings are one object")
+    if id(a) in state.remade and id(b) in state.remade:
+        gap = a.offset - b.offset
+        require(isinstance(gap, int) and gap != 0, "it asks whether two pieces are the same one")
     if type(a) is type(b) and isinstance(a, (Tensor, Outside)):
         return state.caller.identical(a, b)
     if is_scalar(a) and is_scalar(b) and scalar_dtype(a) is scalar_dtype(b):

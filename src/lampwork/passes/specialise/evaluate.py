@@ -26,6 +26,7 @@ from lampwork.passes.specialise.containers import (
     NOT_BUILTIN,
     PythonError,
     opened,
+    require_steady_values,
     run_builtin,
     stand_in,
 )
@@ -177,10 +178,9 @@ class Evaluator:
                 return self.recorder.adopt(state.caller.constant(node.attributes.get("value")))
             case "prim::Uninitialized":
                 return UNDEFINED
-            case "prim::ListConstruct":
-                return list(args)
-            case "prim::TupleConstruct":
-                return tuple(args)
+            case "prim::ListConstruct" | "prim::TupleConstruct":
+                require_steady_values(args)
+                return list(args) if node.kind == "prim::ListConstruct" else tuple(args)
             case "prim::CallFunction":
                 return self._inline(node.attributes["graph"], args)
             case "prim::CallMethod":

@@ -100,8 +100,11 @@ def _piece(state: State, run: Run, items: Any, index: Any) -> Tensor | None:
     pieces = state.pieces.get(items) if isinstance(items, NativeList) else None
     if not pieces or pieces.grad_mode != state.grad_mode or table.kind_of(index) != "int":
         return None
-    where = pieces.first, pieces.step, items.length(), index
-    piece: Tensor = run(pieces.graph, [*pieces.operands, *where])[0]
+    piece = state.piece_at.get(key := (items, as_expr(index)))
+    if piece is None or state.recorder.find(piece) is None:
+        where = pieces.first, pieces.step, items.length(), index
+        piece = state.piece_at[key] = run(pieces.graph, [*pieces.operands, *where])[0]
+        state.remade[id(piece)] = piece
     return piece
 
 

@@ -107,6 +107,9 @@ class State:
         self._splits = 0
         self.settled_loops: dict[Node, tuple[Join, list[Attribute], list[Any]]] = {}
         self.pieces: dict[NativeList, Pieces] = {}
+        # The views that stand for their items, by `id`. One item may have several.
+        self.remade: dict[int, Tensor] = {}
+        self.piece_at: dict[tuple[NativeList, Expr], Tensor] = {}
         # Lists and dicts exist only while compiling, so only code sure to run may change one.
         self._clock = itertools.count(1)
         self._path_start = -1
