@@ -81,3 +81,14 @@ def test_an_empty_tensor_is_not_added_to_itself():
     calls = [(x, x.clone(), index, torch.tensor(n)) for n in (1, 2)]
     agree(repeated, *calls, native=None)
     agree(lambda x, y, i: x.index_add_(0, i, y), calls[0][:3], (x, x, index), native=None)
+
+
+def test_an_empty_tensor_keeps_its_shape_in_a_list_with_others():
+    def last(x, y):
+        items = [y * 2]
+        if int(x.argmax()):
+            items.append(x)
+        return items[-1] + 1
+
+    for shape in ((1, 2, 0), (2, 0, 3), (3, 1, 1)):
+        agree(last, (torch.zeros(2, 16, 6), torch.ones(shape)))

@@ -56,8 +56,10 @@ class NativeList:
         for word in _words(value):
             if isinstance(word, Place):
                 targets.append(word.buffer)
-            else:  # A word that follows from the others is read, and then ignored.
-                targets.append(fresh.get(word, Var("known", word.dtype)))
+            else:
+                # A word that follows from earlier ones is read, and then ignored. It may not agree
+                # with them: a stride that is the next dim's size was stored as 1 if that was 0.
+                targets.append(fresh.pop(word, Var("known", word.dtype)))
         emit(ListRead(self.items, as_expr(position), targets))
         return value
 
