@@ -62,10 +62,12 @@ class Call:
         return filled(*shape)
 
 
-def _sizes(random: Random):
+def _sizes(random: Random, tensors):
     sizes = {letter: random.choice(SIZES) for letter in "abc"}
     if random.random() < 0.06:
-        sizes |= {random.choice("ab"): random.choice(LARGE_SIZES), "c": random.randint(1, 4)}
+        # A large square is slow to fill, and too large to be judged.
+        letters = "a" if any(shape == "bb" for _, shape, _ in tensors) else "ab"
+        sizes |= {random.choice(letters): random.choice(LARGE_SIZES), "c": random.randint(1, 4)}
     return sizes
 
 
@@ -86,11 +88,11 @@ def draw_calls(random: Random, dtypes):
 
     values = random.choice([*["quarters"] * 7, "normal", "normal", "nan"])
     tensors = (spec(), spec(), spec())
-    calls = [Call(tensors, _sizes(random), sharing(), _numbers(random), values, 0)]
+    calls = [Call(tensors, _sizes(random, tensors), sharing(), _numbers(random), values, 0)]
     for seed in range(1, random.choice((2, 3, 3, 4))):
         changes = {"seed": seed}
         if random.random() < 0.6:
-            changes["sizes"] = _sizes(random)
+            changes["sizes"] = _sizes(random, tensors)
         if random.random() < 0.6:
             changes["numbers"] = _numbers(random)
         if random.random() < 0.15:

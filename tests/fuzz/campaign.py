@@ -47,6 +47,7 @@ def outcome_of(seed, write_program, judge):
 
 
 def report(seeds, kind, pipe):
+    gc.disable()
     for seed in seeds:
         try:
             pipe.send(outcome_of(seed, *kind))
