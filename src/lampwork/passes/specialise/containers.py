@@ -17,7 +17,7 @@ from lampwork.ops.scalars import Sym, check_no_overflow, is_scalar, negate, scal
 from lampwork.ops.table import kind_of
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import Failure, Text, require
-from lampwork.ops.values import Incurable, Local, Outside, is_changing, leaves, parts
+from lampwork.ops.values import Incurable, Local, NeedsTorch, Outside, is_changing, leaves, parts
 from lampwork.passes.specialise import lists
 from lampwork.passes.specialise.numbers import (
     SYMBOLIC,
@@ -243,7 +243,8 @@ def _identical(state: State, a: Any, b: Any) -> Any:
     require(not by_value, "it asks whether two tuples or strings are one object")
     if id(a) in state.remade and id(b) in state.remade:
         gap = a.offset - b.offset
-        require(isinstance(gap, int) and gap != 0, "it asks whether two pieces are the same one")
+        if not isinstance(gap, int) or gap == 0:  # Between regions, each would be a new object.
+            raise NeedsTorch("it asks whether two pieces of a tensor are the same one")
     if type(a) is type(b) and isinstance(a, (Tensor, Outside)):
         return state.caller.identical(a, b)
     if is_scalar(a) and is_scalar(b) and scalar_dtype(a) is scalar_dtype(b):
