@@ -30,3 +30,14 @@ def strided(shape, strides, dtype=torch.float32):
 def test_a_dim_of_size_one_breaks_ties_as_in_eager(function, args):
     got, want = lw.script(function)(*args), function(*args)
     assert got.squeeze().stride() == want.squeeze().stride()
+
+
+def test_an_operand_that_data_make_broadcast_has_no_say():
+    def function(small, large, other):
+        chosen = small if other[0, 0] > 0 else large
+        return torch.where(chosen > 0, chosen, other)
+
+    compiled = lw.script(function)
+    for sign in (1, -1):
+        args = torch.ones(1, 1), torch.ones(2, 8), torch.full((8, 2), sign * 1.0).t()
+        assert compiled(*args).stride() == function(*args).stride()

@@ -6,7 +6,7 @@ a symbolic stride arises: by a guard at the entry, and by agreement at a join.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -14,7 +14,7 @@ from lampwork.ir.dtypes import MemoryFormat
 from lampwork.ir.expr import as_expr, terms
 from lampwork.ir.hints import hint
 from lampwork.ops.scalars import Size, all_of, same
-from lampwork.ops.trace import proven
+from lampwork.ops.trace import is_guardable, proven, require
 
 Order = tuple[int, ...]  # Dims, from the outermost in memory to the innermost.
 Sizes = Sequence[Size]
@@ -76,13 +76,27 @@ def result_order(shape: Sizes, operands: Sequence[tuple[Sizes, Sizes]]) -> Order
         for order in (row_major(rank), *([channels_last(rank)] if rank == 4 else [])):
             if all(is_dense(own, strides, order) for own, strides in operands):
                 return order
-    steps = []
-    for own, strides in operands:
-        aligned = zip(own, strides, shape[rank - len(own) :], strict=True)
-        steps.append(
-            [0] * (rank - len(own))
-            + [0 if _is_broadcast(n, m) else abs(typical(s)) for n, s, m in aligned]
-        )
+    steps = [_steps(shape, *operand, _is_broadcast) for operand in operands]
+    order = _sorted_by(shape, steps)
+    for n, operand in enumerate(operands):
+        if (fewer := _steps(shape, *operand, _may_be_broadcast)) != steps[n]:
+            steps[n] = fewer  # Then the say passes to the operands after it.
+            other = _sorted_by(shape, steps)
+            first, second = ([d for d in dims if not same(shape[d], 1)] for dims in (order, other))
+            require(first == second, "its result's layout depends on a size that depends on data")
+    return order
+
+
+def _steps(
+    shape: Sizes, own: Sizes, strides: Sizes, is_silent: Callable[[Size, Size], bool]
+) -> list[int]:
+    added = len(shape) - len(own)
+    aligned = zip(own, strides, shape[added:], strict=True)
+    return [0] * added + [0 if is_silent(n, m) else abs(typical(s)) for n, s, m in aligned]
+
+
+def _sorted_by(shape: Sizes, steps: Sequence[list[int]]) -> Order:
+    rank = len(shape)
 
     def compare(inner: int, outer: int) -> int:
         for step in steps:
@@ -111,6 +125,12 @@ def _is_broadcast(own: Size, size: Size) -> bool:
     """Broadcasting has already guarded a symbolic size that is 1."""
     is_one = own == 1 if isinstance(own, int) else proven(own == 1)
     return is_one and not same(size, 1) and not same(size, own)
+
+
+def _may_be_broadcast(own: Size, size: Size) -> bool:
+    if isinstance(own, int) or is_guardable(as_expr(own)) or same(own, size):
+        return _is_broadcast(own, size)
+    return not (proven(own == size) or proven(own != 1))
 
 
 def preserved_order(shape: Sizes, strides: Sizes) -> Order:
