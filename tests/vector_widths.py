@@ -8,11 +8,13 @@ from unittest import mock
 from lampwork.codegen.target import Target, host_target
 
 WIDTHS = (16, 32, 64)
+_LEVELS = {16: "x86-64", 32: "x86-64-v3"}
 
 
 @contextmanager
 def vectors_of(width):
-    cpu = {"LAMPWORK_CPU": "x86-64"} if width == 16 and host_target().is_x86 else {}
+    is_lesser = host_target().is_x86 and width < host_target().vector_bytes
+    cpu = {"LAMPWORK_CPU": _LEVELS[width]} if is_lesser else {}
     registers = 32 if width == 64 else 16
     with (
         mock.patch.dict(os.environ, cpu),

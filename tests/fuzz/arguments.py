@@ -62,8 +62,8 @@ class Call:
         return filled(*shape)
 
 
-def _sizes(random: Random, tensors):
-    sizes = {letter: random.choice(SIZES) for letter in "abc"}
+def _sizes(random: Random, tensors, choices):
+    sizes = {letter: random.choice(choices) for letter in "abc"}
     if random.random() < 0.06:
         # A large square is slow to fill, and too large to be judged.
         letters = "a" if any(shape == "bb" for _, shape, _ in tensors) else "ab"
@@ -75,7 +75,7 @@ def _numbers(random: Random):
     return random.randint(-2, 7), random.randint(-6, 6) / 4, random.random() < 0.5
 
 
-def draw_calls(random: Random, dtypes):
+def draw_calls(random: Random, dtypes, sizes):
     """A first call, and later ones that differ from it in ways that guards must notice."""
     usual = random.choice(dtypes)
 
@@ -88,11 +88,11 @@ def draw_calls(random: Random, dtypes):
 
     values = random.choice([*["quarters"] * 7, "normal", "normal", "nan"])
     tensors = (spec(), spec(), spec())
-    calls = [Call(tensors, _sizes(random, tensors), sharing(), _numbers(random), values, 0)]
+    calls = [Call(tensors, _sizes(random, tensors, sizes), sharing(), _numbers(random), values, 0)]
     for seed in range(1, random.choice((2, 3, 3, 4))):
         changes = {"seed": seed}
         if random.random() < 0.6:
-            changes["sizes"] = _sizes(random, tensors)
+            changes["sizes"] = _sizes(random, tensors, sizes)
         if random.random() < 0.6:
             changes["numbers"] = _numbers(random)
         if random.random() < 0.15:

@@ -14,6 +14,7 @@ import tempfile
 import traceback
 import warnings
 from collections import Counter
+from functools import partial
 from random import Random
 
 import torch
@@ -22,6 +23,7 @@ from fuzz.comparison import reduced
 
 KINDS = {
     "tensors": (programs.write_program, comparison.judge),
+    "shifting": (partial(programs.write_program, mix=programs.SHIFTING), comparison.judge),
     "containers": (containers.write_program, containers.judge),
     "layouts": (layouts.write_program, layouts.judge),
 }

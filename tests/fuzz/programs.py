@@ -11,7 +11,7 @@ from random import Random
 import torch
 import torch.nn.functional as F
 from fuzz import callees, vocabulary
-from fuzz.arguments import DTYPES, draw_calls
+from fuzz.arguments import DTYPES, SIZES, draw_calls
 from fuzz.reference import Bounded, Unjudged
 from vector_widths import WIDTHS
 
@@ -22,6 +22,30 @@ EXPRESSIONS = (
     *[vocabulary.ELEMENTWISE] * 4, *[vocabulary.VIEWS] * 3,
     *[vocabulary.REDUCTIONS] * 2, *[vocabulary.REARRANGEMENTS] * 2,
 )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Mix:
+    """What programs are drawn from. An item that is listed twice is twice as likely."""
+
+    sizes: tuple = SIZES
+    expressions: tuple = EXPRESSIONS
+    conditions: tuple = tuple(vocabulary.CONDITIONS)
+    resizings: tuple = tuple(vocabulary.RESIZINGS)
+    resizes: float = 0.15  # How often a variable that is assigned again may change its shape.
+    entangles: float = 0.4
+
+
+USUAL = Mix()
+# Sizes that only the running program knows, and that often turn out to be 0 or 1.
+SHIFTING = Mix(
+    sizes=(0, 1, 1, 2, 2, 2, 3, 3, 4, 5, 17),
+    expressions=(*EXPRESSIONS, *[vocabulary.SIZED_BY_DATA] * 4),
+    conditions=(*vocabulary.CONDITIONS, *vocabulary.DATA_CONDITIONS * 3),
+    resizings=(*vocabulary.RESIZINGS, *vocabulary.SIZED_BY_DATA),
+    resizes=0.6,
+    entangles=0.15,
+)
 
 
 class Stateful(torch.nn.Module):
@@ -65,28 +89,28 @@ class Program:
         return "\n".join([title, self.text, *map(repr, self.calls)])
 
 
-def write_program(random: Random) -> Program:
+def write_program(random: Random, mix=USUAL) -> Program:
     uses_numpy = random.random() < 0.15
     dtypes = [dtype for dtype in DTYPES if not (uses_numpy and dtype is torch.bfloat16)]
-    calls = draw_calls(random, dtypes)
+    calls = draw_calls(random, dtypes, mix.sizes)
     kind = random.choice([*["function"] * 4, "module", "frozen"])
     with torch.no_grad():
-        writer = Writer(random, calls[0], kind != "function", dtypes)
-        if random.random() < 0.4:
+        writer = Writer(random, calls[0], kind != "function", dtypes, mix)
+        if random.random() < mix.entangles:
             writer.statements(random.randint(0, 1))
             writer.entangle()
         else:
             writer.statements(random.randint(2, 8))
         writer.leave()
-    conditions = random.random() < 0.15, random.choice((*WIDTHS, 32)), random.random() < 0.15
+    conditions = random.random() < 0.15, random.choice((*WIDTHS, 32, 64)), random.random() < 0.15
     return Program(tuple(writer.lines), calls, kind, uses_numpy, *conditions)
 
 
 class Writer:
     """`values` holds what each name in scope might be, had every branch been taken once."""
 
-    def __init__(self, random, call, has_state, dtypes):
-        self.random, self.dtypes = random, dtypes
+    def __init__(self, random, call, has_state, dtypes, mix):
+        self.random, self.dtypes, self.mix = random, dtypes, mix
         self.values = dict(zip(PARAMETERS, call.build(), strict=True))
         self.globals = {**GLOBALS, "self": Stateful(call)}
         if has_state:
@@ -157,7 +181,7 @@ class Writer:
         return None
 
     def condition(self):
-        found = self.random.random() < 0.9 and self.attempt(vocabulary.CONDITIONS)
+        found = self.random.random() < 0.9 and self.attempt(self.mix.conditions)
         return found[0] if found else "flag"
 
     def expression_like(self, old):
@@ -190,7 +214,8 @@ class Writer:
             write()
 
     def define_tensor(self):
-        self.bind(self.attempt(self.random.choice(EXPRESSIONS), accept=lambda x: x.dim() < 5))
+        templates = self.random.choice(self.mix.expressions)
+        self.bind(self.attempt(templates, accept=lambda x: x.dim() < 5))
 
     def define_number(self):
         self.bind(self.attempt(self.random.choice((vocabulary.INTS, vocabulary.FLOATS))))
@@ -285,8 +310,8 @@ class Writer:
 
     def reassign(self):
         name = self.random.choice([n for n in self.named(torch.Tensor) if n != "self.weight"])
-        if self.random.random() < 0.15:
-            found = self.attempt(vocabulary.RESIZINGS, x=name)
+        if self.random.random() < self.mix.resizes:
+            found = self.attempt(self.mix.resizings, x=name)
             text = found and found[0]
         else:
             text = self.expression_like(self.values[name])

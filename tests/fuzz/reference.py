@@ -42,9 +42,14 @@ class Bounded(TorchFunctionMode):
                 sizes = [torch.broadcast_shapes(*(x.shape for x in tensors)).numel()]
         if max(sizes, default=0) <= MOST_ELEMENTS and self.operations <= MOST_OPERATIONS:
             result = function(*args, **kwargs or {})
-            if not isinstance(result, torch.Tensor) or result.numel() <= MOST_ELEMENTS:
+            if not isinstance(result, torch.Tensor) or _is_modest(result):
                 return result
         raise Unjudged("too large")
+
+
+def _is_modest(x):
+    """`x = x[::2]` doubles the stride of a last element at every step, until it overflows."""
+    return x.numel() <= MOST_ELEMENTS and max(x.stride(), default=0) < 2**60
 
 
 class Rounding(TorchDispatchMode):

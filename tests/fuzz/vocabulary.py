@@ -71,6 +71,14 @@ RESIZINGS = templates("""
     torch.cat([{x}[..., -1:], {x}], -1); {x}[{x} > 0]; {x}[:{n}]
 """)
 
+SIZED_BY_DATA = templates("""
+    {x}[:int(({y} > 0).sum()) % 3]; {x}[..., :int({y}.argmax()) % 3]; {x}[int({y}.argmin()) % 3:]
+    {x}.narrow({d}, 0, int(({y} > 0).sum()) % ({x}.size({d}) + 1)); {x}[:, ({x} > 0).any(0)]
+    {x}[({x} > 1).any(-1)]; {x}.index_select({d}, ({y}.flatten()[:2] > 0).nonzero()[:, 0] * 0)
+    {x}[:1] if {y}.sum() > 0 else {x}; {x} if {y}.sum() > 0 else {x}[..., :0]
+    {x}.sum({d}, keepdim=True) if ({y} > 1).any() else {x}
+""")
+
 UPDATES = templates("""
     {x}.add_({y}); {x}.mul_({s}); {x}.sub_({y}, alpha=2); {x}.copy_({y}); {x}.zero_(); {x}.neg_()
     {x}.fill_({s}); {x}.relu_(); {x}.clamp_(-2, 2); {x}.tanh_(); {x}.masked_fill_({y} > 0, {k})
