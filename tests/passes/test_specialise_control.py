@@ -193,3 +193,29 @@ def test_an_int_made_from_data_never_wraps():
     assert not variants[0].refusal
     with pytest.raises(OverflowError, match="64 bits"):
         compiled(torch.tensor([2**63 - 1025, 1025]))
+
+
+def test_a_number_made_only_on_a_way_out_is_computed_for_every_path():
+    def from_a_loop(x, start, scale, leaves):
+        for step in range(start, 5):
+            gap = scale - scale
+            if leaves:
+                return step, gap, scale, x
+        return start, scale, scale, x
+
+    def after_a_loop(x, start, scale, leaves):
+        for step in range(start, 5):
+            if x[0, 0] > step + 3:
+                return x * 1 + 0, scale * 3, x.size(1) + start
+        return x + 0, scale * 3, x.size(1) + start
+
+    def after_a_branch(x, start, scale, leaves):
+        if x.sum() > 0:
+            if x[0, 0] > 5:
+                return x * 1 + 0, scale * 3, x.size(1) + start
+            x = x + 1
+        return x + 0, scale * 3, x.size(1) + start
+
+    calls = [[UP, 1, -1.25, False], [UP[:, :2], -2, 0.75, True], [DOWN, 0, 0.5, True]]
+    for function in (from_a_loop, after_a_loop, after_a_branch):
+        agree(function, *calls, [UP * 9, 2, 1.5, True])

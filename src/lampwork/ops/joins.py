@@ -14,7 +14,7 @@ from lampwork.ir.expr import INDEX, Expr, Var, as_expr, next_serial, substitute
 from lampwork.ir.hints import TYPICAL_SIZE, hint
 from lampwork.ir.program import Assign, Buffer, Origin, Place, Target, Word
 from lampwork.ops.layout import dense_strides, is_dense, stride_order, typical
-from lampwork.ops.scalars import MAX_SIZE, Size, is_scalar, same, scalar_dtype, unwrap, wrap
+from lampwork.ops.scalars import MAX_SIZE, Size, Sym, is_scalar, same, scalar_dtype, unwrap, wrap
 from lampwork.ops.table import kind_of
 from lampwork.ops.tensor import Tensor
 
@@ -52,8 +52,7 @@ class Join:
         if isinstance(a, Tensor) and isinstance(b, Tensor):
             return self._tensor(a, b)
         if is_scalar(a) and is_scalar(b) and scalar_dtype(a) is scalar_dtype(b):
-            x, y = unwrap(a), unwrap(b)
-            return self._number(x, y, (0 if min(x.low, y.low) >= 0 else INDEX.limits[0], 2**63 - 1))
+            return self._number(unwrap(a), unwrap(b), _bounds(unwrap(a), unwrap(b)))
         if isinstance(a, tuple) and type(a) is type(b) and len(a) == len(b):
             return tuple.__new__(type(a), map(self._merge, a, b))
         if _equal_constants(a, b):
@@ -66,8 +65,9 @@ class Join:
             return self._tensor(value, value)
         if isinstance(value, tuple):
             return tuple.__new__(type(value), map(self._detached, value))
-        if is_scalar(value):
-            return self._number(unwrap(value), unwrap(value), INDEX.limits)
+        if isinstance(value, Sym):
+            # Its formula would be taken for known on the other path too, which never computes it.
+            return self._variable(value.expr, value.expr, _bounds(value.expr))
         if isinstance(value, (list, dict)) or kind_of(value).endswith("[]"):
             raise Mismatch(f"{describe(value)} is made on one path only")
         return value
@@ -75,6 +75,9 @@ class Join:
     def _number(self, a: Expr, b: Expr, bounds: tuple[int, int]) -> Any:
         if a is b and all(variable.serial < self._start for variable in a.free):
             return wrap(a)
+        return self._variable(a, b, bounds)
+
+    def _variable(self, a: Expr, b: Expr, bounds: tuple[int, int]) -> Any:
         if (a, b) not in self._merged:
             usual = max(hint(a), hint(b), 2) if a.dtype is INDEX else 0
             self._merged[a, b] = Var("joined", a.dtype, usual, bounds)
@@ -208,6 +211,10 @@ def may_be_one(a: Tensor, b: Tensor) -> bool:
     # A view picked from evenly spaced ones by a run-time index may be any of them.
     is_joined |= a.buffer is b.buffer and not as_expr(a.offset - b.offset).is_const
     return is_joined and (a.dtype, a.rank) == (b.dtype, b.rank) and not roles_differ
+
+
+def _bounds(*numbers: Expr) -> tuple[int, int]:
+    return 0 if all(x.low >= 0 for x in numbers) else INDEX.limits[0], INDEX.limits[1]
 
 
 def _layout(x: Tensor, shape: Sequence[Size]) -> list[tuple[int, int]]:
