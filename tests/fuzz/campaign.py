@@ -24,6 +24,7 @@ from fuzz.comparison import reduced
 KINDS = {
     "tensors": (programs.write_program, comparison.judge),
     "shifting": (partial(programs.write_program, mix=programs.SHIFTING), comparison.judge),
+    "branching": (partial(programs.write_program, mix=programs.BRANCHING), comparison.judge),
     "containers": (containers.write_program, containers.judge),
     "layouts": (layouts.write_program, layouts.judge),
 }

@@ -5,7 +5,7 @@ import linecache
 import math
 import re
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 
 import torch
@@ -34,6 +34,7 @@ class Mix:
     resizings: tuple = tuple(vocabulary.RESIZINGS)
     resizes: float = 0.15  # How often a variable that is assigned again may change its shape.
     entangles: float = 0.4
+    emphasis: dict = field(default_factory=lambda: {"repeat": 0})  # Scales a statement's weight.
 
 
 USUAL = Mix()
@@ -46,6 +47,15 @@ SHIFTING = Mix(
     resizes=0.6,
     entangles=0.15,
 )
+# Numbers, ways out, and expressions that are written again on another path or after a write.
+BRANCHING = Mix(
+    conditions=(*vocabulary.CONDITIONS, *vocabulary.DATA_CONDITIONS * 2),
+    entangles=0.1,
+    emphasis={
+        "define_tensor": 0.3, "update": 0.5, "define_number": 3, "reassign_number": 3,
+        "jump": 3, "branch": 1.5, "loop": 1.5,
+    },
+)  # fmt: skip
 
 
 class Stateful(torch.nn.Module):
@@ -120,6 +130,7 @@ class Writer:
         self.lines, self.names = [], itertools.count()
         self.depth = self.loops = 0
         self.early_results = None
+        self.expressions = []
         self.readings = []  # Variables that the last `return` must not leave out.
 
     def emit(self, line):
@@ -141,7 +152,7 @@ class Writer:
         if "{l}" in template:
             kept["l"] = self.pick(list)
 
-        def field(match):
+        def filling(match):
             match name := match[1]:
                 case "k":
                     return str(random.randint(1, 4))
@@ -159,7 +170,7 @@ class Writer:
                     return self.expression_like(self.values[kept["l"]][0]) or f"{kept['l']}[0]"
             return kept[name]
 
-        return re.sub(r"\{(\w+)\}", field, template)
+        return re.sub(r"\{(\w+)\}", filling, template)
 
     def attempt(self, templates, run=eval, accept=lambda value: True, x=None):
         """A filled template that eager takes, and its value; None if there seems to be none."""
@@ -198,6 +209,7 @@ class Writer:
             name = f"v{next(self.names)}"
             self.emit(f"{name} = {found[0]}")
             self.values[name] = found[1]
+            self.expressions.append(found[0])
             return name
         return None
 
@@ -209,9 +221,14 @@ class Writer:
             self.branch: 2 / (1 + self.depth) * (self.depth < 3),
             self.loop: 2 / (1 + 2 * self.depth) * (self.depth < 3),
             self.jump: 0.2 + 1.5 * bool(self.loops), self.entangle: 0.25 * (self.depth == 1),
+            self.repeat: 5 * bool(self.expressions),
         }  # fmt: skip
-        for write in self.random.choices(list(weights), list(weights.values()), k=count):
+        scaled = [odds * self.mix.emphasis.get(way.__name__, 1) for way, odds in weights.items()]
+        for write in self.random.choices(list(weights), scaled, k=count):
             write()
+
+    def repeat(self):
+        self.bind(self.attempt(self.expressions))
 
     def define_tensor(self):
         templates = self.random.choice(self.mix.expressions)
