@@ -18,7 +18,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -95,7 +95,7 @@ def run_case(
                 outcome.failures.append(f"{call}: {textwrap.shorten(str(difference), 400)}")
                 return
         if call is not case:
-            outcome.special_calls += 1
+            outcome.special_calls += call.is_special
         elif isinstance(theirs[1], Exception):
             return
         elif fallbacks:
@@ -116,9 +116,13 @@ def run_jobs(jobs: list[Job], options: Any, log: Log) -> None:
             if options.gradients:
                 run_gradient_case(entry, case, outcome, options.gradients)
             else:
-                repeats = with_special_values(entry, case, dtype)
-                is_repeated = outcome.calls <= MOST_SPECIAL and variant != "resized"
-                run_case(entry, case, outcome, repeats if is_repeated else (), log)
+                repeats: Iterable[Case] = (
+                    replace(case, text=f"{case.text} at {tensors[-1].tolist()}", tensors=tensors)
+                    for tensors in case.later
+                )
+                if outcome.calls <= MOST_SPECIAL and variant not in ("resized", "cut"):
+                    repeats = with_special_values(entry, case, dtype)
+                run_case(entry, case, outcome, repeats, log)
         log.pipe.send(outcome)
 
 

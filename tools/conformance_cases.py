@@ -31,6 +31,7 @@ VARIANTS = {
     "mixed": "One tensor given another dtype",
     "refused": "The float32 samples, in a dtype that `op_db` says the entry does not take",
     "resized": "Called first with larger tensors, so that sizes are symbols",
+    "cut": "The dims of one size cut to lengths read from a tensor: whole, 2, 1 and 0",
     "reference": "What `reference_inputs` adds to the samples",
     "edges": "Every pair of extreme values, and extreme Python numbers, for elementwise entries",
 }
@@ -48,6 +49,7 @@ class Case:
     function: Callable[..., Any]
     tensors: Tensors
     earlier: Tensors | None = None  # What to call it with first.
+    later: tuple[Tensors, ...] = ()  # What else to call it with.
     is_special: bool = False
 
     def __str__(self) -> str:
@@ -95,12 +97,17 @@ def write_case(operator: Callable[..., Any], sample: SampleInput) -> Case:
     text = f"operator({', '.join(arguments)})"
     if operator is torch.Tensor.__getitem__:
         text = "{}[{}]".format(*arguments)
-    source = f"def sample({', '.join(f'x{n}' for n in range(len(tensors)))}):\n    return {text}\n"
+    return Case(text, _defined([f"return {text}"], len(tensors), names), tensors)
+
+
+def _defined(lines: list[str], count: int, names: dict[str, Any]) -> Callable[..., Any]:
+    header = f"def sample({', '.join(f'x{n}' for n in range(count))}):"
+    source = "\n    ".join([header, *lines]) + "\n"
     file = f"<sample {next(_serials)}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     inspect.modulesbyfile[file] = __name__  # Or each look at the source searches every module.
     exec(compile(source, file, "exec"), names)
-    return Case(text, names["sample"], tensors)
+    return names["sample"]
 
 
 def is_plain(value: Any) -> bool:
@@ -202,6 +209,26 @@ def _resized(tensors: Tensors, old: set[int], new: Callable[[int], int]) -> Tens
     return list(map(resize, tensors))
 
 
+def _cut_by_data(case: Case, size: int, dice: random.Random) -> Case:
+    """Only the running program can tell whether its tensors are empty, broadcast or agree."""
+    count, copy = len(case.tensors), dice.choice(["", ".clone()", ".clone()"])
+    cuts = {
+        n: [dim for dim, own in enumerate(x.shape) if own == size]
+        for n, x in enumerate(case.tensors)
+        if size in x.shape
+    }
+    apart = dice.choice([None, *cuts]) if len(cuts) > 1 else None  # It has a length of its own.
+    lines = [f"a, b = int(x{count}[0]), int(x{count}[1])"]
+    for n, dims in cuts.items():
+        narrowings = "".join(f".narrow({dim}, 0, {'ab'[n == apart]})" for dim in dims)
+        lines.append(f"x{n} = x{n}{narrowings}{copy}")
+    function = _defined([*lines, f"return {case.text}"], count + 1, case.function.__globals__)
+    lengths = sorted({min(size, n) for n in (0, 1, 2, size)}, reverse=True)
+    pairs = [(a, b) for a in lengths for b in lengths if a == b or apart is not None]
+    first, *later = ([*case.tensors, torch.tensor(pair)] for pair in pairs)
+    return Case("; ".join([*lines[1:], case.text]), function, first, later=tuple(later))
+
+
 def _varied(case: Case, dtype: torch.dtype, variant: str, dice: random.Random) -> Case | None:
     """The case as this variant has it, unless that changes nothing."""
     given = case.tensors
@@ -223,6 +250,8 @@ def _varied(case: Case, dtype: torch.dtype, variant: str, dice: random.Random) -
             tensors = [x.to(dtype) if x.dtype is torch.float32 else x for x in given]
         case "resized" if sizes[-1:] > [1]:
             return replace(case, earlier=_resized(given, set(sizes) - {1}, lambda size: 2 * size))
+        case "cut" if sizes:
+            return _cut_by_data(case, dice.choice(sizes), dice)
         case _ if variant in LAYOUTS:
             tensors = list(map(LAYOUTS[variant], given))
     before, after = ([(x.dtype, x.shape, x.stride()) for x in xs] for xs in (given, tensors))

@@ -102,6 +102,16 @@ def test_overlaps_that_eager_refuses():
     agree(through_an_expansion, [torch.ones(2)])
 
 
+def test_an_overlap_of_two_arguments_is_refused_after_one_has_passed_a_join():
+    @lw.script
+    def f(x, row):
+        x.copy_(row * 2 if x.sum() < 0 else row)
+
+    x = torch.ones(3, 4)
+    with pytest.raises(RuntimeError, match="overlaps"):
+        f(x, x[-1])
+
+
 def test_an_attribute_that_python_assigns_in_a_call_on_numpy_is_a_tensor():
     class Remembering(torch.nn.Module):
         def forward(self, x):

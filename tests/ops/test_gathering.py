@@ -1,5 +1,6 @@
 import torch
 import torch.nn.functional as F
+from compiled_calls import agree
 from operator_cases import cases, randn
 from structural_cases import assert_same_on_each
 
@@ -27,3 +28,15 @@ INDICES = [torch.tensor(index) for index in ([[2, 0]], [[1, 3]], [[-1, 0]], [[0,
 )
 def test_as_eager(program, arguments):
     assert_same_on_each(program, arguments)
+
+
+def test_a_bad_index_raises_eagers_error_for_every_kind_of_empty_tensor():
+    def f(x, dim, index, kept):
+        return x[: int(kept)].index_select(dim, index)
+
+    shapes = [((2,), 0), ((2, 2), 0), ((2, 2), 1), ((2, 2, 2), 2)]
+    indices = [torch.tensor([n]) for n in (0, 5, -1)]
+    for shape, dim in shapes:
+        x = torch.ones(shape)
+        agree(f, *([x, dim, index, torch.tensor(n)] for index in indices for n in (0, 2)))
+    agree(lambda x, i: x.index_select(0, i), *([x, indices[1]] for x in (randn(), randn(0))))

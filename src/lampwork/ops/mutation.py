@@ -59,11 +59,11 @@ def _is_identity_hidden(a: Tensor, b: Tensor) -> bool:
 
 
 def may_share(a: Tensor, b: Tensor) -> bool:
-    refers = Origin.REFERENCE in (a.buffer.origin, b.buffer.origin)
-    if a.buffer is b.buffer or (refers and a.buffer.shared and b.buffer.shared):
-        return True
     pairs = current().program.overlapping
-    return (a.buffer, b.buffer) in pairs or (b.buffer, a.buffer) in pairs
+    if Origin.REFERENCE in (a.buffer.origin, b.buffer.origin):
+        # A reference to one argument also reaches those that overlap it.
+        return all(x.buffer.shared or any(x.buffer in pair for pair in pairs) for x in (a, b))
+    return a.buffer is b.buffer or (a.buffer, b.buffer) in pairs or (b.buffer, a.buffer) in pairs
 
 
 def _is_dense(x: Tensor) -> Any:

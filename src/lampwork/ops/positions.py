@@ -31,7 +31,7 @@ def checked_positions(
     """A private copy of `index`, in which every element is a position along a dim of this size.
 
     Negative ones count from the end if `from_end`. Nothing is checked when `unused` holds, which
-    must mean that the loop that would read them is empty.
+    must mean that they are then never read.
     """
 
     def inside(*indices: Expr) -> Expr:

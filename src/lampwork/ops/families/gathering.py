@@ -41,13 +41,14 @@ def index_select(x: Tensor, dim: Size, index: Tensor) -> Tensor:
     check_index_type(index)
     if x.rank == 0:
         check(index.count == 1, RuntimeError, "a tensor with no dims takes exactly one index")
-        checked_positions(index, 1, RuntimeError)
+        checked_positions(index, 1, IndexError)
         return compute((), x.at)
-    size = x.shape[dim]
-    check((size > 0) | (index.count == 0), RuntimeError, "an empty dim cannot be indexed")
-    # Eager has a kernel of its own for dim 1 and for empty results, with another error.
-    error = RuntimeError if dim == 1 or decided(x.count == 0) else IndexError
-    positions = checked_positions(at_least(index, 1), size, error)
+    size, index = x.shape[dim], at_least(index, 1)
+    # Eager has a kernel of its own for dim 1 and for empty matrices, with another error.
+    is_apart = x.rank > 1 and (dim == 1 or decided(x.count == 0))
+    if is_apart is None:
+        checked_positions(index, size, RuntimeError, unused=x.count > 0)
+    positions = checked_positions(index, size, RuntimeError if is_apart else IndexError)
     return compute(
         replaced(x.shape, dim, index.count),
         lambda *point: x.at(*replaced(point, dim, position_at(positions, point[dim]))),
