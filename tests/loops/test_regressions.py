@@ -134,3 +134,10 @@ def test_a_module_refuses_an_assignment_at_once(name):
     with pytest.raises(TypeError, match=name):
         lw.script(module)(x := torch.ones(2).numpy())
     assert module.kept is module.weight and x[0] == 1
+
+
+def test_shapes_that_eager_refuses_or_treats_oddly():
+    ones, none = torch.ones, torch.tensor(0)
+    agree(lambda a, b: torch.linalg.vecdot(a, b), [ones(1), ones(3)], [ones(3), ones(3)])
+    agree(lambda x, end: x.diff(0, append=end), [ones(3, 3), ones(2, 1)], [ones(3, 3), ones(3, 1)])
+    agree(lambda x, n: torch.pixel_unshuffle(x[: int(n)], 2), [ones(1, 1, 4, 4), none], native=None)

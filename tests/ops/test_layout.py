@@ -1,5 +1,6 @@
 import pytest
 import torch
+from compiled_calls import agree
 
 import lampwork as lw
 from lampwork.ir.expr import Var
@@ -41,3 +42,12 @@ def test_an_operand_that_data_make_broadcast_has_no_say():
     for sign in (1, -1):
         args = torch.ones(1, 1), torch.ones(2, 8), torch.full((8, 2), sign * 1.0).t()
         assert compiled(*args).stride() == function(*args).stride()
+
+
+def test_a_channels_last_tensor_stays_so_when_data_cut_it():
+    def f(x, kept):
+        n = int(kept)
+        return torch.cat([x.narrow(1, 0, n).narrow(3, 0, n)], 1).is_contiguous()
+
+    x = torch.ones(2, 2, 2, 2).contiguous(memory_format=torch.channels_last)
+    agree(f, [x, torch.tensor(2)])

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from compiled_calls import agree
 from operator_cases import cases, randn
 from structural_cases import assert_same_on_each, some_rows
 
@@ -64,3 +65,22 @@ def test_overlap_is_refused_even_with_an_empty_index():
     for function in (program, lw.script(program)):
         with pytest.raises(RuntimeError, match="more than one element"):
             function(randn(2, 0).long(), randn(2, 0))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, i, s: x.index_fill(1, i, 2.0),
+        lambda x, i, s: x.index_copy(1, i, s),
+        lambda x, i, s: x.index_add(1, i, s),
+        lambda x, i, s: x.index_reduce(1, i, s, "prod", include_self=False),
+        lambda x, i, s: x.index_put((i,), s.new_ones(1, 2)),
+    ],
+)
+def test_a_target_that_data_may_leave_empty(write):
+    def f(x, index, sizes):
+        x = x[: int(sizes[0]), : int(sizes[1])].clone()
+        return write(x, index, x.new_ones(x.size(0), 1))
+
+    sizes = [torch.tensor(pair) for pair in ((2, 2), (2, 0), (0, 2), (0, 0), (2, 3))]
+    agree(f, *([torch.ones(2, 3), torch.tensor([i]), n] for i in (0, 7) for n in sizes))

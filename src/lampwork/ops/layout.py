@@ -152,11 +152,18 @@ def suggested_order(shape: Sizes, strides: Sizes) -> Order:
         return row_major(rank)
     floor = typical(strides[1])
     for dim in reversed(channels_last(rank)):
-        size, stride = typical(shape[dim]), typical(strides[dim])
+        size, stride = _least_telling(shape[dim]), typical(strides[dim])
         if size == 0 or stride < floor or (dim == 0 and floor == typical(strides[1])):
             return row_major(rank)
         floor = stride * size
     return channels_last(rank)
+
+
+def _least_telling(size: Size) -> int:
+    """The typical value of a size that data decide may be more than its stride has room for."""
+    if is_guardable(as_expr(size)):
+        return typical(size)
+    return 1 if proven(size <= 1) else 2
 
 
 def format_order(shape: Sizes, strides: Sizes, memory_format: MemoryFormat | None) -> Order | None:

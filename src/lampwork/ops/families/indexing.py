@@ -27,7 +27,7 @@ from lampwork.ops.positions import (
 )
 from lampwork.ops.primitives import compute, store, update
 from lampwork.ops.promotion import broadcast_shapes, broadcast_to, shared_type, working_type
-from lampwork.ops.scalars import Size, is_scalar, same, scalar_dtype, unwrap
+from lampwork.ops.scalars import Size, is_scalar, negate, same, scalar_dtype, unwrap
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import check, decided, require
@@ -105,7 +105,8 @@ def _common_shape(indices: Sequence[Tensor]) -> tuple[Size, ...]:
     return shape
 
 
-def _select(x: Tensor, indices: Indices) -> _Selection:
+def _select(x: Tensor, indices: Indices, values: Tensor | None = None) -> _Selection:
+    """Eager checks the shape of the `values` to be written before it reads an index."""
     by_dim, in_range = _by_dim(x, indices)
     common = _common_shape(list(by_dim.values()))
     dims = list(by_dim)
@@ -114,6 +115,10 @@ def _select(x: Tensor, indices: Indices) -> _Selection:
     start = dims[0] if dims[-1] - dims[0] < len(dims) else 0
     source = views.in_order(x, [*others[:start], *dims, *others[start:]])
     shape = (*source.shape[:start], *common, *source.shape[start + len(dims) :])
+    if values is not None:
+        has_places = is_empty(common) | negate(is_empty([x.shape[dim] for dim in dims]))
+        check(has_places, IndexError, "an empty dim cannot be indexed")
+        broadcast_to(values, shape)
     positions = []
     for dim, index in by_dim.items():
         unused = is_empty(common) | (is_empty(shape) & (x.shape[dim] > 0))
@@ -178,7 +183,7 @@ def index_put_(target: Tensor, indices: Indices, values: Tensor, accumulate: boo
     if one_mask and not accumulate and same(values.count, 1):
         _fill_where(target, *given[0], values)
         return target
-    selection = _select(target, indices)
+    selection = _select(target, indices, values)
     source = broadcast_to(compute(values.shape, values.at), selection.shape)
     shared_type(target, values)
     check_apart(target, values, *indices)

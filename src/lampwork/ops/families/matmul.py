@@ -154,6 +154,8 @@ def addr(x: Tensor, a: Tensor, b: Tensor, beta: Scalar, alpha: Scalar) -> Tensor
 @op("aten::linalg_vecdot(Tensor x, Tensor y, *, int dim=-1) -> Tensor")
 def vecdot(a: Tensor, b: Tensor, dim: Size) -> Tensor:
     dtype = floating_type(a, b)
+    if a.rank == b.rank == 1:  # These do not broadcast.
+        check_shape("the second vector", b.shape, a.shape)
     return converted((widened(a) * widened(b)).sum([dim]), dtype)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import apply
+from lampwork.ir.expr import apply, as_expr
 from lampwork.ops import derivatives
 from lampwork.ops.elementwise import converted, map_unpromoted, widened
 from lampwork.ops.families.reductions import count_over, fold
@@ -22,7 +22,7 @@ from lampwork.ops.promotion import check_shape, floating_type, working_type
 from lampwork.ops.scalars import Scalar, Size
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, decided, require
+from lampwork.ops.trace import check, decided, is_guardable, require
 
 Parameter = Tensor | None
 Triple = tuple[Tensor, Tensor, Tensor]
@@ -194,8 +194,11 @@ def native_batch_norm(
     require(x.rank > 0, "it has no dims")
     is_empty = x.count == 0 if training else decided(x.count == 0)
     require(not is_empty, "it normalises no elements")
-    dtype, wide = _parameter_type(x, weight, bias, running_mean, running_var), widened(x)
-    weight, bias, mean, variance = _per_channel(x, weight, bias, running_mean, running_var)
+    parameters = weight, bias, running_mean, running_var
+    channels = [*x.shape[1:2], *(t.count for t in parameters if t is not None)]
+    require(all(is_guardable(as_expr(n)) for n in channels), "data decide how many channels it has")
+    dtype, wide = _parameter_type(x, *parameters), widened(x)
+    weight, bias, mean, variance = _per_channel(x, *parameters)
     require((mean is None) == (variance is None), "it has only one running statistic")
     if training:
         dims = [0, *range(2, x.rank)]

@@ -183,7 +183,7 @@ def pixel_unshuffle(x: Tensor, factor: Size) -> Tensor:
     channels, height, width = _image_shape(x, factor)
     divides = (height % factor == 0) & (width % factor == 0)
     check(divides, RuntimeError, "{} does not divide an image of {} by {}", factor, height, width)
-    require(not decided(x.count == 0), "its tensor is empty")
+    require(x.count > 0, "its tensor is empty")
     split = (channels, height // factor, factor, width // factor, factor)
     return _regrouped(x, split, (0, 2, 4, 1, 3), (channels * factor * factor, split[1], split[3]))
 

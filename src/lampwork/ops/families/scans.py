@@ -10,6 +10,7 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, Expr, apply, cast, const, maximum, neutral, select
 from lampwork.ir.program import TINY
 from lampwork.ops import derivatives
+from lampwork.ops.arguments import equal_shapes, without
 from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.elementwise import widened
 from lampwork.ops.families.conversion import converted
@@ -19,7 +20,7 @@ from lampwork.ops.mutation import clone, write_result
 from lampwork.ops.positions import scan
 from lampwork.ops.primitives import compute, concatenate, cumulative
 from lampwork.ops.promotion import working_type
-from lampwork.ops.scalars import Size
+from lampwork.ops.scalars import Size, all_of
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor, replaced, wrap_dim
 from lampwork.ops.trace import check, require
@@ -76,6 +77,9 @@ def diff(x: Tensor, times: Size, dim: Size, before: Tensor | None, after: Tensor
     dim, parts = wrap_dim(dim, x.rank), [part for part in (before, x, after) if part is not None]
     check(all(part.rank == x.rank for part in parts), RuntimeError, "its ends have another rank")
     require(times <= _MOST_DIFFERENCES, f"its order is above {_MOST_DIFFERENCES}")
+    others = without(x.shape, dim)
+    fits = all_of(equal_shapes(without(part.shape, dim), others) for part in parts)
+    check(fits, RuntimeError, "its ends differ from it in another dim than {}", dim)
     if times == 0:
         return clone(x)
     x = cat(parts, dim) if len(parts) > 1 else x

@@ -8,7 +8,7 @@ from typing import Any
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, Expr, apply, cast, const, neutral, select
 from lampwork.ops import derivatives
-from lampwork.ops.arguments import element_of, equal_shapes, without
+from lampwork.ops.arguments import element_of, equal_shapes, is_empty, without
 from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.elementwise import as_type, widened
 from lampwork.ops.families import views
@@ -27,7 +27,7 @@ from lampwork.ops.positions import (
 )
 from lampwork.ops.primitives import compute, concatenate, store, update
 from lampwork.ops.promotion import broadcast_shapes, broadcast_to, shared_type, working_type
-from lampwork.ops.scalars import Scalar, Size, same
+from lampwork.ops.scalars import Scalar, Size, choose, same
 from lampwork.ops.table import Definition, op
 from lampwork.ops.tensor import Tensor, replaced, wrap_dim
 from lampwork.ops.trace import check, decided, require
@@ -111,12 +111,12 @@ def _scatter(
     dim = wrap_dim(dim, target.rank)
     if isinstance(source, Tensor):
         shared_type(target, source)
-    is_empty = decided(index.count == 0)
+    picks_none = decided(index.count == 0)
     tensors = [x for x in (target, source) if isinstance(x, Tensor)]
     ranks_agree = all(max(x.rank, 1) == max(index.rank, 1) for x in tensors)
-    require(is_empty or ranks_agree, "its tensors differ in rank")
+    require(picks_none or ranks_agree, "its tensors differ in rank")
     check_apart(target, index, source)
-    if is_empty:
+    if picks_none:
         return target
     check_index_type(index)
     check_index_within(index, target, dim)
@@ -194,13 +194,25 @@ def _scatter_pullback(
 
 
 def _slices(
-    target: Tensor, dim: int, index: Tensor, error: type[Exception], from_end: bool = False
+    target: Tensor,
+    dim: int,
+    index: Tensor,
+    error: type[Exception],
+    from_end: bool = False,
+    unused: Any = False,
 ) -> Tensor:
     """Checked positions along `dim`, repeated along every other dim of `target`."""
     check(index.rank <= 1, IndexError, "the index must have 1 dim, not {}", index.rank)
     shape = replaced(target.shape, dim, index.count)
-    positions = checked_positions(at_least(index, 1), target.shape[dim], error, from_end)
+    positions = checked_positions(at_least(index, 1), target.shape[dim], error, from_end, unused)
     return positions.restride(shape, replaced([0] * len(shape), dim, 1))
+
+
+def _slices_to_set(target: Tensor, dim: int, index: Tensor, from_end: bool = False) -> Tensor:
+    """Eager does not look at an index of `index_fill` or `index_copy` that picks no elements."""
+    unused = is_empty(replaced(target.shape, dim, index.count))
+    check(unused | (target.shape[dim] > 0), RuntimeError, "an empty dim cannot be indexed")
+    return _slices(target, dim, index, IndexError, from_end, unused)
 
 
 def _check_slices(target: Tensor, dim: int, index: Tensor, source: Tensor) -> None:
@@ -231,8 +243,16 @@ def _index_reduce(
     view, source = at_least(target, 1), at_least(source, 1)
     message = "{} indices do not suit a source of shape {}"
     check(source.shape[dim] == index.count, mismatch, message, index.count, list(source.shape))
-    if kind != "sum" or not decided(target.count == 0):
-        _reduce(view, dim, _slices(view, dim, index, error), source, kind, include_self, write)
+    if kind == "sum" and view.rank > 1:
+        # Eager adds nothing to an empty matrix, whatever the index holds.
+        if adds_nothing := decided(view.count == 0):
+            return target
+        if adds_nothing is None:
+            steps = choose(view.count == 0, 0, index.count)
+            index, source = at_least(index, 1).slice(0, 0, steps), source.slice(dim, 0, steps)
+    elif not include_self:
+        _slices_to_set(view, dim, index)
+    _reduce(view, dim, _slices(view, dim, index, error), source, kind, include_self, write)
     return target
 
 
@@ -275,7 +295,7 @@ def index_copy_(target: Tensor, dim: Size, index: Tensor, source: Tensor) -> Ten
     _check_slices(view, dim, index, source)
     message = "{} indices do not suit a source of shape {}"
     check(source.shape[dim] == index.count, IndexError, message, index.count, list(source.shape))
-    _write(view, dim, _slices(view, dim, index, IndexError), source, None)
+    _write(view, dim, _slices_to_set(view, dim, index), source, None)
     return target
 
 
@@ -291,7 +311,7 @@ def index_fill_(target: Tensor, dim: Size, index: Tensor, value: Tensor | Scalar
     check(index.rank <= 1, RuntimeError, "the index must have 1 dim, not {}", index.rank)
     check_apart(target, index)
     view, dim = at_least(target, 1), wrap_dim(dim, target.rank)
-    positions = _slices(view, dim, index, IndexError, from_end=True)
+    positions = _slices_to_set(view, dim, index, from_end=True)
     _write(view, dim, positions, _like(positions, element_of(value, target.dtype)), None)
     return target
 
