@@ -15,8 +15,9 @@ from lampwork.ops.tensor import Tensor
 from lampwork.ops.trace import require
 from lampwork.ops.values import Outside
 from lampwork.runtime.binding import Host
-from lampwork.runtime.inputs import Access, Inputs, Parameter
+from lampwork.runtime.inputs import Inputs
 from lampwork.runtime.shapes import History
+from lampwork.runtime.showing import Access, Parameter
 
 Record = Attribute | None  # None is the call's arguments.
 

@@ -27,9 +27,9 @@ from lampwork.ops.trace import require
 from lampwork.ops.values import Outcome, Outside, leaves
 from lampwork.passes.gradients import specialise_with_gradients
 from lampwork.passes.specialise import Fragment
-from lampwork.runtime.inputs import Parameter
 from lampwork.runtime.native import exposed_buffers, lower_for, written_parameters
 from lampwork.runtime.routines import constants_for
+from lampwork.runtime.showing import Parameter
 
 Values = Mapping[Var, Expr]
 Words = Mapping[Record, Mapping[int, Figure]]  # Each record's, by position.

@@ -14,8 +14,9 @@ from lampwork.ops.values import Outside, parts
 from lampwork.passes.gradients import Differentiated, specialise_with_gradients
 from lampwork.runtime.exits import exits_of
 from lampwork.runtime.gradients import autograd_of
-from lampwork.runtime.inputs import Inputs, Parameter
+from lampwork.runtime.inputs import Inputs
 from lampwork.runtime.native import compile_native, exposed_buffers, written_parameters
+from lampwork.runtime.showing import Parameter
 from lampwork.runtime.transcripts import Transcript
 from lampwork.runtime.variants import Variant, native_variant
 

@@ -32,11 +32,12 @@ from lampwork.loops.memory import MemoryPlan
 from lampwork.loops.vectorise import Machine
 from lampwork.ops.trace import Trace
 from lampwork.runtime.cache import digest
-from lampwork.runtime.inputs import Inputs, Parameter
+from lampwork.runtime.inputs import Inputs
 from lampwork.runtime.jit import compile_text
 from lampwork.runtime.preparation import Preparation, Step
 from lampwork.runtime.routines import Call, Routine, load_routine
 from lampwork.runtime.shapes import apart
+from lampwork.runtime.showing import Parameter
 from lampwork.runtime.variants import timing
 
 # Code that runs once, for less work than this, takes longer to optimise than that would save.
