@@ -204,9 +204,55 @@ def captured_too_soon(x, is_early):
     return result
 
 
-@pytest.mark.parametrize("function", [members_of_results, functions_as_values, for_torchscript])
+def picked_among_other_tests(x):
+    either = torch.jit.is_scripting() or torch.jit.is_tracing()
+    if torch.jit.is_scripting() or torch.jit.is_tracing():
+        first = x.size() == [2, 3]
+    else:
+        first = x.size() == (2, 3)
+    second = x.shape != [2, 3] if x.dim() == 2 and torch.jit.is_scripting() else x.shape != (2, 3)
+    if torch.jit.is_scripting() and x.dim() == 5:
+        return either
+    return first, second, x.shape == [2, 3]
+
+
+def tuples_that_stay_so(x):
+    shape, other = x.shape, x.size()
+    other = list(other)
+    other.append(1)
+    return shape, other, x.shape[:1] + x.shape, x.split(1) + x.split(1), x.shape + (1,)  # noqa: RUF005
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        members_of_results,
+        functions_as_values,
+        for_torchscript,
+        picked_among_other_tests,
+        tuples_that_stay_so,
+    ],
+)
 def test_it_is_native_and_agrees(function):
     agree(function, (X,))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_sizes_and_pieces_may_be_used_as_torchscripts_lists():
+    def f(x):
+        grown, flat, pieces = x.size()[:-1], x.size(), x.split(1)
+        alias = flat
+        grown += [1, -1]
+        for dim in range(x.dim() - 1):
+            flat[dim] = 1
+        flat[-1] = -1
+        pieces.append(x * 2)
+        added = x.view([1] + x.size()[:-1] + [-1]), torch.cat(x.chunk(2) + [x])  # noqa: RUF005
+        return x.view(grown), x.view(alias), torch.cat(pieces), added
+
+    compiled = lw.script(f)
+    torch.testing.assert_close(compiled(X), torch.jit.script(f)(X))
+    assert not lw.explain(compiled, X).fallbacks
 
 
 @pytest.mark.parametrize(

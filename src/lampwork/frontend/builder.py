@@ -23,7 +23,7 @@ NO_KEYWORDS: Mapping[str, Value] = MappingProxyType({})
 Keywords = Mapping[str, Value]
 
 _INDEXABLE = ("Tensor", "List", "Tuple", "str")
-_TUPLE_VIEWS = ("py::Size", "py::tuple")
+TUPLE_VIEWS = ("py::Size", "py::tuple")
 
 
 class Builder:
@@ -158,7 +158,7 @@ class Builder:
     def underlying(self, value: Value) -> Value:
         """The sizes or chunks that `value` is a copy of, for a reader that cannot tell."""
         is_unshared = value.node.kind == "aten::list" and not value.name
-        if (value.node.kind in _TUPLE_VIEWS or is_unshared) and "fresh" in value.node.attributes:
+        if (value.node.kind in TUPLE_VIEWS or is_unshared) and "fresh" in value.node.attributes:
             return value.node.inputs[0]
         return value
 

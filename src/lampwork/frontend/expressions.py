@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ast
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 from lampwork.errors import Source
 from lampwork.frontend.builder import UNKNOWN
@@ -36,6 +38,9 @@ _UNSUPPORTED = {
     "Set": ("a set", "Use a list, or the keys of a dict."),
     "SetComp": ("a set", "Use a list, or the keys of a dict."),
 }
+
+Syntax = TypeVar("Syntax")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +113,7 @@ class Expressions(Flow, ABC):
             case ast.Compare(left, operators, operands):
                 return self._compare(self.expression(left), operators, operands)
             case ast.IfExp(test, then, otherwise):
-                arms = (lambda: self.expression(then), lambda: self.expression(otherwise))
+                arms = self.arms(test, self.expression, then, otherwise)
                 return self.choose(self.condition(test), *arms)
             case ast.Tuple(items):
                 values = self.spread(items)
@@ -263,6 +268,19 @@ class Expressions(Flow, ABC):
     def _bounds(self, node: ast.Slice) -> Sequence[Value]:
         bounds = (node.lower, node.upper, node.step)
         return [self.expression(bound) if bound else self.constant(None) for bound in bounds]
+
+    def arms(
+        self, test: ast.expr, lower: Callable[[Syntax], Result], then: Syntax, otherwise: Syntax
+    ) -> tuple[Callable[[], Result], Callable[[], Result]]:
+        def arm(outcome: bool) -> Result:
+            with self.under(test, outcome):
+                return lower(then if outcome else otherwise)
+
+        return partial(arm, True), partial(arm, False)
+
+    def under(self, test: ast.expr, outcome: bool) -> AbstractContextManager[None]:
+        """The setting in which the side of an `if` for this outcome is lowered."""
+        return nullcontext()
 
     def subscript(self, container: Value, syntax: ast.expr) -> Value:
         index = self.expression(syntax)

@@ -23,10 +23,10 @@ def waited(future: Any, mark: Any = "add_done_callback") -> Any:
     return wait()
 
 
-def sizes_as_lists(a: Any, b: Any) -> Any:
-    if isinstance(a, torch.Size) and isinstance(b, list):
+def tuples_as_lists(a: Any, b: Any) -> Any:
+    if isinstance(a, tuple) and isinstance(b, list):
         return list(a), b
-    return a, list(b) if isinstance(b, torch.Size) and isinstance(a, list) else b
+    return a, list(b) if isinstance(b, tuple) and isinstance(a, list) else b
 
 
 def any_true(items: Any) -> Any:

@@ -7,21 +7,21 @@ import builtins
 import inspect
 import re
 import typing
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType
 
 import torch
 
 from lampwork.frontend import members, prelude, prelude_attention, scopes
-from lampwork.frontend.builder import NO_KEYWORDS, UNKNOWN, Keywords
+from lampwork.frontend.builder import UNKNOWN, Keywords
 from lampwork.frontend.calls import call_known, call_python, compiled_form
 from lampwork.frontend.constants import is_definition, is_identified
 from lampwork.frontend.expressions import Text
 from lampwork.frontend.function import Function
 from lampwork.frontend.laziness import settle_laziness
-from lampwork.frontend.python_names import Names, Scope
+from lampwork.frontend.python_lists import ListIdioms
+from lampwork.frontend.python_names import Scope
 from lampwork.frontend.python_source import (
     Globals,
     home_of,
@@ -80,9 +80,7 @@ def _free_value(python: FunctionType, bound: set[str], node: ast.expr) -> object
     return None
 
 
-class PythonCompiler(Names):
-    _is_script_only = False
-
+class PythonCompiler(ListIdioms):
     def nested_compiler(self, graph: Graph) -> PythonCompiler:
         return PythonCompiler(graph, self.text, self.scope)
 
@@ -125,24 +123,6 @@ class PythonCompiler(Names):
     def tensor_operator(self, kind: str, args: Sequence[Value], named: Keywords) -> Value:
         type = members.operator_type(self, kind, args, named)
         return self.emit(kind, *args, named=named, type=type)
-
-    def operator(self, kind: str, *args: Value, named: Keywords = NO_KEYWORDS) -> Value:
-        has_list = any(name_of(arg.type) == "List" for arg in args)
-        if self._is_script_only and has_list and kind in ("aten::add", "aten::eq", "aten::ne"):
-            args = (*self.unpack(call_known(self, prelude.sizes_as_lists, args), 2),)
-        return super().operator(kind, *args, named=named)
-
-    @contextmanager
-    def under(self, test: ast.expr) -> Iterator[None]:
-        """What `is_scripting()` picks has only ever run in TorchScript, where sizes are lists."""
-        call = test.operand if isinstance(test, ast.UnaryOp) else test
-        outer = self._is_script_only
-        if self.is_users and isinstance(call, ast.Call) and not call.args:
-            self._is_script_only |= self.callee_of(call) is torch.jit.is_scripting
-        try:
-            yield
-        finally:
-            self._is_script_only = outer
 
     # Attributes
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -209,13 +208,7 @@ class Statements(Expressions):
                 self.operator("aten::_set_item", container, index, item)
 
     def _if(self, test: ast.expr, then: Sequence[ast.stmt], otherwise: Sequence[ast.stmt]) -> None:
-        arms = partial(self.statements, then), partial(self.statements, otherwise)
-        with self.under(test):
-            self.branch(self.condition(test), *arms)
-
-    def under(self, test: ast.expr) -> AbstractContextManager[None]:
-        """The setting in which the sides of an `if` are lowered."""
-        return nullcontext()
+        self.branch(self.condition(test), *self.arms(test, self.statements, then, otherwise))
 
     def _loop_body(self, body: Sequence[ast.stmt]) -> None:
         self._loops += 1
