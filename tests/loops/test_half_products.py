@@ -26,7 +26,8 @@ def dtype(request, monkeypatch):
     return torch.float16 if request.param == "float16" else torch.bfloat16
 
 
-def test_odd_depths_and_symbolic_sizes(dtype):
+@pytest.mark.parametrize("transposed", [False, True])
+def test_odd_depths_and_symbolic_sizes(dtype, transposed):
     def product(a, b):
         return F.linear(a, b)
 
@@ -34,6 +35,8 @@ def test_odd_depths_and_symbolic_sizes(dtype):
     for rows, depth, columns in [(21, 33, 70), (40, 18, 19)]:
         a, b = integers(dtype, rows, depth), integers(dtype, columns, depth)
         a[1, -1] = math.inf
+        if transposed:
+            a, b = (x.t().contiguous().t() for x in (a, b))
         torch.testing.assert_close(compiled(a, b), product(a, b), rtol=0, atol=0, equal_nan=True)
 
 

@@ -24,6 +24,7 @@ PROGRAMS = {
     "strided": lambda x: (x[:, ::2] + 1, x[:, ::3] * 2, x.flip(1) - 1),
     "positions": lambda x: x * (torch.arange(x.size(1)) > torch.arange(x.size(0))[:, None]),
     "running": lambda x: (x.cumsum(0), x.cumsum(1), x.nonzero()),
+    "clamped": lambda x: F.pad(x[None], (0, 90), "replicate"),
     "products": lambda x: (x @ x.t(), x.t() @ x, x @ x[0], x[:, 0] @ x),
 }
 
@@ -33,6 +34,13 @@ def test_sizes_and_tails(name):
     agree(
         PROGRAMS[name], *[(integers(*shape),) for shape in [(37, 70), (19, 133), (67, 9), (2, 3)]]
     )
+
+
+def test_the_last_panel_of_a_product_may_be_partly_filled():
+    def f(a, b):
+        return a @ b, a.double() @ b.double()
+
+    agree(f, *[(integers(2, 70, 9), integers(2, 9, width)) for width in (100, 65, 191, 128)])
 
 
 @pytest.mark.parametrize("name", ["rows", "columns", "everything", "transposed"])

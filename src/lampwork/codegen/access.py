@@ -13,6 +13,7 @@ from lampwork.codegen.builder import (
     Function,
     Value,
     constant,
+    constant_vector,
     element_of,
     lanes_of,
     mangle,
@@ -54,9 +55,25 @@ def load_run(function: Function, pointer: Value, dtype: DType, lanes: Lanes) -> 
     return masked_load(function, type, pointer, lanes.mask)
 
 
-def masked_load(function: Function, type: str, pointer: Value, mask: Value) -> Value:
+def masked_load(
+    function: Function, type: str, pointer: Value, mask: Value, others: Value | None = None
+) -> Value:
     name = f"llvm.masked.load.{mangle(type)}.p0"
-    return function.call(name, type, pointer, mask, constant(type, 0))
+    return function.call(name, type, pointer, mask, others or constant(type, 0))
+
+
+def load_clamped(
+    function: Function, pointer: Value, dtype: DType, count: int, last: Value
+) -> Value:
+    """Consecutive elements, of which that at offset `last` stands for all those after it."""
+    element = memory_type(dtype)
+    final = function.load(element, function.offset(pointer, last, element))
+    before = function.call("llvm.smax.i64", last.type, last, constant(last.type, 0))
+    bound = function.splat(function.convert("trunc", before, I32), count)
+    mask = function.compare("slt", constant_vector(I32, range(count)), bound)
+    return masked_load(
+        function, vector(element, count), pointer, mask, function.splat(final, count)
+    )
 
 
 def load_strided(function: Function, pointer: Value, dtype: DType, count: int, step: int) -> Value:

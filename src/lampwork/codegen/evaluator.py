@@ -25,7 +25,7 @@ from lampwork.codegen.target import Target
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import ZERO, Expr, Var, apply, post_order
 from lampwork.ir.program import TINY, Buffer
-from lampwork.loops.affine import constant_step
+from lampwork.loops.affine import clamped_run, constant_step
 from lampwork.loops.cost import BINDERS
 
 Binder = Callable[["Evaluator", list[Expr]], list[Value]]
@@ -212,6 +212,7 @@ class Evaluator:
 
     def _load(self, base: Value, address: Expr, dtype: DType, is_vector: bool) -> Value:
         function, lanes, step = self.function, self.lanes, self.step(address)
+        value: Value | None
         if lanes is None or not is_vector or step == 0:
             pointer = self.first_pointer(base, address, dtype)
             value = function.load(memory_type(dtype), pointer)
@@ -222,11 +223,22 @@ class Evaluator:
         elif step is not None and -1 <= step <= TINY and lanes.mask is None:
             pointer = self.first_pointer(base, address, dtype)
             value = access.load_strided(function, pointer, dtype, lanes.count, step)
-        else:
+        elif (value := self._load_clamped(base, address, dtype, lanes)) is None:
             places = lane_pointers(self, base, address, dtype, rereads=True)
             elements = [function.load(memory_type(dtype), place) for place in places]
             value = access.assemble(function, elements, lanes.count)
         return access.from_memory(function, value, dtype)
+
+    def _load_clamped(self, base: Value, address: Expr, dtype: DType, lanes: Lanes) -> Value | None:
+        """Such are the rows of a packed panel, when the last panel is not full."""
+        has_masks = self.target.vector_bytes >= (32 if dtype.itemsize >= 4 else 64)
+        if lanes.mask or not has_masks or not (found := clamped_run(address, lanes.axis)):
+            return None
+        function, (run, stop) = self.function, found
+        room = function.sub(self.value(stop), self._first_offset(run))
+        last = function.call("llvm.smin.i64", I64, room, constant(I64, lanes.count - 1))
+        pointer = self.first_pointer(base, run, dtype)
+        return access.load_clamped(function, pointer, dtype, lanes.count, last)
 
     def store_all(self, base: Value, dtype: DType, stores: Sequence[tuple[Expr, Expr]]) -> None:
         """Store each (address, value) into one buffer. Those that interleave go together."""

@@ -68,6 +68,17 @@ def typical_step(x: Expr, variable: Var) -> int:
     return 0 if step is None else abs(hint(step))
 
 
+def clamped_run(x: Expr, variable: Var) -> tuple[Expr, Expr] | None:
+    """A run that `x` follows along `variable`, and the value at which `x` stops following it."""
+    for monomial in terms(x):
+        clamp = monomial[0] if len(monomial) == 1 else ZERO
+        if clamp.op == "min" and variable in clamp.free and variable not in (x - clamp).free:
+            last, run = sorted(clamp.args, key=lambda arg: variable in arg.free)
+            if variable not in last.free and constant_step(run, variable) == 1:
+                return x - clamp + run, x - clamp + last
+    return None
+
+
 def _limit(index: Expr) -> Expr | None:
     """What an index is below, if it has been checked, or clamped to a symbolic size."""
     if index.op == "below":

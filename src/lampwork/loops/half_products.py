@@ -92,19 +92,27 @@ class _Copier:
         if machine.multiplies_bfloat16 and are_bfloat16 and all(worthwhile):
             pair = axis((last.extent + 1) // 2, "k")
             words = [
-                self.copy(_word(read, last, pair), [*outer, pair], once)
+                self.copy(_word(read, last, pair), self.order(read, [*outer, last], pair), once)
                 for read, once in zip(reads, fixed, strict=True)
             ]
             return reduce("dot", product_of_pairs(*words), [*outer, pair])
         a, b = (
-            self.copy(x, [*outer, last], False) if pays and not once else x
+            self.copy(x, [*self.kernel.axes, *outer, last], False) if pays and not once else x
             for x, pays, once in zip(operands, worthwhile, fixed, strict=True)
         )
         return reduce("dot", a * b, total.data[1])
 
-    def copy(self, value: Expr, inner: list[Var], once: bool) -> Expr:
+    def order(self, read: Expr, summed: list[Var], pair: Var) -> list[Var]:
+        """The axes of a copy in words. Rows stay rows, since transposing halves is slow."""
+        axes = [*self.kernel.axes, *summed]
+        row = [a for a in self.kernel.axes if typical_step(read.args[0], a) == 1]
+        if typical_step(read.args[0], summed[-1]) > 1:
+            axes.sort(key=row.__contains__)
+        return [pair if a is summed[-1] else a for a in axes]
+
+    def copy(self, value: Expr, order: list[Var], once: bool) -> Expr:
         """A load of `value` from where it has been worked out beforehand."""
-        axes = [a for a in (*self.kernel.axes, *inner) if a in value.free]
+        axes = [a for a in order if a in value.free]
         shape = [a.extent for a in axes]
         address = linearise(axes, packed_strides(shape, range(len(axes))))
         why = "it is a half-precision operand, converted once for a product"

@@ -10,7 +10,7 @@ from math import ceil
 from lampwork.ir.expr import BOOL, INDEX, Expr, Var, post_order
 from lampwork.ir.hints import hint
 from lampwork.ir.program import TINY, Buffer, Kernel
-from lampwork.loops.affine import constant_step, typical_step
+from lampwork.loops.affine import clamped_run, constant_step, typical_step
 from lampwork.loops.cost import FAR_BYTES, binders, operation_cost, points, straight_cost
 from lampwork.loops.packing import can_pack, is_fixed, reuse
 
@@ -88,6 +88,7 @@ class Vectoriser:
         sizes = Counter(
             max(x.dtype.itemsize, 4) for x in self.parts if x.args and x.dtype not in (INDEX, BOOL)
         )
+        self._has_masks = machine.vector_bytes > 16
         self.width = machine.vector_bytes // (8 if sizes[8] > sizes[4] else 4)
 
     def can_pack(self, read: Expr) -> bool:
@@ -181,6 +182,8 @@ class Vectoriser:
             return self._share(vector) * (0.5 if step in (0, 1) else 0.55)
         if step is not None and -1 <= step <= TINY:
             return self._share(vector) * max(step, 1)
+        if is_load and vector is not None and self._has_masks and clamped_run(address, vector):
+            return self._share(vector)
         if not is_load and step is not None and step * 4 % FAR_BYTES == 0:
             return _CONFLICT * self._share(vector) * self.width
         # Next along another axis are its neighbours, so it can be loaded by rows and transposed.
