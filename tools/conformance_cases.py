@@ -36,7 +36,10 @@ VARIANTS = {
     "edges": "Every pair of extreme values, and extreme Python numbers, for elementwise entries",
 }
 # Which of their results a NaN or an infinity reaches depends on the library that eager calls.
-FINITE_ONLY = ("fft.*fft", "stft")
+FINITE_ONLY = ("fft.*fft", "stft", "linalg.slogdet")
+# Eager's compute modes disagree about infinite points. The mean that its norms also return is NaN
+# or infinite, depending on where in a vector the infinity falls.
+NO_INFINITIES = ("cdist", "native_layer_norm", "native_group_norm")
 LARGEST_REFERENCE = 20_000  # Elements. Larger samples test only torch's own threading.
 Tensors = list[torch.Tensor]
 
@@ -276,7 +279,7 @@ def with_special_values(entry: OpInfo, case: Case, dtype: torch.dtype) -> Iterat
         kinds = [[math.nan], [math.inf], [-math.inf], [math.inf, -math.inf, math.nan], [0.0, -0.0]]
         if any(fnmatch.fnmatchcase(entry.name, pattern) for pattern in FINITE_ONLY):
             kinds = kinds[-1:]
-        elif entry.name == "cdist":  # Its compute modes disagree about infinities.
+        elif entry.name in NO_INFINITIES:
             kinds = [kinds[0], kinds[-1]]
     else:  # Later tensors of integers tend to be indices.
         data, kinds = (

@@ -14,8 +14,11 @@ from torch.utils._pytree import tree_leaves
 ANY_TIE = ("topk", "kthvalue", "median", "nanmedian", "sort", "argsort")
 # Eager leaves some of what these return unwritten.
 UNWRITTEN = ("resize_", "resize_as_")
-# Which zero is the greater of two depends on whether eager's loop is vectorised at that element.
-ANY_ZERO = ("max", "min", "maximum", "minimum", "fmax", "fmin", "clamp_min", "clamp_max")
+# Which zero these give depends on whether eager's loop is vectorised at that element.
+ANY_ZERO = (
+    *("max", "min", "maximum", "minimum", "fmax", "fmin", "clamp_min", "clamp_max"),
+    "nn.functional.softshrink",
+)
 # A result that is not close to eager's may be this many times further from the float64 answer.
 ROUNDING_RATIO = 4
 
@@ -82,7 +85,8 @@ def compare(entry: OpInfo, case: Case, ours: Any, theirs: Any) -> None:
         kinds = [(x.dtype, x.shape, is_plain(x) and steps(x)) for x in (actual, expected)]
         assert kinds[0] == kinds[1], f"dtype, shape and strides are {kinds[0]}, not {kinds[1]}"
         is_unwritten = entry.name in UNWRITTEN or (
-            entry.name.endswith("multi_margin_loss") and not case.tensors[0].numel()
+            entry.name.endswith(("multi_margin_loss", "multilabel_margin_loss"))
+            and not case.tensors[0].numel()
         )
         if entry.has_nondeterministic_output or is_unwritten or expected.is_meta:
             continue

@@ -106,7 +106,8 @@ def operator_page(results: dict[Key, Outcome]) -> str:
         " samples, a different one for each cell. Native calls were made again with NaNs,"
         f" infinities, signed zeros, extreme integers or ties in their data, {special:,} times."
         " There, an element may be what eager gives for a strided tensor or in float64, since its"
-        " own kernels disagree. Fourier transforms got no NaNs or infinities, and `cdist` no"
+        " own kernels disagree. Fourier transforms and `slogdet` got no NaNs or infinities, and"
+        " `cdist`, `native_layer_norm` and `native_group_norm` no"
         " infinities: see [the differences](migrating.md#differences-from-eager).",
         f"Not every float32 sample was run for: {_listed(capped)}." if capped else "",
         "A float that is not close to eager's is a difference if it is also over"

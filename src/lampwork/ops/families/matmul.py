@@ -23,7 +23,7 @@ from lampwork.ops.promotion import (
 from lampwork.ops.scalars import FLOAT, Scalar, Size, scalar_dtype
 from lampwork.ops.table import op
 from lampwork.ops.tensor import Tensor, check_has_dim, replaced, wrap_dim
-from lampwork.ops.trace import check, require
+from lampwork.ops.trace import check, fail, require
 
 
 def wide_at(x: Tensor, *indices: Expr) -> Expr:
@@ -161,10 +161,10 @@ def vecdot(a: Tensor, b: Tensor, dim: Size) -> Tensor:
 
 @op("aten::linalg_cross(Tensor self, Tensor other, *, int dim=-1) -> Tensor")
 def linalg_cross(a: Tensor, b: Tensor, dim: Size) -> Tensor:
+    check(a.rank == b.rank, RuntimeError, "the operands have {} and {} dims", a.rank, b.rank)
     dtype, dim = product_type(a, b), wrap_dim(dim, a.rank)
-    if a.rank == b.rank:
-        check_has_dim(a, dim)
-    fits = a.rank == b.rank and (a.shape[dim] == 3) & (b.shape[dim] == 3)
+    check_has_dim(a, dim)
+    fits = (a.shape[dim] == 3) & (b.shape[dim] == 3)
     message = "shapes {} and {} have no cross product along dim {}"
     check(fits, RuntimeError, message, list(a.shape), list(b.shape), dim)
     shape = broadcast_shapes([a.shape, b.shape])
@@ -181,7 +181,9 @@ def linalg_cross(a: Tensor, b: Tensor, dim: Size) -> Tensor:
 @op("aten::cross(Tensor self, Tensor other, int? dim=None) -> Tensor")
 def cross(a: Tensor, b: Tensor, dim: Size | None) -> Tensor:
     if dim is None:
-        dim = next((dim for dim, size in enumerate(a.shape) if size == 3), -1)
+        dim = next((dim for dim, size in enumerate(a.shape) if size == 3), None)
+    if dim is None:
+        fail(RuntimeError, "a tensor of shape {} has no dim of size 3", list(a.shape))
     return linalg_cross(a, b, dim)
 
 
