@@ -51,3 +51,11 @@ def test_a_channels_last_tensor_stays_so_when_data_cut_it():
 
     x = torch.ones(2, 2, 2, 2).contiguous(memory_format=torch.channels_last)
     agree(f, [x, torch.tensor(2)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_ldexp_lays_its_result_out_by_its_type(dtype):
+    x, exponent = torch.ones(5, 1, 4, dtype=dtype), torch.ones(5, 4, 1, dtype=dtype)
+    x, exponent = (t.permute(2, 1, 0) for t in (x, exponent))
+    result = lw.script(lambda x, exponent: torch.ldexp(x, exponent))(x, exponent)
+    torch.testing.assert_close(result, torch.ldexp(x, exponent), check_stride=True)

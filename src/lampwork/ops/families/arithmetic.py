@@ -24,7 +24,7 @@ from lampwork.ops.elementwise import (
 )
 from lampwork.ops.layout import row_major
 from lampwork.ops.mutation import op_with_in_place
-from lampwork.ops.primitives import check_each
+from lampwork.ops.primitives import check_each, compute
 from lampwork.ops.promotion import broadcast_shapes, check_fits, result_type
 from lampwork.ops.scalars import FLOAT, Scalar, Sym, float_divmod, scalar_dtype, unwrap
 from lampwork.ops.table import call, op
@@ -224,7 +224,9 @@ def float_power(base: Operand, exponent: Operand) -> Tensor:
 @op_with_in_place("aten::ldexp(Tensor self, Tensor other) -> Tensor")
 def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
     require(exponent.dtype.is_floating, "it scales exactly by an integer exponent")
-    return x * pow_(2.0, exponent)
+    # Eager's base is a tensor for these types, and the power then keeps the exponent's layout.
+    is_number = x.dtype is DType.FLOAT32 or not x.dtype.is_floating
+    return x * pow_(2.0 if is_number else compute((), lambda: const(2, x.dtype)), exponent)
 
 
 @elementwise("aten::square(Tensor self) -> Tensor", NUMERIC)

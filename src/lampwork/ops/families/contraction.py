@@ -172,6 +172,7 @@ def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
     check_shape("the weight", weight.shape, [*weight.shape[:1], a.shape[-1], b.shape[-1]])
     result = einsum("...i,oij,...j->...o", [widened(x) for x in (a, weight, b)])
     if bias is not None:
+        check(bias.rank > 0, IndexError, "the bias has no dims")
         check_shape("the bias", bias.shape, weight.shape[:1])
         result = result + bias
     return converted(result, dtype)
