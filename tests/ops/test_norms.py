@@ -9,6 +9,8 @@ from operator_cases import (
     randn,
 )
 
+import lampwork as lw
+
 
 @cases(
     (
@@ -50,3 +52,12 @@ def test_values(program, arguments):
 )
 def test_errors(program, arguments):
     assert_same_error(program, arguments)
+
+
+def test_a_cosine_whose_length_overflows_has_eagers_gradient():
+    def f(a, b):
+        return F.cosine_similarity(a, b, 0)
+
+    a, b = torch.tensor([1e25, 1.0], requires_grad=True), torch.tensor([1.0, 2.0])
+    ours, theirs = ((y, *torch.autograd.grad(y, a)) for y in (lw.script(f)(a, b), f(a, b)))
+    torch.testing.assert_close(ours, theirs)

@@ -203,7 +203,7 @@ def _cosine_similarity_substitute(a: Tensor, b: Tensor, dim: Size, eps: Scalar) 
 
     def length(squares: Expr) -> Expr:
         root = _root_substitute(squares)
-        return root + held(maximum(root, eps) - root)
+        return root + held(maximum(eps - root, 0))
 
     shape = broadcast_shapes([a.shape, b.shape])
     a, b = (broadcast_to(widened(as_type(x, result_type(a, b))), shape) for x in (a, b))
