@@ -28,7 +28,7 @@ def batches(name, dtype):
 def worst_errors(name, dtype):
     variables = [Var("x", dtype) for _ in range(1 + (name in BINARY))]
     x = apply(name, *variables)
-    loops = [compile_loop(x, variables, target, 8) for target in RUNNABLE.values()]
+    loops = [compile_loop(x, variables, target, 16) for target in RUNNABLE.values()]
     worst = np.zeros(len(loops))
     for arrays in batches(name, dtype):
         exact = reference(name, *arrays)

@@ -142,5 +142,6 @@ def test_shapes_that_eager_refuses_or_treats_oddly():
     agree(lambda a, b: torch.cross(a, b, dim=1), [ones(()), ones(2, 3)], [ones(2, 3), ones(2, 3)])
     agree(lambda a: torch.cross(a, a), [ones(())], [ones(2)])
     agree(lambda a, w, b: torch.bilinear(a, a, w, b), [ones(3), ones(2, 3, 3), ones(())])
+    agree(lambda x: x.take_along_dim(x.long() * 0, 0), [ones(())])
     agree(lambda x, end: x.diff(0, append=end), [ones(3, 3), ones(2, 1)], [ones(3, 3), ones(3, 1)])
     agree(lambda x, n: torch.pixel_unshuffle(x[: int(n)], 2), [ones(1, 1, 4, 4), none], native=None)

@@ -43,6 +43,10 @@ def from_torch(value: Any) -> Any:
     return _our_enums().get(value, value) if kind.__name__ in _ENUMS else value
 
 
+def constant_form(value: object) -> object:
+    return tuple(map(constant_form, value)) if type(value) is tuple else from_torch(value)
+
+
 _ENUMS: dict[str, type[Enum]] = {"dtype": DType, "layout": Layout, "memory_format": MemoryFormat}
 
 

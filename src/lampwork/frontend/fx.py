@@ -14,7 +14,7 @@ from lampwork.errors import Source
 from lampwork.frontend import members
 from lampwork.frontend.builder import Builder, Keywords
 from lampwork.frontend.calls import call_known
-from lampwork.frontend.python_source import constant_form
+from lampwork.frontend.constants import constant_form
 from lampwork.frontend.torch_calls import emit_call, type_of_tensor
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.types import ANY, BOOL, FLOAT, INT, Type

@@ -14,14 +14,13 @@ from typing import Any
 import torch
 
 from lampwork.frontend.builder import UNKNOWN
-from lampwork.frontend.constants import is_definition, is_identified, is_immutable
+from lampwork.frontend.constants import constant_form, is_definition, is_identified, is_immutable
 from lampwork.frontend.expressions import Text
 from lampwork.frontend.function import Compiled, Function
 from lampwork.frontend.python_iteration import Iterating
 from lampwork.frontend.python_source import (
     Globals,
     Origin,
-    constant_form,
     function_origin,
     home_of,
     note_fixed,

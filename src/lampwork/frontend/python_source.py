@@ -18,7 +18,7 @@ from typing import Any
 
 from lampwork.errors import CompileError, Source
 from lampwork.frontend.builder import Builder
-from lampwork.frontend.constants import from_torch, is_definition, is_immutable
+from lampwork.frontend.constants import constant_form, is_definition, is_immutable
 from lampwork.frontend.expressions import Text
 from lampwork.frontend.function import Default, Function
 from lampwork.frontend.scopes import Definition
@@ -78,10 +78,6 @@ def fixed_or_read(builder: Builder, value: object) -> Value:
     if is_immutable(value) or is_definition(value):
         return builder.constant(constant_form(value))
     return builder.get_attribute(builder.constant(SimpleNamespace(value=value)), "value")
-
-
-def constant_form(value: object) -> object:
-    return tuple(map(constant_form, value)) if type(value) is tuple else from_torch(value)
 
 
 def with_defaults(signature: inspect.Signature) -> inspect.Signature:

@@ -66,7 +66,7 @@ class _Finisher:
     def expression(self, value: Any, for_user: bool) -> str:
         code = self.code
 
-        def items(values: Any) -> str:
+        def items(values: Any, for_user: bool = for_user) -> str:
             return "".join(f"{self.expression(item, for_user)}, " for item in values)
 
         if isinstance(value, (Tensor, Sym, NativeList)):
@@ -76,11 +76,9 @@ class _Finisher:
             return value.handle.name if is_read else code.constant(value.value)
         if isinstance(value, (list, dict)):
             if id(value) not in self.names:
-                text = (
-                    f"dict([{items(value.items())}])"
-                    if isinstance(value, dict)
-                    else f"[{items(value)}]"
-                )
+                # These hold torch's dtypes even between regions, since they may become the user's.
+                held = items(value.items() if isinstance(value, dict) else value, True)
+                text = f"dict([{held}])" if isinstance(value, dict) else f"[{held}]"
                 self.names[id(value)] = code.local(text)
             return self.names[id(value)]
         if isinstance(value, Blueprint):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lampwork.errors import NotNative
-from lampwork.frontend.constants import from_torch, is_immutable
+from lampwork.frontend.constants import constant_form, from_torch, is_immutable
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.ir.buffers import Buffer, Origin, Role
 from lampwork.ir.dtypes import DType
@@ -198,7 +198,7 @@ class Inputs(Shown):
                 self._observe(keys, list(real))
             else:  # 1, 1.0 and True are equal.
                 self._observe(f"repr({keys})", repr(list(real)))
-        return {key: self._steady_item(container, key) for key in real}
+        return {constant_form(key): self._steady_item(container, key) for key in real}
 
     def _steady_item(self, container: Outside, key: Any) -> Any:
         if is_changing(item := self.item(container, key)):

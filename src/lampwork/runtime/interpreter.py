@@ -11,7 +11,6 @@ from types import ModuleType
 from typing import Any
 
 from lampwork.errors import CompileError, Source, located
-from lampwork.frontend import constants
 from lampwork.frontend.function import Function
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.ir.declared_types import believed_inputs, checked_arguments
@@ -19,7 +18,8 @@ from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ops.builtins import exception_class, find_builtin, is_misread
 from lampwork.ops.builtins_objects import Bound, use_member
 from lampwork.runtime import torch_values
-from lampwork.runtime.torch_values import from_torch, is_tensor, to_torch
+from lampwork.runtime.spellings import as_held, as_taken, call_builtin
+from lampwork.runtime.torch_values import is_tensor, to_torch
 
 Environment = dict[Value, Any]
 
@@ -33,7 +33,7 @@ class Interpreter:
 
     def call(self, graph: Graph, args: Sequence[Any]) -> Any:
         """`run_graph` for a caller outside: torch's dtypes both ways, and NumPy out if NumPy in."""
-        result = to_torch(self.run_graph(graph, [from_torch(arg) for arg in args]))
+        result = to_torch(self.run_graph(graph, [*map(as_taken, args)]))
         return torch_values.to_numpy(result) if torch_values.holds_array(args) else result
 
     def run_graph(self, graph: Graph, args: Sequence[Any]) -> Any:
@@ -104,13 +104,7 @@ class Interpreter:
             if is_misread(node, [*args, *kwargs.values()], is_tensor):
                 return self._call_as_written(node, args, kwargs)
             if node.written_as != "function" and (builtin := find_builtin(kind, args, is_tensor)):
-                # A list or a dict of the user's is not copied, so it still holds torch's dtypes.
-                args = (
-                    from_torch(args)
-                    if kind == "aten::__contains__" and type(args[0]) is list
-                    else args
-                )
-                return constants.from_torch(builtin.function(*args, **kwargs))
+                return call_builtin(kind, builtin, args, kwargs)
             if node.method and (call := _overrides().of_method(node, args)):
                 return self.call_python(call[0], call[1], kwargs)
             return self.run_operator(node, args, kwargs)
@@ -134,7 +128,7 @@ class Interpreter:
                     env.setdefault(_ENTERED, []).append(args[0])
                 return result
             case "prim::ListConstruct":
-                return args
+                return [*map(as_held, args)]
             case "prim::TupleConstruct":
                 return tuple(args)
             case "prim::ListUnpack" | "prim::TupleUnpack":
@@ -175,7 +169,7 @@ class Interpreter:
             raise ValueError(f"too many values to unpack (expected {count})")
         if len(items) < count:
             raise ValueError(f"not enough values to unpack (expected {count}, got {len(items)})")
-        return items
+        return [*map(as_taken, items)]
 
     def _unwind(self, env: Environment, error: BaseException) -> None:
         for manager in reversed(env.get(_ENTERED, ())):
@@ -199,9 +193,7 @@ class Interpreter:
         return torch_ops.run(node.kind, args, kwargs)
 
     def get_attribute(self, owner: Any, name: str) -> Any:
-        value = getattr(owner, name)
-        # A list or a dict must stay the same object, and only tuples are looked into.
-        return value if isinstance(value, list | dict) else from_torch(value)
+        return as_taken(getattr(owner, name))
 
     def set_attribute(self, owner: Any, name: str, value: Any) -> None:
         value = value if isinstance(value, list | dict) else self._export(value)
@@ -218,7 +210,7 @@ class Interpreter:
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         named = {name: self._export(value) for name, value in kwargs.items()}
-        return from_torch(function(*map(self._export, args), **named))
+        return as_taken(function(*map(self._export, args), **named))
 
     def _export(self, value: Any) -> Any:
         """A value as Python expects it: with torch's dtypes, and closures that can be called."""
@@ -226,9 +218,8 @@ class Interpreter:
             return to_torch(value)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            return to_torch(
-                self.call_method(value, "__call__", from_torch(args), from_torch(kwargs))
-            )
+            named = {name: as_taken(item) for name, item in kwargs.items()}
+            return to_torch(self.call_method(value, "__call__", as_taken(args), named))
 
         call._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
         return call

@@ -6,6 +6,7 @@ it is not loaded, no value of its own can exist.
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -24,13 +25,20 @@ def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
     if type(value) in _ATOMS:
         return value
     if isinstance(value, dict):
-        mapped = {key: map_leaves(item, convert) for key, item in value.items()}
-        return value if all(mapped[key] is item for key, item in value.items()) else mapped
+        keys = [key if is_tensor(key) else map_leaves(key, convert) for key in value]
+        items = [map_leaves(item, convert) for item in value.values()]
+        is_same = all(map(operator.is_, (*keys, *items), (*value, *value.values())))
+        return value if is_same else dict(zip(keys, items, strict=True))
     if isinstance(value, list | tuple):
-        items = [map_leaves(item, convert) for item in value]
-        if any(new is not old for new, old in zip(items, value, strict=True)):
-            value = value._make(items) if hasattr(value, "_make") else type(value)(items)
+        value = with_items(value, [map_leaves(item, convert) for item in value])
     return convert(value)
+
+
+def with_items(sequence: Any, items: list[Any]) -> Any:
+    """One of its type that holds these, which is itself if it already does."""
+    if all(map(operator.is_, items, sequence)):
+        return sequence
+    return sequence._make(items) if hasattr(sequence, "_make") else type(sequence)(items)
 
 
 def from_torch(value: Any) -> Any:

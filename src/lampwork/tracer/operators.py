@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lampwork.frontend import members
-from lampwork.frontend.python_source import Origin, constant_form, home_of, origin_of
+from lampwork.frontend.constants import constant_form
+from lampwork.frontend.python_source import Origin, home_of, origin_of
 from lampwork.frontend.torch_calls import emit_call, operator_of
 from lampwork.frontend.torch_operators import packet, schemas
 from lampwork.ir.graph import Value

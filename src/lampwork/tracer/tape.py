@@ -19,7 +19,7 @@ import torch
 from lampwork import errors
 from lampwork.errors import CompileError, Source
 from lampwork.frontend.builder import Builder
-from lampwork.frontend.python_source import constant_form
+from lampwork.frontend.constants import constant_form
 from lampwork.frontend.torch_calls import type_of_tensor
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.types import BOOL

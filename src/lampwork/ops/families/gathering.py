@@ -26,7 +26,7 @@ from lampwork.ops.primitives import check_each, compute, read_scalar, reduce_ove
 from lampwork.ops.promotion import broadcast_shapes, broadcast_to
 from lampwork.ops.scalars import MAX_SIZE, Size, all_of
 from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, replaced, wrap_dim
+from lampwork.ops.tensor import Tensor, check_has_dim, replaced, wrap_dim
 from lampwork.ops.trace import check, decided, require
 
 
@@ -125,8 +125,7 @@ def take_along_dim(x: Tensor, index: Tensor, dim: Size | None) -> Tensor:
         return gather(x.view(-1), 0, index.view(-1))
     check(x.rank == index.rank, RuntimeError, "the index must have as many dims as the tensor")
     dim = wrap_dim(dim, x.rank)
-    if x.rank == 0:
-        return gather(x, dim, index)
+    check_has_dim(x, dim)
     shape = broadcast_shapes(replaced(tensor.shape, dim, 1) for tensor in (x, index))
     x, index = (broadcast_to(y, replaced(shape, dim, y.shape[dim])) for y in (x, index))
     return gather(x, dim, index.remainder(x.shape[dim]))

@@ -289,6 +289,7 @@ def instance_norm(
     require(x.count != 0, "it normalises no elements")
     if not use_input_stats:
         return converted(native_batch_norm(x, *parameters, False, momentum, eps)[0], x.dtype)
+    require(len({t.dtype for t in parameters if t is not None}) < 2, "its parameters' types differ")
     _parameter_type(x, *parameters)
     weight, bias, *_ = _per_channel(x, *parameters)
     wide, dims = widened(x), range(2, x.rank)
