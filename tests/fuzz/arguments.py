@@ -75,7 +75,7 @@ def _numbers(random: Random):
     return random.randint(-2, 7), random.randint(-6, 6) / 4, random.random() < 0.5
 
 
-def draw_calls(random: Random, dtypes, sizes):
+def draw_calls(random: Random, dtypes, sizes=SIZES):
     """A first call, and later ones that differ from it in ways that guards must notice."""
     usual = random.choice(dtypes)
 

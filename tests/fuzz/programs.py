@@ -119,7 +119,7 @@ def write_program(random: Random, mix=USUAL) -> Program:
 class Writer:
     """`values` holds what each name in scope might be, had every branch been taken once."""
 
-    def __init__(self, random, call, has_state, dtypes, mix):
+    def __init__(self, random, call, has_state, dtypes, mix=USUAL):
         self.random, self.dtypes, self.mix = random, dtypes, mix
         self.values = dict(zip(PARAMETERS, call.build(), strict=True))
         self.globals = {**GLOBALS, "self": Stateful(call)}

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from collections import Counter, OrderedDict, UserDict, deque
 from contextlib import nullcontext
 
 import pytest
@@ -10,12 +11,15 @@ import torch
 import lampwork as lw
 
 X = torch.ones(2)
+FLOATS = frozenset({torch.float32})
 TABLES = {
     "limits": {torch.float32: 1, torch.float16: 2},
     "pairs": {("cpu", torch.float32): 3},
     "devices": {torch.device("cpu"): 4},
     "kinds": [torch.int64, torch.float32],
     "rows": [(torch.float32, 1)],
+    "sets": ({torch.float32}, frozenset({torch.float32}), deque([torch.float32])),
+    "others": (Counter({torch.float32: 0}), UserDict({torch.float32: 1})),
 }
 
 
@@ -49,19 +53,42 @@ def change(x, tables):
     tables["new"] = [x.dtype], {x.dtype: (x.dtype,)}
 
 
+def other_containers(x, tables):
+    counter, custom = tables["others"]
+    custom[x.dtype] = 5
+    tables["sets"][2][0] = x.long().dtype
+    tables["limits"].update(kind=x.dtype)
+    pair = x.dtype, x.long().dtype
+    tables["kinds"] = list(pair)
+    tables["kinds"].remove(x.dtype)
+    tables["limits"][6] = "a number"
+    return [x.dtype in kinds for kinds in tables["sets"]], x.dtype in FLOATS, counter == Counter()
+
+
+def describe(x, tables):
+    texts = str(x.layout), f"{torch.channels_last}", repr(x.device)
+    return texts, isinstance(x.layout, torch.layout), x.dtype.is_signed, x.dtype.to_complex()
+
+
 def pass_on(x, tables):
     holds, made = in_python({x.dtype: 1})
     return holds, made[x.dtype], {(1, x.dtype): x.dtype}
 
 
 @pytest.mark.parametrize("mode", [nullcontext, lambda: torch.autocast("cpu")])
-@pytest.mark.parametrize("function", [look_up, search, go_through, change, pass_on])
+@pytest.mark.parametrize(
+    "function", [look_up, search, go_through, change, other_containers, describe, pass_on]
+)
 def test_as_eager(function, mode):
     for _ in range(2):  # The second is read from the disk cache.
         ours, theirs = copy.deepcopy(TABLES), copy.deepcopy(TABLES)
         with mode():
             assert lw.script(function)(X, ours) == function(X, theirs)
         assert ours == theirs
+
+
+def test_ordered_dicts_differ_by_their_order():
+    assert lw.script(lambda a, b: a != b)(OrderedDict(p=1, q=2), OrderedDict(q=2, p=1))
 
 
 class Scaled(torch.nn.Module):

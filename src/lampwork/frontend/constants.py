@@ -44,7 +44,9 @@ def from_torch(value: Any) -> Any:
 
 
 def constant_form(value: object) -> object:
-    return tuple(map(constant_form, value)) if type(value) is tuple else from_torch(value)
+    if isinstance(value, tuple | frozenset) and type(value) in (tuple, frozenset):
+        return type(value)(map(constant_form, value))
+    return from_torch(value)
 
 
 _ENUMS: dict[str, type[Enum]] = {"dtype": DType, "layout": Layout, "memory_format": MemoryFormat}

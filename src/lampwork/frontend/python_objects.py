@@ -28,6 +28,7 @@ _DTYPE_PROPERTIES = {
     "is_floating_point": "py::is_floating_dtype",
     "is_complex": "py::is_complex_dtype",
 }
+_LEFT_TO_TORCH = ("__enter__", "__exit__", "to_complex", "to_real")
 _MODULE_CALL = torch.nn.Module.__call__
 
 
@@ -56,7 +57,7 @@ def call(
         return builder.call_method(
             builder.get_attribute(this, name), "__call__", *args, named=named
         )
-    if isinstance(receiver, Device) and name in ("__enter__", "__exit__"):
+    if isinstance(receiver, Device | DType) and name in _LEFT_TO_TORCH:
         return call_python(builder, _call_by_name, [this, builder.constant(name), *args])
     if name == "__call__" and isinstance(receiver, MethodType):
         function, owner = (builder.get_attribute(this, part) for part in ("__func__", "__self__"))

@@ -18,6 +18,11 @@ class _Code(IntEnum):
     def __bool__(self) -> bool:
         return True
 
+    def __repr__(self) -> str:
+        return f"torch.{self.name.lower()}"
+
+    __str__ = __repr__
+
 
 class DType(_Code):
     """A tensor's element type. Each lower-cased name is the one that torch uses."""
@@ -40,11 +45,6 @@ class DType(_Code):
     QINT32 = 14
     BFLOAT16 = 15
 
-    def __repr__(self) -> str:
-        return f"torch.{self.name.lower()}"
-
-    __str__ = __repr__
-
     @cached_property
     def is_floating(self) -> bool:
         return "FLOAT" in self.name
@@ -56,6 +56,10 @@ class DType(_Code):
     @cached_property
     def is_integer(self) -> bool:
         return self <= DType.INT64
+
+    @cached_property
+    def is_signed(self) -> bool:
+        return self not in (DType.UINT8, DType.BOOL)
 
     @cached_property
     def is_native(self) -> bool:
@@ -106,6 +110,9 @@ class Device:
 
     def __str__(self) -> str:
         return self.type if self.index is None else f"{self.type}:{self.index}"
+
+    def __repr__(self) -> str:
+        return f"device(type={self.type!r}{f', index={self.index}' * (self.index is not None)})"
 
     @staticmethod
     def parse(text: str) -> Device:

@@ -111,6 +111,7 @@ def _isinstance(value: Any, classes: Any) -> bool:
     if torch := sys.modules.get("torch"):
         tensors = (torch.Tensor,)
         ours = {torch.dtype: DType, torch.device: Device, torch.Size: (Size, torch.Size)}
+        ours |= {torch.layout: Layout, torch.memory_format: MemoryFormat}
         classes = ours.get(classes, classes)
     if isinstance(classes, TensorType) or classes in tensors:
         return isinstance(value, (TensorType, np.ndarray, *tensors))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lampwork.frontend.constants import from_torch, is_definition, is_immutable
+from lampwork.frontend.constants import constant_form, from_torch, is_definition, is_immutable
 from lampwork.ir.buffers import Buffer, Origin
 from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.expr import INDEX, Var, const
@@ -108,7 +108,7 @@ class Shown:
         if is_immutable(value) or is_definition(value) or kind in (range, frozenset):
             if not access.fixed:
                 self._expect_constant(value, access)
-            return from_torch(value)
+            return constant_form(value)
         if id(value) in self._objects:
             _, shown = self._objects[id(value)]
             if name != self._names[shown]:

@@ -29,7 +29,7 @@ def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
         items = [map_leaves(item, convert) for item in value.values()]
         is_same = all(map(operator.is_, (*keys, *items), (*value, *value.values())))
         return value if is_same else dict(zip(keys, items, strict=True))
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | frozenset):
         value = with_items(value, [map_leaves(item, convert) for item in value])
     return convert(value)
 

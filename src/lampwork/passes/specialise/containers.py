@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -129,6 +130,9 @@ def run_builtin(
         require(not is_wrapped, "it makes a dict whose keys are only known at run time")
     if kind in _CARRIERS:
         return _folded(builtin.function, args, kwargs), args
+    if kind in ("aten::eq", "aten::ne"):
+        are_ordered = all(isinstance(stand_in(arg), OrderedDict) for arg in args)
+        require(not are_ordered, "it compares the order of two dicts")
     count = len(args) - (kind in _STORE_LAST)
     args = [[opened(state, column) for column in args[0]], args[1]] if kind == "py::zip" else args
     used = [opened(state, arg) if position < count else arg for position, arg in enumerate(args)]
