@@ -15,6 +15,7 @@ MOST_OPERATIONS = 4000
 _APPROXIMATE = {
     "tanh", "sigmoid", "sin", "exp", "log", "gelu", "silu", "softmax", "log_softmax", "logsumexp",
     "mean", "var", "linalg_vector_norm", "native_layer_norm",
+    "sqrt",  # Eager's is not correctly rounded: on some processors, that of 254 is an ulp too high.
 }  # fmt: skip
 # The error of these is relative to their terms, and not to their result.
 _CANCELLING = {
