@@ -112,6 +112,13 @@ def test_an_overlap_of_two_arguments_is_refused_after_one_has_passed_a_join():
         f(x, x[-1])
 
 
+def test_a_spaced_tensor_is_refused_as_its_own_source_after_a_join_with_a_dense_one():
+    def f(z, choice):
+        z.index_add_(0, torch.arange(z.size(0)), z if choice else z * 2)
+
+    agree(f, *([torch.ones(3, 4)[:, ::2], torch.tensor(c)] for c in (True, False)), native=None)
+
+
 def test_an_attribute_that_python_assigns_in_a_call_on_numpy_is_a_tensor():
     class Remembering(torch.nn.Module):
         def forward(self, x):

@@ -52,8 +52,8 @@ def check_apart(target: Tensor, *sources: Any) -> None:
 def _is_identity_hidden(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors may be one object, though no test of their memory would show it."""
     if may_be_one(a, b):
-        is_spaced = _is_dense(a) is False and _is_dense(b) is False
-        return is_spaced or bool(decided((a.count == 0) & (b.count == 0)))
+        may_be_spaced = _is_dense(a) is not True and _is_dense(b) is not True
+        return may_be_spaced or bool(decided((a.count == 0) & (b.count == 0)))
     are_given = a.buffer.origin is b.buffer.origin is Origin.ARGUMENT and a.dtype is b.dtype
     return are_given and same(a.count, 0) and same(b.count, 0)
 
