@@ -55,6 +55,12 @@ def load_run(function: Function, pointer: Value, dtype: DType, lanes: Lanes) -> 
     return masked_load(function, type, pointer, lanes.mask)
 
 
+def first_lanes(function: Function, active: Value, count: int) -> Value:
+    """A mask of `count` lanes that lets the first `active` through."""
+    bound = function.splat(function.convert("trunc", active, I32), count)
+    return function.compare("slt", constant_vector(I32, range(count)), bound)
+
+
 def masked_load(
     function: Function, type: str, pointer: Value, mask: Value, others: Value | None = None
 ) -> Value:
@@ -69,8 +75,7 @@ def load_clamped(
     element = memory_type(dtype)
     final = function.load(element, function.offset(pointer, last, element))
     before = function.call("llvm.smax.i64", last.type, last, constant(last.type, 0))
-    bound = function.splat(function.convert("trunc", before, I32), count)
-    mask = function.compare("slt", constant_vector(I32, range(count)), bound)
+    mask = first_lanes(function, before, count)
     return masked_load(
         function, vector(element, count), pointer, mask, function.splat(final, count)
     )

@@ -322,8 +322,7 @@ class Evaluator:
             return
         with function.loop(whole, stop, lanes) as first:
             rest = function.sub(stop, first)
-            remaining = function.splat(function.convert("trunc", rest, I32), lanes)
-            mask = function.compare("slt", constant_vector(I32, range(lanes)), remaining)
+            mask = access.first_lanes(function, rest, lanes)
             step(Lanes(variable, lanes, first, mask, left=rest), whole)
 
 

@@ -29,7 +29,8 @@ class ListIdioms(Names):
     _changed: Set[str] = frozenset()
 
     def lower_definition(self, definition: scopes.Definition, body: list[ast.stmt]) -> None:
-        self._changed = _changed_as_lists(definition) if self.is_users else self._changed
+        if self.is_users:
+            self._changed = _changed_as_lists(definition)
         super().lower_definition(definition, body)
 
     def write(self, name: str, value: Value) -> None:
@@ -63,7 +64,9 @@ class ListIdioms(Names):
                 return None if inner is None else not inner
             case ast.BoolOp(joiner, operands):
                 decisive, parts = isinstance(joiner, ast.Or), {*map(self._in_eager, operands)}
-                return decisive if decisive in parts else None if None in parts else not decisive
+                if decisive in parts:
+                    return decisive
+                return None if None in parts else not decisive
             case ast.Call(args=[]):
                 callee = self.callee_of(test)
                 if callee is torch.jit.is_scripting or callee is torch.jit.is_tracing:

@@ -19,7 +19,7 @@ from lampwork.ops.primitives import compute, reduce_over
 from lampwork.ops.promotion import broadcast_shapes, broadcast_to, check_shape
 from lampwork.ops.scalars import Size, same
 from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, wrap_dims
+from lampwork.ops.tensor import Tensor, check_has_dim, wrap_dims
 from lampwork.ops.trace import check, fail, require
 
 Labels = Sequence[Hashable]
@@ -172,7 +172,7 @@ def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
     check_shape("the weight", weight.shape, [*weight.shape[:1], a.shape[-1], b.shape[-1]])
     result = einsum("...i,oij,...j->...o", [widened(x) for x in (a, weight, b)])
     if bias is not None:
-        check(bias.rank > 0, IndexError, "the bias has no dims")
+        check_has_dim(bias, 0)
         check_shape("the bias", bias.shape, weight.shape[:1])
         result = result + bias
     return converted(result, dtype)
