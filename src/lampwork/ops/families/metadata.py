@@ -103,7 +103,7 @@ def is_floating_point(x: Tensor) -> bool:
 
 @op("aten::is_signed(Tensor self) -> bool")
 def is_signed(x: Tensor) -> bool:
-    return x.dtype not in (DType.UINT8, BOOL)
+    return x.dtype.is_signed
 
 
 @op("aten::is_contiguous(Tensor self, MemoryFormat memory_format=contiguous_format) -> bool")
