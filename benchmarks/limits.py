@@ -13,7 +13,7 @@ import torch
 import lampwork as lw
 from lampwork.codegen.builder import I64, PTR, VOID, Module, vector
 from lampwork.codegen.target import host_target
-from lampwork.runtime.jit import load_code
+from lampwork.runtime.native.jit import load_code
 
 CHAINS, STEPS = 12, 20_000_000
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from workload import Inputs, Pretrained, Workload, randn, tokens
 
 import lampwork as lw
-from lampwork.runtime.executor import observed
+from lampwork.dispatch.executor import observed
 
 GPT2_LAYERS, GPT2_HEADS, GPT2_HEAD_SIZE = 12, 12, 64
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 import lampwork as lw
-from lampwork.runtime.executor import observed
+from lampwork.dispatch.executor import observed
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import torch
 
-from lampwork.runtime.interpreter import Interpreter
+from lampwork.runtime.fallback.interpreter import Interpreter
 
 
 def interpreted(graph):

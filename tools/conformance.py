@@ -39,7 +39,7 @@ from torch.testing._internal import common_methods_invocations as database
 from torch.testing._internal.opinfo.core import OpInfo
 
 import lampwork as lw
-from lampwork.runtime.executor import observed
+from lampwork.dispatch.executor import observed
 
 SECONDS_PER_SAMPLE = 60  # Of processor time, so that a busy machine fails nothing.
 MOST_SPECIAL = 40  # Of an entry's samples in one variant, those repeated with special values.

@@ -18,8 +18,8 @@ from torch.testing._internal.opinfo.core import OpInfo
 from torch.utils._pytree import tree_leaves
 
 import lampwork as lw
-from lampwork.runtime.executor import observed
-from lampwork.runtime.replay import Replay
+from lampwork.compiler.autograd.replay import Replay
+from lampwork.dispatch.executor import observed
 from lampwork.runtime.variants import Variant
 
 EDGES = {

@@ -20,7 +20,7 @@ from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves
 
 import lampwork as lw
-from lampwork.runtime.executor import observed
+from lampwork.dispatch.executor import observed
 
 
 def samples_of(entry: Any) -> Iterator[tuple[Any, Any]]:

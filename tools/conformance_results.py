@@ -11,7 +11,7 @@ import torch
 from conformance_cases import DTYPES, VARIANTS
 from conformance_comparison import ROUNDING_RATIO
 
-from lampwork.ops.table import operators
+from lampwork.ops.symbolic.table import operators
 
 Key = tuple[str, str, str]  # An entry, a dtype and a variant.
 MEANINGS = {

@@ -4,23 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 # Before any other module is read, since it notes what the files are.
-from lampwork import installation  # noqa: F401
-from lampwork.garbage import rare_collections
+from lampwork.system import source_stamp  # noqa: F401
+from lampwork.system.gc_tuning import rare_collections
 
 if TYPE_CHECKING:
     from lampwork import passes, testing
-    from lampwork.compiling import compile
+    from lampwork.api.compiling import compile
+    from lampwork.api.gradients import grad, value_and_grad
+    from lampwork.api.loading import load
+    from lampwork.api.saving import save
+    from lampwork.api.scripting import freeze, script
+    from lampwork.api.tracing import trace, trace_module
     from lampwork.errors import CompileError, GuardFailed
     from lampwork.explanation import explain
-    from lampwork.gradients import grad, value_and_grad
     from lampwork.ir.parser import parse_ir
     from lampwork.ir.scanner import ParseError
-    from lampwork.loading import load
     from lampwork.passes import run_pass
-    from lampwork.runtime.threads import get_num_threads, set_num_threads
-    from lampwork.saving import save
-    from lampwork.scripting import freeze, script
-    from lampwork.tracing import trace, trace_module
+    from lampwork.runtime.native.threads import get_num_threads, set_num_threads
 
 __all__ = [
     "CompileError",
@@ -49,22 +49,22 @@ _HOMES = {
     "CompileError": "errors",
     "GuardFailed": "errors",
     "ParseError": "ir.scanner",
-    "compile": "compiling",
+    "compile": "api.compiling",
     "explain": "explanation",
-    "freeze": "scripting",
-    "get_num_threads": "runtime.threads",
-    "grad": "gradients",
-    "load": "loading",
+    "freeze": "api.scripting",
+    "get_num_threads": "runtime.native.threads",
+    "grad": "api.gradients",
+    "load": "api.loading",
     "parse_ir": "ir.parser",
     "passes": "passes",
     "run_pass": "passes",
-    "save": "saving",
-    "script": "scripting",
-    "set_num_threads": "runtime.threads",
+    "save": "api.saving",
+    "script": "api.scripting",
+    "set_num_threads": "runtime.native.threads",
     "testing": "testing",
-    "trace": "tracing",
-    "trace_module": "tracing",
-    "value_and_grad": "gradients",
+    "trace": "api.tracing",
+    "trace_module": "api.tracing",
+    "value_and_grad": "api.gradients",
 }
 
 

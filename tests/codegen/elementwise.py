@@ -10,7 +10,7 @@ from lampwork.codegen.scalar import emit_operation, memory_type, register_type
 from lampwork.codegen.target import host_target, named_target
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Var, post_order
-from lampwork.runtime import jit
+from lampwork.runtime.native import jit
 
 RUNNABLE = {"host": host_target()}
 if host_target().is_x86:

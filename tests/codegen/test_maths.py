@@ -9,7 +9,7 @@ from lampwork.codegen.maths import FORMULAS, NAMES
 from lampwork.codegen.target import named_target
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Var, apply
-from lampwork.runtime.jit import assembly
+from lampwork.runtime.native.jit import assembly
 
 every_target = pytest.mark.parametrize("target", RUNNABLE.values(), ids=RUNNABLE)
 every_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -9,7 +9,7 @@ from codegen.elementwise import RUNNABLE, compile_loop, evaluate, loop_text
 from lampwork.codegen.target import named_target
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Var, apply, bitcast, cast, make, maximum, minimum, select
-from lampwork.runtime.jit import assembly
+from lampwork.runtime.native.jit import assembly
 
 INTEGERS = [DType.UINT8, DType.INT8, DType.INT16, DType.INT32, DType.INT64]
 FLOATS = [DType.FLOAT32, DType.FLOAT64]

@@ -10,7 +10,7 @@ import lampwork as lw
 from lampwork.codegen.builder import I64, PTR, VOID, Module
 from lampwork.codegen.sort import SCRATCH_WORDS, sort_function
 from lampwork.codegen.target import named_target
-from lampwork.runtime.jit import load_code, object_code
+from lampwork.runtime.native.jit import load_code, object_code
 
 LEAST, GREATEST = -(2**63), 2**63 - 1
 KEYS = {

@@ -13,9 +13,9 @@ from compiled_calls import agree, assert_same
 from torch import nn
 
 import lampwork as lw
-from lampwork.frontend.torch_operators import takes_numbers
+from lampwork.hosts.torch.schemas import takes_numbers
 from lampwork.ir.schema import Parameter
-from lampwork.ops.table import overloads
+from lampwork.ops.symbolic.table import overloads
 
 X = torch.arange(12.0).view(3, 4) / 4 - 1
 NATIVE, IN_PYTHON = [], []

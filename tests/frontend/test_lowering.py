@@ -10,7 +10,7 @@ from torch import Tensor
 
 import lampwork as lw
 from lampwork.ir.verify import verify
-from lampwork.runtime.interpreter import Interpreter
+from lampwork.runtime.fallback.interpreter import Interpreter
 
 SCALE = 2.0
 
@@ -106,7 +106,7 @@ def outcome(function, *args):
 
 @pytest.mark.parametrize("deepest", [2, 16])
 def test_random_control_flow_agrees_with_python(tmp_path, monkeypatch, deepest):
-    monkeypatch.setattr("lampwork.frontend.statements._DEEPEST_NESTING", deepest)
+    monkeypatch.setattr("lampwork.frontend.lowering.statements._DEEPEST_NESTING", deepest)
     for seed in range(30):
         body = random_block(random.Random(seed), 0, False)
         lines = ["a, b, fuel = n, 1, 9", "if n != 1: c = 2", *body, "return a, b, c"]

@@ -15,8 +15,8 @@ from numpy.lib.array_utils import byte_bounds
 from vector_widths import vectors_of
 
 import lampwork as lw
+from lampwork.dispatch.executor import observed
 from lampwork.loops import chunking
-from lampwork.runtime.executor import observed
 
 ROUNDED_RUNS = 12
 # Our error may be this many times the greatest that those runs show.

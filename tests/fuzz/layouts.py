@@ -20,14 +20,14 @@ from fuzz.reference import Bounded, Rounding, Unjudged
 
 import lampwork as lw
 from lampwork.errors import NotNative
+from lampwork.hosts.torch.values import to_torch
 from lampwork.ir.expr import as_expr
 from lampwork.ir.fragment import Fragment
-from lampwork.ops.layout import typical
-from lampwork.ops.trace import is_guardable
-from lampwork.passes.specialise import specialise
-from lampwork.runtime.inputs import Inputs
-from lampwork.runtime.shapes import History
-from lampwork.runtime.torch_values import to_torch
+from lampwork.ops.symbolic.emission import is_guardable
+from lampwork.ops.symbolic.layout import typical
+from lampwork.passes.specialising import specialise
+from lampwork.runtime.guards.queries import Inputs
+from lampwork.runtime.guards.symbols import History
 
 OPERATIONS_A_SEED = 100
 SIZES = (0, 1, 1, 1, 2, 2, 3, 3, 3, 4)

@@ -4,8 +4,8 @@ from compiled_calls import agree
 
 import lampwork as lw
 from lampwork.ir.expr import Var
-from lampwork.ops.layout import dense_strides, is_dense, stride_order
-from lampwork.ops.scalars import MAX_SIZE, Sym
+from lampwork.ops.symbolic.layout import dense_strides, is_dense, stride_order
+from lampwork.ops.symbolic.scalars import MAX_SIZE, Sym
 
 
 def test_a_size_that_happens_to_be_one_keeps_its_place():

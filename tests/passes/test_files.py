@@ -13,8 +13,8 @@ import torch
 from graph_checks import assert_same_behaviour, interpreted
 
 import lampwork as lw
-from lampwork.reducing import example_arguments
-from lampwork.runtime.torch_values import to_operand
+from lampwork.cli.reducer import example_arguments
+from lampwork.hosts.torch.values import to_operand
 from lampwork.testing import FileCheck
 
 FILES = sorted((Path(__file__).parent / "files").glob("*.ir"))

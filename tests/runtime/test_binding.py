@@ -16,9 +16,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from lampwork.codegen.abi import ALIGNMENT, Context, Descriptor, Status, Tag
 from lampwork.codegen.builder import I32, I64, NULL, PTR, VOID, WORD, constant
 from lampwork.ir.dtypes import DType
-from lampwork.ir.program import Role
-from lampwork.runtime.binding import Host, ScalarParameter, TensorParameter
-from lampwork.runtime.support import ELEMENT_DTYPES
+from lampwork.ir.loops.buffers import Role
+from lampwork.runtime.native.binding import Host, ScalarParameter, TensorParameter
+from lampwork.runtime.native.support import ELEMENT_DTYPES
 
 FLOAT = DType.FLOAT32
 

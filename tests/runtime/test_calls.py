@@ -13,7 +13,7 @@ from compiled_calls import assert_same, watching
 from torch import nn
 
 import lampwork as lw
-from lampwork.frontend.function import COMPILING
+from lampwork.frontend.lowering.function import COMPILING
 
 
 def decay(x, floor):

@@ -12,7 +12,7 @@ from compiled_calls import agree, assert_same, watching
 from torch import nn
 
 import lampwork as lw
-from lampwork.runtime.regions import MOST_VARIANTS
+from lampwork.dispatch.regions import MOST_VARIANTS
 
 X = torch.arange(4.0)
 

@@ -11,7 +11,7 @@ import pytest
 from lampwork.codegen.builder import Module, constant
 from lampwork.codegen.support.library import library_text
 from lampwork.codegen.target import host_target, named_target
-from lampwork.runtime import jit
+from lampwork.runtime.native import jit
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import lampwork as lw
-from lampwork.runtime import paging
+from lampwork.runtime.weights import paging
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -142,7 +142,7 @@ def test_variants_share_what_they_pack_alike():
 
 
 def test_the_compiler_works_after_giving_back_its_memory(monkeypatch):
-    monkeypatch.setattr("lampwork.runtime.weights._LARGE_BYTES", 1)
+    monkeypatch.setattr("lampwork.runtime.weights.ownership._LARGE_BYTES", 1)
     frozen = lw.freeze(model := nn.Linear(128, 256))
     for rows in (1, 8):
         assert_close(frozen(x := torch.randn(rows, 128)), model(x))

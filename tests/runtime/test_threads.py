@@ -14,8 +14,8 @@ import lampwork as lw
 from lampwork.codegen.abi import Descriptor
 from lampwork.codegen.builder import I32, I64, constant
 from lampwork.ir.dtypes import DType
-from lampwork.runtime.binding import Host, TensorParameter
-from lampwork.runtime.threads import cpu_allowance
+from lampwork.runtime.native.binding import Host, TensorParameter
+from lampwork.runtime.native.threads import cpu_allowance
 
 WORDS = TensorParameter(Host.NUMPY, DType.INT64, 1, written=True)
 

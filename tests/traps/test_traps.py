@@ -11,7 +11,7 @@ from torch import Tensor
 from traps.kit import TRAPS, Compiler, Rules, Trap, eager
 
 import lampwork as lw
-from lampwork.runtime.executor import observed
+from lampwork.dispatch.executor import observed
 
 # Random numbers and gradients are torch's own.
 NEEDS_TORCH = {

@@ -16,13 +16,13 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from lampwork.api.loading import load
 from lampwork.cli.common import UsageError
 from lampwork.export import AnyNumber, AnyTensor, Symbol, find_method, parameters_of
 from lampwork.export.samples import mapped
 from lampwork.ir.dtypes import DType
 from lampwork.ir.types import ANY, NamedType, TensorType, Type
-from lampwork.loading import load
-from lampwork.ops.scalars import MAX_SIZE
+from lampwork.ops.symbolic.scalars import MAX_SIZE
 
 ModelFile = Annotated[
     Path, typer.Argument(metavar="MODEL", help="A TorchScript archive or a .lamp file.")

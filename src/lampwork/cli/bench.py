@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from lampwork.api.loading import load
 from lampwork.cli.arguments import Call, MethodName, ModelFile, Words, load_call
 from lampwork.cli.common import UsageError
 from lampwork.cli.output import model_errors, progress
@@ -19,9 +20,8 @@ from lampwork.cli.peers import Engine, Job, Runner, installed_peers, is_installe
 from lampwork.cli.run import Threads, readable
 from lampwork.export import find_method
 from lampwork.export.interface import named_leaves
-from lampwork.loading import load
-from lampwork.runtime.threads import get_num_threads, set_num_threads
-from lampwork.runtime.torch_values import to_numpy
+from lampwork.hosts.torch.values import to_numpy
+from lampwork.runtime.native.threads import get_num_threads, set_num_threads
 
 # A runtime may compile again over its first calls, as the model's state or its own profile settles.
 _WARMING_CALLS = 5

@@ -13,7 +13,7 @@ from lampwork.codegen.target import Target, host_target, named_target
 from lampwork.export import Signature, export_object, find_method
 from lampwork.export.header import FIRST_WORDS
 from lampwork.export.interface import identifier
-from lampwork.files import write_files
+from lampwork.system.atomic_files import write_files
 
 _GAPS_SHOWN = 5
 

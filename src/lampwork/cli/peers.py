@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from lampwork.api.loading import load
 from lampwork.cli.arguments import Call
 from lampwork.export import find_method
-from lampwork.loading import load
-from lampwork.runtime.interpreter import Interpreter
-from lampwork.runtime.torch_values import to_operand
+from lampwork.hosts.torch.values import to_operand
+from lampwork.runtime.fallback.interpreter import Interpreter
 
 Runner = Callable[[], Any]
 

@@ -19,9 +19,9 @@ from lampwork.cli.common import (
     read_graph,
     write_graph,
 )
+from lampwork.cli.reducer import disagreement, reduce_graph
 from lampwork.errors import CompileError
 from lampwork.ir.graph import Graph
-from lampwork.reducing import disagreement, reduce_graph
 
 
 def reduce(

@@ -12,10 +12,10 @@ from lampwork.cli.common import UsageError
 from lampwork.cli.output import check_writable, model_errors, progress
 from lampwork.codegen.support.interface import MAX_THREADS
 from lampwork.export.interface import named_leaves
-from lampwork.files import write_files
+from lampwork.hosts.torch.values import to_numpy
 from lampwork.ir.dtypes import DType
-from lampwork.runtime.threads import set_num_threads
-from lampwork.runtime.torch_values import to_numpy
+from lampwork.runtime.native.threads import set_num_threads
+from lampwork.system.atomic_files import write_files
 
 Threads = Annotated[
     int | None,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, Expr, apply, cast, const, neutral, select
-from lampwork.ir.program import loads_in
+from lampwork.ir.loops.buffers import loads_in
 from lampwork.loops.simplify import MOST_NARROW_POSITION
 
 State = tuple[Expr, ...]

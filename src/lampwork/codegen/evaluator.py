@@ -24,7 +24,8 @@ from lampwork.codegen.scalar import constant_value, emit_operation, memory_type
 from lampwork.codegen.target import Target
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import ZERO, Expr, Var, apply, post_order
-from lampwork.ir.program import TINY, Buffer
+from lampwork.ir.loops.buffers import Buffer
+from lampwork.ir.loops.program import TINY
 from lampwork.loops.affine import clamped_run, constant_step
 from lampwork.loops.cost import BINDERS
 

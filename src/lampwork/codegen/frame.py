@@ -29,15 +29,8 @@ from lampwork.codegen.scalar import register_type
 from lampwork.codegen.target import Target
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, Var, cast, const
-from lampwork.ir.program import (
-    Buffer,
-    Define,
-    ListEdit,
-    ListRef,
-    Origin,
-    Word,
-    walk,
-)
+from lampwork.ir.loops.buffers import Buffer, Origin
+from lampwork.ir.loops.program import Define, ListEdit, ListRef, Word, walk
 from lampwork.loops.lower import Lowered
 from lampwork.loops.memory import SMALL_BYTES
 

@@ -10,12 +10,13 @@ from typing import Any
 
 from lampwork.codegen.builder import I1, I64, PTR, VOID, Function, Module, Value, constant
 from lampwork.codegen.evaluator import Evaluator
-from lampwork.codegen.outlines import Outline
+from lampwork.codegen.kernel_keys import Outline
 from lampwork.codegen.reductions import run_loops
 from lampwork.codegen.scalar import register_type
 from lampwork.codegen.target import Target
 from lampwork.ir.expr import ONE, ZERO, Expr, Var, neutral, post_order
-from lampwork.ir.program import Buffer, Kernel, loads_in
+from lampwork.ir.loops.buffers import Buffer, loads_in
+from lampwork.ir.loops.program import Kernel
 
 # A kernel of one point that does this little costs less than calling it.
 _MOST_INLINED_WORK = 16

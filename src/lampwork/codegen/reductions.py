@@ -13,7 +13,7 @@ from lampwork.codegen.combiners import Combiner, State, carried, combiner, settl
 from lampwork.codegen.evaluator import Evaluator
 from lampwork.codegen.scalar import constant_value
 from lampwork.ir.expr import TRUE, Expr, Var, const, minimum, substitute_all
-from lampwork.ir.program import MOST_ROW_BYTES
+from lampwork.ir.loops.program import MOST_ROW_BYTES
 from lampwork.loops.half_products import pairs_in
 
 # A running sum is carried into its total after this many steps. A product then rounds about as

@@ -9,7 +9,8 @@ from lampwork.codegen.builder import I64, PTR, VOID, WORD, Module, Value
 from lampwork.codegen.frame import Frame
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, minimum, select
-from lampwork.ir.program import Buffer, Origin, Sort
+from lampwork.ir.loops.buffers import Buffer, Origin
+from lampwork.ir.loops.program import Sort
 from lampwork.loops.cost import TASK_WORK
 
 Share = Callable[[Value, list[Value], Expr, Expr], None]

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from lampwork.dispatch.executor import Executor, observed
 from lampwork.explanation.report import Report
 from lampwork.ir.graph import Graph
-from lampwork.runtime.executor import Executor, observed
 from lampwork.runtime.snapshot import undoing_changes
 from lampwork.runtime.variants import Variant, timing
 

@@ -11,15 +11,15 @@ from pathlib import Path, PurePath
 
 import numpy as np
 
-from lampwork.codegen.driver import generate, timed_statements
+from lampwork.codegen.entry_point import generate, timed_statements
 from lampwork.codegen.target import host_target
 from lampwork.errors import NotNative, Source
 from lampwork.ir.graph import Graph
 from lampwork.ir.hints import hint
-from lampwork.ir.program import Define, Kernel, Release, Sort, walk
-from lampwork.ir.program_text import print_block
+from lampwork.ir.loops.printer import print_block
+from lampwork.ir.loops.program import Define, Kernel, Release, Sort, walk
 from lampwork.loops.lower import Lowered
-from lampwork.runtime import jit
+from lampwork.runtime.native import jit
 from lampwork.runtime.variants import Variant
 
 _ROOTS = ("__torch__", "site-packages", "dist-packages")

@@ -23,9 +23,9 @@ from lampwork.export.interface import Method, identifier
 from lampwork.export.library import Library
 from lampwork.export.samples import form_of
 from lampwork.export.signatures import MOST_SYMBOLS, AnyNumber, AnyTensor, Signature, Symbol
-from lampwork.frontend.function import COMPILING
+from lampwork.frontend.lowering.function import COMPILING
 from lampwork.ir.dtypes import DType
-from lampwork.runtime.jit import object_code
+from lampwork.runtime.native.jit import object_code
 
 __all__ = ["AnyNumber", "AnyTensor", "DType", "Exported", "Signature", "Symbol", "export_object"]
 

@@ -6,18 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lampwork.export.samples import FORM, Figure, Shaped, with_offsets
+from lampwork.export.samples import FORM, ScalarSample, Shaped, with_offsets
 from lampwork.export.state import Attribute, Layout
 from lampwork.ir.expr import Expr, Var
-from lampwork.ir.program import Buffer, Origin, address_of
-from lampwork.ops.scalars import Sym
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import require
-from lampwork.ops.values import Outside
-from lampwork.runtime.binding import Host
-from lampwork.runtime.inputs import Inputs
-from lampwork.runtime.shapes import History
-from lampwork.runtime.showing import Access, Parameter
+from lampwork.ir.loops.buffers import Buffer, Origin, address_of
+from lampwork.ops.symbolic.emission import require
+from lampwork.ops.symbolic.host_objects import HostObject
+from lampwork.ops.symbolic.scalars import Sym
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.runtime.guards.arguments import Access, Parameter
+from lampwork.runtime.guards.queries import Inputs
+from lampwork.runtime.guards.symbols import History
+from lampwork.runtime.native.binding import Host
 
 Record = Attribute | None  # None is the call's arguments.
 
@@ -26,7 +26,7 @@ Record = Attribute | None  # None is the call's arguments.
 class Located:
     record: Record
     offset: int
-    leaf: Figure | Shaped
+    leaf: ScalarSample | Shaped
 
 
 class RecordInputs(Inputs):
@@ -54,18 +54,18 @@ class RecordInputs(Inputs):
     def show_fixed(self, value: Any) -> Any:
         return self._show(value, self._fixed(value))
 
-    def attribute(self, owner: Outside, name: str) -> Any:
+    def attribute(self, owner: HostObject, name: str) -> Any:
         record = self._layout.attributes.get((id(owner.value), name))
         if record is None or record not in self.samples:
             return super().attribute(owner, name)
         return self._ask(record, lambda: self.read(record))
 
-    def identical(self, a: Outside | Tensor, b: Outside | Tensor) -> bool:
+    def identical(self, a: HostObject | Tensor, b: HostObject | Tensor) -> bool:
         if isinstance(a, Tensor) and isinstance(b, Tensor):
             are_given = a.buffer.origin is b.buffer.origin is Origin.ARGUMENT
             if are_given and a.buffer is not b.buffer:
                 self.distinct.append(address_of(a.buffer).ne(address_of(b.buffer)))
-        elif isinstance(a, Outside) and isinstance(b, Outside):
+        elif isinstance(a, HostObject) and isinstance(b, HostObject):
             are_lists = type(a.value) is type(b.value) and isinstance(a.value, (list, dict))
             require(not are_lists, "it asks whether two lists or dicts are the same one")
         return super().identical(a, b)
@@ -77,7 +77,7 @@ class RecordInputs(Inputs):
 
     def _show_leaf(self, place: Located, name: str) -> Any:
         leaf = place.leaf
-        if isinstance(leaf, Figure):
+        if isinstance(leaf, ScalarSample):
             if not leaf.varies:
                 self.expected[place.record, place.offset] = leaf.word
                 return leaf.value

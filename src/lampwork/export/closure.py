@@ -17,7 +17,7 @@ from lampwork.errors import CompileError, NotNative
 from lampwork.export.caller import Record
 from lampwork.export.interface import Method
 from lampwork.export.messages import describe_failure, is_untraced
-from lampwork.export.samples import FORM, Figure, Shaped, atoms, figures, form_of
+from lampwork.export.samples import FORM, ScalarSample, Shaped, atoms, figures, form_of
 from lampwork.export.signatures import Signature
 from lampwork.export.state import Attribute, Layout, sample_of
 from lampwork.export.variants import (
@@ -171,7 +171,7 @@ class Closure:
 
 def _words(samples: dict[Attribute, Any]) -> Words:
     return {
-        attribute: {FORM: Figure.of(attribute.form_number(sample)), **figures(sample)}
+        attribute: {FORM: ScalarSample.of(attribute.form_number(sample)), **figures(sample)}
         for attribute, sample in samples.items()
     }
 

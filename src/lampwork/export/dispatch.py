@@ -19,7 +19,7 @@ from lampwork.codegen.builder import (
     Value,
     constant,
 )
-from lampwork.codegen.driver import add_entry
+from lampwork.codegen.entry_point import add_entry
 from lampwork.codegen.kernels import KernelTable
 from lampwork.codegen.support.records import is_null, is_set, leave_if
 from lampwork.export import ownership
@@ -28,14 +28,14 @@ from lampwork.export.instance import Instance, store_words
 from lampwork.export.interface import Method, Port, returned
 from lampwork.export.library import Code
 from lampwork.export.messages import failure_pieces, is_untraced
-from lampwork.export.samples import Figure, atoms, record_words, width
+from lampwork.export.samples import ScalarSample, atoms, record_words, width
 from lampwork.export.variants import Variant, assignments, sample_after
 from lampwork.ir.dtypes import DType
-from lampwork.ir.program import Role
-from lampwork.ops.lists import NativeList
-from lampwork.ops.scalars import Sym
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.values import Outcome, leaf_key, leaves
+from lampwork.ir.loops.buffers import Role
+from lampwork.ops.symbolic.lists import NativeList
+from lampwork.ops.symbolic.scalars import Sym
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.symbolic.values import Outcome, leaf_key, leaves
 
 _NUMBER_TYPES = {DType.INDEX: I64, DType.FLOAT64: "double", DType.BOOL: I8}
 _NO_MEMORY = "there is not enough memory"
@@ -214,8 +214,8 @@ class _Exit:
                     yield self.f.load_word(I64, place, position)
             elif isinstance(part, Sym):
                 yield self.f.load_word(I64, self.places[part.expr], 0)
-            elif Figure.fits(part):
-                yield constant(I64, Figure.of(part).word)
+            elif ScalarSample.fits(part):
+                yield constant(I64, ScalarSample.of(part).word)
 
     def shown(self, number: Sym) -> Value:
         f, dtype, string = self.f, number.expr.dtype, self.call.instance.library.string

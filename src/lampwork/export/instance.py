@@ -30,10 +30,10 @@ from lampwork.codegen.support.records import CALL_WORDS, Call, is_null, is_set, 
 from lampwork.codegen.target import Target
 from lampwork.export import processor
 from lampwork.export.library import Code, Library, encoded
-from lampwork.export.samples import FORM, Figure, Shaped, atoms, layout, record_words
+from lampwork.export.samples import FORM, ScalarSample, Shaped, atoms, layout, record_words
 from lampwork.export.state import Attribute, Layout, describes, sample_of
 from lampwork.ir.dtypes import DType
-from lampwork.ir.program import Role
+from lampwork.ir.loops.buffers import Role
 
 FUNCTIONS = ("create", "destroy", "set_threads", "error")
 
@@ -192,8 +192,8 @@ class Instance:
         for attribute in self.records:
             words: list[Operand] = []
             for part in atoms(attribute.initial):
-                if Figure.fits(part):
-                    words.append(Figure.of(part).word)
+                if ScalarSample.fits(part):
+                    words.append(ScalarSample.of(part).word)
                 elif describes(part):
                     words += self.descriptor(f, part)
             self.assign(f, attribute, sample_of(attribute.initial), words)

@@ -9,17 +9,17 @@ from typing import Any
 
 from lampwork.errors import NotNative
 from lampwork.export.caller import Located
-from lampwork.export.samples import Figure, Shaped, layout
+from lampwork.export.samples import ScalarSample, Shaped, layout
 from lampwork.export.signatures import Signature
 from lampwork.export.variants import Variant
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Graph
-from lampwork.ops.joins import UNDEFINED
-from lampwork.ops.lists import NativeList
-from lampwork.ops.scalars import Sym, scalar_dtype
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import require
-from lampwork.ops.values import Outcome
+from lampwork.ops.symbolic.emission import require
+from lampwork.ops.symbolic.joins import UNDEFINED
+from lampwork.ops.symbolic.lists import NativeList
+from lampwork.ops.symbolic.scalars import Sym, scalar_dtype
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.symbolic.values import Outcome
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Method:
             name
             for parameter, argument in pairs
             for name, leaf in named_leaves(parameter, argument)
-            if isinstance(leaf, (Figure, Shaped))
+            if isinstance(leaf, (ScalarSample, Shaped))
         ]
         return {
             offset: Port(name, leaf.dtype, leaf.rank if isinstance(leaf, Shaped) else None)
@@ -95,7 +95,7 @@ def named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 def _port(name: str, value: Any) -> Port:
     if isinstance(value, Tensor):
         return Port(name, value.dtype, value.rank)
-    if isinstance(value, Sym) or Figure.fits(value):
+    if isinstance(value, Sym) or ScalarSample.fits(value):
         return Port(name, scalar_dtype(value), None)
     if isinstance(value, NativeList):
         reason = "it returns a list of tensors of varying length: stack or concatenate them"

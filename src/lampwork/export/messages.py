@@ -7,11 +7,12 @@ from typing import Any
 
 from lampwork.errors import GuardFailed, located
 from lampwork.ir.hints import hint
-from lampwork.ops.lists import NativeList
-from lampwork.ops.scalars import Sym
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import Text
-from lampwork.ops.values import Outcome, Outside, leaves
+from lampwork.ops.symbolic.emission import Text
+from lampwork.ops.symbolic.host_objects import HostObject
+from lampwork.ops.symbolic.lists import NativeList
+from lampwork.ops.symbolic.scalars import Sym
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.symbolic.values import Outcome, leaves
 
 
 def is_untraced(outcome: Outcome) -> bool:
@@ -46,4 +47,4 @@ def _pieces(value: Any) -> Iterator[str | Sym]:
             yield from (", " * bool(position), *_pieces(item))
         yield "]"
     else:
-        yield format(value.value if isinstance(value, Outside) else value)
+        yield format(value.value if isinstance(value, HostObject) else value)

@@ -15,13 +15,13 @@ from lampwork.codegen.abi import Descriptor
 from lampwork.frontend.constants import is_immutable
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import INDEX
-from lampwork.ops.scalars import scalar_dtype
+from lampwork.ops.symbolic.scalars import scalar_dtype
 
 FORM = 0
 
 
 @dataclass(frozen=True, slots=True)
-class Figure:
+class ScalarSample:
     """A number, held as its bits so that NaN equals itself and -0.0 is not 0.0."""
 
     dtype: DType
@@ -34,10 +34,10 @@ class Figure:
         return isinstance(value, float) or (type(value) in (int, bool) and low <= value <= high)  # type: ignore[operator]
 
     @staticmethod
-    def of(value: float, varies: bool = False) -> Figure:
+    def of(value: float, varies: bool = False) -> ScalarSample:
         dtype = scalar_dtype(value)
         word = struct.unpack("q", struct.pack("d", value))[0] if dtype.is_floating else int(value)
-        return Figure(dtype, word, varies and dtype is not DType.BOOL)
+        return ScalarSample(dtype, word, varies and dtype is not DType.BOOL)
 
     @property
     def value(self) -> float:
@@ -49,15 +49,15 @@ class Figure:
 @dataclass(frozen=True, slots=True)
 class Shaped:
     dtype: DType
-    sizes: tuple[Figure, ...]
-    strides: tuple[Figure, ...]
+    sizes: tuple[ScalarSample, ...]
+    strides: tuple[ScalarSample, ...]
 
     @staticmethod
-    def dense(dtype: DType, sizes: Sequence[Figure]) -> Shaped:
-        strides, step = [], Figure.of(1)
+    def dense(dtype: DType, sizes: Sequence[ScalarSample]) -> Shaped:
+        strides, step = [], ScalarSample.of(1)
         for size in reversed(sizes):
             strides.append(step)
-            step = Figure.of(step.word * max(size.word, 1), step.varies or size.varies)
+            step = ScalarSample.of(step.word * max(size.word, 1), step.varies or size.varies)
         return Shaped(dtype, tuple(sizes), tuple(reversed(strides)))
 
     @property
@@ -86,7 +86,7 @@ def atoms(value: Any) -> list[Any]:
 def form_of(sample: Any) -> Hashable:
     """All that a record's words do not say."""
     match sample:
-        case Figure():
+        case ScalarSample():
             return sample.dtype
         case Shaped():
             return sample.dtype, sample.rank
@@ -97,15 +97,15 @@ def form_of(sample: Any) -> Hashable:
     return f"{type(sample)} {sample!r}" if is_immutable(sample) else ("object", id(sample))
 
 
-def width(leaf: Figure | Shaped) -> int:
-    return 1 if isinstance(leaf, Figure) else Descriptor.SIZES + 2 * leaf.rank
+def width(leaf: ScalarSample | Shaped) -> int:
+    return 1 if isinstance(leaf, ScalarSample) else Descriptor.SIZES + 2 * leaf.rank
 
 
-def layout(sample: Any) -> Iterator[tuple[int, Figure | Shaped]]:
+def layout(sample: Any) -> Iterator[tuple[int, ScalarSample | Shaped]]:
     """Each number and tensor, and where it starts in the record."""
     offset = FORM + 1
     for part in atoms(sample):
-        if isinstance(part, (Figure, Shaped)):
+        if isinstance(part, (ScalarSample, Shaped)):
             yield offset, part
             offset += width(part)
 
@@ -114,11 +114,11 @@ def record_words(sample: Any) -> int:
     return 1 + sum(width(leaf) for _, leaf in layout(sample))
 
 
-def figures(sample: Any) -> dict[int, Figure]:
+def figures(sample: Any) -> dict[int, ScalarSample]:
     """The record's numbers, sizes and strides, by position."""
-    found: dict[int, Figure] = {}
+    found: dict[int, ScalarSample] = {}
     for offset, leaf in layout(sample):
-        if isinstance(leaf, Figure):
+        if isinstance(leaf, ScalarSample):
             found[offset] = leaf
         else:
             found.update(enumerate((*leaf.sizes, *leaf.strides), offset + Descriptor.SIZES))
@@ -129,5 +129,5 @@ def with_offsets(sample: Any, convert: Callable[[int, Any], Any]) -> Any:
     """`sample` with each number and tensor converted, given where it starts in the record."""
     offsets = (offset for offset, _ in layout(sample))
     return mapped(
-        sample, lambda x: convert(next(offsets), x) if isinstance(x, (Figure, Shaped)) else x
+        sample, lambda x: convert(next(offsets), x) if isinstance(x, (ScalarSample, Shaped)) else x
     )

@@ -9,11 +9,11 @@ from itertools import product
 from typing import Any
 
 from lampwork.errors import CompileError
-from lampwork.export.samples import Figure, Shaped, atoms, mapped
+from lampwork.export.samples import ScalarSample, Shaped, atoms, mapped
+from lampwork.hosts.torch.values import is_tensor
 from lampwork.ir.dtypes import DType
 from lampwork.ir.hints import TYPICAL_SIZE
 from lampwork.runtime import arrays
-from lampwork.runtime.torch_values import is_tensor
 
 # Values that tell apart the guards that operators make: on being small, a multiple, or large.
 _SIZES = (2, 0, *range(3, 8), *((1 << power) + extra for power in range(3, 21) for extra in (0, 1)))
@@ -128,16 +128,16 @@ class Signature:
     def sample(self, choice: Choice) -> tuple[Any, ...]:
         def convert(value: Any) -> Any:
             if isinstance(value, AnyNumber):
-                return Figure.of(choice[value], varies=True)
+                return ScalarSample.of(choice[value], varies=True)
             if isinstance(value, AnyTensor):
                 sizes = [
-                    Figure.of(choice[n.name], varies=True)
+                    ScalarSample.of(choice[n.name], varies=True)
                     if isinstance(n, Symbol)
-                    else Figure.of(n)
+                    else ScalarSample.of(n)
                     for n in value.sizes
                 ]
                 return Shaped.dense(value.dtype, sizes)
-            return Figure.of(value) if Figure.fits(value) else value
+            return ScalarSample.of(value) if ScalarSample.fits(value) else value
 
         sample: tuple[Any, ...] = mapped(self.arguments, convert)
         return sample

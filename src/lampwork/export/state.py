@@ -7,10 +7,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lampwork.codegen.abi import Descriptor
-from lampwork.export.samples import Figure, Shaped, atoms, figures, form_of, mapped, with_offsets
+from lampwork.export.samples import (
+    ScalarSample,
+    Shaped,
+    atoms,
+    figures,
+    form_of,
+    mapped,
+    with_offsets,
+)
+from lampwork.hosts.torch.values import is_tensor
 from lampwork.runtime import arrays
-from lampwork.runtime.torch_values import is_tensor
-from lampwork.runtime.weights import PrivateWeights
+from lampwork.runtime.weights.ownership import PrivateWeights
 
 # A number of the state that takes more values than this, such as a counter, becomes a symbol.
 _MOST_CONSTANTS = 3
@@ -86,15 +94,17 @@ class Layout(PrivateWeights):
                 values.add(figure.word)
                 self.version += len(values) > _MOST_CONSTANTS
 
-        def mark(position: int, figure: Figure) -> Figure:
+        def mark(position: int, figure: ScalarSample) -> ScalarSample:
             is_many = len(attribute.seen[form, position]) > _MOST_CONSTANTS
             return replace(figure, varies=figure.varies or is_many)
 
-        def convert(offset: int, leaf: Figure | Shaped) -> Figure | Shaped:
-            if isinstance(leaf, Figure):
+        def convert(offset: int, leaf: ScalarSample | Shaped) -> ScalarSample | Shaped:
+            if isinstance(leaf, ScalarSample):
                 return mark(offset, leaf)
             numbers = enumerate((*leaf.sizes, *leaf.strides), offset + Descriptor.SIZES)
-            marked = tuple(mark(n, x) if x.word > 1 else Figure.of(x.word) for n, x in numbers)
+            marked = tuple(
+                mark(n, x) if x.word > 1 else ScalarSample.of(x.word) for n, x in numbers
+            )
             return Shaped(leaf.dtype, marked[: leaf.rank], marked[leaf.rank :])
 
         return with_offsets(sample, convert)
@@ -111,8 +121,8 @@ def span_of(tensor: Any) -> range:
 def sample_of(real: Any) -> Any:
     def convert(value: Any) -> Any:
         if array := describes(value):
-            sizes, strides = (tuple(map(Figure.of, x)) for x in (array.shape, array.strides))
+            sizes, strides = (tuple(map(ScalarSample.of, x)) for x in (array.shape, array.strides))
             return Shaped(array.dtype, sizes, strides)
-        return Figure.of(value) if Figure.fits(value) else value
+        return ScalarSample.of(value) if ScalarSample.fits(value) else value
 
     return mapped(real, convert)

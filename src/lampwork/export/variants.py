@@ -9,30 +9,31 @@ from typing import Any
 
 import numpy as np
 
+from lampwork.autodiff import specialise_with_gradients
 from lampwork.codegen.abi import Descriptor
 from lampwork.codegen.target import Target
+from lampwork.compiler.driver import exposed_buffers, lower_for, written_parameters
 from lampwork.errors import NotNative
 from lampwork.export.caller import Located, Record, RecordInputs
-from lampwork.export.samples import Figure, Shaped, atoms, mapped
+from lampwork.export.samples import ScalarSample, Shaped, atoms, mapped
 from lampwork.export.state import Attribute, Layout
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import INDEX, Expr, Var, as_expr, const, substitute
 from lampwork.ir.graph import Graph
 from lampwork.ir.hints import TYPICAL_SIZE, exact_hint
-from lampwork.ir.program import Buffer
+from lampwork.ir.loops.buffers import Buffer
 from lampwork.loops.lower import Lowered
-from lampwork.ops.scalars import Sym
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import require
-from lampwork.ops.values import Outcome, Outside, leaves
-from lampwork.passes.gradients import specialise_with_gradients
-from lampwork.passes.specialise import Fragment
-from lampwork.runtime.native import exposed_buffers, lower_for, written_parameters
+from lampwork.ops.symbolic.emission import require
+from lampwork.ops.symbolic.host_objects import HostObject
+from lampwork.ops.symbolic.scalars import Sym
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.symbolic.values import Outcome, leaves
+from lampwork.passes.specialising import Fragment
+from lampwork.runtime.guards.arguments import Parameter
 from lampwork.runtime.routines import constants_for
-from lampwork.runtime.showing import Parameter
 
 Values = Mapping[Var, Expr]
-Words = Mapping[Record, Mapping[int, Figure]]  # Each record's, by position.
+Words = Mapping[Record, Mapping[int, ScalarSample]]  # Each record's, by position.
 
 
 @dataclass(eq=False)
@@ -94,7 +95,7 @@ def compile_variant(
     for outcome in done.outcomes:
         for _, name, value in outcome.writes:
             storable = len(leaves(value)) == sum(isinstance(x, (Tensor, Sym)) for x in atoms(value))
-            storable &= not any(isinstance(x, Outside) for x in atoms(value))
+            storable &= not any(isinstance(x, HostObject) for x in atoms(value))
             require(storable, f"`{name}` is assigned an object, a text or a list of varying length")
         # The instance needs room for each form, even one that no call is found to reach.
         for attribute, value in assignments(outcome, layout).items():
@@ -133,18 +134,22 @@ def _nearest(variable: Var, number: int) -> Expr:
 def sample_after(value: Any, values: Values) -> Any:
     """The sample of something that the program computes."""
 
-    def figure(number: Any) -> Figure:
+    def figure(number: Any) -> ScalarSample:
         if not isinstance(number, Sym):
-            return Figure.of(number)
+            return ScalarSample.of(number)
         known = _evaluate(number.expr, values, TYPICAL_SIZE)
         if number.expr.dtype is INDEX:
-            return Figure.of(min(max(int(known), INDEX.limits[0]), INDEX.limits[1]), varies=True)
-        return Figure.of(bool(known) if number.expr.dtype is DType.BOOL else float(known), True)
+            return ScalarSample.of(
+                min(max(int(known), INDEX.limits[0]), INDEX.limits[1]), varies=True
+            )
+        return ScalarSample.of(
+            bool(known) if number.expr.dtype is DType.BOOL else float(known), True
+        )
 
     def convert(x: Any) -> Any:
         if isinstance(x, Tensor):
             return Shaped(x.dtype, tuple(map(figure, x.shape)), tuple(map(figure, x.strides)))
-        return figure(x) if isinstance(x, Sym) or Figure.fits(x) else x
+        return figure(x) if isinstance(x, Sym) or ScalarSample.fits(x) else x
 
     return mapped(value, convert)
 

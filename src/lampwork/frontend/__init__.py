@@ -1,1 +1,1 @@
-"""Python source and model files become graphs."""
+"""Python source and FX graphs become graphs."""

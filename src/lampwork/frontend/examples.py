@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from lampwork.errors import CompileError
-from lampwork.frontend.dead_branches import holds_refusal
-from lampwork.frontend.function import Compiled
-from lampwork.frontend.python_names import type_of_example
+from lampwork.frontend.lowering.dead_branches import holds_refusal
+from lampwork.frontend.lowering.function import Compiled
+from lampwork.frontend.python.names import type_of_example
 from lampwork.frontend.resolve import resolve_call
 from lampwork.ir.graph import Block, Graph, Node, Value
 from lampwork.ir.types import ANY, Type
-from lampwork.ops.builtins import builtin_named
+from lampwork.ops.builtins.table import builtin_named
 
 # Enough to skip a branch that a flag or a missing submodule turns off.
 _TESTS = ("aten::Bool", "aten::__not__", "aten::__is__", "aten::__isnot__")

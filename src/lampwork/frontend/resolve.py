@@ -14,14 +14,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from lampwork.frontend.builder import Builder, Keywords
 from lampwork.frontend.constants import is_identified
-from lampwork.frontend.function import COMPILING, Compiled, Function
-from lampwork.frontend.prune import prune
-from lampwork.frontend.result_types import name_of
+from lampwork.frontend.lowering.builder import Builder, Keywords
+from lampwork.frontend.lowering.function import COMPILING, Compiled, Function
+from lampwork.frontend.lowering.prune import prune
+from lampwork.frontend.lowering.result_types import name_of
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.types import ANY, NONE, TENSOR, TensorType
-from lampwork.ops.builtins_objects import ArchiveObject, Bound, declared_fields, is_special
+from lampwork.ops.builtins.objects import ArchiveObject, Bound, declared_fields, is_special
 
 __all__ = ["forget_resolved", "is_identified", "resolve_attribute", "resolve_call"]
 
@@ -113,9 +113,9 @@ def _call(
         return _call_archive(builder, type(receiver), this, name, args, named)
     if isinstance(receiver, Bound) and name == "__call__":
         return _call_bound(builder, receiver, builder.unpack(this, len(receiver)), args, named)
-    from lampwork.frontend import python_objects
+    from lampwork.frontend.python import objects
 
-    return python_objects.call(builder, receiver, this, name, args, named, own)
+    return objects.call(builder, receiver, this, name, args, named, own)
 
 
 def _call_bound(
@@ -200,6 +200,6 @@ def _attribute(builder: Builder, receiver: Any, this: Value, name: str) -> Value
         return None
     if is_identified(receiver):
         return None
-    from lampwork.frontend import python_objects
+    from lampwork.frontend.python import objects
 
-    return python_objects.attribute(builder, receiver, this, name)
+    return objects.attribute(builder, receiver, this, name)

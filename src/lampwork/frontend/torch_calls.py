@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from lampwork.frontend import members
-from lampwork.frontend.builder import Builder, Keywords
-from lampwork.frontend.calls import call_known, call_python
-from lampwork.frontend.constants import from_torch
-from lampwork.frontend.torch_operators import kind_of_callable
+from lampwork.frontend.lowering.builder import Builder, Keywords
+from lampwork.frontend.python import members
+from lampwork.frontend.python.calls import call_known, call_python
+from lampwork.hosts.torch.constants import from_torch
+from lampwork.hosts.torch.schemas import kind_of_callable
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Value
 from lampwork.ir.types import TENSOR, TensorType

@@ -21,7 +21,7 @@ from lampwork.ir.expr import (
     terms,
 )
 from lampwork.ir.hints import exact_hint, hint
-from lampwork.ops.trace import is_guardable, settle
+from lampwork.ops.symbolic.emission import is_guardable, settle
 
 
 def assume(condition: Expr) -> bool:

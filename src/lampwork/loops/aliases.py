@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from lampwork.ir.program import (
+from lampwork.ir.loops.buffers import Buffer
+from lampwork.ir.loops.program import (
     Assign,
-    Buffer,
     Define,
     ListEdit,
     ListRead,

@@ -11,17 +11,14 @@ from dataclasses import dataclass, field, replace
 
 from lampwork.ir.expr import Expr, Var, axis, rewrite
 from lampwork.ir.hints import hint
-from lampwork.ir.program import (
-    Buffer,
+from lampwork.ir.loops.buffers import Buffer, Origin, load, loads_in
+from lampwork.ir.loops.program import (
     Define,
     Kernel,
-    Origin,
     Statement,
     Store,
     buffers_read,
     buffers_written,
-    load,
-    loads_in,
     nested_blocks,
     walk,
 )

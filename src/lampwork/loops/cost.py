@@ -7,7 +7,7 @@ from math import prod
 
 from lampwork.ir.expr import INDEX, Expr, Var, post_order
 from lampwork.ir.hints import hint
-from lampwork.ir.program import TINY
+from lampwork.ir.loops.program import TINY
 
 # Waking another core and joining it again costs about a microsecond. This much work takes ten.
 TASK_WORK = 100_000

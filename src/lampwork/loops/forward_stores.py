@@ -11,15 +11,14 @@ from math import prod
 
 from lampwork.ir.expr import ONE, ZERO, Expr, axis, make, rewrite
 from lampwork.ir.hints import hint
-from lampwork.ir.program import (
+from lampwork.ir.loops.buffers import Buffer, Origin, load
+from lampwork.ir.loops.program import (
     TINY,
     Assign,
-    Buffer,
     Define,
     Exit,
     If,
     ListEdit,
-    Origin,
     Piece,
     Place,
     Sort,
@@ -28,7 +27,6 @@ from lampwork.ir.program import (
     Update,
     While,
     buffers_read,
-    load,
     nested_blocks,
 )
 from lampwork.loops.affine import (

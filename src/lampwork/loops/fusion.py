@@ -12,15 +12,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from lampwork.ir.expr import Expr, post_order
-from lampwork.ir.program import (
-    Buffer,
+from lampwork.ir.loops.buffers import Buffer, load
+from lampwork.ir.loops.program import (
     Define,
     Kernel,
     Statement,
     Update,
     buffers_read,
     buffers_written,
-    load,
     nested_blocks,
 )
 from lampwork.loops.aliases import Aliases

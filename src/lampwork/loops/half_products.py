@@ -22,7 +22,8 @@ from lampwork.ir.expr import (
     select,
     substitute,
 )
-from lampwork.ir.program import Buffer, Kernel, Statement, load
+from lampwork.ir.loops.buffers import Buffer, load
+from lampwork.ir.loops.program import Kernel, Statement
 from lampwork.loops.affine import axes_of, linearise, packed_strides, typical_step
 from lampwork.loops.cost import binders
 from lampwork.loops.kernels import replace_kernels, replace_parts, temporary

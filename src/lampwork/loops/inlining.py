@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from lampwork.ir.expr import Expr, Var, axis, make, post_order, reduce, rewrite, substitute
 from lampwork.ir.hints import hint
-from lampwork.ir.program import MOST_ROW_BYTES, Kernel, loads_in
+from lampwork.ir.loops.buffers import loads_in
+from lampwork.ir.loops.program import MOST_ROW_BYTES, Kernel
 from lampwork.loops.affine import assume, axes_of, coefficient, constant_step, memory_order
 from lampwork.loops.cost import TASK_WORK, is_tiny, points
 from lampwork.loops.kernels import MOST_STORES, piece_starts, split, substituted, unroll

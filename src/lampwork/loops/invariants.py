@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from lampwork.ir.expr import ZERO
-from lampwork.ir.program import (
+from lampwork.ir.loops.buffers import Buffer
+from lampwork.ir.loops.program import (
     Assign,
-    Buffer,
     Define,
     If,
     Kernel,
@@ -18,7 +18,7 @@ from lampwork.ir.program import (
     walk,
 )
 from lampwork.loops.aliases import Aliases
-from lampwork.ops.trace import is_guardable
+from lampwork.ops.symbolic.emission import is_guardable
 
 
 def hoist_packing(block: list[Statement], aliases: Aliases) -> list[Statement]:

@@ -22,17 +22,8 @@ from lampwork.ir.expr import (
     substitute_all,
 )
 from lampwork.ir.hints import hint
-from lampwork.ir.program import (
-    TINY,
-    Buffer,
-    Define,
-    Kernel,
-    Origin,
-    Statement,
-    Store,
-    Update,
-    nested_blocks,
-)
+from lampwork.ir.loops.buffers import Buffer, Origin
+from lampwork.ir.loops.program import TINY, Define, Kernel, Statement, Store, Update, nested_blocks
 from lampwork.loops.affine import coefficient, memory_order
 
 MOST_STORES = 32

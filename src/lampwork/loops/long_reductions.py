@@ -21,7 +21,8 @@ from lampwork.ir.expr import (
     substitute,
 )
 from lampwork.ir.hints import hint
-from lampwork.ir.program import Buffer, Define, Kernel, Origin, Statement, Store, load, loads_in
+from lampwork.ir.loops.buffers import Buffer, Origin, load, loads_in
+from lampwork.ir.loops.program import Define, Kernel, Statement, Store
 from lampwork.loops.affine import typical_step
 from lampwork.loops.cost import TASK_WORK, binders, points, straight_cost
 from lampwork.loops.kernels import replace_parts

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lampwork.ir.program import Buffer, Define, Exit, Origin, Program, buffers_read, walk
+from lampwork.ir.loops.buffers import Buffer, Origin
+from lampwork.ir.loops.program import Define, Exit, Program, buffers_read, walk
 from lampwork.loops.aliases import Aliases
 from lampwork.loops.chunking import chunk_chains
 from lampwork.loops.forward_stores import forward_stores

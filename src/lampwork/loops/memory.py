@@ -11,15 +11,14 @@ from bisect import insort
 from dataclasses import dataclass, field
 
 from lampwork.ir.hints import hint
-from lampwork.ir.program import (
+from lampwork.ir.loops.buffers import Buffer, Origin
+from lampwork.ir.loops.program import (
     Assign,
-    Buffer,
     Define,
     Exit,
     ListEdit,
     ListRead,
     ListResult,
-    Origin,
     Place,
     Release,
     Statement,

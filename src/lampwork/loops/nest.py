@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 
 from lampwork.ir.expr import Expr, Var, post_order, rebuild
-from lampwork.ir.program import Buffer, Kernel
+from lampwork.ir.loops.buffers import Buffer
+from lampwork.ir.loops.program import Kernel
 from lampwork.loops.cost import BINDERS, Trips
 
 # Past this many operations a kernel spills registers, and compiles slower than two would.

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, const, minimum, substitute
 from lampwork.ir.hints import hint
-from lampwork.ir.program import Buffer, Kernel, Origin, Store, load, loads_in
+from lampwork.ir.loops.buffers import Buffer, Origin, load, loads_in
+from lampwork.ir.loops.program import Kernel, Store
 from lampwork.loops.affine import axes_of, coefficient
 from lampwork.loops.cost import FAR_BYTES, LINE_BYTES, points
 from lampwork.loops.kernels import blocks, replace_parts, substituted

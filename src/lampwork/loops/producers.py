@@ -7,7 +7,8 @@ from functools import cached_property
 
 from lampwork.ir.expr import ZERO, Expr, Var, substitute
 from lampwork.ir.hints import hint
-from lampwork.ir.program import Buffer, Define, Statement, buffers_read
+from lampwork.ir.loops.buffers import Buffer
+from lampwork.ir.loops.program import Define, Statement, buffers_read
 from lampwork.loops.affine import delinearise, memory_order, merge_axes, within
 from lampwork.loops.cost import binders, points, straight_cost
 from lampwork.loops.kernels import piece_starts

@@ -10,16 +10,14 @@ from collections import defaultdict
 from collections.abc import Container, Sequence
 
 from lampwork.ir.expr import ONE, Expr, rewrite
-from lampwork.ir.program import (
-    Buffer,
+from lampwork.ir.loops.buffers import Buffer, load, loads_in
+from lampwork.ir.loops.program import (
     Define,
     Piece,
     Statement,
     Update,
     buffers_read,
     buffers_written,
-    load,
-    loads_in,
     walk,
     words_of,
 )

@@ -6,7 +6,8 @@ from math import prod
 
 from lampwork.ir.expr import ONE, Expr, Var, minimum
 from lampwork.ir.hints import hint
-from lampwork.ir.program import TINY, Buffer, Define, Kernel, Statement
+from lampwork.ir.loops.buffers import Buffer
+from lampwork.ir.loops.program import TINY, Define, Kernel, Statement
 from lampwork.loops.affine import assume, axes_of, constant_step, typical_step
 from lampwork.loops.cost import FAR_BYTES, TASK_WORK, binders, points, straight_cost
 from lampwork.loops.kernels import MOST_STORES, blocks, replace_kernels, substituted

@@ -21,7 +21,8 @@ from lampwork.ir.expr import (
     substitute,
     substitute_all,
 )
-from lampwork.ir.program import TINY, Kernel, load, loads_in
+from lampwork.ir.loops.buffers import load, loads_in
+from lampwork.ir.loops.program import TINY, Kernel
 from lampwork.loops.affine import (
     assume,
     axes_of,

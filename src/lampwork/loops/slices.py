@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import ceil
 
 from lampwork.ir.expr import ZERO, Expr, Var, const, maximum, minimum
-from lampwork.ir.program import Assign, Statement, While
+from lampwork.ir.loops.program import Assign, Statement, While
 
 
 @dataclass(frozen=True, slots=True)

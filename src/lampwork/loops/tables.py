@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import INDEX, ONE, Expr, cast, post_order
-from lampwork.ir.program import Buffer, Define, Kernel, Origin, Statement, Store, load
+from lampwork.ir.loops.buffers import Buffer, Origin, load
+from lampwork.ir.loops.program import Define, Kernel, Statement, Store
 from lampwork.loops.affine import axes_of
 from lampwork.loops.cost import binders, points, straight_cost
 from lampwork.loops.kernels import replace_parts

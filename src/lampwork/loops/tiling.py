@@ -14,7 +14,8 @@ from math import ceil, factorial, prod
 
 from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, maximum, minimum, reduce, substitute
 from lampwork.ir.hints import hint
-from lampwork.ir.program import Kernel, load
+from lampwork.ir.loops.buffers import load
+from lampwork.ir.loops.program import Kernel
 from lampwork.loops.affine import axes_of, typical_step
 from lampwork.loops.cost import LINE_BYTES, RESIDENT_BYTES, binders, points
 from lampwork.loops.kernels import MOST_STORES, blocks, replace_parts, substituted, unflatten

@@ -9,7 +9,8 @@ from math import ceil
 
 from lampwork.ir.expr import BOOL, INDEX, Expr, Var, post_order
 from lampwork.ir.hints import hint
-from lampwork.ir.program import TINY, Buffer, Kernel
+from lampwork.ir.loops.buffers import Buffer
+from lampwork.ir.loops.program import TINY, Kernel
 from lampwork.loops.affine import clamped_run, constant_step, typical_step
 from lampwork.loops.cost import FAR_BYTES, binders, operation_cost, points, straight_cost
 from lampwork.loops.packing import can_pack, is_fixed, reuse

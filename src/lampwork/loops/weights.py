@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from lampwork.ir.program import (
-    Buffer,
+from lampwork.ir.loops.buffers import Buffer, Origin, loads_in
+from lampwork.ir.loops.program import (
     Define,
     Kernel,
-    Origin,
     Place,
     Statement,
     Update,
     buffers_read,
-    loads_in,
     nested_blocks,
     walk,
     words_of,

@@ -30,14 +30,8 @@ from lampwork.ir.expr import (
     substitute,
 )
 from lampwork.ir.hints import hint
-from lampwork.ir.program import (
-    Assign,
-    Buffer,
-    If,
-    Kernel,
-    Statement,
-    load,
-)
+from lampwork.ir.loops.buffers import Buffer, load
+from lampwork.ir.loops.program import Assign, If, Kernel, Statement
 from lampwork.loops.affine import axes_of, coefficient, typical_step
 from lampwork.loops.cost import LINE_BYTES, binders, points
 from lampwork.loops.kernels import (

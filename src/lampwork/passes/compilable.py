@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lampwork.ir.graph import Graph
 from lampwork.ir.printer import print_nodes
-from lampwork.passes.specialise.survey import refusals
+from lampwork.specialise.survey import refusals
 
 
 @dataclass(frozen=True, slots=True)

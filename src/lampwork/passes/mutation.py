@@ -14,8 +14,8 @@ from functools import cache
 from lampwork.ir.graph import Block, Graph, Node, Value
 from lampwork.ir.parser import parse_ir
 from lampwork.ir.types import TensorType
-from lampwork.ops.builtins import builtin_named
-from lampwork.ops.table import overloads
+from lampwork.ops.builtins.table import builtin_named
+from lampwork.ops.symbolic.table import overloads
 from lampwork.passes.analysis import Analysis
 from lampwork.passes.analysis.behaviour import UNPACKS, aten, behaviour_of
 from lampwork.passes.analysis.evaluate import evaluate, is_elementwise

@@ -1,1 +1,1 @@
-"""Loading code, threads, binding arrays, and the interpreter."""
+"""What a compiled call needs: native code, guards, weights, the cache and the interpreter."""

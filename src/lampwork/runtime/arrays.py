@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lampwork.frontend.constants import from_torch
+from lampwork.hosts.torch.constants import from_torch
 from lampwork.ir.dtypes import DType
-from lampwork.ops.outside import NeedsTorch
-from lampwork.runtime.binding import Host
+from lampwork.ops.symbolic.host_objects import NeedsTorch
+from lampwork.runtime.native.binding import Host
 from lampwork.runtime.python_code import PythonCode
 
 
@@ -101,7 +101,7 @@ def host_of(value: Any) -> Host | None:
 
 
 def mode_tests() -> Any:
-    from lampwork.runtime.torch_host import connect_torch
+    from lampwork.runtime.native.torch_binding import connect_torch
 
     return connect_torch()
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lampwork.runtime.binding import ScalarParameter, TensorParameter, bind
-from lampwork.runtime.inputs import Inputs
-from lampwork.runtime.jit import ObjectCode, link
-from lampwork.runtime.preparation import Preparation, prepare
-from lampwork.runtime.torch_values import to_numpy
-from lampwork.runtime.weights import PrivateWeights
+from lampwork.hosts.torch.values import to_numpy
+from lampwork.runtime.guards.queries import Inputs
+from lampwork.runtime.native.binding import ScalarParameter, TensorParameter, bind
+from lampwork.runtime.native.jit import ObjectCode, link
+from lampwork.runtime.weights.ownership import PrivateWeights
+from lampwork.runtime.weights.packing import Preparation, prepare
 
 Call = Callable[..., tuple[Any, ...] | None]
 

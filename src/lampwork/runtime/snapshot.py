@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from lampwork.runtime.torch_values import is_tensor
-from lampwork.runtime.weights import reachable
+from lampwork.hosts.torch.values import is_tensor
+from lampwork.runtime.weights.ownership import reachable
 
 
 @contextmanager

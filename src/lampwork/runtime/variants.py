@@ -13,13 +13,13 @@ from lampwork.codegen.support.interface import INTERRUPTED_RESULTS
 from lampwork.errors import NotNative, Source
 from lampwork.ir.graph import Graph
 from lampwork.runtime.arrays import check_apart
-from lampwork.runtime.binding import Host
-from lampwork.runtime.inputs import Inputs
+from lampwork.runtime.guards.queries import Inputs
+from lampwork.runtime.native.binding import Host
 from lampwork.runtime.python_code import PythonCode
 from lampwork.runtime.routines import Call
 
 if TYPE_CHECKING:
-    from lampwork.runtime.native import Native
+    from lampwork.compiler.driver import Native
 
 Function = Callable[..., Any]
 
@@ -116,7 +116,7 @@ def filled(template: str, *arguments: Any) -> str:
 
 
 def located_error(cls: type[BaseException], message: str, source: Source | None) -> BaseException:
-    from lampwork.runtime.interpreter import add_location
+    from lampwork.runtime.fallback.interpreter import add_location
 
     error = cls(message)
     add_location(error, source)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from lampwork.errors import CompileError
-from lampwork.frontend.function import COMPILING
+from lampwork.frontend.lowering.function import COMPILING
 from lampwork.ir.types import ANY
 from lampwork.tracer.assemble import Trace
 from lampwork.tracer.operators import Bypasses

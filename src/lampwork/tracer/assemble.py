@@ -10,8 +10,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lampwork.errors import GuardFailed
-from lampwork.frontend.builder import Builder
 from lampwork.frontend.constants import is_immutable
+from lampwork.frontend.lowering.builder import Builder
 from lampwork.ir.graph import Graph, Node, Value
 from lampwork.ir.types import ANY, BOOL, NONE, TENSOR, TensorType
 from lampwork.tracer.guards import describe, expect, lacks_hooks, test_of

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from lampwork.callables import Callable as CompiledCallable
+from lampwork.api.callables import Callable as CompiledCallable
 from lampwork.runtime.snapshot import undoer
-from lampwork.runtime.weights import reachable
+from lampwork.runtime.weights.ownership import reachable
 
 
 class Changes(ExitStack):

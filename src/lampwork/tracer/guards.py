@@ -7,8 +7,8 @@ from functools import cache
 import torch
 
 from lampwork.errors import GuardFailed
-from lampwork.frontend.builder import Builder
 from lampwork.frontend.constants import is_immutable
+from lampwork.frontend.lowering.builder import Builder
 from lampwork.ir.graph import Graph, Node
 from lampwork.ir.types import ANY, BOOL, STR
 

@@ -18,9 +18,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from lampwork.frontend.constants import constant_form, is_definition, is_immutable
-from lampwork.frontend.function import Compiled
-from lampwork.frontend.python_source import Origin, home_of, origin_of
+from lampwork.frontend.constants import is_definition, is_immutable
+from lampwork.frontend.lowering.function import Compiled
+from lampwork.frontend.python.source import Origin, home_of, origin_of
+from lampwork.hosts.torch.constants import constant_form
 from lampwork.ir.graph import Value
 from lampwork.ir.types import BOOL
 from lampwork.tracer.guards import HOOKS, lacks_hooks

@@ -11,11 +11,11 @@ import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lampwork.frontend import members
-from lampwork.frontend.constants import constant_form
-from lampwork.frontend.python_source import Origin, home_of, origin_of
+from lampwork.frontend.python import members
+from lampwork.frontend.python.source import Origin, home_of, origin_of
 from lampwork.frontend.torch_calls import emit_call, operator_of
-from lampwork.frontend.torch_operators import packet, schemas
+from lampwork.hosts.torch.constants import constant_form
+from lampwork.hosts.torch.schemas import packet, schemas
 from lampwork.ir.graph import Value
 from lampwork.ir.types import INT, TENSOR
 from lampwork.tracer.numbers import actual, number

@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 
-from lampwork import callables
-from lampwork.frontend.function import Compiled
+from lampwork.api import callables
+from lampwork.frontend.lowering.function import Compiled
 from lampwork.ir.graph import Value
 from lampwork.ir.types import BOOL
 from lampwork.tracer.objects import MISSING, Objects

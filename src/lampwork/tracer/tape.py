@@ -18,9 +18,9 @@ import torch
 
 from lampwork import errors
 from lampwork.errors import CompileError, Source
-from lampwork.frontend.builder import Builder
-from lampwork.frontend.constants import constant_form
+from lampwork.frontend.lowering.builder import Builder
 from lampwork.frontend.torch_calls import type_of_tensor
+from lampwork.hosts.torch.constants import constant_form
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.types import BOOL
 from lampwork.tracer.changes import Changes

@@ -33,7 +33,7 @@ from lampwork.codegen.support.records import (
     leave_if,
 )
 from lampwork.codegen.support.torch_symbols import ask_torch, call_torch, torch_function
-from lampwork.ir.program import Role
+from lampwork.ir.loops.buffers import Role
 
 # From here on, reusing a dropped result's memory saves more in page faults than it costs in Python.
 LARGE_BYTES = 1 << 20

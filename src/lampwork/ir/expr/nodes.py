@@ -51,7 +51,7 @@ class Expr:
         raise TypeError("an expression has no truth value until the program runs")
 
     def __repr__(self) -> str:
-        from lampwork.ir.program_text import print_expr
+        from lampwork.ir.loops.printer import print_expr
 
         return print_expr(self)
 

@@ -15,11 +15,11 @@ from typing import Any
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, bitcast, const
-from lampwork.ops.elementwise import FLOATING, map_elements
-from lampwork.ops.layout import Sizes
-from lampwork.ops.primitives import compute
-from lampwork.ops.table import Definition
-from lampwork.ops.tensor import Tensor
+from lampwork.ops.symbolic.layout import Sizes
+from lampwork.ops.symbolic.primitives import compute
+from lampwork.ops.symbolic.table import Definition
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.elementwise import FLOATING, map_elements
 
 PULLBACK = "pullback of "  # Before an operator's name, this names its derivative.
 Cotangents = Sequence[Any]  # For each result a tensor, or None if no gradient reaches it.

@@ -8,11 +8,11 @@ from typing import Any
 
 from lampwork.ops.derivatives import substitutes_within
 from lampwork.ops.derivatives.transpose import Transpose
-from lampwork.ops.elementwise import converted
-from lampwork.ops.layout import stride_order
-from lampwork.ops.mutation import clone
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import current
+from lampwork.ops.symbolic.emission import current
+from lampwork.ops.symbolic.layout import stride_order
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.elementwise import converted
+from lampwork.ops.toolkit.mutation import clone
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from functools import reduce
 from operator import add
 
 from lampwork.ir.expr import Expr, apply, cast, post_order, select
-from lampwork.ops.promotion import working_type
-from lampwork.ops.trace import require
+from lampwork.ops.symbolic.emission import require
+from lampwork.ops.toolkit.promotion import working_type
 
 # Given a change in one operand, the result and the operands, the change in the result.
 Slope = Callable[..., Expr]

@@ -31,26 +31,24 @@ from lampwork.ir.expr import (
     terms,
 )
 from lampwork.ir.hints import hint
-from lampwork.ir.program import (
+from lampwork.ir.loops.buffers import Buffer, load, loads_in
+from lampwork.ir.loops.program import (
     Assign,
-    Buffer,
     Define,
     Statement,
     Update,
     buffers_read,
     buffers_written,
-    load,
-    loads_in,
     walk,
 )
 from lampwork.ops.derivatives.formulas import pulled_back, sources
-from lampwork.ops.layout import Sizes, stride_order
-from lampwork.ops.mutation import clone
-from lampwork.ops.primitives import compute, reduce_over
-from lampwork.ops.promotion import working_type
-from lampwork.ops.scalars import wrap
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import current, emit, proven, require
+from lampwork.ops.symbolic.emission import current, emit, proven, require
+from lampwork.ops.symbolic.layout import Sizes, stride_order
+from lampwork.ops.symbolic.primitives import compute, reduce_over
+from lampwork.ops.symbolic.scalars import wrap
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.mutation import clone
+from lampwork.ops.toolkit.promotion import working_type
 
 Axes = Sequence[Var]
 

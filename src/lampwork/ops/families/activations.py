@@ -9,15 +9,15 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, apply, minimum, select
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import Cotangents
-from lampwork.ops.elementwise import FLOATING, NUMERIC, elementwise, map_elements
 from lampwork.ops.families.selection import clamp, clamp_min, where
 from lampwork.ops.families.transcendental import exp, expm1, log1p, ndtr, sigmoid, tanh
-from lampwork.ops.layout import row_major
-from lampwork.ops.promotion import LARGEST, check_fits, floating_type
-from lampwork.ops.scalars import FLOAT, Scalar, Size, scalar_dtype
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, wrap_dim
-from lampwork.ops.trace import check, require
+from lampwork.ops.symbolic.emission import check, require
+from lampwork.ops.symbolic.layout import row_major
+from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Size, scalar_dtype
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor, wrap_dim
+from lampwork.ops.toolkit.elementwise import FLOATING, NUMERIC, elementwise, map_elements
+from lampwork.ops.toolkit.promotion import LARGEST, check_fits, floating_type
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 

@@ -12,7 +12,13 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, Expr, apply, as_expr, cast, const, select
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import Cotangents, held
-from lampwork.ops.elementwise import (
+from lampwork.ops.symbolic.emission import check, fail, require
+from lampwork.ops.symbolic.layout import row_major
+from lampwork.ops.symbolic.primitives import check_each, compute
+from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Sym, float_divmod, scalar_dtype, unwrap
+from lampwork.ops.symbolic.table import call, op
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.elementwise import (
     ANY_TYPE,
     FLOATING,
     NUMERIC,
@@ -22,14 +28,8 @@ from lampwork.ops.elementwise import (
     map_elements,
     widened,
 )
-from lampwork.ops.layout import row_major
-from lampwork.ops.mutation import op_with_in_place
-from lampwork.ops.primitives import check_each, compute
-from lampwork.ops.promotion import broadcast_shapes, check_fits, result_type
-from lampwork.ops.scalars import FLOAT, Scalar, Sym, float_divmod, scalar_dtype, unwrap
-from lampwork.ops.table import call, op
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, fail, require
+from lampwork.ops.toolkit.mutation import op_with_in_place
+from lampwork.ops.toolkit.promotion import broadcast_shapes, check_fits, result_type
 
 Operand = Tensor | Scalar
 

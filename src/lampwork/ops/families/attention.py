@@ -8,18 +8,18 @@ from itertools import pairwise
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, apply, as_expr
 from lampwork.ops import derivatives
-from lampwork.ops.elementwise import as_type, converted, widened
 from lampwork.ops.families.joining import joined
 from lampwork.ops.families.selection import where
 from lampwork.ops.families.softmax import safe_softmax
 from lampwork.ops.families.views import window
-from lampwork.ops.layout import preserved_order, typical
-from lampwork.ops.primitives import compute
-from lampwork.ops.promotion import broadcast_to, floating_type, working_type
-from lampwork.ops.scalars import FLOAT, Scalar, Size, same, wrap
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, current, decided, require
+from lampwork.ops.symbolic.emission import check, current, decided, require
+from lampwork.ops.symbolic.layout import preserved_order, typical
+from lampwork.ops.symbolic.primitives import compute
+from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Size, same, wrap
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.elementwise import as_type, converted, widened
+from lampwork.ops.toolkit.promotion import broadcast_to, floating_type, working_type
 
 # Shorter queries than this are not worth cutting into blocks that skip the later keys.
 _FEWEST_QUERIES, _MOST_BLOCKS = 192, 8

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from lampwork.ops.scalars import Scalar
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor
+from lampwork.ops.symbolic.scalars import Scalar
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor
 
 # Its results are new tensors, and it writes to none of its operands.
 Closure = Callable[[Sequence[Tensor], Sequence[Scalar]], Sequence[Tensor]]

@@ -7,13 +7,13 @@ import operator
 from typing import Any
 
 from lampwork.ir.expr import FALSE, TRUE, Expr, apply
-from lampwork.ops.elementwise import TO_BOOL, as_type, elementwise, map_elements, widened
-from lampwork.ops.primitives import compute, read_scalar, reduce_over
-from lampwork.ops.promotion import result_type, shared_type
-from lampwork.ops.scalars import Scalar
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, require
+from lampwork.ops.symbolic.emission import check, require
+from lampwork.ops.symbolic.primitives import compute, read_scalar, reduce_over
+from lampwork.ops.symbolic.scalars import Scalar
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.elementwise import TO_BOOL, as_type, elementwise, map_elements, widened
+from lampwork.ops.toolkit.promotion import result_type, shared_type
 
 for _name, _formula, *_aliases in (
     ("eq", Expr.eq),

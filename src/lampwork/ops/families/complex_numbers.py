@@ -8,14 +8,14 @@ from typing import Any, NoReturn
 
 from lampwork.errors import NotNative
 from lampwork.ir.expr import BOOL
-from lampwork.ops.complex import Complex, complex_type
-from lampwork.ops.elementwise import as_type
-from lampwork.ops.layout import result_order
-from lampwork.ops.promotion import broadcast_shapes, broadcast_to, result_type
-from lampwork.ops.scalars import Scalar, same, scalar_dtype
-from lampwork.ops.table import on_complex, op
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, require
+from lampwork.ops.symbolic.complex import Complex, complex_type
+from lampwork.ops.symbolic.emission import check, require
+from lampwork.ops.symbolic.layout import result_order
+from lampwork.ops.symbolic.scalars import Scalar, same, scalar_dtype
+from lampwork.ops.symbolic.table import on_complex, op
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.elementwise import as_type
+from lampwork.ops.toolkit.promotion import broadcast_shapes, broadcast_to, result_type
 
 Parts = tuple[Any, Any]
 

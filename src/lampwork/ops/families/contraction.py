@@ -12,15 +12,15 @@ from typing import Any
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, cast
 from lampwork.ops import derivatives
-from lampwork.ops.elementwise import converted, widened
 from lampwork.ops.families.matmul import matmul, product_type, wide_at
-from lampwork.ops.layout import Sizes, is_dense, row_major, typical
-from lampwork.ops.primitives import compute, reduce_over
-from lampwork.ops.promotion import broadcast_shapes, broadcast_to, check_shape
-from lampwork.ops.scalars import Size, same
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, check_has_dim, wrap_dims
-from lampwork.ops.trace import check, fail, require
+from lampwork.ops.symbolic.emission import check, fail, require
+from lampwork.ops.symbolic.layout import Sizes, is_dense, row_major, typical
+from lampwork.ops.symbolic.primitives import compute, reduce_over
+from lampwork.ops.symbolic.scalars import Size, same
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor, check_has_dim, wrap_dims
+from lampwork.ops.toolkit.elementwise import converted, widened
+from lampwork.ops.toolkit.promotion import broadcast_shapes, broadcast_to, check_shape
 
 Labels = Sequence[Hashable]
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ir.expr import BOOL, Expr, as_expr, cast
-from lampwork.ir.program import If
+from lampwork.ir.loops.program import If
 from lampwork.ops import derivatives
-from lampwork.ops.arguments import element_of, require_cpu
 from lampwork.ops.derivatives import Cotangents
-from lampwork.ops.joins import Join
-from lampwork.ops.layout import (
+from lampwork.ops.symbolic.emission import check, current, decided, emit, fail, require
+from lampwork.ops.symbolic.joins import Join
+from lampwork.ops.symbolic.layout import (
     Order,
     Sizes,
     dense_strides,
@@ -19,13 +19,13 @@ from lampwork.ops.layout import (
     lies_in_order,
     suggested_order,
 )
-from lampwork.ops.mutation import check_writable, op_with_functional
-from lampwork.ops.primitives import compute, store
-from lampwork.ops.promotion import broadcast_to
-from lampwork.ops.scalars import Scalar, least, same
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, current, decided, emit, fail, require
+from lampwork.ops.symbolic.primitives import compute, store
+from lampwork.ops.symbolic.scalars import Scalar, least, same
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.arguments import element_of, require_cpu
+from lampwork.ops.toolkit.mutation import check_writable, op_with_functional
+from lampwork.ops.toolkit.promotion import broadcast_to
 
 _FLAGS = "bool non_blocking=False, bool copy=False, MemoryFormat? memory_format=None"
 _PLACE = "ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"

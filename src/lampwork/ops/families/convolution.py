@@ -10,17 +10,17 @@ from typing import Any
 
 from lampwork.ir.expr import TRUE, ZERO, Expr, cast, maximum, minimum, select
 from lampwork.ops import derivatives
-from lampwork.ops.arguments import checked_shape
-from lampwork.ops.elementwise import converted
 from lampwork.ops.families.matmul import product_type, wide_at
-from lampwork.ops.layout import Order, Sizes, channels_last, row_major, typical
-from lampwork.ops.primitives import compute, prefer_layout, reduce_over
-from lampwork.ops.promotion import check_shape, floating_type
-from lampwork.ops.scalars import Size, same
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, require
-from lampwork.ops.windows import Window, image_order, patches, per_dim, windows_of
+from lampwork.ops.symbolic.emission import check, require
+from lampwork.ops.symbolic.layout import Order, Sizes, channels_last, row_major, typical
+from lampwork.ops.symbolic.primitives import compute, prefer_layout, reduce_over
+from lampwork.ops.symbolic.scalars import Size, same
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.arguments import checked_shape
+from lampwork.ops.toolkit.elementwise import converted
+from lampwork.ops.toolkit.promotion import check_shape, floating_type
+from lampwork.ops.toolkit.windows import Window, image_order, patches, per_dim, windows_of
 
 # A multiple of `_WHOLE` channels fills the vectors of a tile on any processor.
 _FEWEST_CHANNELS, _WHOLE, _LONG_ROW = 8, 32, 64

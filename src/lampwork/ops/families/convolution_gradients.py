@@ -9,7 +9,6 @@ from typing import Any
 
 from lampwork.ir.expr import Expr
 from lampwork.ops import derivatives
-from lampwork.ops.elementwise import widened
 from lampwork.ops.families.convolution import (
     convolve,
     convolve_transposed,
@@ -19,12 +18,13 @@ from lampwork.ops.families.convolution import (
 )
 from lampwork.ops.families.matmul import wide_at
 from lampwork.ops.families.views import window
-from lampwork.ops.layout import Sizes, channels_last, typical
-from lampwork.ops.primitives import compute, prefer_layout, reduce_over
-from lampwork.ops.scalars import Size, same
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import decided
-from lampwork.ops.windows import Window, patches
+from lampwork.ops.symbolic.emission import decided
+from lampwork.ops.symbolic.layout import Sizes, channels_last, typical
+from lampwork.ops.symbolic.primitives import compute, prefer_layout, reduce_over
+from lampwork.ops.symbolic.scalars import Size, same
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.elementwise import widened
+from lampwork.ops.toolkit.windows import Window, patches
 
 # An image of this many positions is summed on its own, so that its operands stay in the cache.
 _MANY_POSITIONS = 256

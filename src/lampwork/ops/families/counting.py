@@ -9,20 +9,20 @@ from itertools import pairwise
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, TRUE, Expr, cast, maximum, minimum
 from lampwork.ops import derivatives
-from lampwork.ops.arguments import checked_shape, equal_shapes
 from lampwork.ops.families.factories import factory, filled
 from lampwork.ops.families.gathering import index_select, nonzero
 from lampwork.ops.families.joining import cat, meshgrid, stack
 from lampwork.ops.families.reshaping import copied_as
 from lampwork.ops.families.scattering import index_add_, index_copy_
 from lampwork.ops.families.sorting import sort
-from lampwork.ops.positions import INDEX_TYPES, true_positions
-from lampwork.ops.primitives import compute, read_scalar, reduce_over
-from lampwork.ops.promotion import working_type
-from lampwork.ops.scalars import MAX_SIZE, Scalar, Size, greatest, least
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, require
+from lampwork.ops.symbolic.emission import check, require
+from lampwork.ops.symbolic.primitives import compute, read_scalar, reduce_over
+from lampwork.ops.symbolic.scalars import MAX_SIZE, Scalar, Size, greatest, least
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.arguments import checked_shape, equal_shapes
+from lampwork.ops.toolkit.positions import INDEX_TYPES, true_positions
+from lampwork.ops.toolkit.promotion import working_type
 
 Triple = tuple[Tensor, Tensor, Tensor]
 _EXTRAS = "bool return_inverse=False, bool return_counts=False"

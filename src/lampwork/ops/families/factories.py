@@ -11,7 +11,15 @@ from lampwork.errors import NotNative
 from lampwork.ir.dtypes import Device, DType, MemoryFormat
 from lampwork.ir.expr import INDEX, Expr, apply, as_expr, cast, fits, select
 from lampwork.ops import derivatives
-from lampwork.ops.arguments import (
+from lampwork.ops.families.conversion import order_for, to
+from lampwork.ops.symbolic.emission import check, default_dtype, require
+from lampwork.ops.symbolic.layout import Order, Sizes, dense_strides, stride_order
+from lampwork.ops.symbolic.lists import NativeList
+from lampwork.ops.symbolic.primitives import accumulate, blank, compute, concatenate, update
+from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Size, is_scalar, scalar_dtype, unwrap, wrap
+from lampwork.ops.symbolic.table import Definition, op
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.arguments import (
     checked_shape,
     element_of,
     equal_shapes,
@@ -19,15 +27,7 @@ from lampwork.ops.arguments import (
     pick,
     require_cpu,
 )
-from lampwork.ops.families.conversion import order_for, to
-from lampwork.ops.layout import Order, Sizes, dense_strides, stride_order
-from lampwork.ops.lists import NativeList
-from lampwork.ops.primitives import accumulate, blank, compute, concatenate, update
-from lampwork.ops.promotion import promote_types, result_type
-from lampwork.ops.scalars import FLOAT, Scalar, Size, is_scalar, scalar_dtype, unwrap, wrap
-from lampwork.ops.table import Definition, op
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, default_dtype, require
+from lampwork.ops.toolkit.promotion import promote_types, result_type
 
 # A literal's elements are chosen by a chain of selects this long, and the chains are joined.
 _CHAIN = 16

@@ -7,13 +7,18 @@ from typing import Any
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, cast, const, maximum, minimum
 from lampwork.ops import derivatives
-from lampwork.ops.arguments import checked_shape, is_empty, pick, without
 from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.families.joining import stack
 from lampwork.ops.families.reshaping import at_least, copied_as
 from lampwork.ops.families.selection import where
 from lampwork.ops.families.views import t
-from lampwork.ops.positions import (
+from lampwork.ops.symbolic.emission import check, decided, require
+from lampwork.ops.symbolic.primitives import check_each, compute, read_scalar, reduce_over, update
+from lampwork.ops.symbolic.scalars import MAX_SIZE, Size, all_of
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor, check_has_dim, replaced, wrap_dim
+from lampwork.ops.toolkit.arguments import checked_shape, is_empty, pick, without
+from lampwork.ops.toolkit.positions import (
     INDEX_TYPES,
     checked_positions,
     position_at,
@@ -22,12 +27,7 @@ from lampwork.ops.positions import (
     true_positions,
     unravel,
 )
-from lampwork.ops.primitives import check_each, compute, read_scalar, reduce_over, update
-from lampwork.ops.promotion import broadcast_shapes, broadcast_to
-from lampwork.ops.scalars import MAX_SIZE, Size, all_of
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, check_has_dim, replaced, wrap_dim
-from lampwork.ops.trace import check, decided, require
+from lampwork.ops.toolkit.promotion import broadcast_shapes, broadcast_to
 
 
 def check_index_type(index: Tensor, types: tuple[DType, ...] = INDEX_TYPES) -> None:

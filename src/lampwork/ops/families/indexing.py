@@ -10,14 +10,19 @@ from lampwork.errors import NotNative
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, INDEX, Expr, cast, select
 from lampwork.ops import derivatives
-from lampwork.ops.arguments import element_of, equal_shapes, is_empty
 from lampwork.ops.families import views
 from lampwork.ops.families.conversion import copy_, fill_
 from lampwork.ops.families.factories import filled, from_data
-from lampwork.ops.layout import Sizes, result_order
-from lampwork.ops.lists import NativeList
-from lampwork.ops.mutation import check_apart, op_with_functional
-from lampwork.ops.positions import (
+from lampwork.ops.symbolic.emission import check, decided, require
+from lampwork.ops.symbolic.layout import Sizes, result_order
+from lampwork.ops.symbolic.lists import NativeList
+from lampwork.ops.symbolic.primitives import compute, store, update
+from lampwork.ops.symbolic.scalars import Size, is_scalar, negate, same, scalar_dtype, unwrap
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.arguments import element_of, equal_shapes, is_empty
+from lampwork.ops.toolkit.mutation import check_apart, op_with_functional
+from lampwork.ops.toolkit.positions import (
     INDEX_TYPES,
     checked_positions,
     position_at,
@@ -25,12 +30,7 @@ from lampwork.ops.positions import (
     true_positions,
     unravel,
 )
-from lampwork.ops.primitives import compute, store, update
-from lampwork.ops.promotion import broadcast_shapes, broadcast_to, shared_type, working_type
-from lampwork.ops.scalars import Size, is_scalar, negate, same, scalar_dtype, unwrap
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, decided, require
+from lampwork.ops.toolkit.promotion import broadcast_shapes, broadcast_to, shared_type, working_type
 
 Indices = Sequence[Tensor | None]
 _SEQUENCES = (list, tuple, range, NativeList)

@@ -22,16 +22,16 @@ from lampwork.ir.expr import (
     select,
 )
 from lampwork.ops import derivatives
-from lampwork.ops.arguments import checked_shape
-from lampwork.ops.elementwise import converted, widened
-from lampwork.ops.layout import Sizes, suggested_order
-from lampwork.ops.positions import position_at
-from lampwork.ops.primitives import compute, reduce_over
-from lampwork.ops.promotion import check_shape, floating_type
-from lampwork.ops.scalars import FLOAT, Scalar, Size, greatest, least, wrap
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, replaced
-from lampwork.ops.trace import check, require
+from lampwork.ops.symbolic.emission import check, require
+from lampwork.ops.symbolic.layout import Sizes, suggested_order
+from lampwork.ops.symbolic.primitives import compute, reduce_over
+from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Size, greatest, least, wrap
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor, replaced
+from lampwork.ops.toolkit.arguments import checked_shape
+from lampwork.ops.toolkit.elementwise import converted, widened
+from lampwork.ops.toolkit.positions import position_at
+from lampwork.ops.toolkit.promotion import check_shape, floating_type
 
 _CUBIC, _SMOOTH_CUBIC = -0.75, -0.5  # The slopes that the cubic kernels have at one.
 

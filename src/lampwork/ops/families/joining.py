@@ -7,20 +7,20 @@ from functools import reduce
 from typing import Any
 
 from lampwork.ops import derivatives
-from lampwork.ops.arguments import checked_shape, equal_shapes, without
 from lampwork.ops.families.conversion import to
 from lampwork.ops.families.factories import filled
 from lampwork.ops.families.reshaping import at_least
 from lampwork.ops.families.views import unsqueeze, window
-from lampwork.ops.joins import UNDEFINED
-from lampwork.ops.layout import Order, row_major, suggested_order
-from lampwork.ops.lists import NativeList
-from lampwork.ops.primitives import accumulate, blank, concatenate, store
-from lampwork.ops.promotion import promote_types
-from lampwork.ops.scalars import MAX_SIZE, Size, same
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, replaced, wrap_dim
-from lampwork.ops.trace import check, decided, default_dtype, fail, require
+from lampwork.ops.symbolic.emission import check, decided, default_dtype, fail, require
+from lampwork.ops.symbolic.joins import UNDEFINED
+from lampwork.ops.symbolic.layout import Order, row_major, suggested_order
+from lampwork.ops.symbolic.lists import NativeList
+from lampwork.ops.symbolic.primitives import accumulate, blank, concatenate, store
+from lampwork.ops.symbolic.scalars import MAX_SIZE, Size, same
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor, replaced, wrap_dim
+from lampwork.ops.toolkit.arguments import checked_shape, equal_shapes, without
+from lampwork.ops.toolkit.promotion import promote_types
 
 Tensors = Sequence[Tensor] | NativeList
 _NOTHING = "an empty list of tensors cannot be joined"

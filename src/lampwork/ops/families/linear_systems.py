@@ -8,16 +8,16 @@ from collections.abc import Callable
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import ZERO, Expr, cast, select
-from lampwork.ops.arguments import equal_shapes
-from lampwork.ops.elimination import Sweep, cholesky_factor, eliminate, substitute
 from lampwork.ops.families.selection import where
-from lampwork.ops.layout import Sizes
-from lampwork.ops.primitives import Element, check_each, compute
-from lampwork.ops.promotion import broadcast_shapes, broadcast_to
-from lampwork.ops.scalars import Size
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, current, require
+from lampwork.ops.symbolic.emission import check, current, require
+from lampwork.ops.symbolic.layout import Sizes
+from lampwork.ops.symbolic.primitives import Element, check_each, compute
+from lampwork.ops.symbolic.scalars import Size
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.arguments import equal_shapes
+from lampwork.ops.toolkit.elimination import Sweep, cholesky_factor, eliminate, substitute
+from lampwork.ops.toolkit.promotion import broadcast_shapes, broadcast_to
 
 # LAPACK is faster for matrices with longer rows than this.
 _MOST_ROW_BYTES = 256

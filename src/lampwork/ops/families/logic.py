@@ -8,8 +8,8 @@ from functools import partial
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, Expr, cast, select
-from lampwork.ops.elementwise import BITWISE, TO_BOOL, Rule, elementwise
-from lampwork.ops.table import call, op
+from lampwork.ops.symbolic.table import call, op
+from lampwork.ops.toolkit.elementwise import BITWISE, TO_BOOL, Rule, elementwise
 
 INTEGER = Rule(takes=lambda dtype: dtype.is_integer)
 

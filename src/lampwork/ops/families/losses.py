@@ -10,17 +10,17 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import INDEX, Expr, cast, const, maximum, minimum, select
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import Cotangents
-from lampwork.ops.elementwise import FLOATING, as_type, map_elements, widened
 from lampwork.ops.families.activations import log_sigmoid
 from lampwork.ops.families.norms import pairwise_distance
 from lampwork.ops.families.selection import where
 from lampwork.ops.families.transcendental import exp, log, log1p, xlogy
-from lampwork.ops.primitives import check_each, compute
-from lampwork.ops.promotion import broadcast_to, check_shape, floating_type
-from lampwork.ops.scalars import Scalar, Size
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, replaced
-from lampwork.ops.trace import check, require
+from lampwork.ops.symbolic.emission import check, require
+from lampwork.ops.symbolic.primitives import check_each, compute
+from lampwork.ops.symbolic.scalars import Scalar, Size
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor, replaced
+from lampwork.ops.toolkit.elementwise import FLOATING, as_type, map_elements, widened
+from lampwork.ops.toolkit.promotion import broadcast_to, check_shape, floating_type
 
 _NONE, _MEAN, _SUM = range(3)
 _PAIR = "Tensor self, Tensor target"

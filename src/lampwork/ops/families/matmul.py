@@ -7,12 +7,16 @@ from functools import partial
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, Expr, cast
 from lampwork.ops import derivatives
-from lampwork.ops.elementwise import converted, widened
 from lampwork.ops.families.arithmetic import scaled
-from lampwork.ops.layout import result_order
-from lampwork.ops.mutation import op_with_in_place
-from lampwork.ops.primitives import compute, reduce_over
-from lampwork.ops.promotion import (
+from lampwork.ops.symbolic.emission import check, fail, require
+from lampwork.ops.symbolic.layout import result_order
+from lampwork.ops.symbolic.primitives import compute, reduce_over
+from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Size, scalar_dtype
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor, check_has_dim, replaced, wrap_dim
+from lampwork.ops.toolkit.elementwise import converted, widened
+from lampwork.ops.toolkit.mutation import op_with_in_place
+from lampwork.ops.toolkit.promotion import (
     broadcast_shapes,
     broadcast_to,
     check_shape,
@@ -20,10 +24,6 @@ from lampwork.ops.promotion import (
     shared_type,
     working_type,
 )
-from lampwork.ops.scalars import FLOAT, Scalar, Size, scalar_dtype
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, check_has_dim, replaced, wrap_dim
-from lampwork.ops.trace import check, fail, require
 
 
 def wide_at(x: Tensor, *indices: Expr) -> Expr:

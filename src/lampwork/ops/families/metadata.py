@@ -6,15 +6,15 @@ from typing import Any
 
 from lampwork.ir.dtypes import CPU, DType, Layout, MemoryFormat
 from lampwork.ir.expr import BOOL, INDEX, cast
-from lampwork.ops.arguments import equal_shapes
-from lampwork.ops.builtins_containers import Size as Shape
-from lampwork.ops.layout import format_order, lies_in_order
-from lampwork.ops.primitives import read_scalar
-from lampwork.ops.promotion import category, promote_types, result_type
-from lampwork.ops.scalars import FLOAT, Scalar, Size, unwrap, wrap
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, wrap_dim
-from lampwork.ops.trace import check, require
+from lampwork.ops.builtins.containers import Size as Shape
+from lampwork.ops.symbolic.emission import check, require
+from lampwork.ops.symbolic.layout import format_order, lies_in_order
+from lampwork.ops.symbolic.primitives import read_scalar
+from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Size, unwrap, wrap
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor, wrap_dim
+from lampwork.ops.toolkit.arguments import equal_shapes
+from lampwork.ops.toolkit.promotion import category, promote_types, result_type
 
 _MOST_LISTED = 64  # Each element of a Python list is a variable of its own.
 

@@ -12,17 +12,17 @@ import numpy as np
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import apply, as_expr
 from lampwork.ops import derivatives
-from lampwork.ops.elementwise import converted, map_unpromoted, widened
 from lampwork.ops.families.reductions import count_over, fold
 from lampwork.ops.families.selection import where
-from lampwork.ops.layout import Sizes, is_dense, suggested_order
-from lampwork.ops.mutation import write_result
-from lampwork.ops.primitives import blank
-from lampwork.ops.promotion import check_shape, floating_type, working_type
-from lampwork.ops.scalars import Scalar, Size
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, decided, is_guardable, require
+from lampwork.ops.symbolic.emission import check, decided, is_guardable, require
+from lampwork.ops.symbolic.layout import Sizes, is_dense, suggested_order
+from lampwork.ops.symbolic.primitives import blank
+from lampwork.ops.symbolic.scalars import Scalar, Size
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.elementwise import converted, map_unpromoted, widened
+from lampwork.ops.toolkit.mutation import write_result
+from lampwork.ops.toolkit.promotion import check_shape, floating_type, working_type
 
 Parameter = Tensor | None
 Triple = tuple[Tensor, Tensor, Tensor]

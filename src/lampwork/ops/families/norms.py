@@ -10,23 +10,23 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import INDEX, Expr, apply, cast, maximum, select
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import held
-from lampwork.ops.elementwise import FLOATING, as_type, converted, map_elements, widened
 from lampwork.ops.families.arithmetic import power_by_number
 from lampwork.ops.families.reductions import Dims, chosen_dims, count_over, extreme, fold
 from lampwork.ops.families.selection import where
-from lampwork.ops.mutation import op_with_in_place
-from lampwork.ops.primitives import compute
-from lampwork.ops.promotion import (
+from lampwork.ops.symbolic.emission import check, current, require
+from lampwork.ops.symbolic.primitives import compute
+from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Size, greatest, same
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor, wrap_dim, wrap_dims
+from lampwork.ops.toolkit.elementwise import FLOATING, as_type, converted, map_elements, widened
+from lampwork.ops.toolkit.mutation import op_with_in_place
+from lampwork.ops.toolkit.promotion import (
     broadcast_shapes,
     broadcast_to,
     floating_type,
     promote_types,
     result_type,
 )
-from lampwork.ops.scalars import FLOAT, Scalar, Size, greatest, same
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, wrap_dim, wrap_dims
-from lampwork.ops.trace import check, current, require
 
 
 def _norm(x: Tensor, p: Scalar, dims: Sequence[int], keepdim: bool = False) -> Any:

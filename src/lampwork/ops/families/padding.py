@@ -7,16 +7,16 @@ from math import prod
 
 from lampwork.ir.expr import BOOL, Expr
 from lampwork.ops import derivatives
-from lampwork.ops.arguments import checked_shape, element_of, known_size, larger
 from lampwork.ops.families.joining import joined
 from lampwork.ops.families.views import window
-from lampwork.ops.layout import Sizes, suggested_order
-from lampwork.ops.mutation import clone
-from lampwork.ops.primitives import compute
-from lampwork.ops.scalars import MAX_SIZE, Scalar, Size, all_of, same
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, replaced
-from lampwork.ops.trace import check, decided, fail, require
+from lampwork.ops.symbolic.emission import check, decided, fail, require
+from lampwork.ops.symbolic.layout import Sizes, suggested_order
+from lampwork.ops.symbolic.primitives import compute
+from lampwork.ops.symbolic.scalars import MAX_SIZE, Scalar, Size, all_of, same
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor, replaced
+from lampwork.ops.toolkit.arguments import checked_shape, element_of, known_size, larger
+from lampwork.ops.toolkit.mutation import clone
 
 # The borders before and after one dim of a tensor, given their widths.
 Borders = Callable[[Tensor, int, Size, Size], tuple[Tensor, Tensor]]

@@ -11,19 +11,19 @@ from typing import Any
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, ONE, TRUE, ZERO, Expr, cast, const, maximum, minimum, select
 from lampwork.ops import derivatives
-from lampwork.ops.arguments import checked_shape
 from lampwork.ops.derivatives import Cotangents
-from lampwork.ops.elementwise import converted, widened
 from lampwork.ops.families.reductions import fold
 from lampwork.ops.families.selection import where
-from lampwork.ops.layout import Order, Sizes, dense_strides, row_major
-from lampwork.ops.primitives import compute
-from lampwork.ops.promotion import broadcast_to, check_shape, floating_type, working_type
-from lampwork.ops.scalars import Scalar, Size, choose, greatest
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, check_has_dim
-from lampwork.ops.trace import check, proven, require
-from lampwork.ops.windows import Window, image_order, patches, windows_of
+from lampwork.ops.symbolic.emission import check, proven, require
+from lampwork.ops.symbolic.layout import Order, Sizes, dense_strides, row_major
+from lampwork.ops.symbolic.primitives import compute
+from lampwork.ops.symbolic.scalars import Scalar, Size, choose, greatest
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor, check_has_dim
+from lampwork.ops.toolkit.arguments import checked_shape
+from lampwork.ops.toolkit.elementwise import converted, widened
+from lampwork.ops.toolkit.promotion import broadcast_to, check_shape, floating_type, working_type
+from lampwork.ops.toolkit.windows import Window, image_order, patches, windows_of
 
 # Turns the last dims of a tensor into positions and taps, with a filler where a tap misses.
 Cut = Callable[[Tensor, Scalar], Tensor]

@@ -6,19 +6,19 @@ import operator
 
 from lampwork.ir.expr import Expr, const, select
 from lampwork.ops import derivatives
-from lampwork.ops.arguments import checked_shape, larger
 from lampwork.ops.families.factories import filled
 from lampwork.ops.families.joining import cat
 from lampwork.ops.families.reshaping import copied_as
 from lampwork.ops.families.views import diagonal, in_order, transpose, window
-from lampwork.ops.layout import Sizes, dense_strides, preserved_order, suggested_order
-from lampwork.ops.mutation import clone, op_with_in_place
-from lampwork.ops.primitives import compute, store
-from lampwork.ops.promotion import broadcast_to
-from lampwork.ops.scalars import MAX_SIZE, Scalar, Size, all_of, greatest, least
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, wrap_dim, wrap_dims
-from lampwork.ops.trace import check, decided, require
+from lampwork.ops.symbolic.emission import check, decided, require
+from lampwork.ops.symbolic.layout import Sizes, dense_strides, preserved_order, suggested_order
+from lampwork.ops.symbolic.primitives import compute, store
+from lampwork.ops.symbolic.scalars import MAX_SIZE, Scalar, Size, all_of, greatest, least
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor, wrap_dim, wrap_dims
+from lampwork.ops.toolkit.arguments import checked_shape, larger
+from lampwork.ops.toolkit.mutation import clone, op_with_in_place
+from lampwork.ops.toolkit.promotion import broadcast_to
 
 
 @op("aten::flip(Tensor self, int[] dims) -> Tensor")

@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any
 
 from lampwork.ops import derivatives
-from lampwork.ops.elementwise import converted
 from lampwork.ops.families.matmul import linear
-from lampwork.ops.primitives import accumulate, blank, store
-from lampwork.ops.promotion import check_shape, floating_type
-from lampwork.ops.scalars import Scalar, Size
-from lampwork.ops.table import call, op
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, require
+from lampwork.ops.symbolic.emission import check, require
+from lampwork.ops.symbolic.primitives import accumulate, blank, store
+from lampwork.ops.symbolic.scalars import Scalar, Size
+from lampwork.ops.symbolic.table import call, op
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.elementwise import converted
+from lampwork.ops.toolkit.promotion import check_shape, floating_type
 
 State = Sequence[Tensor]
 # The next state, given the projected input, the projected hidden state and the state itself.

@@ -11,16 +11,16 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, ZERO, Expr, Var, axis, cast, const, reduce, select
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import Cotangents
-from lampwork.ops.elementwise import ANY_TYPE, as_type, converted, map_elements, widened
 from lampwork.ops.families.comparison import isnan
 from lampwork.ops.families.selection import where
-from lampwork.ops.layout import Order, stride_order
-from lampwork.ops.primitives import compute, concatenate, reduce_over
-from lampwork.ops.promotion import to_float, working_type
-from lampwork.ops.scalars import Size
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, replaced, wrap_dim, wrap_dims
-from lampwork.ops.trace import check, require
+from lampwork.ops.symbolic.emission import check, require
+from lampwork.ops.symbolic.layout import Order, stride_order
+from lampwork.ops.symbolic.primitives import compute, concatenate, reduce_over
+from lampwork.ops.symbolic.scalars import Size
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor, replaced, wrap_dim, wrap_dims
+from lampwork.ops.toolkit.elementwise import ANY_TYPE, as_type, converted, map_elements, widened
+from lampwork.ops.toolkit.promotion import to_float, working_type
 
 Dims = Sequence[Size] | None
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from math import prod
 
 from lampwork.ops import derivatives
-from lampwork.ops.arguments import checked_shape, known_size, pick
 from lampwork.ops.families.views import unsqueeze
-from lampwork.ops.layout import Sizes, dense_strides, is_dense, row_major
-from lampwork.ops.primitives import compute
-from lampwork.ops.scalars import Size, choose, negate, same
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, replaced, wrap_dim
-from lampwork.ops.trace import check, decided, fail, proven, require
+from lampwork.ops.symbolic.emission import check, decided, fail, proven, require
+from lampwork.ops.symbolic.layout import Sizes, dense_strides, is_dense, row_major
+from lampwork.ops.symbolic.primitives import compute
+from lampwork.ops.symbolic.scalars import Size, choose, negate, same
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor, replaced, wrap_dim
+from lampwork.ops.toolkit.arguments import checked_shape, known_size, pick
 
 
 def inferred_shape(sizes: Sizes, count: Size) -> tuple[Size, ...]:

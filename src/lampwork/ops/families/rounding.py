@@ -7,9 +7,9 @@ from functools import partial
 
 from lampwork.ir.expr import Expr, apply
 from lampwork.ops import derivatives
-from lampwork.ops.elementwise import FLOATING, NUMERIC, elementwise
-from lampwork.ops.scalars import Size
-from lampwork.ops.trace import require
+from lampwork.ops.symbolic.emission import require
+from lampwork.ops.symbolic.scalars import Size
+from lampwork.ops.toolkit.elementwise import FLOATING, NUMERIC, elementwise
 
 
 def _to_whole(direction: str, x: Expr) -> Expr:

@@ -8,22 +8,22 @@ from typing import Any
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, Expr, apply, cast, const, maximum, neutral, select
-from lampwork.ir.program import TINY
+from lampwork.ir.loops.program import TINY
 from lampwork.ops import derivatives
-from lampwork.ops.arguments import equal_shapes, without
 from lampwork.ops.derivatives import Cotangents
-from lampwork.ops.elementwise import widened
 from lampwork.ops.families.conversion import converted
 from lampwork.ops.families.joining import cat
 from lampwork.ops.families.selection import where
-from lampwork.ops.mutation import clone, write_result
-from lampwork.ops.positions import scan
-from lampwork.ops.primitives import compute, concatenate, cumulative
-from lampwork.ops.promotion import working_type
-from lampwork.ops.scalars import Size, all_of
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, replaced, wrap_dim
-from lampwork.ops.trace import check, require
+from lampwork.ops.symbolic.emission import check, require
+from lampwork.ops.symbolic.primitives import compute, concatenate, cumulative
+from lampwork.ops.symbolic.scalars import Size, all_of
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor, replaced, wrap_dim
+from lampwork.ops.toolkit.arguments import equal_shapes, without
+from lampwork.ops.toolkit.elementwise import widened
+from lampwork.ops.toolkit.mutation import clone, write_result
+from lampwork.ops.toolkit.positions import scan
+from lampwork.ops.toolkit.promotion import working_type
 
 _MOST_DIFFERENCES = 64  # Each order is more code.
 

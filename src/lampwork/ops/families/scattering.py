@@ -8,29 +8,29 @@ from typing import Any
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, Expr, apply, cast, const, neutral, select
 from lampwork.ops import derivatives
-from lampwork.ops.arguments import element_of, equal_shapes, is_empty, without
 from lampwork.ops.derivatives import Cotangents
-from lampwork.ops.elementwise import as_type, widened
 from lampwork.ops.families import views
 from lampwork.ops.families.conversion import copy_
 from lampwork.ops.families.gathering import check_index_type, check_index_within
 from lampwork.ops.families.reshaping import at_least, copied_as
 from lampwork.ops.families.selection import where
-from lampwork.ops.layout import dense_strides, is_dense, row_major
-from lampwork.ops.mutation import check_apart, check_writable, clone, op_with_functional
-from lampwork.ops.positions import (
+from lampwork.ops.symbolic.emission import check, decided, require
+from lampwork.ops.symbolic.layout import dense_strides, is_dense, row_major
+from lampwork.ops.symbolic.primitives import compute, concatenate, store, update
+from lampwork.ops.symbolic.scalars import Scalar, Size, choose, same
+from lampwork.ops.symbolic.table import Definition, op
+from lampwork.ops.symbolic.tensor import Tensor, replaced, wrap_dim
+from lampwork.ops.toolkit.arguments import element_of, equal_shapes, is_empty, without
+from lampwork.ops.toolkit.elementwise import as_type, widened
+from lampwork.ops.toolkit.mutation import check_apart, check_writable, clone, op_with_functional
+from lampwork.ops.toolkit.positions import (
     checked_positions,
     flat_truth,
     position_at,
     reread,
     starts_of,
 )
-from lampwork.ops.primitives import compute, concatenate, store, update
-from lampwork.ops.promotion import broadcast_shapes, broadcast_to, shared_type, working_type
-from lampwork.ops.scalars import Scalar, Size, choose, same
-from lampwork.ops.table import Definition, op
-from lampwork.ops.tensor import Tensor, replaced, wrap_dim
-from lampwork.ops.trace import check, decided, require
+from lampwork.ops.toolkit.promotion import broadcast_shapes, broadcast_to, shared_type, working_type
 
 # The scalar operation of each reduction, and the kind whose neutral value it starts from.
 _REDUCTIONS = {

@@ -8,7 +8,13 @@ from typing import Any
 from lampwork.ir.expr import BOOL, Expr, cast, maximum, minimum, select
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import held
-from lampwork.ops.elementwise import (
+from lampwork.ops.families.comparison import isnan, isneginf, isposinf
+from lampwork.ops.symbolic.emission import check, require
+from lampwork.ops.symbolic.layout import row_major
+from lampwork.ops.symbolic.scalars import Scalar
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.elementwise import (
     ANY_TYPE,
     NUMERIC,
     Rule,
@@ -16,14 +22,8 @@ from lampwork.ops.elementwise import (
     map_elements,
     map_unpromoted,
 )
-from lampwork.ops.families.comparison import isnan, isneginf, isposinf
-from lampwork.ops.layout import row_major
-from lampwork.ops.mutation import op_with_in_place
-from lampwork.ops.promotion import LARGEST, check_fits, result_type, shared_type
-from lampwork.ops.scalars import Scalar
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, require
+from lampwork.ops.toolkit.mutation import op_with_in_place
+from lampwork.ops.toolkit.promotion import LARGEST, check_fits, result_type, shared_type
 
 BOUNDED = replace(NUMERIC, checks=check_fits, wraps_numbers=False)
 _PAIR = "(Tensor self, Tensor other) -> Tensor"

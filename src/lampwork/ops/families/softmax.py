@@ -10,14 +10,14 @@ from typing import Any
 from lampwork.ir.dtypes import DType
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import Cotangents, held
-from lampwork.ops.elementwise import FLOATING, as_type, converted, map_elements, widened
 from lampwork.ops.families.reductions import chosen_dims, fold
 from lampwork.ops.families.selection import where
-from lampwork.ops.promotion import floating_type
-from lampwork.ops.scalars import Size
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import current, require
+from lampwork.ops.symbolic.emission import current, require
+from lampwork.ops.symbolic.scalars import Size
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.elementwise import FLOATING, as_type, converted, map_elements, widened
+from lampwork.ops.toolkit.promotion import floating_type
 
 Formula = Callable[[Tensor, list[int]], Tensor]
 

@@ -19,14 +19,13 @@ from lampwork.ir.expr import (
     select,
 )
 from lampwork.ops import derivatives
-from lampwork.ops.arguments import equal_shapes, known_size
 from lampwork.ops.families.conversion import converted
 from lampwork.ops.families.factories import filled
 from lampwork.ops.families.reshaping import at_least, copied_as
 from lampwork.ops.families.views import movedim, window
-from lampwork.ops.layout import Order, Sizes, preserved_order, stride_order
-from lampwork.ops.positions import position_at
-from lampwork.ops.primitives import (
+from lampwork.ops.symbolic.emission import check, decided, require
+from lampwork.ops.symbolic.layout import Order, Sizes, preserved_order, stride_order
+from lampwork.ops.symbolic.primitives import (
     Element,
     accumulate,
     blank,
@@ -37,11 +36,12 @@ from lampwork.ops.primitives import (
     store,
     update,
 )
-from lampwork.ops.promotion import result_type, shared_type, working_type
-from lampwork.ops.scalars import Scalar, Size, same, unwrap
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, replaced, wrap_dim
-from lampwork.ops.trace import check, decided, require
+from lampwork.ops.symbolic.scalars import Scalar, Size, same, unwrap
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor, replaced, wrap_dim
+from lampwork.ops.toolkit.arguments import equal_shapes, known_size
+from lampwork.ops.toolkit.positions import position_at
+from lampwork.ops.toolkit.promotion import result_type, shared_type, working_type
 
 Pair = tuple[Tensor, Tensor]
 _PAIR = "(Tensor values, Tensor indices)"

@@ -6,18 +6,18 @@ import math
 from functools import partial
 
 from lampwork.ir.expr import Expr, select
-from lampwork.ops.complex import Complex, complex_type
 from lampwork.ops.families.complex_numbers import view_as_real
 from lampwork.ops.families.factories import filled
 from lampwork.ops.families.views import unsqueeze, window
-from lampwork.ops.fourier import transform
-from lampwork.ops.layout import Order, stride_order, suggested_order
-from lampwork.ops.mutation import clone
-from lampwork.ops.primitives import Element, compute
-from lampwork.ops.scalars import Size
-from lampwork.ops.table import on_complex, op
-from lampwork.ops.tensor import Tensor, replaced, wrap_dim
-from lampwork.ops.trace import check, require
+from lampwork.ops.symbolic.complex import Complex, complex_type
+from lampwork.ops.symbolic.emission import check, require
+from lampwork.ops.symbolic.layout import Order, stride_order, suggested_order
+from lampwork.ops.symbolic.primitives import Element, compute
+from lampwork.ops.symbolic.scalars import Size
+from lampwork.ops.symbolic.table import on_complex, op
+from lampwork.ops.symbolic.tensor import Tensor, replaced, wrap_dim
+from lampwork.ops.toolkit.fourier import transform
+from lampwork.ops.toolkit.mutation import clone
 
 _FORWARD, _BACKWARD = -1, 1
 # The longest transform that was measured to beat torch's, and likewise the most points in a

@@ -7,17 +7,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from lampwork.ops import derivatives
-from lampwork.ops.arguments import (
-    known_size,
-)
 from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.families.views import select, slice_dim, view_op, window
-from lampwork.ops.layout import Sizes
-from lampwork.ops.primitives import concatenate
-from lampwork.ops.scalars import Size, greatest
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, wrap_dim
-from lampwork.ops.trace import check, require
+from lampwork.ops.symbolic.emission import check, require
+from lampwork.ops.symbolic.layout import Sizes
+from lampwork.ops.symbolic.primitives import concatenate
+from lampwork.ops.symbolic.scalars import Size, greatest
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor, wrap_dim
+from lampwork.ops.toolkit.arguments import known_size
 
 # Taking a tensor apart into more pieces than this is left to torch: each piece costs code.
 _MOST_PIECES = 1024

@@ -8,13 +8,13 @@ from typing import Any
 
 from lampwork.ir.dtypes import DType
 from lampwork.ops import derivatives
-from lampwork.ops.elementwise import as_type, converted, widened
 from lampwork.ops.families.reductions import Dims, chosen_dims, count_over, fold
-from lampwork.ops.promotion import floating_type
-from lampwork.ops.scalars import Scalar, Size, choose
-from lampwork.ops.table import op
-from lampwork.ops.tensor import Tensor, wrap_dim
-from lampwork.ops.trace import check, decided, require
+from lampwork.ops.symbolic.emission import check, decided, require
+from lampwork.ops.symbolic.scalars import Scalar, Size, choose
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor, wrap_dim
+from lampwork.ops.toolkit.elementwise import as_type, converted, widened
+from lampwork.ops.toolkit.promotion import floating_type
 
 
 def _spread(

@@ -8,12 +8,12 @@ from typing import Any
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, apply, as_expr, cast, select
-from lampwork.ops.arguments import checked_shape
 from lampwork.ops.families.factories import factory
-from lampwork.ops.primitives import compute
-from lampwork.ops.scalars import FLOAT, Scalar, Size, greatest
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import default_dtype, require
+from lampwork.ops.symbolic.emission import default_dtype, require
+from lampwork.ops.symbolic.primitives import compute
+from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Size, greatest
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.arguments import checked_shape
 
 
 def _define(name: str, parameters: str, formula: Callable[..., Expr]) -> None:

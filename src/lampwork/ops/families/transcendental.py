@@ -11,14 +11,21 @@ from typing import Any
 from lampwork.ir.expr import Expr, apply, as_expr, maximum, select
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import Cotangents
-from lampwork.ops.elementwise import FLOATING, NUMERIC, TO_FLOAT, Rule, elementwise, map_elements
 from lampwork.ops.families.comparison import isinf, isnan
-from lampwork.ops.layout import row_major
-from lampwork.ops.mutation import op_with_in_place
-from lampwork.ops.promotion import to_float
-from lampwork.ops.scalars import Scalar, Size
-from lampwork.ops.tensor import Tensor
-from lampwork.ops.trace import check, require
+from lampwork.ops.symbolic.emission import check, require
+from lampwork.ops.symbolic.layout import row_major
+from lampwork.ops.symbolic.scalars import Scalar, Size
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.elementwise import (
+    FLOATING,
+    NUMERIC,
+    TO_FLOAT,
+    Rule,
+    elementwise,
+    map_elements,
+)
+from lampwork.ops.toolkit.mutation import op_with_in_place
+from lampwork.ops.toolkit.promotion import to_float
 
 
 def _unary(name: str, *aliases: str) -> Callable[[Expr], Expr]:

@@ -7,7 +7,13 @@ from typing import Any
 
 from lampwork.ir.schema import parse_schema
 from lampwork.ops import derivatives
-from lampwork.ops.arguments import (
+from lampwork.ops.symbolic.emission import check, proven
+from lampwork.ops.symbolic.layout import Sizes
+from lampwork.ops.symbolic.primitives import compute
+from lampwork.ops.symbolic.scalars import Size, choose, greatest, least, same
+from lampwork.ops.symbolic.table import Definition, op
+from lampwork.ops.symbolic.tensor import Tensor, replaced, wrap_dim, wrap_dims
+from lampwork.ops.toolkit.arguments import (
     checked_position,
     checked_shape,
     clamped_bound,
@@ -17,13 +23,7 @@ from lampwork.ops.arguments import (
     smaller,
     without,
 )
-from lampwork.ops.layout import Sizes
-from lampwork.ops.primitives import compute
-from lampwork.ops.promotion import broadcast_shapes, broadcast_to
-from lampwork.ops.scalars import Size, choose, greatest, least, same
-from lampwork.ops.table import Definition, op
-from lampwork.ops.tensor import Tensor, replaced, wrap_dim, wrap_dims
-from lampwork.ops.trace import check, proven
+from lampwork.ops.toolkit.promotion import broadcast_shapes, broadcast_to
 
 
 def view_op(signature: str, *aliases: str) -> Callable[[Definition], Definition]:

@@ -9,8 +9,8 @@ from lampwork.ir.graph import Node, Value
 from lampwork.ir.literals import is_array
 from lampwork.ir.schema import Schema, kind_of_constant
 from lampwork.ir.types import ANY, BOOL, FLOAT, INT, SCALAR, TENSOR, NamedType, TensorType, Type
-from lampwork.ops.builtins import builtin_named, find_builtin
-from lampwork.ops.table import overloads
+from lampwork.ops.builtins.table import builtin_named, find_builtin
+from lampwork.ops.symbolic.table import overloads
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,8 +13,8 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ir.literals import NAMED_CONSTANTS
 from lampwork.ir.types import ANY, BOOL, INT, TENSOR, TensorType
-from lampwork.ops.builtins import is_misread
-from lampwork.ops.table import overloads
+from lampwork.ops.builtins.table import is_misread
+from lampwork.ops.symbolic.table import overloads
 from lampwork.passes.analysis.aliases import Aliases, Callees
 from lampwork.passes.analysis.behaviour import (
     CONSTRUCTS,

@@ -1,0 +1,88 @@
+"""`lw.compile`: a graph as a callable."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from lampwork.dispatch.executor import Executor
+from lampwork.errors import CompileError
+from lampwork.ir.declared_types import ArgumentError, checked_arguments
+from lampwork.ir.graph import Graph, Node
+from lampwork.ir.literals import Elided
+from lampwork.ir.printer import print_nodes
+from lampwork.ir.verify import verify
+
+_INPUTS_WITH_CLASS = {"prim::CreateObject": 1, "prim::isinstance": 2}
+
+
+class CompiledGraph:
+    """Runs `graph`, as it is at the time of each call."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._executor = Executor(graph)
+
+    def __call__(self, *args: Any) -> Any:
+        return self._executor.call(*self._checked(args))
+
+    def graph_for(self, *args: Any) -> Graph:
+        """The graph as optimised for these arguments."""
+        return self._executor.graph_for(*self._checked(args))
+
+    def executor_for(self, args: Sequence[Any], kwargs: Any) -> tuple[Executor, list[Any]]:
+        return self._executor, self._checked(args, **kwargs)
+
+    def _checked(self, args: Sequence[Any]) -> list[Any]:
+        if len(args) != (count := len(self.graph.inputs)):
+            raise ArgumentError(f"the graph takes {count} arguments, but got {len(args)}")
+        return checked_arguments(self.graph, args, range(count))
+
+
+def compile(graph: Any) -> Any:
+    """A callable that runs a graph, or a program from `torch.export`.
+
+    Its inputs' types are checked; no other type is believed.
+    """
+    if (export := sys.modules.get("torch.export")) and isinstance(graph, export.ExportedProgram):
+        from lampwork.api.backend import CompiledExport
+
+        return CompiledExport(graph)
+    if not isinstance(graph, Graph):
+        raise TypeError(
+            f"compile takes a graph, not a {type(graph).__name__}; see script, parse_ir"
+        )
+    verify(graph)
+    _refuse_elided(graph)
+    return CompiledGraph(graph)
+
+
+def _refuse_elided(main: Graph) -> None:
+    graphs, seen = [main], {main}
+    for graph in graphs:
+        for node in graph.walk():
+            if _is_incomplete(node):
+                (text,) = print_nodes(graph, [node])
+                message = f"`{text}` cannot run: the text of a graph leaves out what it refers to"
+                raise CompileError(message, node.source, "Make that an input, or use lw.script.")
+            callee = node.attributes.get("graph")
+            if isinstance(callee, Graph) and callee not in seen:
+                seen.add(callee)
+                graphs.append(callee)
+
+
+def _is_incomplete(node: Node) -> bool:
+    if node.kind == "prim::Constant" and not node.output.uses:
+        return False
+    # TorchScript gives these their class as a type, and not as an input.
+    lacks_class = len(node.inputs) < _INPUTS_WITH_CLASS.get(node.kind, 0)
+    return lacks_class or _holds_elided(list(node.attributes.values()))
+
+
+def _holds_elided(value: object) -> bool:
+    if type(value) is dict:
+        value = list(value.items())
+    if isinstance(value, (list, tuple)):
+        return any(map(_holds_elided, value))
+    return isinstance(value, Elided)

@@ -1,0 +1,100 @@
+"""`load`: a TorchScript archive, or what `save` wrote, with or without torch."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import cache
+from mmap import mmap
+from typing import IO, Any
+
+from lampwork.api.callables import LoadedFunction
+from lampwork.api.modules import ArrayModule, LoadedModule
+from lampwork.errors import MALFORMED, CompileError, cause_of
+from lampwork.formats.classes import ArchiveModule
+from lampwork.formats.lamp import container as lamp
+from lampwork.formats.tensors import Tensors
+from lampwork.frontend.lowering.function import Function
+from lampwork.hosts.torch.values import from_torch
+from lampwork.runtime.weights.ownership import PrivateWeights
+from lampwork.runtime.weights.paging import Pages, Spill
+from lampwork.system.gc_tuning import rare_collections
+
+
+def load(
+    path_or_file: str | os.PathLike[str] | IO[bytes],
+    map_location: Any = None,
+    _extra_files: dict[str, Any] | None = None,
+) -> Any:
+    """Read a model. Its tensors are torch's if torch has been imported, and NumPy's otherwise.
+
+    `map_location` is a device for all of them. Each key of `_extra_files` is given the bytes that
+    were saved under that name.
+    """
+    if callable(map_location) or isinstance(map_location, dict):
+        raise TypeError("map_location must be None, a device or a device's name")
+    device = None if map_location is None else str(map_location)
+    if isinstance(path_or_file, str | os.PathLike):
+        with open(path_or_file, "rb") as file:
+            return _load(file, os.fspath(path_or_file), device, _extra_files or {})
+    name = str(getattr(path_or_file, "name", "the file"))
+    return _load(path_or_file, name, device, _extra_files or {})
+
+
+@rare_collections()
+def _load(file: IO[bytes], name: str, device: str | None, extra_files: dict[str, Any]) -> Any:
+    start = file.tell()
+    is_ours = lamp.is_safetensors(file.read(16))
+    file.seek(start)
+    if is_ours:
+        return _load_lamp(file, name, device, extra_files)
+    from lampwork.formats.torchscript.reader import read_archive
+
+    return _as_module(*read_archive(file, name, device, extra_files))
+
+
+def _as_module(root: ArchiveModule, pages: Pages | None) -> LoadedModule:
+    if "torch" not in sys.modules:
+        return ArrayModule(root, PrivateWeights(root, pages))
+    from lampwork.api.torch_modules import TensorModule
+
+    return TensorModule(root, PrivateWeights(root, pages))
+
+
+def _load_lamp(file: IO[bytes], name: str, device: str | None, extra_files: dict[str, Any]) -> Any:
+    from lampwork.formats.lamp.reader import Reader
+
+    data, pages = _bytes_of(file)
+    weights: PrivateWeights | None = None
+
+    @cache
+    def compiled(function: Function) -> LoadedFunction:
+        return LoadedFunction(function, weights)
+
+    def run(function: Function, *args: Any) -> Any:
+        return from_torch(compiled(function)(*args))
+
+    try:
+        contents = lamp.Contents(data)
+        root = Reader(contents.storages, Tensors(device), contents.size).read(contents.program, run)
+        extra_files |= {
+            key: data for key, data in contents.extra_files().items() if key in extra_files
+        }
+    except MALFORMED as error:
+        raise CompileError(f"cannot load {name}: {cause_of(error)}") from None
+    if isinstance(root, Function):
+        return LoadedFunction(root)
+    module = _as_module(root, pages)
+    weights = module._lampwork_weights
+    return module
+
+
+def _bytes_of(file: IO[bytes]) -> tuple[mmap | bytearray, Pages | None]:
+    """A copy, since the file may be changed or cut short while the model is in use."""
+    start = file.tell()
+    with Spill(file.seek(0, os.SEEK_END) - start, 0) as spill:
+        file.seek(start)
+        if (pages := spill.filled_from(file)) is not None:
+            return pages.mapping, pages
+    file.seek(start)
+    return bytearray(file.read()), None

@@ -1,0 +1,78 @@
+"""`save`: a compiled program as one file of data."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from lampwork.api.callables import Callable, ScriptMethod
+from lampwork.errors import CompileError
+from lampwork.formats.lamp import container
+from lampwork.formats.lamp.obstacles import refuse_obstacles
+from lampwork.formats.lamp.reader import Reader
+from lampwork.formats.lamp.writer import describe
+from lampwork.formats.tensors import Bytes, Tensors
+from lampwork.frontend.lowering.function import COMPILING, Function
+from lampwork.system.atomic_files import write_files
+
+
+def save(
+    program: Any,
+    path_or_file: str | os.PathLike[str] | IO[bytes],
+    _extra_files: Mapping[str, str | bytes] | None = None,
+) -> None:
+    """Write a compiled function or module, with its weights and its state, for `load` to read.
+
+    A path is replaced in one step, so a reader finds either the old file or the whole new one.
+    """
+    content = to_bytes(program, _extra_files)
+    if isinstance(path_or_file, str | os.PathLike):
+        write_files({Path(path_or_file): content})
+    else:
+        path_or_file.write(content)
+
+
+def to_bytes(program: Any, extra_files: Mapping[str, str | bytes] | None = None) -> bytes:
+    if not isinstance(program, Callable):
+        given = type(program).__name__
+        raise TypeError(f"save takes what script, trace, freeze or load gives, not a {given}")
+    if isinstance(program, ScriptMethod):
+        raise TypeError("save takes a whole module, and not one of its methods")
+    root, methods = program._lampwork_saved_form()
+    with COMPILING:
+        try:
+            if not program._lampwork_is_from_file:
+                from lampwork.formats.lamp.python_values import translate
+
+                root = translate(program)
+            description, storages = describe(root)
+        except RecursionError:
+            raise CompileError("cannot save this program: it nests too deeply") from None
+        copy = _read_back(description, storages)
+        if not program._lampwork_is_from_file:
+            entries = ["__call__"] if isinstance(copy, Function) else _entries(methods)
+            refuse_obstacles(copy, entries, {"training", *_assigned(description["graphs"])})
+    return container.pack(description, storages, extra_files or {})
+
+
+def _read_back(description: dict[str, Any], storages: Sequence[Bytes]) -> Any:
+    """No file is written that would not open."""
+    text, named = json.dumps(description), {str(n): data for n, data in enumerate(storages)}
+    try:
+        return Reader(named, Tensors(None), len(text)).read(json.loads(text), None)
+    except ValueError as error:
+        raise CompileError(f"cannot save this program: {error}") from None
+
+
+def _entries(methods: dict[str, Function]) -> list[str]:
+    return [name for name in methods if name != "__call__"]
+
+
+def _assigned(blocks: Sequence[Any]) -> set[str]:
+    nodes = [node for block in blocks for node in block["nodes"]]
+    inner = [block for node in nodes for block in node.get("blocks", ())]
+    names = {node["name"] for node in nodes if node["op"] == "prim::SetAttr"}
+    return names | _assigned(inner) if inner else names

@@ -1,0 +1,158 @@
+"""`script` and `freeze`. Their use of torch waits until they are called."""
+
+from __future__ import annotations
+
+import copy
+from contextlib import suppress
+from types import FunctionType, MethodType
+from typing import Any
+
+from lampwork.api.callables import Callable, ScriptFunction, ScriptMethod
+from lampwork.api.modules import CompiledModule, LoadedModule
+from lampwork.errors import CompileError
+from lampwork.frontend.lowering.function import Function
+from lampwork.frontend.resolve import forget_resolved
+from lampwork.runtime.weights.ownership import private_copy
+from lampwork.system.gc_tuning import rare_collections
+
+
+@rare_collections()
+def script(program: Any) -> Any:
+    """Compile a function, an `nn.Module` or a class. It may be used as a decorator.
+
+    A compiled module shares its parameters and attributes with the original. A class is checked
+    and returned as it is, since compiled code works on ordinary instances. So is an instance, a
+    list or a dict.
+    """
+    if isinstance(program, Callable):
+        return program
+    import torch
+
+    from lampwork.frontend.python.source import forget_stale_functions
+
+    # Functions and classes named by globals may have been redefined since they were last read.
+    forget_stale_functions()
+    forget_resolved()
+    parts = program.modules() if isinstance(program, torch.nn.Module) else [program]
+    if not any(hasattr(part, "__prepare_scriptable__") for part in parts):
+        return _script(program)
+    with suppress(CompileError):
+        return _script(program, is_whole=True)
+    return _script(_prepared(program))
+
+
+def _prepared(program: Any) -> Any:
+    """What it asks TorchScript to compile in its place. Its parents are copied, not changed."""
+    if prepare := getattr(program, "__prepare_scriptable__", None):
+        program = prepare()
+    children = getattr(program, "_modules", {})
+    replaced = {name: _prepared(child) for name, child in children.items()}
+    if any(replaced[name] is not child for name, child in children.items()):
+        program = copy.copy(program)
+        vars(program)["_modules"] = replaced
+    return program
+
+
+def _script(program: Any, is_whole: bool = False) -> Any:
+    """With `is_whole`, even a branch that may never be taken must compile."""
+    import torch
+
+    from lampwork.frontend.python.source import Origin, origin_of
+
+    if isinstance(program, torch.nn.Module):
+        return _script_module(program, is_whole)
+    if isinstance(program, MethodType) and isinstance(program.__self__, torch.nn.Module):
+        return getattr(script(program.__self__), program.__name__)
+    if isinstance(program, FunctionType):
+        return ScriptFunction(program, _script_function(program, is_whole))
+    if isinstance(program, type) and not issubclass(program, torch.nn.Module):
+        return _script_class(program)
+    if type(program) in (list, dict):
+        return program
+    if not callable(program) and origin_of(type(program).__module__) is Origin.USER:
+        _script_class(type(program))
+        return program
+    given = "a module's class" if isinstance(program, type) else f"a {type(program).__name__}"
+    raise TypeError(
+        f"script takes a Python function, an nn.Module instance or a class, not {given}"
+    )
+
+
+def _script_function(python: FunctionType, is_whole: bool) -> Function:
+    from lampwork.frontend.python.calls import compiled_form, only_in_python
+    from lampwork.frontend.python.source import Origin, function_origin, new_function
+
+    is_decorated = hasattr(python, "__wrapped__") and function_origin(python) is Origin.USER
+    if is_decorated and compiled_form(python) is None:
+        return only_in_python(python)
+    function = new_function(python)
+    function.compile()
+    if is_whole and function.holds_refusal():
+        raise CompileError("a branch of it cannot be compiled")
+    return function
+
+
+def _script_module(module: Any, is_whole: bool) -> CompiledModule:
+    from lampwork.api.torch_modules import ScriptModule
+    from lampwork.frontend.examples import CallFollower
+
+    for name, part in module.named_modules():
+        if hasattr(type(part), "has_uninitialized_params") and part.has_uninitialized_params():
+            raise CompileError(
+                f"the lazy module `{name or type(part).__name__}` does not have its sizes yet",
+                remedy="Call it once before compiling it.",
+            )
+    compiled = ScriptModule(module, None)
+    for name in compiled._lampwork_entry_names():
+        if method := compiled._lampwork_method(name):
+            (follower := CallFollower(method.graph)).follow(method.graph, module)
+            if is_whole and follower.has_met_refusal():
+                raise CompileError("a branch of it cannot be compiled")
+    return compiled
+
+
+def _script_class(cls: type) -> type:
+    from lampwork.frontend.python.calls import compiled_form
+
+    # The class is not yet bound to its name, so a method that uses the name must wait.
+    for method in vars(cls).values():
+        is_written = (
+            isinstance(method, FunctionType) and method.__qualname__ == method.__code__.co_qualname
+        )
+        if is_written and cls.__name__ not in (
+            *method.__code__.co_names,
+            *method.__code__.co_freevars,
+        ):
+            compiled_form(method)
+    return cls
+
+
+@rare_collections()
+def freeze(module: Any) -> Any:
+    """A compiled copy of a module whose weights, being private, may be folded and packed.
+
+    Its parameters do not require gradients. It keeps the module's mode, so call `eval()` first.
+    """
+    if isinstance(module, LoadedModule):
+        weights = private_copy(module._lampwork_receiver, {})
+        for parameter in type(module)(weights.root, None).parameters():
+            if getattr(parameter, "requires_grad", False):
+                parameter.requires_grad_(False)
+        return type(module)(weights.root, weights)
+    import torch
+
+    from lampwork.api.torch_modules import frozen_copy
+
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"freeze takes a module, not a {type(module).__name__}")
+    scripted = script(module)
+    weights = frozen_copy(scripted._lampwork_receiver)
+    frozen = type(scripted)(weights.root, weights)
+    if hasattr(type(scripted), "_lampwork_take_traces_of"):
+        return frozen._lampwork_take_traces_of(scripted)
+    for name, method in scripted._lampwork_methods.items():
+        if method:  # Its graph may have been edited.
+            function = method._lampwork_function().private_copy()
+            function.compile()
+            frozen._lampwork_methods[name] = ScriptMethod(frozen, name, function)
+    return frozen

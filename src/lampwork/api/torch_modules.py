@@ -1,0 +1,152 @@
+"""Compiled modules that are `nn.Module`s, and so may be part of one."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any, NoReturn, Self
+
+import torch
+
+from lampwork.api.modules import CompiledModule, LoadedModule
+from lampwork.api.scripting import freeze, script
+from lampwork.errors import CompileError
+from lampwork.frontend.lowering.function import Function
+from lampwork.frontend.python.calls import compiled_form, modifier_of
+from lampwork.frontend.python.source import Origin, function_origin
+from lampwork.runtime.weights.ownership import PrivateWeights, private_copy
+
+# A module may override these, so its own must run, and not `nn.Module`'s on its stand-in.
+_DELEGATED = (
+    "_apply", "state_dict", "load_state_dict", "_load_from_state_dict", "register_buffer",
+    "register_parameter", "add_module", "register_forward_hook", "register_forward_pre_hook",
+    "register_backward_hook", "register_full_backward_hook", "register_full_backward_pre_hook",
+    "apply",
+)  # fmt: skip
+
+
+class ScriptModule(CompiledModule, torch.nn.Module):  # type: ignore[misc]
+    """Stands for a live `nn.Module`, whose parameters, buffers and attributes it shares."""
+
+    def _lampwork_compile(self, name: str) -> Function | None:
+        method = inspect.getattr_static(type(self._lampwork_receiver), name, None)
+        if not isinstance(method, FunctionType):
+            return None
+        is_entry = name == "forward" or modifier_of(method) == "export"
+        try:
+            is_users = function_origin(method) is Origin.USER
+            function = compiled_form(method) if is_entry or is_users else None
+        except CompileError:
+            if is_entry:
+                raise
+            return None  # A method that compiled code never calls stays a Python method.
+        if function and not is_entry and function.holds_refusal():
+            return None
+        return function.private_copy() if function else None
+
+    def _lampwork_entry_names(self) -> list[str]:
+        cls = type(self._lampwork_receiver)
+        exported = [name for name in dir(cls) if modifier_of(getattr(cls, name, None)) == "export"]
+        return ["forward", *exported]
+
+    def _lampwork_saved_form(self) -> tuple[object, dict[str, Function]]:
+        methods = {name: self._lampwork_method(name) for name in self._lampwork_entry_names()}
+        own = {name: method._lampwork_function() for name, method in methods.items() if method}
+        return self._lampwork_receiver, own
+
+    def _lampwork_reduce_to_python(self) -> Any:
+        return freeze if self._lampwork_weights else script, (self._lampwork_receiver,)
+
+    def _lampwork_read(self, name: str) -> Any:
+        value = getattr(self._lampwork_receiver, name)
+        if inspect.ismethod(value):
+            _ = self._lampwork_shared_receiver
+        return value
+
+    def _lampwork_is_module(self, value: object) -> bool:
+        return isinstance(value, torch.nn.Module)
+
+    @property
+    def _modules(self) -> dict[str, Any]:
+        children = self._lampwork_receiver._modules
+        return {name: self._lampwork_show(child) for name, child in children.items()}
+
+    def train(self, mode: bool = True) -> Self:
+        for module in self._lampwork_receiver.modules():
+            if module.training != mode:
+                self._lampwork_note_write(module, "training")
+        self._lampwork_receiver.train(mode)
+        return self
+
+    def __delattr__(self, name: str) -> None:
+        self._lampwork_note_write(self._lampwork_receiver, name)
+        delattr(self._lampwork_receiver, name)
+
+    def __dir__(self) -> list[str]:
+        return dir(self._lampwork_receiver)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        return len(self._lampwork_receiver)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._lampwork_show, self._lampwork_receiver)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._lampwork_show(self._lampwork_receiver[key])
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self._lampwork_receiver
+
+
+def _delegate(name: str) -> Any:
+    def method(self: ScriptModule, /, *args: Any, **kwargs: Any) -> Any:
+        module = self._lampwork_target
+        result = getattr(module, name)(*args, **kwargs)
+        return self if result is module else result
+
+    return method
+
+
+for _name in _DELEGATED:
+    setattr(ScriptModule, _name, _delegate(_name))
+
+
+class TensorModule(LoadedModule, torch.nn.Module):  # type: ignore[misc]
+    """A module loaded with torch present. `nn.Module`'s own methods work on it."""
+
+    def __init__(self, module: Any, weights: PrivateWeights | None) -> None:
+        super().__init__(module, weights)
+        bookkeeping = vars(torch.nn.Module())
+        for name in (
+            "training",
+            "_parameters",
+            "_buffers",
+            "_modules",
+            "_non_persistent_buffers_set",
+        ):
+            del bookkeeping[name]
+        self.__dict__.update(bookkeeping)
+
+    def _lampwork_refuse_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError("hooks cannot be added to a loaded module; wrap it in an nn.Module")
+
+    register_forward_hook = register_forward_pre_hook = _lampwork_refuse_hook
+    register_backward_hook = register_full_backward_hook = _lampwork_refuse_hook
+    register_full_backward_pre_hook = _lampwork_refuse_hook
+
+
+def frozen_copy(module: Any) -> PrivateWeights:
+    """It also takes tensors computed from parameters, as weight norm keeps."""
+    computed = {
+        id(value): value.detach().clone()
+        for part in module.modules()
+        for value in vars(part).values()
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
+    weights = private_copy(module, computed)
+    weights.root.requires_grad_(False)
+    return weights

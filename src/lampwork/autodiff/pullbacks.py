@@ -1,0 +1,130 @@
+"""The node that takes cotangents back through one operator.
+
+It is given only the tensors whose contents it reads, which a trial run shows. For the others their
+sizes will do, so they need be neither kept nor computed again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+from typing import Any
+
+from lampwork.autodiff.steps import Step
+from lampwork.ir.expr import BOOL, ONE, ZERO, as_expr, select
+from lampwork.ir.loops.program import Define, Statement, buffers_written
+from lampwork.ops.derivatives import PULLBACKS
+from lampwork.ops.derivatives.derived import derived_pullback
+from lampwork.ops.derivatives.transpose import prune
+from lampwork.ops.symbolic import table
+from lampwork.ops.symbolic.emission import current, require
+from lampwork.ops.symbolic.layout import preserved_order
+from lampwork.ops.symbolic.primitives import blank, compute
+from lampwork.ops.symbolic.scalars import Scalar, same
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.elementwise import converted
+
+
+@dataclass(frozen=True)
+class Pullback:
+    """Operands and results are numbered as one list, the results last."""
+
+    step: Step
+    wanted: Sequence[int]  # The operands that get a cotangent.
+    given: Sequence[int]  # The results that have one.
+
+    @property
+    def samples(self) -> list[Any]:
+        return [*self.step.operands, *self.step.results]
+
+    def trial(self) -> tuple[list[int], list[int]]:
+        """The tensors whose contents matter, and the operands whose cotangent is the result's own.
+
+        It needs the trace that the step was specialised in.
+        """
+        with current().nested() as block:
+            values = [_blank_like(x, x.shape) if isinstance(x, Tensor) else x for x in self.samples]
+            results = (self.step.results[k] for k in self.given)
+            cotangents = [_blank_like(y, y.shape) for y in results]
+            gradients = self._gradients(values, cotangents)
+        live = prune(block, gradients)[1]
+        reads = [n for n, x in enumerate(values) if isinstance(x, Tensor) and x.buffer in live]
+        pairs = zip(self.wanted, gradients, strict=True)
+        return reads, [n for n, x in pairs if _is_copy(x, cotangents[0], block)]
+
+    def closure(self, reads: Sequence[int]) -> Any:
+        """It takes the tensors read and the cotangents. Its numbers are the operator's own, among
+        which the sizes of each other tensor stand in its place, and then any flags."""
+
+        def pullback(tensors: Sequence[Tensor], numbers: Sequence[Scalar]) -> list[Tensor]:
+            block, contents, rest = current().block, iter(tensors), iter(numbers)
+            start, values, blanks = len(block), list[Any](), set()
+            for n, x in enumerate(self.samples):
+                if n in reads or not isinstance(x, Tensor):
+                    values.append(next(contents if n in reads else rest))
+                else:
+                    values.append(
+                        _blank_like(x, [s if isinstance(s, int) else next(rest) for s in x.shape])
+                    )
+                    blanks.add(values[-1].buffer)
+            gradients = self._gradients(values, list(contents))
+            if flags := [as_expr(flag, BOOL) for flag in rest]:
+                gradients = [_masked(gradient, reduce(or_, flags)) for gradient in gradients]
+            block[start:], live = prune(block[start:], gradients)
+            require(live.isdisjoint(blanks), "its derivative needs a tensor that was not kept")
+            return gradients
+
+        return pullback
+
+    def _gradients(self, values: Sequence[Any], given: Sequence[Tensor]) -> list[Tensor]:
+        step, count = self.step, len(self.step.operands)
+        operands, results = values[:count], values[count:]
+        cotangents = list(map(dict(zip(self.given, given, strict=True)).get, range(len(results))))
+        if (rule := PULLBACKS.get(step.kind)) is not None:
+            operator, arguments = table.resolve(step.kind, *step.bind(operands))
+            found = rule(cotangents, results, *arguments)
+            if isinstance(found, Tensor):
+                found = {operator.schema.parameters[0].name: found}
+            names = [step.parameters[n].name for n in self.wanted]
+            if found is not NotImplemented and set(names) <= set(found):
+                return [
+                    _like(operands[n], found[name])
+                    for n, name in zip(self.wanted, names, strict=True)
+                ]
+        return derived_pullback(step.name, step.run, operands, self.wanted, cotangents)
+
+
+def _like(x: Tensor, gradient: Tensor) -> Tensor:
+    return converted(gradient, x.dtype, preserved_order(x.shape, x.strides))
+
+
+def _blank_like(x: Tensor, shape: Sequence[Any]) -> Tensor:
+    return blank(shape, x.dtype, preserved_order(x.shape, x.strides))
+
+
+def _is_copy(x: Tensor, original: Tensor, statements: Sequence[Statement]) -> bool:
+    buffer = x.buffer
+    for statement in reversed(statements):
+        if buffer in buffers_written(statement):
+            if not isinstance(statement, Define) or len(statement.pieces) != 1:
+                return False
+            (piece,) = statement.pieces
+            steps = (
+                a * s
+                for a, s in zip(piece.axes, statement.strides, strict=True)
+                if a.extent is not ONE
+            )
+            if piece.body.op != "load" or piece.body.args[0] is not sum(steps, ZERO):
+                return False
+            if (buffer := piece.body.data) is original.buffer:
+                return x.rank == original.rank and all(
+                    map(same, x.shape + x.strides, original.shape + original.strides)
+                )
+    return False
+
+
+def _masked(x: Tensor, flag: Any) -> Tensor:
+    order = preserved_order(x.shape, x.strides)
+    return compute(x.shape, lambda *point: select(flag, x.at(*point), 0), order)

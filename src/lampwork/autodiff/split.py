@@ -1,0 +1,209 @@
+"""Splits a graph that runs under torch's autograd into a forward and its backwards.
+
+Results that share nothing get a node each. Those that share work get one node together, which
+cannot lead to any of them. So each of these that is computed from another result gets a second
+node in front, which gives that result its part and relays the cotangent itself to the shared one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from graphlib import TopologicalSorter
+
+from lampwork.autodiff import OTHER, Joint, Saves, View
+from lampwork.autodiff.activity import active_values
+from lampwork.autodiff.dependence import ancestors, groups, lineages, maker, read_for, root
+from lampwork.autodiff.recall import Recall
+from lampwork.autodiff.reverse import Cotangent, Cotangents, Reverse, Visited
+from lampwork.autodiff.steps import Steps, aliases, operands_of
+from lampwork.autodiff.writer import CALL, LAY_OUT, Writer, refuse_unless
+from lampwork.ir.expr import as_expr
+from lampwork.ir.graph import Graph, Node, Value
+from lampwork.ir.hints import hint
+from lampwork.ir.types import ANY, BOOL, TENSOR, TensorType
+
+
+class Split:
+    """`results` are those of the `escaping` tensors that require grad and are not inputs."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        steps: Steps,
+        varied: set[Value],
+        escaping: Sequence[Value],
+        results: Sequence[Value],
+        saves: Saves,
+    ) -> None:
+        self.graph, self.steps, self.varied, self.results = graph, steps, varied, results
+        self.saved: list[list[Value]] = []  # For each joint: tensors, and then numbers.
+        self._lineages = lineages(graph, steps, varied, results)
+        self._saves, self._aliases = saves, aliases(graph, steps)
+        self._saved_by_eager: Callable[[Node], list[int] | None] = cache(self._ask_eager)
+        self._escaping = {root(y, self._aliases) for y in escaping} - set(graph.inputs)
+        # What the caller can change. An update in place ends in a copy that eager does not make.
+        self._visible = {x: x for x in (*graph.inputs, *self._escaping)}
+        for y in self._escaping:
+            while (step := steps.get(node := maker(y))) is not None and step.name == LAY_OUT:
+                self._visible.setdefault(x := operands_of(node.inputs)[0], self._visible[y])
+                y = x
+
+    def parts(self) -> list[Joint | View]:
+        """In an order in which the results can be given their histories."""
+        graph, place, found = self.graph, self.results.index, self._lineages
+        parents = aliases(graph, self.steps, with_detached=False)
+        shared: list[Joint | View] = []
+        own: dict[Value, Callable[[], Joint | View]] = {}
+        computed = {}
+        for y, lineage in found.items():
+            if root(y, parents).node is graph.head:
+                continue  # Torch makes a view of an argument, and gives it its history.
+            if base := next((x for x in ancestors(y, parents) if x in found), None):
+                reason = "one result is a view of another that overlaps itself"
+                refuse_unless(base not in parents or not self._overlaps(base), maker(y), reason)
+                own[y] = partial(View, place(y), place(base))
+            else:
+                computed[y] = lineage
+        for group in groups(computed, self._holds_memory):
+            if len(group) == 1:
+                (y,) = group
+                own[y] = partial(self._joint, group, found[y].inputs, found[y].results)
+                continue
+            members = [y for y in group if found[y].inputs or not found[y].results]
+            if members:
+                inputs = set[Value]().union(*(found[y].inputs for y in members))
+                shared.append(self._joint(members, inputs, set()))
+            for y in group:
+                if found[y].results:
+                    own[y] = partial(self._joint, [y], set(), found[y].results, y in members)
+        needs = {place(y): sorted(map(place, found[y].results)) for y in found}
+        order = (self.results[n] for n in TopologicalSorter(needs).static_order())
+        return [*shared, *(own[y]() for y in order if y in own)]
+
+    def _overlaps(self, view: Value) -> bool:
+        """Then an address does not tell which of its elements a further view takes."""
+        if (step := self.steps.get(maker(view))) is None:
+            return False
+        x, reach = step.results[step.outputs.index(view)], 1
+        dims = zip(x.strides, x.shape, strict=True)
+        for stride, size in sorted((hint(as_expr(a)), hint(as_expr(b))) for a, b in dims):
+            if size > 1 and stride < reach:
+                return True
+            reach += stride * (size - 1)
+        return False
+
+    def _ask_eager(self, node: Node) -> list[int] | None:
+        step = self.steps[node]
+        tracked = [n for n, x in enumerate(operands_of(node.inputs)) if x in self.varied]
+        return None if step.kind == CALL else self._saves(step, tracked)
+
+    def _holds_memory(self, node: Node) -> bool:
+        return node not in self.steps or self._saved_by_eager(node) != []
+
+    def _joint(
+        self, outputs: list[Value], inputs: set[Value], results: set[Value], relays: bool = False
+    ) -> Joint:
+        graph, place = self.graph, self.results.index
+        sources = [x for x in (*graph.inputs, *self.results) if x in inputs or x in results]
+        backward, visited = self._backward(outputs, sources) if sources else (None, {})
+        saved = self._provide(backward, self._watched(visited)) if backward else []
+        self.saved.append(saved)
+        return Joint(
+            outputs=list(map(place, outputs)),
+            inputs=[n for n, x in enumerate(graph.inputs) if x in inputs],
+            results=sorted(map(place, results)),
+            relays=relays,
+            backward=backward,
+            saved_tensors=sum(isinstance(x.type, TensorType) for x in saved),
+            saved_results=[
+                n for n, x in enumerate(saved) if root(x, self._aliases) in self._escaping
+            ],
+            saved_for_some=self._saved_for_some(outputs, saved, visited),
+        )
+
+    def _saved_for_some(
+        self, outputs: list[Value], saved: list[Value], visited: Visited
+    ) -> dict[int, tuple[int, list[int]]]:
+        """The weights of one head may be changed before the backward of another."""
+        if len(outputs) == 1:
+            return {}
+        nodes = map(self._nodes_behind, outputs)
+        watched = [self._watched({n: visited[n] for n in own if n in visited}) for own in nodes]
+        reads, found = list(map(read_for, outputs)), {}
+        for n, x in enumerate(saved):
+            readers = [k for k, values in enumerate(reads) if x in values]
+            is_private = x.node is self.graph.head and 0 < len(readers) < len(outputs)
+            if is_private and all(x in watched[k] for k in readers):
+                found[n] = self.graph.inputs.index(x), readers
+        return found
+
+    def _nodes_behind(self, result: Value) -> set[Node]:
+        nodes, pending, seen = set[Node](), [result], {result}
+        while pending:
+            lineage = self._lineages[pending.pop()]
+            nodes |= lineage.nodes
+            pending += lineage.results - seen
+            seen |= lineage.results
+        return nodes
+
+    def _backward(self, outputs: list[Value], sources: list[Value]) -> tuple[Graph, Visited]:
+        """It takes a cotangent or None for each output, and then the saved values. For each source
+        it gives a gradient, and whether any output reached that source."""
+        graph, backward = self.graph, Graph(f"backward of {self.graph.name}")
+        varied = active_values(graph, self.steps, sources, ends=set(self.results))
+        reverse = Reverse(graph, self.steps, varied, is_saved=True)
+        writer, cotangents, found = Writer(backward.tail), Cotangents(), Cotangents()
+        for output in outputs:
+            given = backward.add_input(ANY, "cotangent")
+            flag = writer.emit("aten::__isnot__", given, None, type=BOOL)
+            choice = writer.node("prim::If", flag, types=[TENSOR])
+            choice.add_block().set_outputs([given])
+            absent = choice.add_block()
+            absent.set_outputs([reverse.filled(output, 0, Writer(absent.tail))])
+            cotangents[output] = Cotangent(choice.output, flag)
+        ends = set(sources)
+        for node in reversed([graph.head, *graph.nodes()]):
+            arrived = [x for x in node.outputs if x in ends and x in cotangents]
+            found.update((x, cotangents.pop(x)) for x in arrived)
+            reverse.sweep([node] if node is not graph.head else [], cotangents, writer)
+        gradients = []
+        for own in map(found.get, sources):
+            is_reached = own is not None if own is None or own.flag is None else own.flag
+            gradients += [writer.value(own and own.value), writer.value(is_reached)]
+        backward.set_outputs(gradients)
+        return backward, reverse.visited
+
+    def _watched(self, visited: Visited) -> list[Value]:
+        """The visible tensors that eager saves. Its backward raises if one has been changed."""
+        watched = []
+        for node, reads in visited.items():
+            values = [*operands_of(node.inputs), *self.steps[node].outputs]
+            owners = [self._visible.get(self._first_name(x)) for x in values]
+            if any(owners):
+                saved = self._saved_by_eager(node)
+                watched += [owners[n] for n in (reads if saved is None else saved) if n != OTHER]
+        return [x for x in dict.fromkeys(watched) if x is not None]
+
+    def _first_name(self, value: Value) -> Value:
+        """The tensor that a value is a view of, in the first step of each loop round it."""
+        value = root(value, self._aliases)
+        loop = value.node.block.owner if value.node.block else None
+        if loop is not None and value.node.kind == "prim::Param":
+            return self._first_name(loop.inputs[value.node.outputs.index(value) + 1])
+        return value
+
+    def _provide(self, backward: Graph, watched: list[Value]) -> list[Value]:
+        """Give the values that the forward must save, tensors first."""
+
+        def is_fragile(value: Value) -> bool:
+            """Whether the caller is free to change it, so that only a copy can be kept."""
+            owner = root(value, self._aliases)
+            is_tensor = isinstance(value.type, TensorType)
+            return is_tensor and self._visible.get(owner) is owner and owner not in watched
+
+        recall = Recall(self.graph, backward, self.steps, True, watched, is_fragile)
+        saved = sorted(recall.needed(), key=lambda x: not isinstance(x.type, TensorType))
+        recall.finish({x: backward.add_input(ANY, x.name) for x in saved}, backward.head.next)
+        copy = partial(Writer(self.graph.tail).emit, "aten::clone")
+        return [copy(x) if is_fragile(x) else x for x in saved]

@@ -1,0 +1,231 @@
+"""The entry point: control flow, lists and exits, around calls to kernels."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from math import prod
+
+from lampwork.codegen import counting
+from lampwork.codegen.abi import ENTRY, Context, Descriptor, List, Status, Tag
+from lampwork.codegen.builder import (
+    I32,
+    I64,
+    NULL,
+    PTR,
+    VOID,
+    WORD,
+    Module,
+    Operand,
+    Value,
+    constant,
+)
+from lampwork.codegen.frame import Frame
+from lampwork.codegen.kernels import KernelTable, step_counts
+from lampwork.codegen.sorted_rows import sort_rows
+from lampwork.codegen.target import Target
+from lampwork.ir.expr import ONE, Expr, Var, maximum, select
+from lampwork.ir.loops.buffers import Buffer
+from lampwork.ir.loops.program import (
+    Assign,
+    Define,
+    Exit,
+    If,
+    Kernel,
+    ListEdit,
+    ListRead,
+    Place,
+    Release,
+    Sort,
+    Statement,
+    TensorResult,
+    While,
+    walk,
+)
+from lampwork.loops.cost import TASK_WORK
+from lampwork.loops.lower import Lowered
+
+# A loop asks whether to stop after about a millisecond's work. An empty step counts for a little.
+_POLL_WORK, _STEP_WORK = 100 * TASK_WORK, 50
+
+
+@dataclass(frozen=True, slots=True)
+class Generated:
+    text: str
+    result_words: int
+
+
+def generate(lowered: Lowered, target: Target, timed: bool = False) -> Generated:
+    """Timed code takes one more constant: the nanoseconds spent in each of `timed_statements`."""
+    kernels = KernelTable(Module(), target)
+    result_words = _Driver(kernels, ENTRY, lowered, timed).result_words
+    return Generated(kernels.module.text(), result_words)
+
+
+def timed_statements(lowered: Lowered) -> list[Kernel | Sort]:
+    return [s for s in walk(lowered.program.body) if isinstance(s, (Kernel, Sort))]
+
+
+def add_entry(kernels: KernelTable, name: str, lowered: Lowered) -> int:
+    """Add a program to the table's module, and say how many words of results it may write."""
+    return _Driver(kernels, name, lowered).result_words
+
+
+class _Driver(Frame):
+    def __init__(
+        self, kernels: KernelTable, name: str, lowered: Lowered, timed: bool = False
+    ) -> None:
+        super().__init__(kernels.module, kernels.target, name, lowered)
+        self.kernels = kernels
+        self.timers: dict[Statement, int] = {
+            s: n for n, s in enumerate(timed_statements(lowered) * timed)
+        }
+        self.result_words, self.loop_depth = 1, 0
+        self.spent = self.f.variable(I64)
+        self.block(lowered.program.body)
+        self.close()
+
+    def block(self, block: list[Statement]) -> None:
+        with self.evaluator.scope():
+            for statement in block:
+                start = self.clock() if statement in self.timers else None
+                self.statement(statement)
+                if start is not None:
+                    f, number = self.f, self.timers[statement]
+                    totals = f.load_word(PTR, self.constants, len(self.constant_numbers))
+                    spent = f.sub(self.clock(), start)
+                    f.store_word(f.add(f.load_word(I64, totals, number), spent), totals, number)
+
+    def clock(self) -> Value:
+        f, now = self.f, self.f.stack(2 * WORD, WORD)
+        f.call("clock_gettime", I32, constant(I32, time.CLOCK_MONOTONIC), now)
+        return f.add(f.mul(f.load_word(I64, now, 0), 10**9), f.load_word(I64, now, 1))
+
+    def statement(self, s: Statement) -> None:
+        f = self.f
+        match s:
+            case Kernel():
+                self.launch(s)
+            case Define() if s.buffer not in self.plan.offsets:
+                self.define(s.buffer)
+            case Release():
+                self.release(s.held)
+            case Assign():
+                self.assign(s.targets, list(self.words(s.words)))
+            case If():
+                condition, end = self.evaluator.value(s.condition), f.label()
+                with f.when(condition, rare=any(isinstance(last, Exit) for last in s.then[-1:])):
+                    self.block(s.then)
+                    f.jump(end)
+                self.block(s.otherwise)
+                f.place(end)
+            case While():
+                self.loop(s)
+            case Sort():
+                sort_rows(self, s, self.share)
+            case ListEdit():
+                self.edit_list(s)
+            case ListRead():
+                self.read_list(s)
+            case Exit():
+                self.exit(s)
+
+    def launch(self, kernel: Kernel) -> None:
+        f, emitted = self.f, self.kernels.emit(kernel)
+        operands = [
+            self.pointer(x) if isinstance(x, Buffer) else self.evaluator.value(x)
+            for x in emitted.operands
+        ]
+        if self.loop_depth:
+            self.spent.set(f.add(self.spent.get(), self.evaluator.value(kernel.work)))
+        if emitted.task is None:
+            f.call(emitted.name, VOID, *operands)
+            return
+        steps, end = prod(step_counts(kernel), start=ONE), f.label()
+        with f.when(self.evaluator.value(kernel.work < 2 * TASK_WORK)), self.evaluator.scope():
+            f.call(emitted.name, VOID, 0, self.evaluator.value(steps), *operands)
+            f.jump(end)
+        with self.evaluator.scope():
+            self.share(emitted.task, operands, steps, kernel.work)
+        f.place(end)
+
+    def loop(self, loop: While) -> None:
+        f = self.f
+        self.loop_depth += 1
+        with f.forever() as end, self.evaluator.scope():
+            f.jump_unless(self.evaluator.value(loop.condition), end)
+            self.block(loop.body)
+            self.spent.set(f.add(self.spent.get(), _STEP_WORK))
+            if loop.is_interruptible:
+                self.poll(loop.stopped, end)
+        self.loop_depth -= 1
+
+    def poll(self, stopped: Var | None, end: str) -> None:
+        f = self.f
+        with f.when(f.compare("sgt", self.spent.get(), _POLL_WORK), rare=True):
+            self.spent.set(0)
+            with f.when(f.compare("ne", counting.service(f, self.context, Context.POLL, I64), 0)):
+                if stopped is not None:
+                    self.variable(stopped).set(1)
+                self.status.set(Status.INTERRUPTED)
+                f.jump(self.done if stopped is None else end)
+
+    def share(self, task: Value, operands: list[Value], steps: Expr, work: Expr) -> None:
+        grain = select(work < 2 * TASK_WORK, steps, steps * TASK_WORK // maximum(work, 1))
+        record = self.f.stack(len(operands) * WORD, WORD)
+        self.write_words(operands, record)
+        count, least = self.evaluator.values([steps, maximum(grain, 1)])
+        counting.service(self.f, self.context, Context.PARALLEL, VOID, task, record, count, least)
+
+    def edit_list(self, edit: ListEdit) -> None:
+        f, items, width = self.f, self.lists[edit.items], edit.items.width
+        if edit.action == "new":
+            return  # It is empty from the start, and again once released.
+        index = self.evaluator.value(edit.index)
+        if edit.action == "insert":
+            record = counting.open_gap(f, self.context, items, index, width)
+            f.jump_unless(f.compare("ne", record, NULL), self.exhausted, likely=True)
+            self.write_words(self.words(edit.words), record)
+            return
+        record = counting.element(f, items, index, width)
+        old = f.load_word(PTR, record, Descriptor.STORAGE)
+        self.write_words(self.words(edit.words), record)
+        if counting.holds_tensors(width):
+            counting.release(f, self.context, old)
+        if edit.action == "delete":
+            counting.close_gap(f, items, index, width)
+
+    def read_list(self, read: ListRead) -> None:
+        f, items = self.f, self.lists[read.items]
+        if read.index is None:
+            self.assign(read.targets, [f.load_word(I64, items, List.LENGTH)])
+            return
+        record = counting.element(f, items, self.evaluator.value(read.index), read.items.width)
+        values: list[Value] = []
+        for target in read.targets:
+            if isinstance(target, Var):
+                values.append(self.read_word(target.dtype, record, len(values)))
+            else:
+                values += [
+                    f.load_word(PTR, record, n) for n in (Descriptor.STORAGE, Descriptor.DATA)
+                ]
+                counting.retain(f, values[0])
+        self.assign(read.targets, values)
+
+    def exit(self, exit: Exit) -> None:
+        values: list[Operand] = [len(exit.results)]
+        for result in exit.results:
+            if isinstance(result, Expr):
+                values += [Tag.SCALAR, result.dtype, *self.words([result])]
+            elif isinstance(result, TensorResult):
+                place: Place = result.place
+                values += [Tag.TENSOR, place.buffer.dtype, len(result.shape)]
+                values += self.words([place, result.role, *result.shape, *result.strides])
+            else:
+                items = self.lists[result.items]
+                values += [Tag.LIST, result.dtype, -1 if result.rank is None else result.rank]
+                values += [self.f.load_word(I64, items, field) for field in List]
+                counting.forget_list(self.f, items)
+        self.result_words = max(self.result_words, self.write_words(values, self.results))
+        self.status.set(exit.code)
+        self.f.jump(self.done)

@@ -1,0 +1,58 @@
+"""A kernel apart from which buffers and variables it names, so that repeated layers are equal."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import fields
+
+from lampwork.ir.expr import Expr, Var, post_order
+from lampwork.ir.loops.buffers import Buffer
+from lampwork.ir.loops.program import Kernel, Store
+from lampwork.loops.cost import BINDERS
+
+# The rest of a kernel is for its caller and for `explain`.
+_EMITTED = [f.name for f in fields(Kernel) if f.name not in ("sources", "unfused", "work")]
+
+
+class Outline:
+    """Kernels with equal keys do the same to the things that have the same numbers."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.numbers: dict[Expr | Buffer, int] = {}
+        self._descriptions: list[Hashable] = []
+        whole = self._form([getattr(kernel, name) for name in _EMITTED])
+        self.key = (whole, *self._descriptions)
+
+    def _form(self, thing: object) -> Hashable:
+        match thing:
+            case Expr() | Buffer():
+                if thing not in self.numbers:
+                    self._describe(thing)
+                return self.numbers[thing]
+            case tuple() | list():
+                return tuple(map(self._form, thing))
+            case dict():
+                return self._form(list(thing.items()))
+            case Store():
+                return self._form((thing.buffer, thing.address, thing.value))
+            case float():
+                return thing.hex()  # The two zeros are equal as numbers.
+        return thing
+
+    def _describe(self, thing: Expr | Buffer) -> None:
+        if isinstance(thing, Buffer):
+            self._add(thing, thing.dtype)
+            return
+        for x in post_order([thing], lambda x: () if x in self.numbers else _parts(x)):
+            if x not in self.numbers:
+                self._add(x, (x.op, x.dtype, x.low, x.high, self._form((_parts(x), x.data))))
+
+    def _add(self, thing: Expr | Buffer, description: Hashable) -> None:
+        self.numbers[thing] = len(self.numbers)
+        self._descriptions.append(description)
+
+
+def _parts(x: Expr) -> tuple[Expr, ...]:
+    if isinstance(x, Var):
+        return (x.extent,)
+    return (*x.data[1], *x.args) if x.op in BINDERS else x.args

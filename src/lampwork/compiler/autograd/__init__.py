@@ -1,0 +1,1 @@
+"""Joins compiled code to torch's autograd."""

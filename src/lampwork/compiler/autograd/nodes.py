@@ -1,0 +1,212 @@
+"""Joins a native call to torch's autograd, by nodes whose backwards are native too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from operator import attrgetter, itemgetter
+from typing import Any
+from weakref import ref
+
+import torch
+
+from lampwork.autodiff import Differentiated, Joint, View
+from lampwork.compiler.autograd.replay import Replay
+from lampwork.compiler.driver import Native
+from lampwork.ops.symbolic.values import leaf_key, leaves
+from lampwork.passes.specialising import Fragment
+
+Call = Callable[..., Any]
+RegionOf = Callable[[Fragment], Any]
+
+
+def attached(native: Native, done: Differentiated, region_of: RegionOf) -> Native:
+    """Takes the last result off the program's outcome, since the caller is not to see it."""
+    return replace(native, call=Attachment(done, region_of).around(native.call))
+
+
+def _getter(places: Sequence[int]) -> Call:
+    return itemgetter(*places) if len(places) > 1 else lambda row: tuple(row[n] for n in places)
+
+
+class Attachment:
+    """Gives one variant's results their histories.
+
+    All that a call needs is found by its place in one row: what the native code returns, the
+    numbers that were folded, and some aliases, which are tensors without their histories.
+    """
+
+    def __init__(self, done: Differentiated, region_of: RegionOf) -> None:
+        self.code, outcome = next((n, o) for n, o in enumerate(done.outcomes) if o.failure is None)
+        *outcome.value, (results, flags, inputs, saved) = outcome.value
+        outcome.value = tuple(outcome.value)
+        self._places = {leaf_key(leaf): n for n, leaf in enumerate(outcome.leaves, 1)}
+        self._spare: list[Any] = []
+        self._aliased: list[tuple[int, int, Call]] = []
+        self.flagged, self.inputs = done.flagged, list(map(self._place, inputs))
+        self.results = list(map(self._place, results))
+        # On some paths such a result needs no history, or is an input, which has its own.
+        self._unsure = [
+            (self.results[n], self._place(flag), self._new_place()) for n, flag in enumerate(flags)
+        ]
+        joints = [part for part in done.parts if isinstance(part, Joint)]
+        replay = Replay(done.replay, done.tracked, {n for joint in joints for n in joint.results})
+        self._targets = [place for *_, place in self._unsure] or self.results
+        relayed = (joint.outputs[0] for joint in joints if joint.relays)
+        self._relayed = {n: self._alias(self._targets[n]) for n in relayed}
+        self._steps: list[Call] = []
+        rows = iter(saved)
+        for part in done.parts:
+            if isinstance(part, View):
+                self._steps.append(_remaker(self.results[part.result], self.results[part.base]))
+            else:
+                region = part.backward and region_of(Fragment.of(part.backward))
+                places = self._outputs(part), self._sources(part), self._kept(part, next(rows))
+                self._steps.append(_Node(part, region, replay, *places).attach)
+
+    def _outputs(self, joint: Joint) -> list[int]:
+        stand_ins = {} if joint.relays else self._relayed
+        return [stand_ins.get(n, self._targets[n]) for n in joint.outputs]
+
+    def _sources(self, joint: Joint) -> list[int]:
+        sources = [self.inputs[n] for n in joint.inputs] + [self.results[n] for n in joint.results]
+        sources += [self._relayed[n] for n in joint.outputs if joint.relays]
+        # This stands for the leaves that the program made, which the caller cannot see.
+        return sources or [self._new_place(torch.empty(0, device="cpu", requires_grad=True))]
+
+    def _kept(self, joint: Joint, saved: Sequence[Any]) -> list[int]:
+        """A node that held a result that leads back to it would never be freed."""
+        places = list(map(self._place, saved))
+        for n in joint.saved_results:
+            places[n] = self._alias(places[n])
+        for n in joint.saved_for_some:  # `data` hides changes from torch, and we look for them.
+            places[n] = self._alias(places[n], attrgetter("data"))
+        return places
+
+    def _place(self, x: Any) -> int:
+        return self._places[leaf_key(x)] if leaves(x) else self._new_place(x)
+
+    def _new_place(self, value: Any = None) -> int:
+        self._spare.append(value)
+        return len(self._places) + len(self._spare)
+
+    def _alias(self, place: int, make: Call = torch.Tensor.detach) -> int:
+        self._aliased.append((place, self._new_place(), make))
+        return self._aliased[-1][1]
+
+    def around(self, call: Call) -> Call:
+        """The native call, with its results given a history."""
+        code, spare, inputs_of = self.code, self._spare, _getter(self.inputs)
+        targets_of = _getter(self._targets)
+        flagged, unsure, aliased, steps = self.flagged, self._unsure, self._aliased, self._steps
+
+        def attach(row: list[Any]) -> list[Any]:
+            inputs, held = inputs_of(row), list[Any]()
+            for position in flagged:
+                inputs[position].requires_grad_()
+            for place, flag, target in unsure:
+                y = row[place]
+                row[target] = y if row[flag] and not y.requires_grad else y.detach()
+            for place, alias, make in aliased:
+                row[alias] = make(row[place])
+            start = inputs, _versions(inputs), held
+            for step in steps:
+                step(row, start)
+            held += [(ref(y), y._version) for y in targets_of(row)]
+            return row
+
+        finish = attach if torch.is_grad_enabled() else torch.enable_grad()(attach)
+
+        def call_and_attach(*args: Any) -> Any:
+            results = call(*args)
+            return results if results is None or results[0] != code else finish([*results, *spare])
+
+        return call_and_attach
+
+
+def _remaker(place: int, base: int) -> Call:
+    """Torch keeps the history of a view and of its base in step, if it makes the view itself."""
+
+    def remake(row: list[Any], _: Any) -> None:
+        view = row[place]
+        row[place] = row[base].as_strided(view.shape, view.stride(), view.storage_offset())
+
+    return remake
+
+
+def _versions(inputs: Sequence[Any]) -> list[int]:
+    return [
+        x._version if isinstance(x, torch.Tensor) and not x.is_inference() else 0 for x in inputs
+    ]
+
+
+def _check_unchanged(inputs: Sequence[Any], versions: list[int]) -> None:
+    if _versions(inputs) != versions:
+        message = "one of the variables needed for gradient computation"
+        raise RuntimeError(f"{message} has been modified by an inplace operation")
+
+
+class _Node:
+    """What each call makes a node of. Its backward is a region, compiled when it first runs."""
+
+    def __init__(
+        self,
+        joint: Joint,
+        backward: Any,
+        replay: Replay,
+        outputs: list[int],
+        sources: list[int],
+        kept: list[int],
+    ) -> None:
+        self.joint, self.backward, self.replay = joint, backward, replay
+        self.outputs, self.sources = _getter(outputs), _getter(sources)
+        count = joint.saved_tensors
+        self.tensors, self.numbers = _getter(kept[:count]), _getter(kept[count:])
+
+    def attach(self, row: list[Any], start: Any) -> None:
+        _apply((self, row, start), *self.sources(row))
+
+    def gradients(self, context: Any, cotangents: Sequence[Any]) -> Any:
+        if self.backward is None:
+            return [None]
+        if all(g is None for g in cotangents):
+            return [None] * (len(self.joint.inputs) + len(self.joint.results))
+        saved = context.saved_tensors if self.joint.saved_tensors else ()
+        inputs, versions, held = context.start
+        for position, readers in self.joint.saved_for_some.values():
+            if any(cotangents[k] is not None for k in readers):
+                _check_unchanged([inputs[position]], [versions[position]])
+        # Saved values have no history of their own, so a higher order starts from the inputs again.
+        if not torch.is_grad_enabled():
+            variant, results = self.backward.run((*cotangents, *saved, *context.numbers))
+            if variant.refusal is None:
+                pairs = zip(results[::2], results[1::2], strict=True)
+                return [gradient if is_reached else None for gradient, is_reached in pairs]
+        _check_unchanged(inputs, versions)
+        alive = ((n, reference(), version) for n, (reference, version) in enumerate(held))
+        results = {n: y for n, y, then in alive if y is not None and y._version == then}
+        return self.replay.gradients(self.joint, inputs, cotangents, results)
+
+
+class Lampwork(torch.autograd.Function):  # type: ignore[misc]
+    """Its outputs have been computed already, and autograd gives those very tensors a history."""
+
+    @staticmethod
+    def forward(context: Any, call: tuple[_Node, list[Any], Any], *_: Any) -> Any:
+        node, row, context.start = call
+        context.set_materialize_grads(False)
+        context.save_for_backward(*node.tensors(row))
+        context.node, context.numbers = node, node.numbers(row)
+        return node.outputs(row)
+
+    @staticmethod
+    def backward(context: Any, *cotangents: Any) -> Any:
+        joint = context.node.joint
+        gradients = context.node.gradients(context, cotangents)
+        if joint.saved_tensors and not torch._C._autograd._get_current_graph_task_keep_graph():
+            context.start = None
+        return None, *gradients, *cotangents[: joint.relays]
+
+
+# `Function.apply` only adds what functorch needs, whose tensors never get as far as native code.
+_apply = super(torch.autograd.Function, Lampwork).apply

@@ -1,0 +1,64 @@
+"""What a region needs to compile a program with gradients, short of importing torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from lampwork.autodiff import Autograd
+from lampwork.errors import CompileError, NotNative
+from lampwork.hosts.torch.values import to_numpy, to_operand
+from lampwork.ir.graph import Graph
+from lampwork.ops.symbolic.host_objects import NeedsTorch
+from lampwork.runtime.fallback.interpreter import Interpreter
+from lampwork.runtime.guards.queries import Inputs
+from lampwork.runtime.native.binding import Host
+
+
+def autograd_of(inputs: Inputs, is_whole: bool) -> Autograd | None:
+    """None for a call with NumPy arrays, which nothing watches."""
+
+    def are_leaves() -> bool:
+        tensors = (p for p in inputs.parameters if p.array and p.array.host is Host.TORCH)
+        verdicts = {p.name: _is_leaf(p.value) for p in tensors if p.value.requires_grad}
+        for name, verdict in verdicts.items():
+            inputs.expect(f"({name}.grad_fn is None and not {name}._backward_hooks) is {verdict}")
+        return all(verdicts.values())
+
+    def guard_distinct() -> None:
+        """A gradient by a tensor that is passed twice is the sum over both of its names."""
+        ids = [f"id({p.original or p.name})" for p in inputs.parameters if p.array]
+        if len(ids) > 1:
+            inputs.expect(f"len({{{', '.join(ids)}}}) == {len(ids)}")
+
+    def guard_outside_inference() -> None:
+        mode = import_module("torch").is_inference_mode_enabled
+        inputs.expect(f"{inputs.code.call(mode)} is {mode()}")
+        if mode():
+            raise NeedsTorch("it turns gradients on in inference mode")
+
+    def saves(*question: Any) -> list[int] | None:
+        from lampwork.compiler.autograd.eager_saves import saved_by_eager
+
+        return saved_by_eager(*question)
+
+    is_watched = inputs.host is Host.TORCH
+    guards = are_leaves, guard_distinct, guard_outside_inference
+    return Autograd(*guards, is_whole, saves) if is_watched else None
+
+
+def call_with_autograd(
+    walker: Interpreter, graph: Graph, args: Sequence[Any], refusal: NotNative
+) -> Any:
+    """Run a program that takes gradients on torch, though its caller passes NumPy arrays."""
+    if find_spec("torch") is None:
+        remedy = "Install torch to run it."
+        raise CompileError(f"this cannot run natively: {refusal}", refusal.source, remedy)
+    with import_module("torch").enable_grad():
+        return to_numpy(walker.call(graph, to_operand(list(args))))
+
+
+def _is_leaf(tensor: Any) -> bool:
+    return tensor.grad_fn is None and not tensor._backward_hooks

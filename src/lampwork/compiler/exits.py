@@ -1,0 +1,108 @@
+"""Writes the Python that turns the results of each exit into what the caller sees."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from lampwork.hosts.torch.values import to_operand, to_torch
+from lampwork.ops.builtins.containers import Size
+from lampwork.ops.builtins.objects import ArchiveObject, Blueprint, build_object
+from lampwork.ops.symbolic.emission import Text
+from lampwork.ops.symbolic.host_objects import HostObject, OperatorResults
+from lampwork.ops.symbolic.joins import UNDEFINED
+from lampwork.ops.symbolic.lists import NativeList
+from lampwork.ops.symbolic.scalars import Sym
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.symbolic.values import Outcome, leaf_key
+from lampwork.runtime.native.binding import Host
+from lampwork.runtime.python_code import PythonCode
+from lampwork.runtime.variants import Exits, filled, located_error
+
+
+def exits_of(outcomes: Sequence[Outcome], host: Host, is_public: bool) -> Exits:
+    """A public variant returns what the user sees, and any other a tuple of the outputs."""
+    code, body, writes = PythonCode("exit_"), [], []
+    for number, outcome in sorted(enumerate(outcomes), key=lambda x: x[1].failure is not None):
+        finisher = _Finisher(code, host, outcome, is_public)
+        finisher.assign()
+        assignments = code.take_lines()
+        finisher.leave()
+        lines, test = assignments + code.take_lines(), f"if r[0] == {number}:"
+        body += lines if len(outcomes) == 1 else [test, *(f" {x}" for x in lines)]
+        writes += [test, *(f" {x}" for x in assignments)] if assignments else []
+    return Exits(body, writes, code.globals)
+
+
+class _Finisher:
+    """Writes the code that rebuilds Python values from one exit's results."""
+
+    def __init__(self, code: PythonCode, host: Host, outcome: Outcome, is_public: bool) -> None:
+        self.code, self.host = code, host
+        self.outcome, self.is_public = outcome, is_public
+        self.names = {leaf_key(leaf): f"r[{n}]" for n, leaf in enumerate(outcome.leaves, 1)}
+
+    def assign(self) -> None:
+        code, outcome = self.code, self.outcome
+        is_foreign = self.host is Host.NUMPY and "torch" in sys.modules
+        for owner, name, value in outcome.writes:
+            new = self.expression(value, True)
+            if is_foreign and not isinstance(owner.value, ArchiveObject):
+                new = code.call(to_operand, new)
+            code.assign(self.expression(owner, True), name, new)
+
+    def leave(self) -> None:
+        code, outcome = self.code, self.outcome
+        if (failure := outcome.failure) is not None:
+            cls, source = code.constant(failure.error), code.constant(outcome.source)
+            error = code.call(located_error, cls, self.expression(failure.text, True), source)
+            code.lines.append(f"raise {error}")
+            return
+        results = outcome.value
+        if self.is_public and len(results) < 2:
+            results = results[0] if results else None
+        code.lines.append(f"return {self.expression(results, self.is_public)}")
+
+    def expression(self, value: Any, for_user: bool) -> str:
+        code = self.code
+
+        def items(values: Any, for_user: bool = for_user) -> str:
+            return "".join(f"{self.expression(item, for_user)}, " for item in values)
+
+        if isinstance(value, (Tensor, Sym, NativeList)):
+            return self.names[leaf_key(value)]
+        if isinstance(value, HostObject):
+            is_read = value.handle and not value.handle.fixed
+            return value.handle.name if is_read else code.constant(value.value)
+        if isinstance(value, (list, dict)):
+            if id(value) not in self.names:
+                # These hold torch's dtypes even between regions, since they may become the user's.
+                held = items(value.items() if isinstance(value, dict) else value, True)
+                text = f"dict([{held}])" if isinstance(value, dict) else f"[{held}]"
+                self.names[id(value)] = code.local(text)
+            return self.names[id(value)]
+        if isinstance(value, Blueprint):
+            if id(value) not in self.names:
+                pieces = (self.expression(piece, True) for piece in value)
+                self.names[id(value)] = code.local(code.call(build_object, *pieces))
+            return self.names[id(value)]
+        if isinstance(value, Text):
+            return code.call(filled, code.constant(value.template), items(value.arguments))
+        if isinstance(value, slice):
+            return f"slice({items((value.start, value.stop, value.step))})"
+        if type(value) is tuple:
+            return f"({items(value)})"
+        if isinstance(value, tuple):
+            if (cls := self._torch_class(type(value), for_user)) is not None:
+                return code.call(cls, f"({items(value)})")
+            return f"tuple.__new__({code.constant(type(value))}, ({items(value)}))"
+        return code.constant(None if value is UNDEFINED else to_torch(value) if for_user else value)
+
+    def _torch_class(self, cls: type, for_user: bool) -> Any:
+        if self.host is not Host.TORCH:
+            return None
+        torch = sys.modules["torch"]
+        if issubclass(cls, OperatorResults):
+            return getattr(torch.return_types, cls.__name__, None)
+        return torch.Size if cls is Size and for_user else None

@@ -1,0 +1,87 @@
+"""Runs a graph: as one native region if it can, and otherwise in parts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakMethod
+
+from lampwork.dispatch.regions import Region, Watchers
+from lampwork.ir.fragment import Fragment
+from lampwork.ir.graph import Graph
+from lampwork.runtime.variants import observe, observed
+from lampwork.runtime.weights.ownership import PrivateWeights
+
+__all__ = ["Executor", "observed"]
+
+
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    """Graphs are shared and long-lived, and must not keep alive the code compiled from them."""
+    reference = WeakMethod(method)
+
+    def call() -> None:
+        if (alive := reference()) is not None:
+            alive()
+
+    return call
+
+
+class Executor:
+    """`call` is rebound to the variant that last ran, so a repeated call goes straight to it."""
+
+    def __init__(self, graph: Graph, weights: PrivateWeights | None = None) -> None:
+        self.graph, self.weights = graph, weights
+        self._watchers = Watchers(_weakly(self._forget_regions), _weakly(self._forget_variants))
+        self._parts: dict[Any, Region | None] = {}
+        self._mixed: Any = None
+        self._forget_regions()
+
+    def afresh(self) -> Executor:
+        """An executor of the same program that has compiled nothing, but knows what varies."""
+        other = Executor(self.graph, self.weights)
+        other.learn_from(self)
+        return other
+
+    def learn_from(self, other: Executor) -> None:
+        if other._whole is not None:
+            self._region().learn_from(other._whole)
+
+    def _forget_regions(self) -> None:
+        self._whole: Region | None = None
+        self._parts.clear()
+        self.call: Callable[..., Any] = self.dispatch
+
+    def _forget_variants(self) -> None:
+        """This may happen in the middle of a call, whose later regions must then see it."""
+        for region in filter(None, (self._whole, *self._parts.copy().values())):
+            region.variants = []
+        self.call = self.dispatch
+
+    def dispatch(self, *args: Any) -> Any:
+        if len(args) != len(self.graph.inputs):
+            raise TypeError(f"expected {len(self.graph.inputs)} arguments, but got {len(args)}")
+        region = self._region()
+        variant, result = region.run(args)
+        if variant.refusal is None:
+            observe(variant)
+            self.call = variant.entry(self.dispatch)
+            # Looking only afterwards leaves another thread no gap in which to make it stale.
+            if region is not self._whole or not region.holds(variant):
+                self.call = self.dispatch
+            return result
+        if self._mixed is None:
+            from lampwork.dispatch.mixed import Mixed
+
+            self._mixed = Mixed(self.weights, self._watchers, self._parts)
+        return self._mixed.run_in_parts(self.graph, variant, args)
+
+    def _region(self) -> Region:
+        if (region := self._whole) is None:
+            self.graph.watchers[self._watchers.of_graphs] = None
+            region = Region(Fragment.of(self.graph), self.weights, self._watchers, is_public=True)
+            self._whole = region
+        return region
+
+    def graph_for(self, *args: Any) -> Graph:
+        """The graph as compiled for these arguments; as written, if not all of it is native."""
+        return self._region().compile(args, anew=True).graph or self.graph

@@ -1,0 +1,216 @@
+"""Runs a graph of which some nodes are not native.
+
+The interpreter takes such a node, and what lies before and after it are regions in their turn,
+compiled for the values that they meet.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from lampwork.autodiff import NeedsAutograd
+from lampwork.compiler.autograd.setting import call_with_autograd
+from lampwork.dispatch.regions import Region, Watchers
+from lampwork.errors import CompileError, Source
+from lampwork.hosts.torch.values import is_tensor
+from lampwork.ir.fragment import Fragment
+from lampwork.ir.graph import Block, Graph, Node
+from lampwork.ops.builtins.table import find_builtin
+from lampwork.ops.symbolic.emission import FEW
+from lampwork.ops.symbolic.host_objects import NeedsTorch
+from lampwork.runtime.arrays import host_of
+from lampwork.runtime.fallback.interpreter import Environment, Interpreter
+from lampwork.runtime.fallback.stand_ins import call_with_stand_ins
+from lampwork.runtime.guards.symbols import ENDLESS_PATIENCE, Patience
+from lampwork.runtime.native.binding import Host
+from lampwork.runtime.variants import Variant, observe, observed
+from lampwork.runtime.weights.ownership import PrivateWeights
+
+# Nodes that are not worth compiling unless something else is compiled with them.
+_TRIVIAL = frozenset(
+    {
+        "prim::Constant", "prim::Uninitialized", "prim::GetAttr", "prim::ListConstruct",
+        "prim::TupleConstruct", "prim::TupleUnpack", "prim::DictConstruct", "py::slice",
+        "aten::format",
+    }
+)  # fmt: skip
+# After an obstacle a region has at most this many nodes, and each next one twice as many. Were all
+# the rest of a block tried each time, the cost would be its length times its obstacles.
+_LOOKAHEAD = 256
+# A list that keeps changing passes through many regions, and each finds that out for itself.
+# One that an interpreted loop has filled may be very long, and each item costs 1 ms to compile.
+_PATIENCE = Patience(lengths=1, texts=2, items=256)
+
+
+def _reached_from(source: Source | None, variant: Variant) -> Variant:
+    return replace(variant, caller=variant.caller.called_from(source) if variant.caller else source)
+
+
+class _Plain(Interpreter):
+    """The interpreter, telling private weights what it takes from them."""
+
+    def __init__(self, weights: PrivateWeights | None) -> None:
+        self.weights = weights
+
+    def run_node(self, node: Node, env: Environment) -> None:
+        if self.weights is not None and node.kind.startswith(("aten::", "py::")):
+            args = [env[value] for value in node.inputs]
+            # It may run a method of the user's, such as `__getitem__`.
+            if (builtin := find_builtin(node.kind, args, is_tensor)) and builtin.effect:
+                self.weights.hand_out(args)
+        super().run_node(node, env)
+
+    def get_attribute(self, owner: Any, name: str) -> Any:
+        value = super().get_attribute(owner, name)
+        if self.weights is not None:
+            self.weights.hand_out(value, into_objects=False)
+        return value
+
+    def set_attribute(self, owner: Any, name: str, value: Any) -> None:
+        if self.weights is not None:
+            self.weights.note_write(owner, name)
+            self.weights.hand_out(value)
+        super().set_attribute(owner, name, value)
+
+    def call_python(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        if self.weights is not None:
+            self.weights.hand_out((args, kwargs))
+        return super().call_python(function, args, kwargs)
+
+
+class Mixed(_Plain):
+    """Runs as much of each block natively as it can."""
+
+    def __init__(
+        self, weights: PrivateWeights | None, watchers: Watchers, regions: dict[Any, Region | None]
+    ) -> None:
+        super().__init__(weights)
+        self.plain, self._watchers = _Plain(weights), watchers
+        # By first node, end and greatest length, or by an operator that is compiled alone.
+        # None where it is quicker to interpret them all.
+        self.regions = regions
+
+    def run_in_parts(self, graph: Graph, variant: Variant, args: Sequence[Any]) -> Any:
+        """Make a call that `variant` has refused."""
+        return call_with_stand_ins(partial(self._run_in_parts, graph, variant), args)
+
+    def _run_in_parts(self, graph: Graph, variant: Variant, args: Sequence[Any]) -> Any:
+        if isinstance(variant.refusal, NeedsAutograd):
+            observe(variant)
+            return call_with_autograd(self.plain, graph, args, variant.refusal)
+        walker: Interpreter = self
+        if isinstance(variant.refusal, NeedsTorch):
+            observe(variant)
+            walker = self.plain
+        without_grad = host_of(args) is Host.NUMPY and "torch" in sys.modules
+        with sys.modules["torch"].no_grad() if without_grad else nullcontext():
+            result = walker.call(graph, args)
+        if self.weights is not None:
+            self.weights.hand_out(result)
+        return result
+
+    def run_block(self, block: Block, env: Environment) -> None:
+        block.graph.watchers[self._watchers.of_graphs] = None
+        self._run_between(block.head.next, block.tail, env)
+
+    def run_operator(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Without torch, one that needs a constant is compiled for each, however many there are."""
+        if "torch" not in sys.modules:
+            if node.kind == "aten::tolist" and args[0].dtype.kind in "bif":
+                return args[0].tolist()
+            if (region := self.regions.get(node)) is None:
+                fragment = Fragment("operator", [*dict.fromkeys(node.inputs)], [node], node.outputs)
+                region = Region(fragment, self.weights, self._watchers, patience=ENDLESS_PATIENCE)
+                self.regions[node] = region
+            env = dict(zip(node.inputs, [*args, *kwargs.values()], strict=True))
+            variant, results = region.run([env[value] for value in region.fragment.inputs])
+            if variant.refusal is None:
+                observe(variant)
+                return results[0] if len(results) == 1 else results
+        return super().run_operator(node, args, kwargs)
+
+    def _run_between(self, first: Node, end: Node, env: Environment) -> None:
+        most = sys.maxsize
+        while first is not end:
+            if _walks_sequence(first, env):
+                self.run_node(first, env)
+                first = first.next
+                continue
+            if (region := self._region(first, end, most, env)) is None:
+                return _interpret(self, first, end, env)
+            fragment = region.fragment
+            variant, results = region.run([env[value] for value in fragment.inputs])
+            if variant.refusal is None:
+                observe(variant)
+                env.update(zip(fragment.outputs, results, strict=True))
+                first, most = fragment.nodes[-1].next, min(2 * most, sys.maxsize)
+            elif isinstance(variant.refusal, NeedsTorch):
+                observe(variant)
+                return _interpret(self.plain, first, end, env)
+            else:
+                obstacle: Node = variant.refusal.node or first
+                self._run_between(first, obstacle, env)
+                self._run_obstacle(obstacle, region, variant, env)
+                first, most = obstacle.next, _LOOKAHEAD
+
+    def _region(self, first: Node, end: Node, most: int, env: Environment) -> Region | None:
+        try:
+            return self.regions[first, end, most]
+        except KeyError:
+            region = None
+            if not all(node.kind in _TRIVIAL for node in _between(first, end)):
+                ahead = itertools.islice(_between(first, end), most)
+                nodes = list(itertools.takewhile(lambda n: not _walks_sequence(n, env), ahead))
+                fragment = Fragment.of_nodes(nodes)
+                region = Region(fragment, self.weights, self._watchers, patience=_PATIENCE)
+            return self.regions.setdefault((first, end, most), region)
+
+    def _run_obstacle(self, node: Node, region: Region, variant: Variant, env: Environment) -> None:
+        refusal, start = variant.refusal, len(observed.get() or [])
+        assert refusal is not None
+        try:
+            self.run_node(node, env)
+        except Exception as error:
+            # The verdict may be owed to a bad argument, and must not slow the good ones.
+            region.discard(variant)
+            if isinstance(error, CompileError) and refusal.culprit is node:
+                error.add_note(f"It is not native because {refusal}.")
+            raise
+        finally:
+            # A refusal further in names the cause better, if there is one.
+            inner = (observed.get() or [])[start:]
+            if inner and (variants := observed.get()):
+                variants[start:] = [_reached_from(node.source, other) for other in inner]
+            if refusal.culprit is node or not any(other.refusal for other in inner):
+                observe(variant)
+
+
+def _walks_sequence(node: Node, env: Environment) -> bool:
+    """Whether a node is part of a loop over a long list or tuple that already exists. A region
+    that held it would guard every item, and be compiled again for every index."""
+    items = env.get(node.inputs[0]) if node.inputs else None
+    if not isinstance(items, (list, tuple)) or len(items) <= FEW:
+        return False
+    if node.kind in ("aten::__getitem__", "prim::TupleIndex"):
+        return node.inputs[1].node.kind not in ("prim::Constant", "py::slice")
+    is_iterator = node.kind == "prim::CallMethod" and node.attributes["name"] == "__iter__"
+    return is_iterator or node.kind in ("aten::len", "py::has_item", "py::tuple")
+
+
+def _between(node: Node, end: Node) -> Iterator[Node]:
+    while node is not end:
+        yield node
+        node = node.next
+
+
+def _interpret(walker: Interpreter, first: Node, end: Node, env: Environment) -> None:
+    for node in _between(first, end):
+        walker.run_node(node, env)

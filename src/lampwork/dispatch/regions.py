@@ -1,0 +1,139 @@
+"""A run of nodes with the versions of it that have been compiled, and the compiling of more."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence, Set
+from functools import partial
+from typing import Any, NamedTuple
+
+from lampwork.errors import NotNative
+from lampwork.frontend.lowering.function import COMPILING
+from lampwork.ir.fragment import Fragment
+from lampwork.ir.types import TensorType
+from lampwork.runtime.arrays import Unguardable
+from lampwork.runtime.cache.variants import MISSING, Transcript, is_watched
+from lampwork.runtime.guards.queries import Inputs
+from lampwork.runtime.guards.symbols import USUAL_PATIENCE, History, Patience
+from lampwork.runtime.routines import load_routine
+from lampwork.runtime.variants import Variant, native_variant, observed, refused_variant, timing
+from lampwork.runtime.weights.ownership import PrivateWeights
+from lampwork.runtime.weights.paging import release_compiler_memory
+from lampwork.system.gc_tuning import rare_collections
+
+MOST_VARIANTS = 64
+MISS: Any = object()
+
+
+# A child process must not inherit the lock from a thread that it does not have.
+os.register_at_fork(
+    before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release
+)
+
+
+class Watchers(NamedTuple):
+    """What to call when a graph that was compiled is edited, or a weight stops being constant."""
+
+    of_graphs: Callable[[], None]
+    of_weights: Callable[[], None]
+
+
+class Region:
+    def __init__(
+        self,
+        fragment: Fragment,
+        weights: PrivateWeights | None,
+        watchers: Watchers,
+        is_public: bool = False,
+        patience: Patience = USUAL_PATIENCE,
+    ) -> None:
+        self.fragment, self.weights, self.is_public = fragment, weights, is_public
+        self.history = History(patience)
+        # Native ones first. The list is replaced and never changed, so calls need no lock.
+        self.variants: list[tuple[Variant, Callable[..., Any]]] = []
+        self._watchers = watchers
+        self._branches = False
+        for position, value in enumerate(fragment.inputs):
+            sizes = (value.type.sizes if isinstance(value.type, TensorType) else None) or ()
+            for dim, size in enumerate(sizes):
+                if size is None or size < 0:
+                    self.history.declare_varying((position, len(sizes), dim))
+
+    def learn_from(self, other: Region) -> None:
+        self.history, self._branches = other.history.copy(), other._branches
+
+    def run(self, args: Sequence[Any]) -> tuple[Variant, Any]:
+        """The variant that fits, and its result: for one that is not native, the variant again."""
+        while True:
+            tried = self.variants
+            for variant, function in tried:
+                if (result := function(*args)) is not MISS:
+                    return variant, result
+            with COMPILING:
+                if tried is self.variants:  # Or else another thread may just have compiled it.
+                    variant = self.compile(args)
+                    break
+        if variant.refusal is None:
+            if (result := variant.entry(_miss)(*args)) is not MISS:
+                return variant, result
+            self.discard(variant)
+            variant = Variant(variant.entry, Unguardable("native code cannot take an argument"))
+        return variant, variant
+
+    def holds(self, variant: Variant) -> bool:
+        return any(held is variant for held, _ in self.variants)
+
+    def discard(self, variant: Variant) -> None:
+        with COMPILING:
+            self.variants = [pair for pair in self.variants if pair[0] is not variant]
+
+    def compile(self, args: Sequence[Any], anew: bool = False) -> Variant:
+        """With `anew`, the variant is to be looked at, and so cannot come from the disk cache."""
+        anew = anew or timing.get() or observed.get() is not None or is_watched()
+        with COMPILING, rare_collections():
+            variant, widenings = None, self.history.widenings
+            pinned: Set[int] = frozenset()
+            while variant is None:
+                inputs = Inputs(self.history, self.weights, args, pinned)
+                variant = self._compile(inputs, args, widenings, anew)
+                pinned = inputs.geometry.pinned
+            for graph in inputs.graphs:
+                graph.watchers[self._watchers.of_graphs] = None
+            if self.weights is not None:
+                self.weights.watchers[self._watchers.of_weights] = None
+            if isinstance(variant.refusal, Unguardable):
+                return variant
+            newest = [(variant, variant.entry(_miss)), *self.variants[: MOST_VARIANTS - 1]]
+            self.variants = sorted(newest, key=lambda pair: pair[0].refusal is not None)
+            del inputs
+            if self.is_public and self.weights is not None and self.weights.is_large:
+                release_compiler_memory()
+            return variant
+
+    def _compile(
+        self, inputs: Inputs, args: Sequence[Any], widenings: int, anew: bool
+    ) -> Variant | None:
+        """None if it has been learnt what is constant, so that it must be done again."""
+        try:
+            shown = inputs.start(args)
+            # If a guard on symbols has failed once, more would: decide such branches at run time.
+            has_missed = any(variant.refusal is None for variant, _ in self.variants)
+            self._branches |= has_missed and self.history.widenings == widenings > 0
+            choices = self._branches, self.is_public
+            transcript = None if anew else Transcript(inputs, self.fragment, shown, *choices)
+            if transcript and (kept := transcript.recall()) is not MISSING:
+                if kept is None:
+                    return None
+                routine, exits = kept
+                call = load_routine(routine, inputs)
+                return native_variant(inputs, len(args), call, routine.written, exits)
+            from lampwork.compiler.variants import build_variant
+
+            region_of = partial(Region, weights=None, watchers=self._watchers)
+            return build_variant(self.fragment, shown, inputs, transcript, *choices, region_of)
+        except NotNative as refusal:
+            return None if inputs.is_stale else refused_variant(inputs, len(args), refusal)
+
+
+def _miss(*_: Any) -> Any:
+    return MISS

@@ -1,0 +1,145 @@
+"""Reads a file's graphs, and confines them: each use of an object is checked to be of its own."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from lampwork.errors import Source
+from lampwork.formats.allowed import takes_a_function_or_file
+from lampwork.formats.lamp.vocabulary import is_allowed
+from lampwork.formats.nesting import DEEPEST_NESTING
+from lampwork.frontend.lowering.builder import Builder
+from lampwork.ir.graph import Block, Graph, Node, Value
+from lampwork.ir.scanner import Scanner
+from lampwork.ir.verify import structural_fault
+from lampwork.ops.builtins.objects import is_special
+
+Item = TypeVar("Item")
+
+_LONGEST_UNDERLINE = 10_000
+_FIELD_OF = {
+    "prim::Constant": "value", "prim::CallFunction": "graph", "prim::CallMethod": "name",
+    "prim::GetAttr": "name", "prim::SetAttr": "name",
+}  # fmt: skip
+
+
+def typed(value: Any, cls: type[Item]) -> Item:
+    if type(value) is not cls:
+        raise ValueError(f"it is malformed: a {type(value).__name__} stands for a {cls.__name__}")
+    return value
+
+
+def names(value: Any) -> tuple[str, ...]:
+    return tuple(typed(name, str) for name in typed(value, list))
+
+
+def at(table: Sequence[Item], position: Any) -> Item:
+    if not 0 <= typed(position, int) < len(table):
+        raise ValueError("it is malformed: something is used that is not defined")
+    return table[position]  # type: ignore[no-any-return]
+
+
+def refused_operators(program: Any) -> list[str]:
+    def kinds(block: Any, depth: int) -> Iterator[str]:
+        if depth > DEEPEST_NESTING:
+            raise ValueError(f"its blocks nest more than {DEEPEST_NESTING} deep")
+        for node in block["nodes"]:
+            yield typed(node["op"], str)
+            for inner in node.get("blocks", ()):
+                yield from kinds(inner, depth + 1)
+
+    used = {kind for graph in program["graphs"] for kind in kinds(graph, 0)}
+    return sorted(kind for kind in used if not is_allowed(kind))
+
+
+class Graphs:
+    def __init__(self, program: Any, value: Callable[[Any], Any]) -> None:
+        """`value` gives what a reference stands for."""
+        self._value = value
+        self._types = [Scanner(text, "a type").type() for text in names(program["types"])]
+        self._lines = [_source(*line) for line in program["lines"]]
+        self.graphs: list[Graph] = []
+        for entry in program["graphs"]:
+            self._builder = Builder(graph := Graph(typed(entry["name"], str)))
+            graph.believes_inputs = typed(entry.get("checks_inputs", False), bool)
+            self._block(graph, entry, [])
+            self.graphs.append(graph)
+
+    def _block(self, block: Block, entry: Any, values: list[Value | None]) -> None:
+        first = len(values)
+        self._define(block.head, entry["inputs"], values)
+        with self._builder.inside(block):
+            for node in entry["nodes"]:
+                self._node(node, values)
+        block.set_outputs(_uses(entry["outputs"], values))
+        values[first:] = [None] * (len(values) - first)
+
+    def _define(self, node: Node, definitions: Any, values: list[Value | None]) -> None:
+        for type, name in definitions:
+            values.append(node.add_output(at(self._types, type), sys.intern(typed(name, str))))
+
+    def _node(self, entry: Any, values: list[Value | None]) -> None:
+        kind, builder = sys.intern(entry["op"]), self._builder
+        builder.source = at(self._lines, entry["line"]) if "line" in entry else None
+        facts = {}
+        if field := _FIELD_OF.get(kind):
+            facts[field] = self._fact(field, entry[field])
+        inputs = _uses(entry["inputs"], values)
+        keywords = names(entry.get("keywords", []))
+        if takes_a_function_or_file(kind, keywords):
+            raise ValueError(f"a file may not pass a function or a file to `{kind}`")
+        if kind in _CHECKED:
+            if len(keywords) > (len(inputs) - 1) * (kind == "prim::CallMethod"):
+                raise ValueError(f"it is malformed: {kind} has too many keywords")
+            inputs[0] = _CHECKED[kind](builder, facts.get("name"), *inputs)
+        node = builder.node(kind, *inputs, **facts)
+        node.keywords, node.written_as = keywords, typed(entry.get("written_as", ""), str)
+        for block in entry.get("blocks", ()):
+            self._block(node.add_block(), block, values)
+        self._define(node, entry["outputs"], values)
+        if fault := structural_fault(node):
+            raise ValueError(f"it is malformed: {fault}")
+
+    def _fact(self, field: str, given: Any) -> Any:
+        if field == "graph":
+            return at(self.graphs, given)
+        return self._value(given) if field == "value" else sys.intern(typed(given, str))
+
+
+def _uses(positions: Any, values: Sequence[Value | None]) -> list[Value]:
+    used = [at(values, position) for position in positions]
+    if None in used:
+        raise ValueError("it is malformed: a value is used outside its block")
+    return used  # type: ignore[return-value]
+
+
+def _source(file: Any, line: Any, function: Any, text: Any, *span: Any) -> Source:
+    start, end = (min(max(typed(column, int), 0), _LONGEST_UNDERLINE) for column in span)
+    file, function, text = names([file, function, text])
+    return Source(file, typed(line, int), function, text, start, end)
+
+
+def _callee(builder: Builder, name: Any, receiver: Value, *_: Value) -> Value:
+    check = "py::archive_callable" if name in (None, "__call__") else "py::archive_object"
+    return builder.emit(check, receiver, type=receiver.type)
+
+
+def _read_from(builder: Builder, name: Any, owner: Value, *computed: Value) -> Value:
+    name = computed[0] if name is None else builder.constant(name)
+    return builder.emit("py::archive_owner", owner, name, type=owner.type)
+
+
+def _assigned_to(builder: Builder, name: Any, owner: Value, *others: Value) -> Value:
+    if name is None or is_special(name):
+        owner = _read_from(builder, name, owner, *others)
+    return builder.emit("py::archive_object", owner, type=owner.type)
+
+
+# For each node that can reach into an object, what its first input is replaced by.
+_CHECKED: dict[str, Callable[..., Value]] = {
+    "prim::CallMethod": _callee, "py::apply": _callee,
+    "prim::GetAttr": _read_from, "py::attribute": _read_from,
+    "prim::SetAttr": _assigned_to, "py::assign": _assigned_to,
+}  # fmt: skip

@@ -1,0 +1,286 @@
+"""Rewrites graphs made from Python so that they need neither Python nor torch's own tables.
+
+What `resolve` would decide at run time about tensors and Python's containers is decided now. A node
+that has no such form becomes a raise of `CompileError`, and `obstacles` says whether it matters.
+"""
+
+from __future__ import annotations
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from inspect import Parameter, Signature
+from types import CellType, ModuleType
+from typing import Any
+
+import torch
+
+from lampwork.errors import CompileError
+from lampwork.formats.lamp.vocabulary import Operator, is_allowed
+from lampwork.frontend.constants import is_identified
+from lampwork.frontend.lowering.builder import UNKNOWN, Builder
+from lampwork.frontend.lowering.function import ANY_ARGUMENTS, Default, Function, captured_at
+from lampwork.frontend.lowering.prune import prune
+from lampwork.frontend.python import members
+from lampwork.frontend.python.source import Globals
+from lampwork.frontend.resolve import resolve_attribute, resolve_call
+from lampwork.hosts.torch.schemas import schemas
+from lampwork.ir.dtypes import DType
+from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
+from lampwork.ir.types import ANY, TENSOR
+from lampwork.ops.builtins.containers import Size
+from lampwork.ops.builtins.objects import Bound, is_special, new_bound_class
+
+# A class as `prim::isinstance` takes it, and a value for `resolve` to go by.
+_BUILTIN_RECEIVERS: Sequence[tuple[Any, Any]] = (
+    (TENSOR, TENSOR), (list, []), (dict, {}), (str, ""), (tuple, ()), (range, range(0)),
+)  # fmt: skip
+_EVERY_SEQUENCES = ("__iter__", "__len__", "__getitem__", "__contains__", "__hasattr__")
+_ATTRIBUTE_NODES = ("prim::GetAttr", "prim::SetAttr")
+
+Arm = tuple[Any, Callable[[], Value]]
+
+
+def cannot(builder: Builder, reason: str) -> Value:
+    builder.node("prim::RaiseException", builder.constant(reason), builder.constant(CompileError))
+    return builder.uninitialized()
+
+
+def function_of(name: str, signature: Signature, emit: Callable[..., Value]) -> Function:
+    """`emit` takes a builder, and a value for each parameter."""
+
+    def build(graph: Graph) -> None:
+        inputs = [graph.add_input(ANY, parameter) for parameter in signature.parameters]
+        graph.set_outputs([emit(Builder(graph), *inputs)])
+
+    return Function(name, signature, build)
+
+
+def positional(*names: str) -> Signature:
+    return Signature([Parameter(name, Parameter.POSITIONAL_ONLY) for name in names])
+
+
+def refusing(name: str, reason: str) -> Function:
+    return function_of(name, ANY_ARGUMENTS, lambda builder, *_: cannot(builder, reason))
+
+
+def operator_value(kind: str) -> Operator | None:
+    """None unless the types that Python sees for its results are the same for every overload."""
+    gives_list = {any(result.is_list for result in schema.results) for schema in schemas(kind)}
+    if kind == "aten::size":
+        return Operator(kind, "py::Size")
+    if len(gives_list) != 1 or not is_allowed(kind) or kind == "aten::nonzero":
+        return None
+    return Operator(kind, "py::tuple" if True in gives_list else None)
+
+
+class GraphTranslator(ABC):
+    def __init__(self) -> None:
+        self._callees: dict[object, Function] = {}
+
+    @abstractmethod
+    def value(self, real: Any) -> Any:
+        """What stands for a Python value in the file."""
+
+    @abstractmethod
+    def variables(self, holder: Any, name: str) -> Any:
+        """An object that has this variable of a Python module, a closure's cell or a class."""
+
+    @abstractmethod
+    def mention(self, name: str) -> None:
+        """The program may ask any of its objects for a member of this name."""
+
+    def translated(self, source: Function, is_method: bool = False, cls: Any = None) -> Function:
+        """With `cls`, the function is given that class in place of its first argument."""
+
+        def build(graph: Graph) -> None:
+            self._translate(source.graph, {} if cls is None else {0: cls}, is_method, graph)
+
+        parameters = map(self._parameter, source.signature.parameters.values())
+        function = Function(source.name, Signature([*parameters]), build)
+        function.captured = source.captured
+        return function
+
+    def _parameter(self, parameter: Parameter) -> Parameter:
+        emit = getattr(parameter.default, "emit", None)
+        if emit is None or getattr(emit, "func", None) is captured_at:
+            return parameter
+        original = function_of(parameter.name, Signature(), lambda builder: emit(builder, ()))
+        (default := self.translated(original)).compile()
+        return parameter.replace(default=Default(lambda b, _: b.inline(default.graph)))
+
+    def _translate(
+        self, original: Graph, classes: dict[int, type], is_method: bool, graph: Graph
+    ) -> None:
+        """`classes` are arguments that are known, by position: a file cannot call a class."""
+        original = original.copy() if classes else original
+        for position, cls in classes.items():
+            original.inputs[position].replace_uses(Builder(original).constant(cls))
+        receiver = original.inputs[0] if is_method and original.inputs else None
+        _Rewriter(self, graph, receiver).copy_block(original, graph)
+        graph.believes_inputs = original.believes_inputs
+        prune(graph)
+
+    def call(
+        self, builder: Builder, callee: Graph, inputs: Sequence[Value], known: Sequence[Any] = ()
+    ) -> Value:
+        classes = {position: cls for position, cls in enumerate(known) if isinstance(cls, type)}
+        if (key := (callee, *classes.items())) not in self._callees:
+            signature = positional(*(f"input_{n}" for n in range(len(inputs))))
+            build = partial(self._translate, callee, classes, False)
+            self._callees[key] = Function(callee.name, signature, build)
+        return self._callees[key].call(builder, inputs, {})
+
+
+class _Rewriter(Builder):
+    def __init__(self, translator: GraphTranslator, graph: Graph, receiver: Value | None) -> None:
+        """`receiver` is the value, if any, that is sure to be an object."""
+        super().__init__(graph)
+        self._translator, self._receiver = translator, receiver
+        self._copies: dict[Value, Value] = {}
+
+    def copy_block(self, original: Block, block: Block) -> None:
+        self._copies |= {old: block.add_input(old.type, old.name) for old in original.inputs}
+        with self.inside(block):
+            for node in original.nodes():
+                if node.kind != "prim::Constant":
+                    self.source = node.source
+                    self._copy_node(node)
+            block.set_outputs(map(self._read, original.outputs))
+
+    def _read(self, value: Value) -> Value:
+        if (known := self.known(value)) is UNKNOWN:
+            return self._copies[value]
+        if type(known) is str and known.isidentifier():
+            self._translator.mention(known)
+        return self.constant(self._translator.value(known))
+
+    def _copy_node(self, node: Node) -> None:
+        if (result := self._replacement(node)) is not None:
+            results = [result] if len(node.outputs) == 1 else self._unpack_for(result, node)
+            self._copies.update(zip(node.outputs, results, strict=True))
+            return
+        args, named = split_arguments(node, self._read)
+        kind = "py::format_fields" if node.kind == "py::str_format" else node.kind
+        facts = {"name": node.attributes["name"]} if kind == "prim::SetAttr" else {}
+        copy = self.node(kind, *args, named=named, **facts)
+        copy.written_as = node.written_as
+        for block in node.blocks:
+            self.copy_block(block, copy.add_block())
+        self._copies |= {old: copy.add_output(old.type, old.name) for old in node.outputs}
+
+    def _unpack_for(self, result: Value, node: Node) -> Sequence[Value]:
+        return self.unpack(result, len(node.outputs)) if node.outputs else []
+
+    def _replacement(self, node: Node) -> Value | None:
+        """None if the node may stay as it is."""
+        kind, facts, known = node.kind, node.attributes, [*map(self.known, node.inputs)]
+        if kind in (*_ATTRIBUTE_NODES, "prim::CallMethod"):
+            self._translator.mention(facts["name"])
+        if kind in _ATTRIBUTE_NODES and is_special(facts["name"]):
+            return cannot(self, f"it uses the attribute `{facts['name']}`")
+        if kind in _ATTRIBUTE_NODES and _holds_variables(known[0]):
+            return self._use_variable(kind, known[0], facts["name"], node.inputs[1:])
+        match kind, known:
+            case "prim::CallFunction", _:
+                return self._call(facts["graph"], node)
+            case "prim::PythonOp", _ if "traced" in facts:
+                return self._call(facts["function"].graph, node)
+            case "prim::PythonOp", _:
+                name = getattr(facts["function"], "__qualname__", "a function")
+                return cannot(
+                    self, f"it calls `{known[1] if name == '_call_by_name' else name}` in Python"
+                )
+            case "prim::CallMethod", _:
+                return self._call_method(node, facts["name"])
+            case "prim::GetAttr", _:
+                return self._get_attribute(node.inputs[0], facts["name"])
+            case "py::record", [type() as cls, _] if issubclass(cls, Bound) and cls.how == "method":
+                self._translator.mention(cls.detail)
+                return self._get_attribute(node.inputs[1], cls.detail)
+            case "aten::__getitem__", [{"__builtins__": _} as variables, str(name)]:
+                return self._use_variable("prim::GetAttr", Globals(variables), name, ())
+            case "aten::__is__" | "aten::__isnot__", _ if any(map(_is_member, known)):
+                # The caller's own enum has members that are equal to the file's, and no more.
+                test = "aten::eq" if kind == "aten::__is__" else "aten::ne"
+                return self.operator(test, *map(self._read, node.inputs))
+            case "prim::isinstance", [_, classes] if _has_tensor_subclass(classes):
+                return cannot(self, "it tests for a subclass of Tensor")
+        is_kept = is_allowed(kind) or kind.startswith(("py::archive_", "py::str_format"))
+        return None if is_kept else cannot(self, f"a file may not use the operator `{kind}`")
+
+    def _call(self, callee: Graph, node: Node) -> Value:
+        inputs, known = [*map(self._read, node.inputs)], [*map(self.known, node.inputs)]
+        return self._translator.call(self, callee, inputs, known)
+
+    def _use_variable(self, kind: str, holder: Any, name: str, new: Sequence[Value]) -> Value:
+        owner = self.constant(self._translator.variables(holder, name))
+        if kind == "prim::GetAttr":
+            return self.get_attribute(owner, name)
+        self.node(kind, owner, *map(self._read, new), name=name)
+        return owner
+
+    def _call_method(self, node: Node, name: str) -> Value:
+        (receiver, *args), named = split_arguments(node, self._read)
+
+        def resolved(example: Any) -> Graph:
+            return resolve_call(example, name, len(args), node.keywords)
+
+        if is_identified(known := self.known(node.inputs[0])) and not isinstance(known, Function):
+            return self._call(resolved(known), node)
+        examples = [(cls, one) for cls, one in _BUILTIN_RECEIVERS if _has_method(cls, name)]
+        examples = [(Size, Size())] * (name == "numel") + examples
+        graphs = {
+            cls: resolved(one) for cls, one in examples if node.inputs[0] is not self._receiver
+        }
+        # One that only Python can run is kept, for the sake of its message, where it is alone.
+        native = {cls: graph for cls, graph in graphs.items() if not _calls_python(graph)}
+        arms = [(cls, partial(self._call, g, node)) for cls, g in (native or graphs).items()]
+        return self._by_class(
+            receiver, arms, lambda: self.call_method(receiver, name, *args, named=named)
+        )
+
+    def _get_attribute(self, original: Value, name: str) -> Value:
+        owner, arms = self._read(original), list[Arm]()
+        for cls, example in ((TENSOR, TENSOR), (DType, DType.FLOAT32)):
+            has_it = name in members.TENSOR_ATTRIBUTES if cls is TENSOR else name.startswith("is_")
+            if has_it and (graph := resolve_attribute(example, name)):
+                arms.append((cls, partial(self._translator.call, self, graph, [owner])))
+        if members.is_plain_method(name) and (method := operator_value(f"aten::{name}")):
+            bound = self.constant(new_bound_class("partial", method))
+            arms.append((TENSOR, lambda: self.emit("py::record", bound, owner)))
+        arms = [] if original is self._receiver else arms
+        return self._by_class(owner, arms, lambda: self.get_attribute(owner, name))
+
+    def _by_class(self, value: Value, arms: Sequence[Arm], otherwise: Callable[[], Value]) -> Value:
+        if not arms:
+            return otherwise()
+        (cls, arm), *others = arms
+        test = self.operator("prim::isinstance", value, self.constant(cls))
+        return self.choose(test, arm, lambda: self._by_class(value, others, otherwise))
+
+
+def _holds_variables(known: object) -> bool:
+    return isinstance(known, Globals | CellType | ModuleType | type)
+
+
+def _is_member(known: Any) -> bool:
+    return hasattr(known, "_value_") and not type(known).__module__.startswith("lampwork")
+
+
+def _has_tensor_subclass(classes: Any) -> bool:
+    if isinstance(classes, tuple):
+        return any(map(_has_tensor_subclass, classes))
+    is_tensor = inspect.isclass(classes) and issubclass(classes, torch.Tensor)
+    return is_tensor and classes is not torch.Tensor
+
+
+def _has_method(cls: Any, name: str) -> bool:
+    if is_special(name):
+        return name in _EVERY_SEQUENCES or (name == "__setitem__" and cls in (TENSOR, list, dict))
+    return callable(getattr(torch.Tensor if cls is TENSOR else cls, name, None))
+
+
+def _calls_python(graph: Graph) -> bool:
+    return any(node.kind == "prim::PythonOp" for node in graph.walk())

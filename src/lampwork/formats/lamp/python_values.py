@@ -1,0 +1,397 @@
+"""Makes, of a program's Python objects, objects of the kind that a file holds.
+
+Each class is given the methods, properties and constants whose names the program mentions. As
+those are translated they mention more, until nothing is left to do.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import OrderedDict, deque
+from collections.abc import Callable, Mapping
+from enum import Enum, Flag
+from inspect import Parameter
+from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace, UnionType
+from typing import Any
+
+import numpy as np
+import torch
+
+from lampwork.errors import CompileError
+from lampwork.formats import classes
+from lampwork.formats.lamp import vocabulary
+from lampwork.formats.lamp.python_graphs import (
+    GraphTranslator,
+    function_of,
+    operator_value,
+    positional,
+    refusing,
+)
+from lampwork.formats.lamp.reader import MODULE
+from lampwork.frontend.lowering.builder import Builder
+from lampwork.frontend.lowering.function import Compiled, Function
+from lampwork.frontend.python import prelude
+from lampwork.frontend.python.calls import compiled_form, restated
+from lampwork.frontend.python.objects import MISSING, class_member
+from lampwork.frontend.python.source import Globals, Origin, function_origin, origin_of
+from lampwork.hosts.torch.constants import from_torch
+from lampwork.hosts.torch.schemas import kind_of_callable
+from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
+from lampwork.ir.graph import Value
+from lampwork.ir.types import TENSOR
+from lampwork.ops.builtins.containers import Size
+from lampwork.ops.builtins.objects import ArchiveObject, Bound, is_special, new_bound_class
+
+_AS_THEY_ARE = (
+    type(None), bool, int, float, complex, str, bytes, range, Device, DType, Layout, MemoryFormat,
+)  # fmt: skip
+_NAMED = {id(value): value for value in vocabulary.NAMED.values()} | {
+    id(torch.Tensor): TENSOR, id(torch.Size): Size,
+    id(torch.dtype): DType, id(torch.device): Device,
+}  # fmt: skip
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
+_ALWAYS_WANTED = ("__call__", "__enter__", "__exit__", "forward")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Form:
+    """What sets some instances of a class apart, so that they need a class of their own."""
+
+    registered: tuple[tuple[str, ...], ...] = ()  # A module's names, for each registry.
+    transient: tuple[str, ...] = ()
+    hooks: str = ""
+    shadowed: tuple[str, ...] = ()  # Methods that the instance replaces.
+    own: tuple[tuple[str, Function], ...] = ()
+
+
+def translate(program: Compiled) -> Any:
+    translator = _Translator()
+    root = translator.value(program)
+    while translator.pending:
+        translator.pending.popleft()()
+    return root
+
+
+class _Translator(GraphTranslator):
+    def __init__(self) -> None:
+        super().__init__()
+        self.pending: deque[Callable[[], object]] = deque()
+        self._made: dict[int, tuple[Any, object]] = {}  # Each holds its original alive.
+        self._classes: dict[tuple[type, _Form], Any] = {}
+        self._methods: dict[tuple[Any, ...], Function] = {}
+        self._holders: dict[int, tuple[Any, object]] = {}
+        self._own: dict[int, Mapping[str, Function]] = {}
+        self._names: dict[str, None] = dict.fromkeys(_ALWAYS_WANTED)
+        self._listeners: list[Callable[[str], None]] = []
+        # What waits for a program that is not a trace, or None once there has been one.
+        self._untraced: list[Callable[[], object]] | None = []
+        self._holder_class = classes.object_class("Variables", MODULE, (), False, {})
+
+    def mention(self, name: str) -> None:
+        if name not in self._names:
+            self._names[name] = None
+            self.pending += (functools.partial(listener, name) for listener in self._listeners)
+
+    def _for_each_name(self, listener: Callable[[str], None]) -> None:
+        self._listeners.append(listener)
+        self.pending += (functools.partial(listener, name) for name in self._names)
+
+    def variables(self, holder: Any, name: str) -> Any:
+        key = id(vars(holder) if isinstance(holder, Globals) else holder)
+        stand_in = self._holders.setdefault(key, (self._holder_class(), holder))[0]
+        if hasattr(holder, name):
+            self._set_later(stand_in, {name: getattr(holder, name)})
+        return stand_in
+
+    def _set_later(self, instance: Any, attributes: Mapping[str, Any]) -> None:
+        pairs = ((name, self.value(real)) for name, real in attributes.items())
+        self.pending.append(lambda: vars(instance).update(pairs))
+
+    def value(self, real: Any) -> Any:
+        if type(real := from_torch(real)) in _AS_THEY_ARE or isinstance(real, ArchiveObject):
+            return real
+        if id(real) in _NAMED:
+            return _NAMED[id(real)]
+        if id(real) not in self._made:
+            self._made[id(real)] = self._make(real), real
+        return self._made[id(real)][0]
+
+    def _make(self, real: Any) -> Any:
+        cls = type(real)
+        if isinstance(real, Compiled):
+            target, own = real._lampwork_saved_form()
+            self._own[id(target)] = own
+            is_trace = own and all(type(function) is not Function for function in own.values())
+            if not is_trace and self._untraced is not None:
+                self.pending += self._untraced
+                self._untraced = None
+            return self.value(target)
+        if _is_plain_tensor(real) or isinstance(real, vocabulary.Operator):
+            return real
+        if isinstance(real, np.generic) and real.dtype.kind in "biuf":
+            return real.item()
+        if cls in (list, dict, OrderedDict):
+            made: Any = cls()
+            self.pending.append(functools.partial(self._fill, made, real))
+            return made
+        if cls in (tuple, Size, torch.Size, frozenset, set):
+            return {torch.Size: Size, set: frozenset}.get(cls, cls)(map(self.value, real))
+        if cls is slice:
+            return slice(*map(self.value, (real.start, real.stop, real.step)))
+        if cls is UnionType:
+            return self.value(real.__args__)
+        if isinstance(real, Bound) and real.how == "method":
+            owner = self.value(real[0])
+            return self._bound(self._method_of(type(real[0]), type(owner), real.detail), real[0])
+        if isinstance(real, Bound) or (isinstance(real, tuple) and _fields(cls)):
+            return tuple.__new__(self.value(cls), map(self.value, real))
+        if isinstance(real, Enum) and not isinstance(real, Flag):
+            return self.value(cls)[real.name]
+        if isinstance(real, MethodType):
+            return self._bound(self.value(real.__func__), real.__self__)
+        if isinstance(real, type):
+            return self._class(real, _Form())
+        if isinstance(real, Function | FunctionType):
+            return self._function(real)
+        kind = kind_of_callable(real) if callable(real) else None
+        return (kind and operator_value(kind)) or self._object(real)
+
+    def _fill(self, made: Any, real: Any) -> None:
+        if isinstance(made, list):
+            made.extend(map(self.value, real))
+        else:
+            made.update((self.value(key), self.value(item)) for key, item in real.items())
+
+    def _bound(self, function: Any, receiver: Any) -> Any:
+        if not isinstance(function, Function):
+            return function
+        return new_bound_class("partial", function)((self.value(receiver),))
+
+    def _method_of(self, cls: type, saved: Any, name: str) -> Function:
+        return saved.__methods__.get(name) or self._method(cls, class_member(cls, name), name)
+
+    def _function(self, real: Any, is_method: bool = False, cls: Any = None) -> Function:
+        source = real.settled(is_method) if isinstance(real, Function) else _compiled(real)
+        if isinstance(source, str):
+            return refusing(getattr(real, "__name__", "function"), source)
+        function = self.translated(source, is_method, cls)
+        self.pending.append(function.compile)
+        return function
+
+    def _object(self, real: Any) -> Any:
+        cls, own = type(real), tuple(self._own.get(id(real), {}).items())
+        attributes = _attributes(real) if _is_open(cls) else {}
+        shadowed = tuple(n for n in attributes if _is_method(class_member(cls, n)))
+        form = _Form(shadowed=shadowed, own=own)
+        if isinstance(real, torch.nn.Module):
+            registered = tuple(tuple(attributes[registry]) for registry in _REGISTRIES)
+            transient = tuple(sorted(real._non_persistent_buffers_set))
+            form = _Form(registered, transient, _hooks_of(real), shadowed, own)
+            for registry in _REGISTRIES:
+                attributes |= attributes.pop(registry)
+        instance = object.__new__(self._class(cls, form))
+        on_demand = {name: attributes.pop(name) for name in _BOOKKEEPING & attributes.keys()}
+        self._set_later(instance, attributes)
+        if on_demand:
+            self._for_each_name(
+                lambda name: (
+                    self._set_later(instance, {name: on_demand[name]})
+                    if name in on_demand
+                    else None
+                )
+            )
+        return instance
+
+    def _class(self, cls: Any, form: _Form) -> Any:
+        if issubclass(cls, ArchiveObject):
+            return cls
+        if issubclass(cls, Bound):
+            return new_bound_class(cls.how, self.value(cls.detail))
+        if issubclass(cls, Exception):
+            base = next(base for base in cls.__mro__ if id(base) in _NAMED)
+            return type(cls.__name__, (base,), {"__module__": MODULE})
+        if (cls, form) not in self._classes:
+            saved = self._classes[cls, form] = self._empty_class(cls, form)
+            saved.__methods__, saved.__getters__, saved.__setters__ = {}, {}, {}
+            # A module's plain class is only a base: it has no instances, and none can be made.
+            if form.registered or not issubclass(cls, torch.nn.Module):
+                self.pending.append(functools.partial(self._add_fixed_members, cls, form, saved))
+                self._for_each_name(functools.partial(self._add_member, cls, form, saved))
+        return self._classes[cls, form]
+
+    def _empty_class(self, cls: Any, form: _Form) -> Any:
+        name = cls.__name__
+        if issubclass(cls, Enum) and not issubclass(cls, Flag):
+            members = {key: self.value(member.value) for key, member in cls.__members__.items()}
+            return classes.enum_class(name, MODULE, members, classes.enum_kind(cls))
+        if issubclass(cls, tuple) and _fields(cls):
+            return classes.record_class(name, MODULE, _fields(cls))
+        parents = cls.__bases__ if form == _Form() else [cls]
+        bases = [self._class(base, _Form()) for base in parents if base is not object]
+        bases = [base for base in bases if issubclass(base, classes.ArchiveClass)]
+        lists = zip(("__parameters__", "__buffers__"), form.registered, strict=False)
+        facts = {**dict(lists), "__transient_buffers__": form.transient}
+        return classes.object_class(name, MODULE, bases, issubclass(cls, torch.nn.Module), facts)
+
+    def _add_fixed_members(self, cls: Any, form: _Form, saved: Any) -> None:
+        """Those that are used without being named, and those that the user may call."""
+        is_module = issubclass(cls, torch.nn.Module)
+        for name in vocabulary.CONTAINER_METHODS if is_module else vocabulary.OPERATOR_METHODS:
+            member = _operator_method(cls, name)
+            if member is not MISSING:
+                saved.__methods__[name] = self._method(cls, member, name)
+        if not _is_open(cls) or (not is_module and hasattr(cls, "__getattr__")):
+            saved.__methods__["__getattr__"] = refusing("", f"a {cls.__name__} cannot be saved")
+        if is_module and all(type(function) is Function for _, function in form.own):
+            for name in dir(cls):
+                if not is_special(name) and _is_users(class_member(cls, name)):
+                    self._add_member(cls, form, saved, name)
+        for name, function in form.own:
+            saved.__methods__[name] = self._function(function, is_method=True)
+
+    def _add_member(self, cls: Any, form: _Form, saved: Any, name: str) -> None:
+        member = class_member(cls, name)
+        if name in _REGISTRIES and form.registered:
+            saved.__getters__[name] = _registry(name, form.registered[_REGISTRIES.index(name)])
+        elif member is MISSING or name in saved.__methods__ or name in form.shadowed:
+            pass
+        elif name == "forward" and self._untraced is not None and _is_third_partys(member):
+            # A trace never calls it, and with all that it reaches it would double the program.
+            self._untraced.append(functools.partial(self._add_member, cls, form, saved, name))
+        elif member is torch.nn.Module.__call__:
+            if form.hooks or name != "__call__":
+                saved.__methods__[name] = self._method(cls, _MODULE_CALLS[form.hooks], name)
+        elif isinstance(member, property) and not is_special(name):
+            saved.__getters__[name] = self._method(cls, member.fget, name)
+            if member.fset:
+                saved.__setters__[name] = self._method(cls, member.fset, name)
+        elif _is_method(member) and (name in _ALWAYS_WANTED or not is_special(name)):
+            saved.__methods__[name] = self._method(cls, member, name)
+        elif not is_special(name) and not hasattr(type(member), "__get__"):
+            if issubclass(saved, classes.ArchiveClass):
+                saved.__constants__[name] = self.value(member)
+            elif not isinstance(member, cls):
+                saved.__getters__[name] = _constant(name, self.value(member))
+
+    def _method(self, cls: type, member: Any, name: str) -> Function:
+        key = member, cls if isinstance(member, classmethod) else None
+        if key not in self._methods:
+            if isinstance(member, staticmethod):
+                method = _with_unused_receiver(self._function(member.__func__))
+            elif isinstance(member, classmethod):
+                method = self._function(member.__func__, cls=cls)
+            elif member is object.__init__:
+                method = _constant(name, None)
+            else:
+                member = prelude.call_partial if member is functools.partial.__call__ else member
+                target = member._lampwork_target if isinstance(member, Compiled) else member
+                method = self._function(target, is_method=isinstance(member, FunctionType))
+            self._methods[key] = method
+        return self._methods[key]
+
+
+_MODULE_CALLS = {
+    "": prelude.call_forward,
+    "forward": prelude.call_hooked_forward,
+    "others": torch.nn.Module.__call__,
+}
+
+
+def _compiled(function: Any) -> Function | str:
+    """Its compiled form, or else why it has none."""
+    try:
+        function = restated(function)
+        compiled = compiled_form(function) if isinstance(function, FunctionType) else None
+    except CompileError as error:
+        return str(error)
+    return compiled or f"it calls `{getattr(function, '__qualname__', 'a function')}` in Python"
+
+
+def _with_unused_receiver(function: Function) -> Function:
+    receiver = Parameter("_receiver", Parameter.POSITIONAL_ONLY)
+    signature = function.signature.replace(
+        parameters=[receiver, *function.signature.parameters.values()]
+    )
+
+    def emit(builder: Builder, _: Value, *inputs: Value) -> Value:
+        return builder.emit("prim::CallFunction", *inputs, graph=function.graph)
+
+    return function_of(function.name, signature, emit)
+
+
+def _constant(name: str, value: object) -> Function:
+    return function_of(name, positional("self"), lambda builder, _: builder.constant(value))
+
+
+def _registry(registry: str, names: tuple[str, ...]) -> Function:
+    """A file's module keeps its parameters and submodules as ordinary attributes."""
+
+    def emit(builder: Builder, module: Value) -> Value:
+        return builder.keyword_dict({name: builder.get_attribute(module, name) for name in names})
+
+    return function_of(registry, positional("self"), emit)
+
+
+def _hooks_of(module: Any) -> str:
+    if module._backward_hooks or module._backward_pre_hooks or prelude.has_hooks_for_python(module):
+        return "others"
+    return "forward" if prelude.has_forward_hooks(module) else ""
+
+
+def _operator_method(cls: type, name: str) -> Any:
+    """MISSING where the class that stands for it in the file already behaves alike."""
+    member = class_member(cls, name)
+    if issubclass(cls, tuple | Enum) and (_fields(cls) or not issubclass(cls, tuple | Flag)):
+        return member if _is_users(member) and member.__closure__ is None else MISSING
+    if name == "__str__" and member is object.__str__:
+        member, name = class_member(cls, "__repr__"), "__repr__"
+    is_frozen = name == "__setattr__" and dataclasses.is_dataclass(cls)
+    is_ordinary = member is None or member is vars(object).get(name) or is_frozen
+    is_namespace = cls in (SimpleNamespace, functools.partial) and name == "__setattr__"
+    return MISSING if is_ordinary or is_namespace else member
+
+
+def _is_users(member: object) -> bool:
+    return isinstance(member, FunctionType) and function_origin(member) is Origin.USER
+
+
+def _is_third_partys(member: Any) -> bool:
+    is_librarys = isinstance(member, FunctionType) and function_origin(member) is Origin.LIBRARY
+    return is_librarys and not member.__module__.startswith("torch.")
+
+
+def _is_method(member: object) -> bool:
+    is_bound = callable(member) and hasattr(type(member), "__get__")
+    return is_bound or isinstance(member, classmethod)
+
+
+def _fields(cls: type) -> tuple[str, ...]:
+    return getattr(cls, "_fields", None) or getattr(cls, "__match_args__", ())
+
+
+def _is_plain_tensor(real: Any) -> bool:
+    if isinstance(real, np.ndarray):
+        return DType.from_numpy(real.dtype) is not None
+    if type(real) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    is_dense = real.layout is torch.strided and not (real.is_nested or real.is_quantized)
+    return is_dense and not real.is_meta and isinstance(from_torch(real.dtype), DType)
+
+
+def _is_open(cls: type) -> bool:
+    """Whether its instances are their attributes and no more. Any other is saved empty."""
+    if issubclass(cls, torch.nn.Module | SimpleNamespace | functools.partial | tuple | Enum):
+        return True
+    is_programs = origin_of(cls.__module__) is not Origin.RUNTIME or cls.__module__ == "argparse"
+    is_plain = cls.__new__ is object.__new__
+    return is_plain and (is_programs or cls.__module__ == prelude.__name__)
+
+
+def _attributes(real: Any) -> dict[str, Any]:
+    members = (item for base in type(real).__mro__ for item in vars(base).items())
+    slots = [name for name, member in members if type(member) is MemberDescriptorType]
+    found = {name: getattr(real, name) for name in slots if hasattr(real, name)}
+    found |= getattr(real, "__dict__", {})
+    return {name: value for name, value in found.items() if not is_special(name)}

@@ -1,0 +1,1 @@
+"""Graphs from Dynamo and `torch.export`."""

@@ -1,0 +1,1 @@
+"""Turns syntax trees into SSA, for Python and for the code in archives alike."""

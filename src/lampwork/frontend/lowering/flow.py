@@ -1,0 +1,278 @@
+"""Turns variables into SSA values across branches and loops.
+
+`return`, `break` and `continue` assign hidden variables, which merge like any other. Where they
+stay constant no flag reaches the graph, and `prune` drops those that nothing reads.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Sequence
+
+from lampwork.errors import CompileError, LateCompileError
+from lampwork.frontend.lowering import scopes
+from lampwork.frontend.lowering.builder import UNKNOWN, Builder
+from lampwork.frontend.lowering.dead_branches import is_setting
+from lampwork.frontend.lowering.result_types import join
+from lampwork.ir.graph import Graph, Node, Value
+from lampwork.ir.types import ANY, INT, Type
+
+SKIP = "$skip"  # The rest of this iteration, or of the function, does not run.
+GO_ON = "$go_on"  # Neither `break` nor `return` has run in this iteration.
+RETURNED = "$returned"
+RESULT = "$result"
+_RAISED = "$raised"
+_CHOICE = "$choice"
+_IS_BOUND = "$bound_"  # Prefixes a variable that is assigned on some paths only.
+
+Variables = dict[str, Value]
+
+
+class Flow(Builder):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self.true, self.false = self.constant(True), self.constant(False)
+        self.variables: Variables = {SKIP: self.false, GO_ON: self.true, RETURNED: self.false}
+        self.cells: dict[str, Value] = {}  # Those shared with closures, as lists of 0 or 1 item.
+        self.defers_refusals = False
+        self._widened: dict[tuple[ast.AST, str], Type] = {}
+
+    @property
+    def has_raised(self) -> bool:
+        return _RAISED in self.variables
+
+    def read(self, name: str) -> Value:
+        if name in self.cells:
+            self._check_bound(name, self.operator("aten::Bool", self.cells[name]))
+            return self.emit("aten::__getitem__", self.cells[name], self.constant(0))
+        if name not in self.variables:
+            self.refuse(f"`{name}` is read before it is assigned")
+        if (is_bound := self.variables.pop(_IS_BOUND + name, None)) is not None:
+            self._check_bound(name, is_bound)
+        return self.variables[name]
+
+    def _check_bound(self, name: str, is_bound: Value) -> None:
+        check = self.node("prim::If", is_bound)
+        check.add_block()
+        with self.inside(check.add_block()):
+            self.raise_unbound(name)
+
+    def raise_unbound(self, name: str) -> Value:
+        message = f"cannot access local variable '{name}' where it has no value"
+        return self.raise_error(message, UnboundLocalError)
+
+    def cell_of(self, name: str) -> Value | None:
+        """A cell for a closure to capture; None if the variable's present value will do."""
+        if name in self.cells:
+            return self.cells[name]
+        is_bound = self._is_bound(self.variables, name)
+        if is_bound is self.true:
+            return None
+        cell = self.list([])
+        self.branch(is_bound, lambda: self._fill(cell, self.variables[name]), lambda: None)
+        return cell
+
+    def _fill(self, cell: Value, value: Value) -> None:
+        self.branch(
+            self.operator("aten::Bool", cell),
+            lambda: self.operator("aten::_set_item", cell, self.constant(0), value),
+            lambda: self.operator("aten::append", cell, value),
+        )
+
+    def write(self, name: str, value: Value) -> None:
+        if name in self.cells:
+            self._fill(self.cells[name], value)
+            return
+        value.name = value.name or _label(name)
+        self.variables[name] = value
+        self.variables.pop(_IS_BOUND + name, None)
+
+    def forget(self, name: str) -> None:
+        self.variables.pop(name, None)
+        self.variables.pop(_IS_BOUND + name, None)
+
+    def restore(self, name: str, earlier: Variables) -> None:
+        self.variables |= {key: earlier[key] for key in (name, _IS_BOUND + name) if key in earlier}
+
+    def leave_function(self, result: Value) -> None:
+        self.variables |= {SKIP: self.true, GO_ON: self.false, RETURNED: self.true, RESULT: result}
+
+    def leave_by_error(self) -> None:
+        self.variables |= {SKIP: self.true, _RAISED: self.true}
+
+    def choose(self, condition: Value, *arms: Callable[[], Value]) -> Value:
+        def assigning(arm: Callable[[], Value]) -> Callable[[], None]:
+            def run() -> None:
+                value = arm()
+                self.variables[_CHOICE] = value
+
+            return run
+
+        self.branch(condition, *map(assigning, arms))
+        return self.variables.pop(_CHOICE, None) or self.uninitialized()
+
+    def branch(self, condition: Value, *arms: Callable[[], object]) -> None:
+        if (known := self.known(condition)) is not UNKNOWN:
+            arms[0 if known else 1]()
+            return
+        node = self.node("prim::If", condition)
+        before, cells, paths = self.variables, self.cells, []
+        refusal = None
+        for arm in arms:
+            self.variables, self.cells = dict(before), dict(cells)
+            with self.inside(node.add_block()):
+                try:
+                    arm()
+                except CompileError as error:
+                    if refusal or not (self.defers_refusals and is_setting(condition)):
+                        raise refusal or error from None
+                    self.variables, refusal = dict(before), error
+                    self._refuse_if_reached(error)
+            paths.append(self.variables)
+        self.cells = cells
+        if all(_RAISED in path for path in paths):
+            self.variables = before
+            self.leave_by_error()
+        else:
+            self.variables = self._merge_paths(node, paths)
+
+    def _refuse_if_reached(self, error: CompileError) -> None:
+        for node in reversed(self.block.nodes()):
+            node.remove()
+        operands = self.constant(str(error)), self.constant(LateCompileError)
+        self.node("prim::RaiseException", *operands).source = None  # The text has its line.
+        self.leave_by_error()
+
+    def _merge_paths(self, node: Node, paths: list[Variables]) -> Variables:
+        finishing = [None if _RAISED in path else path for path in paths]
+        running = [path if path and path[RETURNED] is not self.true else None for path in finishing]
+        merged: Variables = {}
+        for name in paths[0] | paths[1]:
+            if name.startswith(_IS_BOUND):
+                continue
+            hidden = name.startswith("$")
+            values = [
+                path.get(name) if path else None for path in (finishing if hidden else running)
+            ]
+            if not any(values):
+                continue
+            merged[name] = self._merge(node, name, values)
+            if not hidden:
+                flags = [self._is_bound(path, name) if path else None for path in running]
+                if (flag := self._merge(node, _IS_BOUND + name, flags)) is not self.true:
+                    merged[_IS_BOUND + name] = flag
+        return merged
+
+    def _is_bound(self, variables: Variables, name: str) -> Value:
+        return variables.get(_IS_BOUND + name, self.true if name in variables else self.false)
+
+    def _merge(self, node: Node, name: str, values: Sequence[Value | None]) -> Value:
+        """None stands for a path on which the value is never read."""
+        present = [value for value in values if value]
+        first, last = present[0], present[-1]
+        if first is last and first.node.block not in node.blocks:
+            return first
+        output = node.add_output(join(first.type, last.type), _label(name))
+        for block, value in zip(node.blocks, values, strict=True):
+            with self.inside(block):
+                block.set_outputs((*block.outputs, value or self.uninitialized(output.type)))
+        return output if self.guesses.isdisjoint(present) else self.guess(output)
+
+    def loop(
+        self,
+        syntax: ast.AST,
+        trips: Value,
+        body: Callable[[Value], None],
+        start: Value | None = None,
+        again: Callable[[Value], Value] | None = None,
+    ) -> Value:
+        """Run `body` on each counter; the result is whether nothing broke out.
+
+        `start` says whether to run at all, and `again` whether to go on after an iteration.
+        """
+        outer = self.variables
+        initial = self._carried(syntax)
+        while True:
+            node = self.node("prim::Loop", trips, start or self.true, *initial.values())
+            with self.inside(block := node.add_block()):
+                counter = block.add_input(INT)
+                inner = {name: self._carry(syntax, name, value) for name, value in initial.items()}
+                self.variables = outer | inner | {GO_ON: self.true, RETURNED: self.false}
+                self.variables.pop(RESULT, None)
+                body(counter)
+                go_on = self._go_on(counter, again)
+                following = {name: self._following(name, inner) for name in inner}
+                block.set_outputs((go_on, *following.values()))
+            if not self._widen(syntax, inner, following):
+                break
+            node.remove()
+        self.variables = dict(outer)
+        for name, first in initial.items():
+            self.variables[name] = self._loop_output(
+                node, name, first, inner[name], following[name]
+            )
+        completed = self.variables[GO_ON]
+        returned = self.variables[RETURNED]
+        self.variables |= {SKIP: returned, GO_ON: self.negate(returned)}
+        return completed
+
+    def _carried(self, syntax: ast.AST) -> Variables:
+        initial = {GO_ON: self.true}
+        if any(isinstance(node, ast.Return) for node in scopes.own_nodes([syntax])):
+            initial |= {RETURNED: self.false, RESULT: self.uninitialized()}
+        for name, node in scopes.bindings([syntax]):
+            if name not in self.cells:
+                initial[name] = (
+                    initial.get(name) or self.variables.get(name) or self.uninitialized()
+                )
+                is_bound = self._is_bound(self.variables, name)
+                if is_bound is not self.true or isinstance(getattr(node, "ctx", None), ast.Del):
+                    initial[_IS_BOUND + name] = is_bound
+        return initial
+
+    def _carry(self, syntax: ast.AST, name: str, initial: Value) -> Value:
+        widened = self._widened.get((syntax, name))
+        value = self.block.add_input(widened or initial.type, _label(name))
+        return self.guess(value) if widened or initial in self.guesses else value
+
+    def _go_on(self, counter: Value, again: Callable[[Value], Value] | None) -> Value:
+        if self.has_raised:
+            return self.false
+        go_on = self.variables[GO_ON]
+        if again is None:
+            return go_on
+        return self.choose(go_on, lambda: again(counter), lambda: self.false)
+
+    def _following(self, name: str, inner: Variables) -> Value:
+        ended = self.variables[RETURNED] is self.true and name not in (GO_ON, RETURNED, RESULT)
+        if self.has_raised or ended:
+            return inner[name]
+        if name.startswith(_IS_BOUND):
+            return self._is_bound(self.variables, name.removeprefix(_IS_BOUND))
+        return self.variables.get(name, inner[name])
+
+    def _widen(self, syntax: ast.AST, inner: Variables, following: Variables) -> bool:
+        """Whether the body relied on a type that it then changed, and must be lowered again."""
+        stale = False
+        for name, value in inner.items():
+            after = following[name]
+            type = join(value.type, after.type)
+            doubted = after in self.guesses and value not in self.guesses and type != ANY
+            if type != value.type or doubted:
+                self._widened[syntax, name] = value.type = type
+                stale = stale or bool(value.uses)
+        return stale
+
+    def _loop_output(self, loop: Node, name: str, first: Value, inner: Value, last: Value) -> Value:
+        unset = first.node.kind == "prim::Uninitialized"
+        if unset:
+            first.type = inner.type = last.type
+        output = loop.add_output(inner.type, _label(name))
+        if last is inner or last is first:
+            inner.replace_uses(first)
+            return first
+        return output if self.guesses.isdisjoint((first, last)) else self.guess(output)
+
+
+def _label(name: str) -> str:
+    return name.lstrip("$").partition(".")[0]

@@ -1,0 +1,134 @@
+"""A function as the compiler knows it: a signature, and a graph that is built when first needed."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from inspect import Parameter, Signature
+
+from lampwork.errors import CompileError
+from lampwork.frontend.lowering.builder import Builder, Keywords
+from lampwork.frontend.lowering.dead_branches import holds_refusal
+from lampwork.ir.graph import Graph, Value
+from lampwork.ir.types import ANY
+from lampwork.ops.builtins.objects import HasGraph
+
+# One thread compiles at a time, so an unfinished graph is only ever met by recursion.
+COMPILING = threading.RLock()
+
+ANY_ARGUMENTS = Signature(
+    [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]
+)
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Default:
+    """Emits a parameter's default value, given the values that the function has captured."""
+
+    emit: Callable[[Builder, Sequence[Value]], Value]
+
+
+def captured_at(position: int, builder: Builder, captured: Sequence[Value]) -> Value:
+    """The default of a closure's parameter, which was computed when the closure was made."""
+    return captured[position]
+
+
+class Function(HasGraph):
+    """Its graph takes any captured variables, and then one input for each parameter."""
+
+    def __init__(self, name: str, signature: Signature, build: Callable[[Graph], None]) -> None:
+        self.name = name
+        self.signature = signature
+        self.captured = 0  # How many captured values are inputs; defaults may follow them.
+        self._build = build
+        self._building = False
+        self._graph: Graph | None = None
+
+    def __repr__(self) -> str:
+        return f"<function {self.name}>"
+
+    @property
+    def graph(self) -> Graph:
+        with COMPILING:
+            if self._graph is None:
+                graph, self._building = Graph(self.name), True
+                try:
+                    self._build(graph)
+                except RecursionError:
+                    raise CompileError(f"`{self.name}` nests too deeply to compile") from None
+                finally:
+                    self._building = False
+                self._graph = graph
+            return self._graph
+
+    def define(self, graph: Graph) -> None:
+        """Give it a graph that is finished already."""
+        self._graph = graph
+
+    def settled(self, is_method: bool) -> Function:
+        """The function as it is to be saved, for one that goes on learning as it is called."""
+        return self
+
+    def compile(self) -> None:
+        """Raise now whatever lowering it would raise."""
+        with COMPILING:
+            if not self._building:
+                _ = self.graph
+
+    def holds_refusal(self) -> bool:
+        """Whether it has a branch that raises a `CompileError` if it is taken."""
+        return self._graph is not None and holds_refusal(self._graph)
+
+    def private_copy(self) -> Function:
+        """The same function with a graph of its own, which may be edited."""
+        return Function(self.name, self.signature, lambda graph: graph.fill_from(self.graph, {}))
+
+    def call(
+        self,
+        builder: Builder,
+        args: Sequence[Value],
+        named: Keywords,
+        captured: Sequence[Value] = (),
+    ) -> Value:
+        if self._building:
+            # Recursion goes through run-time dispatch, so that no graph contains itself.
+            return builder.call_method(builder.constant(self), "__call__", *args, named=named)
+        graph = self.graph
+        try:
+            given = self.signature.bind(*args, **named).arguments
+        except TypeError as error:
+            message = f"{self.name}(): {error}"
+            return (
+                builder.refuse(message)
+                if builder.source
+                else builder.raise_error(message, TypeError)
+            )
+        inputs = list(captured[: self.captured])
+        for name, parameter in self.signature.parameters.items():
+            if parameter.kind is Parameter.VAR_POSITIONAL:
+                inputs.append(builder.tuple(given.get(name, ())))
+            elif parameter.kind is Parameter.VAR_KEYWORD:
+                inputs.append(builder.keyword_dict(given.get(name, {})))
+            else:
+                inputs.append(given.get(name) or parameter.default.emit(builder, captured))
+        type = graph.outputs[0].type if len(graph.outputs) == 1 else ANY
+        return builder.guess(builder.emit("prim::CallFunction", *inputs, type=type, graph=graph))
+
+
+class Compiled:
+    """A public object. Compiled code that calls one goes straight to what it wraps."""
+
+    _lampwork_target: object
+    _lampwork_is_from_file = False
+
+    def _lampwork_saved_form(self) -> tuple[object, dict[str, Function]]:
+        """What it wraps, and the methods of that which are its entry points."""
+        return self._lampwork_target, {}
+
+    @classmethod
+    def _lampwork_lower_call(
+        cls, builder: Builder, this: Value, name: str, args: Sequence[Value], named: Keywords
+    ) -> Value:
+        target = builder.get_attribute(this, "_lampwork_target")
+        return builder.call_method(target, name, *args, named=named)

@@ -1,0 +1,1 @@
+"""Python's own meaning of names, attributes and calls."""

@@ -1,0 +1,224 @@
+"""Lowers a call whose callee is known: a builtin, an operator, a Python function or a class."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from abc import ABCMeta
+from collections.abc import Sequence
+from functools import wraps
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType, UnionType
+from typing import Any, Union, get_args, get_origin
+from weakref import WeakSet
+
+import torch
+from torch.nn.utils import rnn
+
+from lampwork.errors import CompileError
+from lampwork.frontend.lowering.builder import NO_KEYWORDS, UNKNOWN, Builder, Keywords
+from lampwork.frontend.lowering.function import ANY_ARGUMENTS, Default, Function
+from lampwork.frontend.python import members, prelude
+from lampwork.frontend.python.builtin_calls import LOWERINGS, RESTATED, Lowering, positional
+from lampwork.frontend.python.source import (
+    Origin,
+    fixed_or_read,
+    function_of,
+    function_origin,
+    origin_of,
+    with_defaults,
+)
+from lampwork.hosts.torch.schemas import kind_of_callable
+from lampwork.ir.graph import Graph, Value
+from lampwork.ir.types import ANY
+
+_uncompilable: WeakSet[Function] = WeakSet()
+
+
+def call_known(
+    builder: Builder, callee: Any, args: Sequence[Value], named: Keywords = NO_KEYWORDS
+) -> Value:
+    if isinstance(callee, Function):
+        return callee.call(builder, args, named)
+    if isinstance(callee, MethodType):
+        receiver = fixed_or_read(builder, callee.__self__)
+        return call_known(builder, callee.__func__, [receiver, *args], named)
+    callee = restated(callee)
+    result = None
+    if lowering := _LOWERINGS.get(id(callee)):
+        result = lowering(builder, args, named)
+    elif kind := kind_of_callable(callee):
+        written_as = "function" if isinstance(callee, BuiltinFunctionType) else ""
+        result = members.torch_call(builder, kind, args, named, written_as)
+    elif isinstance(callee, FunctionType):
+        result = _call_function(builder, callee, args, named)
+    elif isinstance(callee, type):
+        result = _construct(builder, callee, args, named)
+    elif isinstance(callee, MethodDescriptorType) and args:
+        name = callee.__name__
+        if callee.__objclass__ is torch._C.TensorBase and members.is_operator_method(name):
+            result = members.tensor_method(builder, args[0], name, args[1:], named)
+    return result or call_python(builder, callee, args, named)
+
+
+def restated(callee: Any) -> Any:
+    """The prelude's function that stands in for it, or else the callee itself."""
+    return _RESTATED.get(id(callee), callee)
+
+
+def call_python(
+    builder: Builder, callee: Any, args: Sequence[Value], named: Keywords = NO_KEYWORDS
+) -> Value:
+    if not callable(callee):
+        builder.refuse(f"a {type(callee).__name__} cannot be called")
+    return builder.emit("prim::PythonOp", *args, named=named, function=callee)
+
+
+def compiled_form(function: FunctionType) -> Function | None:
+    """None if it is to run in Python. The user's own code compiles or raises."""
+    origin = function_origin(function)
+    if origin is Origin.RUNTIME or modifier_of(function) in ("ignore", "unused", "_drop"):
+        return None
+    compiled = function_of(function)
+    if compiled in _uncompilable:
+        return None
+    wrapped = getattr(function, "__wrapped__", None)
+    try:
+        compiled.compile()
+        if isinstance(wrapped, FunctionType) and compiled.holds_refusal():
+            raise CompileError("a branch of it cannot be compiled")
+    except CompileError:
+        if origin is Origin.USER:
+            if not isinstance(wrapped, FunctionType):
+                raise
+            compiled_form(wrapped)  # TorchScript leaves out the decorator. Here it runs in Python.
+        _uncompilable.add(compiled)
+        return None
+    return compiled
+
+
+def only_in_python(function: FunctionType) -> Function:
+    @wraps(function)
+    def spread(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return function(*args, **kwargs)
+
+    def build(graph: Graph) -> None:
+        inputs = [graph.add_input(ANY, name) for name in ANY_ARGUMENTS.parameters]
+        graph.set_outputs([call_python(Builder(graph), spread, inputs)])
+
+    return Function(function.__name__, ANY_ARGUMENTS, build)
+
+
+def modifier_of(function: object) -> str:
+    """What a decorator of `torch.jit` has said of it, such as "ignore", "unused" or "export"."""
+    return str(getattr(function, "_torchscript_modifier", "")).partition(" ")[0]
+
+
+def _call_function(
+    builder: Builder, function: FunctionType, args: Sequence[Value], named: Keywords
+) -> Value | None:
+    if modifier_of(function) == "unused":
+        message = f"`{function.__name__}` is marked @torch.jit.unused, and cannot be called"
+        return builder.raise_error(message, RuntimeError)
+    try:
+        compiled = compiled_form(function)
+    except CompileError as error:
+        raise CompileError(str(error), builder.source) if builder.source else error from None
+    return compiled.call(builder, args, named) if compiled else None
+
+
+def _construct(builder: Builder, cls: Any, args: Sequence[Value], named: Keywords) -> Value | None:
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        if cls is rnn.PackedSequence:
+            checked = call_known(builder, rnn._packed_sequence_init_args, args, named)
+            return builder.emit("py::record", builder.constant(cls), *builder.unpack(checked, 4))
+        if not cls.__new__.__module__.startswith("namedtuple_"):
+            return None
+        fields = _bind_fields(builder, cls, args, named)
+        return builder.emit("py::record", builder.constant(cls), *fields.values())
+    is_plain = type(cls) in (type, ABCMeta) and cls.__new__ is object.__new__
+    is_torchs = cls.__module__.startswith("torch.") or issubclass(cls, torch.nn.Module)
+    if not is_plain or is_torchs or origin_of(cls.__module__) is Origin.RUNTIME:
+        return None
+    initialiser = cls.__init__
+    is_generated = dataclasses.is_dataclass(cls) and initialiser.__code__.co_filename == "<string>"
+    if is_generated:
+        return _construct_dataclass(builder, cls, args, named)
+    instance = builder.emit("prim::CreateObject", builder.constant(cls))
+    call_known(builder, initialiser, [instance, *args], named)
+    return instance
+
+
+def _construct_dataclass(
+    builder: Builder, cls: Any, args: Sequence[Value], named: Keywords
+) -> Value | None:
+    fields = dataclasses.fields(cls)
+    if [*inspect.signature(cls).parameters] != [field.name for field in fields if field.init]:
+        return None
+    factories = {f.name: f.default_factory for f in fields if callable(f.default_factory)}
+    values = _bind_fields(builder, cls, args, named, factories)
+    instance = builder.emit("prim::CreateObject", builder.constant(cls))
+    for name in (field.name for field in fields if field.init or field.name in factories):
+        value = values.get(name) or call_known(builder, factories[name], [])
+        builder.node("prim::SetAttr", instance, value, name=name)
+    if hasattr(cls, "__post_init__"):
+        call_known(builder, cls.__post_init__, [instance])
+    return instance
+
+
+def _bind_fields(
+    builder: Builder, cls: type, args: Sequence[Value], named: Keywords, left_out: Any = ()
+) -> dict[str, Value]:
+    try:
+        bound = with_defaults(inspect.signature(cls)).bind(*args, **named)
+    except TypeError as error:
+        builder.refuse(f"{cls.__name__}(): {error}")
+    bound.apply_defaults()
+    return {
+        name: value.emit(builder, ()) if isinstance(value, Default) else value
+        for name, value in bound.arguments.items()
+        if not (isinstance(value, Default) and name in left_out)
+    }
+
+
+def _getattr(builder: Builder, args: Sequence[Value], named: Keywords) -> Value | None:
+    if len(args) != 2:
+        return call_known(builder, prelude.attribute_or, args, named)
+    if isinstance(name := builder.known(args[1]), str):
+        return builder.get_attribute(args[0], name)
+    return builder.call_method(builder.emit("py::attribute", *args), "__call__")
+
+
+def _jit_isinstance(builder: Builder, value: Value, wanted: Value) -> Value | None:
+    known = [builder.known(item) for item in builder.known_items(wanted) or [wanted]]
+    if len(known) == 1 and isinstance(known[0], type):
+        return builder.operator("prim::isinstance", value, wanted)
+    if (pattern := _pattern(Union, known)) is None:
+        return None
+    return call_known(builder, prelude.conforms, [value, builder.constant(pattern)])
+
+
+def _pattern(origin: Any, parts: Sequence[Any]) -> tuple[Any, ...] | None:
+    """A generic type as `prelude.conforms` takes it, or None if only torch can judge by it."""
+    inner = [
+        ("class", part) if isinstance(part, type) else _pattern(get_origin(part), get_args(part))
+        for part in parts
+    ]
+    name = {list: "list", dict: "dict", tuple: "tuple", Union: "any", UnionType: "any"}.get(origin)
+    return (name, *inner) if name and inner and None not in inner else None
+
+
+def _fork(builder: Builder, args: Sequence[Value], named: Keywords) -> Value:
+    """The call is made at once, and its result is its own future."""
+    if (callee := builder.known(args[0])) is not UNKNOWN:
+        return call_known(builder, callee, args[1:], named)
+    return builder.call_method(args[0], "__call__", *args[1:], named=named)
+
+
+_CALLING_OTHERS: dict[Any, Lowering] = {
+    getattr: _getattr,
+    torch.jit.isinstance: positional(2, _jit_isinstance),
+    torch.jit.fork: _fork,
+}
+# Keyed by identity, since a callee need not be hashable.
+_LOWERINGS = {id(callee): lowering for callee, lowering in (LOWERINGS | _CALLING_OTHERS).items()}
+_RESTATED = {id(callee): function for callee, function in RESTATED.items()}

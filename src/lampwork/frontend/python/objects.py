@@ -1,0 +1,282 @@
+"""Calls and attributes on Python's own values, tensors and `nn.Module`s, for `resolve`."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+
+from lampwork.frontend.constants import is_identified
+from lampwork.frontend.lowering.builder import Builder, Keywords
+from lampwork.frontend.lowering.function import Compiled, Function
+from lampwork.frontend.python import members, prelude
+from lampwork.frontend.python.calls import call_known, call_python
+from lampwork.frontend.python.source import Origin, fixed_or_read, function_origin
+from lampwork.ir.dtypes import Device, DType
+from lampwork.ir.graph import Value
+from lampwork.ir.types import TENSOR
+from lampwork.ops.builtins.iteration import Pulled
+from lampwork.ops.builtins.objects import new_bound_class
+
+MISSING: Any = object()
+_CONTAINERS = {list: "List", tuple: "Tuple", dict: "Dict", str: "str", range: "Tuple"}
+_DTYPE_PROPERTIES = {
+    "is_floating_point": "py::is_floating_dtype",
+    "is_complex": "py::is_complex_dtype",
+}
+_LEFT_TO_TORCH = ("__enter__", "__exit__", "to_complex", "to_real")
+_MODULE_CALL = torch.nn.Module.__call__
+
+
+def call(
+    builder: Builder,
+    receiver: Any,
+    this: Value,
+    name: str,
+    args: Sequence[Value],
+    named: Keywords,
+    own: Function | None,
+) -> Value:
+    if name == "__hasattr__":
+        return _has_attribute(builder, receiver, this, args[0])
+    if name.startswith("super("):
+        return _call_inherited(builder, receiver, this, name, args, named)
+    if receiver is TENSOR:
+        return _call_tensor(builder, this, name, args, named)
+    if is_identified(receiver):
+        if name == "__call__":
+            return call_known(builder, receiver, args, named)
+        if name == "__iter__":
+            return call_python(builder, Pulled, [this])
+        if name in _PROTOCOL_FUNCTIONS:  # A class may also have one of the name, for its instances.
+            return call_python(builder, _PROTOCOL_FUNCTIONS[name], [this, *args])
+        return builder.call_method(
+            builder.get_attribute(this, name), "__call__", *args, named=named
+        )
+    if isinstance(receiver, Device | DType) and name in _LEFT_TO_TORCH:
+        return call_python(builder, _call_by_name, [this, builder.constant(name), *args])
+    if name == "__call__" and isinstance(receiver, MethodType):
+        function, owner = (builder.get_attribute(this, part) for part in ("__func__", "__self__"))
+        return builder.call_method(function, "__call__", owner, *args, named=named)
+    if name == "__call__" and type(receiver) is functools.partial:
+        return call_known(builder, prelude.call_partial, [this, *args], named)
+    return _call_object(builder, type(receiver), this, name, args, named, own)
+
+
+def class_member(cls: type, name: str) -> Any:
+    order = list(cls.__mro__)
+    if name.startswith("super("):
+        after = [base for base in order if name.startswith(members.super_prefix(base))]
+        order, name = order[order.index(after[0]) + 1 :] if after else [], name.rpartition(".")[2]
+    return next((vars(base)[name] for base in order if name in vars(base)), MISSING)
+
+
+def _call_inherited(
+    builder: Builder, receiver: Any, this: Value, name: str, args: Sequence[Value], named: Keywords
+) -> Value:
+    cls = (
+        torch.Tensor
+        if receiver is TENSOR
+        else receiver
+        if isinstance(receiver, type)
+        else type(receiver)
+    )
+    if (member := class_member(cls, name)) is MISSING:
+        return builder.raise_error(f"there is no attribute {name}", AttributeError)
+    return _call_member(builder, cls, member, this, args, named, None)
+
+
+def _call_tensor(
+    builder: Builder, this: Value, name: str, args: Sequence[Value], named: Keywords
+) -> Value:
+    if name == "__iter__":
+        return this
+    if name in members.PROTOCOLS:
+        return builder.emit(members.PROTOCOLS[name], this, *args)
+    if members.is_operator_method(name):
+        return members.tensor_method(builder, this, name, args, named)
+    if name == "type" and len(args) == 1 and not named:
+        is_dtype = builder.operator("prim::isinstance", args[0], builder.constant(DType))
+        return builder.choose(
+            is_dtype,
+            lambda: builder.operator("aten::to", this, *args),
+            lambda: call_python(builder, torch.Tensor.type, [this, *args]),
+        )
+    if callable(method := getattr(torch.Tensor, name, None)) and name != "__call__":
+        # Torch calls a hook later, so it must get a closure as a Python function.
+        lower = call_python if name.endswith("_hook") else call_known
+        return lower(builder, method, [this, *args], named)
+    return call_python(builder, _call_by_name, [this, builder.constant(name), *args], named)
+
+
+def _call_by_name(receiver: object, name: str, /, *args: object, **kwargs: object) -> object:
+    callee: Any = receiver if name == "__call__" else getattr(receiver, name)
+    return callee(*args, **kwargs)
+
+
+def _call_object(
+    builder: Builder,
+    cls: type,
+    this: Value,
+    name: str,
+    args: Sequence[Value],
+    named: Keywords,
+    own: Function | None,
+) -> Value:
+    member = class_member(cls, name)
+    if isinstance(member, Compiled):
+        member = vars(member).get("_lampwork_target", member)
+    is_python = isinstance(member, FunctionType | staticmethod | classmethod | Function)
+    container = next((kind for base, kind in _CONTAINERS.items() if issubclass(cls, base)), None)
+    if container and not (is_python and cls.__module__.partition(".")[0] != "lampwork"):
+        if name == "__iter__":
+            return builder.operator("aten::keys", this) if container == "Dict" else this
+        if name in members.PROTOCOLS:
+            return builder.emit(members.PROTOCOLS[name], this, *args)
+        if name in members.CONTAINER_METHODS[container] and "key" not in named:
+            return members.container_method(builder, this, name, args, named)
+        if name == "numel" and cls.__name__ == "Size":
+            return builder.emit("py::product", this)
+    if name == "__iter__":
+        if not is_python or issubclass(cls, Iterator):
+            return call_python(builder, Pulled, [this])
+        return builder.sequence(_call_member(builder, cls, member, this, args, named, None))
+    if name in members.PROTOCOLS and not is_python:
+        return call_python(builder, _PROTOCOL_FUNCTIONS[name], [this, *args])
+    if not is_python:
+        if name != "__call__" and (member is MISSING or not callable(member)):
+            callee = builder.get_attribute(this, name)
+            return builder.call_method(callee, "__call__", *args, named=named)
+        return call_python(builder, _call_by_name, [this, builder.constant(name), *args], named)
+
+    def by_class() -> Value:
+        is_own_call = name == "__call__" and member is not _MODULE_CALL
+        return _call_member(builder, cls, member, this, args, named, None if is_own_call else own)
+
+    if name.startswith("__") or not cls.__dictoffset__ or container:
+        return by_class()
+    return _unless_overridden(
+        builder,
+        this,
+        name,
+        lambda f: builder.call_method(f, "__call__", *args, named=named),
+        by_class,
+    )
+
+
+def _unless_overridden(
+    builder: Builder,
+    this: Value,
+    name: str,
+    by_instance: Callable[[Value], Value],
+    by_class: Callable[[], Value],
+) -> Value:
+    operands = builder.get_attribute(this, "__dict__"), builder.constant(name)
+    return builder.choose(
+        builder.operator("aten::__contains__", *operands),
+        lambda: by_instance(builder.emit("aten::__getitem__", *operands)),
+        by_class,
+    )
+
+
+_PROTOCOL_FUNCTIONS: dict[str, Any] = {
+    "__len__": len,
+    "__getitem__": operator.getitem,
+    "__setitem__": operator.setitem,
+    "__contains__": operator.contains,
+}
+
+
+def _call_member(
+    builder: Builder,
+    cls: type,
+    member: Any,
+    this: Value,
+    args: Sequence[Value],
+    named: Keywords,
+    own: Function | None,
+) -> Value:
+    if member is _MODULE_CALL:
+        return _call_module(builder, cls, this, args, named, own)
+    if isinstance(member, staticmethod):
+        return call_known(builder, member.__func__, args, named)
+    if isinstance(member, classmethod):
+        return call_known(builder, member.__func__, [builder.constant(cls), *args], named)
+    return call_known(builder, own or member, [this, *args], named)
+
+
+def _call_module(
+    builder: Builder,
+    cls: type,
+    this: Value,
+    args: Sequence[Value],
+    named: Keywords,
+    own: Function | None,
+) -> Value:
+    def forward() -> Value:
+        return _call_object(builder, cls, this, "forward", args, named, own)
+
+    def bound_forward() -> Value:
+        if own is None:
+            return builder.bound_method(this, "forward")
+        return builder.emit("py::record", builder.constant(new_bound_class("partial", own)), this)
+
+    def with_hooks() -> Value:
+        callee = _unless_overridden(builder, this, "forward", lambda f: f, bound_forward)
+        operands = [this, callee, builder.tuple(args), builder.keyword_dict(named)]
+        return call_known(builder, prelude.call_with_hooks, operands)
+
+    return builder.choose(
+        call_known(builder, prelude.has_hooks_for_python, [this]),
+        lambda: call_python(builder, _MODULE_CALL, [this, *args], named),
+        lambda: builder.choose(
+            call_known(builder, prelude.has_forward_hooks, [this]), with_hooks, forward
+        ),
+    )
+
+
+def _has_attribute(builder: Builder, receiver: Any, this: Value, name: Value) -> Value:
+    cls = torch.Tensor if receiver is TENSOR else type(receiver)
+    fallback = class_member(cls, "__getattr__")
+    is_module = fallback is torch.nn.Module.__getattr__
+    if (
+        is_identified(receiver)
+        or (hasattr(cls, "__slots__") and not issubclass(cls, tuple))
+        or (fallback is not MISSING and not is_module)
+    ):
+        return call_python(builder, hasattr, [this, name])
+
+    def on_instance() -> Value:
+        if receiver is TENSOR:
+            return call_python(builder, hasattr, [this, name])
+        if not cls.__dictoffset__ or issubclass(cls, tuple):
+            return builder.constant(False)
+        holds = prelude.module_holds_attribute if is_module else prelude.holds_attribute
+        return call_known(builder, holds, [this, name])
+
+    on_class = builder.operator("aten::__contains__", builder.constant(frozenset(dir(cls))), name)
+    return builder.choose(on_class, lambda: builder.constant(True), on_instance)
+
+
+def attribute(builder: Builder, receiver: Any, this: Value, name: str) -> Value | None:
+    if receiver is TENSOR:
+        if name in members.TENSOR_ATTRIBUTES:
+            return members.tensor_attribute(builder, this, name)
+        if callable(getattr(torch.Tensor, name, None)) and name != "__class__":
+            return builder.bound_method(this, name)
+        return call_python(builder, getattr, [this, builder.constant(name)])
+    if isinstance(receiver, DType) and name in _DTYPE_PROPERTIES:
+        return builder.emit(_DTYPE_PROPERTIES[name], this)
+    is_super = name.startswith("super(")
+    member = class_member(type(receiver), name)
+    if isinstance(member, property) and isinstance(member.fget, FunctionType):
+        is_data = function_origin(member.fget) is Origin.RUNTIME and not is_super
+        return None if is_data else call_known(builder, member.fget, [this])
+    is_method = isinstance(member, FunctionType | staticmethod | classmethod)
+    if is_method or (callable(member) and isinstance(receiver, tuple(_CONTAINERS))):
+        return None if name == "__class__" else builder.bound_method(this, name)
+    return fixed_or_read(builder, member) if is_super and member is not MISSING else None

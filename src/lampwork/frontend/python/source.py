@@ -1,0 +1,227 @@
+"""Finds a Python function's syntax tree and its variables, and keeps one `Function` for each."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import inspect
+import linecache
+import sys
+import sysconfig
+import warnings
+from collections.abc import Sequence
+from enum import Enum, auto
+from functools import lru_cache, partial
+from importlib.machinery import SourceFileLoader
+from types import CodeType, FunctionType, SimpleNamespace
+from typing import Any
+
+from lampwork.errors import CompileError, Source
+from lampwork.frontend.constants import is_definition, is_immutable
+from lampwork.frontend.lowering.builder import Builder
+from lampwork.frontend.lowering.expressions import Text
+from lampwork.frontend.lowering.function import Default, Function
+from lampwork.frontend.lowering.scopes import Definition
+from lampwork.hosts.torch.constants import constant_form
+from lampwork.ir.graph import Graph, Value
+
+# The parts of torch that are tensor programs. The rest configures things, and runs in Python.
+_TORCH_PROGRAMS = (
+    "torch.nn.",
+    "torch.functional",
+    "torch._tensor",
+    "torch._jit_internal",
+    "torch.backends.mha",
+)
+_PRELUDES = ("lampwork.frontend.python.prelude", "lampwork.frontend.python.prelude_attention")
+_FUNCTIONS_KEPT = 4096
+_PATHS = sysconfig.get_paths()
+
+
+class Origin(Enum):
+    USER = auto()  # Compiled, or refused.
+    LIBRARY = auto()  # Compiled where it can be, and otherwise called.
+    RUNTIME = auto()  # Always called.
+
+
+def origin_of(module: str | None) -> Origin:
+    module = module or ""
+    package = module.partition(".")[0]
+    if package == "torch":
+        compiled = module.startswith(_TORCH_PROGRAMS) and module != "torch.nn.modules.module"
+        return Origin.LIBRARY if compiled else Origin.RUNTIME
+    if module in _PRELUDES:
+        return Origin.LIBRARY
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    if package in ("numpy", "lampwork") or file.startswith(_PATHS["purelib"]):
+        return Origin.RUNTIME if package in ("numpy", "lampwork") else Origin.LIBRARY
+    is_standard = not file or file.startswith(_PATHS["stdlib"])
+    return Origin.RUNTIME if package in sys.stdlib_module_names and is_standard else Origin.USER
+
+
+def home_of(function: FunctionType) -> str:
+    """The module that holds its code, whatever `functools.wraps` has said."""
+    return str(function.__globals__.get("__name__", ""))
+
+
+class Globals:
+    """A module's variables as attributes, so that reading one is an ordinary guarded read."""
+
+    def __init__(self, variables: dict[str, Any]) -> None:
+        self.__dict__ = variables
+
+    def __repr__(self) -> str:
+        return f"<globals of {self.__dict__.get('__name__')}>"
+
+
+def fixed_or_read(builder: Builder, value: object) -> Value:
+    """A constant if nothing can change `value`, and otherwise a read of it at each call."""
+    if is_immutable(value) or is_definition(value):
+        return builder.constant(constant_form(value))
+    return builder.get_attribute(builder.constant(SimpleNamespace(value=value)), "value")
+
+
+def with_defaults(signature: inspect.Signature) -> inspect.Signature:
+    """The signature with each default value as a `Default`."""
+
+    def emit(value: object, builder: Builder, _: Sequence[Value]) -> Value:
+        return fixed_or_read(builder, value)
+
+    parameters = [
+        p if p.default is p.empty else p.replace(default=Default(partial(emit, p.default)))
+        for p in signature.parameters.values()
+    ]
+    return signature.replace(parameters=parameters)
+
+
+def new_function(function: FunctionType) -> Function:
+    from lampwork.frontend.python.dialect import compile_function
+
+    inner, grad_mode = _without_grad_decorator(function)
+    signature = with_defaults(inspect.signature(inner, follow_wrapped=False))
+
+    def build(graph: Graph) -> None:
+        definition, text = _parse(inner)
+        has_location = home_of(inner) not in _PRELUDES
+        compile_function(
+            graph, inner, result, definition, text if has_location else None, grad_mode
+        )
+
+    result = Function(inner.__name__, signature, build)
+    return result
+
+
+_library_function = lru_cache(_FUNCTIONS_KEPT)(new_function)
+_user_function = lru_cache(_FUNCTIONS_KEPT)(new_function)
+# What the graphs of libraries' functions have taken for constants: the holder, the name, the value.
+_fixed: dict[tuple[int, str], tuple[object, str, object]] = {}
+
+
+def note_fixed(holder: object, name: str, value: object) -> None:
+    _fixed[id(vars(holder)) if isinstance(holder, Globals) else id(holder), name] = (
+        holder,
+        name,
+        value,
+    )
+
+
+def forget_stale_functions() -> None:
+    """The user's may all have been redefined, and a library's only if it has been patched."""
+    _user_function.cache_clear()
+    if any(getattr(owner, name, None) is not value for owner, name, value in [*_fixed.values()]):
+        _library_function.cache_clear()
+        _fixed.clear()
+
+
+def function_of(function: FunctionType) -> Function:
+    is_users = function_origin(function) is Origin.USER
+    return (_user_function if is_users else _library_function)(function)
+
+
+def function_origin(function: FunctionType) -> Origin:
+    return origin_of(home_of(_without_grad_decorator(function)[0]))
+
+
+def _without_grad_decorator(function: FunctionType) -> tuple[FunctionType, bool | None]:
+    """What `@torch.no_grad()` or `@torch.enable_grad()` was put on, and the mode that it sets."""
+    if function.__code__.co_name == "decorate_context":
+        cells = inspect.getclosurevars(function).nonlocals
+        manager = type(getattr(cells.get("ctx_factory"), "__self__", None)).__name__
+        if manager in ("no_grad", "enable_grad") and isinstance(cells.get("func"), FunctionType):
+            return cells["func"], manager == "enable_grad"
+    return function, None
+
+
+def _parse(function: FunctionType) -> tuple[Definition, Text]:
+    code = function.__code__
+    # `inspect.findsource` may search all loaded modules, which takes 20 ms with torch's.
+    linecache.checkcache(code.co_filename)
+    lines, first = linecache.getlines(code.co_filename, function.__globals__), code.co_firstlineno
+    try:
+        if first > len(lines):
+            raise OSError
+        _refuse_if_edited(function, lines)
+        if code.co_name == "<lambda>":
+            return _find_lambda(code, lines), Text(code.co_filename, lines)
+        lines = inspect.getblock(lines[first - 1 :])
+        # Indented code is put in a block, since removing its indentation would move its columns.
+        indented = lines[0][0].isspace()
+        lines = ["if True:\n"] * indented + lines
+        (definition,) = ast.parse("".join(lines)).body
+    except (OSError, SyntaxError, ValueError):
+        raise CompileError(
+            f"the source of `{code.co_name}` cannot be read",
+            Source(code.co_filename, code.co_firstlineno),
+            "Define it in a file, or mark it with @torch.jit.ignore.",
+        ) from None
+    definition = definition.body[0] if isinstance(definition, ast.If) else definition
+    text = Text(code.co_filename, lines, first - 1 - indented)
+    if not isinstance(definition, ast.FunctionDef):
+        where = Source(code.co_filename, first, code.co_name, lines[indented].rstrip())
+        raise CompileError("only a plain `def` can be compiled", where)
+    return definition, text
+
+
+def _refuse_if_edited(function: FunctionType, lines: Sequence[str]) -> None:
+    """The file must still say what Python runs. An import hook may rightly make them differ."""
+    code, names = function.__code__, function.__globals__
+    is_plain = type(names.get("__loader__")) is SourceFileLoader
+    is_at_home = is_plain and names.get("__file__") == code.co_filename
+    is_users = is_at_home and origin_of(home_of(function)) is Origin.USER
+    if is_users and code not in _code_objects("".join(lines)):
+        raise CompileError(
+            f"the file that defines `{code.co_name}` has changed since it was imported",
+            Source(code.co_filename, code.co_firstlineno),
+            "Reload the module, or start Python again.",
+        )
+
+
+@lru_cache(16)
+def _code_objects(source: str) -> list[CodeType]:
+    with warnings.catch_warnings(action="ignore"):  # Importing it has given them already.
+        found = [compile(source, "<source>", "exec", dont_inherit=True)]
+    for code in found:
+        found += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return found
+
+
+def _find_lambda(code: CodeType, lines: Sequence[str]) -> ast.Lambda:
+    """The innermost lambda on the code's first line whose body covers all its instructions."""
+    spans = [
+        ((line or 0, column or 0), (end_line or 0, end_column))
+        for line, end_line, column, end_column in code.co_positions()
+        if end_column
+    ]
+
+    def covered(node: ast.Lambda) -> tuple[int, int]:
+        body = node.body
+        start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+        return sum(start <= first and last <= end for first, last in spans), node.col_offset
+
+    found = (node for node in _lambdas("".join(lines)) if node.lineno == code.co_firstlineno)
+    return copy.deepcopy(max(found, key=covered))  # Lowering rewrites it.
+
+
+@lru_cache(16)
+def _lambdas(source: str) -> list[ast.Lambda]:
+    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Lambda)]

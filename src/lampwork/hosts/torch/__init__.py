@@ -1,0 +1,1 @@
+"""All that lampwork knows about torch's objects, operators and modes."""

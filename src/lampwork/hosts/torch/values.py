@@ -1,0 +1,118 @@
+"""Converts values where they pass between compiled code and torch or its user.
+
+Inside, a dtype is a `DType`, a device a `Device`, and so on. Nothing here imports torch: while
+it is not loaded, no value of its own can exist.
+"""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lampwork.hosts.torch import constants
+from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
+from lampwork.ops.builtins.containers import Size
+
+_ATOMS = frozenset({type(None), bool, int, float, str})
+
+
+def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """Apply `convert` throughout. A container in which nothing changes keeps its identity."""
+    if type(value) in _ATOMS:
+        return value
+    if isinstance(value, dict):
+        keys = [key if is_tensor(key) else map_leaves(key, convert) for key in value]
+        items = [map_leaves(item, convert) for item in value.values()]
+        is_same = all(map(operator.is_, (*keys, *items), (*value, *value.values())))
+        return value if is_same else dict(zip(keys, items, strict=True))
+    if isinstance(value, list | tuple | frozenset):
+        value = with_items(value, [map_leaves(item, convert) for item in value])
+    return convert(value)
+
+
+def with_items(sequence: Any, items: list[Any]) -> Any:
+    """One of its type that holds these, which is itself if it already does."""
+    if all(map(operator.is_, items, sequence)):
+        return sequence
+    return sequence._make(items) if hasattr(sequence, "_make") else type(sequence)(items)
+
+
+def from_torch(value: Any) -> Any:
+    """Our dtypes, devices, layouts and memory formats for torch's, however deeply they are held."""
+    return map_leaves(value, constants.from_torch)
+
+
+def to_torch(value: Any) -> Any:
+    """The reverse of `from_torch`, with shapes as `torch.Size`. Arrays are left alone."""
+    return map_leaves(value, _leaf_to_torch) if "torch" in sys.modules else value
+
+
+def to_operand(value: Any) -> Any:
+    """`to_torch`, and each NumPy array as a tensor that shares its memory."""
+    return map_leaves(value, _leaf_to_operand)
+
+
+def to_numpy(value: Any) -> Any:
+    """Each torch tensor as a NumPy array that shares its memory."""
+    return map_leaves(value, _leaf_to_numpy) if "torch" in sys.modules else value
+
+
+def holds_array(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return any(map(holds_array, value))
+    return isinstance(value, np.ndarray)
+
+
+def is_shareable(array: np.ndarray) -> bool:
+    """Whether a torch tensor can stand on the array's own memory."""
+    is_plain = array.flags.writeable and array.flags.aligned and array.dtype.isnative
+    return is_plain and all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
+
+
+def is_tensor(value: object) -> bool:
+    if type(value) in _ATOMS:
+        return False
+    torch = sys.modules.get("torch")
+    return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
+
+
+def _leaf_to_torch(value: Any) -> Any:
+    kind, torch = type(value), sys.modules["torch"]
+    if kind in (DType, Layout, MemoryFormat):
+        return getattr(torch, value.name.lower())
+    if kind is Device:
+        return torch.device(value.type, value.index)
+    if kind is Size and all(type(size) is int for size in value):
+        return torch.Size(value)
+    return value
+
+
+def _leaf_to_operand(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return _leaf_to_torch(value)
+    if not is_shareable(value):
+        value = value.astype(value.dtype.newbyteorder("="), order="C")
+    return sharing_tensor(value)
+
+
+def sharing_tensor(array: np.ndarray) -> Any:
+    """A torch tensor on the array's own memory."""
+    torch = sys.modules["torch"]
+    if array.dtype == DType.BFLOAT16.numpy:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _leaf_to_numpy(value: Any) -> Any:
+    torch = sys.modules["torch"]
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.dtype is torch.bfloat16:
+        return value.detach().view(torch.int16).numpy(force=True).view(DType.BFLOAT16.numpy)
+    return value.numpy(force=True)

@@ -1,0 +1,1 @@
+"""The loop program: its buffers, its statements and its text."""

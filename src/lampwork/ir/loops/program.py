@@ -1,0 +1,287 @@
+"""The loop program: what operator definitions write, `loops/` optimises and `codegen/` emits.
+
+Memory is flat buffers, read by `load(buffer, address)` expressions with addresses in elements.
+A view is therefore only an address formula, and never appears here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from lampwork.errors import Source
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import ONE, Expr, Var, post_order
+from lampwork.ir.loops.buffers import Buffer
+
+# A constant dim up to this long (xyz, a box) is unrolled, so that a long one gets the vectors.
+TINY = 4
+# A kernel's cached rows live on the stack, and should stay in the first-level cache.
+MOST_ROW_BYTES = 32 * 1024
+
+
+@dataclass(eq=False, slots=True)
+class ListRef:
+    """A growable list, held natively."""
+
+    width: int = 0  # Words to an element; fixed by the first element stored.
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """A position in a buffer, in elements."""
+
+    buffer: Buffer
+    offset: Expr
+
+
+Word = Expr | Place
+Target = Var | Buffer
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Part of a buffer's contents: `body` for each point of `axes`, one axis for each dim."""
+
+    axes: tuple[Var, ...]
+    body: Expr
+
+
+@dataclass(eq=False, slots=True)
+class Define:
+    """Create a temporary. Its `pieces` lie one after another along `dim`; with none it is blank."""
+
+    buffer: Buffer
+    pieces: list[Piece]
+    dim: int = 0
+    source: Source | None = None
+    preferred: Sequence[int] = ()  # The order of dims that suits its kernel, if it may choose.
+    # How the pieces index the memory. The buffer's owner may see it under another shape.
+    shape: tuple[Expr, ...] = ()
+    strides: tuple[Expr, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.shape:
+            self.shape, self.strides = self.buffer.shape, self.buffer.strides
+
+
+@dataclass(eq=False, slots=True)
+class Update:
+    """Write into an existing buffer, for each point of `axes`.
+
+    Points that differ in an `ordered` axis are visited in order, and may read what earlier ones
+    wrote. Otherwise no point reads or writes what another writes.
+    """
+
+    buffer: Buffer
+    axes: tuple[Var, ...]
+    address: Expr
+    value: Expr
+    ordered: tuple[Var, ...] = ()
+    source: Source | None = None
+    unshared: bool = False  # Nothing else stands for the buffer yet.
+
+
+@dataclass(eq=False, slots=True)
+class Sort:
+    """Fill `order` with the stable ascending order of each row of `keys`. Both are int64 and
+    contiguous, and `keys` is left as it was. With a `count`, only that many of each row."""
+
+    order: Buffer
+    keys: Buffer
+    rows: Expr
+    length: Expr
+    count: Expr | None = None
+    source: Source | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Assign:
+    """Set variables and references, all at once. Only here may a scalar be read from memory."""
+
+    targets: list[Target]
+    words: list[Word]
+
+
+@dataclass(eq=False, slots=True)
+class If:
+    condition: Expr
+    then: list[Statement]
+    otherwise: list[Statement] = field(default_factory=list)
+
+
+@dataclass(eq=False, slots=True)
+class While:
+    """The body ends by assigning the variables that `condition` reads.
+
+    A signal ends the program, if this is one of its own loops and not an operator's. With
+    `stopped`, it only sets that and ends the loop, so that the program can leave in good order.
+    """
+
+    condition: Expr
+    body: list[Statement]
+    is_interruptible: bool = False
+    stopped: Var | None = None
+
+
+@dataclass(eq=False, slots=True)
+class ListEdit:
+    """`action` is new, insert or set (`words` at `index`), or delete."""
+
+    action: str
+    items: ListRef
+    index: Expr
+    words: list[Word] = field(default_factory=list)
+
+
+@dataclass(eq=False, slots=True)
+class ListRead:
+    """Set `targets` from the element at `index`; with no index, set one to the list's length."""
+
+    items: ListRef
+    index: Expr | None
+    targets: list[Target]
+
+
+@dataclass(frozen=True, slots=True)
+class TensorResult:
+    """`role` is a `Role`, known at run time where branches disagree on it."""
+
+    place: Place
+    role: Expr
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ListResult:
+    """A list of tensors of this dtype and rank, or of scalars if `rank` is None."""
+
+    items: ListRef
+    dtype: DType
+    rank: int | None
+
+
+Result = Expr | TensorResult | ListResult
+
+
+@dataclass(eq=False, slots=True)
+class Exit:
+    """Leave the program with this code. An error is an exit too, with the values for its text."""
+
+    code: int
+    results: list[Result]
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    buffer: Buffer
+    address: Expr
+    value: Expr
+
+
+@dataclass(eq=False, slots=True)
+class Kernel:
+    """One loop nest, outermost axis first. At each point every load precedes every store.
+
+    Any subexpression is evaluated in the outermost loop that it can be, so a reduction that depends
+    only on the leading axes runs once for each row.
+    """
+
+    axes: tuple[Var, ...]
+    stores: list[Store]
+    ordered: tuple[Var, ...] = ()
+    sources: list[Source] = field(default_factory=list)
+    unfused: str = ""  # Why its result is written to memory and not fused into what reads it.
+    is_packing: bool = False  # It only copies an operand into the order that another reads it in.
+    # The schedule. `lanes` holds the vectorised axes: one of `axes` at most, and reductions' own.
+    lanes: dict[Var, int] = field(default_factory=dict)
+    tile_start: Var | None = None  # The first index of the widest step along the vector axis.
+    parallel: int = 0  # How many of the leading axes threads share, as one range of steps.
+    prefetches: list[Expr] = field(default_factory=list)  # Loads, of no value and at any address.
+    work: Expr = ONE  # Roughly, operations on single elements.
+
+    def roots(self) -> list[Expr]:
+        return [x for store in self.stores for x in (store.address, store.value)]
+
+    def with_roots(self, roots: Sequence[Expr]) -> list[Store]:
+        return [Store(s.buffer, *roots[2 * n : 2 * n + 2]) for n, s in enumerate(self.stores)]
+
+
+@dataclass(eq=False, slots=True)
+class Release:
+    """Nothing uses this from here on."""
+
+    held: Buffer | ListRef
+
+
+Statement = (
+    Define | Update | Sort | Assign | If | While | ListEdit | ListRead | Exit | Kernel | Release
+)
+
+
+@dataclass(eq=False, slots=True)
+class Program:
+    """One specialisation. It runs only if all of its `guards` hold."""
+
+    parameters: list[Buffer | Var] = field(default_factory=list)
+    guards: list[Expr] = field(default_factory=list)
+    body: list[Statement] = field(default_factory=list)
+    overlapping: list[tuple[Buffer, Buffer]] = field(default_factory=list)
+
+
+def nested_blocks(statement: object) -> list[list[Statement]]:
+    if isinstance(statement, If):
+        return [statement.then, statement.otherwise]
+    return [statement.body] if isinstance(statement, While) else []
+
+
+def walk(block: list[Statement]) -> Iterator[Statement]:
+    pending = [iter(block)]
+    while pending:
+        for statement in pending[-1]:
+            yield statement
+            if nested := nested_blocks(statement):
+                pending += map(iter, reversed(nested))
+                break
+        else:
+            pending.pop()
+
+
+def words_of(statement: Statement) -> list[Word]:
+    """The expressions and places that a statement itself uses, not counting nested blocks."""
+    match statement:
+        case Define():
+            return [piece.body for piece in statement.pieces]
+        case Update():
+            return [statement.address, statement.value]
+        case Kernel():
+            return [*statement.roots()]
+        case Assign() | ListEdit():
+            return statement.words
+        case If() | While():
+            return [statement.condition]
+        case Exit():
+            return [
+                result.place for result in statement.results if isinstance(result, TensorResult)
+            ]
+    return []
+
+
+def buffers_read(statement: Statement) -> dict[Buffer, None]:
+    words = words_of(statement)
+    read = [word.buffer for word in words if isinstance(word, Place)]
+    parts = post_order(word for word in words if isinstance(word, Expr))
+    read += [x.data for x in parts if x.op in ("load", "address")]
+    return dict.fromkeys([*read, statement.keys] if isinstance(statement, Sort) else read)
+
+
+def buffers_written(statement: Statement) -> list[Buffer]:
+    match statement:
+        case Define() | Update():
+            return [statement.buffer]
+        case Kernel():
+            return [store.buffer for store in statement.stores]
+        case Sort():
+            return [statement.order]
+    return []

@@ -1,0 +1,1 @@
+"""Operators on values other than tensors."""

@@ -1,0 +1,179 @@
+"""Operators on values other than tensors, each a plain Python function.
+
+The interpreter calls them on real values, and the specialiser on containers of abstract tensors
+and on symbolic scalars. Kinds under `aten::` and `prim::` are TorchScript's. Those under `py::`
+have no counterpart there, and a TorchScript archive cannot name them.
+"""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import cache, partial
+from typing import Any
+
+from lampwork.ir.graph import Node
+from lampwork.ops.builtins import containers, iteration, objects, scalars
+
+_NONE, _FIRST, _SECOND, _ALL = slice(0), slice(1), slice(1, 2), slice(None)
+_TRANSPARENT_PACKAGES = ("builtins", "collections", "lampwork", "numpy")
+_PLAIN = frozenset({type(None), bool, int, float, str, list, tuple, dict, slice, range})
+
+OPERATORS = frozenset({*scalars.ARITHMETIC, *scalars.AUGMENTED, *scalars.COMPARISONS})
+
+IsTensor = Callable[[Any], bool]
+
+
+@dataclass(frozen=True, slots=True)
+class Builtin:
+    function: Callable[..., Any]
+    mutates: bool = False  # It changes its first argument.
+    effect: bool = False  # It does or reads something that only the interpreter may.
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    builtin: Builtin
+    operands: slice  # A tensor among these makes the node a tensor operator.
+    inspected: slice  # The result depends on the values held in these, however deep.
+    opaque_safe: bool  # It runs no method of the objects that it is given.
+
+
+def _entries(
+    functions: dict[str, Callable[..., Any]],
+    operands: slice = _FIRST,
+    inspected: slice = _NONE,
+    opaque_safe: bool = False,
+    **facts: bool,
+) -> dict[str, _Entry]:
+    return {
+        kind: _Entry(Builtin(function, **facts), operands, inspected, opaque_safe)
+        for kind, function in functions.items()
+    }
+
+
+_TABLE = {
+    **_entries(scalars.ARITHMETIC, _ALL),
+    **_entries(scalars.AUGMENTED, _ALL, mutates=True),
+    **_entries(scalars.COMPARISONS, _ALL, _ALL),
+    **_entries(scalars.EXTREMES, _NONE, _ALL),
+    **_entries(containers.READERS),
+    **_entries(containers.LOOKUPS, _FIRST, _SECOND),
+    **_entries(containers.SEARCHES, _FIRST, _ALL),
+    **_entries(containers.WRITERS, mutates=True),
+    **_entries(containers.KEYED_WRITERS, _FIRST, _SECOND, mutates=True),
+    **_entries(containers.SEARCHING_WRITERS, _FIRST, _ALL, mutates=True),
+    **_entries(containers.TEXT, _NONE, _ALL),
+    **_entries(objects.STRUCTURE, _NONE, opaque_safe=True),
+    **_entries({iteration.HAS_ITEM: iteration.has_item}, _NONE, opaque_safe=True),
+    **_entries(objects.ATTRIBUTES),
+    **_entries(objects.EFFECTS, _NONE, effect=True),
+}
+
+
+def _refuse_function(*_: Any) -> None:
+    raise TypeError("a function or a method has no length and no items: call it first")
+
+
+def builtin_named(kind: str) -> Builtin | None:
+    """The builtin of this name. Many names, such as `aten::add`, are tensor operators too."""
+    entry = _TABLE.get(kind)
+    return entry.builtin if entry else None
+
+
+def find_builtin(kind: str, args: Sequence[Any], is_tensor: IsTensor) -> Builtin | None:
+    """What a node does with these positional arguments; None if it is a tensor operator."""
+    entry = _TABLE.get(kind)
+    if args and kind in objects.SPELLED_AS_ATTRIBUTE and _is_record(args[0]):
+        return _method_call(kind, effect=False)
+    if args and isinstance(args[0], objects.Bound) and kind in ("aten::len", "aten::__getitem__"):
+        return Builtin(_refuse_function)
+    if entry is None:
+        # The front end took an unannotated receiver for a tensor, and it is not one.
+        receiver = args[0] if args else None
+        if is_tensor(receiver):
+            return None
+        defined = _is_record(receiver) and hasattr(type(receiver), kind.partition("::")[2])
+        if kind.startswith(("aten::", "prim::")) and (defined or _is_opaque(receiver)):
+            return _method_call(kind, effect=True)
+        return None
+    if any(map(is_tensor, args[entry.operands])):
+        return None
+    if entry.opaque_safe or (kind == "aten::Bool" and _is_always_true(args[0])):
+        return entry.builtin
+    if args and _is_opaque(args[0]) and kind in scalars.SPELLED_AS_METHOD:
+        return _method_call(kind, effect=True)
+    operated_on = args if entry.operands is _ALL else args[:1]
+    inspected = args[entry.inspected]
+    if kind == "aten::__contains__" and isinstance(args[0], dict):
+        inspected = args[1:]
+    if any(map(_is_opaque, operated_on)) or _needs_real_values(inspected, is_tensor):
+        return replace(entry.builtin, effect=True)
+    if kind in scalars.AUGMENTED and not isinstance(args[0], (list, dict)):
+        return _without_mutation(entry.builtin)
+    return entry.builtin
+
+
+def is_misread(node: Node, operands: Sequence[Any], is_tensor: IsTensor) -> bool:
+    """Whether a call of torch's function, or of a method, has operands that would make its node one
+    of Python's operators: `torch.pow(2, 3)` is not `2 ** 3`, nor `a.add(b)` always `a + b`."""
+    if not node.written_as or not operands or is_tensor(operands[0]):
+        return False
+    if node.written_as == "method":
+        return node.kind in OPERATORS
+    return node.kind in scalars.TENSOR_FIRST or not any(map(is_tensor, operands))
+
+
+def exception_class(value: object) -> type[BaseException]:
+    """The class that `prim::RaiseException` raises, given its second input."""
+    if isinstance(value, str) and value.startswith("builtins."):
+        named = getattr(builtins, value.removeprefix("builtins."), None)
+        # Unicode errors and groups cannot be made from a message alone.
+        special = (UnicodeError, BaseExceptionGroup)
+        if isinstance(named, type) and issubclass(named, Exception):
+            return RuntimeError if issubclass(named, special) else named
+    if isinstance(value, type) and issubclass(value, BaseException):
+        return value
+    return RuntimeError
+
+
+@cache
+def _without_mutation(builtin: Builtin) -> Builtin:
+    return replace(builtin, mutates=False)
+
+
+@cache
+def _method_call(kind: str, effect: bool) -> Builtin:
+    return Builtin(partial(objects.use_member, kind), effect=effect)
+
+
+def _is_record(value: object) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def _is_always_true(value: object) -> bool:
+    return not hasattr(type(value), "__bool__") and not hasattr(type(value), "__len__")
+
+
+def _is_opaque(value: object) -> bool:
+    """Whether operating on `value` would run the user's Python, which nothing guards."""
+    kind = type(value)
+    if kind in _PLAIN or isinstance(value, (tuple, Enum, type)):
+        return False
+    return kind.__module__.partition(".")[0] not in _TRANSPARENT_PACKAGES
+
+
+def _needs_real_values(values: Any, is_tensor: IsTensor) -> bool:
+    for value in values:
+        if isinstance(value, dict):
+            value = list(value.items())
+        elif isinstance(value, slice):
+            value = (value.start, value.stop, value.step)
+        if isinstance(value, (list, tuple)):
+            if _needs_real_values(value, is_tensor):
+                return True
+        elif is_tensor(value) or _is_opaque(value):
+            return True
+    return False

@@ -1,0 +1,189 @@
+"""The program that operator definitions are writing, and what they may assume about it.
+
+A definition is ordinary Python run on symbols. When it branches on one, the answer is proved, or
+taken from the call being compiled and recorded as a guard; failing both, it is not native.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+
+from lampwork.errors import NotNative, Source
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import BOOL, FALSE, TRUE, Expr, Number, Operand, Var, as_expr, const
+from lampwork.ir.hints import exact_hint
+
+# A warm start uses symbols but writes no statement, and importing those takes a tenth of its time.
+if TYPE_CHECKING:
+    from lampwork.ir.loops.program import Exit, Program, Statement
+
+# Dims, ranks and lengths up to this are few enough for each to have its own code.
+FEW = 4
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Text:
+    """A `str.format` template whose arguments may hold run-time numbers."""
+
+    template: str
+    arguments: tuple[Any, ...] = ()
+
+
+class Failure(Exception):
+    """The program is sure to raise `error` if it gets here."""
+
+    def __init__(self, error: type[BaseException], text: Text) -> None:
+        super().__init__(text.template)
+        self.error, self.text = error, text
+
+
+class NeedsConstant(NotNative):
+    """Something that shapes the code depends on a number only known at run time."""
+
+
+class Host(Protocol):
+    """What a trace needs from whoever drives it."""
+
+    def default_dtype(self) -> DType: ...
+
+    def may_fix(self, symbol: Var) -> bool: ...
+
+    def exit_for(self, failure: Failure) -> Exit: ...
+
+
+class Trace:
+    def __init__(self, host: Host, program: Program | None = None) -> None:
+        from lampwork.ir.loops.program import Program
+
+        self.host = host
+        self.program = program or Program()
+        self.block = self.program.body
+        self.source: Source | None = None
+        # What holds at this point, in the order learnt, and whether only because a check passed.
+        self.facts: dict[Expr, bool] = {}
+        # While a definition is being differentiated, what stands in for some of the operators.
+        self.substitutes: Mapping[str, Callable[..., Any]] | None = None
+        self.reliance = 0  # How often a passed check has been relied on.
+        # When each list was made whose elements turned out more varied than code had assumed.
+        self.widened_lists: list[int] = []
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    @contextmanager
+    def nested(self, assuming: Expr = TRUE) -> Iterator[list[Statement]]:
+        """Write a new block. What is learnt inside it is forgotten afterwards."""
+        outer, known = self.block, len(self.facts)
+        self.block = []
+        self.learn(assuming)
+        try:
+            yield self.block
+        finally:
+            self.block = outer
+            self.forget_after(known)
+
+    def forget_after(self, count: int) -> None:
+        while len(self.facts) > count:
+            self.facts.popitem()
+
+    def learn(self, condition: Expr, is_checked: bool = False) -> None:
+        pending = [condition]
+        while pending:
+            if (fact := pending.pop()) not in self.facts:
+                self.facts[fact] = is_checked
+                pending += fact.args if fact.op == "and" else ()
+
+    def simplify(self, condition: Expr) -> Expr:
+        for fact, verdict in ((condition, TRUE), (~condition, FALSE)):
+            if fact in self.facts and not fact.is_const:
+                self.reliance += self.facts[fact]
+                return verdict
+        return condition
+
+
+_current: ContextVar[Trace] = ContextVar("trace")
+current = _current.get
+
+
+def emit(statement: Statement) -> None:
+    current().block.append(statement)
+
+
+def default_dtype() -> DType:
+    return current().host.default_dtype()
+
+
+def is_guardable(x: Expr) -> bool:
+    return all(variable.entry for variable in x.free)
+
+
+def settle(x: Expr) -> Number:
+    """The value of `x`, which the compiled code may then rely on."""
+    trace = current()
+    if x.dtype is BOOL:
+        x = trace.simplify(x)
+    if x.is_const:
+        known: Number = x.data
+        return known
+    if not is_guardable(x):
+        raise NeedsConstant("it needs a constant where the value is only known at run time")
+    value = exact_hint(x)
+    if abs(value) > FEW:
+        require_steady(x)
+    guard = (x if value else ~x) if x.dtype is BOOL else x.eq(const(value, x.dtype))
+    trace.program.guards.append(guard)
+    trace.learn(guard)
+    return value
+
+
+def require_steady(x: Expr) -> None:
+    """Code is about to be written for one value of `x`, which must not go on for ever."""
+    verdicts = [current().host.may_fix(v) for v in sorted(x.free, key=lambda v: v.serial)]
+    if not all(verdicts):
+        raise NeedsConstant("it needs a constant for a size or a number that keeps changing")
+
+
+def proven(condition: Operand) -> bool:
+    """Whether the condition is sure to hold, without any new guard."""
+    return current().simplify(as_expr(condition, BOOL)) is TRUE
+
+
+def decided(condition: Operand) -> bool | None:
+    """The condition's value, guarded if need be; None if it depends on data."""
+    try:
+        return bool(settle(as_expr(condition, BOOL)))
+    except NotNative:
+        return None
+
+
+def fail(error: type[BaseException], template: str, *arguments: Any) -> NoReturn:
+    """Raise `error` when the program gets here. Its type is eager's; its text is ours."""
+    raise Failure(error, Text(template, arguments))
+
+
+def check(condition: Operand, error: type[BaseException], template: str, *arguments: Any) -> None:
+    """Raise `error` unless the condition holds, testing it at run time if it depends on data."""
+    holds = decided(condition)
+    if holds is None:
+        trace, test = current(), as_expr(condition, BOOL)
+        from lampwork.ir.loops.program import If
+
+        emit(If(~test, [trace.host.exit_for(Failure(error, Text(template, arguments)))]))
+        trace.learn(test, is_checked=True)
+    elif not holds:
+        fail(error, template, *arguments)
+
+
+def require(condition: Any, reason: str) -> None:
+    """Leave a rare case to torch, which then gives the answer or the error."""
+    if not condition:
+        raise NotNative(reason)

@@ -1,0 +1,55 @@
+"""The specialiser's values and verdicts that the runtime names even where nothing is compiled."""
+
+from __future__ import annotations
+
+from collections import namedtuple
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from lampwork.errors import NotNative
+from lampwork.ir.graph import Node
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class HostObject:
+    """An object, list or dict of the caller's. Only `Caller` may look inside, since it guards."""
+
+    value: Any
+    handle: Any = None
+
+    def __repr__(self) -> str:
+        return f"<{type(self.value).__name__}>"
+
+
+def is_changing(value: object) -> bool:
+    """Whether it is a string or a tuple that has changed too often to be shown. It may be passed
+    on and have its type tested, but no builtin gets it, and no container of ours holds it."""
+    return isinstance(value, HostObject) and isinstance(value.value, (str, tuple))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Local:
+    """An object that the program makes and that never leaves it."""
+
+    value: Any  # A blank instance of its class, to look methods up on.
+    made_by: Node | None
+
+
+class NeverNative(NotNative):
+    """No knowledge of values would make it native, so it is no use unrolling a loop round it."""
+
+
+class NeedsTorch(NeverNative):
+    """The whole graph must run on torch's operators, so it is no use compiling parts of it."""
+
+
+class OperatorResults(tuple[Any, ...]):
+    """What `x.max(dim)` and the like give. The user gets torch's class of the same name."""
+
+    __slots__ = ()
+
+
+@cache
+def results_class(operator: str, names: tuple[str, ...]) -> Any:
+    return type(operator, (namedtuple(operator, names), OperatorResults), {"__slots__": ()})

@@ -1,0 +1,146 @@
+"""The operator table: each name's overloads, with their signatures and definitions."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, TypeVar
+
+from lampwork.errors import NotNative
+from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
+from lampwork.ir.schema import Parameter, Schema, kind_of_constant, parse_schema
+from lampwork.ops.symbolic.emission import current
+from lampwork.ops.symbolic.scalars import Sym
+
+Definition = TypeVar("Definition", bound=Callable[..., Any])
+Form = TypeVar("Form", bound=Callable[..., Any] | None)
+
+
+@dataclass(frozen=True, slots=True)
+class Operator:
+    """`define` takes one positional argument for each parameter of `schema`."""
+
+    schema: Schema
+    define: Callable[..., Any]
+    elementwise: bool = False
+
+
+class Paired:
+    """A complex tensor. No definition is given one unless `on_complex` says so."""
+
+
+_operators: dict[str, list[Operator]] = {}
+_complex_forms: dict[str, Callable[..., Any] | None] = {}
+
+
+def register(operator: Operator, aliases: Sequence[str] = ()) -> None:
+    _operators.setdefault(operator.schema.name, []).append(operator)
+    for name in aliases:
+        renamed = replace(operator, schema=replace(operator.schema, name=name))
+        _operators.setdefault(name, []).append(renamed)
+
+
+def op(signature: str, *aliases: str) -> Callable[[Definition], Definition]:
+    """Define an overload. Of a name's overloads, the first that fits a call is used.
+
+    The signature must say, in torch's notation, what may be shared or written: `Tensor(a) self`
+    with a result of `Tensor(a)`, and `Tensor(a!) self`. Passes rely on it.
+    """
+
+    def define(function: Definition) -> Definition:
+        register(Operator(parse_schema(signature), function), aliases)
+        return function
+
+    return define
+
+
+def on_complex(*kinds: str) -> Callable[[Form], Form]:
+    """Define what these operators do given a complex tensor, under their usual signatures.
+    None stands for the usual definition, where only the first argument is complex."""
+
+    def define(function: Form) -> Form:
+        _complex_forms.update(dict.fromkeys(kinds, function))
+        return function
+
+    return define
+
+
+@cache
+def operators() -> Mapping[str, Sequence[Operator]]:
+    """The whole table. Every module in `ops/families` adds to it."""
+    families = importlib.import_module("lampwork.ops.families")
+    for module in pkgutil.iter_modules(families.__path__, f"{families.__name__}."):
+        importlib.import_module(module.name)
+    return _operators
+
+
+def overloads(kind: str) -> Sequence[Operator]:
+    return operators().get(kind, ())
+
+
+def kind_of(value: Any) -> str:
+    """The type of a symbolic or constant value, as a signature names it."""
+    if isinstance(value, Sym):
+        return {DType.BOOL: "bool", DType.INDEX: "int"}.get(value.expr.dtype, "float")
+    symbolic = type(value).__module__.startswith("lampwork.ops.")
+    return kind_of_constant(value) or (getattr(value, "kind", "") if symbolic else "")
+
+
+def resolve(
+    kind: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Operator, list[Any]]:
+    """The overload for this call, and its arguments in the form that definitions take."""
+    for operator in overloads(kind):
+        if (bound := operator.schema.bind(args, kwargs, kind_of)) is not None:
+            if _holds_complex(bound):
+                operator = _complex_form(operator, bound)
+            return operator, list(map(_convert, operator.schema.parameters, bound))
+    raise NotNative(
+        "it has no native form for these arguments" if overloads(kind) else "it has no native form"
+    )
+
+
+def _holds_complex(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(map(_holds_complex, value))
+    return isinstance(value, Paired)
+
+
+def _complex_form(operator: Operator, arguments: Sequence[Any]) -> Operator:
+    name = operator.schema.name
+    define = _complex_forms.get(name)
+    if name not in _complex_forms or (define is None and _holds_complex(arguments[1:])):
+        raise NotNative("it has no native form for complex tensors")
+    return Operator(operator.schema, define or operator.define)
+
+
+def call(kind: str, /, *args: Any, **kwargs: Any) -> Any:
+    operator, arguments = resolve(kind, args, kwargs)
+    substitute = (current().substitutes or {}).get(kind)
+    result = substitute(*arguments) if substitute else NotImplemented
+    return operator.define(*arguments) if result is NotImplemented else result
+
+
+_ENUMS = {"ScalarType": DType, "MemoryFormat": MemoryFormat, "Layout": Layout}
+
+
+def _convert(parameter: Parameter, value: Any) -> Any:
+    if value is None:
+        return None
+    if isinstance(value, complex):
+        raise NotNative("it has no native form for complex numbers")
+    if parameter.is_list:
+        if isinstance(value, (list, tuple)):
+            return list(value)
+        return value if kind_of(value).endswith("[]") else [value] * parameter.length
+    if (enum := _ENUMS.get(parameter.type)) is not None:
+        member = next((member for member in enum if member == value and member >= 0), None)
+        if member is None or (isinstance(member, DType) and not member.is_native):
+            raise NotNative(f"it has no native form for this {parameter.name}")
+        return member
+    if parameter.type == "Device" and isinstance(value, str):
+        return Device.parse(value)
+    return bool(value) if parameter.type == "bool" else value

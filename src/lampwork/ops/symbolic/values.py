@@ -1,0 +1,106 @@
+"""The values that the specialiser computes with, and its view of the call being compiled.
+
+Beside tensors, run-time numbers and native lists there are ordinary constants, and ordinary tuples,
+lists and dicts of any of these, which exist only while compiling.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from lampwork.errors import Source
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import Var
+from lampwork.ir.graph import Graph
+from lampwork.ir.loops.program import Program
+from lampwork.ops.symbolic.emission import Failure, Text
+from lampwork.ops.symbolic.host_objects import (
+    HostObject,
+)
+from lampwork.ops.symbolic.lists import NativeList
+from lampwork.ops.symbolic.scalars import Sym
+from lampwork.ops.symbolic.tensor import Tensor
+
+Leaf = Tensor | Sym | NativeList
+
+
+class Caller(Protocol):
+    """Whatever it tells the specialiser, it has also made a guard of.
+
+    The disk cache is keyed on its answers. So of the caller's objects and of the state of the
+    process, the specialiser may learn nothing in any other way, but what their classes declare.
+    """
+
+    def constant(self, value: Any) -> Any: ...
+    def attribute(self, owner: HostObject, name: str) -> Any: ...
+    def will_write(self, owner: HostObject, name: str) -> None: ...
+    def registers(
+        self, owner: HostObject, name: str, is_tensor: bool, given: Tensor | None
+    ) -> bool:
+        """Whether `nn.Module` may do more with a value than store it, or refuse it. `is_tensor`
+        holds for None too, and `given` is the value if it is a tensor of the caller's."""
+
+    def contents(self, container: HostObject) -> Any: ...
+    def length(self, container: HostObject) -> int: ...
+    def may_fix(self, symbol: Var) -> bool:
+        """Whether to compile for this one value of a symbol: not if there have been many."""
+
+    def holds(self, mapping: HostObject, key: Any) -> bool: ...
+    def item(self, mapping: HostObject, key: Any) -> Any: ...
+    def identical(self, a: HostObject | Tensor, b: HostObject | Tensor) -> bool: ...
+    def grad_enabled(self) -> bool: ...
+    def requires_grad(self, tensor: Tensor) -> bool: ...
+    def default_dtype(self) -> DType: ...
+    def resolve_call(
+        self, receiver: Any, name: str, count: int, keywords: Sequence[str]
+    ) -> Graph: ...
+    def resolve_attribute(self, receiver: Any, name: str) -> Graph | None: ...
+    def depend_on(self, graph: Graph) -> None: ...
+    def new_program(self) -> Program: ...
+
+
+@dataclass
+class Outcome:
+    """What one exit of the program means. `leaves` are its results, in order."""
+
+    value: Any
+    writes: list[tuple[HostObject, str, Any]]
+    failure: Failure | None = None
+    source: Source | None = None
+    leaves: list[Leaf] = field(default_factory=list)
+
+
+def copied(value: Any, copies: dict[int, Any]) -> Any:
+    """`value` with lists and dicts of its own, shared within it as they were."""
+    if id(value) not in copies:
+        if isinstance(value, dict):
+            copies[id(value)] = {key: copied(item, copies) for key, item in value.items()}
+        elif isinstance(value, list):
+            copies[id(value)] = [copied(item, copies) for item in value]
+        elif isinstance(value, tuple):
+            copies[id(value)] = tuple.__new__(type(value), [copied(x, copies) for x in value])
+    return copies.get(id(value), value)
+
+
+def parts(value: Any) -> Iterator[Any]:
+    """`value`, and all that it holds."""
+    yield value
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    elif isinstance(value, slice):
+        value = (value.start, value.stop, value.step)
+    elif isinstance(value, Text):
+        value = value.arguments
+    if isinstance(value, (list, tuple)):
+        for item in value:
+            yield from parts(item)
+
+
+def leaves(value: Any) -> list[Leaf]:
+    return [part for part in parts(value) if isinstance(part, (Tensor, Sym, NativeList))]
+
+
+def leaf_key(leaf: Leaf) -> object:
+    return leaf.expr if isinstance(leaf, Sym) else id(leaf)

@@ -1,0 +1,1 @@
+"""Rules and algorithms that several families of operators share."""

@@ -1,0 +1,109 @@
+"""The discrete Fourier transform, as a few products with small matrices.
+
+A length `r * m` is `r` interleaved transforms of length `m`, which are turned by twiddle factors
+and then combined by transforms of length `r`. Each such pass is one `dot` reduction over real
+numbers, with a dim of size 2 for the parts, and leaves its results in order (Stockham's method).
+"""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import ZERO, Expr, apply, axis, cast, minimum, reduce, select
+from lampwork.ops.symbolic.emission import require
+from lampwork.ops.symbolic.primitives import Element, compute
+from lampwork.ops.symbolic.tensor import Tensor
+
+# A longer sum would be less accurate than eager's butterflies, as well as slow.
+_GREATEST_RADIX = 32
+# The length of a vector, and what turning and storing a value costs in multiply-adds.
+_LANES, _PASS_COST = 16, 24
+
+
+@cache
+def _plan(length: int, done: int = 1) -> tuple[float, tuple[int, ...]]:
+    """The least cost for each element, and its radices, of what is left after `done` points."""
+    if length == 1:
+        return 0, ()
+    plans: list[tuple[float, tuple[int, ...]]] = [(math.inf, ())]
+    for radix in range(2, _GREATEST_RADIX + 1):
+        if length % radix == 0:
+            # The first pass has its vectors along its own results, and the rest along those done.
+            run, parts = (radix, 1) if done == 1 else (done, 2)
+            waste = math.ceil(run / _LANES) * _LANES / run
+            rest, radices = _plan(length // radix, done * radix)
+            plans.append(((2 * parts * radix + _PASS_COST) * waste + rest, (radix, *radices)))
+    return min(plans)
+
+
+def _rotations(period: int, sign: int, dtype: DType) -> Element:
+    """How much part `source` of a number adds to part `target` when it is turned by `steps`."""
+
+    def cosine(quarter_steps: Expr) -> Expr:
+        # Measured from the nearest zero, so that 0 and 1 are exact and the symmetries hold.
+        folded = minimum(quarter_steps, 4 * period - quarter_steps)
+        angle = cast(period - folded, DType.FLOAT64) * (math.pi / 2 / period)
+        return cast(apply("sin", angle), dtype)
+
+    def rotation(target: Expr, source: Expr, steps: Expr) -> Expr:
+        return cosine((4 * steps + sign * (source - target) * period + 4 * period) % (4 * period))
+
+    return rotation
+
+
+def transform(signal: Tensor, length: int, sign: int, count: int, parts: int) -> Element:
+    """The sums of `signal[t] * exp(sign * 2 pi i k t / length)`, as `element(*batch, part, k)`.
+
+    `signal` ends in a dim of one or two parts and a dim of at most `length` points; the rest are
+    zeros. Only the first `parts` parts of the first `count` sums may be asked for.
+    """
+    radices = _plan(length)[1]
+    require(radices, "its length has a large prime factor, or is 1")
+    *batch, _, given = signal.shape
+    left, done = length // radices[0], radices[0]
+    rows = -(-given // left)
+    padded: Tensor = signal.constant_pad_nd([0, rows * left - given]) if given % left else signal
+    # Dims from here on: the batch, the transform, the part, the term or result, and the point.
+    terms = padded.unflatten(-1, [rows, left]).movedim(-1, -3).unsqueeze(-1)
+    wanted = [(2, radix) for radix in radices[:-1]] + [(parts, -(-count * radices[-1] // length))]
+    sums = _combined(terms, done, sign, *wanted[0])
+    for radix, results in zip(radices[1:], wanted[1:], strict=True):
+        sums = _combined(_turned(sums.flatten(-2), radix, sign), radix, sign, *results)
+    whole: Tensor = sums.flatten(-2).select(len(batch), 0)
+    return whole.at
+
+
+def _turned(sums: Tensor, radix: int, sign: int) -> Tensor:
+    """The transforms so far, gathered `radix` at a time and times their twiddle factors."""
+    *batch, count, _, done = sums.shape
+    rotation, left = _rotations(radix * int(done), sign, sums.dtype), count // radix
+    twiddles = compute((2, radix, done), lambda part, t, k: rotation(part, ZERO, t * k))
+
+    def element(*point: Expr) -> Expr:
+        *b, which, part, t, k = point
+        own, other = (sums.at(*b, t * left + which, p, k) for p in (part, 1 - part))
+        crossed = other * twiddles.at(1, t, k)
+        return own * twiddles.at(0, t, k) + select(part.eq(0), -crossed, crossed)
+
+    return compute((*batch, left, 2, radix, done), element)
+
+
+def _combined(terms: Tensor, radix: int, sign: int, parts: int, results: int) -> Tensor:
+    """The first `results` of a transform of length `radix`, along the dim of the terms."""
+    *outer, sources, rows, done = terms.shape
+    rotation = _rotations(radix, sign, terms.dtype)
+    matrix = compute(
+        (sources, rows, parts, results), lambda source, t, part, j: rotation(part, source, t * j)
+    )
+
+    def element(*point: Expr) -> Expr:
+        *b, part, j, k = point
+
+        # `reduce_over` would unroll a short sum, and the passes would then fuse and repeat work.
+        source, t = axis(sources, "k"), axis(rows, "k")
+        product = terms.at(*b, source, t, k) * matrix.at(source, t, part, j)
+        return reduce("dot", product, [source, t])
+
+    return compute((*outer, parts, results, done), element)

@@ -1,0 +1,1 @@
+"""Compiled variants on disk, and the keys that they are kept under."""

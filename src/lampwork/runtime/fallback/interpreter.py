@@ -1,0 +1,281 @@
+"""Walks a graph node by node: builtins in Python, tensor operators on torch."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from types import ModuleType
+from typing import Any
+
+from lampwork.errors import CompileError, Source, located
+from lampwork.frontend.lowering.function import Function
+from lampwork.frontend.resolve import resolve_attribute, resolve_call
+from lampwork.hosts.torch import values
+from lampwork.hosts.torch.values import is_tensor, to_torch
+from lampwork.ir.declared_types import believed_inputs, checked_arguments
+from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
+from lampwork.ops.builtins.objects import Bound, use_member
+from lampwork.ops.builtins.table import exception_class, find_builtin, is_misread
+from lampwork.runtime.fallback.container_dtypes import as_held, as_taken, call_builtin
+
+Environment = dict[Value, Any]
+
+# The key under which an environment lists the context managers that it has entered.
+_ENTERED: Any = object()
+_CALLERS_SHOWN = 12
+
+
+class Interpreter:
+    """It keeps no state, so one instance may serve many threads."""
+
+    def call(self, graph: Graph, args: Sequence[Any]) -> Any:
+        """`run_graph` for a caller outside: torch's dtypes both ways, and NumPy out if NumPy in."""
+        result = to_torch(self.run_graph(graph, [*map(as_taken, args)]))
+        return values.to_numpy(result) if values.holds_array(args) else result
+
+    def run_graph(self, graph: Graph, args: Sequence[Any]) -> Any:
+        """The graph's one output; a tuple if it has several, and None if it has none."""
+        if len(args) != len(graph.inputs):
+            raise TypeError(f"expected {len(graph.inputs)} arguments, but got {len(args)}")
+        if graph.believes_inputs:
+            args = checked_arguments(graph, args, believed_inputs(graph))
+        env: Environment = dict(zip(graph.inputs, args, strict=True))
+        grad_mode = is_grad_enabled()
+        try:
+            self.run_block(graph, env)
+        except BaseException as error:
+            self._unwind(env, error)
+            set_grad_enabled(grad_mode)
+            raise
+        results = [env[value] for value in graph.outputs]
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+    def run_block(self, block: Block, env: Environment) -> None:
+        node, tail = block.head.next, block.tail
+        while node is not tail:
+            self.run_node(node, env)
+            node = node.next
+
+    def run_node(self, node: Node, env: Environment) -> None:
+        kind = node.kind
+        if kind == "prim::Constant":
+            value = node.attributes.get("value")
+            # Code may append to a list that a printed graph spells as a constant.
+            env[node.outputs[0]] = value.copy() if type(value) is list else value
+        elif kind == "prim::If":
+            block = node.blocks[0 if env[node.inputs[0]] else 1]
+            self.run_block(block, env)
+            env.update(zip(node.outputs, [env[value] for value in block.outputs], strict=True))
+        elif kind == "prim::Loop":
+            self._run_loop(node, env)
+        else:
+            try:
+                result = self._evaluate(node, env)
+                if len(node.outputs) == 1 and not kind.endswith("Unpack"):
+                    env[node.outputs[0]] = result
+                elif node.outputs:
+                    env.update(zip(node.outputs, result, strict=True))
+            except Exception as error:
+                add_location(error, node.source)
+                raise
+
+    def _run_loop(self, node: Node, env: Environment) -> None:
+        (body,) = node.blocks
+        trips, go_on, *carried = (env[value] for value in node.inputs)
+        for counter in range(trips):
+            if not go_on:
+                break
+            env.update(zip(body.inputs, (counter, *carried), strict=True))
+            self.run_block(body, env)
+            go_on, *carried = [env[value] for value in body.outputs]
+        env.update(zip(node.outputs, carried, strict=True))
+
+    def _evaluate(self, node: Node, env: Environment) -> Any:
+        kind = node.kind
+        kwargs: Mapping[str, Any] = {}
+        if node.keywords:
+            args, kwargs = split_arguments(node, env.__getitem__)
+        else:
+            args = [env[value] for value in node.inputs]
+        if kind not in _STRUCTURAL:
+            if is_misread(node, [*args, *kwargs.values()], is_tensor):
+                return self._call_as_written(node, args, kwargs)
+            if node.written_as != "function" and (builtin := find_builtin(kind, args, is_tensor)):
+                return call_builtin(kind, builtin, args, kwargs)
+            if node.method and (call := _overrides().of_method(node, args)):
+                return self.call_python(call[0], call[1], kwargs)
+            return self.run_operator(node, args, kwargs)
+        match kind:
+            case "prim::GetAttr":
+                graph = resolve_attribute(args[0], name := node.attributes["name"])
+                return self.run_graph(graph, args) if graph else self.get_attribute(args[0], name)
+            case "prim::CallFunction":
+                graph = node.attributes["graph"]
+                if graph.overridable and (
+                    call := _overrides().of_function(graph.overridable, args)
+                ):
+                    return self.call_python(*call)
+                return self.run_graph(graph, args)
+            case "prim::CallMethod":
+                name = node.attributes["name"]
+                if name == "__exit__" and env.get(_ENTERED):
+                    env[_ENTERED].pop()
+                result = self.call_method(args[0], name, args[1:], kwargs)
+                if name == "__enter__":
+                    env.setdefault(_ENTERED, []).append(args[0])
+                return result
+            case "prim::ListConstruct":
+                return [*map(as_held, args)]
+            case "prim::TupleConstruct":
+                return tuple(args)
+            case "prim::ListUnpack" | "prim::TupleUnpack":
+                return self._unpack(args[0], len(node.outputs))
+            case "prim::SetAttr":
+                self.set_attribute(args[0], node.attributes["name"], args[1])
+            case "prim::CreateObject":
+                return object.__new__(args[0])
+            case "prim::PythonOp":
+                return self.call_python(node.attributes["function"], args, kwargs)
+            case "prim::RaiseException":
+                raise exception_class(args[1] if len(args) > 1 else None)(args[0])
+            case "aten::is_grad_enabled":
+                return is_grad_enabled()
+            case "aten::set_grad_enabled":
+                set_grad_enabled(args[0])
+        return None
+
+    def _call_as_written(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if node.written_as == "method":
+            return self.call_python(partial(use_member, node.kind), args, kwargs)
+        if _torch_ops() is None:
+            return self.run_operator(node, args, kwargs)
+        from lampwork.hosts.torch.schemas import python_bindings
+
+        function = python_bindings(node.kind.removeprefix("aten::"))[0]
+        return self.call_python(function, values.to_operand(args), kwargs)
+
+    def call_method(
+        self, receiver: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        graph = resolve_call(receiver, name, len(args), tuple(kwargs))
+        return self.run_graph(graph, [receiver, *args, *kwargs.values()])
+
+    def _unpack(self, sequence: Any, count: int) -> list[Any]:
+        items = list(values.to_operand(sequence) if is_tensor(sequence) else sequence)
+        if len(items) > count:
+            raise ValueError(f"too many values to unpack (expected {count})")
+        if len(items) < count:
+            raise ValueError(f"not enough values to unpack (expected {count}, got {len(items)})")
+        return [*map(as_taken, items)]
+
+    def _unwind(self, env: Environment, error: BaseException) -> None:
+        for manager in reversed(env.get(_ENTERED, ())):
+            details = type(error), error, error.__traceback__
+            if self.call_method(manager, "__exit__", details, {}):
+                raise CompileError(
+                    f"a {type(manager).__name__} tries to suppress an error, "
+                    "which compiled code cannot go on from",
+                    remedy="Move the `with` to a function marked @torch.jit.ignore.",
+                ) from error
+
+    def run_operator(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """A node that is neither structure nor a builtin."""
+        torch_ops = _torch_ops()
+        if torch_ops is None:
+            raise CompileError(
+                f"`{node.kind}` cannot run natively here, and torch is not installed to run it"
+            )
+        if not torch_ops.can_run(node.kind):
+            raise CompileError(f"unknown operator `{node.kind}`")
+        return torch_ops.run(node.kind, args, kwargs)
+
+    def get_attribute(self, owner: Any, name: str) -> Any:
+        return as_taken(getattr(owner, name))
+
+    def set_attribute(self, owner: Any, name: str, value: Any) -> None:
+        value = value if isinstance(value, list | dict) else self._export(value)
+        if (torch := sys.modules.get("torch")) and isinstance(owner, torch.nn.Module):
+            value = value if isinstance(value, list | dict) else values.to_operand(value)
+        is_frozen = getattr(getattr(type(owner), "__dataclass_params__", None), "frozen", False)
+        is_field = is_frozen and name in owner.__dataclass_fields__
+        is_initialising = is_field and (
+            name not in vars(owner) if hasattr(owner, "__dict__") else not hasattr(owner, name)
+        )
+        (object.__setattr__ if is_initialising else setattr)(owner, name, value)
+
+    def call_python(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        named = {name: self._export(value) for name, value in kwargs.items()}
+        return as_taken(function(*map(self._export, args), **named))
+
+    def _export(self, value: Any) -> Any:
+        """A value as Python expects it: with torch's dtypes, and closures that can be called."""
+        if not isinstance(value, Bound | Function):
+            return to_torch(value)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            named = {name: as_taken(item) for name, item in kwargs.items()}
+            return to_torch(self.call_method(value, "__call__", as_taken(args), named))
+
+        call._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
+        return call
+
+
+_STRUCTURAL = frozenset(
+    {
+        "prim::GetAttr", "prim::SetAttr", "prim::CallFunction", "prim::CallMethod",
+        "prim::ListConstruct", "prim::TupleConstruct", "prim::ListUnpack", "prim::TupleUnpack",
+        "prim::CreateObject", "prim::PythonOp", "prim::RaiseException", "prim::Uninitialized",
+        "aten::is_grad_enabled", "aten::set_grad_enabled",
+    }
+)  # fmt: skip
+
+
+def is_grad_enabled() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.is_grad_enabled()
+
+
+def set_grad_enabled(mode: bool) -> None:
+    if torch := sys.modules.get("torch"):
+        torch.set_grad_enabled(mode)
+
+
+def add_location(error: BaseException, source: Source | None) -> None:
+    """Put `source` in the error's text: as where it arose, or as one more caller of that place."""
+    if source is None:
+        return
+    single = len(error.args) == 1 and isinstance(error.args[0], str)
+    first = (error.args[0] if single else str(error), None, 0)
+    message, inner, depth = getattr(error, "_lampwork_location", first)
+    if depth < _CALLERS_SHOWN:
+        source = inner.called_from(source) if inner else source
+        with suppress(AttributeError):  # An exception class may forbid new attributes.
+            error._lampwork_location = (message, source, depth + 1)  # type: ignore[attr-defined]
+            error.args = (_Verbatim(located(message, source)),)
+
+
+class _Verbatim(str):
+    """KeyError shows its argument's `repr`, which would put the location on one line."""
+
+    __slots__ = ()
+    __repr__ = str.__str__
+
+
+@cache
+def _overrides() -> ModuleType:
+    """Only graphs that were made from Python source, with torch, come to need it."""
+    return importlib.import_module("lampwork.runtime.fallback.overrides")
+
+
+@cache
+def _torch_ops() -> ModuleType | None:
+    try:
+        importlib.import_module("torch")
+    except ImportError:
+        return None
+    return importlib.import_module("lampwork.hosts.torch.operators")

@@ -1,0 +1,1 @@
+"""Describes a call's arguments to the specialiser, with a guard for each fact."""

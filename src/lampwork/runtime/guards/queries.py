@@ -1,0 +1,267 @@
+"""Answers what the specialiser asks about a call, and writes a guard for each answer."""
+
+from __future__ import annotations
+
+import sys
+from collections import OrderedDict
+from collections.abc import Sequence, Set
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lampwork.errors import NotNative
+from lampwork.frontend.constants import is_immutable
+from lampwork.frontend.resolve import resolve_attribute, resolve_call
+from lampwork.hosts.torch.constants import constant_form, from_torch
+from lampwork.hosts.torch.values import is_tensor
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import Var
+from lampwork.ir.graph import Graph
+from lampwork.ir.loops.buffers import Buffer, Origin, Role
+from lampwork.ops.symbolic.emission import require
+from lampwork.ops.symbolic.host_objects import (
+    HostObject,
+    Local,
+    NeedsTorch,
+    NeverNative,
+    is_changing,
+)
+from lampwork.ops.symbolic.scalars import same
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.runtime import arrays
+from lampwork.runtime.guards.arguments import Access, Parameter, Shown
+from lampwork.runtime.guards.symbols import History
+from lampwork.runtime.native.binding import Host
+from lampwork.runtime.weights.ownership import PrivateWeights
+
+if TYPE_CHECKING:
+    from lampwork.ir.loops.program import Program
+
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+
+
+class Inputs(Shown):
+    def __init__(
+        self,
+        history: History,
+        weights: PrivateWeights | None,
+        args: Sequence[Any],
+        pinned: Set[int] = frozenset(),
+    ) -> None:
+        super().__init__(history, weights, args, pinned)
+        self.graphs: dict[Graph, None] = {}
+        self.required_grad: dict[Buffer | Var, bool] = {}  # For the native call to check.
+        self.is_stale = False  # What was shown as a constant is none, or the other way about.
+        self._written_types: set[type] = set()
+
+    def may_fix(self, symbol: Var) -> bool:
+        key, most = self.geometry.keys.get(symbol), self.history.patience.symbols
+        return key is None or not self.history.keeps_changing(key, symbol.hint, most)
+
+    def _access(self, outside: HostObject) -> Access:
+        access: Access = outside.handle or self._fixed(outside.value)
+        return access
+
+    def _is_private(self, outside: HostObject) -> bool:
+        return (
+            self.weights is not None
+            and self._access(outside).fixed
+            and self.weights.holds(outside.value)
+        )
+
+    def constant(self, value: Any) -> Any:
+        if type(value) in (int, float, bool, str, type(None), HostObject, Local):
+            return value
+        if type(value) is list:
+            return [self.constant(item) for item in value]
+        return self._show(value, self._fixed(value))
+
+    def attribute(self, owner: HostObject, name: str) -> Any:
+        def read() -> Any:
+            access, real = self._access(owner), owner.value
+            require(hasattr(real, name), f"there is no attribute `{name}`")
+            expression = self._attribute(access, real, name)
+            if name not in getattr(real, "__dict__", (name,)):
+                # nn.Module finds these only after Python's own search has failed, which is slow.
+                for table in ("_parameters", "_buffers", "_modules"):
+                    if name in vars(real).get(table, ()) and not hasattr(type(real), name):
+                        entries = self._attribute(access, real, table)
+                        expression = f"{entries}[{self.code.constant(name)}]"
+            fixed = self.weights is not None and access.fixed and self.weights.is_fixed(real, name)
+            return owner, self._child(getattr(real, name), access, name, expression, fixed)
+
+        return self._ask((id(owner.value), name), read)[1]
+
+    def _attribute(self, access: Access, real: Any, name: str) -> str:
+        """A class with `__getattr__` slows every lookup, so a module's tables are read directly."""
+        cls: Any = type(real)
+        is_table = name in _MODULE_TABLES and not hasattr(cls, name)
+        is_plain = cls.__getattribute__ is object.__getattribute__
+        own = getattr(real, "__dict__", None)
+        is_in_dict = type(own) is dict and (name in own if is_table else name == "__dict__")
+        if not (is_plain and is_in_dict):
+            return self.code.attribute(access.name, name)
+        spelling = f"{access.name}.__dict__"
+        fields: str = self._ask(("local", spelling), lambda: self.code.local(spelling))
+        return f"{fields}[{self.code.constant(name)}]" if is_table else fields
+
+    def will_write(self, owner: HostObject, name: str) -> None:
+        real, cls = owner.value, type(owner.value)
+        torch = sys.modules.get("torch")
+        ordinary = (object.__setattr__, *([torch.nn.Module.__setattr__] if torch else []))
+        plain = cls.__setattr__ in ordinary and not hasattr(getattr(cls, name, None), "fset")
+        require(plain and not is_tensor(real), "the class decides how it is assigned")
+        require(hasattr(real, name), "it adds an attribute")
+        if self.weights is not None and self.weights.is_fixed(real, name):
+            self.weights.note_write(real, name)
+            self.is_stale = True
+        self._written_types.add(cls)
+
+    def registers(
+        self, owner: HostObject, name: str, is_tensor: bool, given: Tensor | None
+    ) -> bool:
+        real, torch = owner.value, sys.modules.get("torch")
+        if torch is None or not isinstance(real, torch.nn.Module):
+            return False
+        originals = (original for original, shown in self._objects.values() if shown is given)
+        is_parameter = isinstance(next(originals, None), torch.nn.Parameter)
+        return is_parameter or name in real._parameters or (name in real._buffers and not is_tensor)
+
+    def _guard_written_objects(self) -> None:
+        """Objects were taken to be different ones, which matters once one of them is changed."""
+        objects = self._objects.values()
+        names = [self._names[shown] for real, shown in objects if type(real) in self._written_types]
+        if len(names) > 1:
+            self.expect(f"len({{{', '.join(f'id({name})' for name in names)}}}) == {len(names)}")
+
+    def guard_written_tensors(self, positions: Sequence[int]) -> None:
+        """Whether a write to an inference tensor is reached, and so raises, is left to torch."""
+        for parameter in map(self.parameters.__getitem__, positions):
+            if parameter.array and parameter.array.host is Host.TORCH:
+                mode = sys.modules["torch"].is_inference_mode_enabled
+                test = f"{parameter.name}.is_inference() and not {self.code.call(mode)}"
+                if self._observe(test, parameter.value.is_inference() and not mode()):
+                    raise NeedsTorch("it may write to an inference tensor outside inference mode")
+
+    def let_out(self, things: Sequence[HostObject | Buffer], into_objects: bool) -> None:
+        """The program hands these out or writes to them, so no weight among them is constant."""
+        values = [x.value if isinstance(x, HostObject) else self.constants[x] for x in things]
+        if self.weights is not None:
+            self.is_stale |= self.weights.hand_out(values, into_objects)
+
+    def pin(self, sizes: Sequence[int]) -> None:
+        """The program takes only these sizes, so it had better be compiled for constants."""
+        self.geometry.pinned |= set(sizes)
+        self.is_stale |= bool(sizes)
+
+    def conclude(self) -> Any:
+        """Write the last guards, and give all that shapes the code and has not been asked for."""
+        self._guard_written_objects()
+        parameters = [
+            (p.symbol, isinstance(p.value, np.ndarray) and p.value.flags.writeable)
+            for p in self.parameters
+        ]
+        return self.is_stale, parameters, [*self.constants], self.geometry.guards, self.overlapping
+
+    def _require_steady(self, container: HostObject) -> None:
+        if self._keeps_changing(container.value, self._access(container)):
+            raise NeverNative("the length or the keys of a list or dict keep changing")
+
+    def length(self, container: HostObject) -> int:
+        if not self._is_private(container):
+            self._require_steady(container)
+            name = self._access(container).name
+            test = f"len({name}) == {len(container.value)}" if container.value else f"not {name}"
+            self._ask(test, lambda: self.expect(test))
+        return len(container.value)
+
+    def holds(self, mapping: HostObject, key: Any) -> bool:
+        found = key in mapping.value
+        if not self._is_private(mapping):
+            relation = "in" if found else "not in"
+            test = f"{self.code.constant(key)} {relation} {self._access(mapping).name}"
+            self._ask(test, lambda: self.expect(test))
+        return found
+
+    def item(self, mapping: HostObject, key: Any) -> Any:
+        def read() -> Any:
+            access = self._access(mapping)
+            expression = f"{access.name}[{self.code.constant(key)}]"
+            return self._child(
+                mapping.value[key], access, key, expression, self._is_private(mapping)
+            )
+
+        return self._ask((id(mapping.value), "item", key), read)
+
+    def contents(self, container: HostObject) -> Any:
+        real = container.value
+        is_plain = type(real) in (list, dict, OrderedDict)
+        require(is_plain, "it looks inside a container with rules of its own")
+        if isinstance(real, list):
+            return [self._steady_item(container, n) for n in range(self.length(container))]
+        require(all(map(is_immutable, real)), "it looks inside a dict keyed by objects")
+        if not self._is_private(container):
+            self._require_steady(container)
+            keys = f"list({self._access(container).name})"
+            if all(type(key) is str for key in real):
+                self._observe(keys, list(real))
+            else:  # 1, 1.0 and True are equal.
+                self._observe(f"repr({keys})", repr(list(real)))
+        return {constant_form(key): self._steady_item(container, key) for key in real}
+
+    def _steady_item(self, container: HostObject, key: Any) -> Any:
+        if is_changing(item := self.item(container, key)):
+            raise NeverNative("a list or dict holds a string or a tuple that keeps changing")
+        return item
+
+    def identical(self, a: HostObject | Tensor, b: HostObject | Tensor) -> bool:
+        if a in self._names and b in self._names:
+            self._observe(f"{self._names[a]} is {self._names[b]}", False)
+        elif isinstance(a, Tensor) and isinstance(b, Tensor):
+            from lampwork.ops.symbolic.joins import may_be_one
+
+            # A view that leaves compiled code is a new object, so no part of this may be compiled.
+            is_view = not (same(a.role, Role.OWNER) or same(b.role, Role.OWNER))
+            if may_be_one(a, b):
+                refusal = NeedsTorch if is_view else NotNative
+                raise refusal("which tensor this is depends on a branch or a loop")
+        return False
+
+    def grad_enabled(self) -> bool:
+        if self.host is Host.NUMPY:
+            return False
+        test = arrays.mode_tests().grad_is_enabled
+        return bool(self._observe(self.code.call(test), test()))
+
+    def requires_grad(self, tensor: Tensor) -> bool:
+        sources = sorted(tensor.grad_sources, key=lambda source: source.name)
+        answers = set(map(self.source_requires_grad, sources))
+        if True in answers and tensor.buffer.origin is Origin.REFERENCE:
+            raise NeedsTorch("gradients are computed by torch's operators")
+        return True in answers
+
+    def source_requires_grad(self, source: Parameter) -> bool:
+        test, answer = f"{source.name}.requires_grad", bool(source.value.requires_grad)
+        if source.symbol in self.constants:
+            self._observe(test, answer)
+        elif source.symbol not in self.required_grad:
+            self.required_grad[source.symbol] = answer
+            self.kind_guards.append(f"{test} is {answer}")
+        return answer
+
+    def default_dtype(self) -> DType:
+        if (torch := sys.modules.get("torch")) is None:
+            return DType.FLOAT32
+        read = torch.get_default_dtype
+        dtype: DType = from_torch(self._observe(self.code.call(read), read()))
+        return dtype
+
+    resolve_call, resolve_attribute = staticmethod(resolve_call), staticmethod(resolve_attribute)
+
+    def depend_on(self, graph: Graph) -> None:
+        self.graphs[graph] = None
+
+    def new_program(self) -> Program:
+        from lampwork.ir.loops.program import Program
+
+        return Program(overlapping=self.overlapping)

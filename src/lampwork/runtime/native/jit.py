@@ -1,0 +1,160 @@
+"""Turns LLVM text into object code, and loads that into this process."""
+
+from __future__ import annotations
+
+import os
+import re
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from lampwork.codegen.target import Target, host_target
+from lampwork.system.disk_cache import cached
+
+# The text arrives vectorised and hoisted, so all that is left is to put its variables in registers.
+PASSES = ("always_inliner", "sroa", "simplify_cfg")
+_MACHINE_OPTIONS = {"reloc": "pic", "codemodel": "small"}
+
+_EXPORT = re.compile(r"^(?:define (?!internal |private )[^@\n]*@([\w.]+)|@([\w.]+) = global)", re.M)
+_TARGET_INTRINSIC = re.compile(r"@llvm\.(x86|aarch64)\.(\w+)")
+_X86_FEATURE_OF_FAMILY = {
+    **{name: name for name in ("sse3", "ssse3", "avx", "avx2", "fma", "avx512bf16", "avx512fp16")},
+    "sse41": "sse4.1",
+    "sse42": "sse4.2",
+    "vcvtps2ph": "f16c",
+    "avx512": "avx512f",
+}
+
+# llvmlite takes this lock round each call. Holding it over a fork keeps the child from inheriting
+# LLVM in the middle of another thread's work.
+_lock = llvm.ffi.lib._lock._lock
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
+
+class ObjectCode(NamedTuple):
+    content: bytes
+    exports: list[str]
+
+
+class Code:
+    """Loaded machine code. Its addresses are valid for as long as this object lives."""
+
+    def __init__(self, linker: Any, library: Any) -> None:
+        self._library = library
+        # At exit, another thread may still be running the code.
+        weakref.finalize(self, _unload, linker, library).atexit = False
+
+    def address(self, name: str) -> int:
+        """Where an exported function or global is."""
+        return int(self._library[name])
+
+
+def _unload(linker: Any, library: Any) -> None:
+    library.close()
+    linker.close()
+
+
+def load_code(text: str, quick: bool = False) -> Code:
+    return link(compile_text(text, quick))
+
+
+def compile_text(text: str, quick: bool = False) -> ObjectCode:
+    """Compile for this processor, unless the disk cache has the result.
+
+    `quick` compiles five times sooner to worse code, for glue that has no hot loop.
+    """
+    content = cached(
+        (toolchain(), str(quick), text), lambda: object_code(text, host_target(), quick)
+    )
+    exports = [function or variable for function, variable in _EXPORT.findall(text)]
+    return ObjectCode(content, exports)
+
+
+def toolchain() -> str:
+    """All but the text that shapes code for this processor."""
+    target, versions = host_target(), (llvmlite.__version__, llvm.llvm_version_info)
+    return repr((versions, PASSES, _MACHINE_OPTIONS, target.triple, target.cpu, _features(target)))
+
+
+def link(code: ObjectCode) -> Code:
+    """The code may call whatever the process has loaded, such as libc and libm."""
+    builder = llvm.JITLibraryBuilder().add_current_process().add_object_img(code.content)
+    for name in code.exports:
+        builder.export_symbol(name)
+    with _lock:
+        # A shared linker would keep 10 kB for every library that it has ever loaded.
+        linker = llvm.create_lljit_compiler(_machine(host_target()), use_jit_link=True)
+        return Code(linker, builder.link(linker, "lampwork"))
+
+
+def object_code(text: str, target: Target, quick: bool = False) -> bytes:
+    """A position-independent object file, which the system's linker accepts too."""
+    with _optimised(text, target) as module:
+        return bytes(_machine(target, quick).emit_object(module))
+
+
+def optimised_ir(text: str, target: Target) -> str:
+    with _optimised(text, target) as module:
+        return str(module)
+
+
+def assembly(text: str, target: Target) -> str:
+    with _optimised(text, target) as module:
+        return str(_machine(target).emit_assembly(module))
+
+
+@contextmanager
+def _optimised(text: str, target: Target) -> Iterator[Any]:
+    _check_intrinsics(text, target)
+    # A context never forgets a type or a constant, so each module has its own.
+    with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        machine = _machine(target)
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        module.verify()
+        with (
+            llvm.create_pipeline_tuning_options() as options,
+            llvm.create_pass_builder(machine, options) as builder,
+            llvm.create_new_module_pass_manager() as passes,
+        ):
+            for name in PASSES:
+                getattr(passes, f"add_{name}_pass")()
+            passes.run(module, builder)
+        yield module
+
+
+def _check_intrinsics(text: str, target: Target) -> None:
+    """LLVM aborts the process when it meets an instruction that the target lacks."""
+    for architecture, family in set(_TARGET_INTRINSIC.findall(text)):
+        feature = _X86_FEATURE_OF_FAMILY.get(family)
+        if (architecture == "x86") != target.is_x86 or (feature and feature not in target.features):
+            raise RuntimeError(f"{target.cpu} has no llvm.{architecture}.{family} instructions")
+
+
+@cache
+def _features(target: Target) -> str:
+    features = [f"+{name}" for name in sorted(target.features)]
+    if target.cpu == llvm.get_host_cpu_name() and target == host_target():
+        # A processor's name implies features that a hypervisor may have switched off.
+        absent = [f"-{name}" for name, on in llvm.get_host_cpu_features().items() if not on]
+        features = sorted(absent) + features
+    return ",".join(features)
+
+
+@cache
+def _machine(target: Target, quick: bool = False) -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
+    if target.triple != host_target().triple:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, _features(target), opt=0 if quick else 2, **_MACHINE_OPTIONS
+    )

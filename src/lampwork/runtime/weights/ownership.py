@@ -1,0 +1,155 @@
+"""Which parts of a frozen or loaded module may be treated as constants."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from lampwork.errors import NotNative
+from lampwork.frontend.constants import is_identified, is_immutable
+from lampwork.frontend.lowering.function import COMPILING, Compiled
+from lampwork.hosts.torch.values import is_tensor, to_numpy, to_operand
+from lampwork.runtime.arrays import describe
+from lampwork.runtime.weights.paging import Pages, Spill
+
+# From here on, compiling takes so long that tidying up after it (some 20 ms) does not show.
+_LARGE_BYTES = 32 << 20
+
+
+def reachable(root: object, into_objects: bool = True) -> Iterator[Any]:
+    """Each tensor, container and object that `root` holds, once."""
+    seen: set[int] = set()
+    pending = [root]
+    while pending:
+        value = pending.pop()
+        if id(value) in seen or is_immutable(value) or is_identified(value):
+            continue
+        seen.add(id(value))
+        if isinstance(value, dict):
+            pending += value.values()
+        elif isinstance(value, (list, tuple)):
+            pending += value
+        elif not is_tensor(value):
+            if not into_objects or isinstance(value, Compiled):
+                continue
+            pending.append(getattr(value, "__dict__", None))
+        yield value
+
+
+def _memory(value: Any) -> object:
+    """What two values have in common if a change to one can change the other."""
+    if isinstance(value, np.ndarray):
+        while getattr(value, "base", None) is not None:
+            value = value.base
+    elif is_tensor(value) and sys.modules["torch"]._C._has_storage(value):
+        return ("storage", value.untyped_storage().data_ptr())
+    return id(value)
+
+
+class PrivateWeights:
+    """The state of a module that nobody else can reach, until part of it is handed out.
+
+    Each of its `watchers` is called once, when something that was constant stops being so.
+    """
+
+    def __init__(self, root: object, pages: Pages | None = None) -> None:
+        self.root: Any = root
+        self.pages = pages  # Whatever lies in them is as their file has it, while it is private.
+        self.watchers: dict[Callable[[], None], None] = {}
+        # Folded and packed weights, for as long as some variant uses them.
+        self.prepared: WeakValueDictionary[Hashable, np.ndarray] = WeakValueDictionary()
+        self.sources: dict[int, np.ndarray] = {}  # What they were made from, by address.
+        self._private = {_memory(value): value for value in reachable(root)}
+        self._assigned: set[tuple[int, str]] = set()
+
+    @property
+    def is_large(self) -> bool:
+        return self.pages is not None and len(self.pages.bytes) >= _LARGE_BYTES
+
+    def holds(self, value: object) -> bool:
+        return _memory(value) in self._private
+
+    def is_fixed(self, owner: object, name: str) -> bool:
+        on_class = name not in getattr(owner, "__dict__", ()) and hasattr(type(owner), name)
+        return (
+            self.holds(owner)
+            and (id(owner), name) not in self._assigned
+            and (not on_class or name == "__dict__" or hasattr(owner, "__methods__"))
+        )
+
+    def hand_out(self, value: object, into_objects: bool = True) -> bool:
+        """`value`, and all that it holds, is about to reach code that may change it.
+
+        Says whether any of it was private until now.
+        """
+        lost = self._private.keys() & map(_memory, reachable(value, into_objects))
+        if lost:
+            with self._changing():
+                for memory in lost:
+                    self._private.pop(memory, None)
+        return bool(lost)
+
+    def note_write(self, owner: object, name: str) -> None:
+        """An attribute is about to be assigned."""
+        if self.holds(owner) and (id(owner), name) not in self._assigned:
+            with self._changing():
+                self._assigned.add((id(owner), name))
+                self.hand_out(getattr(owner, name, None))
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Under the lock, so that no code is being compiled on what was true before."""
+        with COMPILING:
+            yield
+            self.prepared.clear()
+            self.sources.clear()
+            while self.watchers:
+                self.watchers.popitem()[0]()
+
+
+def private_copy(root: object, memo: dict[int, Any]) -> PrivateWeights:
+    """A deep copy, whose large weights lie in a file until they are used."""
+    plain = [value for value in reachable(root) if id(value) not in memo and _is_plain(value)]
+    with Spill(sum(weight.nbytes for weight in plain), len(plain)) as spill:
+        for weight in plain if spill.pages else ():
+            if (twin := _spilled(weight, spill)) is not None:
+                memo[id(weight)] = twin
+        return PrivateWeights(copy.deepcopy(root, memo), spill.pages)
+
+
+def _spilled(weight: Any, spill: Spill) -> Any:
+    array = to_numpy(weight)
+    dense = array.transpose(np.argsort(array.strides, kind="stable")[::-1])
+    if not dense.flags.c_contiguous:
+        return None
+    if (data := spill.copy_of(dense.reshape(-1).view(np.uint8))) is None:
+        return None
+    twin = np.ndarray(array.shape, array.dtype, data, 0, array.strides)
+    if weight is array:
+        return twin
+    tensor = to_operand(twin)
+    return tensor if type(weight) is type(tensor) else type(weight)(tensor, weight.requires_grad)
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it is a weight whose deep copy would be a copy of its elements and nothing more."""
+    if isinstance(value, np.ndarray):
+        return type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative
+    try:
+        if not is_tensor(value) or describe(value) is None:
+            return False
+    except NotNative:
+        return False
+    torch = sys.modules["torch"]
+    if type(value) is torch.nn.Parameter:
+        return True
+    # Other tensors keep their attributes, their gradients, and the storages that they share.
+    storage = value.untyped_storage()
+    is_alone = torch._C._storage_Use_Count(storage._cdata) == 2  # It, and `storage`.
+    return is_alone and not value.requires_grad and value.grad is None and not vars(value)

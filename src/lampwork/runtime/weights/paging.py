@@ -1,0 +1,129 @@
+"""Keeps weights in a mapped file, so that one which has been packed need not stay in memory too.
+
+The weight is still there for whoever wants it: the system reads it back when it is next touched.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import mmap
+import os
+import re
+from contextlib import suppress
+from typing import IO
+
+import numpy as np
+
+from lampwork.system import disk_cache
+
+# A mapping holds a file descriptor, which smaller weights are not worth.
+LEAST_BYTES = 4 << 20
+# The system keeps what one write brings in one block, and maps all of that when a part is read.
+_PIECE_BYTES = 64 << 10
+_MAP_FIXED = 0x10
+# A mapping of LLVM's file that cannot be written, and of which no page ever was.
+_UNTOUCHED_LLVM = (
+    r"(?m)^(\w+)-(\w+) r-.p .*/libllvmlite\.so\n"
+    r"(?:[A-Z].*\n)*?Anonymous: +0 kB\n(?:[A-Z].*\n)*?Swap: +0 kB"
+)
+
+
+class Pages:
+    """A mapping of a file that nobody else can open. Pages are read when first used."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.mapping = mmap.mmap(file.fileno(), 0)
+        self.bytes = np.frombuffer(self.mapping, np.uint8)
+
+    def release(self, span: range) -> None:
+        """Give up the whole pages among these addresses. What was written to them is lost."""
+        start, end = (address - self.bytes.ctypes.data for address in (span.start, span.stop))
+        start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+        if 0 <= start < end <= len(self.mapping):
+            with suppress(OSError):  # The process may have locked its memory.
+                self.mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
+class Spill:
+    """Fills a file that has no name. Without room for one, weights stay in ordinary memory.
+
+    It lies beside the compile cache, because the folder for temporary files is often in memory.
+    """
+
+    def __init__(self, size: int, count: int) -> None:
+        """For up to `count` blocks, of `size` bytes in all."""
+        self.pages: Pages | None = None
+        self._file: IO[bytes] | None = None
+        self._end = 0
+        if size >= LEAST_BYTES:
+            import tempfile
+
+            with suppress(OSError):
+                disk_cache.directory().mkdir(0o700, parents=True, exist_ok=True)
+                self._file = tempfile.TemporaryFile(buffering=0, dir=disk_cache.directory())  # noqa: SIM115
+                self._file.truncate(size + count * mmap.PAGESIZE)
+                self.pages = Pages(self._file)
+
+    def __enter__(self) -> Spill:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """So far, writes have gone through to the file. From now on they are this process's own,
+        as they must be once it forks."""
+        if self._file:
+            with self._file as file:
+                if self.pages:
+                    _map_privately(self.pages.bytes, file)
+
+    def filled_from(self, source: IO[bytes]) -> Pages | None:
+        """All the pages, if `source` had as many bytes as they do."""
+        if self.pages and self._file:
+            with suppress(OSError):
+                while piece := source.read(_PIECE_BYTES):
+                    self._write(memoryview(piece))
+                return self.pages if self._file.tell() == len(self.pages.bytes) else None
+        return None
+
+    def _write(self, data: memoryview) -> None:
+        assert self._file is not None
+        while data:
+            data = data[self._file.write(data[:_PIECE_BYTES]) :]
+
+    def copy_of(self, data: np.ndarray) -> np.ndarray | None:
+        """These bytes in pages of their own, or None."""
+        start, end = self._end, self._end + len(data)
+        if not (self.pages and self._file) or len(data) < mmap.PAGESIZE:
+            return None
+        if end > len(self.pages.bytes):
+            return None
+        self._end = end + -end % mmap.PAGESIZE
+        with suppress(OSError):
+            self._file.seek(start)
+            self._write(data.data)
+            # Blocks that had a base in common would be taken for one storage.
+            return np.frombuffer(memoryview(self.pages.mapping)[start:end], np.uint8)
+        return None
+
+
+def _map_privately(memory: np.ndarray, file: IO[bytes]) -> None:
+    """Python's `mmap` cannot put a mapping in place of another."""
+    remap = ctypes.CDLL(None, use_errno=True).mmap
+    remap.restype = ctypes.c_void_p
+    place = ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(len(memory))
+    how = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+    if remap(*place, *how, file.fileno(), ctypes.c_int64(0)) != memory.ctypes.data:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def release_compiler_memory() -> None:
+    """Give back the heap that compiling has freed, and the 70 MB of LLVM's code that it has read,
+    where the system has the means (Linux, glibc)."""
+    gc.collect(1)
+    libc = ctypes.CDLL(None)
+    with suppress(AttributeError):
+        libc.malloc_trim(0)
+    with suppress(OSError), open("/proc/self/smaps", errors="replace") as file:
+        for start, end in re.findall(_UNTOUCHED_LLVM, file.read()):
+            first, size = int(start, 16), int(end, 16) - int(start, 16)
+            libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_DONTNEED)

@@ -1,0 +1,259 @@
+"""Builtins: folded on what is known, symbolic on run-time numbers, native on run-time lists."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from lampwork.errors import NotNative
+from lampwork.ir import types
+from lampwork.ir.expr import BOOL
+from lampwork.ir.graph import Node
+from lampwork.ops.builtins.scalars import AUGMENTED
+from lampwork.ops.builtins.table import Builtin, find_builtin
+from lampwork.ops.symbolic.emission import Failure, Text, require
+from lampwork.ops.symbolic.host_objects import (
+    HostObject,
+    Local,
+    NeedsTorch,
+    NeverNative,
+    is_changing,
+)
+from lampwork.ops.symbolic.lists import NativeList
+from lampwork.ops.symbolic.scalars import Sym, check_no_overflow, is_scalar, negate, scalar_dtype
+from lampwork.ops.symbolic.table import kind_of
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.symbolic.values import leaves, parts
+from lampwork.ops.toolkit.arguments import equal_shapes
+from lampwork.specialise import lists
+from lampwork.specialise.numbers import SYMBOLIC, are_int_sequences, kept_short, with_wrapping
+from lampwork.specialise.state import State
+
+NOT_BUILTIN: Any = object()
+
+_LOOKUPS = ("aten::__getitem__", "prim::TupleIndex")
+_TYPE_TESTS = ("prim::isinstance", "py::has_type")
+_TRUTHS = ("aten::Bool", "aten::__not__")
+# These only move their arguments about, so an object of the caller's passes through unopened.
+_CARRIERS = frozenset(
+    {"prim::unchecked_cast", "prim::DictConstruct", "py::record", "py::attribute", "py::assign"}
+)
+_STORE_LAST = frozenset({"aten::append", "aten::insert", "aten::_set_item", "aten::setdefault"})
+_KEYED = ("aten::get", "aten::pop", "aten::_set_item", "aten::setdefault", "aten::Delete")
+_FROM_PAIRS = ("aten::dict", "aten::update", "aten::__ior__")
+# These look at their first argument, but not at what it holds.
+_SHALLOW = frozenset(
+    {
+        "len", "list", "tuple", "dict", "keys", "values", "items", "reversed", "slice", "copy",
+        "get", "Bool", "__not__", "add", "mul", "unpack_starred", "merge_keywords", "zip",
+    }
+)  # fmt: skip
+
+
+class PythonError(Exception):
+    """A builtin raised `error` on constants, as it will in the program."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+def stand_in(value: Any) -> Any:
+    """A real value of the same type."""
+    if isinstance(value, Tensor):
+        return types.TENSOR
+    if isinstance(value, Sym):
+        return {"bool": False, "int": 0, "float": 0.0}[kind_of(value)]
+    if isinstance(value, (HostObject, Local)):
+        return value.value
+    if isinstance(value, NativeList):
+        return () if value.is_tuple else []
+    return "" if isinstance(value, Text) else value
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, HostObject) and isinstance(value.value, (list, dict))
+
+
+def opened(state: State, value: Any, deep: bool = False) -> Any:
+    """A list or dict of the caller's as one of our own, which must not be changed."""
+    if _is_container(value):
+        if isinstance(value.value, dict):
+            _check_not_assigned(state, value.value)
+        value = state.recorder.adopt(state.caller.contents(value))
+    if deep and type(value) in (list, tuple) and any(map(_is_container, parts(value))):
+        return type(value)(opened(state, item, deep) for item in value)
+    return value
+
+
+def _check_not_assigned(state: State, keys: Any) -> None:
+    """A dict may be where an object keeps an attribute, which is only written on leaving."""
+    is_stale = any(isinstance(o, HostObject) and name in keys for o, name in state.attributes)
+    require(not is_stale, "it reads an attribute that is being assigned")
+
+
+def require_steady_values(values: Sequence[Any]) -> None:
+    if any(map(is_changing, values)):
+        raise NeverNative("it needs a string or a tuple that keeps changing")
+
+
+def run_builtin(
+    state: State, node: Node, args: list[Any], kwargs: Mapping[str, Any]
+) -> tuple[Any, list[Any]]:
+    """The result, or NOT_BUILTIN for a tensor operator, and the arguments as they were used."""
+    kind = node.kind
+    if kind in ("aten::__is__", "aten::__isnot__"):
+        verdict = _identical(state, *args)
+        return verdict if kind == "aten::__is__" else negate(verdict), args
+    if kind in _TYPE_TESTS:
+        args = [stand_in(args[0]), *args[1:]]
+    if kind != "prim::unchecked_cast":
+        require_steady_values([*args, *kwargs.values()])
+    if kind in ("py::attribute", "py::assign"):
+        require(type(args[1]) is str, "a name is made at run time")
+    elif kind.startswith("py::archive_"):
+        require(not any(isinstance(name, Text) for name in args[1:]), "a name is made at run time")
+        _plain(kind, stand_in(args[0]), *args[1:])
+        return args[0], args
+    elif (answer := _ask_caller(state, kind, args)) is not NOT_BUILTIN:
+        return answer, args
+    builtin = find_builtin(kind, list(map(_screened, args)), lambda x: isinstance(x, Tensor))
+    if builtin is None:
+        return NOT_BUILTIN, args
+    if kind == "aten::format" and _is_run_time_text(args):
+        return Text(args[0], tuple(list(x) if isinstance(x, list) else x for x in args[1:])), args
+    if builtin.effect:
+        raise NeverNative("only Python can do this")
+    changes_callers = kind in AUGMENTED and _is_container(args[0])
+    if changes_callers or (builtin.mutates and not isinstance(args[0], NativeList)):
+        lists.check_may_change(state, args[0])
+    if kind == "prim::DictConstruct":
+        is_wrapped = any(isinstance(key, (HostObject, Local, Text)) for key in parts(args[::2]))
+        require(not is_wrapped, "it makes a dict whose keys are only known at run time")
+    if kind in _CARRIERS:
+        return _folded(builtin.function, args, kwargs), args
+    if kind in ("aten::eq", "aten::ne"):
+        are_ordered = all(isinstance(stand_in(arg), OrderedDict) for arg in args)
+        require(not are_ordered, "it compares the order of two dicts")
+    count = len(args) - (kind in _STORE_LAST)
+    args = [[opened(state, column) for column in args[0]], args[1]] if kind == "py::zip" else args
+    used = [opened(state, arg) if position < count else arg for position, arg in enumerate(args)]
+    if kind in _LOOKUPS and lists.is_chosen_at_run_time(state, *used):
+        return lists.chosen_item(state, *used)
+    if (wrapped := with_wrapping(state.recorder, node, used)) is not None:
+        return wrapped, used
+    result = _apply(state, kind, builtin, used, kwargs)
+    # A default may be the very list that the caller passed.
+    return next((x for x, own in zip(args, used, strict=True) if own is result), result), used
+
+
+def _apply(
+    state: State, kind: str, builtin: Builtin, args: list[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    if args and isinstance(args[0], NativeList):
+        return lists.on_native_list(kind, *args)
+    named = () if kind == "aten::update" else parts([*kwargs.values()])
+    if any(
+        isinstance(x, (HostObject, Local, Text)) for x in (*_inspected(kind, builtin, args), *named)
+    ):
+        raise NotNative("it looks inside an object, or a string that is made at run time")
+    if kind in SYMBOLIC and all(map(is_scalar, args)) and leaves(args) and not kwargs:
+        result = SYMBOLIC[kind](*args)
+    elif kind in ("aten::eq", "aten::ne") and are_int_sequences(*args):
+        equal = equal_shapes(*args)
+        result = equal if kind == "aten::eq" else negate(equal)
+    else:
+        result = _folded(builtin.function, args, kwargs)
+    # A step of a range lies between its ends, and a number that has a name has been checked.
+    if isinstance(result, Sym) and kind != "aten::__derive_index" and state.recorder.is_new(result):
+        check_no_overflow(result.expr)
+        return kept_short(result)
+    return result
+
+
+def _screened(value: Any) -> Any:
+    is_object = isinstance(value, (HostObject, Local)) and not _is_container(value)
+    return value.value if is_object else value
+
+
+def _is_run_time_text(args: Sequence[Any]) -> bool:
+    is_opaque = any(isinstance(x, (Tensor, NativeList, HostObject, Local)) for x in parts(args))
+    return isinstance(args[0], str) and bool(leaves(args)) and not is_opaque
+
+
+def _inspected(kind: str, builtin: Builtin, args: Sequence[Any]) -> Sequence[Any]:
+    """The values on which the answer depends, so that no wrapper may stand for one."""
+    if kind == "py::apply":
+        return ()
+    if kind in _TYPE_TESTS:
+        return list(parts(args[1:]))
+    if kind in _LOOKUPS or kind in _KEYED:
+        return [args[0], *parts(args[1:2])]
+    if kind in _FROM_PAIRS and args and isinstance(pairs := args[-1], (list, tuple)):
+        keys = [pair[:1] if isinstance(pair, (list, tuple)) else pair for pair in pairs]
+        return [args[0], *parts(keys)]
+    if builtin.mutates and kind not in ("aten::remove", "aten::sort"):
+        return args[:1]
+    if kind.partition("::")[2] in _SHALLOW:
+        return args[:1]
+    is_by_key = kind == "aten::__contains__" and isinstance(args[0], dict)
+    return list(parts([list(args[0]), *args[1:]] if is_by_key else args))
+
+
+def _plain(kind: str, *arguments: Any) -> Any:
+    builtin = find_builtin(kind, arguments, lambda _: False)
+    if builtin is None or builtin.effect:
+        raise NeverNative("only Python can do this")
+    return _folded(builtin.function, arguments, {})
+
+
+def _folded(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except (NotNative, Failure):
+        raise
+    except Exception as error:
+        if type(error) in (IndexError, KeyError, ValueError, ZeroDivisionError, OverflowError):
+            raise PythonError(error) from None
+        # It may be our symbols that it objects to, so let the real values speak.
+        raise NotNative("it cannot be done with these types") from None
+
+
+def _ask_caller(state: State, kind: str, args: Sequence[Any]) -> Any:
+    """The questions about an object of the caller's that need no guard on all that it holds."""
+    if not args or not isinstance(outside := args[0], HostObject):
+        return NOT_BUILTIN
+    caller, cls = state.caller, type(outside.value)
+    if not _is_container(outside):
+        is_always_true = not hasattr(cls, "__bool__") and not hasattr(cls, "__len__")
+        return kind == "aten::Bool" if kind in _TRUTHS and is_always_true else NOT_BUILTIN
+    if kind == "aten::len" or kind in _TRUTHS:
+        return _plain(kind, range(caller.length(outside)))
+    is_by_key = issubclass(cls, dict) and kind in ("aten::__contains__", "aten::__getitem__")
+    if not is_by_key or type(key := args[1]) not in (str, int):
+        return NOT_BUILTIN
+    _check_not_assigned(state, [key])
+    holds = caller.holds(outside, key)
+    if kind == "aten::__contains__":
+        return holds
+    require(holds, "the key is missing")
+    return state.recorder.adopt(caller.item(outside, key), str(key))
+
+
+def _identical(state: State, a: Any, b: Any) -> Any:
+    if a is b:
+        return True
+    # The caller's tuples and strings are shown by value, and not as the objects that they are.
+    kind, other = type(stand_in(a)), type(stand_in(b))
+    by_value = kind is other and issubclass(kind, (tuple, str))
+    require(not by_value, "it asks whether two tuples or strings are one object")
+    if id(a) in state.remade and id(b) in state.remade:
+        gap = a.offset - b.offset
+        if not isinstance(gap, int) or gap == 0:  # Between regions, each would be a new object.
+            raise NeedsTorch("it asks whether two pieces of a tensor are the same one")
+    if type(a) is type(b) and isinstance(a, (Tensor, HostObject)):
+        return state.caller.identical(a, b)
+    if is_scalar(a) and is_scalar(b) and scalar_dtype(a) is scalar_dtype(b):
+        require(scalar_dtype(a) is BOOL, "it asks whether two numbers are one object")
+        return a == b
+    return False

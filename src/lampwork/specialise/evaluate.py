@@ -1,0 +1,399 @@
+"""Runs a graph on symbols: inlines calls, folds what is known, and records the rest."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, is_dataclass, replace
+from functools import partial
+from typing import Any, NoReturn
+
+from lampwork.errors import GuardFailed, NotNative, Source
+from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
+from lampwork.ir.loops.program import Exit, walk
+from lampwork.ops.builtins.objects import ArchiveObject, Blueprint
+from lampwork.ops.builtins.table import exception_class, is_misread
+from lampwork.ops.symbolic.complex import Complex
+from lampwork.ops.symbolic.emission import Failure, Text, emit, require
+from lampwork.ops.symbolic.host_objects import HostObject, Local, NeedsTorch, NeverNative
+from lampwork.ops.symbolic.joins import UNDEFINED, may_be_one
+from lampwork.ops.symbolic.lists import NativeList
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.symbolic.values import leaves, parts
+from lampwork.specialise.branches import branch
+from lampwork.specialise.containers import (
+    NOT_BUILTIN,
+    PythonError,
+    opened,
+    require_steady_values,
+    run_builtin,
+    stand_in,
+)
+from lampwork.specialise.declared import require_declared_types
+from lampwork.specialise.list_slices import slice_of_list
+from lampwork.specialise.lists import native_list
+from lampwork.specialise.loops import loop
+from lampwork.specialise.merging import Finish
+from lampwork.specialise.operators import run_operator
+from lampwork.specialise.pieces import run_on_pieces
+from lampwork.specialise.state import Attribute, Diverged, State
+from lampwork.specialise.walks import counted, has_item
+
+Environment = dict[Value, Any]
+
+_MOST_NESTED_CALLS = 128
+# Inlining, unrolling and retrying multiply. This bounds them all, and so keeps compiling linear.
+_MOST_COPIES_OF_A_NODE = 1 << 13
+# Recursion that branches grows exponentially, and each level that is interpreted tries it again.
+_MOST_RECURSIVE_CALLS = 256
+# An archive's copies of torch's context managers. An error restores the grad mode without them.
+_GRAD_SWITCHES = ("no_grad", "enable_grad", "set_grad_enabled")
+
+
+@dataclass(frozen=True, slots=True)
+class _Context:
+    """The calls that have been inlined to reach a node."""
+
+    calls: Source | None = None
+    depth: int = 0
+    is_in_trace: bool = False
+    graphs: frozenset[Graph] = frozenset()
+
+
+@dataclass(slots=True)
+class _Frame:
+    """A block that is being run, and how far it has got."""
+
+    nodes: Sequence[Node]
+    outputs: Sequence[Value]
+    env: Environment
+    context: _Context
+    position: int = 0
+
+
+class Evaluator:
+    def __init__(self, state: State) -> None:
+        self.state, self.recorder = state, state.recorder
+        self.context = _Context()
+        self.frames: list[_Frame] = []
+        self.runs: Counter[Block] = Counter()
+        self.recursive_calls = 0
+        self.read: dict[Attribute, Any] = {}  # What each held when the call began.
+
+    def run_fragment(
+        self, nodes: Sequence[Node], outputs: Sequence[Value], env: Environment
+    ) -> None:
+        """Write the whole program. A NotNative says which of `nodes` is in the way."""
+        try:
+            with self.state.trace.active(), suppress(Diverged):
+                self.leave(self._run(_Frame(nodes, outputs, env, self.context)))
+        except (NotNative, RecursionError) as cause:
+            error = cause if isinstance(cause, NotNative) else NotNative("it nests too deeply")
+            error.node = error.node or self.state.top_node
+            raise error from None
+
+    def leave(self, results: Sequence[Any]) -> NoReturn:
+        self.state.leave(tuple(results))
+
+    def run_block(self, block: Block, args: Sequence[Any], env: Environment) -> list[Any]:
+        self.runs[block] += 1
+        if self.runs[block] > _MOST_COPIES_OF_A_NODE:
+            raise NeverNative("it would have to be inlined or unrolled too many times")
+        env.update(zip(block.inputs, args, strict=True))
+        return self._run(_Frame(block.nodes(), block.outputs, env, self.context))
+
+    def _run(self, frame: _Frame) -> list[Any]:
+        self.frames.append(frame)
+        try:
+            while frame.position < len(frame.nodes):
+                if len(self.frames) == 1:
+                    self.state.top_node = frame.nodes[frame.position]
+                self.run_node(frame.nodes[frame.position], frame.env)
+                frame.position += 1
+        finally:
+            self.frames.pop()
+        return [frame.env[value] for value in frame.outputs]
+
+    def _finisher(self) -> Finish | None:
+        """What follows a node inside a loop includes the later steps, and cannot be copied."""
+        enclosing = (frame.nodes[frame.position] for frame in self.frames[:-1])
+        return None if any(node.kind == "prim::Loop" for node in enclosing) else self._finish
+
+    def _finish(self, values: Sequence[Any]) -> NoReturn:
+        """Run all that follows the present node, and leave the frames as they were."""
+        frames, context, top_node = self.frames, self.context, self.state.top_node
+        try:
+            for depth, frame in reversed(list(enumerate(frames))):
+                node = frame.nodes[frame.position]
+                values = values if node.blocks else _spread(node, _returned(values))
+                frame.env.update(zip(node.outputs, values, strict=True))
+                self.frames, self.context = frames[:depth], frame.context
+                values = self._run(replace(frame, position=frame.position + 1))
+            self.leave(values)
+        finally:
+            self.frames, self.context, self.state.top_node = frames, context, top_node
+
+    def run_node(self, node: Node, env: Environment) -> None:
+        calls = self.context.calls
+        source = node.source.called_from(calls) if node.source else calls
+        self.state.trace.source = self.recorder.source = source
+        args, kwargs = split_arguments(node, env.__getitem__)
+        try:
+            env.update(zip(node.outputs, self._outputs(node, args, kwargs, env), strict=True))
+        except NotNative as error:
+            error.blame(node, source)
+            raise
+        except PythonError as certain:
+            self._raise(str(certain.error), type(certain.error))
+
+    def _outputs(
+        self, node: Node, args: list[Any], kwargs: dict[str, Any], env: Environment
+    ) -> Sequence[Any]:
+        state, run = self.state, partial(self.run_block, env=env)
+        match node.kind:
+            case "prim::If":
+                return branch(state, node, args[0], run, self._finisher())
+            case "prim::Loop":
+                progress = counted(state, node, args, env, self._apply)
+                return loop(state, node, progress, run, self._finisher())
+            case "py::has_item":
+                return [has_item(state, node, [*args, *kwargs.values()], env, self._apply)]
+            case "prim::ListUnpack" | "prim::TupleUnpack":
+                return self._unpack(node, args[0])
+        result = self._result(node, args, kwargs)
+        is_unseen = isinstance(result, (list, dict)) and state.maker_of(result) is None
+        if is_unseen and not any(result is part for part in parts(args)):
+            is_native = node in state.choices.native_lists or "native" in node.attributes
+            if is_native and isinstance(result, list):
+                result = native_list(state, result)
+            else:
+                state.note_made(result, node)
+        return _spread(node, result)
+
+    def _result(self, node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        state = self.state
+        match node.kind:
+            case "prim::Constant":
+                return self.recorder.adopt(state.caller.constant(node.attributes.get("value")))
+            case "prim::Uninitialized":
+                return UNDEFINED
+            case "prim::ListConstruct" | "prim::TupleConstruct":
+                require_steady_values(args)
+                return list(args) if node.kind == "prim::ListConstruct" else tuple(args)
+            case "prim::CallFunction":
+                return self._inline(node.attributes["graph"], args)
+            case "prim::CallMethod":
+                name, count = node.attributes["name"], len(args) - 1
+                graph = state.caller.resolve_call(stand_in(args[0]), name, count, tuple(kwargs))
+                return self._call_method(name, graph, [*args, *kwargs.values()])
+            case "prim::GetAttr":
+                return self._get_attribute(args[0], node.attributes["name"])
+            case "prim::SetAttr":
+                return self._set_attribute(args[0], node.attributes["name"], args[1])
+            case "prim::CreateObject":
+                return Local(object.__new__(args[0]), state.top_node)
+            case "py::object":
+                require(not self.context.is_in_trace, "a trace that it calls returns an object")
+                return Blueprint(*args)
+            case "prim::PythonOp" if "traced" in node.attributes:
+                # Only where its guards hold: if one can fail, it must be called, to trace again.
+                return self._inline(node.attributes["function"].graph, args, is_trace=True)
+            case "prim::PythonOp":
+                name = getattr(node.attributes["function"], "__qualname__", "a function")
+                raise NeverNative(f"it calls {name} in Python")
+            case "prim::ReturnStmt":
+                self.leave(args)
+            case "prim::RaiseException":
+                self._raise(args[0], exception_class(args[1] if len(args) > 1 else None))
+            case "aten::is_grad_enabled":
+                return state.grad_enabled()
+            case "py::is_autocast_enabled":
+                return False  # Native code does not run under any autocast.
+            case "py::tuple" if args and isinstance(args[0], NativeList) and args[0].is_tuple:
+                return args[0]
+            case "aten::set_grad_enabled":
+                state.grad_mode, state.grad_setter = bool(args[0]), state.top_node
+                return None
+            case "aten::list" | "py::tuple" if (
+                args and isinstance(args[0], Tensor) and args[0].rank
+            ):
+                rows = self._result(Node("aten::unbind"), args, {})
+                if isinstance(rows, NativeList):
+                    return self._result(node, [rows], {})
+                return list(rows) if node.kind == "aten::list" else tuple(rows)
+            case "prim::requires_grad" if isinstance(args[0], Tensor):
+                return state.caller.requires_grad(args[0])
+        if (found := run_on_pieces(state, node.kind, args, kwargs, self._run_ours)) is not None:
+            return found
+        if (
+            found := slice_of_list(state, node.kind, args, self._run_ours, self._apply)
+        ) is not None:
+            return found
+        if is_misread(node, [*args, *kwargs.values()], lambda x: isinstance(x, (Tensor, Complex))):
+            raise NeverNative("it is given no tensor to work on")
+        return self._operator(node, args, kwargs)
+
+    def _run_ours(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
+        env = dict(zip(graph.inputs, args, strict=True))
+        return self._run(_Frame(graph.nodes(), graph.outputs, env, self.context))
+
+    def _apply(self, kind: str, *args: Any) -> Any:
+        return self._operator(Node(kind), list(args), {})
+
+    def _call_method(self, name: str, graph: Graph, args: Sequence[Any]) -> Any:
+        """Only the interpreter calls `__exit__` on an error, so it must see the whole of any `with`
+        that native code could leave half way."""
+        state, receiver = self.state, stand_in(args[0])
+        if isinstance(receiver, ArchiveObject) and type(receiver).__name__ in _GRAD_SWITCHES:
+            return self._inline(graph, args)
+        if name == "__exit__":
+            if not state.managers:
+                raise NeverNative("its `with` was entered outside native code")
+            state.managers = state.managers[:-1]
+        result = self._inline(graph, args)
+        if name == "__enter__":
+            state.managers += (state.top_node,)
+        return result
+
+    def _inline(self, graph: Graph, args: Sequence[Any], is_trace: bool = False) -> Any:
+        outer = self.context
+        if outer.depth >= _MOST_NESTED_CALLS:
+            raise NeverNative("its calls nest too deeply to inline")
+        # Modules that nest share their graphs too, but are no more than the objects that exist.
+        if graph in outer.graphs and not any(isinstance(arg, HostObject) for arg in args):
+            self.recursive_calls += 1
+            if self.recursive_calls > _MOST_RECURSIVE_CALLS:
+                raise NeverNative("it recurses too many times to inline")
+        self.state.caller.depend_on(graph)
+        require_declared_types(graph, args)
+        self.context = _Context(
+            self.recorder.source,
+            outer.depth + 1,
+            outer.is_in_trace or is_trace,
+            outer.graphs | {graph},
+        )
+        try:
+            return _returned(self.run_block(graph, args, {}))
+        finally:
+            self.context = outer
+
+    def _raise(self, message: Any, error: type[BaseException]) -> NoReturn:
+        if self.context.is_in_trace and error is GuardFailed:
+            raise NotNative(f"{message}, which may not hold")
+        require(isinstance(message, (str, Text)), "its message is not a string")
+        self.recorder.add("prim::RaiseException", [message, error])
+        text = message if isinstance(message, Text) else Text("{}", (message,))
+        emit(self.state.exit_for(Failure(error, text)))
+        raise Diverged
+
+    def _unpack(self, node: Node, sequence: Any) -> Sequence[Any]:
+        if isinstance(sequence, Tensor) and sequence.rank:
+            sequence = self._apply("aten::unbind", sequence)
+        sequence = opened(self.state, sequence)
+        is_known = isinstance(sequence, (list, tuple, range, str, dict))
+        require(is_known, "it unpacks something of unknown length")
+        if (count := len(sequence)) != (wanted := len(node.outputs)):
+            excess = "too many" if count > wanted else "not enough"
+            self._raise(f"{excess} values to unpack (expected {wanted}, got {count})", ValueError)
+        return list(sequence)
+
+    def _get_attribute(self, owner: Any, name: str) -> Any:
+        state = self.state
+        if (graph := state.caller.resolve_attribute(stand_in(owner), name)) is not None:
+            return self._inline(graph, [owner])
+        if not isinstance(owner, (HostObject, Local)):
+            require(not leaves(owner), "it reads an attribute of a run-time value")
+            return self.recorder.adopt(state.caller.attribute(HostObject(owner), name), name)
+        if isinstance(owner, Local) and (owner, name) not in state.attributes:
+            if name == "__dict__":
+                return {key: value for (o, key), value in state.attributes.items() if o is owner}
+            return self._get_attribute(type(owner.value), name)
+        value = state.read_attribute(state.attributes, (owner, name))
+        require(value is not UNDEFINED, "the attribute may not have been set")
+        if (owner, name) not in state.attributes:
+            self.read[owner, name] = value
+        return value
+
+    def _set_attribute(self, owner: Any, name: str, value: Any) -> None:
+        state = self.state
+        require(isinstance(owner, (HostObject, Local)), "it assigns to what is not an object")
+        if isinstance(owner, HostObject):
+            state.caller.will_write(owner, name)
+            # As in `self.weight += 1`. What native code gave back might not be a Parameter.
+            is_unassigned = (owner, name) not in state.attributes
+            is_tensor = isinstance(value, Tensor)
+            if is_unassigned and is_tensor and self.read.get((owner, name)) is value:
+                return
+            given = value if is_tensor and any(value is x for x in self.recorder.inputs) else None
+            # If it has just been given a Parameter, it will now take nothing else.
+            candidates = [given, *self._may_be(state.attributes.get((owner, name)))]
+            registers = partial(state.caller.registers, owner, name, is_tensor or value is None)
+            if any(map(registers, candidates)):
+                # Between regions, a call on NumPy would make an array of a Parameter.
+                raise NeedsTorch("the module has rules for assigning parameters and buffers")
+            state.publish(value)
+            self.recorder.add("prim::SetAttr", [owner, value], name=name)
+        else:
+            cls: Any = type(owner.value)
+            is_property = hasattr(getattr(cls, name, None), "fset")
+            is_field = is_dataclass(cls) and name in cls.__dataclass_fields__
+            is_initialised = is_field and (owner, name) not in state.attributes
+            require(cls.__dictoffset__ or hasattr(cls, name), "its class has no slot for it")
+            is_plain = inspect.getattr_static(cls, "__setattr__") is object.__setattr__
+            require((is_plain or is_initialised) and not is_property, "its class assigns it")
+        state.attributes[owner, name] = value
+
+    def _may_be(self, value: Any) -> list[Tensor]:
+        """The caller's torch tensors that a value from a branch or a loop may be."""
+        given = (x for x in self.recorder.inputs if isinstance(x, Tensor) and x.grad_sources)
+        if not isinstance(value, Tensor) or not value.grad_sources:
+            return []
+        return [x for x in given if x.grad_sources <= value.grad_sources and may_be_one(value, x)]
+
+    def _operator(self, node: Node, args: list[Any], kwargs: Mapping[str, Any]) -> Any:
+        """A builtin or a tensor operator. It is recorded if it does or makes anything."""
+        state, trace = self.state, self.state.trace
+        is_set = node.kind == "prim::unchecked_cast" or not any(x is UNDEFINED for x in args)
+        require(is_set, "a value is unset")
+        start, reliance = len(trace.block), trace.reliance
+        failure, result = None, None
+        try:
+            result, args = run_builtin(state, node, args, kwargs)
+            if result is NOT_BUILTIN:
+                args = [opened(state, arg, deep=True) for arg in args]
+                kwargs = {name: opened(state, arg, deep=True) for name, arg in kwargs.items()}
+                result = run_operator(state, node.kind, args, kwargs)
+        except Failure as certain:
+            failure, result = certain, None
+        if isinstance(result, Complex):
+            state.complex_maker = state.complex_maker or state.top_node
+        written = trace.block[start:]
+        is_argument = any(result is arg for arg in args)
+        if failure or written or (not is_argument and self.recorder.is_new(result)):
+            kept = self.recorder.add(node.kind, args, kwargs)
+            may_exit = failure or any(isinstance(s, Exit) for s in walk(written))
+            # What is safe only behind an earlier check must not be hoisted in front of it.
+            kept.infallible = not may_exit and trace.reliance == reliance
+            names = [value.name for value in node.outputs] or [""]
+            is_spread = len(names) > 1 and isinstance(result, (list, tuple))
+            for part, name in zip((result or ()) if is_spread else [result], names, strict=False):
+                self.recorder.add_result(kept, part, name)
+        if failure:
+            emit(state.exit_for(failure))
+            raise Diverged
+        return result
+
+
+def _returned(results: Sequence[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def _spread(node: Node, result: Any) -> list[Any]:
+    """A value for each of the node's outputs."""
+    if len(node.outputs) < 2:
+        return [result] * len(node.outputs)
+    fits = isinstance(result, (list, tuple)) and len(result) == len(node.outputs)
+    require(fits, "it has other results")
+    return list(result)

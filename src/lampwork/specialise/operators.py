@@ -1,0 +1,70 @@
+"""Tensor operators: each runs its definition, which writes the loop program."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lampwork.ir.expr import as_expr
+from lampwork.ir.loops.buffers import Buffer, Role
+from lampwork.ir.loops.program import Define
+from lampwork.ops.symbolic import table
+from lampwork.ops.symbolic.emission import decided, require
+from lampwork.ops.symbolic.host_objects import NeedsTorch, NeverNative, results_class
+from lampwork.ops.symbolic.layout import is_dense
+from lampwork.ops.symbolic.lists import NativeList
+from lampwork.ops.symbolic.scalars import same
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.symbolic.values import leaves
+from lampwork.ops.toolkit.arguments import equal_shapes
+from lampwork.ops.toolkit.mutation import write_result
+from lampwork.specialise.state import State
+
+
+def run_operator(state: State, kind: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    for leaf in leaves((args, kwargs)):
+        x = leaf.element if isinstance(leaf, NativeList) else leaf
+        if isinstance(x, Tensor) and _needs_gradients(state, x):
+            raise NeedsTorch("gradients are computed by torch's operators")
+    if not table.overloads(kind):
+        raise NeverNative("it has no native form")
+    if isinstance(kwargs.get("out"), Tensor):
+        return _run_into(kind, args, **kwargs)
+    operator, arguments = table.resolve(kind, args, kwargs)
+    start = len(state.trace.block)
+    result = operator.define(*arguments)
+    made = {s.buffer for s in state.trace.block[start:] if isinstance(s, Define)}
+    if kind in ("aten::size", "aten::stride") and isinstance(result, tuple):
+        return list(result)  # As in TorchScript. Python's view of it is a node of its own.
+    if not isinstance(result, tuple):
+        return _as_owner(result, made)
+    buffers = [x.buffer for x in result if isinstance(x, Tensor)]
+    if buffers and len(set(buffers)) == len(result):
+        result = tuple(_as_owner(x, made) for x in result)
+    names = tuple(part.name for part in operator.schema.results)
+    is_named = len(names) > 1 and all(names)
+    return results_class(kind.partition("::")[2], names)(*result) if is_named else result
+
+
+def _run_into(kind: str, args: Sequence[Any], /, out: Tensor, **kwargs: Any) -> Tensor:
+    operator, arguments = table.resolve(kind, args, kwargs)
+    require(operator.elementwise, "only elementwise operators take `out` natively")
+    result = operator.define(*arguments)
+    fits = out.dtype is result.dtype and decided(equal_shapes(out.shape, result.shape))
+    require(fits, "`out` may be of another dtype or shape than the result")
+    return write_result(out, result, *arguments)
+
+
+def _needs_gradients(state: State, x: Tensor) -> bool:
+    return bool(x.grad_sources) and state.grad_enabled() and state.caller.requires_grad(x)
+
+
+def _as_owner(x: Any, made: set[Buffer]) -> Any:
+    """A definition may end in a view of a tensor that it made itself. To its caller that is new."""
+    if not isinstance(x, Tensor) or x.buffer not in made or same(x.role, Role.OWNER):
+        return x
+    buffer = x.buffer
+    if not (same(x.offset, 0) and as_expr(x.count) is buffer.size and is_dense(x.shape, x.strides)):
+        return x
+    buffer.shape, buffer.strides = tuple(map(as_expr, x.shape)), tuple(map(as_expr, x.strides))
+    return Tensor.of(buffer)

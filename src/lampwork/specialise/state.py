@@ -1,0 +1,289 @@
+"""What the specialiser knows at one point of the program, besides the values of the graph."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn
+
+from lampwork.errors import NotNative
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import TRUE, Expr, Var, as_expr, next_serial
+from lampwork.ir.graph import Block, Graph, Node
+from lampwork.ir.loops.buffers import Role
+from lampwork.ir.loops.program import Exit, ListResult, Place, Result, Statement, TensorResult
+from lampwork.ops.symbolic.complex import Complex
+from lampwork.ops.symbolic.emission import Failure, Trace, emit
+from lampwork.ops.symbolic.host_objects import HostObject, Local, NeedsTorch, NeverNative
+from lampwork.ops.symbolic.joins import UNDEFINED, Join
+from lampwork.ops.symbolic.lists import NativeList
+from lampwork.ops.symbolic.scalars import Size, Sym, same, scalar_dtype
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.symbolic.values import Caller, Leaf, Outcome, copied, leaf_key, leaves, parts
+from lampwork.specialise.recorder import Names, Recorder
+
+Attribute = tuple[HostObject | Local, str]
+
+MOST_UNROLLED = 1024
+_MOST_SPLITS = 7  # Each costs a copy of the rest of the program.
+# A loop of at most this many steps is unrolled if that keeps a list out of the compiled code.
+_UNROLLED_FOR_A_LIST = 16
+
+
+class Diverged(Exception):
+    """Control never gets past this point."""
+
+
+class Restart(Exception):
+    """`Choices` has learnt something that changes code already written."""
+
+
+@dataclass
+class Choices:
+    """Whether run-time control flow is preferred to guards and unrolling."""
+
+    branches: bool  # Keep a branch on the call's own sizes and numbers, instead of guarding it.
+    lists: bool = True  # Make a list native, instead of unrolling a long loop that changes it.
+    has_gradients: bool = True  # False for a graph already shown to need none.
+    pieces: bool = False  # Make a native list of a tensor's pieces, if their number varies.
+    guards_pieces: bool = True  # But not if it is a constant, or has not yet broken a guard.
+    made_any: bool = False
+    made_pieces: bool = False
+    guarded_pieces: bool = False
+    native_lists: set[Node] = field(default_factory=set)  # The nodes that make them.
+    open_loops: set[Node] = field(default_factory=set)  # Those that resize what they go through.
+
+
+@dataclass
+class Path:
+    """A block that may or may not run, once it has been specialised."""
+
+    statements: list[Statement]
+    block: Block
+    names: Names
+    attributes: dict[Attribute, Any] = field(default_factory=dict)
+    values: list[Any] | None = None  # None if control never gets to its end.
+    first_serial: int = field(default_factory=next_serial)
+
+
+class Pieces(NamedTuple):
+    """How to make again any item of a tuple that holds pieces of one tensor."""
+
+    graph: Graph
+    operands: list[Any]
+    grad_mode: bool | None
+    first: Size = 0
+    step: int = 1
+
+
+class State:
+    def __init__(self, caller: Caller, choices: Choices, name: str) -> None:
+        self.caller, self.choices = caller, choices
+        self.trace = Trace(self, caller.new_program())
+        self.recorder = Recorder(name)
+        self.outcomes: list[Outcome] = []
+        self.attributes: dict[Attribute, Any] = {}  # Those that have been assigned.
+        # Until the program sets it, it is the caller's.
+        self.grad_mode = None if choices.has_gradients else False
+        self.top_node: Node | None = None  # The fragment's own node that is being run.
+        self.grad_setter: Node | None = None  # The last of those to set the grad mode.
+        self.complex_maker: Node | None = None  # The first of those to make a complex tensor.
+        self.managers: tuple[Node | None, ...] = ()  # Those that entered a `with` not yet left.
+        self.fewest_trips = math.inf  # Among the enclosing loops that are being kept.
+        self.copies = 1  # How often the enclosing short loops repeat this code.
+        self._splits = 0
+        self.settled_loops: dict[Node, tuple[Join, list[Attribute], list[Any]]] = {}
+        self.pieces: dict[NativeList, Pieces] = {}
+        # The views that stand for their items, by `id`. One item may have several.
+        self.remade: dict[int, Tensor] = {}
+        self.piece_at: dict[tuple[NativeList, Expr], Tensor] = {}
+        # Lists and dicts exist only while compiling, so only code sure to run may change one.
+        self._clock = itertools.count(1)
+        self._path_start = -1
+        self._made: dict[int, tuple[Any, int, Node]] = {}
+        self._published: dict[int, tuple[Any, Node | None]] = {}
+
+    @property
+    def is_in_kept_loop(self) -> bool:
+        return self.fewest_trips < math.inf
+
+    @property
+    def prefers_unrolling(self) -> bool:
+        """Whether a list is better kept out of the code by unrolling an enclosing loop."""
+        return self.fewest_trips <= (_UNROLLED_FOR_A_LIST if self.choices.lists else MOST_UNROLLED)
+
+    def take_split(self) -> bool:
+        """Whether one more path may go on to the end by itself."""
+        self._splits += 1
+        return self._splits <= _MOST_SPLITS
+
+    def default_dtype(self) -> DType:
+        return self.caller.default_dtype()
+
+    def may_fix(self, symbol: Var) -> bool:
+        return self.caller.may_fix(symbol)
+
+    def grad_enabled(self) -> bool:
+        return self.caller.grad_enabled() if self.grad_mode is None else self.grad_mode
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that takes back all that is written into the current block from now on."""
+        logs: list[list[Any]] = [self.trace.block, self.trace.program.guards, self.outcomes]
+        lengths, known = list(map(len, logs)), len(self.trace.facts)
+        published, forget_nodes = len(self._published), self.recorder.checkpoint()
+        managers = self.managers
+
+        def take_back() -> None:
+            self.managers = managers
+            for log, length in zip(logs, lengths, strict=True):
+                del log[length:]
+            while len(self._published) > published:
+                self._published.popitem()
+            self.trace.forget_after(known)
+            forget_nodes()
+
+        return take_back
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Code that leaves no mark if it turns out not to be native."""
+        take_back = self.checkpoint()
+        try:
+            yield
+        except NotNative:
+            take_back()
+            raise
+
+    @contextmanager
+    def path(self, block: Block, assuming: Expr = TRUE) -> Iterator[Path]:
+        saved = self.attributes, self._path_start, self.grad_mode, self.fewest_trips
+        managers = self.managers
+        self.attributes, self._path_start = dict(self.attributes), next(self._clock)
+        try:
+            with self.trace.nested(assuming) as statements, self.recorder.inside(block) as names:
+                for fact in _respellings(assuming):
+                    self.trace.learn(fact)
+                path = Path(statements, block, names, self.attributes)
+                try:
+                    yield path
+                except Diverged:
+                    path.values = None
+                path.attributes = self.attributes
+            if path.values is not None and self.grad_mode != saved[2]:
+                inner, self.grad_mode = self.grad_enabled(), saved[2]
+                if inner != self.grad_enabled():
+                    raise NotNative("it changes the grad mode on one path only")
+        finally:
+            self.attributes, self._path_start, self.grad_mode, self.fewest_trips = saved
+            self.managers = managers
+
+    def read_attribute(self, attributes: dict[Attribute, Any], key: Attribute) -> Any:
+        owner, name = key
+        if key in attributes:
+            return attributes[key]
+        if isinstance(owner, Local):
+            return UNDEFINED
+        return self.recorder.adopt(self.caller.attribute(owner, name), name)
+
+    def note_made(self, container: Any, node: Node) -> None:
+        self._made.setdefault(id(container), (container, next(self._clock), node))
+
+    def maker_of(self, container: Any) -> Node | None:
+        return self._made[id(container)][2] if id(container) in self._made else None
+
+    def may_change(self, container: Any) -> bool:
+        if id(container) in self._published:
+            raise NotNative("it changes a list or dict that an attribute holds")
+        return self._made.get(id(container), (None, 0))[1] > self._path_start
+
+    def check_may_leave(self, value: Any) -> None:
+        """`value` is about to become Python objects, which from then on are the real ones."""
+        for part in parts(value):
+            if isinstance(part, Local):
+                self.refuse(part.made_by, "the object that it makes outlives the compiled code")
+            if isinstance(part, NativeList) and part.is_tuple:
+                raise NotNative("a tuple of varying length outlives the compiled code")
+            if isinstance(part, Complex):
+                self.refuse(self.complex_maker, "a complex tensor outlives the compiled code")
+            if id(part) in self._published:
+                self.refuse(self._published[id(part)][1], "one list or dict goes to two places")
+
+    def publish(self, value: Any) -> None:
+        """An attribute is about to hold `value`."""
+        self.check_may_leave(value)
+        containers = (part for part in parts(value) if isinstance(part, (list, dict)))
+        self._published.update((id(part), (part, self.top_node)) for part in containers)
+
+    def refuse(self, node: Node | None, reason: str) -> NoReturn:
+        """Put the blame on an earlier node of the fragment."""
+        error = NeverNative(reason)
+        error.node = node
+        error.blame(node, node.source if node else None)
+        raise error
+
+    def leave(self, results: tuple[Any, ...]) -> NoReturn:
+        """End the program, here and with these results."""
+        mode = self.grad_mode
+        if self.choices.has_gradients and mode is not None and mode != self.caller.grad_enabled():
+            self.refuse(self.grad_setter, "it changes the grad mode")
+        if self.grad_setter is not None and self.caller.grad_enabled():
+            self._check_no_detached_views((results, list(self.attributes.values())))
+        self.check_may_leave(results)
+        self.recorder.add_return(results)
+        # Another path may go on to change the lists.
+        emit(self.exit(copied(results, {})))
+        raise Diverged
+
+    def _check_no_detached_views(self, value: Any) -> None:
+        """Views are rebuilt after the call, too late to keep autograd from recording them."""
+        for leaf in leaves(value):
+            x: Any = leaf.element if isinstance(leaf, NativeList) else leaf
+            is_view = isinstance(x, Tensor) and not same(x.role, Role.OWNER)
+            if is_view and self.caller.requires_grad(x):
+                raise NeedsTorch("it returns a view, made without grad, of what requires grad")
+
+    def exit_for(self, failure: Failure) -> Exit:
+        return self.exit(None, failure)
+
+    def exit(self, value: Any, failure: Failure | None = None) -> Exit:
+        if self.managers:
+            self.refuse(self.managers[0], "its `__exit__` may have to see an error")
+        writes = [
+            (o, name, new)
+            for (o, name), new in self.attributes.items()
+            if isinstance(o, HostObject)
+        ]
+        found = leaves((value, [write[2] for write in writes], failure and failure.text))
+        kept = list({leaf_key(leaf): leaf for leaf in found}.values())
+        self.outcomes.append(Outcome(value, writes, failure, self.trace.source, kept))
+        return Exit(len(self.outcomes) - 1, list(map(_result, kept)))
+
+
+def _respellings(test: Expr) -> list[Expr]:
+    """Other ways to put a comparison of ints, or what follows from it. Under `if n > 50`, the
+    clamp in `x[-50:]` then needs no guard, which only one side of the branch could pass."""
+    is_negated = test.op == "not"
+    comparison = test.args[0] if is_negated else test
+    if comparison.op not in ("lt", "le") or comparison.args[0].dtype is not DType.INDEX:
+        return []
+    low, high = comparison.args[:: -1 if is_negated else 1]
+    is_strict = (comparison.op == "lt") != is_negated
+    return [low <= high, high - low >= 0, *[low < high, high - low > 0] * is_strict]
+
+
+def _result(leaf: Leaf) -> Result:
+    if isinstance(leaf, Sym):
+        return leaf.expr
+    if isinstance(leaf, Tensor):
+        shape, strides = tuple(map(as_expr, leaf.shape)), tuple(map(as_expr, leaf.strides))
+        return TensorResult(
+            Place(leaf.buffer, as_expr(leaf.offset)), as_expr(leaf.role), shape, strides
+        )
+    if leaf.kind == "Tensor[]":
+        return ListResult(leaf.items, leaf.element.dtype, leaf.element.rank)
+    return ListResult(
+        leaf.items, scalar_dtype(0 if leaf.element is UNDEFINED else leaf.element), None
+    )

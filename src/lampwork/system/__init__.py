@@ -1,0 +1,1 @@
+"""What lampwork asks of the operating system and of the Python process."""

@@ -1,0 +1,119 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim, export
+from torch.testing import assert_close
+
+import lampwork as lw
+from lampwork.dispatch.executor import observed
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = nn.Linear(4, 6), nn.LayerNorm(6)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x, *, shift):
+        self.calls += 1
+        y = nn.functional.gelu(self.norm(self.first(x)))
+        y[:, 0] = 0
+        with torch.no_grad():
+            scale = y.abs().max()
+        left, right = y.view(x.shape[0] * 2, -1).T.split([1, 2])
+        return {"sum": left * scale + right[1:] * (right[:1] > 0), "rest": (~(y < shift),)}
+
+
+def test_backend_is_native_with_dynamic_shapes():
+    model = Net()
+    reference, compiled = (
+        copy.deepcopy(model),
+        torch.compile(model, backend="lampwork", dynamic=True),
+    )
+    token = observed.set(variants := [])
+    with torch.no_grad():
+        for rows in (2, 5, 1):
+            x, shift = torch.randn(rows, 4), torch.randn(6)
+            assert_close(compiled(x, shift=shift), reference(x, shift=shift))
+    observed.reset(token)
+    assert variants and [variant.refusal for variant in variants if variant.refusal] == []
+    assert model.calls == 3
+
+
+def test_backend_trains():
+    model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.ReLU(), nn.Linear(6, 1))
+    reference, batches = copy.deepcopy(model), torch.randn(3, 5, 4)
+    for each in (torch.compile(model, backend="lampwork"), reference):
+        optimiser = torch.optim.SGD(each.parameters(), lr=0.1)
+        for x in batches:
+            optimiser.zero_grad()
+            each(x).square().mean().backward()
+            optimiser.step()
+    assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_backend_across_a_graph_break():
+    def function(x, count):
+        y = x.sin() * count
+        return y.cos() if y.sum() > 0 else y[: count // 2]
+
+    compiled = torch.compile(function, backend="lampwork")
+    for x, count in [(torch.ones(6), 2), (-torch.ones(6), 5), (-torch.ones(7), 8)]:
+        assert_close(compiled(x, count), function(x, count))
+
+
+@pytest.fixture(scope="module")
+def exported():
+    dims = {"x": {0: Dim("rows", max=64)}, "shift": None}
+    return export(Net(), (torch.randn(3, 4),), {"shift": torch.randn(6)}, dynamic_shapes=dims)
+
+
+@torch.no_grad()
+def test_exported_program(exported):
+    compiled, reference = lw.compile(exported), exported.module()
+    for rows in (3, 7):
+        x, shift = torch.randn(rows, 4), torch.randn(6)
+        assert_close(compiled(x, shift=shift), reference(x, shift=shift))
+    assert exported.state_dict["calls"] == 4
+    assert lw.explain(compiled, x, shift=shift).fallbacks == []
+    (linear,) = (node for node in compiled.graph.walk() if node.kind == "aten::linear")
+    assert "self.first(x)" in linear.source.text
+    assert linear.output.type.sizes == (-2, 6)
+
+
+@pytest.mark.parametrize(
+    ("x", "cause"),
+    [
+        (torch.ones(1, 4), "at least 2"),
+        (torch.ones(65, 4), "64"),
+        (torch.ones(3, 5), "4"),
+        (torch.ones(3, 4).double(), "float32"),
+    ],
+)
+def test_exported_program_refuses_other_inputs(exported, x, cause):
+    with pytest.raises(lw.GuardFailed, match=cause):
+        lw.compile(exported)(x, shift=torch.ones(6))
+
+
+def test_exported_program_refuses_other_structure(exported):
+    with pytest.raises(TypeError, match="takes"):
+        lw.compile(exported)(torch.ones(3, 4))
+
+
+def test_exported_branch_and_decompositions():
+    class Branch(nn.Module):
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, lambda x: x.softmax(0), lambda x: x * 2, (x,))
+
+    compiled = lw.compile(export(Branch(), (torch.ones(3),)).run_decompositions())
+    for x in (torch.rand(3), -torch.rand(3)):
+        assert_close(compiled(x), x.softmax(0) if x.sum() > 0 else x * 2)
+        assert lw.explain(compiled, x).fallbacks == []

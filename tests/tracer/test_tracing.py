@@ -1,0 +1,539 @@
+import copy
+import dataclasses
+import math
+import threading
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import lampwork as lw
+
+
+@pytest.fixture(autouse=True)
+def seeded_without_grad():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def agrees(compiled, eager, *args, **kwargs):
+    assert_close(compiled(*args, **kwargs), eager(*args, **kwargs))
+    assert lw.explain(compiled, *args, **kwargs).fallbacks == []
+
+
+def kinds(graph):
+    return [node.kind for node in graph.walk()]
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.out = nn.Conv2d(2, 8, 3), nn.LayerNorm(8), nn.Linear(8, 3)
+        self.scale = 2.0
+
+    def forward(self, x):
+        tokens = self.norm(self.conv(x).flatten(2).transpose(1, 2))
+        heads = tokens.view(len(x), tokens.shape[1], 2, 4).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2)
+        return self.out(mixed.reshape(tokens.shape)) * self.scale
+
+    def embed(self, x):
+        return self.conv(x).mean((2, 3))
+
+
+def test_graph_shows_operators_as_written():
+    traced = lw.trace(Block().eval(), torch.randn(1, 2, 5, 5))
+    wanted = {"conv2d", "layer_norm", "scaled_dot_product_attention", "linear"}
+    assert {f"aten::{name}" for name in wanted} <= set(kinds(traced.graph))
+    assert "Float(1, 8, 3, 3, device=cpu) = aten::conv2d" in str(traced.graph)
+    (linear,) = (node for node in traced.graph.walk() if node.kind == "aten::linear")
+    assert "self.out(mixed" in linear.source.text
+
+
+def test_other_sizes_need_no_other_trace():
+    model = Block().eval()
+    traced = lw.trace(model, torch.randn(1, 2, 5, 5))
+    graph = traced.graph
+    for shape in [(1, 2, 5, 5), (3, 2, 6, 5)]:
+        agrees(traced, model, torch.randn(shape))
+    assert traced.graph is graph
+
+
+def test_editing_the_graph_changes_the_next_call():
+    x = torch.randn(3)
+    traced = lw.trace(lambda x: x.sin(), x)
+    traced(x)
+    (node,) = (node for node in traced.graph.walk() if node.kind == "aten::sin")
+    node.kind = "aten::cos"
+    node.touch()
+    assert_close(traced(x), x.cos())
+
+
+def one_row_apart(x):
+    return x + 1 if x.shape[0] == 1 else x * x.size(0)
+
+
+@pytest.mark.parametrize("first", [1, 3])
+def test_size_one_is_guarded(first):
+    traced = lw.trace(one_row_apart, torch.randn(first, 2))
+    for rows in (1, 3, 0, 2, 1):
+        agrees(traced, one_row_apart, torch.randn(rows, 2))
+
+
+def test_dynamic_dims_are_traced_at_one_and_beyond():
+    traced = lw.trace(one_row_apart, torch.randn(1, 2), dynamic={"x": 0})
+    assert "SS(-2)" in str(traced.graph).partition("):")[0]
+    alone = lw.compile(traced.graph)
+    for rows in (1, 5):
+        x = torch.randn(rows, 2)
+        assert_close(alone(None, x), one_row_apart(x))
+
+
+def test_graph_alone_refuses_and_names_the_guard():
+    traced = lw.trace(lambda x: x if len(x) < 9 else -x, torch.randn(2), dynamic={0: [0]})
+    with pytest.raises(lw.GuardFailed, match=r"(?s)x.size\(0\) < 9.*test_tracing.py"):
+        lw.compile(traced.graph)(None, torch.randn(9))
+
+
+def by_rank(x):
+    return x.sum(1) if x.dim() == 2 else -x
+
+
+def by_dtype(x):
+    return x / 2 if x.dtype == torch.float64 else x + x.is_floating_point()
+
+
+def by_isinstance(x):
+    return x * 2 if isinstance(x.shape[0], int) else x
+
+
+def by_range(x):
+    return sum(x[row] * row for row in range(x.shape[0]))
+
+
+def by_maths(x):
+    return x / math.sqrt(x.size(-1)) + x.numel() ** 0.5 + max(x.shape[0] // 2, 1)
+
+
+def by_unbinding(x):
+    return torch.stack([row * 2 for row in x][::-1])
+
+
+def by_name(x):
+    return x * {"2": 5.0}.get(f"{x.shape[0]}", 7.0)
+
+
+def through_a_no_op(x):
+    return x.float().sum() + x.sum()
+
+
+def by_legacy_constructor(x):
+    return x + torch.Tensor([1.0]) + torch.Tensor(x.shape[0]).zero_().sum()
+
+
+def by_numpy_on_sizes(x):
+    return x.reshape(int(np.prod(x.shape))) * np.float32(2)
+
+
+def by_older_spellings(x):
+    return copy.deepcopy(torch.autograd.Variable(x)).add_(1) * x.data
+
+
+def with_a_literal(x):
+    total = torch.tensor([1.0, x.shape[0]])
+    total += x.sum()
+    return total, x.max(0), x.max(0).indices, x.shape
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        by_rank, by_dtype, by_isinstance, by_range, by_maths, by_unbinding, by_name,
+        through_a_no_op, by_legacy_constructor, by_numpy_on_sizes, by_older_spellings,
+        with_a_literal,
+    ],
+)  # fmt: skip
+def test_is_never_stale(function):
+    traced = lw.trace(function, torch.randn(2, 3))
+    for x in (torch.randn(2, 3), torch.randn(3), torch.randn(4, 2).double(), torch.randn(2, 3)):
+        assert_close(traced(x), function(x))
+
+
+def test_python_arguments():
+    def function(x, count, scale=1.0, mode="add", bias=None, negate=False):
+        y = x[:count] + scale if mode == "add" else x[:count] * scale
+        return (-y if negate else y) if bias is None else y + bias
+
+    x = torch.randn(9)
+    traced = lw.trace(function, (x, 2, 0.5))
+    graph = traced.graph
+    for count, scale in [(2, 0.5), (3, 1.5), (7, -2.0)]:
+        agrees(traced, function, x, count, scale)
+    assert traced.graph is graph
+    agrees(traced, function, x, 2, 3)
+    for options in [{"mode": "mul"}, {"mode": "add"}, {"bias": None}, {"bias": torch.ones(1)}]:
+        agrees(traced, function, x, 4, **options)
+    for negate in (True, False):
+        agrees(traced, function, x, negate=negate, count=4)
+
+
+def test_one_tensor_given_twice():
+    x, y = torch.randn(2, 3)
+    agrees(lw.trace(lambda a, b: a - 2 * b, (x, x)), lambda a, b: a - 2 * b, x, y)
+
+
+def test_branch_on_data_is_guarded():
+    def function(x):
+        return x.exp() if x.sum() > 0 else x * x.max().item()
+
+    traced = lw.trace(function, torch.ones(3))
+    for x in (torch.ones(3), -torch.ones(3), torch.rand(3), -torch.rand(3)):
+        agrees(traced, function, x)
+
+
+def test_failed_guard_takes_back_earlier_writes():
+    def function(x, total):
+        total.add_(1)
+        x[0] = 5
+        return x * 2 if x.sum() > 0 else x - total
+
+    traced = lw.trace(function, (torch.ones(3), torch.zeros(3)))
+    for x in (torch.full((3,), -9.0), torch.ones(3)):
+        ours, theirs = (x.clone(), torch.zeros(3)), (x.clone(), torch.zeros(3))
+        assert_close(traced(*ours), function(*theirs))
+        assert_close(ours, theirs)
+
+
+def test_a_program_that_never_settles_runs_in_python(monkeypatch):
+    monkeypatch.setattr("lampwork.api.trace_variants.MOST_TRACES", 4)
+
+    def function(x):
+        return x * int(x[0])
+
+    traced = lw.trace(function, torch.zeros(2))
+    with pytest.warns(RuntimeWarning, match="lw.script"):
+        for value in range(7):
+            x = torch.full((2,), float(value))
+            assert_close(traced(x), function(x))
+    (fallback,) = lw.explain(traced, x).fallbacks
+    assert "no trace holds" in fallback.reason
+
+
+@pytest.mark.parametrize(
+    ("function", "advice"),
+    [
+        (lambda x: torch.from_numpy(x.numpy() * 2), "numpy"),
+        (lambda x: x * float(x.sum()), r"\.item\(\)"),
+        (lambda x: x.unsqueeze_(0), "new tensor"),
+    ],
+)
+def test_refuses_what_it_cannot_follow(function, advice):
+    with pytest.raises(lw.CompileError, match=f"(?s)(?=.*test_tracing.py).*{advice}"):
+        lw.trace(function, torch.ones(2))
+
+
+def test_refuses_torchscript_inside():
+    inner = torch.jit.script(by_rank)
+    with pytest.raises(lw.CompileError, match="TorchScript"):
+        lw.trace(lambda x: inner(x), torch.ones(2))
+
+
+def test_errors_are_eagers_and_leave_nothing_patched():
+    before = len, dict(vars(nn.Module)), torch.is_grad_enabled
+    with pytest.raises(RuntimeError, match="size"):
+        lw.trace(lambda x: x + torch.ones(3), torch.ones(2))
+    assert before == (len, dict(vars(nn.Module)), torch.is_grad_enabled)
+
+
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [
+        (lambda: lw.trace(by_rank), TypeError),
+        (lambda: lw.trace(Block, torch.ones(1)), TypeError),
+        (lambda: lw.trace(by_rank, torch.ones(1), fast=True), TypeError),
+        (lambda: lw.trace(by_rank, torch.ones(1), dynamic={"y": [0]}), ValueError),
+        (lambda: lw.trace(by_rank, torch.ones(1), dynamic={0: [1]}), ValueError),
+        (lambda: lw.trace_module(Block(), {"absent": ()}), AttributeError),
+    ],
+)
+def test_bad_requests(call, error):
+    with pytest.raises(error):
+        call()
+
+
+def test_module_state_is_read_at_each_call():
+    model, x = Block().eval(), torch.randn(1, 2, 4, 4)
+    traced = lw.trace(model, x)
+    changes = [
+        lambda: model.out.weight.data.mul_(2),
+        lambda: setattr(model.out, "weight", nn.Parameter(torch.randn(3, 8))),
+        lambda: setattr(model, "scale", 3.0),
+        lambda: setattr(model.out, "bias", None),
+        lambda: setattr(model, "norm", nn.Tanh()),
+        lambda: model.conv.register_forward_hook(lambda module, args, result: -result),
+    ]
+    for change in changes:
+        change()
+        agrees(traced, model, x)
+
+
+def test_training_mode_buffers_and_randomness():
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.5))
+    reference, x = copy.deepcopy(model), torch.randn(5, 3)
+    state = torch.get_rng_state()
+    traced = lw.trace(model, x)
+    assert torch.equal(state, torch.get_rng_state())
+    for mode in (True, False, True):
+        results = []
+        for each in (traced, reference):
+            torch.manual_seed(1)
+            results.append(each.train(mode)(x))
+        assert_close(*results)
+        assert_close(model.state_dict(), reference.state_dict())
+
+
+class Streaming(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.steps, self.state, self.history = 0, None, []
+
+    def forward(self, x):
+        self.steps += 1
+        self.state = x * 1 if self.state is None else self.state + x
+        if not hasattr(self, "first"):
+            self.first = x + 1
+        return self.state / self.steps + self.first
+
+
+def test_attributes_are_written():
+    model, reference = Streaming(), Streaming()
+    traced = lw.trace(model, torch.ones(2))
+    assert (model.steps, model.state, hasattr(model, "first")) == (0, None, False)
+    for x in torch.randn(25, 2):
+        assert_close(traced(x), reference(x))
+    assert type(model.steps) is int and model.steps == 25
+    agrees(traced, copy.deepcopy(model), x)
+
+
+def test_lists_are_written():
+    def function(x, seen):
+        seen.append(x * 2)
+        return sum(seen)
+
+    ours, theirs = [], []
+    traced = lw.trace(function, (torch.ones(2), ours))
+    for x in torch.randn(2, 2):
+        assert_close(traced(x, ours), function(x, theirs))
+    assert_close(ours, theirs)
+
+
+SCALE = 2
+
+
+def test_globals_and_captured_variables(monkeypatch):
+    layer, shift, x = nn.Linear(2, 2), torch.ones(2), torch.randn(2)
+
+    def function(x):
+        return layer(x) * SCALE + shift
+
+    traced = lw.trace(function, x)
+    monkeypatch.setitem(globals(), "SCALE", 3)
+    agrees(traced, function, x)
+    layer, shift = nn.Linear(2, 2), torch.zeros(2)
+    agrees(traced, function, x)
+
+
+Pair = namedtuple("Pair", "low high")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Summary:
+    pair: Pair
+    rows: int
+
+
+def test_nested_inputs_and_outputs():
+    def function(batch, *, extra):
+        low, high = batch["pair"]
+        return {"summary": Summary(Pair(low - extra[0], high), low.shape[0]), "rest": [None, low]}
+
+    def example(rows):
+        return {"batch": {"pair": Pair(*torch.randn(2, rows))}, "extra": [torch.randn(rows)]}
+
+    traced = lw.trace(function, example_kwarg_inputs=example(2))
+    inputs = example(5)
+    result, expected = traced(**inputs), function(**inputs)
+    assert (type(result["summary"]), result["summary"].rows) == (Summary, 5)
+    assert_close(result["summary"].pair.low, expected["summary"].pair.low)
+    assert result["rest"][1] is inputs["batch"]["pair"].low
+    assert lw.explain(traced, **inputs).fallbacks == []
+
+
+def test_several_methods_and_freezing():
+    model, x = Block().eval(), torch.randn(2, 2, 4, 4)
+    traced = lw.trace_module(model, {"forward": x, "embed": (x,)})
+    frozen, reference = lw.freeze(traced), copy.deepcopy(model)
+    model.conv.weight.mul_(2)
+    for compiled, eager in ((traced, model), (frozen, reference)):
+        agrees(compiled, eager, x)
+        agrees(compiled.embed, eager.embed, x)
+    frozen.scale = reference.scale = 5.0
+    agrees(frozen, reference, x)
+    agrees(lw.trace(model.embed, x), model.embed, x)
+
+
+def test_numpy_arguments():
+    traced = lw.trace(one_row_apart, np.ones((1, 2), np.float32))
+    result = traced(np.ones((3, 2), np.float32))
+    assert isinstance(result, np.ndarray) and (result == 3).all()
+
+
+def halve(x):
+    while bool(x.abs().max() > 1):
+        x = x / 2
+    return x
+
+
+def test_trace_keeps_the_control_flow_of_scripted_code():
+    scripted = lw.script(halve)
+    traced = lw.trace(lambda x: scripted(x * 3) + 1, torch.ones(2))
+    graph = traced.graph
+    for size in (0.1, 100.0):
+        agrees(traced, lambda x: halve(x * 3) + 1, torch.full((2,), size))
+    assert traced.graph is graph
+
+
+class Repeat(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+
+    def forward(self, x, times: int):
+        for _ in range(times):
+            x = self.step(x)
+        return x
+
+
+class Step(nn.Linear):
+    def forward(self, x):
+        return one_row_apart(super().forward(x)).tanh()
+
+
+def test_scripted_code_calls_a_trace_which_may_trace_again():
+    step = Step(2, 2)
+    scripted = lw.script(Repeat(lw.trace(step, torch.randn(1, 2))))
+    for rows in (1, 3, 1):
+        agrees(scripted, Repeat(step), torch.randn(rows, 2), 7)
+
+
+def test_trace_calls_a_trace_and_a_scripted_module_with_state():
+    inner, counter = lw.trace(one_row_apart, torch.ones(1)), lw.script(nn.BatchNorm1d(2))
+    traced = lw.trace(lambda x: counter(inner(x)), torch.randn(3, 2))
+    assert counter.num_batches_tracked == 0
+    x = torch.randn(4, 2)
+    assert_close(traced(x), nn.BatchNorm1d(2)(one_row_apart(x)))
+    assert counter.num_batches_tracked == 1
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x * 1
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+def with_gradient_rules(x):
+    with torch.no_grad():
+        scale = x.abs().sum()
+    return (Reverse.apply(x) * x.sin() * scale).sum()
+
+
+def test_gradients_are_eagers_whatever_mode_it_was_traced_in():
+    traced = lw.trace(with_gradient_rules, torch.randn(3))
+    x = torch.randn(3, requires_grad=True)
+    with torch.enable_grad():
+        assert_close(*(torch.autograd.grad(f(x), x) for f in (traced, with_gradient_rules)))
+
+
+def test_other_threads_are_not_traced():
+    layer, results = nn.Linear(2, 2), []
+    thread = threading.Thread(target=lambda: results.append(len(layer(torch.ones(3, 2)))))
+
+    class Waits(nn.Module):
+        def forward(self, x):
+            if thread.ident is None:
+                thread.start()
+                thread.join()
+            return -x
+
+    assert "aten::linear" not in kinds(lw.trace(Waits(), torch.ones(2)).graph)
+    assert [(type(rows), rows) for rows in results] == [(int, 3)]
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), (5, 8)),
+        (lambda: nn.LSTM(4, 3, batch_first=True), (5, 4)),
+        (lambda: nn.Sequential(nn.Upsample(scale_factor=2), nn.MaxPool2d(2)), (2, 4, 4)),
+        (lambda: nn.Sequential(nn.Unflatten(1, (2, 3)), nn.ReLU(True), nn.GroupNorm(1, 2)), (6,)),
+    ],
+)
+def test_torchs_own_modules(build, shape):
+    model = build().eval()
+    traced = lw.trace(model, torch.randn(1, *shape))
+    agrees(traced, model, torch.randn(3, *shape))
+
+
+def test_weights_mapped_at_an_odd_address():
+    model, x = nn.Linear(5, 3), torch.randn(2, 5)
+    mapped = torch.frombuffer(bytearray(61), dtype=torch.float32, offset=1).view(3, 5)
+    model.weight = nn.Parameter(mapped.copy_(model.weight))
+    agrees(lw.trace(model, x), model, x)
+
+
+def test_inference_mode_inside():
+    traced = lw.trace(torch.inference_mode()(lambda x: x * 2), torch.ones(2))
+    with torch.enable_grad():
+        assert not traced(torch.ones(2, requires_grad=True)).requires_grad
+        assert torch.is_grad_enabled()
+
+
+def test_a_part_kept_out_of_autocast():
+    def function(x):
+        with torch.autocast("cpu", enabled=False):
+            return x @ x
+
+    x = torch.randn(3, 3)
+    traced = lw.trace(function, x)
+    agrees(traced, function, x)
+    with torch.autocast("cpu"):
+        assert_close(traced(x), function(x))
+
+
+def test_tensors_made_inside_are_new_at_each_call():
+    traced = lw.trace(lambda: (torch.Tensor(2).zero_(), torch.Tensor([1.0])), ())
+    for tensor in traced():
+        tensor.add_(1)
+    assert_close(traced(), (torch.zeros(2), torch.ones(1)))
+
+
+def test_a_caught_error_leaves_no_stale_answer():
+    def factor(a):
+        try:
+            return torch.linalg.cholesky(a)
+        except RuntimeError:
+            return torch.linalg.cholesky(a + 2 * torch.eye(2))
+
+    traced = lw.trace(factor, -torch.eye(2))
+    assert "raised" in str(lw.explain(traced, -torch.eye(2)).fallbacks)
+    for a in (-torch.eye(2), torch.eye(2)):
+        torch.testing.assert_close(traced(a), factor(a))
