@@ -20,7 +20,7 @@ RATES = pytest.mark.parametrize("rate", [8000, 16000])
 def silero():
     archive = silero_archive()
     # Importing the package would change torch's thread count.
-    return SimpleNamespace(**runpy.run_path(str(archive.parents[2] / "utils_vad.py")))
+    return SimpleNamespace(**runpy.run_path(str(archive.parents[1] / "utils_vad.py")))
 
 
 @pytest.fixture(scope="module")

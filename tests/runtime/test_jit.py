@@ -105,7 +105,7 @@ def test_numpy_calls_need_no_torch_and_results_outlive_the_modules():
 import builtins, sys
 import numpy as np
 from native_programs import DType, Host, add_vectors
-from lampwork.runtime.binding import TensorParameter
+from lampwork.runtime.native.binding import TensorParameter
 x = np.ones(2, np.float32)
 builtins.kept = add_vectors(TensorParameter(Host.NUMPY, DType.FLOAT32, 1)).bound()(x, x)[1]
 print(kept, "torch" in sys.modules)

@@ -15,6 +15,7 @@ from lampwork.errors import CompileError
 from lampwork.frontend.lowering.function import Compiled, Function
 from lampwork.frontend.resolve import resolve_call
 from lampwork.ir.graph import Graph
+from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.objects import bound_class
 from lampwork.runtime.python_code import PythonCode
 from lampwork.runtime.weights.ownership import PrivateWeights
@@ -136,9 +137,9 @@ def _shortcut(count: int) -> Any:
 def _assigned_by(method: Graph) -> Iterator[str]:
     """The attributes of its own receiver that it may assign."""
     for node in method.walk():
-        if node.kind == "prim::SetAttr":
+        if node.kind == Kind.SET_ATTR:
             owner = node.inputs[0]
-            owner = owner.node.inputs[0] if owner.node.kind == "py::archive_object" else owner
+            owner = owner.node.inputs[0] if owner.node.kind == Kind.ARCHIVE_OBJECT else owner
             if owner is method.inputs[0]:
                 yield node.attributes["name"]
 

@@ -10,11 +10,12 @@ from lampwork.dispatch.executor import Executor
 from lampwork.errors import CompileError
 from lampwork.ir.declared_types import ArgumentError, checked_arguments
 from lampwork.ir.graph import Graph, Node
+from lampwork.ir.kinds import Kind
 from lampwork.ir.literals import Elided
 from lampwork.ir.printer import print_nodes
 from lampwork.ir.verify import verify
 
-_INPUTS_WITH_CLASS = {"prim::CreateObject": 1, "prim::isinstance": 2}
+_INPUTS_WITH_CLASS = {Kind.CREATE_OBJECT: 1, Kind.ISINSTANCE: 2}
 
 
 class CompiledGraph:
@@ -73,7 +74,7 @@ def _refuse_elided(main: Graph) -> None:
 
 
 def _is_incomplete(node: Node) -> bool:
-    if node.kind == "prim::Constant" and not node.output.uses:
+    if node.kind == Kind.CONSTANT and not node.output.uses:
         return False
     # TorchScript gives these their class as a type, and not as an input.
     lacks_class = len(node.inputs) < _INPUTS_WITH_CLASS.get(node.kind, 0)

@@ -9,6 +9,7 @@ from lampwork.api.scripting import script
 from lampwork.autodiff.writer import PRIVATE, Writer
 from lampwork.dispatch.executor import Executor
 from lampwork.ir.graph import Graph, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY
 
 Argnums = int | Sequence[int]
@@ -71,7 +72,7 @@ class Gradient:
             copy = writer.emit("aten::clone", args[place])
             args[place] = writer.emit("aten::requires_grad_", copy)
             args[place].node.attributes[PRIVATE] = 1
-        value = writer.emit("prim::CallFunction", *args, graph=inner)
+        value = writer.emit(Kind.CALL_FUNCTION, *args, graph=inner)
         sources = [args[place] for place in places]
         found = writer.emit("aten::grad", [value], sources, None, True, mode, True)
         found.node.attributes[PRIVATE] = 1
@@ -83,7 +84,7 @@ class Gradient:
         result = (
             gradients[0]
             if isinstance(self._argnums, int)
-            else writer.emit("prim::TupleConstruct", *gradients)
+            else writer.emit(Kind.TUPLE_CONSTRUCT, *gradients)
         )
         graph.set_outputs(
             [_detached_unless(mode, value, writer), result] if self._with_value else [result]
@@ -93,7 +94,7 @@ class Gradient:
 
 def _choose(condition: Value, value: Value, kind: str, operand: Value, writer: Writer) -> Value:
     """`value` if the condition holds, and otherwise an operator's result."""
-    choice = writer.node("prim::If", condition, types=[ANY])
+    choice = writer.node(Kind.IF, condition, types=[ANY])
     choice.add_block().set_outputs([value])
     otherwise = choice.add_block()
     otherwise.set_outputs([Writer(otherwise.tail).emit(kind, operand)])

@@ -16,6 +16,7 @@ from lampwork.formats.lamp.reader import Reader
 from lampwork.formats.lamp.writer import describe
 from lampwork.formats.tensors import Bytes, Tensors
 from lampwork.frontend.lowering.function import COMPILING, Function
+from lampwork.ir.kinds import Kind
 from lampwork.system.atomic_files import write_files
 
 
@@ -74,5 +75,5 @@ def _entries(methods: dict[str, Function]) -> list[str]:
 def _assigned(blocks: Sequence[Any]) -> set[str]:
     nodes = [node for block in blocks for node in block["nodes"]]
     inner = [block for node in nodes for block in node.get("blocks", ())]
-    names = {node["name"] for node in nodes if node["op"] == "prim::SetAttr"}
+    names = {node["name"] for node in nodes if node["op"] == Kind.SET_ATTR}
     return names | _assigned(inner) if inner else names

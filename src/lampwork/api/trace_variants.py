@@ -17,6 +17,7 @@ from lampwork.frontend.lowering.builder import Builder
 from lampwork.frontend.lowering.function import COMPILING
 from lampwork.hosts.torch.values import holds_array, to_numpy, to_operand
 from lampwork.ir.graph import Graph
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY
 from lampwork.runtime.snapshot import undoing_changes
 from lampwork.runtime.variants import Variant
@@ -165,7 +166,7 @@ def _untraced(names: Sequence[str]) -> Graph:
     for name in ("self", *names):
         builder.graph.add_input(ANY, name)
     message = builder.constant(UNTRACED)
-    builder.node("prim::RaiseException", message, builder.constant(GuardFailed))
+    builder.node(Kind.RAISE, message, builder.constant(GuardFailed))
     return builder.graph
 
 

@@ -13,6 +13,7 @@ from lampwork.errors import GuardFailed
 from lampwork.frontend.lowering.builder import Builder, Keywords
 from lampwork.frontend.lowering.function import ANY_ARGUMENTS, Function
 from lampwork.ir.graph import Graph, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY
 from lampwork.runtime.weights.ownership import PrivateWeights
 
@@ -49,7 +50,7 @@ class TracedCalls(Function):
             self.weights.hand_out(self.program)
         variants, program = self.for_call(len(args), tuple(named)), builder.constant(self.program)
         operands = (program, *args, *named.values())
-        return builder.emit("prim::PythonOp", *operands, function=variants, traced=1)
+        return builder.emit(Kind.PYTHON_OP, *operands, function=variants, traced=1)
 
     def settled(self, is_method: bool) -> Function:
         """The traces made so far. A call that none of them holds for raises `GuardFailed`."""
@@ -58,19 +59,19 @@ class TracedCalls(Function):
             builder = Builder(graph)
             program = graph.add_input(ANY, "self") if is_method else builder.constant(self.program)
             args, named = graph.add_input(ANY, "args"), graph.add_input(ANY, "kwargs")
-            keywords = builder.emit("py::tuple", builder.emit("aten::keys", named))
+            keywords = builder.emit(Kind.TUPLE, builder.emit("aten::keys", named))
             form = builder.tuple([builder.emit("aten::len", args), keywords])
 
             def run(variants: Variants) -> Value:
                 keys = map(builder.constant, variants.keywords)
                 by_name = [builder.emit("aten::__getitem__", named, key) for key in keys]
                 inputs = program, *builder.unpack(args, variants.count), *by_name
-                return builder.emit("prim::CallFunction", *inputs, graph=variants.graph)
+                return builder.emit(Kind.CALL_FUNCTION, *inputs, graph=variants.graph)
 
             def choose(candidates: list[Variants]) -> Value:
                 if not candidates:
                     message, error = builder.constant(UNTRACED), builder.constant(GuardFailed)
-                    builder.node("prim::RaiseException", message, error)
+                    builder.node(Kind.RAISE, message, error)
                     return builder.uninitialized()
                 first, *others = candidates
                 fits = builder.constant((first.count, first.keywords))

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable
 
 from lampwork.autodiff.steps import Steps, is_constructor, operands_of
 from lampwork.ir.graph import Block, Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import NamedType, TensorType
 
 
@@ -50,9 +51,9 @@ def flows_through(node: Node, steps: Steps) -> list[tuple[Value, Value]]:
     operands = operands_of(node.inputs)
     if (step := steps.get(node)) is not None:
         return [(operands[n], y) for k, y in enumerate(step.outputs) for n in step.sources(k)]
-    if node.kind == "prim::If":
+    if node.kind == Kind.IF:
         return [pair for b in node.blocks for pair in zip(b.outputs, node.outputs, strict=False)]
-    if node.kind == "prim::Loop":
+    if node.kind == Kind.LOOP:
         (body,) = node.blocks
         ends = zip(node.inputs[2:], body.outputs[1:], body.inputs[1:], node.outputs, strict=True)
         return [

@@ -11,6 +11,7 @@ from lampwork.autodiff.reverse import Cotangent, Cotangents, Reverse
 from lampwork.autodiff.taping import Taping
 from lampwork.autodiff.writer import PRIVATE, UNREACHED, Writer, mode_of, refuse_unless
 from lampwork.ir.graph import Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.specialise.state import Restart
 
 _UNUSED = "one of the tensors to differentiate by was not used; pass allow_unused=True to get None"
@@ -40,11 +41,11 @@ def expand_grad(
     )
     cotangents: Cotangents = {}
     for output, seed in zip(outputs, seeds, strict=True):
-        seed = reverse.filled(output, 1, writer) if seed.node.kind == "prim::Constant" else seed
+        seed = reverse.filled(output, 1, writer) if seed.node.kind == Kind.CONSTANT else seed
         reverse.add(cotangents, output, Cotangent(seed), writer)
     reverse.sweep(earlier, cotangents, writer)
     for value in cotangents:
-        is_carried = value.node.kind == "prim::Param" and value.node is not graph.head
+        is_carried = value.node.kind == Kind.PARAM and value.node is not graph.head
         refuse_unless(
             not is_carried or value in inputs,
             node,
@@ -57,13 +58,13 @@ def expand_grad(
             taping.setting.unused.add((node.attributes["call"], place))
             raise Restart
         if cotangent.flag is not None and PRIVATE not in node.attributes:
-            check = writer.node("prim::If", cotangent.flag)
+            check = writer.node(Kind.IF, cotangent.flag)
             check.add_block()
             otherwise = Writer(check.add_block().tail, node.source)
             if allow_unused:
                 otherwise.node(UNREACHED)
             else:
-                otherwise.node("prim::RaiseException", _UNUSED, RuntimeError)
+                otherwise.node(Kind.RAISE, _UNUSED, RuntimeError)
         mode = mode_of(create_graph)
         result.replace_uses(laid_out_like(taping.samples[result], cotangent.value, writer, **mode))
     unpack.remove()

@@ -14,6 +14,7 @@ from lampwork.autodiff.recall import is_list
 from lampwork.autodiff.steps import Steps
 from lampwork.autodiff.writer import Writer
 from lampwork.ir.graph import Graph, Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import INT
 
 
@@ -114,7 +115,7 @@ def is_bypassed(
     names = _other_names(value, runs)
     # What the next step of a loop reads is not the same tensor.
     loops = {_loop_round(x) or x.node for x in names}
-    later = {x for node in loops if node.kind == "prim::Loop" for x in node.blocks[0].inputs}
+    later = {x for node in loops if node.kind == Kind.LOOP for x in node.blocks[0].inputs}
     pending = [x for x in names if x is not value and x not in ignored]
     seen = {value, *later, *pending}
     while pending:
@@ -145,9 +146,9 @@ def _other_names(value: Value, runs: Callable[[Node], bool]) -> set[Value]:
             is_fresh = following.node.block is loop.blocks[0] and not following.node.blocks
             inner = [loop.inputs[place + 1], *([] if is_fresh else [following])]
         elif node.blocks:
-            place = node.outputs.index(x) + (node.kind == "prim::Loop")
+            place = node.outputs.index(x) + (node.kind == Kind.LOOP)
             inner = [block.outputs[place] for block in node.blocks if block.outputs]
-            if node.kind == "prim::Loop" and not runs(node):
+            if node.kind == Kind.LOOP and not runs(node):
                 inner.append(node.inputs[place + 1])
         pending += set(inner) - names
         names.update(inner)

@@ -20,6 +20,7 @@ from lampwork.autodiff.writer import (
     refuse_unless,
 )
 from lampwork.ir.graph import Graph, Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.buffers import Origin
 from lampwork.ir.loops.program import Program
 from lampwork.ir.types import TENSOR
@@ -35,7 +36,7 @@ from lampwork.ops.toolkit.mutation import check_writable, clone
 
 # The latest version of each tensor, and each view that has been taken of a version.
 Versions = dict[Value | tuple[Value, Value], Value]
-_EXITS = ("prim::SetAttr", "prim::ReturnStmt")
+_EXITS = (Kind.SET_ATTR, Kind.EARLY_RETURN)
 
 
 def remove_writes(graph: Graph, steps: Steps, program: Program) -> dict[Value, Value]:
@@ -113,7 +114,7 @@ class _Rewriter:
                     user,
                     "it is given a view of a tensor that is changed",
                 )
-                self.stored.update([base] if user.kind == "prim::SetAttr" else [])
+                self.stored.update([base] if user.kind == Kind.SET_ATTR else [])
                 node.set_input(position, self._latest(value, versions, user))
 
     def _latest(self, value: Value, versions: Versions, anchor: Node) -> Value:
@@ -141,7 +142,7 @@ class _Rewriter:
         ]
         for block in node.blocks:
             own = dict(versions)
-            if node.kind == "prim::Loop":
+            if node.kind == Kind.LOOP:
                 node.set_inputs([*node.inputs, *(versions.get(base, base) for base in outer)])
                 own.update((base, block.add_input(base.type)) for base in outer)
             self.rewrite(block.head.next, own)
@@ -205,7 +206,7 @@ class _Rewriter:
 
 def _is_carried(base: Value, node: Node, inner: dict[Node, None]) -> bool:
     owner = base.node.block.owner if base.node.block else None
-    return base.node.kind == "prim::Param" and (owner is node or owner in inner)
+    return base.node.kind == Kind.PARAM and (owner is node or owner in inner)
 
 
 def laid_out_like(sample: Tensor, value: Value, writer: Writer, **attributes: Any) -> Value:

@@ -9,6 +9,7 @@ from lampwork.autodiff.recall import is_list
 from lampwork.autodiff.steps import Steps
 from lampwork.autodiff.writer import Writer
 from lampwork.ir.graph import Block, Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import BOOL
 
 Flag = bool | Value
@@ -38,7 +39,7 @@ class Histories:
                     self._flags.setdefault(y, _any(flags, Writer(node)))
 
     def _control(self, node: Node) -> None:
-        is_loop = node.kind == "prim::Loop"
+        is_loop = node.kind == Kind.LOOP
         places = [n for n, y in enumerate(node.outputs) if y in self.varied and not is_list(y)]
         if is_loop:
             (body,) = node.blocks

@@ -13,6 +13,7 @@ from lampwork.autodiff.steps import Steps, is_constructor, operands_of
 from lampwork.autodiff.writer import EFFECT, MARKS, refuse_unless
 from lampwork.ir.graph import Block, Node, Value
 from lampwork.ir.hints import TYPICAL_SIZE
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import NamedType, TensorType
 
 # A copy may lie in memory otherwise than the original did.
@@ -53,7 +54,7 @@ def _is_effect(node: Node, own: set[Node]) -> bool:
     """Whether a node that is being copied changes something outside the copy."""
     if node.kind == "aten::append":
         return node.inputs[0].node not in own
-    return node.kind in ("prim::SetAttr", *MARKS) or EFFECT in node.attributes
+    return node.kind in (Kind.SET_ATTR, *MARKS) or EFFECT in node.attributes
 
 
 class Recall:
@@ -147,7 +148,7 @@ class Recall:
                     continue
                 lists = [x for x in original.inputs if is_list(x) and x.node not in own]
                 is_safe = (
-                    not lists or original.kind == "prim::Loop" or original.kind.endswith("Unpack")
+                    not lists or original.kind == Kind.LOOP or original.kind.endswith("Unpack")
                 )
                 refuse_unless(is_safe, original, "it reads a list that may change afterwards")
                 inner.kind = _RESHAPES.get(inner.kind, inner.kind)

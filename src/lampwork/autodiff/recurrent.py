@@ -12,6 +12,7 @@ from typing import Any
 
 from lampwork.autodiff.writer import Writer
 from lampwork.ir.graph import Graph, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.program import Exit, walk
 from lampwork.ir.types import ANY, INT, TENSOR, list_of
 from lampwork.ops.families.recurrent import STEPS, Step, run_layers
@@ -50,7 +51,7 @@ class _Traced:
 
     def chunk(self, count: int, dim: int) -> list[_Traced]:
         parts = self.writer.emit("aten::chunk", self.value, count, dim, type=ANY)
-        unpack = self.writer.node("prim::ListUnpack", parts, types=[TENSOR] * count)
+        unpack = self.writer.node(Kind.LIST_UNPACK, parts, types=[TENSOR] * count)
         return [_Traced(part, self.writer) for part in unpack.outputs]
 
     def __add__(self, other: _Traced) -> _Traced:
@@ -106,9 +107,9 @@ def _sweep(
 ) -> tuple[Any, Any]:
     w_ih, w_hh, b_ih, b_hh = [*weights, None, None][:4]
     projected = (xs.flip([0]) if backwards else xs).linear(w_ih, b_ih)
-    rows = writer.emit("prim::ListConstruct", type=list_of(TENSOR), native=1)
+    rows = writer.emit(Kind.LIST_CONSTRUCT, type=list_of(TENSOR), native=1)
     starts = [part.contiguous().value for part in first]
-    loop = writer.node("prim::Loop", xs.size(0).value, True, *starts, types=[TENSOR] * len(first))
+    loop = writer.node(Kind.LOOP, xs.size(0).value, True, *starts, types=[TENSOR] * len(first))
     body = loop.add_block()
     inside, time = Writer(body.tail), body.add_input(INT)
     state: Any = [_Traced(body.add_input(TENSOR), inside) for _ in first]

@@ -13,6 +13,7 @@ from lampwork.autodiff.tapes import tape
 from lampwork.autodiff.writer import OVERWRITTEN, Writer, refuse_unless
 from lampwork.errors import NotNative
 from lampwork.ir.graph import Block, Graph, Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, BOOL, INT, TENSOR, TensorType, list_of
 from lampwork.ops.derivatives import PULLBACK, is_declared, traits_of
 from lampwork.ops.symbolic.emission import Failure
@@ -86,15 +87,15 @@ class Reverse:
             writer.source = node.source or writer.source
             if (step := self.steps.get(node)) is not None:
                 self._operator(node, step, cotangents, writer)
-            elif node.kind == "prim::If":
+            elif node.kind == Kind.IF:
                 self._branch(node, cotangents, writer)
-            elif node.kind == "prim::Loop":
+            elif node.kind == Kind.LOOP:
                 self._loop(node, cotangents, writer)
             elif node.kind == OVERWRITTEN:
                 self.overwritten.add(node.inputs[0])
             elif node.kind == "aten::append" and node.inputs[0] in self.lists:
                 self._take(node.inputs[0], node.inputs[1:], cotangents, writer)
-            elif node.kind == "prim::ListConstruct" and node.output in self.lists:
+            elif node.kind == Kind.LIST_CONSTRUCT and node.output in self.lists:
                 self._take(node.output, node.inputs, cotangents, writer)
             elif node.kind == "aten::requires_grad_":
                 if node.output in cotangents and node.inputs[0] in self.varied:
@@ -174,10 +175,10 @@ class Reverse:
         refuse_unless(
             isinstance(length, int) and length > 0, node, "its parts may differ in length"
         )
-        parts = writer.emit("prim::ListConstruct", type=list_of(TENSOR), native=1)
+        parts = writer.emit(Kind.LIST_CONSTRUCT, type=list_of(TENSOR), native=1)
         whole = writer.emit("aten::size", cotangent.value, dim, type=INT)
         body = writer.node(
-            "prim::Loop", writer.emit("aten::floordiv", whole, length, type=INT), True
+            Kind.LOOP, writer.emit("aten::floordiv", whole, length, type=INT), True
         ).add_block()
         index, inside = body.add_input(INT), Writer(body.tail, writer.source)
         if step.kind == "aten::stack":
@@ -219,7 +220,7 @@ class Reverse:
     def _branch(self, node: Node, cotangents: Cotangents, writer: Writer) -> None:
         if not self._is_reached(node, cotangents):
             return
-        back, sides = writer.node("prim::If", node.inputs[0]), []
+        back, sides = writer.node(Kind.IF, node.inputs[0]), []
         for block in node.blocks:
             own: Cotangents = {}
             inside = Writer(back.add_block().tail, writer.source)
@@ -242,7 +243,7 @@ class Reverse:
             return
         (body,) = node.blocks
         places = [n for n, x in enumerate(body.inputs[1:]) if x in self.varied and not is_list(x)]
-        back = writer.node("prim::Loop")
+        back = writer.node(Kind.LOOP)
         mirror, before = back.add_block(), Writer(back, writer.source)
         mirror.add_input(INT)
         inside, own = Writer(mirror.tail, writer.source), Cotangents()

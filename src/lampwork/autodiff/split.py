@@ -21,6 +21,7 @@ from lampwork.autodiff.writer import CALL, LAY_OUT, Writer, refuse_unless
 from lampwork.ir.expr import as_expr
 from lampwork.ir.graph import Graph, Node, Value
 from lampwork.ir.hints import hint
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, BOOL, TENSOR, TensorType
 
 
@@ -157,7 +158,7 @@ class Split:
         for output in outputs:
             given = backward.add_input(ANY, "cotangent")
             flag = writer.emit("aten::__isnot__", given, None, type=BOOL)
-            choice = writer.node("prim::If", flag, types=[TENSOR])
+            choice = writer.node(Kind.IF, flag, types=[TENSOR])
             choice.add_block().set_outputs([given])
             absent = choice.add_block()
             absent.set_outputs([reverse.filled(output, 0, Writer(absent.tail))])
@@ -189,7 +190,7 @@ class Split:
         """The tensor that a value is a view of, in the first step of each loop round it."""
         value = root(value, self._aliases)
         loop = value.node.block.owner if value.node.block else None
-        if loop is not None and value.node.kind == "prim::Param":
+        if loop is not None and value.node.kind == Kind.PARAM:
             return self._first_name(loop.inputs[value.node.outputs.index(value) + 1])
         return value
 

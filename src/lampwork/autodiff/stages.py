@@ -24,6 +24,7 @@ from lampwork.autodiff.writer import MARKS, PRIVATE, UNREACHED, UNTRACKED, Write
 from lampwork.errors import NotNative
 from lampwork.ir.expr import Expr, const
 from lampwork.ir.graph import Graph, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.buffers import Origin, Role
 from lampwork.ir.loops.program import Exit, TensorResult, walk
 from lampwork.ir.types import ANY, TensorType
@@ -143,7 +144,7 @@ class _Run:
             node = entangled(taping.recorder.graph, taping.steps, results, taping.is_entered)
             if node is None:
                 break
-            can_peel = node.kind == "prim::Loop" and is_counted(node) and taping.is_entered(node)
+            can_peel = node.kind == Kind.LOOP and is_counted(node) and taping.is_entered(node)
             reason = "one result is computed from another inside it"
             refuse_unless(can_peel and peeled < _MOST_PEELED, node, reason)
             peel_last_step(node)
@@ -186,7 +187,7 @@ def _flagged(taping: Taping) -> list[Value]:
 
 
 def _add_output(graph: Graph, values: Sequence[Value]) -> None:
-    together = Writer(graph.tail).emit("prim::TupleConstruct", *values, type=ANY)
+    together = Writer(graph.tail).emit(Kind.TUPLE_CONSTRUCT, *values, type=ANY)
     graph.set_outputs([*graph.outputs, together])
 
 
@@ -201,7 +202,7 @@ def _with_escaping_outputs(taping: Taping) -> Graph:
     """
     graph = taping.recorder.graph
     for node in graph.walk():
-        refuse_unless(node.kind != "prim::ReturnStmt", node, "its results differ in type by path")
+        refuse_unless(node.kind != Kind.EARLY_RETURN, node, "its results differ in type by path")
     escaping, parents = _escaping(graph), aliases(graph, taping.steps, with_detached=False)
     bases = Counter(root(y, parents) for y in escaping)
     escaping += [x for x, views in bases.items() if views > 1 and x not in escaping]
@@ -244,7 +245,7 @@ def _split(
             _plain(part.backward)
     has_paths = any(node.blocks and not varied.isdisjoint(node.outputs) for node in graph.nodes())
     flags = map(Histories(graph, steps, varied).flag, results) if has_paths else []
-    together = partial(Writer(graph.tail).emit, "prim::TupleConstruct", type=ANY)
+    together = partial(Writer(graph.tail).emit, Kind.TUPLE_CONSTRUCT, type=ANY)
     saved = together(*(together(*values) for values in split.saved))
     graph.set_outputs([*outputs, together(together(*results), together(*flags), starts, saved)])
     return parts
@@ -269,7 +270,7 @@ def _escaping(graph: Graph) -> list[Value]:
     last = {
         (id(n.inputs[0].node.attributes["value"]), n.attributes["name"]): n.inputs[1]
         for n in graph.nodes()
-        if n.kind == "prim::SetAttr"
+        if n.kind == Kind.SET_ATTR
     }
     values = operands_of([*graph.outputs, *last.values()])
     return list(dict.fromkeys(x for x in values if isinstance(x.type, TensorType)))
@@ -279,8 +280,8 @@ def _check_exits(taping: Taping, varied: set[Value]) -> None:
     """Whatever requires grad must leave by a way that `_escaping` knows of."""
     graph = taping.recorder.graph
     for node in (*graph.walk(), graph.tail):
-        refuse_unless(node.kind != "prim::ReturnStmt", node, "its results differ in type by path")
-        if node.kind == "prim::SetAttr" or node is graph.tail:
+        refuse_unless(node.kind != Kind.EARLY_RETURN, node, "its results differ in type by path")
+        if node.kind == Kind.SET_ATTR or node is graph.tail:
             for value in varied.intersection(operands_of(node.inputs)):
                 is_plain = node.block is graph and isinstance(value.type, TensorType)
                 refuse_unless(

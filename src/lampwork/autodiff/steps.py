@@ -10,6 +10,7 @@ from typing import Any
 from lampwork.autodiff.writer import CALL
 from lampwork.ir.expr import as_expr, post_order
 from lampwork.ir.graph import Block, Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.program import Define, Statement, Update, buffers_read, buffers_written, walk
 from lampwork.ir.schema import Parameter
 from lampwork.ops.derivatives import PULLBACK, depends_on
@@ -20,11 +21,11 @@ from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.symbolic.values import Leaf, leaves
 
 _CONSTRUCTORS = (
-    "prim::ListConstruct",
-    "prim::TupleConstruct",
-    "py::slice",
-    "py::record",
-    "prim::DictConstruct",
+    Kind.LIST_CONSTRUCT,
+    Kind.TUPLE_CONSTRUCT,
+    Kind.SLICE,
+    Kind.NAMED_TUPLE,
+    Kind.DICT_CONSTRUCT,
 )
 
 
@@ -39,7 +40,7 @@ def operands_of(values: Sequence[Value]) -> list[Value]:
     for value in values:
         if is_constructor(value.node):
             found += operands_of(value.node.inputs)
-        elif value.node.kind != "prim::Constant":
+        elif value.node.kind != Kind.CONSTANT:
             found.append(value)
     return found
 

@@ -12,6 +12,7 @@ from lampwork.autodiff.recall import Recall
 from lampwork.autodiff.steps import Steps
 from lampwork.autodiff.writer import Writer
 from lampwork.ir.graph import Block, Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, INT, TENSOR, TensorType, list_of
 from lampwork.ops.symbolic.primitives import blank
 from lampwork.ops.symbolic.tensor import Tensor
@@ -36,7 +37,7 @@ def tape(loop: Node, mirror: Block, sizes: Sizes, is_saved: bool) -> Value:
     before, inside = Writer(loop, loop.source), Writer(body.tail, loop.source)
     reading = Writer(mirror.head.next, loop.source)
     if is_counted(loop):
-        count = before.emit("prim::max", loop.inputs[0], 0, type=INT)
+        count = before.emit(Kind.MAX, loop.inputs[0], 0, type=INT)
     else:
         count = _carry(
             loop, before.value(0), inside.emit("aten::add", body.add_input(INT), 1, type=INT)
@@ -53,7 +54,7 @@ def tape(loop: Node, mirror: Block, sizes: Sizes, is_saved: bool) -> Value:
             inside.emit("aten::copy_", inside.emit("aten::select", own, 0, body.inputs[0]), value)
             values[value] = reading.emit("aten::select", _carry(loop, rows, own), 0, index)
         else:
-            items = before.emit("prim::ListConstruct", type=list_of(ANY), native=1)
+            items = before.emit(Kind.LIST_CONSTRUCT, type=list_of(ANY), native=1)
             own = body.add_input(items.type)
             inside.emit("aten::append", own, value, type=ANY)
             values[value] = reading.emit("aten::__getitem__", _carry(loop, items, own), index)

@@ -25,6 +25,7 @@ from lampwork.autodiff.writer import (
     refuse_unless,
 )
 from lampwork.ir.graph import Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.buffers import Origin
 from lampwork.ops.symbolic import table
 from lampwork.ops.symbolic.emission import Failure, decided, require
@@ -101,7 +102,7 @@ class Taping(Evaluator):
         if node.kind in MARKS:
             self.recorder.add(node.kind, args)
             return []
-        if node.kind == "prim::Loop" and isinstance(args[0], Sym):
+        if node.kind == Kind.LOOP and isinstance(args[0], Sym):
             self._trips[self.recorder.find(args[0])] = args[0]
         if node.kind in ASKS:
             self._require_only_name(args[1] if node.kind == "aten::grad" else args[0])
@@ -110,7 +111,7 @@ class Taping(Evaluator):
             return args[:1]
         if node.kind == "aten::grad":
             return [self._grad(node, *(opened(self.state, x, deep=True) for x in args), **kwargs)]
-        if node.kind == "prim::requires_grad" and isinstance(args[0], Tensor):
+        if node.kind == Kind.REQUIRES_GRAD and isinstance(args[0], Tensor):
             return [self._requires_grad(node, args[0])]
         return super()._outputs(node, args, kwargs, env)
 

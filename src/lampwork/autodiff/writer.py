@@ -8,6 +8,7 @@ from typing import Any
 
 from lampwork.errors import Source
 from lampwork.ir.graph import Node, Value, constant
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, TENSOR, Type
 from lampwork.ops.families.closures import Closure
 from lampwork.ops.symbolic.host_objects import NeedsTorch
@@ -56,7 +57,7 @@ class Writer:
         if isinstance(x, Value):
             return x
         if isinstance(x, list):
-            return self.emit("prim::ListConstruct", *x, type=ANY)
+            return self.emit(Kind.LIST_CONSTRUCT, *x, type=ANY)
         return constant(x, self.source).move_before(self.anchor).output
 
     def call(
@@ -70,4 +71,4 @@ class Writer:
     ) -> list[Value]:
         closure.__name__ = closure.__qualname__ = name
         results = self.emit(CALL, [*tensors], [*numbers], closure, type=ANY, **attributes)
-        return self.node("prim::TupleUnpack", results, types=[TENSOR] * count).outputs
+        return self.node(Kind.TUPLE_UNPACK, results, types=[TENSOR] * count).outputs

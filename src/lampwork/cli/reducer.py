@@ -14,6 +14,7 @@ from lampwork.errors import CompileError
 from lampwork.hosts.torch.values import to_numpy
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Graph, Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.literals import print_type
 from lampwork.ir.types import ANY, TENSOR, NamedType, TensorType, Type
 from lampwork.passes import Analysis, run_pass
@@ -99,10 +100,10 @@ def _input_drops(graph: Graph) -> Iterator[Edit]:
 def _flattenings(graph: Graph) -> Iterator[Edit]:
     def flatten(position: int, branch: int, graph: Graph) -> None:
         for node in _operators(graph)[position : position + 1]:
-            if node.kind == "prim::If":
+            if node.kind == Kind.IF:
                 splice(node.blocks[branch], node)
 
-    branches = [n for n, node in enumerate(_operators(graph)) if node.kind == "prim::If"]
+    branches = [n for n, node in enumerate(_operators(graph)) if node.kind == Kind.IF]
     return (partial(flatten, position, side) for position in branches[::-1] for side in (0, 1))
 
 
@@ -127,7 +128,7 @@ def _bypass(span: slice, by_operand: bool, graph: Graph) -> None:
 
 
 def _operand_like(node: Node, type: Type) -> Value | None:
-    operands = node.inputs[2:] if node.kind == "prim::Loop" else node.inputs
+    operands = node.inputs[2:] if node.kind == Kind.LOOP else node.inputs
     items = [item for v in operands if v.node.kind in CONSTRUCTS for item in v.node.inputs]
     for value in (*operands, *items):
         if value.type == type or all(isinstance(t, TensorType) for t in (value.type, type)):

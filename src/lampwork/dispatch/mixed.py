@@ -21,6 +21,7 @@ from lampwork.errors import CompileError, Source
 from lampwork.hosts.torch.values import is_tensor
 from lampwork.ir.fragment import Fragment
 from lampwork.ir.graph import Block, Graph, Node
+from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.table import find_builtin
 from lampwork.ops.symbolic.emission import FEW
 from lampwork.ops.symbolic.host_objects import NeedsTorch
@@ -35,8 +36,8 @@ from lampwork.runtime.weights.ownership import PrivateWeights
 # Nodes that are not worth compiling unless something else is compiled with them.
 _TRIVIAL = frozenset(
     {
-        "prim::Constant", "prim::Uninitialized", "prim::GetAttr", "prim::ListConstruct",
-        "prim::TupleConstruct", "prim::TupleUnpack", "prim::DictConstruct", "py::slice",
+        Kind.CONSTANT, Kind.UNINITIALIZED, Kind.GET_ATTR, Kind.LIST_CONSTRUCT,
+        Kind.TUPLE_CONSTRUCT, Kind.TUPLE_UNPACK, Kind.DICT_CONSTRUCT, Kind.SLICE,
         "aten::format",
     }
 )  # fmt: skip
@@ -199,10 +200,10 @@ def _walks_sequence(node: Node, env: Environment) -> bool:
     items = env.get(node.inputs[0]) if node.inputs else None
     if not isinstance(items, (list, tuple)) or len(items) <= FEW:
         return False
-    if node.kind in ("aten::__getitem__", "prim::TupleIndex"):
-        return node.inputs[1].node.kind not in ("prim::Constant", "py::slice")
-    is_iterator = node.kind == "prim::CallMethod" and node.attributes["name"] == "__iter__"
-    return is_iterator or node.kind in ("aten::len", "py::has_item", "py::tuple")
+    if node.kind in ("aten::__getitem__", Kind.TUPLE_INDEX):
+        return node.inputs[1].node.kind not in (Kind.CONSTANT, Kind.SLICE)
+    is_iterator = node.kind == Kind.CALL_METHOD and node.attributes["name"] == "__iter__"
+    return is_iterator or node.kind in ("aten::len", Kind.HAS_ITEM, Kind.TUPLE)
 
 
 def _between(node: Node, end: Node) -> Iterator[Node]:

@@ -12,6 +12,7 @@ import jinja2
 from lampwork.errors import Source
 from lampwork.explanation.report import place_of, short_path, users_line
 from lampwork.ir.graph import Block, Graph, Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.literals import print_literal
 from lampwork.ir.printer import print_nodes
 
@@ -74,7 +75,7 @@ def _rows(graph: Graph) -> Iterator[_Row]:
 
     def rows_of(block: Block, depth: int) -> Iterator[_Row]:
         for node in block.nodes():
-            if node.kind == "prim::Constant" and not node.output.uses:
+            if node.kind == Kind.CONSTANT and not node.output.uses:
                 continue
             if 0 < len(literal := _literal(node, literals)) <= _LONGEST_INLINE:
                 literals[node.output] = literal
@@ -89,9 +90,9 @@ def _rows(graph: Graph) -> Iterator[_Row]:
 
 
 def _literal(node: Node, literals: dict[Value, str]) -> str:
-    if node.kind == "prim::Constant":
+    if node.kind == Kind.CONSTANT:
         return print_literal(node.attributes["value"])
-    if node.kind == "prim::ListConstruct" and node.inputs and literals.keys() >= set(node.inputs):
+    if node.kind == Kind.LIST_CONSTRUCT and node.inputs and literals.keys() >= set(node.inputs):
         return f"[{', '.join(literals[value] for value in node.inputs)}]"
     return ""
 

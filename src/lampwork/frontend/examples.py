@@ -16,6 +16,7 @@ from lampwork.frontend.lowering.function import Compiled
 from lampwork.frontend.python.names import type_of_example
 from lampwork.frontend.resolve import resolve_call
 from lampwork.ir.graph import Block, Graph, Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, Type
 from lampwork.ops.builtins.table import builtin_named
 
@@ -41,9 +42,9 @@ class CallFollower:
     def _follow_block(self, block: Block, examples: dict[Value, Any]) -> None:
         for node in block.nodes():
             first = examples.get(node.inputs[0]) if node.inputs else None
-            if node.kind == "prim::Constant":
+            if node.kind == Kind.CONSTANT:
                 examples[node.output] = node.attributes.get("value")
-            elif node.kind == "prim::If" and isinstance(first, bool):
+            elif node.kind == Kind.IF and isinstance(first, bool):
                 self._follow_block(node.blocks[0 if first else 1], examples)
             elif node.blocks:
                 for inner in node.blocks:
@@ -62,15 +63,15 @@ class CallFollower:
 
     def _follow_use(self, node: Node, module: Any, examples: dict[Value, Any]) -> Type:
         name = node.attributes.get("name", "")
-        if node.kind == "prim::GetAttr" and not hasattr(type(module), name):
+        if node.kind == Kind.GET_ATTR and not hasattr(type(module), name):
             examples[node.output] = getattr(module, name, None)
             return type_of_example(examples[node.output])
-        if node.kind == "prim::CallFunction":
+        if node.kind == Kind.CALL_FUNCTION:
             self.follow(node.attributes["graph"], module)
-        elif node.kind == "prim::CallMethod" and name == "__iter__":
+        elif node.kind == Kind.CALL_METHOD and name == "__iter__":
             for child in module.children():
                 self._follow_call(child, "__call__", 1, ())
-        elif node.kind == "prim::CallMethod":
+        elif node.kind == Kind.CALL_METHOD:
             if module._modules.get(name) is not None:
                 module, name = module._modules[name], "__call__"
             count = len(node.inputs) - len(node.keywords) - 1
@@ -82,5 +83,5 @@ class CallFollower:
             return ANY
         graph = resolve_call(module, "forward" if name == "__call__" else name, count, keywords)
         self.follow(graph, module)
-        callees = [node for node in graph.walk() if node.kind == "prim::CallFunction"]
+        callees = [node for node in graph.walk() if node.kind == Kind.CALL_FUNCTION]
         return callees[0].output.type if len(callees) == 1 else ANY

@@ -20,6 +20,7 @@ from lampwork.frontend.lowering.function import COMPILING, Compiled, Function
 from lampwork.frontend.lowering.prune import prune
 from lampwork.frontend.lowering.result_types import name_of
 from lampwork.ir.graph import Graph, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, NONE, TENSOR, TensorType
 from lampwork.ops.builtins.objects import ArchiveObject, Bound, declared_fields, is_special
 
@@ -135,7 +136,7 @@ def _call_bound(
             return builder.call_method(items[0], "__call__", *items[1 : 1 + count], named=named)
         case "attribute":
             return builder.get_attribute(items[0], detail)
-    builder.node("prim::SetAttr", *items, name=detail)
+    builder.node(Kind.SET_ATTR, *items, name=detail)
     return builder.constant(None)
 
 
@@ -149,7 +150,7 @@ def _call_archive(
     if (method := methods.get(wanted)) is None:
         if is_special(wanted):
             return builder.raise_error(f"{cls.__name__} has no method `{wanted}`", AttributeError)
-        callee = builder.emit("py::archive_callable", builder.get_attribute(this, wanted))
+        callee = builder.emit(Kind.ARCHIVE_CALLABLE, builder.get_attribute(this, wanted))
         return builder.call_method(callee, "__call__", *args, named=named)
     if wanted == name or not hasattr(cls, "__forward_hooks__"):
         return method.call(builder, [this, *args], named)
@@ -189,7 +190,7 @@ def _attribute(builder: Builder, receiver: Any, this: Value, name: str) -> Value
     if name in (fields := [*declared_fields(cls)] if receiver is not TENSOR else []):
         if not isinstance(receiver, tuple):
             return None
-        return builder.emit("prim::TupleIndex", this, builder.constant(fields.index(name)))
+        return builder.emit(Kind.TUPLE_INDEX, this, builder.constant(fields.index(name)))
     if isinstance(receiver, ArchiveObject):
         if getter := cls.__getters__.get(name):
             return cast(Function, getter).call(builder, [this], {})

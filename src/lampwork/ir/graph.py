@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from lampwork.errors import Source
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import INT, Type, optional, type_of_constant
 
 
@@ -147,7 +148,7 @@ class Block:
     def __init__(self, graph: Graph, owner: Node | None) -> None:
         self.graph = graph
         self.owner = owner
-        self.head, self.tail = Node("prim::Param"), Node("prim::Return")
+        self.head, self.tail = Node(Kind.PARAM), Node(Kind.RETURN)
         self.head.block = self.tail.block = self
         self.head.next = self.head.previous = self.tail
         self.tail.next = self.tail.previous = self.head
@@ -229,7 +230,7 @@ class Graph(Block):
 
 def constant(value: object, source: Source | None = None, type: Type | None = None) -> Node:
     """A `prim::Constant`, not yet in any block."""
-    return Node("prim::Constant", (), [type or type_of_constant(value)], source, value=value)
+    return Node(Kind.CONSTANT, (), [type or type_of_constant(value)], source, value=value)
 
 
 def is_dim_or_dtype(node: Node) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from lampwork.errors import Source
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Block, Graph, Node, Value, is_dim_or_dtype
+from lampwork.ir.kinds import Kind
 from lampwork.ir.literals import Elided
 from lampwork.ir.scanner import NAME, Scanner, as_declared
 from lampwork.ir.types import TENSOR, Type
@@ -99,7 +100,7 @@ class _Parser(Scanner):
         self.expect("(")
         self.block(graph, "return", 0)
         for node in graph.walk():
-            if node.kind == "prim::Constant" and _is_traced_number(node.output):
+            if node.kind == Kind.CONSTANT and _is_traced_number(node.output):
                 node.attributes["value"] = node.attributes["value"].item()
         return graph
 
@@ -141,7 +142,7 @@ class _Parser(Scanner):
         while self.match(_BLOCK):
             self.block(node.add_block(), "->", depth + 1)
         self.define(node, outputs)
-        if node.kind == "prim::Constant" and len(outputs) == 1:
+        if node.kind == Kind.CONSTANT and len(outputs) == 1:
             self.finish_constant(node, start)
         if fault := structural_fault(node):
             self.fail(fault, start)
@@ -150,7 +151,7 @@ class _Parser(Scanner):
         start = self.position
         if python := self.match(_PYTHON_CALL):
             name = re.sub(r"\W", "_", python[0][1:].partition("(")[0])
-            node = Node("prim::PythonOp", function=Elided(f"<{name}>"))
+            node = Node(Kind.PYTHON_OP, function=Elided(f"<{name}>"))
         else:
             node = Node(self.read(_KIND, "an operator, such as `aten::add`"))
         node.source = self.source(start, self.consumed - start)

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from lampwork.errors import Source
 from lampwork.ir.graph import Block, Graph, Node, Value, is_dim_or_dtype
+from lampwork.ir.kinds import Kind
 from lampwork.ir.literals import identifier, print_constant, print_literal, print_type
 
 
@@ -115,7 +116,7 @@ class _Printer:
         for name, value in node.attributes.items():
             if isinstance(value, Graph):
                 fields.append(f"{name}=@{self.callees.name(value)}")
-            elif node.kind != "prim::Constant" or name != "value" or len(node.outputs) != 1:
+            elif node.kind != Kind.CONSTANT or name != "value" or len(node.outputs) != 1:
                 fields.append(f"{name}={print_literal(value)}")
             elif value is not None:
                 fields.append(f"value={print_constant(value, node.output.type)}")

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from lampwork.errors import CompileError
 from lampwork.ir.graph import Block, Graph, Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.printer import print_nodes
 
 # The numbers of inputs and outputs, None for any, and the attribute that each special node needs.
 _FORMS: dict[str, tuple[int | None, int | None, str]] = {
-    "prim::Constant": (0, 1, "value"),
-    "prim::Uninitialized": (0, 1, ""),
-    "prim::If": (1, None, ""),
-    "prim::ListConstruct": (None, 1, ""),
-    "prim::TupleConstruct": (None, 1, ""),
-    "prim::ListUnpack": (1, None, ""),
-    "prim::TupleUnpack": (1, None, ""),
-    "prim::GetAttr": (1, 1, "name"),
-    "prim::SetAttr": (2, None, "name"),
-    "prim::CallMethod": (None, None, "name"),
+    Kind.CONSTANT: (0, 1, "value"),
+    Kind.UNINITIALIZED: (0, 1, ""),
+    Kind.IF: (1, None, ""),
+    Kind.LIST_CONSTRUCT: (None, 1, ""),
+    Kind.TUPLE_CONSTRUCT: (None, 1, ""),
+    Kind.LIST_UNPACK: (1, None, ""),
+    Kind.TUPLE_UNPACK: (1, None, ""),
+    Kind.GET_ATTR: (1, 1, "name"),
+    Kind.SET_ATTR: (2, None, "name"),
+    Kind.CALL_METHOD: (None, None, "name"),
 }
 
 
@@ -46,15 +47,15 @@ def structural_fault(node: Node) -> str:
     forms = [(len(block.inputs), len(block.outputs)) for block in node.blocks]
     callee = node.attributes.get("graph")
     match node.kind:
-        case "prim::Param" | "prim::Return":
+        case Kind.PARAM | Kind.RETURN:
             return f"{node.kind} cannot appear inside a block"
-        case "prim::If" if forms != [(0, count)] * 2:
+        case Kind.IF if forms != [(0, count)] * 2:
             return f"this prim::If needs two blocks, each with no inputs and {count} outputs"
-        case "prim::Loop" if len(node.inputs) != count + 2:
+        case Kind.LOOP if len(node.inputs) != count + 2:
             return f"this prim::Loop needs a trip count, a condition and {count} initial values"
-        case "prim::Loop" if forms != [(count + 1, count + 1)]:
+        case Kind.LOOP if forms != [(count + 1, count + 1)]:
             return f"this prim::Loop needs one block with {count + 1} inputs and outputs"
-        case "prim::CallFunction" if isinstance(callee, Graph):
+        case Kind.CALL_FUNCTION if isinstance(callee, Graph):
             if len(callee.inputs) != len(node.inputs):
                 return f"the graph called takes {len(callee.inputs)} inputs, not {len(node.inputs)}"
     if forms and node.kind.startswith("aten::"):

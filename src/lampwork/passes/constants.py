@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from lampwork.ir.graph import Block, Graph, Node, Value, constant
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY
 from lampwork.passes.analysis import Analysis
 from lampwork.passes.analysis.aliases import is_plain
@@ -27,7 +28,7 @@ def propagate_constants(graph: Graph) -> bool:
 def _fold_block(block: Block, analysis: Analysis) -> bool:
     changed = False
     for node in block.nodes():
-        if node.kind != "prim::Constant":
+        if node.kind != Kind.CONSTANT:
             for nested in node.blocks:
                 changed |= _fold_block(nested, analysis)
             for output in node.outputs:
@@ -46,9 +47,7 @@ def fold_value(value: Value, analysis: Analysis) -> bool:
     folded = constant_of(fact)
     if not is_plain(folded):
         # A constant list is made afresh, so it can only stand for one that is new here too.
-        is_new = (
-            value.node.kind == "prim::ListConstruct" or not analysis.behaviour(value.node).shared
-        )
+        is_new = value.node.kind == Kind.LIST_CONSTRUCT or not analysis.behaviour(value.node).shared
         if not (is_new and not value.node.blocks and type(folded) is list):
             return False
         if not all(map(is_plain, folded)):
@@ -62,12 +61,12 @@ def fold_value(value: Value, analysis: Analysis) -> bool:
 
 
 def _prune(node: Node, analysis: Analysis) -> bool:
-    if node.kind == "prim::If":
+    if node.kind == Kind.IF:
         condition = analysis.fact(node.inputs[0])
         if isinstance(condition, Known):
             splice(node.blocks[not condition.value], node)
             return True
-    elif node.kind == "prim::Loop":
+    elif node.kind == Kind.LOOP:
         trips, go_on = analysis.known(node.inputs[0]), analysis.known(node.inputs[1])
         if go_on is False or (isinstance(trips, int) and trips <= 0):
             replace_node(node, node.inputs[2:])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from lampwork.ir.graph import Graph, Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import TensorType
 from lampwork.passes.analysis import Analysis
 from lampwork.passes.edits import keep_outputs
@@ -24,7 +25,7 @@ def eliminate_dead_code(graph: Graph, analysis: Analysis | None = None) -> bool:
         if node not in live:
             node.remove()
             changed = True
-        elif node.kind in ("prim::If", "prim::Loop"):
+        elif node.kind in (Kind.IF, Kind.LOOP):
             kept = [output in live for output in node.outputs]
             if not all(kept):
                 keep_outputs(node, kept)
@@ -33,9 +34,9 @@ def eliminate_dead_code(graph: Graph, analysis: Analysis | None = None) -> bool:
 
 
 def _must_run(node: Node, analysis: Analysis) -> bool:
-    if node.kind == "prim::If":
+    if node.kind == Kind.IF:
         return isinstance(node.inputs[0].type, TensorType)  # Its truth may be ambiguous.
-    if node.kind == "prim::Loop":
+    if node.kind == Kind.LOOP:
         trips = analysis.known(node.inputs[0], 0)
         return not isinstance(trips, int) or trips >= _ENDLESS
     return not (analysis.is_pure(node) and analysis.is_infallible(node))
@@ -54,7 +55,7 @@ def _live(graph: Graph, roots: list[Node]) -> set[Node | Value]:
             pending += _needed_by_node(item)
             continue
         node = item.node
-        if item not in positions and (node.blocks or node.kind == "prim::Param"):
+        if item not in positions and (node.blocks or node.kind == Kind.PARAM):
             positions.update((value, n) for n, value in enumerate(node.outputs))
         pending += _needed_by_value(item, positions.get(item, 0))
     return live
@@ -63,21 +64,21 @@ def _live(graph: Graph, roots: list[Node]) -> set[Node | Value]:
 def _needed_by_node(node: Node) -> list[Node | Value]:
     assert node.block is not None
     around = [node.block.owner] if node.block.owner else []
-    if node.kind == "prim::Loop":
+    if node.kind == Kind.LOOP:
         return [*around, *node.inputs[:2], node.blocks[0].outputs[0]]
-    results = () if node.kind == "prim::If" else (v for b in node.blocks for v in b.outputs)
+    results = () if node.kind == Kind.IF else (v for b in node.blocks for v in b.outputs)
     return [*around, *node.inputs, *results]
 
 
 def _needed_by_value(value: Value, position: int) -> list[Node | Value]:
     node = value.node
     assert node.block is not None
-    if node.kind == "prim::Param":
+    if node.kind == Kind.PARAM:
         loop = node.block.owner
-        is_carried = loop is not None and loop.kind == "prim::Loop" and position > 0
+        is_carried = loop is not None and loop.kind == Kind.LOOP and position > 0
         return [loop.outputs[position - 1]] if loop and is_carried else []
-    if node.kind == "prim::If":
+    if node.kind == Kind.IF:
         return [node, *(block.outputs[position] for block in node.blocks)]
-    if node.kind == "prim::Loop":
+    if node.kind == Kind.LOOP:
         return [node, node.inputs[position + 2], node.blocks[0].outputs[position + 1]]
     return [node]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from lampwork.ir.graph import Block, Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import Type
 
 
@@ -39,6 +40,6 @@ def keep_outputs(node: Node, kept: Sequence[bool]) -> None:
     node.outputs = select(node.outputs)
     for block in node.blocks:
         block.set_outputs(select(block.outputs))
-    if node.kind == "prim::Loop":
+    if node.kind == Kind.LOOP:
         node.set_inputs(select(node.inputs))
         node.blocks[0].head.outputs = select(node.blocks[0].inputs)

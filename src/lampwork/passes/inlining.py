@@ -7,6 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 from lampwork.errors import CompileError
 from lampwork.ir.declared_types import believed_inputs
 from lampwork.ir.graph import Block, Graph, Node
+from lampwork.ir.kinds import Kind
 from lampwork.passes.edits import replace_node
 
 # A few functions that each call the next twice would otherwise exhaust memory.
@@ -32,7 +33,7 @@ def inline(graph: Graph) -> bool:
 
 def _is_call(node: Node) -> bool:
     callee = node.attributes.get("graph")
-    if node.kind != "prim::CallFunction" or not isinstance(callee, Graph):
+    if node.kind != Kind.CALL_FUNCTION or not isinstance(callee, Graph):
         return False
     return len(node.outputs) in (0, len(callee.outputs)) and not believed_inputs(callee)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lampwork.errors import CompileError
 from lampwork.ir.graph import Graph, Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import NamedType, TensorType, tuple_of
 from lampwork.passes.analysis import Analysis
 from lampwork.passes.analysis.behaviour import CONSTRUCTS, OPERANDS
@@ -29,9 +30,7 @@ def remove_graph_output(graph: Graph, index: int) -> bool:
     A function that returns several values has one output, a tuple; `index` then counts its items.
     """
     holder = graph.tail
-    if len(graph.outputs) == 1 and _is_made_only_to_return(
-        graph.outputs[0], "prim::TupleConstruct"
-    ):
+    if len(graph.outputs) == 1 and _is_made_only_to_return(graph.outputs[0], Kind.TUPLE_CONSTRUCT):
         holder = graph.outputs[0].node
     outputs = list(holder.inputs)
     if not -len(outputs) <= index < len(outputs):
@@ -53,11 +52,11 @@ def replace_list_output_with_tuple(graph: Graph) -> bool:
     changed = False
     for position, value in enumerate(graph.outputs):
         made = value.node
-        if made.kind == "prim::ListConstruct" and value not in mutated:
+        if made.kind == Kind.LIST_CONSTRUCT and value not in mutated:
             type = tuple_of(*(item.type for item in made.inputs))
-            result = insert("prim::TupleConstruct", made.inputs, type, graph.tail)
+            result = insert(Kind.TUPLE_CONSTRUCT, made.inputs, type, graph.tail)
         elif isinstance(value.type, NamedType) and value.type.name == "List":
-            result = insert("py::tuple", [value], NamedType("Any"), graph.tail)
+            result = insert(Kind.TUPLE, [value], NamedType("Any"), graph.tail)
         else:
             continue
         result.name, result.node.source = value.name, made.source
@@ -78,7 +77,7 @@ def trim_graph(graph: Graph, iters: int = 1) -> bool:
     changed = False
     for _ in range(iters):
         last = graph.tail.previous
-        while last.kind == "prim::Constant":
+        while last.kind == Kind.CONSTANT:
             last = last.previous
         if last is graph.head:
             break

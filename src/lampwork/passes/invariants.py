@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from lampwork.ir.graph import Graph, Node
+from lampwork.ir.kinds import Kind
 from lampwork.passes.analysis import Analysis
 from lampwork.passes.analysis.aliases import Region
 from lampwork.passes.analysis.behaviour import OPERANDS
@@ -15,7 +16,7 @@ def hoist_loop_invariants(graph: Graph, analysis: Analysis | None = None) -> boo
     has an effect or may raise. One whose result is written or kept stays: each trip needs its own.
     """
     analysis = analysis or Analysis(graph)
-    loops = [node for node in graph.walk() if node.kind == "prim::Loop"]
+    loops = [node for node in graph.walk() if node.kind == Kind.LOOP]
     changed = False
     for loop in reversed(loops):  # Inner loops first, so that a node can leave several.
         changed |= _hoist_from(loop, analysis)

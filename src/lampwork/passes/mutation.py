@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from lampwork.ir.graph import Block, Graph, Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.parser import parse_ir
 from lampwork.ir.types import TensorType
 from lampwork.ops.builtins.table import builtin_named
@@ -105,7 +106,7 @@ def _sure_tensors(graph: Graph) -> set[Value]:
 
 
 def _call(name: str, text: str, target: Value, result: Value, anchor: Node) -> Value:
-    output = insert("prim::CallFunction", [target, result], result.type, anchor)
+    output = insert(Kind.CALL_FUNCTION, [target, result], result.type, anchor)
     output.node.attributes["graph"] = _parsed(name, text)
     return output
 
@@ -165,9 +166,7 @@ class _Remover:
     def use_inputs(self, node: Node, dropped: int = 0) -> None:
         """Give the node the latest of each value, and disown those that it may keep."""
         behaviour = self.analysis.behaviour(node)
-        keeps_all = (
-            behaviour.opaque or behaviour.stores or node.blocks or node.kind == "prim::Return"
-        )
+        keeps_all = behaviour.opaque or behaviour.stores or node.blocks or node.kind == Kind.RETURN
         shared = set(behaviour.shared) if any(value.uses for value in node.outputs) else set()
         inputs = []
         for position, value in enumerate(node.inputs):
@@ -188,12 +187,12 @@ class _Remover:
             node.set_inputs(inputs)
 
     def own_outputs(self, node: Node) -> None:
-        if node.kind == "prim::ListConstruct":
+        if node.kind == Kind.LIST_CONSTRUCT:
             self.owned[node.output], self.drafts[node.output] = (
                 self.mode,
                 _Draft(list(node.inputs), node.block),
             )
-        elif node.kind == "prim::If":
+        elif node.kind == Kind.IF:
             for output, *results in zip(
                 node.outputs, *(b.outputs for b in node.blocks), strict=True
             ):
@@ -291,7 +290,7 @@ class _Remover:
         return True
 
     def build(self, target: Value, draft: _Draft) -> None:
-        result = insert("prim::ListConstruct", draft.items, target.type, self.cursors[draft.block])
+        result = insert(Kind.LIST_CONSTRUCT, draft.items, target.type, self.cursors[draft.block])
         result.node.attributes.update(target.node.attributes)
         result.name, draft.is_built = target.name, True
         self.latest[target] = result

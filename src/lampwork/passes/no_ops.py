@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from lampwork.ir.graph import Graph, Node
+from lampwork.ir.kinds import Kind
 from lampwork.passes.analysis import Analysis
 from lampwork.passes.analysis.behaviour import PASSES_ON, aten
 from lampwork.passes.dead_code import eliminate_dead_code
@@ -13,7 +14,7 @@ from lampwork.passes.edits import insert
 # In a graph with one of these, detaching shows in the results themselves.
 _READS_GRADIENTS = {
     *aten("grad backward is_leaf requires_grad_ retain_grad"),
-    *("prim::grad", "prim::requires_grad", "prim::PythonOp"),
+    *(Kind.GRAD, Kind.REQUIRES_GRAD, Kind.PYTHON_OP),
 }
 
 

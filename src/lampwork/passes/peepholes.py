@@ -7,6 +7,7 @@ from typing import Any
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Graph, Node, Value, split_arguments
+from lampwork.ir.kinds import Kind
 from lampwork.ir.schema import parse_schema
 from lampwork.ir.types import BOOL, INT, TensorType
 from lampwork.passes.analysis import Analysis
@@ -35,7 +36,7 @@ def peephole(graph: Graph, analysis: Analysis | None = None) -> bool:
     analysis = analysis or Analysis(graph)
     changed = False
     for node in graph.walk():
-        has_form = len(node.outputs) == 1 or node.kind in UNPACKS or node.kind == "prim::If"
+        has_form = len(node.outputs) == 1 or node.kind in UNPACKS or node.kind == Kind.IF
         if node.kind in _REWRITES and node.inputs and has_form and analysis.is_pure(node):
             changed |= any(rewrite(node, analysis) for rewrite in _REWRITES[node.kind])
     if changed:
@@ -222,20 +223,20 @@ def fuse_addmm(node: Node, analysis: Analysis) -> bool:
     return False
 
 
-@rewrites([*aten("len size dim numel __is__ __isnot__"), "prim::dtype"])
+@rewrites([*aten("len size dim numel __is__ __isnot__"), Kind.DTYPE])
 def fold_query(node: Node, analysis: Analysis) -> bool:
     """A length, a size, a dtype or a test for None is a constant, where the types settle it."""
     return fold_value(node.output, analysis)
 
 
-@rewrites([*UNPACKS, "aten::__getitem__", "prim::TupleIndex"])
+@rewrites([*UNPACKS, "aten::__getitem__", Kind.TUPLE_INDEX])
 def read_through_container(node: Node, analysis: Analysis) -> bool:
     """An item of a tuple, or of a list that never changes, is the value that was put there."""
     container = node.inputs[0]
     made = container.node
     if made.kind not in CONSTRUCTS:
         return False
-    if made.kind == "prim::ListConstruct" and container in analysis.mutated:
+    if made.kind == Kind.LIST_CONSTRUCT and container in analysis.mutated:
         return False
     if node.kind in UNPACKS:
         return len(made.inputs) == len(node.outputs) and _forward(node, made.inputs, analysis)
@@ -245,7 +246,7 @@ def read_through_container(node: Node, analysis: Analysis) -> bool:
     return _forward(node, [made.inputs[index]], analysis)
 
 
-@rewrites(["prim::unchecked_cast"])
+@rewrites([Kind.UNCHECKED_CAST])
 def drop_needless_cast(node: Node, analysis: Analysis) -> bool:
     """A cast to the type that a value already has is that value."""
     before, after = node.inputs[0].type, node.outputs[0].type
@@ -263,7 +264,7 @@ def drop_same_number_type(node: Node, analysis: Analysis) -> bool:
 @rewrites(["aten::Int", "aten::__not__"])
 def drop_round_trip(node: Node, analysis: Analysis) -> bool:
     """`int(tensor(n))` is the int `n`, and `not not b` is the bool `b`."""
-    inverse, type = ("prim::NumToTensor", INT) if node.kind == "aten::Int" else (node.kind, BOOL)
+    inverse, type = (Kind.NUM_TO_TENSOR, INT) if node.kind == "aten::Int" else (node.kind, BOOL)
     inner = node.inputs[0].node
     if inner.kind != inverse or len(inner.inputs) != 1 or node.inputs[0] in analysis.mutated:
         return False
@@ -272,7 +273,7 @@ def drop_round_trip(node: Node, analysis: Analysis) -> bool:
     )
 
 
-@rewrites(["prim::If"])
+@rewrites([Kind.IF])
 def bypass_branch(node: Node, analysis: Analysis) -> bool:
     """A result that both branches agree on is that value, and `True if b else False` is `b`."""
     (condition,) = node.inputs

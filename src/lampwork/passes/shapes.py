@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from lampwork.errors import CompileError
 from lampwork.ir.graph import Graph, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.literals import is_array, print_type, type_of_array
 from lampwork.ir.types import ANY, TENSOR, NamedType, TensorType, Type, type_of_constant
 from lampwork.passes.analysis import Analysis
@@ -108,7 +109,7 @@ def make_shapes_symbolic(graph: Graph, sizes: Iterable[int]) -> list[int]:
     sizes = list(sizes)
     if not all(type(size) is int and size >= 0 for size in sizes):
         raise CompileError(f"sizes must be ints that are not negative, but got {sizes}")
-    values = [*graph.inputs, *(v for v in _inner_values(graph) if v.node.kind != "prim::Constant")]
+    values = [*graph.inputs, *(v for v in _inner_values(graph) if v.node.kind != Kind.CONSTANT)]
     used = (n for v in values if isinstance(v.type, TensorType) for n in v.type.sizes or () if n)
     first = min([-1, *used]) - 1
     symbols = {size: first - n for n, size in enumerate(dict.fromkeys(sizes))}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from lampwork.ir.graph import Block, Graph, Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.passes.analysis import Analysis
 from lampwork.passes.analysis.aliases import Region
 from lampwork.passes.analysis.behaviour import CONSTRUCTS, OPERANDS
@@ -35,7 +36,7 @@ class _Merger:
         shadowed = []
         for node in block.nodes():
             self.clock += 1
-            if node.kind == "prim::Loop":
+            if node.kind == Kind.LOOP:
                 # On a later trip, the body's writes have all happened before its first node.
                 writes = self.analysis.writes_within(node.blocks[0])
                 self.last_write.update(dict.fromkeys(writes, self.clock))
@@ -59,7 +60,7 @@ class _Merger:
     def key(self, node: Node) -> Hashable:
         if node.kind in OPERANDS and self.analysis.specialised:
             return None  # They cost nothing, whereas any change costs a second lowering.
-        if node.kind == "prim::Constant":
+        if node.kind == Kind.CONSTANT:
             fact = self.analysis.fact(node.output)
             return (fact, node.output.type) if is_constant(fact) else None
         if node.blocks or not node.inputs or not self.analysis.is_pure(node):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from lampwork.ir.graph import Graph, Node, constant
+from lampwork.ir.kinds import Kind
 from lampwork.passes.analysis import Analysis
 from lampwork.passes.edits import replace_node
 
@@ -13,7 +14,7 @@ def unroll_loops(graph: Graph, analysis: Analysis | None = None, max_trips: int 
     """Unroll each loop that is known to make exactly some number of trips, up to `max_trips`."""
     analysis = analysis or Analysis(graph)
     changed = False
-    for loop in reversed([node for node in graph.walk() if node.kind == "prim::Loop"]):
+    for loop in reversed([node for node in graph.walk() if node.kind == Kind.LOOP]):
         (body,) = loop.blocks
         trips = analysis.known(loop.inputs[0])
         if not isinstance(trips, int) or trips > max_trips:

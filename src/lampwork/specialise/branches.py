@@ -6,6 +6,7 @@ from typing import Any
 
 from lampwork.ir.expr import BOOL, as_expr
 from lampwork.ir.graph import Node
+from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.program import If
 from lampwork.ops.symbolic.emission import decided, emit, is_guardable
 from lampwork.ops.symbolic.joins import Join, Mismatch
@@ -57,7 +58,7 @@ def _keep(
 ) -> list[Any] | bool:
     """The outputs; or, if only one side gets past the branch and is still to be run, which."""
     recorder, test = state.recorder, as_expr(condition, BOOL)
-    kept = recorder.add("prim::If", [condition])
+    kept = recorder.add(Kind.IF, [condition])
     blocks, tests = (kept.add_block(), kept.add_block()), (test, ~test)
 
     def follow(side: int) -> Path:
@@ -67,7 +68,7 @@ def _keep(
         return path
 
     # Where one side leaves, the branch is a check, and the other side is straight-line code.
-    side = int(any(inner.kind == "prim::RaiseException" for inner in node.blocks[1].nodes()))
+    side = int(any(inner.kind == Kind.RAISE for inner in node.blocks[1].nodes()))
     first = follow(side)
     if first.values is None:
         leave_if(state, tests[side], first)

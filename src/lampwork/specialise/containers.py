@@ -10,6 +10,7 @@ from lampwork.errors import NotNative
 from lampwork.ir import types
 from lampwork.ir.expr import BOOL
 from lampwork.ir.graph import Node
+from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.scalars import AUGMENTED
 from lampwork.ops.builtins.table import Builtin, find_builtin
 from lampwork.ops.symbolic.emission import Failure, Text, require
@@ -32,12 +33,12 @@ from lampwork.specialise.state import State
 
 NOT_BUILTIN: Any = object()
 
-_LOOKUPS = ("aten::__getitem__", "prim::TupleIndex")
-_TYPE_TESTS = ("prim::isinstance", "py::has_type")
+_LOOKUPS = ("aten::__getitem__", Kind.TUPLE_INDEX)
+_TYPE_TESTS = (Kind.ISINSTANCE, Kind.HAS_TYPE)
 _TRUTHS = ("aten::Bool", "aten::__not__")
 # These only move their arguments about, so an object of the caller's passes through unopened.
 _CARRIERS = frozenset(
-    {"prim::unchecked_cast", "prim::DictConstruct", "py::record", "py::attribute", "py::assign"}
+    {Kind.UNCHECKED_CAST, Kind.DICT_CONSTRUCT, Kind.NAMED_TUPLE, Kind.ATTRIBUTE, Kind.ASSIGN}
 )
 _STORE_LAST = frozenset({"aten::append", "aten::insert", "aten::_set_item", "aten::setdefault"})
 _KEYED = ("aten::get", "aten::pop", "aten::_set_item", "aten::setdefault", "aten::Delete")
@@ -107,9 +108,9 @@ def run_builtin(
         return verdict if kind == "aten::__is__" else negate(verdict), args
     if kind in _TYPE_TESTS:
         args = [stand_in(args[0]), *args[1:]]
-    if kind != "prim::unchecked_cast":
+    if kind != Kind.UNCHECKED_CAST:
         require_steady_values([*args, *kwargs.values()])
-    if kind in ("py::attribute", "py::assign"):
+    if kind in (Kind.ATTRIBUTE, Kind.ASSIGN):
         require(type(args[1]) is str, "a name is made at run time")
     elif kind.startswith("py::archive_"):
         require(not any(isinstance(name, Text) for name in args[1:]), "a name is made at run time")
@@ -127,7 +128,7 @@ def run_builtin(
     changes_callers = kind in AUGMENTED and _is_container(args[0])
     if changes_callers or (builtin.mutates and not isinstance(args[0], NativeList)):
         lists.check_may_change(state, args[0])
-    if kind == "prim::DictConstruct":
+    if kind == Kind.DICT_CONSTRUCT:
         is_wrapped = any(isinstance(key, (HostObject, Local, Text)) for key in parts(args[::2]))
         require(not is_wrapped, "it makes a dict whose keys are only known at run time")
     if kind in _CARRIERS:
@@ -136,7 +137,7 @@ def run_builtin(
         are_ordered = all(isinstance(stand_in(arg), OrderedDict) for arg in args)
         require(not are_ordered, "it compares the order of two dicts")
     count = len(args) - (kind in _STORE_LAST)
-    args = [[opened(state, column) for column in args[0]], args[1]] if kind == "py::zip" else args
+    args = [[opened(state, column) for column in args[0]], args[1]] if kind == Kind.ZIP else args
     used = [opened(state, arg) if position < count else arg for position, arg in enumerate(args)]
     if kind in _LOOKUPS and lists.is_chosen_at_run_time(state, *used):
         return lists.chosen_item(state, *used)
@@ -183,7 +184,7 @@ def _is_run_time_text(args: Sequence[Any]) -> bool:
 
 def _inspected(kind: str, builtin: Builtin, args: Sequence[Any]) -> Sequence[Any]:
     """The values on which the answer depends, so that no wrapper may stand for one."""
-    if kind == "py::apply":
+    if kind == Kind.APPLY:
         return ()
     if kind in _TYPE_TESTS:
         return list(parts(args[1:]))

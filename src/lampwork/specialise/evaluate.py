@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from lampwork.errors import GuardFailed, NotNative, Source
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
+from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.program import Exit, walk
 from lampwork.ops.builtins.objects import ArchiveObject, Blueprint
 from lampwork.ops.builtins.table import exception_class, is_misread
@@ -119,7 +120,7 @@ class Evaluator:
     def _finisher(self) -> Finish | None:
         """What follows a node inside a loop includes the later steps, and cannot be copied."""
         enclosing = (frame.nodes[frame.position] for frame in self.frames[:-1])
-        return None if any(node.kind == "prim::Loop" for node in enclosing) else self._finish
+        return None if any(node.kind == Kind.LOOP for node in enclosing) else self._finish
 
     def _finish(self, values: Sequence[Any]) -> NoReturn:
         """Run all that follows the present node, and leave the frames as they were."""
@@ -153,14 +154,14 @@ class Evaluator:
     ) -> Sequence[Any]:
         state, run = self.state, partial(self.run_block, env=env)
         match node.kind:
-            case "prim::If":
+            case Kind.IF:
                 return branch(state, node, args[0], run, self._finisher())
-            case "prim::Loop":
+            case Kind.LOOP:
                 progress = counted(state, node, args, env, self._apply)
                 return loop(state, node, progress, run, self._finisher())
-            case "py::has_item":
+            case Kind.HAS_ITEM:
                 return [has_item(state, node, [*args, *kwargs.values()], env, self._apply)]
-            case "prim::ListUnpack" | "prim::TupleUnpack":
+            case Kind.LIST_UNPACK | Kind.TUPLE_UNPACK:
                 return self._unpack(node, args[0])
         result = self._result(node, args, kwargs)
         is_unseen = isinstance(result, (list, dict)) and state.maker_of(result) is None
@@ -175,55 +176,53 @@ class Evaluator:
     def _result(self, node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
         state = self.state
         match node.kind:
-            case "prim::Constant":
+            case Kind.CONSTANT:
                 return self.recorder.adopt(state.caller.constant(node.attributes.get("value")))
-            case "prim::Uninitialized":
+            case Kind.UNINITIALIZED:
                 return UNDEFINED
-            case "prim::ListConstruct" | "prim::TupleConstruct":
+            case Kind.LIST_CONSTRUCT | Kind.TUPLE_CONSTRUCT:
                 require_steady_values(args)
-                return list(args) if node.kind == "prim::ListConstruct" else tuple(args)
-            case "prim::CallFunction":
+                return list(args) if node.kind == Kind.LIST_CONSTRUCT else tuple(args)
+            case Kind.CALL_FUNCTION:
                 return self._inline(node.attributes["graph"], args)
-            case "prim::CallMethod":
+            case Kind.CALL_METHOD:
                 name, count = node.attributes["name"], len(args) - 1
                 graph = state.caller.resolve_call(stand_in(args[0]), name, count, tuple(kwargs))
                 return self._call_method(name, graph, [*args, *kwargs.values()])
-            case "prim::GetAttr":
+            case Kind.GET_ATTR:
                 return self._get_attribute(args[0], node.attributes["name"])
-            case "prim::SetAttr":
+            case Kind.SET_ATTR:
                 return self._set_attribute(args[0], node.attributes["name"], args[1])
-            case "prim::CreateObject":
+            case Kind.CREATE_OBJECT:
                 return Local(object.__new__(args[0]), state.top_node)
-            case "py::object":
+            case Kind.OBJECT:
                 require(not self.context.is_in_trace, "a trace that it calls returns an object")
                 return Blueprint(*args)
-            case "prim::PythonOp" if "traced" in node.attributes:
+            case Kind.PYTHON_OP if "traced" in node.attributes:
                 # Only where its guards hold: if one can fail, it must be called, to trace again.
                 return self._inline(node.attributes["function"].graph, args, is_trace=True)
-            case "prim::PythonOp":
+            case Kind.PYTHON_OP:
                 name = getattr(node.attributes["function"], "__qualname__", "a function")
                 raise NeverNative(f"it calls {name} in Python")
-            case "prim::ReturnStmt":
+            case Kind.EARLY_RETURN:
                 self.leave(args)
-            case "prim::RaiseException":
+            case Kind.RAISE:
                 self._raise(args[0], exception_class(args[1] if len(args) > 1 else None))
             case "aten::is_grad_enabled":
                 return state.grad_enabled()
-            case "py::is_autocast_enabled":
+            case Kind.IS_AUTOCAST_ENABLED:
                 return False  # Native code does not run under any autocast.
-            case "py::tuple" if args and isinstance(args[0], NativeList) and args[0].is_tuple:
+            case Kind.TUPLE if args and isinstance(args[0], NativeList) and args[0].is_tuple:
                 return args[0]
             case "aten::set_grad_enabled":
                 state.grad_mode, state.grad_setter = bool(args[0]), state.top_node
                 return None
-            case "aten::list" | "py::tuple" if (
-                args and isinstance(args[0], Tensor) and args[0].rank
-            ):
+            case "aten::list" | Kind.TUPLE if args and isinstance(args[0], Tensor) and args[0].rank:
                 rows = self._result(Node("aten::unbind"), args, {})
                 if isinstance(rows, NativeList):
                     return self._result(node, [rows], {})
                 return list(rows) if node.kind == "aten::list" else tuple(rows)
-            case "prim::requires_grad" if isinstance(args[0], Tensor):
+            case Kind.REQUIRES_GRAD if isinstance(args[0], Tensor):
                 return state.caller.requires_grad(args[0])
         if (found := run_on_pieces(state, node.kind, args, kwargs, self._run_ours)) is not None:
             return found
@@ -283,7 +282,7 @@ class Evaluator:
         if self.context.is_in_trace and error is GuardFailed:
             raise NotNative(f"{message}, which may not hold")
         require(isinstance(message, (str, Text)), "its message is not a string")
-        self.recorder.add("prim::RaiseException", [message, error])
+        self.recorder.add(Kind.RAISE, [message, error])
         text = message if isinstance(message, Text) else Text("{}", (message,))
         emit(self.state.exit_for(Failure(error, text)))
         raise Diverged
@@ -334,7 +333,7 @@ class Evaluator:
                 # Between regions, a call on NumPy would make an array of a Parameter.
                 raise NeedsTorch("the module has rules for assigning parameters and buffers")
             state.publish(value)
-            self.recorder.add("prim::SetAttr", [owner, value], name=name)
+            self.recorder.add(Kind.SET_ATTR, [owner, value], name=name)
         else:
             cls: Any = type(owner.value)
             is_property = hasattr(getattr(cls, name, None), "fset")
@@ -355,7 +354,7 @@ class Evaluator:
     def _operator(self, node: Node, args: list[Any], kwargs: Mapping[str, Any]) -> Any:
         """A builtin or a tensor operator. It is recorded if it does or makes anything."""
         state, trace = self.state, self.state.trace
-        is_set = node.kind == "prim::unchecked_cast" or not any(x is UNDEFINED for x in args)
+        is_set = node.kind == Kind.UNCHECKED_CAST or not any(x is UNDEFINED for x in args)
         require(is_set, "a value is unset")
         start, reliance = len(trace.block), trace.reliance
         failure, result = None, None

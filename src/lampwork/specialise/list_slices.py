@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from lampwork.ir.kinds import Kind
 from lampwork.ops.symbolic.emission import decided, require
 from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.scalars import Size
@@ -36,14 +37,14 @@ def slice_of_list(
     if not args or not isinstance(items := args[0], NativeList):
         return None
     match kind, args[1:]:
-        case (("aten::__getitem__" | "prim::TupleIndex"), [slice() as part]):
+        case (("aten::__getitem__" | Kind.TUPLE_INDEX), [slice() as part]):
             is_tuple = items.is_tuple
         case "aten::slice", [start, stop, step]:
             part, is_tuple = slice(start, stop, step), items.is_tuple
-        case "py::reversed", []:
+        case Kind.REVERSED, []:
             part, is_tuple = slice(None, None, -1), items.is_tuple
-        case (("aten::list" | "aten::copy" | "py::tuple"), []):
-            part, is_tuple = _WHOLE, kind == "py::tuple"
+        case (("aten::list" | "aten::copy" | Kind.TUPLE), []):
+            part, is_tuple = _WHOLE, kind == Kind.TUPLE
         case _:
             return None
     first, step, count = _indices(part, apply("aten::len", items), apply)
@@ -68,11 +69,11 @@ def _indices(part: slice, length: Size, apply: Apply) -> tuple[Size, int, Size]:
         is_from_end = decided(bound < 0) if kind_of(bound) == "int" else None
         require(is_from_end is not None, "a bound of the slice may count from either end")
         if is_from_end:
-            return apply("prim::max", apply("aten::add", length, bound), low)
-        return apply("prim::min", bound, high)
+            return apply(Kind.MAX, apply("aten::add", length, bound), low)
+        return apply(Kind.MIN, bound, high)
 
     ends = (low, high) if step > 0 else (high, low)
     first, stop = clamped(part.start, ends[0]), clamped(part.stop, ends[1])
     span = apply("aten::sub", *((stop, first) if step > 0 else (first, stop)))
     count = apply("aten::floordiv", apply("aten::add", span, abs(step) - 1), abs(step))
-    return first, step, apply("prim::max", count, 0)
+    return first, step, apply(Kind.MAX, count, 0)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lampwork.errors import NotNative
+from lampwork.ir.kinds import Kind
 from lampwork.ops.symbolic.emission import NeedsConstant, is_guardable
 from lampwork.ops.symbolic.host_objects import HostObject, NeverNative
 from lampwork.ops.symbolic.lists import NativeList, checked_position
@@ -22,7 +23,7 @@ def native_list(state: State, items: Sequence[Any]) -> NativeList:
     result = NativeList()
     for position, item in enumerate(items):
         result.write("insert", position, item)
-    state.recorder.add_result(state.recorder.add("prim::ListConstruct", items, native=1), result)
+    state.recorder.add_result(state.recorder.add(Kind.LIST_CONSTRUCT, items, native=1), result)
     return result
 
 

@@ -12,6 +12,7 @@ from lampwork.ir import types
 from lampwork.ir.expr import BOOL, FALSE, INDEX, Var, as_expr, next_serial
 from lampwork.ir.graph import Node
 from lampwork.ir.hints import TYPICAL_SIZE
+from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.program import Assign, If, While
 from lampwork.ops.symbolic.emission import (
     FEW,
@@ -94,7 +95,7 @@ def _finish_if_over(state: State, progress: list[Any], finish: Callable[[], obje
     running = more & go_on
     if recorder.is_new(running):
         recorder.add_result(recorder.add("aten::__and__", [more, go_on]), running)
-    kept, is_over = recorder.add("prim::If", [running]), ~as_expr(running, BOOL)
+    kept, is_over = recorder.add(Kind.IF, [running]), ~as_expr(running, BOOL)
     kept.add_block()
     with state.path(kept.add_block(), is_over) as path:
         finish()
@@ -104,7 +105,7 @@ def _finish_if_over(state: State, progress: list[Any], finish: Callable[[], obje
 def _holds_loops(node: Node, depth: int) -> bool:
     """Whether loops nest at least this deep inside `node`."""
     nested = (inner for block in node.blocks for inner in block.nodes() if inner.blocks)
-    return not depth or any(_holds_loops(x, depth - (x.kind == "prim::Loop")) for x in nested)
+    return not depth or any(_holds_loops(x, depth - (x.kind == Kind.LOOP)) for x in nested)
 
 
 class _KeptLoop:
@@ -126,7 +127,7 @@ class _KeptLoop:
         self._anticipate()
         for _ in range(_MOST_ROUNDS):
             take_back, widenings = state.checkpoint(), len(state.trace.widened_lists)
-            kept = state.recorder.add("prim::Loop", [self.trips, self.initial[0]])
+            kept = state.recorder.add(Kind.LOOP, [self.trips, self.initial[0]])
             path = self._run_body(kept, run)
             following = self._following(path)
             onward = self.join.match(self.merged, following)

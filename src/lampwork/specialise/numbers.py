@@ -11,6 +11,7 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, INDEX, Expr, Var, apply, cast, fits
 from lampwork.ir.graph import Node
 from lampwork.ir.hints import hint
+from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.program import Assign
 from lampwork.ops.builtins.objects import Bound
 from lampwork.ops.builtins.scalars import WRAPPING
@@ -53,9 +54,7 @@ def with_wrapping(recorder: Recorder, node: Node, args: Sequence[Any]) -> Any:
     What depends only on the arguments' sizes and numbers is guarded against overflow instead.
     """
     users = {user.kind for output in node.outputs for user, _ in output.uses}
-    kind = (
-        node.kind.replace("aten::", "prim::wrapping_") if users == {"prim::wrap_int"} else node.kind
-    )
+    kind = node.kind.replace("aten::", "prim::wrapping_") if users == {Kind.WRAP_INT} else node.kind
     if kind not in WRAPPING or [*map(kind_of, args)] != ["int", "int"] or not leaves(args):
         return None
     operands = [unwrap(x) for x in args]
@@ -141,14 +140,14 @@ SYMBOLIC: dict[str, Callable[..., Any]] = {
     "aten::trunc": partial(_to_int, "trunc"),
     "aten::floor": partial(_to_int, "floor"),
     "aten::ceil": partial(_to_int, "ceil"),
-    "py::round": _round,
+    Kind.ROUND: _round,
     "aten::round": lambda x: wrap(apply("round", _float(x))),
     "aten::Float": lambda x: wrap(_float(x)),
     "aten::FloatImplicit": lambda x: wrap(_float(x)),
     "aten::Bool": lambda x: wrap(cast(unwrap(x), BOOL)),
     "aten::__not__": negate,
-    "prim::min": _ints_or("min", partial(_extreme, lambda a, b: a < b)),
-    "prim::max": _ints_or("max", partial(_extreme, lambda a, b: a > b)),
+    Kind.MIN: _ints_or("min", partial(_extreme, lambda a, b: a < b)),
+    Kind.MAX: _ints_or("max", partial(_extreme, lambda a, b: a > b)),
     "aten::divmod": lambda a, b: (a // b, a % b),
     "aten::__range_length": _range_length,
     "aten::isnan": lambda x: wrap(_float(x).ne(_float(x))),

@@ -12,6 +12,7 @@ from typing import Any
 
 from lampwork.ir.expr import as_expr
 from lampwork.ir.graph import Graph
+from lampwork.ir.kinds import Kind
 from lampwork.ir.parser import parse_ir
 from lampwork.ops.symbolic import table
 from lampwork.ops.symbolic.emission import is_guardable
@@ -84,7 +85,7 @@ def run_on_pieces(
     state: State, kind: str, args: Sequence[Any], kwargs: Mapping[str, Any], run: Run
 ) -> NativeList | Tensor | None:
     """The result of a node that makes such pieces or reads one; None for any other."""
-    if kind in ("aten::__getitem__", "prim::TupleIndex"):
+    if kind in ("aten::__getitem__", Kind.TUPLE_INDEX):
         return _piece(state, run, *args[:2])
     if (operands := _operands(state, kind, args, kwargs)) is None:
         return None

@@ -11,6 +11,7 @@ from lampwork.ir import types
 from lampwork.ir.dtypes import CPU
 from lampwork.ir.expr import Expr
 from lampwork.ir.graph import Block, Graph, Node, Value, constant
+from lampwork.ir.kinds import Kind
 from lampwork.ops.symbolic.emission import Text
 from lampwork.ops.symbolic.joins import UNDEFINED
 from lampwork.ops.symbolic.lists import NativeList
@@ -93,7 +94,7 @@ class Recorder:
             made: dict[int, Value] = {}
             self.graph.set_outputs([self.value(result, made) for result in results])
         else:
-            self.add("prim::ReturnStmt", results)
+            self.add(Kind.EARLY_RETURN, results)
 
     def add_result(self, node: Node, result: Any, name: str = "") -> None:
         """Give `node` an output, and name what is new in it."""
@@ -104,7 +105,7 @@ class Recorder:
         elif self.is_new(result):
             if not isinstance(result, (list, tuple)):
                 raise NotNative(f"it makes a {type(result).__name__} of run-time values")
-            kind = "prim::ListUnpack" if isinstance(result, list) else "prim::TupleUnpack"
+            kind = Kind.LIST_UNPACK if isinstance(result, list) else Kind.TUPLE_UNPACK
             unpack = self.block.append(Node(kind, [value], (), self.source))
             unpack.infallible = True
             for item in result:
@@ -159,15 +160,15 @@ class Recorder:
 def _construction(x: Any) -> tuple[str, Sequence[Any]]:
     """The node that builds a value and its inputs; no kind if a constant will do."""
     if x is UNDEFINED:
-        return "prim::Uninitialized", ()
+        return Kind.UNINITIALIZED, ()
     if isinstance(x, list):
-        return "prim::ListConstruct", x
+        return Kind.LIST_CONSTRUCT, x
     if isinstance(x, dict):
-        return "prim::DictConstruct", [part for item in x.items() for part in item]
+        return Kind.DICT_CONSTRUCT, [part for item in x.items() for part in item]
     if isinstance(x, Text):
         return "aten::format", (x.template, *x.arguments)
     if isinstance(x, slice) and leaves(x):
-        return "py::slice", (x.start, x.stop, x.step)
+        return Kind.SLICE, (x.start, x.stop, x.step)
     if isinstance(x, tuple):
-        return ("prim::TupleConstruct", x) if type(x) is tuple else ("py::record", (type(x), *x))
+        return (Kind.TUPLE_CONSTRUCT, x) if type(x) is tuple else (Kind.NAMED_TUPLE, (type(x), *x))
     return "", ()

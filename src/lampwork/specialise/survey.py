@@ -18,6 +18,7 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, INDEX, Var, as_expr
 from lampwork.ir.graph import Block, Graph, Node, Value
 from lampwork.ir.hints import TYPICAL_SIZE
+from lampwork.ir.kinds import Kind
 from lampwork.ir.literals import is_array, type_of_array
 from lampwork.ir.loops.buffers import Buffer, Origin
 from lampwork.ir.loops.program import Program
@@ -106,7 +107,7 @@ class _Survey(Evaluator):
 
 def _reason_by_name(node: Node) -> str:
     """What can be held against a node whose arguments are unknown."""
-    if node.kind == "prim::PythonOp":
+    if node.kind == Kind.PYTHON_OP:
         return "it calls a function in Python"
     if (builtin := builtin_named(node.kind)) is not None:
         return "only Python can do this" if builtin.effect else ""

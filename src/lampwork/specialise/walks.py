@@ -8,6 +8,7 @@ from functools import partial, reduce
 from typing import Any
 
 from lampwork.ir.graph import Node
+from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.iteration import DICT_RESIZED, PLAIN_DICTS, paired, walked_by
 from lampwork.ops.symbolic.emission import require
 from lampwork.ops.symbolic.lists import NativeList
@@ -32,7 +33,7 @@ def counted(
     if is_strict and not all(same(length, lengths[0]) for length in lengths):
         return args
     env[loop] = [_version(*column, apply) for column in columns]
-    return [apply("prim::min", *lengths) if lengths[1:] else lengths[0], True, *args[2:]]
+    return [apply(Kind.MIN, *lengths) if lengths[1:] else lengths[0], True, *args[2:]]
 
 
 def has_item(
@@ -54,7 +55,7 @@ def has_item(
         raise Restart
     answers = [_reaches(*column, position, apply) for column in columns]
     if is_strict:
-        return apply("py::zip_length", *answers)
+        return apply(Kind.ZIP_LENGTH, *answers)
     return reduce(partial(apply, "aten::__and__"), answers)
 
 
@@ -68,10 +69,10 @@ def _reaches(items: Any, origin: Any, position: Any, apply: Apply) -> Any:
 
 def _continued_by(test: Node) -> Node | None:
     """The loop that a test may end. None for the test before a loop, which asks for item 0."""
-    if test.inputs[-2].node.kind == "prim::Constant":
+    if test.inputs[-2].node.kind == Kind.CONSTANT:
         return None
     node: Node | None = test
-    while node and node.kind != "prim::Loop":
+    while node and node.kind != Kind.LOOP:
         node = node.block.owner if node.block else None
     return node
 

@@ -13,13 +13,14 @@ from lampwork.errors import GuardFailed
 from lampwork.frontend.constants import is_immutable
 from lampwork.frontend.lowering.builder import Builder
 from lampwork.ir.graph import Graph, Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, BOOL, NONE, TENSOR, TensorType
 from lampwork.tracer.guards import describe, expect, lacks_hooks, test_of
 from lampwork.tracer.tape import COMMIT, GUARD, SAVE, SCRIPT_IT
 
 # Emitted in case they were needed. None of them can be noticed, or fail where eager did not.
-_READS = frozenset({"prim::GetAttr", "aten::len", "aten::keys", "py::tuple", "aten::__is__"})
-_SCAFFOLDING = frozenset({"aten::size", "aten::dim", "prim::dtype", "prim::device"})
+_READS = frozenset({Kind.GET_ATTR, "aten::len", "aten::keys", Kind.TUPLE, "aten::__is__"})
+_SCAFFOLDING = frozenset({"aten::size", "aten::dim", Kind.DTYPE, Kind.DEVICE})
 
 
 class Trace:
@@ -27,7 +28,7 @@ class Trace:
 
     def __init__(self, graph: Graph, is_random: bool, needs_autocast_off: bool) -> None:
         self.graph, self.is_random, self.needs_autocast_off = graph, is_random, needs_autocast_off
-        self.nodes = [node for node in graph.nodes() if node.kind != "prim::Constant"]
+        self.nodes = [node for node in graph.nodes() if node.kind != Kind.CONSTANT]
         self.nodes.append(graph.tail)
         self.numbers: dict[Value, Hashable] = {value: n for n, value in enumerate(graph.inputs)}
         self.steps: list[Hashable] = []
@@ -38,7 +39,7 @@ class Trace:
             self.numbers.update((value, len(self.numbers)) for value in node.outputs)
 
     def _number(self, value: Value) -> Hashable:
-        is_constant = value.node.kind == "prim::Constant"
+        is_constant = value.node.kind == Kind.CONSTANT
         return _key(value.node.attributes["value"]) if is_constant else self.numbers[value]
 
     def parts_at_a_guard_from(self, other: Trace) -> bool:
@@ -136,7 +137,7 @@ class _Assembler(Builder):
         return inputs[0]
 
     def _value(self, trace: Trace, value: Value, path: _Path) -> Value:
-        if value.node.kind == "prim::Constant":
+        if value.node.kind == Kind.CONSTANT:
             return self.constant(value.node.attributes["value"])
         return path.values[trace.numbers[value]]
 
@@ -163,15 +164,13 @@ class _Assembler(Builder):
 
     def check(self, guard: Node, subject: Value, path: _Path) -> None:
         if path.saved or path.is_committed:
-            node = self.node("prim::If", self._test(guard, subject))
+            node = self.node(Kind.IF, self._test(guard, subject))
             node.add_block()
             with self.inside(node.add_block()):
                 self._fail(guard, path)
             return
         constants = map(self.constant, (guard.attributes["expected"], describe(guard)))
-        self.emit(
-            "prim::CallFunction", subject, *constants, type=NONE, graph=expect(test_of(guard))
-        )
+        self.emit(Kind.CALL_FUNCTION, subject, *constants, type=NONE, graph=expect(test_of(guard)))
 
     def _fail(self, guard: Node, path: _Path) -> None:
         message = describe(guard)
@@ -181,15 +180,13 @@ class _Assembler(Builder):
             for tensor, saved in reversed(path.saved):
                 self.emit("aten::copy_", tensor, saved, type=TENSOR)
         error = RuntimeError if path.is_committed else GuardFailed
-        self.node("prim::RaiseException", self.constant(message), self.constant(error))
+        self.node(Kind.RAISE, self.constant(message), self.constant(error))
 
 
 def _reads_state(node: Node) -> bool:
     if node.kind == "aten::__getitem__":
         return not isinstance(node.inputs[0].type, TensorType)
-    asks_for_attribute = (
-        node.kind == "prim::CallMethod" and node.attributes["name"] == "__hasattr__"
-    )
+    asks_for_attribute = node.kind == Kind.CALL_METHOD and node.attributes["name"] == "__hasattr__"
     return (
         node.kind in _READS or asks_for_attribute or node.attributes.get("graph") is lacks_hooks()
     )
@@ -216,14 +213,14 @@ class _StateChecks:
         self._inner.check(guard, copy, self._path)
         if not self._is_called:
             this, graph = self._outer.graph.inputs[0], self._inner.graph
-            call = Node("prim::CallFunction", [this], [NONE], guard.source, graph=graph)
+            call = Node(Kind.CALL_FUNCTION, [this], [NONE], guard.source, graph=graph)
             call.move_before(self._anchor.next)
             self._is_called = True
         return True
 
     def _copy(self, value: Value) -> Value | None:
         node = value.node
-        if node.kind == "prim::Constant":
+        if node.kind == Kind.CONSTANT:
             return self._inner.constant(node.attributes["value"])
         if value not in self._copies and _reads_state(node):
             inputs = {operand: copy for operand in node.inputs if (copy := self._copy(operand))}

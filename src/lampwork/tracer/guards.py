@@ -10,14 +10,15 @@ from lampwork.errors import GuardFailed
 from lampwork.frontend.constants import is_immutable
 from lampwork.frontend.lowering.builder import Builder
 from lampwork.ir.graph import Graph, Node
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, BOOL, STR
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 _NAMES = {
-    "prim::isinstance": "expect_instance",
-    "py::has_type": "expect_type",
-    "py::has_value": "expect",
+    Kind.ISINSTANCE: "expect_instance",
+    Kind.HAS_TYPE: "expect_type",
+    Kind.HAS_VALUE: "expect",
     "aten::__is__": "expect_object",
 }
 
@@ -26,9 +27,9 @@ def test_of(guard: Node) -> str:
     """The builtin that compares a guard's input with what is expected of it."""
     expected = guard.attributes["expected"]
     if guard.attributes["of_type"]:
-        return "prim::isinstance" if expected is torch.Tensor else "py::has_type"
+        return Kind.ISINSTANCE if expected is torch.Tensor else Kind.HAS_TYPE
     is_value = is_immutable(expected) or type(expected).__module__ == "numpy"
-    return "py::has_value" if is_value else "aten::__is__"
+    return Kind.HAS_VALUE if is_value else "aten::__is__"
 
 
 def describe(guard: Node) -> str:
@@ -43,11 +44,11 @@ def describe(guard: Node) -> str:
 def expect(test: str) -> Graph:
     builder = Builder(graph := Graph(_NAMES[test]))
     operands = graph.add_input(ANY, "value"), graph.add_input(ANY, "expected")
-    node = builder.node("prim::If", builder.emit(test, *operands, type=BOOL))
+    node = builder.node(Kind.IF, builder.emit(test, *operands, type=BOOL))
     node.add_block()
     with builder.inside(node.add_block()):
         message = graph.add_input(STR, "message")
-        builder.node("prim::RaiseException", message, builder.constant(GuardFailed))
+        builder.node(Kind.RAISE, message, builder.constant(GuardFailed))
     return graph
 
 
@@ -56,7 +57,5 @@ def lacks_hooks() -> Graph:
     builder = Builder(graph := Graph("lacks_hooks"))
     module = graph.add_input(ANY, "module")
     counts = [builder.emit("aten::len", builder.get_attribute(module, name)) for name in HOOKS]
-    graph.set_outputs(
-        [builder.emit("aten::__not__", builder.emit("prim::max", *counts), type=BOOL)]
-    )
+    graph.set_outputs([builder.emit("aten::__not__", builder.emit(Kind.MAX, *counts), type=BOOL)])
     return graph

@@ -23,6 +23,7 @@ from lampwork.frontend.lowering.function import Compiled
 from lampwork.frontend.python.source import Origin, home_of, origin_of
 from lampwork.hosts.torch.constants import constant_form
 from lampwork.ir.graph import Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import BOOL
 from lampwork.tracer.guards import HOOKS, lacks_hooks
 from lampwork.tracer.numbers import is_number, number
@@ -93,7 +94,7 @@ class Objects:
         if isinstance(real, (list, tuple, dict)):
             tape.guard(tape.emit("aten::len", value), len(real), f"len({known.path})")
             if type(real) in (dict, OrderedDict) and real and all(map(is_immutable, real)):
-                keys = tape.emit("py::tuple", tape.emit("aten::keys", value))
+                keys = tape.emit(Kind.TUPLE, tape.emit("aten::keys", value))
                 tape.guard(keys, tuple(real), f"the keys of {known.path}")
             elif isinstance(real, dict):
                 for held in map(tape.constant, map(constant_form, real)):
@@ -194,7 +195,7 @@ class Objects:
 
         def ask() -> bool:
             answer = not any(vars(known.real)[name] for name in HOOKS)
-            test = self.tape.emit("prim::CallFunction", known.value, type=BOOL, graph=lacks_hooks())
+            test = self.tape.emit(Kind.CALL_FUNCTION, known.value, type=BOOL, graph=lacks_hooks())
             self.tape.guard(test, answer, f"{known.path} has no hooks")
             return answer
 
@@ -242,7 +243,7 @@ class Objects:
         if writes or refills:
             tape.node(COMMIT)
         for owner, name, value in writes:
-            tape.node("prim::SetAttr", owner, value, name=name)
+            tape.node(Kind.SET_ATTR, owner, value, name=name)
         for known, contents in refills:
             tape.emit("aten::clear", known.value)
             is_list = isinstance(known.real, list)
@@ -309,21 +310,21 @@ class Objects:
             return tape.dict(values(mapping.keys()), values(mapping.values()))
 
         if kind is slice:
-            return tape.emit("py::slice", *values((real.start, real.stop, real.step)))
+            return tape.emit(Kind.SLICE, *values((real.start, real.stop, real.step)))
         if kind is torch.Size:
-            return tape.emit("py::Size", tape.list(values(real)))
+            return tape.emit(Kind.SIZE, tape.list(values(real)))
         if kind is tuple:
             return tape.tuple(values(real))
         if isinstance(real, tuple):
             if hasattr(kind, "n_fields"):  # What `x.max(dim)` gives is not made as tuples are.
-                return tape.emit("prim::PythonOp", tape.tuple(values(real)), function=kind)
-            return tape.emit("py::record", tape.constant(kind), *values(real))
+                return tape.emit(Kind.PYTHON_OP, tape.tuple(values(real)), function=kind)
+            return tape.emit(Kind.NAMED_TUPLE, tape.constant(kind), *values(real))
         items = tape.constant(None)
         if isinstance(real, (list, dict)):
             items = tape.list(values(real)) if isinstance(real, list) else table(real)
             if kind in (list, dict) or id(real) in self.known:
                 return items
-        return tape.emit("py::object", tape.constant(kind), table(_attributes(real)), items)
+        return tape.emit(Kind.OBJECT, tape.constant(kind), table(_attributes(real)), items)
 
     def remember(self, real: Any, value: Value) -> None:
         """An immutable result that can be passed on whole, rather than built again."""

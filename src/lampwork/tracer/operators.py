@@ -17,6 +17,7 @@ from lampwork.frontend.torch_calls import emit_call, operator_of
 from lampwork.hosts.torch.constants import constant_form
 from lampwork.hosts.torch.schemas import packet, schemas
 from lampwork.ir.graph import Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import INT, TENSOR
 from lampwork.tracer.numbers import actual, number
 from lampwork.tracer.objects import Objects
@@ -165,7 +166,7 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
             return number(tape, value, result, what)
         if not hasattr(result, "n_fields"):
             tape.guard(tape.emit("aten::len", value), len(result), f"the length of {what}")
-        parts = tape.node("prim::TupleUnpack", value)
+        parts = tape.node(Kind.TUPLE_UNPACK, value)
         items = [
             self._result(item, parts.add_output(TENSOR), operands, may_alias) for item in result
         ]
@@ -252,7 +253,7 @@ def variable(_: Any, cls: type, data: Any, requires_grad: bool = False) -> Any:
 
 
 def _emit_python(tape: Tape, function: Any, args: Sequence[Value], named: Any) -> Value:
-    return tape.emit("prim::PythonOp", *args, named=named, function=function)
+    return tape.emit(Kind.PYTHON_OP, *args, named=named, function=function)
 
 
 def _name(value: Value) -> str:

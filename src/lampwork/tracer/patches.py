@@ -19,6 +19,7 @@ import torch
 from lampwork.api import callables
 from lampwork.frontend.lowering.function import Compiled
 from lampwork.ir.graph import Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import BOOL
 from lampwork.tracer.objects import MISSING, Objects
 from lampwork.tracer.operators import Operators, variable
@@ -165,7 +166,7 @@ class Patches(ExitStack):
         function = constants.setdefault(cls, partial(_apply_function, cls))
 
         def emit(values: Any, named: Any) -> Value:
-            return tape.emit("prim::PythonOp", *values, named=named, function=function)
+            return tape.emit(Kind.PYTHON_OP, *values, named=named, function=function)
 
         with tape.paused():
             return self.operators.opaque(emit, function, args, kwargs)

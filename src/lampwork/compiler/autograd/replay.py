@@ -13,6 +13,7 @@ import torch
 from lampwork.autodiff import Joint
 from lampwork.autodiff.writer import MARKS, NO_GRAD
 from lampwork.ir.graph import Graph, Node
+from lampwork.ir.kinds import Kind
 from lampwork.runtime.fallback.interpreter import Environment, Interpreter
 
 
@@ -122,6 +123,6 @@ def _own(x: Any, is_tracked: bool) -> Any:
 
 class _Walker(Interpreter):
     def run_node(self, node: Node, env: Environment) -> None:
-        if node.kind not in ("prim::SetAttr", *MARKS):
+        if node.kind not in (Kind.SET_ATTR, *MARKS):
             with torch.no_grad() if NO_GRAD in node.attributes else nullcontext():
                 super().run_node(node, env)

@@ -12,6 +12,7 @@ from lampwork.formats.lamp.vocabulary import is_allowed
 from lampwork.formats.nesting import DEEPEST_NESTING
 from lampwork.frontend.lowering.builder import Builder
 from lampwork.ir.graph import Block, Graph, Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.scanner import Scanner
 from lampwork.ir.verify import structural_fault
 from lampwork.ops.builtins.objects import is_special
@@ -20,8 +21,8 @@ Item = TypeVar("Item")
 
 _LONGEST_UNDERLINE = 10_000
 _FIELD_OF = {
-    "prim::Constant": "value", "prim::CallFunction": "graph", "prim::CallMethod": "name",
-    "prim::GetAttr": "name", "prim::SetAttr": "name",
+    Kind.CONSTANT: "value", Kind.CALL_FUNCTION: "graph", Kind.CALL_METHOD: "name",
+    Kind.GET_ATTR: "name", Kind.SET_ATTR: "name",
 }  # fmt: skip
 
 
@@ -91,7 +92,7 @@ class Graphs:
         if takes_a_function_or_file(kind, keywords):
             raise ValueError(f"a file may not pass a function or a file to `{kind}`")
         if kind in _CHECKED:
-            if len(keywords) > (len(inputs) - 1) * (kind == "prim::CallMethod"):
+            if len(keywords) > (len(inputs) - 1) * (kind == Kind.CALL_METHOD):
                 raise ValueError(f"it is malformed: {kind} has too many keywords")
             inputs[0] = _CHECKED[kind](builder, facts.get("name"), *inputs)
         node = builder.node(kind, *inputs, **facts)
@@ -122,24 +123,24 @@ def _source(file: Any, line: Any, function: Any, text: Any, *span: Any) -> Sourc
 
 
 def _callee(builder: Builder, name: Any, receiver: Value, *_: Value) -> Value:
-    check = "py::archive_callable" if name in (None, "__call__") else "py::archive_object"
+    check = Kind.ARCHIVE_CALLABLE if name in (None, "__call__") else Kind.ARCHIVE_OBJECT
     return builder.emit(check, receiver, type=receiver.type)
 
 
 def _read_from(builder: Builder, name: Any, owner: Value, *computed: Value) -> Value:
     name = computed[0] if name is None else builder.constant(name)
-    return builder.emit("py::archive_owner", owner, name, type=owner.type)
+    return builder.emit(Kind.ARCHIVE_OWNER, owner, name, type=owner.type)
 
 
 def _assigned_to(builder: Builder, name: Any, owner: Value, *others: Value) -> Value:
     if name is None or is_special(name):
         owner = _read_from(builder, name, owner, *others)
-    return builder.emit("py::archive_object", owner, type=owner.type)
+    return builder.emit(Kind.ARCHIVE_OBJECT, owner, type=owner.type)
 
 
 # For each node that can reach into an object, what its first input is replaced by.
 _CHECKED: dict[str, Callable[..., Value]] = {
-    "prim::CallMethod": _callee, "py::apply": _callee,
-    "prim::GetAttr": _read_from, "py::attribute": _read_from,
-    "prim::SetAttr": _assigned_to, "py::assign": _assigned_to,
+    Kind.CALL_METHOD: _callee, Kind.APPLY: _callee,
+    Kind.GET_ATTR: _read_from, Kind.ATTRIBUTE: _read_from,
+    Kind.SET_ATTR: _assigned_to, Kind.ASSIGN: _assigned_to,
 }  # fmt: skip

@@ -15,6 +15,7 @@ from lampwork.frontend.lowering.builder import UNKNOWN
 from lampwork.frontend.lowering.function import Function
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
+from lampwork.ir.kinds import Kind
 from lampwork.ir.literals import is_array
 from lampwork.ops.builtins.iteration import walked_by
 from lampwork.ops.builtins.objects import ArchiveObject
@@ -26,14 +27,14 @@ _REMEDY = "A file holds no Python. Rewrite this with torch's operators, or take 
 _SHALLOW = frozenset(
     {
         "aten::len", "aten::list", "aten::keys", "aten::values", "aten::items", "aten::slice",
-        "aten::__getitem__", "aten::Bool", "aten::__is__", "aten::__isnot__", "prim::TupleIndex",
-        "prim::isinstance", "prim::unchecked_cast", "py::tuple", "py::reversed", "py::has_type",
-        "py::has_item", "py::merge_keywords", "py::archive_object", "py::archive_callable",
-        "py::archive_owner", "py::zip",
+        "aten::__getitem__", "aten::Bool", "aten::__is__", "aten::__isnot__", Kind.TUPLE_INDEX,
+        Kind.ISINSTANCE, Kind.UNCHECKED_CAST, Kind.TUPLE, Kind.REVERSED, Kind.HAS_TYPE,
+        Kind.HAS_ITEM, Kind.MERGE_KEYWORDS, Kind.ARCHIVE_OBJECT, Kind.ARCHIVE_CALLABLE,
+        Kind.ARCHIVE_OWNER, Kind.ZIP,
     }
 )  # fmt: skip
 _TRUTH = frozenset({"__bool__", "__len__"})
-_CARRIERS = frozenset({"py::record", "py::apply", "prim::DictConstruct"})
+_CARRIERS = frozenset({Kind.NAMED_TUPLE, Kind.APPLY, Kind.DICT_CONSTRUCT})
 
 Environment = dict[Value, Any]
 
@@ -101,32 +102,32 @@ class _Follower:
         args, named = split_arguments(node, lambda value: self._current(env[value]))
         facts = node.attributes
         match node.kind:
-            case "prim::Constant":
+            case Kind.CONSTANT:
                 return [facts["value"]]
-            case "prim::If":
+            case Kind.IF:
                 return self._branch(node, args[0], env)
-            case "prim::Loop":
+            case Kind.LOOP:
                 columns = [self._current(x) for x, _ in walked_by(node, env) or [(UNKNOWN, None)]]
                 if all(isinstance(column, int | list | tuple) for column in columns):
                     trips = min(x if isinstance(x, int) else len(x) for x in columns)
                     args = [trips, True, *args[2:]]
                 return self._loop(node.blocks[0], args, env)
-            case "prim::RaiseException":
+            case Kind.RAISE:
                 if args[1:] and args[1] is CompileError:
                     self._refuse(args[0], node)
                 raise _Raised
-            case "prim::CallFunction":
+            case Kind.CALL_FUNCTION:
                 return [self.call(facts["graph"], args, node.source)]
-            case "prim::CallMethod" if args[0] is not UNKNOWN:
+            case Kind.CALL_METHOD if args[0] is not UNKNOWN:
                 graph = resolve_call(args[0], facts["name"], len(args) - 1, node.keywords)
                 return [self.call(graph, [*args, *named.values()], node.source)]
-            case "prim::GetAttr" if args[0] is not UNKNOWN:
+            case Kind.GET_ATTR if args[0] is not UNKNOWN:
                 return [self._attribute(node, args[0], facts["name"])]
-            case "prim::CreateObject" if args[0] is not UNKNOWN:
+            case Kind.CREATE_OBJECT if args[0] is not UNKNOWN:
                 return [object.__new__(args[0])]
-            case "prim::ListConstruct" | "prim::TupleConstruct":
-                return [args if node.kind == "prim::ListConstruct" else tuple(args)]
-            case "prim::ListUnpack" | "prim::TupleUnpack":
+            case Kind.LIST_CONSTRUCT | Kind.TUPLE_CONSTRUCT:
+                return [args if node.kind == Kind.LIST_CONSTRUCT else tuple(args)]
+            case Kind.LIST_UNPACK | Kind.TUPLE_UNPACK:
                 return args[0] if isinstance(args[0], list | tuple) else ()
         return [self._builtin(node, args, named)]
 
@@ -168,7 +169,7 @@ class _Follower:
         kind = node.kind
         if kind == "aten::Bool" and getattr(args[0], "__methods__", {}).keys() & _TRUTH:
             return UNKNOWN
-        if kind == "prim::isinstance" and args[0] is UNKNOWN and args[1] is slice:
+        if kind == Kind.ISINSTANCE and args[0] is UNKNOWN and args[1] is slice:
             return False  # Or else any index into a subclass of `ModuleList` would be an obstacle.
         builtin = find_builtin(kind, args, is_array)
         if builtin and builtin.mutates and isinstance(args[0], list | dict):

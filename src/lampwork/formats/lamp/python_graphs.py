@@ -28,6 +28,7 @@ from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.hosts.torch.schemas import schemas
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, TENSOR
 from lampwork.ops.builtins.containers import Size
 from lampwork.ops.builtins.objects import Bound, is_special, new_bound_class
@@ -37,13 +38,13 @@ _BUILTIN_RECEIVERS: Sequence[tuple[Any, Any]] = (
     (TENSOR, TENSOR), (list, []), (dict, {}), (str, ""), (tuple, ()), (range, range(0)),
 )  # fmt: skip
 _EVERY_SEQUENCES = ("__iter__", "__len__", "__getitem__", "__contains__", "__hasattr__")
-_ATTRIBUTE_NODES = ("prim::GetAttr", "prim::SetAttr")
+_ATTRIBUTE_NODES = (Kind.GET_ATTR, Kind.SET_ATTR)
 
 Arm = tuple[Any, Callable[[], Value]]
 
 
 def cannot(builder: Builder, reason: str) -> Value:
-    builder.node("prim::RaiseException", builder.constant(reason), builder.constant(CompileError))
+    builder.node(Kind.RAISE, builder.constant(reason), builder.constant(CompileError))
     return builder.uninitialized()
 
 
@@ -69,10 +70,10 @@ def operator_value(kind: str) -> Operator | None:
     """None unless the types that Python sees for its results are the same for every overload."""
     gives_list = {any(result.is_list for result in schema.results) for schema in schemas(kind)}
     if kind == "aten::size":
-        return Operator(kind, "py::Size")
+        return Operator(kind, Kind.SIZE)
     if len(gives_list) != 1 or not is_allowed(kind) or kind == "aten::nonzero":
         return None
-    return Operator(kind, "py::tuple" if True in gives_list else None)
+    return Operator(kind, Kind.TUPLE if True in gives_list else None)
 
 
 class GraphTranslator(ABC):
@@ -144,7 +145,7 @@ class _Rewriter(Builder):
         self._copies |= {old: block.add_input(old.type, old.name) for old in original.inputs}
         with self.inside(block):
             for node in original.nodes():
-                if node.kind != "prim::Constant":
+                if node.kind != Kind.CONSTANT:
                     self.source = node.source
                     self._copy_node(node)
             block.set_outputs(map(self._read, original.outputs))
@@ -162,8 +163,8 @@ class _Rewriter(Builder):
             self._copies.update(zip(node.outputs, results, strict=True))
             return
         args, named = split_arguments(node, self._read)
-        kind = "py::format_fields" if node.kind == "py::str_format" else node.kind
-        facts = {"name": node.attributes["name"]} if kind == "prim::SetAttr" else {}
+        kind = Kind.FORMAT_FIELDS if node.kind == Kind.STR_FORMAT else node.kind
+        facts = {"name": node.attributes["name"]} if kind == Kind.SET_ATTR else {}
         copy = self.node(kind, *args, named=named, **facts)
         copy.written_as = node.written_as
         for block in node.blocks:
@@ -176,38 +177,40 @@ class _Rewriter(Builder):
     def _replacement(self, node: Node) -> Value | None:
         """None if the node may stay as it is."""
         kind, facts, known = node.kind, node.attributes, [*map(self.known, node.inputs)]
-        if kind in (*_ATTRIBUTE_NODES, "prim::CallMethod"):
+        if kind in (*_ATTRIBUTE_NODES, Kind.CALL_METHOD):
             self._translator.mention(facts["name"])
         if kind in _ATTRIBUTE_NODES and is_special(facts["name"]):
             return cannot(self, f"it uses the attribute `{facts['name']}`")
         if kind in _ATTRIBUTE_NODES and _holds_variables(known[0]):
             return self._use_variable(kind, known[0], facts["name"], node.inputs[1:])
         match kind, known:
-            case "prim::CallFunction", _:
+            case Kind.CALL_FUNCTION, _:
                 return self._call(facts["graph"], node)
-            case "prim::PythonOp", _ if "traced" in facts:
+            case Kind.PYTHON_OP, _ if "traced" in facts:
                 return self._call(facts["function"].graph, node)
-            case "prim::PythonOp", _:
+            case Kind.PYTHON_OP, _:
                 name = getattr(facts["function"], "__qualname__", "a function")
                 return cannot(
                     self, f"it calls `{known[1] if name == '_call_by_name' else name}` in Python"
                 )
-            case "prim::CallMethod", _:
+            case Kind.CALL_METHOD, _:
                 return self._call_method(node, facts["name"])
-            case "prim::GetAttr", _:
+            case Kind.GET_ATTR, _:
                 return self._get_attribute(node.inputs[0], facts["name"])
-            case "py::record", [type() as cls, _] if issubclass(cls, Bound) and cls.how == "method":
+            case Kind.NAMED_TUPLE, [type() as cls, _] if (
+                issubclass(cls, Bound) and cls.how == "method"
+            ):
                 self._translator.mention(cls.detail)
                 return self._get_attribute(node.inputs[1], cls.detail)
             case "aten::__getitem__", [{"__builtins__": _} as variables, str(name)]:
-                return self._use_variable("prim::GetAttr", Globals(variables), name, ())
+                return self._use_variable(Kind.GET_ATTR, Globals(variables), name, ())
             case "aten::__is__" | "aten::__isnot__", _ if any(map(_is_member, known)):
                 # The caller's own enum has members that are equal to the file's, and no more.
                 test = "aten::eq" if kind == "aten::__is__" else "aten::ne"
                 return self.operator(test, *map(self._read, node.inputs))
-            case "prim::isinstance", [_, classes] if _has_tensor_subclass(classes):
+            case Kind.ISINSTANCE, [_, classes] if _has_tensor_subclass(classes):
                 return cannot(self, "it tests for a subclass of Tensor")
-        is_kept = is_allowed(kind) or kind.startswith(("py::archive_", "py::str_format"))
+        is_kept = is_allowed(kind) or kind.startswith(("py::archive_", Kind.STR_FORMAT))
         return None if is_kept else cannot(self, f"a file may not use the operator `{kind}`")
 
     def _call(self, callee: Graph, node: Node) -> Value:
@@ -216,7 +219,7 @@ class _Rewriter(Builder):
 
     def _use_variable(self, kind: str, holder: Any, name: str, new: Sequence[Value]) -> Value:
         owner = self.constant(self._translator.variables(holder, name))
-        if kind == "prim::GetAttr":
+        if kind == Kind.GET_ATTR:
             return self.get_attribute(owner, name)
         self.node(kind, owner, *map(self._read, new), name=name)
         return owner
@@ -249,7 +252,7 @@ class _Rewriter(Builder):
                 arms.append((cls, partial(self._translator.call, self, graph, [owner])))
         if members.is_plain_method(name) and (method := operator_value(f"aten::{name}")):
             bound = self.constant(new_bound_class("partial", method))
-            arms.append((TENSOR, lambda: self.emit("py::record", bound, owner)))
+            arms.append((TENSOR, lambda: self.emit(Kind.NAMED_TUPLE, bound, owner)))
         arms = [] if original is self._receiver else arms
         return self._by_class(owner, arms, lambda: self.get_attribute(owner, name))
 
@@ -257,7 +260,7 @@ class _Rewriter(Builder):
         if not arms:
             return otherwise()
         (cls, arm), *others = arms
-        test = self.operator("prim::isinstance", value, self.constant(cls))
+        test = self.operator(Kind.ISINSTANCE, value, self.constant(cls))
         return self.choose(test, arm, lambda: self._by_class(value, others, otherwise))
 
 
@@ -283,4 +286,4 @@ def _has_method(cls: Any, name: str) -> bool:
 
 
 def _calls_python(graph: Graph) -> bool:
-    return any(node.kind == "prim::PythonOp" for node in graph.walk())
+    return any(node.kind == Kind.PYTHON_OP for node in graph.walk())

@@ -39,6 +39,7 @@ from lampwork.hosts.torch.constants import from_torch
 from lampwork.hosts.torch.schemas import kind_of_callable
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ir.graph import Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import TENSOR
 from lampwork.ops.builtins.containers import Size
 from lampwork.ops.builtins.objects import ArchiveObject, Bound, is_special, new_bound_class
@@ -316,7 +317,7 @@ def _with_unused_receiver(function: Function) -> Function:
     )
 
     def emit(builder: Builder, _: Value, *inputs: Value) -> Value:
-        return builder.emit("prim::CallFunction", *inputs, graph=function.graph)
+        return builder.emit(Kind.CALL_FUNCTION, *inputs, graph=function.graph)
 
     return function_of(function.name, signature, emit)
 

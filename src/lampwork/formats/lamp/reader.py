@@ -19,6 +19,7 @@ from lampwork.frontend.lowering.builder import Builder
 from lampwork.frontend.lowering.function import Default, Function, captured_at
 from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.graph import Graph, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.objects import ArchiveObject, Bound, is_special, new_bound_class
 
 # Runs a function on an instance and further arguments, for Python's operators and properties.
@@ -36,7 +37,7 @@ _PARAMETER_KINDS = {
         "positional_only", "positional_or_keyword", "var_positional", "keyword_only", "var_keyword",
     )
 }  # fmt: skip
-_VIEWS = (None, "py::tuple", "py::Size")
+_VIEWS = (None, Kind.TUPLE, Kind.SIZE)
 
 
 class Reader:
@@ -243,7 +244,7 @@ def _member(enum: Any, name: Any) -> Any:
 
 
 def _computed_by(graph: Graph, builder: Builder, _: Sequence[Value]) -> Value:
-    return builder.emit("prim::CallFunction", graph=graph)
+    return builder.emit(Kind.CALL_FUNCTION, graph=graph)
 
 
 def _parts_of(value: Any) -> Collection[Any]:

@@ -23,6 +23,7 @@ from lampwork.frontend.lowering.result_types import NUMBERS, annotated_type
 from lampwork.frontend.lowering.statements import Iteration, Statements
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ir.graph import Graph, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, FLOAT, INT, SCALAR, TENSOR, NamedType, list_of
 from lampwork.ops.builtins.objects import is_special
 
@@ -32,7 +33,7 @@ KEYWORD_SUFFIX = "__keyword"
 _NAMED_NUMBERS = {"inf": math.inf, "nan": math.nan, "infj": complex(0, math.inf)}
 _FUNCTIONS = {
     "int": "aten::Int", "float": "aten::Float", "bool": "aten::Bool", "str": "aten::str",
-    "sorted": "aten::sorted", "print": "prim::Print", "len": "aten::len",
+    "sorted": "aten::sorted", "print": Kind.PRINT, "len": "aten::len",
 }  # fmt: skip
 _IMPLICIT_CONVERSIONS = {INT: "aten::Int", FLOAT: "aten::Float", SCALAR: "aten::ScalarImplicit"}
 _CLASSES: dict[str, object] = {
@@ -141,9 +142,9 @@ class ArchiveCompiler(Statements):
         self.refuse(f"the archive does not define `{dotted}`")
 
     def _object(self, value: Value) -> Value:
-        if value is self._receiver or value.node.kind == "prim::CreateObject":
+        if value is self._receiver or value.node.kind == Kind.CREATE_OBJECT:
             return value
-        return self.emit("py::archive_object", value, type=value.type)
+        return self.emit(Kind.ARCHIVE_OBJECT, value, type=value.type)
 
     def _attribute_name(self, name: str) -> str:
         if is_special(name):
@@ -157,7 +158,7 @@ class ArchiveCompiler(Statements):
         return self.guess(value)
 
     def set_member(self, owner: Value, name: str, value: Value) -> None:
-        self.node("prim::SetAttr", self._object(owner), value, name=self._attribute_name(name))
+        self.node(Kind.SET_ATTR, self._object(owner), value, name=self._attribute_name(name))
 
     def enter(self, manager: ast.expr) -> tuple[Value, Callable[[], object]]:
         return self.enter_object(self._object(self.expression(manager)))
@@ -205,7 +206,7 @@ class ArchiveCompiler(Statements):
             case "unchecked_cast", [annotation, syntax]:
                 type = annotated_type(annotation)
                 return self.guess(
-                    self.emit("prim::unchecked_cast", self.expression(syntax), type=type)
+                    self.emit(Kind.UNCHECKED_CAST, self.expression(syntax), type=type)
                 )
             case "uninitialized", [annotation]:
                 return self.uninitialized(annotated_type(annotation))
@@ -243,7 +244,7 @@ class ArchiveCompiler(Statements):
                 cls = self._definitions.find(self._dotted(annotation))
         if cls is None or isinstance(cls, Function):
             self.refuse("this type cannot be tested for")
-        return self.operator("prim::isinstance", value, self.constant(cls))
+        return self.operator(Kind.ISINSTANCE, value, self.constant(cls))
 
     def _starts_with(self, items: Value, annotation: ast.expr) -> Value:
         """A list has no element type here, so its first item speaks for it."""
@@ -268,10 +269,10 @@ class ArchiveCompiler(Statements):
             and issubclass(found, tuple)
             and len(node.args) == len(vars(found.__mro__[1])["_fields"])
         ):
-            return self.emit("py::record", self.constant(found), *self._arguments(node)[0])
+            return self.emit(Kind.NAMED_TUPLE, self.constant(found), *self._arguments(node)[0])
         cls = self._definitions.find(owner)
         if last == "__new__" and isinstance(cls, type) and not issubclass(cls, tuple | Enum):
-            return self.emit("prim::CreateObject", self.constant(cls))
+            return self.emit(Kind.CREATE_OBJECT, self.constant(cls))
         self.refuse(f"the archive does not define `{dotted}`")
 
     def _call_operator(self, kind: str, args: Sequence[Value], named: Keywords) -> Value:
@@ -289,18 +290,18 @@ class ArchiveCompiler(Statements):
             self.refuse(f"the operator `{kind}` is unknown, or not allowed in a file")
         if takes_a_function_or_file(kind, named):
             self.refuse(f"an archive may not pass a function or a file to `{kind}`")
-        if kind == "prim::RaiseException":
+        if kind == Kind.RAISE:
             self.node(kind, *[*args, self.constant(None), self.constant(None)][:2])
             self.leave_by_error()
             return self.constant(None)
         if kind == "aten::device" and len(args) == 1 and self.known(args[0]) == "cpu":
             return self.constant(Device("cpu"))
         named = {name: self._as_enum(name, value) for name, value in named.items()}
-        result = self.operator("aten::abs" if kind == "prim::abs" else kind, *args, named=named)
+        result = self.operator("aten::abs" if kind == Kind.ABS else kind, *args, named=named)
         if kind in ("aten::size", "aten::stride") and result.type != INT:
             return self.emit("aten::list", result, type=result.type, fresh=True)
         if kind in _WRAPPING and result.type in (INT, SCALAR, ANY):
-            return self.guess(self.emit("prim::wrap_int", result, type=result.type))
+            return self.guess(self.emit(Kind.WRAP_INT, result, type=result.type))
         return result
 
     def _as_number(self, value: Value) -> Value:

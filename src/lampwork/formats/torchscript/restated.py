@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from lampwork.ir.kinds import Kind
+
 MODULE = "lampwork"
 
 # For each operator, the function that stands in for it up to and including a format version.
@@ -18,7 +20,7 @@ OPERATORS: dict[str, tuple[str, float]] = {
         for kind in (
             "aten::pow", "aten::stft", "aten::wait", "aten::list_with_default",
             "aten::has_torch_function", "aten::_get_tracing_state", "aten::_unwrap_optional",
-            "prim::unchecked_unwrap_optional", "quantized::linear_prepack",
+            Kind.UNWRAP_OPTIONAL, "quantized::linear_prepack",
             "quantized::linear_prepack_fp16", "quantized::linear_unpack",
             "quantized::linear_unpack_fp16", "quantized::linear_dynamic",
             "quantized::linear_dynamic_fp16", "quantized::linear_relu_dynamic",

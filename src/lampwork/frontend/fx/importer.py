@@ -17,6 +17,7 @@ from lampwork.frontend.python.calls import call_known
 from lampwork.frontend.torch_calls import emit_call, type_of_tensor
 from lampwork.hosts.torch.constants import constant_form
 from lampwork.ir.graph import Graph, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, BOOL, FLOAT, INT, Type
 
 _FRAME = re.compile(r'File "([^"]*)", line (\d+), in (\S+)\n(.*)')
@@ -30,7 +31,7 @@ _BUILTINS = {
     operator.invert: "aten::bitwise_not", operator.not_: "aten::__not__", operator.abs: "aten::abs",
     operator.getitem: "aten::__getitem__", operator.setitem: "aten::_set_item",
     torch.sym_not: "aten::__not__", torch.sym_float: "aten::Float", torch.sym_int: "aten::Int",
-    torch.sym_max: "prim::max", torch.sym_min: "prim::min", torch.sym_sum: "aten::sum",
+    torch.sym_max: Kind.MAX, torch.sym_min: Kind.MIN, torch.sym_sum: "aten::sum",
     torch._sym_sqrt: "aten::sqrt", torch._C._set_grad_enabled: "aten::set_grad_enabled",
 }  # fmt: skip
 # These restate what the exporter assumed for its own use. Inputs are checked before the call.
@@ -76,7 +77,7 @@ class _Importer:
             return values[argument]
         if isinstance(argument, slice):
             parts = (argument.start, argument.stop, argument.step)
-            return builder.emit("py::slice", *(self._value(part, values) for part in parts))
+            return builder.emit(Kind.SLICE, *(self._value(part, values) for part in parts))
         if isinstance(argument, (list, tuple)):
             items = [self._value(item, values) for item in argument]
             return builder.list(items) if isinstance(argument, list) else builder.tuple(items)

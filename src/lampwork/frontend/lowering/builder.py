@@ -15,6 +15,7 @@ from lampwork.errors import CompileError, Source
 from lampwork.frontend.lowering import result_types
 from lampwork.frontend.lowering.result_types import element_type, join, name_of, without_none
 from lampwork.ir.graph import Block, Graph, Node, Value, constant
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, BOOL, INT, TENSOR, Type, dict_of, list_of, tuple_of
 from lampwork.ops.builtins.objects import bound_class
 
@@ -23,7 +24,7 @@ NO_KEYWORDS: Mapping[str, Value] = MappingProxyType({})
 Keywords = Mapping[str, Value]
 
 _INDEXABLE = ("Tensor", "List", "Tuple", "str")
-TUPLE_VIEWS = ("py::Size", "py::tuple")
+TUPLE_VIEWS = (Kind.SIZE, Kind.TUPLE)
 
 
 class Builder:
@@ -70,11 +71,11 @@ class Builder:
         return self._constants[key]
 
     def uninitialized(self, type: Type = ANY) -> Value:
-        return self.emit("prim::Uninitialized", type=type)
+        return self.emit(Kind.UNINITIALIZED, type=type)
 
     def known(self, value: Value) -> Any:
         """The value of a constant, or UNKNOWN."""
-        return value.node.attributes["value"] if value.node.kind == "prim::Constant" else UNKNOWN
+        return value.node.attributes["value"] if value.node.kind == Kind.CONSTANT else UNKNOWN
 
     def guess(self, value: Value) -> Value:
         self.guesses.add(value)
@@ -101,13 +102,13 @@ class Builder:
     def call_method(
         self, receiver: Value, name: str, *args: Value, named: Keywords = NO_KEYWORDS
     ) -> Value:
-        return self.emit("prim::CallMethod", receiver, *args, named=named, name=name)
+        return self.emit(Kind.CALL_METHOD, receiver, *args, named=named, name=name)
 
     def get_attribute(self, owner: Value, name: str) -> Value:
-        return self.emit("prim::GetAttr", owner, name=name)
+        return self.emit(Kind.GET_ATTR, owner, name=name)
 
     def bound_method(self, receiver: Value, name: str) -> Value:
-        return self.emit("py::record", self.constant(bound_class("method", name)), receiver)
+        return self.emit(Kind.NAMED_TUPLE, self.constant(bound_class("method", name)), receiver)
 
     def inline(self, graph: Graph) -> Value:
         """Copy in a graph that has no inputs."""
@@ -119,14 +120,14 @@ class Builder:
     def raise_error(self, message: str, error: type[Exception]) -> Value:
         """Raise when run. The result stands for the value that is never made."""
         named = self.constant(f"builtins.{error.__name__}")
-        self.node("prim::RaiseException", self.constant(message), named)
+        self.node(Kind.RAISE, self.constant(message), named)
         return self.uninitialized()
 
     def choose(self, condition: Value, *arms: Callable[[], Value]) -> Value:
         """The value of the first arm if `condition` holds, and otherwise of the second."""
         if (known := self.known(condition)) is not UNKNOWN:
             return arms[0 if known else 1]()
-        node = self.node("prim::If", condition)
+        node = self.node(Kind.IF, condition)
         for arm in arms:
             with self.inside(node.add_block()):
                 self.block.set_outputs([arm()])
@@ -135,22 +136,22 @@ class Builder:
 
     def tuple(self, items: Sequence[Value]) -> Value:
         type = tuple_of(*(_shallow(item.type) for item in items))
-        return self.emit("prim::TupleConstruct", *items, type=type)
+        return self.emit(Kind.TUPLE_CONSTRUCT, *items, type=type)
 
     def list(self, items: Sequence[Value]) -> Value:
-        return self.emit("prim::ListConstruct", *items, type=list_of(_common_type(items)))
+        return self.emit(Kind.LIST_CONSTRUCT, *items, type=list_of(_common_type(items)))
 
     def dict(self, keys: Sequence[Value], values: Sequence[Value]) -> Value:
         items = (item for pair in zip(keys, values, strict=True) for item in pair)
         type = dict_of(_common_type(keys), _common_type(values))
-        return self.emit("prim::DictConstruct", *items, type=type)
+        return self.emit(Kind.DICT_CONSTRUCT, *items, type=type)
 
     def keyword_dict(self, named: Keywords) -> Value:
         return self.dict([self.constant(name) for name in named], [*named.values()])
 
     def known_items(self, value: Value) -> Sequence[Value] | None:
         """The items of a tuple that was built in this graph."""
-        if value.node.kind == "prim::TupleConstruct":
+        if value.node.kind == Kind.TUPLE_CONSTRUCT:
             return value.node.inputs
         known = self.known(value)
         return [self.constant(item) for item in known] if type(known) is tuple else None
@@ -206,7 +207,7 @@ class Builder:
         type = without_none(container.type)
         by_position = index.type == INT or name_of(type) in ("Tensor", "Dict")
         type = element_type(type, self.known(index)) if by_position else ANY
-        kind = "prim::TupleIndex" if self._is_tuple(container) else "aten::__getitem__"
+        kind = Kind.TUPLE_INDEX if self._is_tuple(container) else "aten::__getitem__"
         item = self.emit(kind, container, index, type=type)
         sure = self.is_sure(container, TENSOR) or container.node.kind == "aten::size"
         return item if sure else self.guess(item)
@@ -215,7 +216,7 @@ class Builder:
         items = self.known_items(value)
         if items is not None and len(items) == count:
             return items
-        kind = "prim::TupleUnpack" if name_of(value.type) == "Tuple" else "prim::ListUnpack"
+        kind = Kind.TUPLE_UNPACK if name_of(value.type) == "Tuple" else Kind.LIST_UNPACK
         node = self.node(kind, value := self.underlying(value))
         items = [node.add_output(element_type(value.type, i)) for i in range(count)]
         if value.node.kind != "aten::size":

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 from lampwork.errors import LateCompileError
 from lampwork.ir.graph import Graph, Node, Value
+from lampwork.ir.kinds import Kind
 
 _SETTINGS = frozenset(
     {
-        "prim::Constant", "prim::GetAttr", "prim::isinstance", "py::has_type", "aten::__is__",
+        Kind.CONSTANT, Kind.GET_ATTR, Kind.ISINSTANCE, Kind.HAS_TYPE, "aten::__is__",
         "aten::__isnot__",
     }
 )  # fmt: skip
@@ -26,7 +27,7 @@ def is_setting(value: Value) -> bool:
     """Whether it follows from the types of values and from attributes, and not from data."""
     nodes = [value.node]
     for node in nodes:
-        if node.kind == "prim::If" or node.kind in _ON_SETTINGS:
+        if node.kind == Kind.IF or node.kind in _ON_SETTINGS:
             nodes += (operand.node for operand in node.inputs)
         elif not _reads_setting(node):
             return False
@@ -34,7 +35,7 @@ def is_setting(value: Value) -> bool:
 
 
 def _reads_setting(node: Node) -> bool:
-    if node.kind == "prim::CallFunction":
+    if node.kind == Kind.CALL_FUNCTION:
         return bool(node.attributes["graph"].name == "conforms")
     return node.kind in _SETTINGS or node.attributes.get("name") == "__hasattr__"
 
@@ -45,11 +46,11 @@ def holds_refusal(graph: Graph) -> bool:
     for node in (node for each in graphs for node in each.walk()):
         if is_refusal(node):
             return True
-        if node.kind == "prim::CallFunction" and node.attributes["graph"] not in graphs:
+        if node.kind == Kind.CALL_FUNCTION and node.attributes["graph"] not in graphs:
             graphs.append(node.attributes["graph"])
     return False
 
 
 def is_refusal(node: Node) -> bool:
     classes = (value.node.attributes.get("value") for value in node.inputs[1:])
-    return node.kind == "prim::RaiseException" and LateCompileError in classes
+    return node.kind == Kind.RAISE and LateCompileError in classes

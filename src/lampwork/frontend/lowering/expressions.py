@@ -15,6 +15,7 @@ from lampwork.frontend.lowering.builder import UNKNOWN
 from lampwork.frontend.lowering.flow import Flow
 from lampwork.frontend.lowering.result_types import NUMBERS, name_of
 from lampwork.ir.graph import Graph, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import INT, NONE, STR, TENSOR
 
 BINARY: dict[type[ast.AST], str] = {
@@ -25,7 +26,7 @@ BINARY: dict[type[ast.AST], str] = {
     ast.Is: "__is__", ast.IsNot: "__isnot__",
 }  # fmt: skip
 _UNARY = {ast.USub: "neg", ast.UAdd: "positive", ast.Invert: "bitwise_not"}
-_CONVERSIONS = {ord("r"): "py::repr", ord("s"): "aten::str", ord("a"): "py::ascii"}
+_CONVERSIONS = {ord("r"): Kind.REPR, ord("s"): "aten::str", ord("a"): Kind.ASCII}
 
 _EAGER = "Move it to a function marked @torch.jit.ignore, which runs in Python."
 _UNSUPPORTED = {
@@ -118,7 +119,7 @@ class Expressions(Flow, ABC):
             case ast.Tuple(items):
                 values = self.spread(items)
                 if isinstance(values, Value):
-                    return self.operator("py::tuple", values)
+                    return self.operator(Kind.TUPLE, values)
                 return self.tuple(values)
             case ast.List(items):
                 values = self.spread(items)
@@ -128,7 +129,7 @@ class Expressions(Flow, ABC):
             case ast.Subscript(container, index):
                 return self.subscript(self.expression(container), index)
             case ast.Slice():
-                return self.emit("py::slice", *self._bounds(node))
+                return self.emit(Kind.SLICE, *self._bounds(node))
             case ast.JoinedStr(parts):
                 return self._formatted(parts)
         return self.unsupported(node)
@@ -258,7 +259,7 @@ class Expressions(Flow, ABC):
                     field = self.operator(_CONVERSIONS[part.conversion], field)
                 if part.format_spec:
                     field = self.operator(
-                        "py::format_value", field, self.expression(part.format_spec)
+                        Kind.FORMAT_VALUE, field, self.expression(part.format_spec)
                     )
             template += "{}"
             fields.append(field)
@@ -289,7 +290,7 @@ class Expressions(Flow, ABC):
         items, position = self.known_items(container), self.known(index)
         if items is not None and type(position) is int and -len(items) <= position < len(items):
             return items[position]
-        if index.node.kind == "py::slice" and name_of(container.type) in ("List", "str"):
+        if index.node.kind == Kind.SLICE and name_of(container.type) in ("List", "str"):
             part = self.emit("aten::__getitem__", container, index, type=container.type)
             return self.guess(part) if container in self.guesses else part
         return self.index(container, index)
@@ -301,13 +302,13 @@ class Expressions(Flow, ABC):
 
     def _basic_view(self, tensor: Value, index: Value) -> Value | None:
         """Indexing by ints, slices, None and `...`, as one view after another."""
-        items = self.known_items(index) if index.node.kind == "prim::TupleConstruct" else [index]
+        items = self.known_items(index) if index.node.kind == Kind.TUPLE_CONSTRUCT else [index]
         assert items is not None
         ellipses = [at for at, item in enumerate(items) if self.known(item) is Ellipsis]
         if len(ellipses) > 1 or len(items) == len(ellipses):
             return None
         for item in items:
-            parts = item.node.inputs if item.node.kind == "py::slice" else [item]
+            parts = item.node.inputs if item.node.kind == Kind.SLICE else [item]
             if self.known(item) is not Ellipsis and not all(
                 self.is_sure(p, INT, NONE) for p in parts
             ):
@@ -327,7 +328,7 @@ class Expressions(Flow, ABC):
         return tensor
 
     def _view(self, tensor: Value, dim: int, item: Value) -> Value:
-        if item.node.kind == "py::slice":
+        if item.node.kind == Kind.SLICE:
             start, stop, step = item.node.inputs
             step = self.constant(1) if step.type == NONE else step
             return self.emit(

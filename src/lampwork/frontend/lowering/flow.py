@@ -15,6 +15,7 @@ from lampwork.frontend.lowering.builder import UNKNOWN, Builder
 from lampwork.frontend.lowering.dead_branches import is_setting
 from lampwork.frontend.lowering.result_types import join
 from lampwork.ir.graph import Graph, Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, INT, Type
 
 SKIP = "$skip"  # The rest of this iteration, or of the function, does not run.
@@ -52,7 +53,7 @@ class Flow(Builder):
         return self.variables[name]
 
     def _check_bound(self, name: str, is_bound: Value) -> None:
-        check = self.node("prim::If", is_bound)
+        check = self.node(Kind.IF, is_bound)
         check.add_block()
         with self.inside(check.add_block()):
             self.raise_unbound(name)
@@ -115,7 +116,7 @@ class Flow(Builder):
         if (known := self.known(condition)) is not UNKNOWN:
             arms[0 if known else 1]()
             return
-        node = self.node("prim::If", condition)
+        node = self.node(Kind.IF, condition)
         before, cells, paths = self.variables, self.cells, []
         refusal = None
         for arm in arms:
@@ -140,7 +141,7 @@ class Flow(Builder):
         for node in reversed(self.block.nodes()):
             node.remove()
         operands = self.constant(str(error)), self.constant(LateCompileError)
-        self.node("prim::RaiseException", *operands).source = None  # The text has its line.
+        self.node(Kind.RAISE, *operands).source = None  # The text has its line.
         self.leave_by_error()
 
     def _merge_paths(self, node: Node, paths: list[Variables]) -> Variables:
@@ -193,7 +194,7 @@ class Flow(Builder):
         outer = self.variables
         initial = self._carried(syntax)
         while True:
-            node = self.node("prim::Loop", trips, start or self.true, *initial.values())
+            node = self.node(Kind.LOOP, trips, start or self.true, *initial.values())
             with self.inside(block := node.add_block()):
                 counter = block.add_input(INT)
                 inner = {name: self._carry(syntax, name, value) for name, value in initial.items()}
@@ -264,7 +265,7 @@ class Flow(Builder):
         return stale
 
     def _loop_output(self, loop: Node, name: str, first: Value, inner: Value, last: Value) -> Value:
-        unset = first.node.kind == "prim::Uninitialized"
+        unset = first.node.kind == Kind.UNINITIALIZED
         if unset:
             first.type = inner.type = last.type
         output = loop.add_output(inner.type, _label(name))

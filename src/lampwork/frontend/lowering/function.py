@@ -11,6 +11,7 @@ from lampwork.errors import CompileError
 from lampwork.frontend.lowering.builder import Builder, Keywords
 from lampwork.frontend.lowering.dead_branches import holds_refusal
 from lampwork.ir.graph import Graph, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY
 from lampwork.ops.builtins.objects import HasGraph
 
@@ -113,7 +114,7 @@ class Function(HasGraph):
             else:
                 inputs.append(given.get(name) or parameter.default.emit(builder, captured))
         type = graph.outputs[0].type if len(graph.outputs) == 1 else ANY
-        return builder.guess(builder.emit("prim::CallFunction", *inputs, type=type, graph=graph))
+        return builder.guess(builder.emit(Kind.CALL_FUNCTION, *inputs, type=type, graph=graph))
 
 
 class Compiled:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from lampwork.ir.graph import Graph, Node, Value
+from lampwork.ir.kinds import Kind
 
 # A node of these kinds can neither fail nor be noticed.
 _SCAFFOLDING = frozenset(
-    {"prim::Constant", "prim::Uninitialized", "prim::TupleConstruct", "py::slice", "aten::__not__"}
+    {Kind.CONSTANT, Kind.UNINITIALIZED, Kind.TUPLE_CONSTRUCT, Kind.SLICE, "aten::__not__"}
 )
 
 
@@ -14,16 +15,16 @@ def prune(graph: Graph) -> None:
     nodes = list(graph.walk())
     live = _live_values(graph, nodes)
     for node in nodes:
-        if node.kind == "prim::If":
+        if node.kind == Kind.IF:
             _drop_outputs(node, [output in live for output in node.outputs], skipped=0)
-        elif node.kind == "prim::Loop":
+        elif node.kind == Kind.LOOP:
             (body,) = node.blocks
             kept = [output in live for output in node.outputs]
             _drop_outputs(node, kept, skipped=1)
             node.set_inputs(_select(node.inputs, kept, skipped=2))
             body.head.outputs = _select(body.inputs, kept, skipped=1)
     for node in reversed(nodes):
-        is_empty = node.kind == "prim::If" and not any(block.nodes() for block in node.blocks)
+        is_empty = node.kind == Kind.IF and not any(block.nodes() for block in node.blocks)
         if (is_empty or _is_scaffolding(node)) and not any(value.uses for value in node.outputs):
             node.remove()
         node.attributes.pop("fresh", None)
@@ -37,11 +38,11 @@ def _live_values(graph: Graph, nodes: list[Node]) -> set[Value]:
     pending = list(graph.outputs)
     needs: dict[Value, list[Value]] = {}
     for node in nodes:
-        if node.kind == "prim::If":
+        if node.kind == Kind.IF:
             pending += node.inputs
             for position, output in enumerate(node.outputs):
                 needs[output] = [block.outputs[position] for block in node.blocks]
-        elif node.kind == "prim::Loop":
+        elif node.kind == Kind.LOOP:
             (body,) = node.blocks
             pending += (*node.inputs[:2], body.outputs[0])
             carried = node.outputs, body.inputs[1:], node.inputs[2:], body.outputs[1:]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import (
     ANY,
     BOOL,
@@ -45,14 +46,14 @@ FIXED = {
     **_each(FLOAT, "Float FloatImplicit"),
     **_each(BOOL, "Bool __not__ __is__ __isnot__ __contains__ prim::isinstance is_grad_enabled"),
     **_each(BOOL, "is_floating_point is_complex is_contiguous prim::is_cuda prim::requires_grad"),
-    "py::is_autocast_enabled": BOOL,
+    Kind.IS_AUTOCAST_ENABLED: BOOL,
     **_each(STR, "format str chr py::repr py::ascii py::format_value py::str_format prim::type"),
     **_each(DEVICE, "device prim::device"),
     **_each(SCALAR, "item ScalarImplicit"),
     **_each(NONE, "set_grad_enabled warn"),
     **_each(TENSOR, "prim::data prim::NumToTensor tensor as_tensor"),
-    "py::Size": list_of(INT),
-    "py::range": list_of(INT),
+    Kind.SIZE: list_of(INT),
+    Kind.RANGE: list_of(INT),
 }
 _SAME_AS_FIRST = frozenset(
     {"aten::append", "aten::_set_item", "aten::slice", "aten::copy", "aten::sorted"}
@@ -109,9 +110,9 @@ def builtin_result(kind: str, types: Sequence[Type]) -> Type | None:
     if builtin_named(kind) is None:
         return None
     first = types[0] if types else ANY
-    if kind in ("aten::list", "py::tuple", "py::reversed"):
+    if kind in ("aten::list", Kind.TUPLE, Kind.REVERSED):
         return list_of(element_type(first))
-    if kind in ("prim::min", "prim::max"):
+    if kind in (Kind.MIN, Kind.MAX):
         return first if len(types) > 1 and len(set(types)) == 1 else ANY
     if first == TENSOR and kind.startswith("aten::"):
         return TENSOR if kind in _SAME_AS_FIRST else None

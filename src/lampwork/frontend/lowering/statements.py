@@ -15,8 +15,8 @@ from lampwork.frontend.lowering.flow import GO_ON, RESULT, RETURNED, SKIP
 from lampwork.frontend.lowering.prune import prune
 from lampwork.frontend.lowering.result_types import NUMBERS, annotated_type, name_of
 from lampwork.ir.graph import Graph, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, BOOL, INT, STR, TENSOR, Type
-from lampwork.ops.builtins.iteration import HAS_ITEM
 
 FOREVER = 2**63 - 1
 # Past this depth, code after an early exit is guarded by a flag and nests no further.
@@ -151,10 +151,10 @@ class Statements(Expressions):
 
     def annotate(self, value: Value, type: Type) -> Value:
         """Give a declared type to a new container, or to a value of which nothing is known."""
-        if value.node.kind in ("prim::ListConstruct", "prim::DictConstruct"):
+        if value.node.kind in (Kind.LIST_CONSTRUCT, Kind.DICT_CONSTRUCT):
             if name_of(type) == name_of(value.type):
                 value.type = type
-        elif value.type == ANY and value.node.kind.startswith(("prim::Call", "prim::GetAttr")):
+        elif value.type == ANY and value.node.kind.startswith(("prim::Call", Kind.GET_ATTR)):
             self.guess(value).type = type
         return value
 
@@ -180,7 +180,7 @@ class Statements(Expressions):
         for position, target in enumerate(targets):
             if isinstance(target, ast.Starred):
                 counts = map(self.constant, (position, len(targets) - position - 1))
-                value = self.emit("py::unpack_starred", value, *counts)
+                value = self.emit(Kind.UNPACK_STARRED, value, *counts)
         for target, item in zip(targets, self.unpack(value, len(targets)), strict=True):
             self.assign(target, item)
 
@@ -246,7 +246,7 @@ class Statements(Expressions):
         def has_item(position: Value) -> Value:
             operands = (x for c in columns for x in (c.items, c.origin or self.constant(None)))
             named = {"position": position, "strict": self.constant(iteration.is_strict)}
-            return self.emit(HAS_ITEM, *operands, named=named, type=BOOL)
+            return self.emit(Kind.HAS_ITEM, *operands, named=named, type=BOOL)
 
         def has_next(counter: Value) -> Value:
             return has_item(self.operator("aten::add", counter, self.constant(1)))
@@ -256,7 +256,7 @@ class Statements(Expressions):
             completed = self.loop(node, self.constant(FOREVER), body, start, has_next)
         else:
             first, *others = (column.items for column in columns)
-            trips = self.emit("prim::min", first, *others, type=INT) if others else first
+            trips = self.emit(Kind.MIN, first, *others, type=INT) if others else first
             completed = self.loop(node, trips, body)
         self._loop_else(completed, node.orelse)
 

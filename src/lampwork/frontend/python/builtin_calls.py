@@ -18,6 +18,7 @@ from lampwork.frontend.lowering.result_types import NUMBERS
 from lampwork.frontend.python import prelude, prelude_attention
 from lampwork.ir.dtypes import Device
 from lampwork.ir.graph import Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, BOOL, FLOAT, INT, TENSOR
 from lampwork.ops.builtins.scalars import MATH_FUNCTIONS
 
@@ -99,7 +100,7 @@ def _reversed(builder: Builder, items: Value) -> Value:
         return builder.emit("aten::flip", items, builder.constant((0,)), type=TENSOR)
 
     def listed() -> Value:
-        return builder.operator("py::reversed", builder.sequence(items))
+        return builder.operator(Kind.REVERSED, builder.sequence(items))
 
     if builder.has_builtin_type(items) and items not in builder.guesses:
         return flipped() if items.type == TENSOR else listed()
@@ -113,7 +114,7 @@ def _dict(builder: Builder, args: Sequence[Value], named: Keywords) -> Value | N
 
 
 def _setattr(builder: Builder, *args: Value) -> Value:
-    return builder.call_method(builder.emit("py::assign", *args), "__call__")
+    return builder.call_method(builder.emit(Kind.ASSIGN, *args), "__call__")
 
 
 def _hasattr(builder: Builder, owner: Value, name: Value) -> Value:
@@ -125,7 +126,7 @@ def _hasattr(builder: Builder, owner: Value, name: Value) -> Value:
 
 
 def _is_tensor(builder: Builder, value: Value) -> Value:
-    return builder.operator("prim::isinstance", value, builder.constant(torch.Tensor))
+    return builder.operator(Kind.ISINSTANCE, value, builder.constant(torch.Tensor))
 
 
 def _device(builder: Builder, args: Sequence[Value], named: Keywords) -> Value | None:
@@ -139,7 +140,7 @@ def _set_grad_enabled(builder: Builder, mode: Value) -> Value:
 
 
 def _size(builder: Builder, items: Value) -> Value:
-    return builder.operator("py::Size", builder.operator("aten::list", builder.sequence(items)))
+    return builder.operator(Kind.SIZE, builder.operator("aten::list", builder.sequence(items)))
 
 
 def _as_tensor(kind: str) -> Lowering:
@@ -164,19 +165,19 @@ LOWERINGS: dict[Any, Lowering] = {
     int: _conversion(int, "aten::Int"),
     float: _conversion(float, "aten::Float"),
     str: _as("aten::str", 1),
-    repr: _as("py::repr", 1),
-    format: _as("py::format_value", 1, 2),
+    repr: _as(Kind.REPR, 1),
+    format: _as(Kind.FORMAT_VALUE, 1, 2),
     abs: _as("aten::abs", 1),
     pow: _as("aten::pow", 2),
-    round: _as("py::round", 1, 2),
+    round: _as(Kind.ROUND, 1, 2),
     divmod: _as("aten::divmod", 2),
-    range: _as("py::range", 1, 2, 3),
-    slice: _as("py::slice", 1, 2, 3),
-    isinstance: _as("prim::isinstance", 2),
-    print: _as("prim::Print", keywords=("sep", "end", "flush")),
-    min: _over_items("prim::min"),
-    max: _over_items("prim::max"),
-    tuple: _over_items("py::tuple"),
+    range: _as(Kind.RANGE, 1, 2, 3),
+    slice: _as(Kind.SLICE, 1, 2, 3),
+    isinstance: _as(Kind.ISINSTANCE, 2),
+    print: _as(Kind.PRINT, keywords=("sep", "end", "flush")),
+    min: _over_items(Kind.MIN),
+    max: _over_items(Kind.MAX),
+    tuple: _over_items(Kind.TUPLE),
     sorted: _over_items("aten::sorted", ("reverse",)),
     reversed: positional(1, _reversed),
     iter: positional(1, lambda builder, items: _list(builder, [items], {})),
@@ -185,21 +186,21 @@ LOWERINGS: dict[Any, Lowering] = {
     dict: _dict,
     setattr: positional(3, _setattr),
     hasattr: positional(2, _hasattr),
-    prelude.rows_of: _as("py::zip", 2),
-    prelude.has_class: _as("py::has_type", 2),
+    prelude.rows_of: _as(Kind.ZIP, 2),
+    prelude.has_class: _as(Kind.HAS_TYPE, 2),
     object.__init__: _always(None),
-    math.prod: _over_items("py::product", ("start",)),
+    math.prod: _over_items(Kind.PRODUCT, ("start",)),
     math.pow: positional(2, _float_power),
     warnings.warn: _as("aten::warn", 1, 2, 3, keywords=("category", "stacklevel")),
     torch.is_tensor: positional(1, _is_tensor),
     torch.device: _device,
     torch.Size: positional(1, _size),
-    torch.finfo: _as("py::finfo", 1),
-    torch.iinfo: _as("py::iinfo", 1),
+    torch.finfo: _as(Kind.FINFO, 1),
+    torch.iinfo: _as(Kind.IINFO, 1),
     torch.tensor: _as_tensor("aten::tensor"),
     torch.as_tensor: _as_tensor("aten::as_tensor"),
     torch.is_grad_enabled: _as("aten::is_grad_enabled", 0),
-    torch.is_autocast_enabled: _as("py::is_autocast_enabled", 0, 1),
+    torch.is_autocast_enabled: _as(Kind.IS_AUTOCAST_ENABLED, 0, 1),
     torch.set_grad_enabled: positional(1, _set_grad_enabled),
     torch.jit.is_scripting: _always(True),
     torch.jit.is_tracing: _always(False),

@@ -29,6 +29,7 @@ from lampwork.frontend.python.source import (
 )
 from lampwork.hosts.torch.schemas import kind_of_callable
 from lampwork.ir.graph import Graph, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY
 
 _uncompilable: WeakSet[Function] = WeakSet()
@@ -70,7 +71,7 @@ def call_python(
 ) -> Value:
     if not callable(callee):
         builder.refuse(f"a {type(callee).__name__} cannot be called")
-    return builder.emit("prim::PythonOp", *args, named=named, function=callee)
+    return builder.emit(Kind.PYTHON_OP, *args, named=named, function=callee)
 
 
 def compiled_form(function: FunctionType) -> Function | None:
@@ -130,11 +131,13 @@ def _construct(builder: Builder, cls: Any, args: Sequence[Value], named: Keyword
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         if cls is rnn.PackedSequence:
             checked = call_known(builder, rnn._packed_sequence_init_args, args, named)
-            return builder.emit("py::record", builder.constant(cls), *builder.unpack(checked, 4))
+            return builder.emit(
+                Kind.NAMED_TUPLE, builder.constant(cls), *builder.unpack(checked, 4)
+            )
         if not cls.__new__.__module__.startswith("namedtuple_"):
             return None
         fields = _bind_fields(builder, cls, args, named)
-        return builder.emit("py::record", builder.constant(cls), *fields.values())
+        return builder.emit(Kind.NAMED_TUPLE, builder.constant(cls), *fields.values())
     is_plain = type(cls) in (type, ABCMeta) and cls.__new__ is object.__new__
     is_torchs = cls.__module__.startswith("torch.") or issubclass(cls, torch.nn.Module)
     if not is_plain or is_torchs or origin_of(cls.__module__) is Origin.RUNTIME:
@@ -143,7 +146,7 @@ def _construct(builder: Builder, cls: Any, args: Sequence[Value], named: Keyword
     is_generated = dataclasses.is_dataclass(cls) and initialiser.__code__.co_filename == "<string>"
     if is_generated:
         return _construct_dataclass(builder, cls, args, named)
-    instance = builder.emit("prim::CreateObject", builder.constant(cls))
+    instance = builder.emit(Kind.CREATE_OBJECT, builder.constant(cls))
     call_known(builder, initialiser, [instance, *args], named)
     return instance
 
@@ -156,10 +159,10 @@ def _construct_dataclass(
         return None
     factories = {f.name: f.default_factory for f in fields if callable(f.default_factory)}
     values = _bind_fields(builder, cls, args, named, factories)
-    instance = builder.emit("prim::CreateObject", builder.constant(cls))
+    instance = builder.emit(Kind.CREATE_OBJECT, builder.constant(cls))
     for name in (field.name for field in fields if field.init or field.name in factories):
         value = values.get(name) or call_known(builder, factories[name], [])
-        builder.node("prim::SetAttr", instance, value, name=name)
+        builder.node(Kind.SET_ATTR, instance, value, name=name)
     if hasattr(cls, "__post_init__"):
         call_known(builder, cls.__post_init__, [instance])
     return instance
@@ -185,13 +188,13 @@ def _getattr(builder: Builder, args: Sequence[Value], named: Keywords) -> Value 
         return call_known(builder, prelude.attribute_or, args, named)
     if isinstance(name := builder.known(args[1]), str):
         return builder.get_attribute(args[0], name)
-    return builder.call_method(builder.emit("py::attribute", *args), "__call__")
+    return builder.call_method(builder.emit(Kind.ATTRIBUTE, *args), "__call__")
 
 
 def _jit_isinstance(builder: Builder, value: Value, wanted: Value) -> Value | None:
     known = [builder.known(item) for item in builder.known_items(wanted) or [wanted]]
     if len(known) == 1 and isinstance(known[0], type):
-        return builder.operator("prim::isinstance", value, wanted)
+        return builder.operator(Kind.ISINSTANCE, value, wanted)
     if (pattern := _pattern(Union, known)) is None:
         return None
     return call_known(builder, prelude.conforms, [value, builder.constant(pattern)])

@@ -26,6 +26,7 @@ from lampwork.frontend.python.lists import ListIdioms
 from lampwork.frontend.python.names import Scope
 from lampwork.frontend.python.source import Globals, home_of
 from lampwork.ir.graph import Graph, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, BOOL, FLOAT, STR, TENSOR
 from lampwork.ops.builtins.objects import SPELLED_AS_ATTRIBUTE, Bound
 
@@ -140,13 +141,13 @@ class PythonCompiler(ListIdioms):
         return self.get_attribute(owner, name)
 
     def set_member(self, owner: Value, name: str, value: Value) -> None:
-        self.node("prim::SetAttr", owner, value, name=self._mangled(name))
+        self.node(Kind.SET_ATTR, owner, value, name=self._mangled(name))
 
     def _may_be_tensor(self, value: Value) -> bool:
         if value.type != ANY:
             return _seems_tensor(value)
         node = value.node
-        is_call = node.kind == "prim::CallMethod" and not node.attributes["name"].startswith("__g")
+        is_call = node.kind == Kind.CALL_METHOD and not node.attributes["name"].startswith("__g")
         return is_call or (node.kind.startswith("aten::") and node.kind != "aten::__getitem__")
 
     def subscript(self, container: Value, syntax: ast.expr) -> Value:
@@ -216,7 +217,7 @@ class PythonCompiler(ListIdioms):
             return self._apply(callee, args, named)
         if known is not UNKNOWN:
             return call_known(self, known, args, named)
-        if callee.node.kind == "py::record":
+        if callee.node.kind == Kind.NAMED_TUPLE:
             cls, *captured = callee.node.inputs
             if issubclass(self.known(cls), Bound) and self.known(cls).how == "closure":
                 closure: Function = self.known(cls).detail
@@ -270,7 +271,7 @@ class PythonCompiler(ListIdioms):
         merged = self.dict([], [])
         for name, value in pairs:
             more = self.keyword_dict({name: value}) if name else value
-            merged = self.emit("py::merge_keywords", merged, more)
+            merged = self.emit(Kind.MERGE_KEYWORDS, merged, more)
         return args, merged
 
     def _apply(
@@ -278,7 +279,7 @@ class PythonCompiler(ListIdioms):
     ) -> Value:
         args = args if isinstance(args, Value) else self.tuple(args)
         named = named if isinstance(named, Value) else self.keyword_dict(named)
-        return self.call_method(self.emit("py::apply", callee, args, named), "__call__")
+        return self.call_method(self.emit(Kind.APPLY, callee, args, named), "__call__")
 
     # Statements
 
@@ -333,7 +334,7 @@ class PythonCompiler(ListIdioms):
         if not self.is_sure(message, STR):
             message = self.operator("aten::str", message)
         name = f"builtins.{cls.__name__}" if cls.__module__ == "builtins" else cls
-        self.node("prim::RaiseException", message, self.constant(name))
+        self.node(Kind.RAISE, message, self.constant(name))
         self.leave_by_error()
 
     def enter(self, manager: ast.expr) -> tuple[Value, Callable[[], object]]:

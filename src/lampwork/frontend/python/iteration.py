@@ -15,11 +15,12 @@ from lampwork.frontend.python.calls import call_known
 from lampwork.frontend.python.laziness import VIEWS
 from lampwork.frontend.python.nesting import Nesting
 from lampwork.ir.graph import Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import BOOL
 
 # Nothing else can reach a list that one of these has just made.
 _NEW_SEQUENCES = frozenset(
-    {"prim::ListConstruct", "aten::list", "aten::sorted", "py::range", "py::tuple", "py::Size"}
+    {Kind.LIST_CONSTRUCT, "aten::list", "aten::sorted", Kind.RANGE, Kind.TUPLE, Kind.SIZE}
 )
 
 
@@ -76,7 +77,7 @@ class Iterating(Nesting):
             return entries
 
         def is_a(cls: type) -> Value:
-            return self.emit("py::has_type", owner, self.constant(cls), type=BOOL)
+            return self.emit(Kind.HAS_TYPE, owner, self.constant(cls), type=BOOL)
 
         is_dict = self.choose(is_a(dict), lambda: self.true, lambda: is_a(OrderedDict))
         keys = self.choose(is_dict, lambda: self.operator("aten::keys", owner), lambda: owner)
@@ -102,7 +103,7 @@ class Iterating(Nesting):
         """A list is read as the loop goes. Anything else has its own way to be reversed."""
         if name_of(items.type) in ("Tensor", "Tuple", "str") and items not in self.guesses:
             return self.over_sequence(call_known(self, reversed, [items]))
-        is_list = self.emit("py::has_type", items, self.constant(list), type=BOOL)
+        is_list = self.emit(Kind.HAS_TYPE, items, self.constant(list), type=BOOL)
         sequence = self.choose(is_list, lambda: items, lambda: call_known(self, reversed, [items]))
         length = self.operator("aten::len", sequence)
 

@@ -20,6 +20,7 @@ from lampwork.frontend.python import prelude
 from lampwork.frontend.python.calls import call_known
 from lampwork.frontend.python.names import Names
 from lampwork.ir.graph import Value
+from lampwork.ir.kinds import Kind
 
 _CHANGES = ("append", "clear", "extend", "insert", "pop", "remove", "reverse", "sort")
 _ADDITIONS = ("aten::add", "aten::add_")
@@ -77,7 +78,7 @@ class ListIdioms(Names):
 
 def _is_tuple(value: Value) -> bool:
     """Whether a value whose type says list is an operator's tuple, or a slice of one."""
-    while value.node.kind == "aten::__getitem__" and value.node.inputs[1].node.kind == "py::slice":
+    while value.node.kind == "aten::__getitem__" and value.node.inputs[1].node.kind == Kind.SLICE:
         value = value.node.inputs[0]
     return value.node.kind in TUPLE_VIEWS and "fresh" in value.node.attributes
 

@@ -12,6 +12,7 @@ from lampwork.frontend.lowering.result_types import name_of
 from lampwork.hosts.torch.schemas import result_type, schemas, takes_numbers
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.schema import kind_of_constant
 from lampwork.ir.types import ANY, BOOL, INT, TENSOR, NamedType, Type, list_of
 from lampwork.ops.builtins.containers import STRING_METHODS
@@ -134,7 +135,7 @@ def torch_call(
         if result.type == TENSOR:
             builder.guesses.discard(result)
     if result.type in (list_of(INT), list_of(TENSOR)) and kind.startswith("aten::"):
-        view = "py::Size" if kind == "aten::size" else "py::tuple"
+        view = Kind.SIZE if kind == "aten::size" else Kind.TUPLE
         return builder.emit(view, result, type=result.type, fresh=True)
     return result
 
@@ -145,7 +146,7 @@ def _known(builder: Builder, named: Keywords, name: str) -> object:
 
 def operator_type(builder: Builder, kind: str, args: Sequence[Value], named: Keywords) -> Type:
     def kind_of(value: Value) -> str:
-        if value.node.kind == "prim::Constant":
+        if value.node.kind == Kind.CONSTANT:
             return kind_of_constant(builder.known(value)) or "Any"
         match value.type:
             case NamedType("List"):
@@ -166,7 +167,7 @@ def container_method(
             isinstance(template, str) and not named and not {*template.replace("{}", "")} & {*"{}"}
         )
         return builder.operator(
-            "aten::format" if plain else "py::str_format", container, *args, named=named
+            "aten::format" if plain else Kind.STR_FORMAT, container, *args, named=named
         )
     if name in ("extend", "join") and args:
         args = [builder.sequence(args[0]), *args[1:]]

@@ -13,6 +13,7 @@ from lampwork.frontend.lowering.expressions import Text
 from lampwork.frontend.lowering.function import Default, Function, captured_at
 from lampwork.frontend.lowering.statements import Statements
 from lampwork.ir.graph import Graph, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY
 from lampwork.ops.builtins.objects import new_bound_class
 
@@ -171,7 +172,7 @@ class Nesting(Statements):
         function.captured = len(passed)
         function.compile()
         cls = self.constant(new_bound_class("closure", function))
-        return self.emit("py::record", cls, *captured, fresh=True)
+        return self.emit(Kind.NAMED_TUPLE, cls, *captured, fresh=True)
 
     def _signature(self, definition: scopes.Definition, captured: list[Value]) -> Signature:
         def default(expression: ast.expr) -> Default:

@@ -18,6 +18,7 @@ from lampwork.frontend.python.calls import call_known, call_python
 from lampwork.frontend.python.source import Origin, fixed_or_read, function_origin
 from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.graph import Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import TENSOR
 from lampwork.ops.builtins.iteration import Pulled
 from lampwork.ops.builtins.objects import new_bound_class
@@ -25,8 +26,8 @@ from lampwork.ops.builtins.objects import new_bound_class
 MISSING: Any = object()
 _CONTAINERS = {list: "List", tuple: "Tuple", dict: "Dict", str: "str", range: "Tuple"}
 _DTYPE_PROPERTIES = {
-    "is_floating_point": "py::is_floating_dtype",
-    "is_complex": "py::is_complex_dtype",
+    "is_floating_point": Kind.IS_FLOATING_DTYPE,
+    "is_complex": Kind.IS_COMPLEX_DTYPE,
 }
 _LEFT_TO_TORCH = ("__enter__", "__exit__", "to_complex", "to_real")
 _MODULE_CALL = torch.nn.Module.__call__
@@ -100,7 +101,7 @@ def _call_tensor(
     if members.is_operator_method(name):
         return members.tensor_method(builder, this, name, args, named)
     if name == "type" and len(args) == 1 and not named:
-        is_dtype = builder.operator("prim::isinstance", args[0], builder.constant(DType))
+        is_dtype = builder.operator(Kind.ISINSTANCE, args[0], builder.constant(DType))
         return builder.choose(
             is_dtype,
             lambda: builder.operator("aten::to", this, *args),
@@ -140,7 +141,7 @@ def _call_object(
         if name in members.CONTAINER_METHODS[container] and "key" not in named:
             return members.container_method(builder, this, name, args, named)
         if name == "numel" and cls.__name__ == "Size":
-            return builder.emit("py::product", this)
+            return builder.emit(Kind.PRODUCT, this)
     if name == "__iter__":
         if not is_python or issubclass(cls, Iterator):
             return call_python(builder, Pulled, [this])
@@ -223,7 +224,9 @@ def _call_module(
     def bound_forward() -> Value:
         if own is None:
             return builder.bound_method(this, "forward")
-        return builder.emit("py::record", builder.constant(new_bound_class("partial", own)), this)
+        return builder.emit(
+            Kind.NAMED_TUPLE, builder.constant(new_bound_class("partial", own)), this
+        )
 
     def with_hooks() -> Value:
         callee = _unless_overridden(builder, this, "forward", lambda f: f, bound_forward)

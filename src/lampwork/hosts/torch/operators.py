@@ -13,6 +13,7 @@ from lampwork.hosts.torch.constants import from_torch
 from lampwork.hosts.torch.schemas import operator_exists, packet, python_bindings, schemas
 from lampwork.hosts.torch.values import to_operand, to_torch
 from lampwork.ir.dtypes import DType, Layout, MemoryFormat
+from lampwork.ir.kinds import Kind
 from lampwork.ir.schema import Schema, kind_of_constant
 from lampwork.ops.builtins import scalars
 
@@ -67,20 +68,20 @@ _DIRECT: dict[str, Runner] = {
     "aten::stride": _stride,
     "aten::len": len,
     "aten::list": list,
-    "py::tuple": tuple,
-    "py::range": range,
-    "py::reversed": lambda tensor: list(reversed(tensor)),
-    "py::unpack_starred": lambda t, i, n: (*t[:i], list(t[i : len(t) - n]), *t[len(t) - n :]),
-    "py::product": lambda tensor: tensor.prod(0),
+    Kind.TUPLE: tuple,
+    Kind.RANGE: range,
+    Kind.REVERSED: lambda tensor: list(reversed(tensor)),
+    Kind.UNPACK_STARRED: lambda t, i, n: (*t[:i], list(t[i : len(t) - n]), *t[len(t) - n :]),
+    Kind.PRODUCT: lambda tensor: tensor.prod(0),
     "aten::sorted": sorted,
     "aten::__getitem__": operator.getitem,
-    "prim::TupleIndex": operator.getitem,
+    Kind.TUPLE_INDEX: operator.getitem,
     "aten::_set_item": _set_item,
     "aten::__contains__": operator.contains,
     "aten::tolist": torch.Tensor.tolist,
-    "prim::tolist": lambda tensor, *_: tensor.tolist(),
+    Kind.TO_LIST: lambda tensor, *_: tensor.tolist(),
     "aten::ScalarImplicit": torch.Tensor.item,
-    "prim::NumToTensor": _number_to_tensor,
+    Kind.NUM_TO_TENSOR: _number_to_tensor,
     "aten::get_default_dtype": lambda: from_torch(torch.get_default_dtype()),
 }
 # With no further arguments these are Python's operators, which take a number on either side.

@@ -7,6 +7,7 @@ import string
 from collections.abc import Callable
 from typing import Any
 
+from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.scalars import Table
 
 STRING_METHODS = (
@@ -110,18 +111,18 @@ def _merge_keywords(first: dict[str, Any], second: dict[str, Any]) -> dict[str, 
 READERS: Table = {
     "aten::len": len,
     "aten::list": list,
-    "py::tuple": tuple,
-    "py::Size": lambda sizes: Size(sizes) if isinstance(sizes, list) else sizes,
-    "py::range": range,
+    Kind.TUPLE: tuple,
+    Kind.SIZE: lambda sizes: Size(sizes) if isinstance(sizes, list) else sizes,
+    Kind.RANGE: range,
     "aten::dict": dict,
     "aten::keys": lambda mapping: list(mapping.keys()),
     "aten::values": lambda mapping: list(mapping.values()),
     "aten::items": lambda mapping: list(mapping.items()),
-    "py::reversed": lambda sequence: list(reversed(sequence)),
-    "py::unpack_starred": _unpack_starred,
-    "py::merge_keywords": _merge_keywords,
-    "py::zip": lambda columns, strict: list(zip(*columns, strict=strict)),
-    "py::zip_length": _zip_length,
+    Kind.REVERSED: lambda sequence: list(reversed(sequence)),
+    Kind.UNPACK_STARRED: _unpack_starred,
+    Kind.MERGE_KEYWORDS: _merge_keywords,
+    Kind.ZIP: lambda columns, strict: list(zip(*columns, strict=strict)),
+    Kind.ZIP_LENGTH: _zip_length,
     "aten::ord": ord,
     "aten::chr": chr,
     "aten::bin": bin,
@@ -132,7 +133,7 @@ READERS: Table = {
 
 LOOKUPS: Table = {
     "aten::__getitem__": operator.getitem,
-    "prim::TupleIndex": operator.getitem,
+    Kind.TUPLE_INDEX: operator.getitem,
     "aten::slice": _slice,
     **_methods("get"),
 }
@@ -141,7 +142,7 @@ SEARCHES: Table = {
     "aten::__contains__": operator.contains,
     "aten::sorted": sorted,
     "aten::sum": sum,
-    "py::product": _product,
+    Kind.PRODUCT: _product,
     "aten::any": any,
     "aten::all": all,
     "aten::hash": hash,
@@ -164,9 +165,9 @@ TEXT: Table = {
     "aten::format": _format,
     "aten::percentFormat": lambda template, *args: template % args,
     "aten::str": str,
-    "py::repr": repr,
-    "py::ascii": ascii,
-    "py::format_value": format,
-    "py::str_format": str.format,
-    "py::format_fields": _PlainFields().format,
+    Kind.REPR: repr,
+    Kind.ASCII: ascii,
+    Kind.FORMAT_VALUE: format,
+    Kind.STR_FORMAT: str.format,
+    Kind.FORMAT_FIELDS: _PlainFields().format,
 }

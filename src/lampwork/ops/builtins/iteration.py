@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lampwork.ir.graph import Node, Value
+from lampwork.ir.kinds import Kind
 
-HAS_ITEM = "py::has_item"
 DICT_RESIZED = "dictionary changed size during iteration"
 PLAIN_DICTS = (dict, OrderedDict)
 _END: Any = object()
@@ -63,6 +63,6 @@ def paired(columns: Any) -> list[tuple[Any, Any]]:
 def walked_by(loop: Node, env: Mapping[Value, Any]) -> list[tuple[Any, Any]] | None:
     """The columns that a loop goes through, if it has any and they are known."""
     start = loop.inputs[1].node
-    if start.kind != HAS_ITEM or not all(value in env for value in start.inputs):
+    if start.kind != Kind.HAS_ITEM or not all(value in env for value in start.inputs):
         return None
     return paired([env[value] for value in start.inputs[:-2]])

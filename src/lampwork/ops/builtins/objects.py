@@ -16,6 +16,7 @@ import numpy as np
 
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import TensorType
 from lampwork.ops.builtins.containers import Size
 from lampwork.ops.builtins.scalars import Table, wrap_int
@@ -244,33 +245,33 @@ SPELLED_AS_ATTRIBUTE = {
 STRUCTURE: Table = {
     "aten::__is__": operator.is_,
     "aten::__isnot__": operator.is_not,
-    "prim::isinstance": _isinstance,
-    "prim::unchecked_cast": lambda value: value,
-    "prim::wrap_int": wrap_int,
-    "prim::DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
-    "prim::EnumName": operator.attrgetter("name"),
-    "prim::EnumValue": operator.attrgetter("value"),
-    "py::has_type": _has_type,
-    "py::has_value": _has_value,
-    "py::object": build_object,
-    "py::slice": slice,
-    "py::record": lambda cls, *items: tuple.__new__(cls, items),
-    "py::apply": _apply,
-    "py::attribute": lambda owner, name: bound_class("attribute", name)((owner,)),
-    "py::assign": lambda owner, name, value: bound_class("assign", name)((owner, value)),
-    "py::archive_object": _archive_object,
-    "py::archive_callable": _archive_callable,
-    "py::archive_owner": _archive_owner,
+    Kind.ISINSTANCE: _isinstance,
+    Kind.UNCHECKED_CAST: lambda value: value,
+    Kind.WRAP_INT: wrap_int,
+    Kind.DICT_CONSTRUCT: lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
+    Kind.ENUM_NAME: operator.attrgetter("name"),
+    Kind.ENUM_VALUE: operator.attrgetter("value"),
+    Kind.HAS_TYPE: _has_type,
+    Kind.HAS_VALUE: _has_value,
+    Kind.OBJECT: build_object,
+    Kind.SLICE: slice,
+    Kind.NAMED_TUPLE: lambda cls, *items: tuple.__new__(cls, items),
+    Kind.APPLY: _apply,
+    Kind.ATTRIBUTE: lambda owner, name: bound_class("attribute", name)((owner,)),
+    Kind.ASSIGN: lambda owner, name, value: bound_class("assign", name)((owner, value)),
+    Kind.ARCHIVE_OBJECT: _archive_object,
+    Kind.ARCHIVE_CALLABLE: _archive_callable,
+    Kind.ARCHIVE_OWNER: _archive_owner,
 }
 
 ATTRIBUTES: Table = {
     "aten::device": _device,
-    "prim::type": operator.attrgetter("type"),
-    "prim::index": operator.attrgetter("index"),
-    "py::finfo": _float_limits,
-    "py::iinfo": _integer_limits,
-    "py::is_floating_dtype": operator.attrgetter("is_floating"),
-    "py::is_complex_dtype": lambda dtype: "COMPLEX" in dtype.name,
+    Kind.DEVICE_TYPE: operator.attrgetter("type"),
+    Kind.DEVICE_INDEX: operator.attrgetter("index"),
+    Kind.FINFO: _float_limits,
+    Kind.IINFO: _integer_limits,
+    Kind.IS_FLOATING_DTYPE: operator.attrgetter("is_floating"),
+    Kind.IS_COMPLEX_DTYPE: lambda dtype: "COMPLEX" in dtype.name,
 }
 
 
@@ -285,7 +286,7 @@ def _is_autocast_enabled(*device: Any) -> bool:
 
 
 EFFECTS: Table = {
-    "prim::Print": print,
+    Kind.PRINT: print,
     "aten::warn": _warn,
-    "py::is_autocast_enabled": _is_autocast_enabled,
+    Kind.IS_AUTOCAST_ENABLED: _is_autocast_enabled,
 }

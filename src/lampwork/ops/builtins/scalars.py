@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from lampwork.ir.kinds import Kind
+
 Table = dict[str, Callable[..., Any]]
 
 MATH_FUNCTIONS = (
@@ -61,7 +63,7 @@ ARITHMETIC: Table = {
     "aten::neg": operator.neg,
     "aten::positive": operator.pos,
     "aten::abs": abs,
-    "prim::abs": abs,
+    Kind.ABS: abs,
     "aten::bitwise_not": operator.invert,
     "aten::__and__": operator.and_,
     "aten::__or__": operator.or_,
@@ -77,7 +79,7 @@ ARITHMETIC: Table = {
     "aten::FloatImplicit": float,
     "aten::ScalarImplicit": _identity,
     "aten::round": _round_to_float,
-    "py::round": round,
+    Kind.ROUND: round,
     "aten::divmod": divmod,
     "aten::__range_length": _range_length,
     "aten::__derive_index": _derive_index,
@@ -109,7 +111,7 @@ TENSOR_FIRST = frozenset(
     + [f"aten::{name}_equal" for name in ("not", "less", "greater")]
 )
 
-EXTREMES: Table = {"prim::min": min, "prim::max": max}
+EXTREMES: Table = {Kind.MIN: min, Kind.MAX: max}
 
 # Kinds that, on an object of the user's, can only have been written as a method call.
 SPELLED_AS_METHOD = frozenset(

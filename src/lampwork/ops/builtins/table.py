@@ -15,6 +15,7 @@ from functools import cache, partial
 from typing import Any
 
 from lampwork.ir.graph import Node
+from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins import containers, iteration, objects, scalars
 
 _NONE, _FIRST, _SECOND, _ALL = slice(0), slice(1), slice(1, 2), slice(None)
@@ -67,7 +68,7 @@ _TABLE = {
     **_entries(containers.SEARCHING_WRITERS, _FIRST, _ALL, mutates=True),
     **_entries(containers.TEXT, _NONE, _ALL),
     **_entries(objects.STRUCTURE, _NONE, opaque_safe=True),
-    **_entries({iteration.HAS_ITEM: iteration.has_item}, _NONE, opaque_safe=True),
+    **_entries({Kind.HAS_ITEM: iteration.has_item}, _NONE, opaque_safe=True),
     **_entries(objects.ATTRIBUTES),
     **_entries(objects.EFFECTS, _NONE, effect=True),
 }

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from lampwork.ir.graph import Block, Graph, Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import BOOL, DEVICE, FLOAT, INT, NONE, SCALAR, STR, TensorType
 from lampwork.passes.analysis.behaviour import (
     CONSTRUCTS,
@@ -108,7 +109,7 @@ class Aliases:
 
     def reads(self, node: Node) -> list[Region]:
         """The regions on whose contents the result of a pure node depends."""
-        if node.kind in CONSTRUCTS or node.kind == "prim::Constant":
+        if node.kind in CONSTRUCTS or node.kind == Kind.CONSTANT:
             return []
         values = list(node.inputs)
         for value in node.inputs:
@@ -177,7 +178,7 @@ class Aliases:
     def _visit(self, block: Block) -> None:
         for node in block.nodes():
             behaviour = self.behaviour(node)
-            if node.kind == "prim::Constant":
+            if node.kind == Kind.CONSTANT:
                 self._visit_constant(node.output, node.attributes["value"])
             elif node.blocks:
                 self._visit_blocks(node)
@@ -208,14 +209,14 @@ class Aliases:
             self._holds_objects |= not isinstance(value, (type, TensorType))
 
     def _visit_blocks(self, node: Node) -> None:
-        if node.kind == "prim::Loop":
+        if node.kind == Kind.LOOP:
             self._plain.add(node.blocks[0].inputs[0])
         for block in node.blocks:
             self._visit(block)
-        if node.kind == "prim::If":
+        if node.kind == Kind.IF:
             for position, output in enumerate(node.outputs):
                 self.derive(output, [block.outputs[position] for block in node.blocks])
-        elif node.kind == "prim::Loop":
+        elif node.kind == Kind.LOOP:
             (body,) = node.blocks
             carried = node.outputs, body.inputs[1:], node.inputs[2:], body.outputs[1:]
             for output, inner, *origins in zip(*carried, strict=True):
@@ -231,7 +232,7 @@ class Aliases:
         for user, position in container.uses:
             if user is self.graph.tail:
                 continue
-            if user.blocks or user.kind == "prim::Return":
+            if user.blocks or user.kind == Kind.RETURN:
                 return False
             behaviour = self.behaviour(user)
             if behaviour.opaque or behaviour.stores:
@@ -295,13 +296,13 @@ class Callees:
                 flag = known.get(node.inputs[0]) if node.inputs else None
                 if flag is not None and node.kind == "aten::Bool":
                     known[node.output] = flag
-                elif flag is not None and node.kind == "prim::If":
+                elif flag is not None and node.kind == Kind.IF:
                     splice(node.blocks[not flag], node)
         return self._bodies[callee, flags]
 
     def behaviour(self, node: Node) -> Behaviour | None:
         """None unless the node calls a graph all of whose doings can be seen."""
-        callee = node.attributes.get("graph") if node.kind == "prim::CallFunction" else None
+        callee = node.attributes.get("graph") if node.kind == Kind.CALL_FUNCTION else None
         if not isinstance(callee, Graph) or len(callee.outputs) != 1 or len(node.outputs) != 1:
             return None
         body = self.body(node)

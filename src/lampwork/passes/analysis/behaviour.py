@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from lampwork.ir.graph import Node, Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.literals import is_array
 from lampwork.ir.schema import Schema, kind_of_constant
 from lampwork.ir.types import ANY, BOOL, FLOAT, INT, SCALAR, TENSOR, NamedType, TensorType, Type
@@ -41,31 +42,31 @@ def aten(names: str) -> frozenset[str]:
     return frozenset(f"aten::{name}" for name in names.split())
 
 
-CONSTRUCTS = frozenset({"prim::ListConstruct", "prim::TupleConstruct"})
-UNPACKS = frozenset({"prim::ListUnpack", "prim::TupleUnpack"})
-OPERANDS = CONSTRUCTS | {"prim::Constant"}  # They spell out arguments, and cost nothing to run.
+CONSTRUCTS = frozenset({Kind.LIST_CONSTRUCT, Kind.TUPLE_CONSTRUCT})
+UNPACKS = frozenset({Kind.LIST_UNPACK, Kind.TUPLE_UNPACK})
+OPERANDS = CONSTRUCTS | {Kind.CONSTANT}  # They spell out arguments, and cost nothing to run.
 IDENTITY_TESTS = aten("__is__ __isnot__")
 
 _BY_KIND = {
-    **dict.fromkeys(("prim::Constant", "prim::Uninitialized", "prim::If", "prim::Loop"), PURE),
-    **dict.fromkeys((*UNPACKS, "prim::unchecked_cast"), PASSES_ON),
-    **dict.fromkeys(("aten::__getitem__", "prim::TupleIndex"), PASSES_ON),
-    **dict.fromkeys(("prim::RaiseException", "prim::Print", "aten::warn"), Behaviour(effect=True)),
-    **dict.fromkeys(("prim::PythonOp", "prim::Enter", "prim::Exit"), _MODE_SWITCH),
+    **dict.fromkeys((Kind.CONSTANT, Kind.UNINITIALIZED, Kind.IF, Kind.LOOP), PURE),
+    **dict.fromkeys((*UNPACKS, Kind.UNCHECKED_CAST), PASSES_ON),
+    **dict.fromkeys(("aten::__getitem__", Kind.TUPLE_INDEX), PASSES_ON),
+    **dict.fromkeys((Kind.RAISE, Kind.PRINT, "aten::warn"), Behaviour(effect=True)),
+    **dict.fromkeys((Kind.PYTHON_OP, Kind.ENTER, Kind.EXIT), _MODE_SWITCH),
     **dict.fromkeys(IDENTITY_TESTS, Behaviour(compares=True, number=BOOL)),
     **dict.fromkeys(aten("len Int IntImplicit __range_length"), Behaviour(number=INT)),
     **dict.fromkeys(aten("Float FloatImplicit"), Behaviour(number=FLOAT)),
-    **dict.fromkeys((*aten("Bool __not__"), "prim::isinstance"), Behaviour(number=BOOL)),
+    **dict.fromkeys((*aten("Bool __not__"), Kind.ISINSTANCE), Behaviour(number=BOOL)),
     "aten::set_grad_enabled": Behaviour(effect=True, switches_mode=True),
     "aten::is_grad_enabled": Behaviour(effect=True, number=BOOL),
-    "prim::SetAttr": Behaviour(opaque=True),
-    "prim::GetAttr": Behaviour(opaque=True),  # It may be a property.
-    "prim::NumToTensor": PURE,
-    "prim::dtype": PURE,
-    "prim::device": PURE,
+    Kind.SET_ATTR: Behaviour(opaque=True),
+    Kind.GET_ATTR: Behaviour(opaque=True),  # It may be a property.
+    Kind.NUM_TO_TENSOR: PURE,
+    Kind.DTYPE: PURE,
+    Kind.DEVICE: PURE,
 }
-_ONLY_MOVE_ITEMS = aten("append insert extend list slice add add_ mul copy") | {"py::tuple"}
-_EMPTY_CONTAINERS = aten("list dict") | {"prim::DictConstruct"}
+_ONLY_MOVE_ITEMS = aten("append insert extend list slice add add_ mul copy") | {Kind.TUPLE}
+_EMPTY_CONTAINERS = aten("list dict") | {Kind.DICT_CONSTRUCT}
 _RANDOM_FACTORIES = aten("rand randn randint randperm rand_like randn_like randint_like")
 _RANDOM_FILLS = aten("normal_ uniform_ bernoulli_ random_ exponential_")
 _RESHAPERS = aten(
@@ -83,22 +84,22 @@ _TRANSPARENT_TYPES = frozenset(
 def behaviour_of(node: Node) -> Behaviour:
     """Declared types only pick among signatures. A call that fits none may do anything."""
     kind, everything = node.kind, tuple(range(len(node.inputs)))
-    if node.blocks and kind not in ("prim::If", "prim::Loop"):
+    if node.blocks and kind not in (Kind.IF, Kind.LOOP):
         return _MODE_SWITCH
     if kind == "aten::_set_item" and len(node.inputs) == 3:
         container, key, _ = (value.type for value in node.inputs)
         # A tensor copies the value, but an unannotated parameter may turn out to be a list.
         stores = container == TENSOR or not isinstance(container, TensorType)
         return Behaviour((0,), (0,), stores, compares=stores and key != INT)
-    if kind == "prim::GetAttr" and node.attributes.get("name") == "cell_contents":
+    if kind == Kind.GET_ATTR and node.attributes.get("name") == "cell_contents":
         return PASSES_ON  # Reading a captured variable runs no code.
     if kind in _BY_KIND and "out" not in node.keywords:
         return _BY_KIND[kind]
     if kind in CONSTRUCTS or (kind in _EMPTY_CONTAINERS and not node.inputs):
         return Behaviour(shared=everything)
-    if kind == "prim::CallMethod" and node.attributes.get("name") in ("__enter__", "__exit__"):
+    if kind == Kind.CALL_METHOD and node.attributes.get("name") in ("__enter__", "__exit__"):
         return _MODE_SWITCH
-    if kind in ("prim::CallFunction", "prim::CallMethod"):
+    if kind in (Kind.CALL_FUNCTION, Kind.CALL_METHOD):
         return _PYTHON
     types = [value.type for value in node.inputs]
     builtin = builtin_named(kind)
@@ -127,7 +128,7 @@ def kind_of_value(value: Value) -> str:
 
 def _sketch(value: Value) -> tuple[str, bool]:
     """A value's type as signatures name it, and whether it is sure to be false."""
-    if value.node.kind == "prim::Constant":
+    if value.node.kind == Kind.CONSTANT:
         constant = value.node.attributes["value"]
         if kind := kind_of_constant(constant):
             return kind, not constant

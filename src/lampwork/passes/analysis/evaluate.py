@@ -15,6 +15,7 @@ from lampwork.errors import NotNative
 from lampwork.ir.dtypes import CPU, Device, DType
 from lampwork.ir.expr import Expr, Var, as_expr
 from lampwork.ir.hints import TYPICAL_SIZE
+from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.buffers import Buffer, Origin
 from lampwork.ir.loops.program import Exit, walk
 from lampwork.ir.types import ANY, BOOL, FLOAT, INT, TensorType
@@ -55,12 +56,12 @@ _ANY_RANK = aten(
 _COMPOSED_ELEMENTWISE = aten("div divide pow rsub float_power nan_to_num hardshrink log_sigmoid")
 # Whether these raise depends on strides.
 _STRIDE_SENSITIVE = aten("view view_as as_strided")
-_SIZE_QUERIES = aten("size dim numel len is_floating_point") | {"prim::dtype"}
+_SIZE_QUERIES = aten("size dim numel len is_floating_point") | {Kind.DTYPE}
 _TAKES_DEVICE_OF_OTHER = aten("to type_as")
 _MOVES_TO = {"aten::cpu": CPU, "aten::cuda": Device("cuda")}
 # A small argument can make these build something huge.
 _GROWING = aten("pow pow_ mul mul_ __lshift__ __ilshift__ factorial center ljust rjust zfill")
-_NEVER_FOLDED = aten("hash percentFormat expandtabs") | {"py::format_value", "py::str_format"}
+_NEVER_FOLDED = aten("hash percentFormat expandtabs") | {Kind.FORMAT_VALUE, Kind.STR_FORMAT}
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ from typing import Any
 from lampwork.ir.declared_types import believed_inputs
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
+from lampwork.ir.kinds import Kind
 from lampwork.ir.literals import NAMED_CONSTANTS
 from lampwork.ir.types import ANY, BOOL, INT, TENSOR, TensorType
 from lampwork.ops.builtins.table import is_misread
@@ -52,7 +53,7 @@ _TYPED_LIKE = {
     **dict.fromkeys(aten("rand_like randn_like"), "aten::zeros_like"),
 }
 _DROPOUTS = aten("dropout feature_dropout alpha_dropout feature_alpha_dropout")
-_NEVER_RAISE = frozenset({"prim::Constant", "prim::Uninitialized", *CONSTRUCTS, *IDENTITY_TESTS})
+_NEVER_RAISE = frozenset({Kind.CONSTANT, Kind.UNINITIALIZED, *CONSTRUCTS, *IDENTITY_TESTS})
 
 
 class Analysis(Aliases):
@@ -116,7 +117,7 @@ class Analysis(Aliases):
         firsts = tuple(seen.setdefault(value, n) for n, value in enumerate(node.inputs))
         facts = tuple(map(self.fact, node.inputs))
         if is_misread(node, node.inputs, lambda value: not self.is_immutable(value)):
-            kind = "prim::PythonOp"
+            kind = Kind.PYTHON_OP
         return Call(kind or node.kind, facts, node.keywords, firsts, self._default_dtype)
 
     def arguments(self, node: Node) -> dict[str, Any]:
@@ -156,11 +157,11 @@ class Analysis(Aliases):
 
     def _infer_block(self, block: Block) -> None:
         for node in block.nodes():
-            if node.kind == "prim::Constant":
+            if node.kind == Kind.CONSTANT:
                 self.facts[node.output] = fact_of_constant(node.attributes["value"])
-            elif node.kind == "prim::If":
+            elif node.kind == Kind.IF:
                 self._infer_if(node)
-            elif node.kind == "prim::Loop":
+            elif node.kind == Kind.LOOP:
                 self._infer_loop(node)
             else:
                 self._past_reshaping |= self.behaviour(node).reshapes
@@ -210,24 +211,24 @@ class Analysis(Aliases):
 
     def _outcome(self, node: Node) -> Outcome:
         kind = node.kind
-        if kind == "prim::Uninitialized":
+        if kind == Kind.UNINITIALIZED:
             return Outcome(NEVER, True)
         if kind in CONSTRUCTS:
-            container = list if kind == "prim::ListConstruct" else tuple
+            container = list if kind == Kind.LIST_CONSTRUCT else tuple
             return Outcome(items_of(container, tuple(map(self.fact, node.inputs))), True)
         facts = [self.fact(value) for value in node.inputs]
         match kind, facts:
-            case "prim::unchecked_cast", [fact]:
+            case Kind.UNCHECKED_CAST, [fact]:
                 return Outcome(fact, True)
-            case "prim::ListUnpack" | "prim::TupleUnpack", [Items(items=items) as fact]:
+            case Kind.LIST_UNPACK | Kind.TUPLE_UNPACK, [Items(items=items) as fact]:
                 return Outcome(fact, True) if len(items) == len(node.outputs) else UNKNOWN
-            case "prim::CallFunction", _ if self._callees.behaviour(node):
+            case Kind.CALL_FUNCTION, _ if self._callees.behaviour(node):
                 return self._call_outcome(self._callees.body(node), tuple(facts))
             case "aten::Int", [_] if (size := self._traced_int(node.inputs[0])) is not None:
                 return Outcome(size, True)
             case "aten::len", [Items(items=items)]:
                 return Outcome(Known(len(items)), True)
-            case "aten::__getitem__" | "prim::TupleIndex", [Items(items=items), Known(int(index))]:
+            case "aten::__getitem__" | Kind.TUPLE_INDEX, [Items(items=items), Known(int(index))]:
                 return Outcome(items[index], True) if -len(items) <= index < len(items) else UNKNOWN
             case "aten::__is__" | "aten::__isnot__", [a, b]:
                 same = _are_identical(a, b)
@@ -263,7 +264,7 @@ class Analysis(Aliases):
     def _traced_int(self, value: Value) -> Fact | None:
         """The int that a tensor was made from, which is how a trace passes a size along."""
         made = value.node
-        if made.kind != "prim::NumToTensor" or value in self.mutated or len(made.inputs) != 1:
+        if made.kind != Kind.NUM_TO_TENSOR or value in self.mutated or len(made.inputs) != 1:
             return None
         fact = self.fact(made.inputs[0])
         return fact if type_of(fact) == INT else None
@@ -274,7 +275,7 @@ class Analysis(Aliases):
         if (callee, arguments) not in self._calls and len(self._calls) < _MOST_CALLS:
             for_show = self._default_dtype is not None
             inner = Analysis(callee, call=(self, arguments), current_default=for_show)
-            infallible = all(n.kind == "prim::If" or inner.is_infallible(n) for n in callee.walk())
+            infallible = all(n.kind == Kind.IF or inner.is_infallible(n) for n in callee.walk())
             self._calls[callee, arguments] = Outcome(inner.fact(callee.outputs[0]), infallible)
         return self._calls.get((callee, arguments), UNKNOWN)
 

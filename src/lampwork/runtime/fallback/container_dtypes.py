@@ -12,6 +12,7 @@ from typing import Any
 from lampwork.hosts.torch import constants
 from lampwork.hosts.torch.values import from_torch, to_torch, with_items
 from lampwork.ir.dtypes import DType
+from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.table import Builtin
 
 _DTYPES = {int(dtype): dtype for dtype in DType if dtype is not DType.INDEX}
@@ -22,8 +23,8 @@ _KEYED = frozenset(
 _COMPARING = frozenset(f"aten::{name}" for name in ("__contains__", "index", "count", "eq", "ne"))
 _FILLING = frozenset(
     {
-        "prim::DictConstruct", "aten::list", "aten::dict", "aten::sorted", "aten::hash",
-        "py::reversed", "py::unpack_starred",
+        Kind.DICT_CONSTRUCT, "aten::list", "aten::dict", "aten::sorted", "aten::hash",
+        Kind.REVERSED, Kind.UNPACK_STARRED,
     }
 )  # fmt: skip
 

@@ -17,6 +17,7 @@ from lampwork.hosts.torch import values
 from lampwork.hosts.torch.values import is_tensor, to_torch
 from lampwork.ir.declared_types import believed_inputs, checked_arguments
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
+from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.objects import Bound, use_member
 from lampwork.ops.builtins.table import exception_class, find_builtin, is_misread
 from lampwork.runtime.fallback.container_dtypes import as_held, as_taken, call_builtin
@@ -61,15 +62,15 @@ class Interpreter:
 
     def run_node(self, node: Node, env: Environment) -> None:
         kind = node.kind
-        if kind == "prim::Constant":
+        if kind == Kind.CONSTANT:
             value = node.attributes.get("value")
             # Code may append to a list that a printed graph spells as a constant.
             env[node.outputs[0]] = value.copy() if type(value) is list else value
-        elif kind == "prim::If":
+        elif kind == Kind.IF:
             block = node.blocks[0 if env[node.inputs[0]] else 1]
             self.run_block(block, env)
             env.update(zip(node.outputs, [env[value] for value in block.outputs], strict=True))
-        elif kind == "prim::Loop":
+        elif kind == Kind.LOOP:
             self._run_loop(node, env)
         else:
             try:
@@ -109,17 +110,17 @@ class Interpreter:
                 return self.call_python(call[0], call[1], kwargs)
             return self.run_operator(node, args, kwargs)
         match kind:
-            case "prim::GetAttr":
+            case Kind.GET_ATTR:
                 graph = resolve_attribute(args[0], name := node.attributes["name"])
                 return self.run_graph(graph, args) if graph else self.get_attribute(args[0], name)
-            case "prim::CallFunction":
+            case Kind.CALL_FUNCTION:
                 graph = node.attributes["graph"]
                 if graph.overridable and (
                     call := _overrides().of_function(graph.overridable, args)
                 ):
                     return self.call_python(*call)
                 return self.run_graph(graph, args)
-            case "prim::CallMethod":
+            case Kind.CALL_METHOD:
                 name = node.attributes["name"]
                 if name == "__exit__" and env.get(_ENTERED):
                     env[_ENTERED].pop()
@@ -127,19 +128,19 @@ class Interpreter:
                 if name == "__enter__":
                     env.setdefault(_ENTERED, []).append(args[0])
                 return result
-            case "prim::ListConstruct":
+            case Kind.LIST_CONSTRUCT:
                 return [*map(as_held, args)]
-            case "prim::TupleConstruct":
+            case Kind.TUPLE_CONSTRUCT:
                 return tuple(args)
-            case "prim::ListUnpack" | "prim::TupleUnpack":
+            case Kind.LIST_UNPACK | Kind.TUPLE_UNPACK:
                 return self._unpack(args[0], len(node.outputs))
-            case "prim::SetAttr":
+            case Kind.SET_ATTR:
                 self.set_attribute(args[0], node.attributes["name"], args[1])
-            case "prim::CreateObject":
+            case Kind.CREATE_OBJECT:
                 return object.__new__(args[0])
-            case "prim::PythonOp":
+            case Kind.PYTHON_OP:
                 return self.call_python(node.attributes["function"], args, kwargs)
-            case "prim::RaiseException":
+            case Kind.RAISE:
                 raise exception_class(args[1] if len(args) > 1 else None)(args[0])
             case "aten::is_grad_enabled":
                 return is_grad_enabled()
@@ -227,9 +228,9 @@ class Interpreter:
 
 _STRUCTURAL = frozenset(
     {
-        "prim::GetAttr", "prim::SetAttr", "prim::CallFunction", "prim::CallMethod",
-        "prim::ListConstruct", "prim::TupleConstruct", "prim::ListUnpack", "prim::TupleUnpack",
-        "prim::CreateObject", "prim::PythonOp", "prim::RaiseException", "prim::Uninitialized",
+        Kind.GET_ATTR, Kind.SET_ATTR, Kind.CALL_FUNCTION, Kind.CALL_METHOD,
+        Kind.LIST_CONSTRUCT, Kind.TUPLE_CONSTRUCT, Kind.LIST_UNPACK, Kind.TUPLE_UNPACK,
+        Kind.CREATE_OBJECT, Kind.PYTHON_OP, Kind.RAISE, Kind.UNINITIALIZED,
         "aten::is_grad_enabled", "aten::set_grad_enabled",
     }
 )  # fmt: skip
