@@ -8,6 +8,7 @@ from typing import Any
 
 from lampwork.dispatch.executor import Executor
 from lampwork.errors import CompileError
+from lampwork.ir.containers import parts
 from lampwork.ir.declared_types import ArgumentError, checked_arguments
 from lampwork.ir.graph import Graph, Node
 from lampwork.ir.kinds import Kind
@@ -78,12 +79,4 @@ def _is_incomplete(node: Node) -> bool:
         return False
     # TorchScript gives these their class as a type, and not as an input.
     lacks_class = len(node.inputs) < _INPUTS_WITH_CLASS.get(node.kind, 0)
-    return lacks_class or _holds_elided(list(node.attributes.values()))
-
-
-def _holds_elided(value: object) -> bool:
-    if type(value) is dict:
-        value = list(value.items())
-    if isinstance(value, (list, tuple)):
-        return any(map(_holds_elided, value))
-    return isinstance(value, Elided)
+    return lacks_class or any(isinstance(part, Elided) for part in parts(node.attributes))

@@ -11,7 +11,8 @@ import numpy as np
 from lampwork.api.callables import Callable, ScriptMethod
 from lampwork.formats.classes import ArchiveModule
 from lampwork.frontend.lowering.function import Function
-from lampwork.hosts.torch.values import from_torch, map_leaves, to_torch
+from lampwork.hosts.torch.values import from_torch, to_torch
+from lampwork.ir.containers import map_parts
 from lampwork.ir.dtypes import DType
 from lampwork.runtime.weights.ownership import PrivateWeights, private_copy
 
@@ -265,7 +266,7 @@ class ArrayModule(LoadedModule):
         converted = {id(a): a.astype(dtype) for a in originals if a.dtype.kind == "f"}
         for module in self.modules():
             for name, value in list(vars(module._lampwork_receiver).items()):
-                replaced = map_leaves(value, lambda leaf: converted.get(id(leaf), leaf))
+                replaced = map_parts(value, lambda leaf: converted.get(id(leaf), leaf))
                 if replaced is not value:
                     setattr(module, name, replaced)
         return self

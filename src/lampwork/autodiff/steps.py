@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from lampwork.autodiff.writer import CALL
+from lampwork.ir.containers import copied, map_parts
 from lampwork.ir.expr import as_expr, post_order
 from lampwork.ir.graph import Block, Node, Value
 from lampwork.ir.kinds import Kind
@@ -46,16 +47,12 @@ def operands_of(values: Sequence[Value]) -> list[Value]:
 
 
 def _refilled(value: Any, fresh: Iterator[Any]) -> Any:
-    if isinstance(value, (Tensor, Sym, NativeList)):
-        return next(fresh)
-    if isinstance(value, dict):
-        return {name: _refilled(item, fresh) for name, item in value.items()}
-    if isinstance(value, slice):
-        return slice(*_refilled([value.start, value.stop, value.step], fresh))
-    if isinstance(value, (list, tuple)):
-        items = [_refilled(item, fresh) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return value
+    """A copy with other operands, which later changes to the program's lists leave alone."""
+
+    def refill(part: Any) -> Any:
+        return next(fresh) if isinstance(part, (Tensor, Sym, NativeList)) else part
+
+    return map_parts(copied(value, {}), refill)
 
 
 def _alike(a: Tensor, b: Tensor) -> bool:

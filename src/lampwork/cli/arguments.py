@@ -19,7 +19,7 @@ import typer
 from lampwork.api.loading import load
 from lampwork.cli.common import UsageError
 from lampwork.export import AnyNumber, AnyTensor, Symbol, find_method, parameters_of
-from lampwork.export.samples import mapped
+from lampwork.ir.containers import map_leaves
 from lampwork.ir.dtypes import DType
 from lampwork.ir.types import ANY, NamedType, TensorType, Type
 from lampwork.ops.symbolic.scalars import MAX_SIZE
@@ -71,7 +71,7 @@ _UNREADABLE = (
 def load_call(file: Path, name: str, words: Sequence[str] | None) -> tuple[Any, Call]:
     """The method, and arguments that it can be called with."""
     method = find_method(load(file), name)
-    args, kwargs = mapped(parse_arguments(method, words or ()), _maker())
+    args, kwargs = map_leaves(parse_arguments(method, words or ()), _maker())
     return method, (args, kwargs)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from lampwork.codegen.abi import Descriptor
 from lampwork.frontend.constants import is_immutable
+from lampwork.ir.containers import map_leaves
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import INDEX
 from lampwork.ops.symbolic.scalars import scalar_dtype
@@ -65,21 +66,10 @@ class Shaped:
         return len(self.sizes)
 
 
-def mapped(value: Any, convert: Callable[[Any], Any]) -> Any:
-    """A copy of the containers in `value`, with everything else converted, in order."""
-    if isinstance(value, dict):
-        return {key: mapped(item, convert) for key, item in value.items()}
-    if isinstance(value, list):
-        return [mapped(item, convert) for item in value]
-    if isinstance(value, tuple):
-        return tuple.__new__(type(value), [mapped(item, convert) for item in value])
-    return convert(value)
-
-
 def atoms(value: Any) -> list[Any]:
-    """What `mapped` would convert."""
+    """What `map_leaves` would convert."""
     found: list[Any] = []
-    mapped(value, found.append)
+    map_leaves(value, found.append)
     return found
 
 
@@ -128,6 +118,6 @@ def figures(sample: Any) -> dict[int, ScalarSample]:
 def with_offsets(sample: Any, convert: Callable[[int, Any], Any]) -> Any:
     """`sample` with each number and tensor converted, given where it starts in the record."""
     offsets = (offset for offset, _ in layout(sample))
-    return mapped(
+    return map_leaves(
         sample, lambda x: convert(next(offsets), x) if isinstance(x, (ScalarSample, Shaped)) else x
     )

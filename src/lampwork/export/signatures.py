@@ -9,8 +9,9 @@ from itertools import product
 from typing import Any
 
 from lampwork.errors import CompileError
-from lampwork.export.samples import ScalarSample, Shaped, atoms, mapped
+from lampwork.export.samples import ScalarSample, Shaped, atoms
 from lampwork.hosts.torch.values import is_tensor
+from lampwork.ir.containers import map_leaves
 from lampwork.ir.dtypes import DType
 from lampwork.ir.hints import TYPICAL_SIZE
 from lampwork.runtime import arrays
@@ -71,7 +72,7 @@ class Signature:
 
     @property
     def arguments(self) -> tuple[Any, ...]:
-        general: tuple[Any, ...] = mapped((*self.args, *self.kwargs.values()), _generalise)
+        general: tuple[Any, ...] = map_leaves((*self.args, *self.kwargs.values()), _generalise)
         return general
 
     def spell(self, choice: Choice | None) -> str:
@@ -82,7 +83,7 @@ class Signature:
             return choice[value] if choice is not None and isinstance(value, AnyNumber) else value
 
         keywords = [""] * len(self.args) + [f"{name}=" for name in self.kwargs]
-        pairs = zip(keywords, mapped(self.arguments, fill), strict=True)
+        pairs = zip(keywords, map_leaves(self.arguments, fill), strict=True)
         return f"{self.method}({', '.join(f'{key}{value!r}' for key, value in pairs)})"
 
     def typical(self) -> dict[str | AnyNumber, Any]:
@@ -139,7 +140,7 @@ class Signature:
                 return Shaped.dense(value.dtype, sizes)
             return ScalarSample.of(value) if ScalarSample.fits(value) else value
 
-        sample: tuple[Any, ...] = mapped(self.arguments, convert)
+        sample: tuple[Any, ...] = map_leaves(self.arguments, convert)
         return sample
 
 

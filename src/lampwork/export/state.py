@@ -13,10 +13,10 @@ from lampwork.export.samples import (
     atoms,
     figures,
     form_of,
-    mapped,
     with_offsets,
 )
 from lampwork.hosts.torch.values import is_tensor
+from lampwork.ir.containers import map_leaves
 from lampwork.runtime import arrays
 from lampwork.runtime.weights.ownership import PrivateWeights
 
@@ -125,4 +125,4 @@ def sample_of(real: Any) -> Any:
             return Shaped(array.dtype, sizes, strides)
         return ScalarSample.of(value) if ScalarSample.fits(value) else value
 
-    return mapped(real, convert)
+    return map_leaves(real, convert)

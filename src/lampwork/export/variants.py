@@ -15,8 +15,9 @@ from lampwork.codegen.target import Target
 from lampwork.compiler.driver import exposed_buffers, lower_for, written_parameters
 from lampwork.errors import NotNative
 from lampwork.export.caller import Located, Record, RecordInputs
-from lampwork.export.samples import ScalarSample, Shaped, atoms, mapped
+from lampwork.export.samples import ScalarSample, Shaped, atoms
 from lampwork.export.state import Attribute, Layout
+from lampwork.ir.containers import map_leaves
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import INDEX, Expr, Var, as_expr, const, substitute
 from lampwork.ir.graph import Graph
@@ -151,7 +152,7 @@ def sample_after(value: Any, values: Values) -> Any:
             return Shaped(x.dtype, tuple(map(figure, x.shape)), tuple(map(figure, x.strides)))
         return figure(x) if isinstance(x, Sym) or ScalarSample.fits(x) else x
 
-    return mapped(value, convert)
+    return map_leaves(value, convert)
 
 
 def _evaluate(x: Expr, values: Values, otherwise: float) -> float:

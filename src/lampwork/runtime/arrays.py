@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lampwork.hosts.torch.constants import from_torch
+from lampwork.hosts.torch.values import is_tensor
+from lampwork.ir.containers import parts
 from lampwork.ir.dtypes import DType
 from lampwork.ops.symbolic.host_objects import NeedsTorch
 from lampwork.runtime.native.binding import Host
@@ -87,17 +89,12 @@ def kind_guard(code: PythonCode, name: str, tensor: Any, with_shape: bool) -> st
     return " and ".join(tests)
 
 
-def host_of(value: Any) -> Host | None:
+def host_of(value: object) -> Host | None:
     """Whose tensors a call passes: torch's, if it passes any of those."""
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, (list, tuple)):
-        hosts = set(map(host_of, value))
-        return next((host for host in (Host.TORCH, Host.NUMPY) if host in hosts), None)
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        return Host.TORCH
-    return Host.NUMPY if isinstance(value, np.ndarray) else None
+    tensors = [part for part in parts(value) if is_tensor(part)]
+    if not tensors:
+        return None
+    return Host.NUMPY if all(isinstance(x, np.ndarray) for x in tensors) else Host.TORCH
 
 
 def mode_tests() -> Any:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 from lampwork.errors import NotNative
+from lampwork.ir.containers import copied
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import TRUE, Expr, Var, as_expr, next_serial
 from lampwork.ir.graph import Block, Graph, Node
@@ -22,7 +23,7 @@ from lampwork.ops.symbolic.joins import UNDEFINED, Join
 from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.scalars import Size, Sym, same, scalar_dtype
 from lampwork.ops.symbolic.tensor import Tensor
-from lampwork.ops.symbolic.values import Caller, Leaf, Outcome, copied, leaf_key, leaves, parts
+from lampwork.ops.symbolic.values import Caller, Leaf, Outcome, leaf_key, leaves, parts
 from lampwork.specialise.recorder import Names, Recorder
 
 Attribute = tuple[HostObject | Local, str]

@@ -14,6 +14,7 @@ from lampwork.errors import CompileError, Source
 from lampwork.frontend.lowering.builder import UNKNOWN
 from lampwork.frontend.lowering.function import Function
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
+from lampwork.ir.containers import parts
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ir.kinds import Kind
 from lampwork.ir.literals import is_array
@@ -190,10 +191,5 @@ def _common(first: Any, second: Any) -> Any:
     return first if first is second else UNKNOWN
 
 
-def _has_unknown(values: Any, look_inside: bool) -> bool:
-    for value in values:
-        parts = [*value, *value.values()] if isinstance(value, dict) else value
-        is_container = look_inside and isinstance(parts, list | tuple)
-        if value is UNKNOWN or (is_container and _has_unknown(parts, True)):
-            return True
-    return False
+def _has_unknown(values: Sequence[Any], look_inside: bool) -> bool:
+    return any(part is UNKNOWN for part in (parts(values) if look_inside else values))

@@ -6,67 +6,41 @@ it is not loaded, no value of its own can exist.
 
 from __future__ import annotations
 
-import operator
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from lampwork.hosts.torch import constants
+from lampwork.ir.containers import map_parts, parts
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ops.builtins.containers import Size
 
 _ATOMS = frozenset({type(None), bool, int, float, str})
 
 
-def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
-    """Apply `convert` throughout. A container in which nothing changes keeps its identity."""
-    if type(value) in _ATOMS:
-        return value
-    if isinstance(value, dict):
-        keys = [key if is_tensor(key) else map_leaves(key, convert) for key in value]
-        items = [map_leaves(item, convert) for item in value.values()]
-        is_same = all(map(operator.is_, (*keys, *items), (*value, *value.values())))
-        return value if is_same else dict(zip(keys, items, strict=True))
-    if isinstance(value, list | tuple | frozenset):
-        value = with_items(value, [map_leaves(item, convert) for item in value])
-    return convert(value)
-
-
-def with_items(sequence: Any, items: list[Any]) -> Any:
-    """One of its type that holds these, which is itself if it already does."""
-    if all(map(operator.is_, items, sequence)):
-        return sequence
-    return sequence._make(items) if hasattr(sequence, "_make") else type(sequence)(items)
-
-
 def from_torch(value: Any) -> Any:
     """Our dtypes, devices, layouts and memory formats for torch's, however deeply they are held."""
-    return map_leaves(value, constants.from_torch)
+    return map_parts(value, constants.from_torch)
 
 
 def to_torch(value: Any) -> Any:
     """The reverse of `from_torch`, with shapes as `torch.Size`. Arrays are left alone."""
-    return map_leaves(value, _leaf_to_torch) if "torch" in sys.modules else value
+    return map_parts(value, _leaf_to_torch) if "torch" in sys.modules else value
 
 
 def to_operand(value: Any) -> Any:
     """`to_torch`, and each NumPy array as a tensor that shares its memory."""
-    return map_leaves(value, _leaf_to_operand)
+    return map_parts(value, _leaf_to_operand)
 
 
 def to_numpy(value: Any) -> Any:
     """Each torch tensor as a NumPy array that shares its memory."""
-    return map_leaves(value, _leaf_to_numpy) if "torch" in sys.modules else value
+    return map_parts(value, _leaf_to_numpy) if "torch" in sys.modules else value
 
 
-def holds_array(value: Any) -> bool:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return any(map(holds_array, value))
-    return isinstance(value, np.ndarray)
+def holds_array(value: object) -> bool:
+    return any(isinstance(part, np.ndarray) for part in parts(value))
 
 
 def is_shareable(array: np.ndarray) -> bool:

@@ -14,6 +14,7 @@ from enum import Enum
 from functools import cache, partial
 from typing import Any
 
+from lampwork.ir.containers import parts
 from lampwork.ir.graph import Node
 from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins import containers, iteration, objects, scalars
@@ -166,15 +167,6 @@ def _is_opaque(value: object) -> bool:
     return kind.__module__.partition(".")[0] not in _TRANSPARENT_PACKAGES
 
 
-def _needs_real_values(values: Any, is_tensor: IsTensor) -> bool:
-    for value in values:
-        if isinstance(value, dict):
-            value = list(value.items())
-        elif isinstance(value, slice):
-            value = (value.start, value.stop, value.step)
-        if isinstance(value, (list, tuple)):
-            if _needs_real_values(value, is_tensor):
-                return True
-        elif is_tensor(value) or _is_opaque(value):
-            return True
-    return False
+def _needs_real_values(values: Sequence[Any], is_tensor: IsTensor) -> bool:
+    leaves = (part for part in parts(values) if not isinstance(part, (list, tuple, dict)))
+    return any(is_tensor(leaf) or _is_opaque(leaf) for leaf in leaves)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from lampwork.errors import Source
+from lampwork.ir import containers
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Var
 from lampwork.ir.graph import Graph
@@ -72,30 +73,13 @@ class Outcome:
     leaves: list[Leaf] = field(default_factory=list)
 
 
-def copied(value: Any, copies: dict[int, Any]) -> Any:
-    """`value` with lists and dicts of its own, shared within it as they were."""
-    if id(value) not in copies:
-        if isinstance(value, dict):
-            copies[id(value)] = {key: copied(item, copies) for key, item in value.items()}
-        elif isinstance(value, list):
-            copies[id(value)] = [copied(item, copies) for item in value]
-        elif isinstance(value, tuple):
-            copies[id(value)] = tuple.__new__(type(value), [copied(x, copies) for x in value])
-    return copies.get(id(value), value)
-
-
 def parts(value: Any) -> Iterator[Any]:
-    """`value`, and all that it holds."""
-    yield value
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    elif isinstance(value, slice):
-        value = (value.start, value.stop, value.step)
-    elif isinstance(value, Text):
-        value = value.arguments
-    if isinstance(value, (list, tuple)):
-        for item in value:
-            yield from parts(item)
+    """`value`, and all that it holds, the numbers in a text included."""
+    return containers.parts(value, _children)
+
+
+def _children(value: object) -> Sequence[Any]:
+    return value.arguments if isinstance(value, Text) else containers.children(value)
 
 
 def leaves(value: Any) -> list[Leaf]:

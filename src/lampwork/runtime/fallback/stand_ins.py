@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from lampwork.hosts.torch.values import holds_array, is_shareable, map_leaves
+from lampwork.hosts.torch.values import holds_array, is_shareable
+from lampwork.ir.containers import parts, with_children
 from lampwork.runtime.arrays import tidied
 
 
 def call_with_stand_ins(function: Callable[[Sequence[Any]], Any], args: Sequence[Any]) -> Any:
     if not holds_array(args):
         return function(args)
-    arrays: dict[int, np.ndarray] = {}
-    map_leaves(args, lambda x: arrays.setdefault(id(x), x) if isinstance(x, np.ndarray) else x)
+    arrays = {id(part): part for part in parts(args) if isinstance(part, np.ndarray)}
     lent = [x for x in arrays.values() if x.dtype.kind in "biufc" and not is_shareable(x)]
     if not lent:
         return function(args)
@@ -53,7 +53,5 @@ def _swapped(value: Any, replacements: dict[int, np.ndarray]) -> Any:
             if (new := _swapped(item, replacements)) is not item:
                 value[key] = new
     elif isinstance(value, tuple):
-        items = [_swapped(item, replacements) for item in value]
-        if any(new is not old for new, old in zip(items, value, strict=True)):
-            return value._make(items) if hasattr(value, "_make") else type(value)(items)
+        return with_children(value, [_swapped(item, replacements) for item in value])
     return replacements.get(id(value), value)

@@ -1,0 +1,78 @@
+"""Walks and rebuilds nested lists, tuples, dicts and slices, whatever their leaves are."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from types import BuiltinFunctionType
+from typing import Any
+
+Children = Callable[[Any], Sequence[Any]]
+
+
+def children(value: object) -> Sequence[Any]:
+    """What a container holds directly, with a dict's keys before its values. A leaf holds none."""
+    if isinstance(value, (list, tuple)):
+        return value
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    if isinstance(value, slice):
+        return value.start, value.stop, value.step
+    return [*value] if isinstance(value, frozenset) else ()
+
+
+def rebuilt(container: Any, items: Sequence[Any]) -> Any:
+    """A new container of the same kind, with `items` for its children."""
+    if isinstance(container, dict):
+        return dict(zip(items[: len(container)], items[len(container) :], strict=True))
+    if isinstance(container, slice):
+        return slice(*items)
+    if isinstance(container, list):
+        return list(items)
+    # A constructor written in Python may take anything. One written in C cannot be passed over.
+    kind = type(container)
+    is_in_c = isinstance(kind.__new__, BuiltinFunctionType)
+    return kind.__new__(kind, items) if is_in_c else tuple.__new__(kind, items)
+
+
+def with_children(container: Any, items: Sequence[Any]) -> Any:
+    """Like `rebuilt`, but gives the container itself if it already holds these."""
+    is_same = all(map(operator.is_, items, children(container)))
+    return container if is_same else rebuilt(container, items)
+
+
+def parts(value: object, children: Children = children) -> Iterator[Any]:
+    """`value` and all that it holds, in order. What is held twice comes twice, but a container is
+    not entered again from inside itself."""
+    open_containers = {0: iter((value,))}  # By id, outermost first.
+    while open_containers:
+        for part in next(reversed(open_containers.values())):
+            yield part
+            if (inner := children(part)) and id(part) not in open_containers:
+                open_containers[id(part)] = iter(inner)
+                break
+        else:
+            open_containers.popitem()
+
+
+def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """A copy of the lists, tuples and dicts in `value`, with all but keys converted, in order."""
+    if isinstance(value, dict):
+        return {key: map_leaves(item, convert) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return rebuilt(value, [map_leaves(item, convert) for item in value])
+    return convert(value)
+
+
+def map_parts(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """Convert every part, innermost first. A container in which nothing changes is not copied."""
+    if inner := children(value):
+        value = with_children(value, [map_parts(item, convert) for item in inner])
+    return convert(value)
+
+
+def copied(value: Any, copies: dict[int, Any]) -> Any:
+    """`value` with lists and dicts of its own, shared within it as they were."""
+    if id(value) not in copies and isinstance(value, (list, tuple, dict)):
+        copies[id(value)] = rebuilt(value, [copied(item, copies) for item in children(value)])
+    return copies.get(id(value), value)
