@@ -93,8 +93,6 @@ def test_a_file_written_from_the_documentation_runs():
         (returning(tensor(dtype="bool")), "other than 0 and 1"),
         (returning(tensor(dtype="index")), "malformed"),
         (returning({"kind": "named", "name": "eval"}), "malformed"),
-        (returning({"kind": "operator", "name": "aten::save", "view": None}), "aten::save"),
-        (returning({"kind": "operator", "name": "prim::GetAttr", "view": None}), "GetAttr"),
         (returning({"kind": "list", "items": [[1]]}), "nests"),
         (returning(*tuples(200, 1)), "nests"),
         (returning(*tuples(60, 2)), "too large"),
@@ -103,8 +101,6 @@ def test_a_file_written_from_the_documentation_runs():
         (returning(some_object(), some_class(constants={"__getattr__": 1})), "reserved"),
         (returning(some_object(), {"kind": "named", "name": "Device"}), "wrong kind"),
         (returning(some_object(child=[1]), some_class("module_class")), "nests"),
-        (function(node("aten::from_file"), node("prim::PythonOp")), "from_file, prim::PythonOp"),
-        (function(node("py::str_format", 0)), "py::str_format"),
         (function(node("aten::sorted", 0, 0, keywords=["key"])), "may not pass a function"),
         (function(node("aten::relu", 1)), "not defined"),
         (function(node("prim::CallFunction", 0, graph=0)), "not defined"),
@@ -118,6 +114,21 @@ def test_a_file_written_from_the_documentation_runs():
 def test_bad_programs_are_refused_at_load(program, message):
     with pytest.raises(lw.CompileError, match=message):
         load(pack(program))
+
+
+@pytest.mark.parametrize("kind", ["aten::save", "aten::new", "prim::PythonOp", "py::str_format"])
+def test_an_operator_that_is_not_allowed_is_an_error_when_it_is_reached(kind):
+    taken = {"inputs": [], "nodes": [node(kind, 0)], "outputs": [1]}
+    skipped = {"inputs": [], "nodes": [], "outputs": [0]}
+    branching = function(node("prim::If", 0, blocks=[taken, skipped]))
+    branching["graphs"][0]["outputs"] = [2]
+    assert load(pack(branching))(False) is False
+    operator = {"kind": "operator", "name": kind, "view": None}
+    call = node("prim::CallMethod", 1, 0, name="__call__")
+    for program in (branching, function(constant([1]), call, values=[operator])):
+        loaded = load(pack(program))
+        with pytest.raises(lw.CompileError, match=f"`{kind}` is unknown, or not allowed"):
+            loaded(True)
 
 
 GET = constant([1])

@@ -234,7 +234,7 @@ def test_old_stft_gives_pairs():
 @pytest.mark.parametrize(
     ("expression", "message"),
     [
-        ('(torch.from_file("f"), torch.save(x, "f"))', "aten::from_file, aten::save"),
+        ('(torch.from_file("f"), torch.save(x, "f"))', "aten::from_file"),
         ("ops.py.attribute(x, x)", "py::attribute"),
         ("ops.prim.PythonOp(x)", "prim::PythonOp"),
         ("self.__class__", "may not use the attribute"),
@@ -249,6 +249,14 @@ def test_old_stft_gives_pairs():
 def test_code_cannot_reach_python(expression, message):
     with pytest.raises((lw.CompileError, TypeError), match=message):
         load(with_code(expression))(X)
+
+
+def test_an_unknown_operator_matters_only_when_it_is_reached():
+    module = load(with_code("x if torch.len(x) else ops.absent.library(x)"))
+    assert_close(module(X), X)
+    assert not lw.explain(module, X).fallbacks
+    with pytest.raises(lw.CompileError, match=r"(?s)`absent::library` is unknown.*in forward"):
+        module(X[:0])
 
 
 def test_format_has_no_fields_but_braces():

@@ -9,9 +9,18 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection
 
+from lampwork.errors import LateCompileError
+from lampwork.frontend.lowering.builder import Builder
+from lampwork.ir.graph import Value
+from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.table import builtin_named
 
-REFUSAL = "it uses operators that are unknown, or not allowed in a file: "
+
+def refuse_if_reached(builder: Builder, kind: str) -> Value:
+    """Stands for an operator that may not run. Most are in branches that are never taken."""
+    message = f"the operator `{kind}` is unknown, or not allowed in a file"
+    builder.node(Kind.RAISE, builder.constant(message), builder.constant(LateCompileError))
+    return builder.uninitialized()
 
 
 def is_allowed(kind: str) -> bool:

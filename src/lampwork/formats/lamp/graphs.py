@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from lampwork.errors import Source
-from lampwork.formats.allowed import takes_a_function_or_file
+from lampwork.formats.allowed import refuse_if_reached, takes_a_function_or_file
 from lampwork.formats.lamp.vocabulary import is_allowed
 from lampwork.formats.nesting import DEEPEST_NESTING
 from lampwork.frontend.lowering.builder import Builder
@@ -42,19 +42,6 @@ def at(table: Sequence[Item], position: Any) -> Item:
     return table[position]  # type: ignore[no-any-return]
 
 
-def refused_operators(program: Any) -> list[str]:
-    def kinds(block: Any, depth: int) -> Iterator[str]:
-        if depth > DEEPEST_NESTING:
-            raise ValueError(f"its blocks nest more than {DEEPEST_NESTING} deep")
-        for node in block["nodes"]:
-            yield typed(node["op"], str)
-            for inner in node.get("blocks", ()):
-                yield from kinds(inner, depth + 1)
-
-    used = {kind for graph in program["graphs"] for kind in kinds(graph, 0)}
-    return sorted(kind for kind in used if not is_allowed(kind))
-
-
 class Graphs:
     def __init__(self, program: Any, value: Callable[[Any], Any]) -> None:
         """`value` gives what a reference stands for."""
@@ -62,6 +49,7 @@ class Graphs:
         self._types = [Scanner(text, "a type").type() for text in names(program["types"])]
         self._lines = [_source(*line) for line in program["lines"]]
         self.graphs: list[Graph] = []
+        self._depth = 0
         for entry in program["graphs"]:
             self._builder = Builder(graph := Graph(typed(entry["name"], str)))
             graph.believes_inputs = typed(entry.get("checks_inputs", False), bool)
@@ -69,6 +57,9 @@ class Graphs:
             self.graphs.append(graph)
 
     def _block(self, block: Block, entry: Any, values: list[Value | None]) -> None:
+        if self._depth > DEEPEST_NESTING:
+            raise ValueError(f"its blocks nest more than {DEEPEST_NESTING} deep")
+        self._depth += 1
         first = len(values)
         self._define(block.head, entry["inputs"], values)
         with self._builder.inside(block):
@@ -76,14 +67,20 @@ class Graphs:
                 self._node(node, values)
         block.set_outputs(_uses(entry["outputs"], values))
         values[first:] = [None] * (len(values) - first)
+        self._depth -= 1
 
     def _define(self, node: Node, definitions: Any, values: list[Value | None]) -> None:
         for type, name in definitions:
             values.append(node.add_output(at(self._types, type), sys.intern(typed(name, str))))
 
     def _node(self, entry: Any, values: list[Value | None]) -> None:
-        kind, builder = sys.intern(entry["op"]), self._builder
+        kind, builder = sys.intern(typed(entry["op"], str)), self._builder
         builder.source = at(self._lines, entry["line"]) if "line" in entry else None
+        if not is_allowed(kind):
+            if "blocks" in entry:
+                raise ValueError(f"it is malformed: `{kind}` has blocks")
+            values += [refuse_if_reached(builder, kind)] * len(entry["outputs"])
+            return
         facts = {}
         if field := _FIELD_OF.get(kind):
             facts[field] = self._fact(field, entry[field])

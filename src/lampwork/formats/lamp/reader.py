@@ -9,10 +9,10 @@ from functools import partial, partialmethod
 from inspect import Parameter, Signature
 from typing import Any
 
-from lampwork.formats import allowed, classes
+from lampwork.formats import classes
 from lampwork.formats.classes import ArchiveClass, ArchiveModule
 from lampwork.formats.lamp import vocabulary
-from lampwork.formats.lamp.graphs import Graphs, at, names, refused_operators, typed
+from lampwork.formats.lamp.graphs import Graphs, at, names, typed
 from lampwork.formats.nesting import DEEPEST_NESTING, Allowance, items_of
 from lampwork.formats.tensors import Bytes, Tensors
 from lampwork.frontend.lowering.builder import Builder
@@ -57,10 +57,6 @@ class Reader:
     def read(self, program: Any, run: Run | None) -> Any:
         """Without `run`, its classes have no operators and properties that Python can see."""
         self._entries = typed(program["values"], list)
-        operators = {entry["name"] for entry in self._entries if entry["kind"] == "operator"}
-        refused = {kind for kind in operators if not allowed.is_allowed(kind)}
-        if refused := refused.union(refused_operators(program)):
-            raise ValueError(allowed.REFUSAL + ", ".join(sorted(refused)))
         self._graphs = Graphs(program, self._value).graphs
         root = self._value(program["root"])
         while self._later:
@@ -143,7 +139,7 @@ class Reader:
             case "member":
                 return self._subclass_of(ArchiveObject, entry["class"]).__members__[entry["name"]]
             case "operator" if entry["view"] in _VIEWS:
-                return vocabulary.Operator(entry["name"], entry["view"])
+                return vocabulary.Operator(typed(entry["name"], str), entry["view"])
             case "function":
                 return self._function(entry)
             case "closure_class" | "partial_class":

@@ -8,7 +8,7 @@ from collections import OrderedDict, abc
 from collections.abc import Sequence
 from typing import Any
 
-from lampwork.errors import CompileError, GuardFailed
+from lampwork.errors import CompileError, GuardFailed, LateCompileError
 from lampwork.formats import allowed
 from lampwork.frontend.lowering.builder import Builder, Keywords
 from lampwork.frontend.lowering.function import ANY_ARGUMENTS, Function
@@ -21,6 +21,7 @@ _CLASSES = (
     bool, int, float, complex, str, bytes, list, tuple, dict, set, frozenset, range, slice, object,
     type(None), OrderedDict, abc.Iterable, abc.Sequence, abc.Mapping, abc.Sized, numbers.Number,
     numbers.Real, numbers.Integral, Size, Device, DType, GuardFailed, CompileError,
+    LateCompileError,
 )  # fmt: skip
 _ERRORS = [e for e in vars(builtins).values() if isinstance(e, type) and issubclass(e, Exception)]
 NAMED: dict[str, Any] = {
@@ -92,6 +93,8 @@ class Operator(Function):
         named: Keywords,
         captured: Sequence[Value] = (),
     ) -> Value:
+        if not allowed.is_allowed(self.name):
+            return allowed.refuse_if_reached(builder, self.name)
         if allowed.takes_a_function_or_file(self.name, named):
             builder.refuse(f"a file may not pass a function or a file to `{self.name}`")
         result = builder.emit(self.name, *args, named=named)

@@ -11,7 +11,6 @@ from typing import Any
 
 from lampwork.errors import CompileError, Source
 from lampwork.formats import classes
-from lampwork.formats.allowed import REFUSAL, is_allowed
 from lampwork.formats.torchscript import restated
 from lampwork.formats.torchscript.container import Container
 from lampwork.formats.torchscript.dialect import KEYWORD_SUFFIX, ArchiveCompiler, Definitions
@@ -28,7 +27,6 @@ LARGEST_CODE = 32 << 20
 _STRING = r'"(?:\\.|[^"\\\n])*+"?'
 _KEYWORDS = "|".join(keyword.kwlist)
 _KEYWORD_AS_NAME = re.compile(rf"{_STRING}|(\.(?:{_KEYWORDS})\b|^  (?:{_KEYWORDS})(?= : ))", re.M)
-_OPERATOR = re.compile(rf"{_STRING}|(?<![\w.])(?:torch|ops\.(\w++))\.(\w++)\(")
 _NAME_LISTS = ("__parameters__", "__buffers__", "__forward_pre_hooks__", "__forward_hooks__")
 
 
@@ -47,14 +45,7 @@ class Code(Definitions):
                 if (room := room - len(data)) < 0:
                     raise container.refusal(f"its code is over the limit of {LARGEST_CODE} bytes")
                 self._texts[member[5:-3].replace("/", ".")] = data.decode(errors="replace")
-        if refused := self._refused_operators():
-            raise container.refusal(REFUSAL + ", ".join(refused))
         self._texts |= restated.MODULES
-
-    def _refused_operators(self) -> list[str]:
-        calls = {call for text in self._texts.values() for call in _OPERATOR.findall(text)}
-        kinds = {f"{namespace or 'aten'}::{name}" for namespace, name in calls if name}
-        return sorted(k for k in kinds if not is_allowed(k) and k not in restated.OPERATORS)
 
     def find_class(self, name: str) -> type:
         if not isinstance(found := self.find(name), type):

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any
 
-from lampwork.formats.allowed import is_allowed, takes_a_function_or_file
+from lampwork.formats.allowed import is_allowed, refuse_if_reached, takes_a_function_or_file
 from lampwork.formats.torchscript import restated
 from lampwork.frontend.lowering import scopes
 from lampwork.frontend.lowering.builder import Keywords
@@ -287,7 +287,7 @@ class ArchiveCompiler(Statements):
         if function := self._restatement(kind, args, named):
             return function.call(self, args, named)
         if not is_allowed(kind):
-            self.refuse(f"the operator `{kind}` is unknown, or not allowed in a file")
+            return refuse_if_reached(self, kind)
         if takes_a_function_or_file(kind, named):
             self.refuse(f"an archive may not pass a function or a file to `{kind}`")
         if kind == Kind.RAISE:
