@@ -13,12 +13,18 @@ from lampwork.errors import CompileError, Source
 from lampwork.formats import classes
 from lampwork.formats.torchscript import restated
 from lampwork.formats.torchscript.container import Container
-from lampwork.formats.torchscript.dialect import KEYWORD_SUFFIX, ArchiveCompiler, Definitions
-from lampwork.frontend.lowering import scopes
+from lampwork.formats.torchscript.dialect import (
+    KEYWORD_SUFFIX,
+    Archive,
+    Definitions,
+    lower_definition,
+)
 from lampwork.frontend.lowering.builder import Builder
-from lampwork.frontend.lowering.expressions import Text
+from lampwork.frontend.lowering.compiler import Text
 from lampwork.frontend.lowering.function import Default, Function
 from lampwork.frontend.lowering.result_types import annotated_type
+from lampwork.frontend.lowering.statements import finish
+from lampwork.frontend.lowering.syntax import signature_of
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.types import Type
 
@@ -83,16 +89,14 @@ class Code(Definitions):
 
     def _function(self, definition: ast.FunctionDef, text: Text | None, cls: Any) -> Function:
         def build(graph: Graph) -> None:
-            ArchiveCompiler(graph, text, self).lower_definition(definition, cls)
+            lower_definition(Archive(self).compiler(graph, text), definition, cls)
 
         def default(syntax: ast.expr, builder: Builder, _: Sequence[Value]) -> Value:
-            compiler = ArchiveCompiler(graph := Graph(definition.name), text, self)
-            compiler.finish([ast.copy_location(ast.Return(syntax), syntax)])
+            compiler = Archive(self).compiler(graph := Graph(definition.name), text)
+            finish(compiler, [ast.copy_location(ast.Return(syntax), syntax)])
             return builder.inline(graph)
 
-        signature = scopes.signature_of(
-            definition, lambda syntax: Default(partial(default, syntax))
-        )
+        signature = signature_of(definition, lambda syntax: Default(partial(default, syntax)))
         return Function(definition.name, signature, build)
 
     def _class(self, module: str, definition: ast.ClassDef, text: Text | None) -> Any:

@@ -9,18 +9,19 @@ from __future__ import annotations
 import ast
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext
 from enum import Enum
 from typing import Any
 
 from lampwork.formats.allowed import is_allowed, refuse_if_reached, takes_a_function_or_file
 from lampwork.formats.torchscript import restated
-from lampwork.frontend.lowering import scopes
-from lampwork.frontend.lowering.builder import Keywords
-from lampwork.frontend.lowering.expressions import Text
+from lampwork.frontend.lowering import expressions, statements, syntax
+from lampwork.frontend.lowering.builder import Builder, Keywords
+from lampwork.frontend.lowering.compiler import Compiler, Entered, Text
 from lampwork.frontend.lowering.function import Function
+from lampwork.frontend.lowering.iterations import Iteration, over_range, over_sequence
 from lampwork.frontend.lowering.result_types import NUMBERS, annotated_type
-from lampwork.frontend.lowering.statements import Iteration, Statements
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import Kind
@@ -74,26 +75,7 @@ class Definitions(ABC):
     def find(self, name: str) -> type | Function | None: ...
 
 
-class ArchiveCompiler(Statements):
-    def __init__(self, graph: Graph, text: Text | None, definitions: Definitions) -> None:
-        super().__init__(graph, text)
-        self._definitions = definitions
-        self._receiver: Value | None = None
-        self._class: Any = None
-        self._forked: dict[str, ast.FunctionDef] = {}
-
-    def lower_definition(self, definition: ast.FunctionDef, cls: type | None) -> None:
-        with self.at(definition):
-            for parameter in scopes.parameters_of(definition):
-                value = self.graph.add_input(annotated_type(parameter.annotation), parameter.arg)
-                if value.type == FLOAT:  # TorchScript takes an int here, and makes it a float.
-                    value = self.operator("aten::Float", value)
-                self.write(parameter.arg, self.guess(value))
-            if cls and (definition.args.posonlyargs or definition.args.args):
-                self._receiver, self._class = self.graph.inputs[0], cls
-                self._receiver.type = NamedType(f"{cls.__module__}.{cls.__name__}")
-            self.finish(definition.body)
-
+class ArchiveBuilder(Builder):
     def has_builtin_type(self, value: Value) -> bool:
         return True
 
@@ -110,225 +92,310 @@ class ArchiveCompiler(Statements):
         result.type = list_of(TENSOR) if kind in _LIST_RESULTS else TENSOR
         return result
 
-    def name(self, name: str) -> Value:
-        if name in _NAMED_NUMBERS and name not in self.variables:
-            return self.constant(_NAMED_NUMBERS[name])
-        return self.read(name)
 
-    def _dotted(self, node: ast.expr) -> str:
-        """A global's qualified name, or "" for any other expression."""
-        parts = []
-        while isinstance(node, ast.Attribute):
-            parts.append(node.attr)
-            node = node.value
-        if isinstance(node, ast.Name) and node.id in _ROOTS and node.id not in self.variables:
-            return ".".join([node.id, *reversed(parts)])
-        return ""
+class Archive:
+    """The dialect, with what it knows of the function that is being lowered."""
 
-    def attribute(self, node: ast.Attribute) -> Value:
-        if not (dotted := self._dotted(node)):
-            return self.member(self.expression(node.value), node.attr)
-        owner, _, last = dotted.rpartition(".")
-        constants = self._definitions.constants
-        if owner == "CONSTANTS" and last[1:].isdecimal() and int(last[1:]) < len(constants):
-            value = self.constant(constants[int(last[1:])])
-            value.type = TENSOR if hasattr(self.known(value), "shape") else value.type
-            return value
-        if isinstance(function := self._definitions.find(dotted), Function):
-            return self.constant(function)
-        cls = self._definitions.find(owner)
-        if isinstance(cls, type) and issubclass(cls, Enum) and last in cls.__members__:
-            return self.constant(cls[last])
-        self.refuse(f"the archive does not define `{dotted}`")
+    def __init__(self, definitions: Definitions) -> None:
+        self.definitions = definitions
+        self.receiver: Value | None = None
+        self.cls: Any = None
+        self.forked: dict[str, ast.FunctionDef] = {}
 
-    def _object(self, value: Value) -> Value:
-        if value is self._receiver or value.node.kind == Kind.CREATE_OBJECT:
-            return value
-        return self.emit(Kind.ARCHIVE_OBJECT, value, type=value.type)
+    def compiler(self, graph: Graph, text: Text | None) -> ArchiveCompiler:
+        return Compiler(ArchiveBuilder(graph), self, text)
 
-    def _attribute_name(self, name: str) -> str:
-        if is_special(name):
-            self.refuse(f"an archive may not use the attribute `{name}`")
-        return name.removesuffix(KEYWORD_SUFFIX)
+    def expression(self, compiler: ArchiveCompiler, node: ast.expr) -> Value:
+        match node:
+            case ast.Name(name):
+                return _variable(compiler, name)
+            case ast.Attribute():
+                return _attribute(compiler, node)
+            case ast.Call():
+                return _call(compiler, node)
+        return expressions.lower(compiler, node)
 
-    def member(self, owner: Value, name: str) -> Value:
-        value = self.get_attribute(self._object(owner), name := self._attribute_name(name))
-        if owner is self._receiver:
-            value.type = self._class.__types__.get(name, ANY)
-        return self.guess(value)
+    def statement(self, compiler: ArchiveCompiler, node: ast.stmt) -> None:
+        if isinstance(node, ast.FunctionDef):
+            self.forked[node.name] = node
+        else:
+            statements.lower(compiler, node)
 
-    def set_member(self, owner: Value, name: str, value: Value) -> None:
-        self.node(Kind.SET_ATTR, self._object(owner), value, name=self._attribute_name(name))
+    def operator(self, compiler: ArchiveCompiler, kind: str, left: Value, right: Value) -> Value:
+        return compiler.builder.operator(kind, left, right)
 
-    def enter(self, manager: ast.expr) -> tuple[Value, Callable[[], object]]:
-        return self.enter_object(self._object(self.expression(manager)))
+    def bind(self, compiler: ArchiveCompiler, name: str, value: Value) -> None:
+        compiler.scope.write(name, value)
 
-    def iteration(self, node: ast.expr) -> Iteration:
+    def member(self, compiler: ArchiveCompiler, owner: Value, name: str) -> Value:
+        checked, name = _object(compiler, owner), _attribute_name(compiler, name)
+        value = compiler.builder.get_attribute(checked, name)
+        if owner is self.receiver:
+            value.type = self.cls.__types__.get(name, ANY)
+        return compiler.builder.guess(value)
+
+    def set_member(self, compiler: ArchiveCompiler, owner: Value, name: str, value: Value) -> None:
+        checked, name = _object(compiler, owner), _attribute_name(compiler, name)
+        compiler.builder.node(Kind.SET_ATTR, checked, value, name=name)
+
+    def iteration(self, compiler: ArchiveCompiler, node: ast.expr) -> Iteration:
         match node:
             case ast.Call(ast.Name("range"), args):
-                return self.over_range([self.expression(arg) for arg in args])
-        return self.over_sequence(self.expression(node))
+                return over_range(compiler.builder, [compiler.expression(arg) for arg in args])
+        return over_sequence(compiler.builder, compiler.expression(node))
 
-    def statement(self, node: ast.stmt) -> None:
-        if isinstance(node, ast.FunctionDef):
-            self._forked[node.name] = node
-        else:
-            super().statement(node)
+    def enter(self, compiler: ArchiveCompiler, manager: ast.expr) -> Entered:
+        return statements.enter_object(compiler, _object(compiler, compiler.expression(manager)))
 
-    def call(self, node: ast.Call) -> Value:
-        if isinstance(node.func, ast.Name) and node.func.id not in self.variables:
-            return self._call_builtin(node.func.id, node)
-        if dotted := self._dotted(node.func):
-            return self._call_global(dotted, node)
-        if not isinstance(node.func, ast.Attribute):
-            if not isinstance(function := self.known(self.expression(node.func)), Function):
-                self.refuse("an archive may call only its own functions")
-            return function.call(self, *self._arguments(node))
-        receiver, name = self.expression(node.func.value), node.func.attr
-        if name == "tolist" and not node.args:
-            return self.emit("aten::tolist", receiver)
-        args, named = self._arguments(node)
-        if receiver is self._receiver and name in self._class.__methods__:
-            return Function.call(self._class.__methods__[name], self, [receiver, *args], named)
-        return self.call_method(self._object(receiver), name, *args, named=named)
+    def under(self, compiler: ArchiveCompiler, test: ast.expr, outcome: bool) -> nullcontext[None]:
+        return nullcontext()
 
-    def _arguments(self, node: ast.Call) -> tuple[Sequence[Value], Keywords]:
-        args = [self.expression(arg) for arg in node.args]
-        return args, {str(keyword.arg): self.expression(keyword.value) for keyword in node.keywords}
 
-    def _call_builtin(self, name: str, node: ast.Call) -> Value:
-        match name, node.args:
-            case "annotate", [annotation, syntax]:
-                type, value = annotated_type(annotation), self.expression(syntax)
-                if type in _IMPLICIT_CONVERSIONS and value.type != type:
-                    return self.operator(_IMPLICIT_CONVERSIONS[type], value)
-                return self.annotate(value, type)
-            case "unchecked_cast", [annotation, syntax]:
-                type = annotated_type(annotation)
-                return self.guess(
-                    self.emit(Kind.UNCHECKED_CAST, self.expression(syntax), type=type)
-                )
-            case "uninitialized", [annotation]:
-                return self.uninitialized(annotated_type(annotation))
-            case "getattr", [owner, ast.Constant(str(attribute))]:
-                return self.member(self.expression(owner), attribute)
-            case "isinstance", [value, annotation]:
-                return self._is_instance(self.expression(value), annotation)
-            case "fork", [ast.Name(function)] if function in self._forked:
-                return self._fork(self._forked.pop(function))
-            case _, args if name in _FUNCTIONS:
-                return self.operator(_FUNCTIONS[name], *map(self.expression, args))
-        self.refuse(f"an archive may not call `{name}`")
+ArchiveCompiler = Compiler[Archive]
 
-    def _fork(self, definition: ast.FunctionDef) -> Value:
-        """The body runs at once, and its result is its own future."""
-        *body, last = definition.body
-        if not isinstance(last, ast.Return) or last.value is None:
-            self.refuse("a forked function must end by returning a value")
-        self.statements(body)
-        return self.expression(last.value)
 
-    def _is_instance(self, value: Value, annotation: ast.expr) -> Value:
-        cls: object = None
-        match annotation:
-            case ast.Tuple([first, *rest]):
-                others = ast.Tuple(rest) if len(rest) > 1 else (rest or [first])[0]
-                arms = (lambda: self.true, lambda: self._is_instance(value, others))
-                return self.choose(self._is_instance(value, first), *arms)
-            case ast.Subscript(ast.Name("List") as kind, item):
-                arms = (lambda: self._starts_with(value, item), lambda: self.false)
-                return self.choose(self._is_instance(value, kind), *arms)
-            case ast.Name(name) | ast.Subscript(ast.Name(name)):
-                cls = _CLASSES.get(name)
-            case ast.Attribute():
-                cls = self._definitions.find(self._dotted(annotation))
-        if cls is None or isinstance(cls, Function):
-            self.refuse("this type cannot be tested for")
-        return self.operator(Kind.ISINSTANCE, value, self.constant(cls))
+def lower_definition(
+    compiler: ArchiveCompiler, definition: ast.FunctionDef, cls: type | None
+) -> None:
+    builder = compiler.builder
+    with compiler.at(definition):
+        for parameter in syntax.parameters_of(definition):
+            value = builder.graph.add_input(annotated_type(parameter.annotation), parameter.arg)
+            if value.type == FLOAT:  # TorchScript takes an int here, and makes it a float.
+                value = builder.operator("aten::Float", value)
+            compiler.scope.write(parameter.arg, builder.guess(value))
+        if cls and (definition.args.posonlyargs or definition.args.args):
+            compiler.dialect.receiver, compiler.dialect.cls = builder.graph.inputs[0], cls
+            compiler.dialect.receiver.type = NamedType(f"{cls.__module__}.{cls.__name__}")
+        statements.finish(compiler, definition.body)
 
-    def _starts_with(self, items: Value, annotation: ast.expr) -> Value:
-        """A list has no element type here, so its first item speaks for it."""
-        return self.choose(
-            self.truth(self.length(items)),
-            lambda: self._is_instance(self.item(items, self.constant(0)), annotation),
-            lambda: self.true,
-        )
 
-    def _call_global(self, dotted: str, node: ast.Call) -> Value:
-        match dotted.split("."):
-            case ["torch", name] | ["torch", "autograd", "grad" as name]:
-                return self._call_operator(f"aten::{name}", *self._arguments(node))
-            case ["ops", namespace, name]:
-                return self._call_operator(f"{namespace}::{name}", *self._arguments(node))
-        owner, _, last = dotted.rpartition(".")
-        found = self._definitions.find(dotted)
-        if isinstance(found, Function):
-            return found.call(self, *self._arguments(node))
-        if (
-            found
-            and issubclass(found, tuple)
-            and len(node.args) == len(vars(found.__mro__[1])["_fields"])
-        ):
-            return self.emit(Kind.NAMED_TUPLE, self.constant(found), *self._arguments(node)[0])
-        cls = self._definitions.find(owner)
-        if last == "__new__" and isinstance(cls, type) and not issubclass(cls, tuple | Enum):
-            return self.emit(Kind.CREATE_OBJECT, self.constant(cls))
-        self.refuse(f"the archive does not define `{dotted}`")
+def _variable(compiler: ArchiveCompiler, name: str) -> Value:
+    scope = compiler.scope
+    if name in _NAMED_NUMBERS and name not in scope.variables:
+        return compiler.builder.constant(_NAMED_NUMBERS[name])
+    return scope.read(name)
 
-    def _call_operator(self, kind: str, args: Sequence[Value], named: Keywords) -> Value:
-        if kind in _PROMOTING and len(args) >= 2:
-            args = [args[0], self._as_number(args[1]), *args[2:]]
-            if kind in ("aten::add", "aten::mul") and len(args) == 2 and args[1].type == TENSOR:
-                args = [self._as_number(args[0]), args[1]] if not named else args
-        if kind == "aten::__lshift__" and [arg.type for arg in args] == [INT, INT]:
-            count = self.known(args[1])
-            if type(count) is int and 0 <= count < 63:  # Native code can wrap a product.
-                kind, args = "aten::mul", [args[0], self.constant(1 << count)]
-        if function := self._restatement(kind, args, named):
-            return function.call(self, args, named)
-        if not is_allowed(kind):
-            return refuse_if_reached(self, kind)
-        if takes_a_function_or_file(kind, named):
-            self.refuse(f"an archive may not pass a function or a file to `{kind}`")
-        if kind == Kind.RAISE:
-            self.node(kind, *[*args, self.constant(None), self.constant(None)][:2])
-            self.leave_by_error()
-            return self.constant(None)
-        if kind == "aten::device" and len(args) == 1 and self.known(args[0]) == "cpu":
-            return self.constant(Device("cpu"))
-        named = {name: self._as_enum(name, value) for name, value in named.items()}
-        result = self.operator("aten::abs" if kind == Kind.ABS else kind, *args, named=named)
-        if kind in ("aten::size", "aten::stride") and result.type != INT:
-            return self.emit("aten::list", result, type=result.type, fresh=True)
-        if kind in _WRAPPING and result.type in (INT, SCALAR, ANY):
-            return self.guess(self.emit(Kind.WRAP_INT, result, type=result.type))
-        return result
 
-    def _as_number(self, value: Value) -> Value:
-        """Tracing saves the 2.5 of `x * 2.5` as a tensor, which still promotes as a number."""
-        known = self.known(value)
-        is_scalar = value.type == TENSOR and getattr(known, "ndim", None) == 0
-        if is_scalar and str(known.dtype).removeprefix("torch.") in ("float64", "int64"):
-            return self.constant(known.item())
+def _dotted(compiler: ArchiveCompiler, node: ast.expr) -> str:
+    """A global's qualified name, or "" for any other expression."""
+    parts = []
+    while isinstance(node, ast.Attribute):
+        parts.append(node.attr)
+        node = node.value
+    if isinstance(node, ast.Name) and node.id in _ROOTS and node.id not in compiler.scope.variables:
+        return ".".join([node.id, *reversed(parts)])
+    return ""
+
+
+def _attribute(compiler: ArchiveCompiler, node: ast.Attribute) -> Value:
+    builder = compiler.builder
+    if not (dotted := _dotted(compiler, node)):
+        return compiler.dialect.member(compiler, compiler.expression(node.value), node.attr)
+    owner, _, last = dotted.rpartition(".")
+    constants = compiler.dialect.definitions.constants
+    if owner == "CONSTANTS" and last[1:].isdecimal() and int(last[1:]) < len(constants):
+        value = builder.constant(constants[int(last[1:])])
+        value.type = TENSOR if hasattr(builder.known(value), "shape") else value.type
         return value
+    if isinstance(function := compiler.dialect.definitions.find(dotted), Function):
+        return builder.constant(function)
+    cls = compiler.dialect.definitions.find(owner)
+    if isinstance(cls, type) and issubclass(cls, Enum) and last in cls.__members__:
+        return builder.constant(cls[last])
+    builder.refuse(f"the archive does not define `{dotted}`")
 
-    def _as_enum(self, keyword: str, value: Value) -> Value:
-        members = {int(member): member for member in _ENUM_KEYWORDS.get(keyword, ())}
-        number = self.known(value)
-        return (
-            self.constant(members[number]) if type(number) is int and number in members else value
+
+def _object(compiler: ArchiveCompiler, value: Value) -> Value:
+    if value is compiler.dialect.receiver or value.node.kind == Kind.CREATE_OBJECT:
+        return value
+    return compiler.builder.emit(Kind.ARCHIVE_OBJECT, value, type=value.type)
+
+
+def _attribute_name(compiler: ArchiveCompiler, name: str) -> str:
+    if is_special(name):
+        compiler.builder.refuse(f"an archive may not use the attribute `{name}`")
+    return name.removesuffix(KEYWORD_SUFFIX)
+
+
+def _call(compiler: ArchiveCompiler, node: ast.Call) -> Value:
+    builder = compiler.builder
+    if isinstance(node.func, ast.Name) and node.func.id not in compiler.scope.variables:
+        return _call_builtin(compiler, node.func.id, node)
+    if dotted := _dotted(compiler, node.func):
+        return _call_global(compiler, dotted, node)
+    if not isinstance(node.func, ast.Attribute):
+        if not isinstance(function := builder.known(compiler.expression(node.func)), Function):
+            builder.refuse("an archive may call only its own functions")
+        return function.call(builder, *_arguments(compiler, node))
+    receiver, name = compiler.expression(node.func.value), node.func.attr
+    if name == "tolist" and not node.args:
+        return builder.emit("aten::tolist", receiver)
+    args, named = _arguments(compiler, node)
+    if receiver is compiler.dialect.receiver and name in compiler.dialect.cls.__methods__:
+        return Function.call(
+            compiler.dialect.cls.__methods__[name], builder, [receiver, *args], named
         )
+    return builder.call_method(_object(compiler, receiver), name, *args, named=named)
 
-    def _restatement(self, kind: str, args: Sequence[Value], named: Keywords) -> Function | None:
-        name, last_version = restated.OPERATORS.get(kind, ("", 0))
-        is_restatement = self.text is None
-        if self._definitions.version > last_version or is_restatement:
-            return None
-        first = args[0].type if args else ANY
-        if kind.startswith("aten::div") and (named or first in NUMBERS):
-            return None
-        if "out" in named or (kind == "aten::pow" and first in (TENSOR, FLOAT)):
-            return None
-        function = self._definitions.find(f"{restated.MODULE}.{name}")
-        assert isinstance(function, Function)
-        return function
+
+def _arguments(compiler: ArchiveCompiler, node: ast.Call) -> tuple[Sequence[Value], Keywords]:
+    args = [compiler.expression(arg) for arg in node.args]
+    return args, {str(keyword.arg): compiler.expression(keyword.value) for keyword in node.keywords}
+
+
+def _call_builtin(compiler: ArchiveCompiler, name: str, node: ast.Call) -> Value:
+    builder = compiler.builder
+    match name, node.args:
+        case "annotate", [annotation, operand]:
+            type, value = annotated_type(annotation), compiler.expression(operand)
+            if type in _IMPLICIT_CONVERSIONS and value.type != type:
+                return builder.operator(_IMPLICIT_CONVERSIONS[type], value)
+            return builder.annotate(value, type)
+        case "unchecked_cast", [annotation, operand]:
+            type = annotated_type(annotation)
+            return builder.guess(
+                builder.emit(Kind.UNCHECKED_CAST, compiler.expression(operand), type=type)
+            )
+        case "uninitialized", [annotation]:
+            return builder.uninitialized(annotated_type(annotation))
+        case "getattr", [owner, ast.Constant(str(attribute))]:
+            return compiler.dialect.member(compiler, compiler.expression(owner), attribute)
+        case "isinstance", [value, annotation]:
+            return _is_instance(compiler, compiler.expression(value), annotation)
+        case "fork", [ast.Name(function)] if function in compiler.dialect.forked:
+            return _fork(compiler, compiler.dialect.forked.pop(function))
+        case _, args if name in _FUNCTIONS:
+            return builder.operator(_FUNCTIONS[name], *map(compiler.expression, args))
+    builder.refuse(f"an archive may not call `{name}`")
+
+
+def _fork(compiler: ArchiveCompiler, definition: ast.FunctionDef) -> Value:
+    """The body runs at once, and its result is its own future."""
+    *body, last = definition.body
+    if not isinstance(last, ast.Return) or last.value is None:
+        compiler.builder.refuse("a forked function must end by returning a value")
+    statements.block(compiler, body)
+    return compiler.expression(last.value)
+
+
+def _is_instance(compiler: ArchiveCompiler, value: Value, annotation: ast.expr) -> Value:
+    builder, scope = compiler.builder, compiler.scope
+    cls: object = None
+    match annotation:
+        case ast.Tuple([first, *rest]):
+            others = ast.Tuple(rest) if len(rest) > 1 else (rest or [first])[0]
+            arms = (lambda: scope.true, lambda: _is_instance(compiler, value, others))
+            return scope.choose(_is_instance(compiler, value, first), *arms)
+        case ast.Subscript(ast.Name("List") as kind, item):
+            arms = (lambda: _starts_with(compiler, value, item), lambda: scope.false)
+            return scope.choose(_is_instance(compiler, value, kind), *arms)
+        case ast.Name(name) | ast.Subscript(ast.Name(name)):
+            cls = _CLASSES.get(name)
+        case ast.Attribute():
+            cls = compiler.dialect.definitions.find(_dotted(compiler, annotation))
+    if cls is None or isinstance(cls, Function):
+        builder.refuse("this type cannot be tested for")
+    return builder.operator(Kind.ISINSTANCE, value, builder.constant(cls))
+
+
+def _starts_with(compiler: ArchiveCompiler, items: Value, annotation: ast.expr) -> Value:
+    """A list has no element type here, so its first item speaks for it."""
+    builder, scope = compiler.builder, compiler.scope
+    return scope.choose(
+        builder.truth(builder.length(items)),
+        lambda: _is_instance(compiler, builder.item(items, builder.constant(0)), annotation),
+        lambda: scope.true,
+    )
+
+
+def _call_global(compiler: ArchiveCompiler, dotted: str, node: ast.Call) -> Value:
+    builder = compiler.builder
+    match dotted.split("."):
+        case ["torch", name] | ["torch", "autograd", "grad" as name]:
+            return _call_operator(compiler, f"aten::{name}", *_arguments(compiler, node))
+        case ["ops", namespace, name]:
+            return _call_operator(compiler, f"{namespace}::{name}", *_arguments(compiler, node))
+    owner, _, last = dotted.rpartition(".")
+    found = compiler.dialect.definitions.find(dotted)
+    if isinstance(found, Function):
+        return found.call(builder, *_arguments(compiler, node))
+    if (
+        found
+        and issubclass(found, tuple)
+        and len(node.args) == len(vars(found.__mro__[1])["_fields"])
+    ):
+        return builder.emit(
+            Kind.NAMED_TUPLE, builder.constant(found), *_arguments(compiler, node)[0]
+        )
+    cls = compiler.dialect.definitions.find(owner)
+    if last == "__new__" and isinstance(cls, type) and not issubclass(cls, tuple | Enum):
+        return builder.emit(Kind.CREATE_OBJECT, builder.constant(cls))
+    builder.refuse(f"the archive does not define `{dotted}`")
+
+
+def _call_operator(
+    compiler: ArchiveCompiler, kind: str, args: Sequence[Value], named: Keywords
+) -> Value:
+    builder = compiler.builder
+    if kind in _PROMOTING and len(args) >= 2:
+        args = [args[0], _as_number(compiler, args[1]), *args[2:]]
+        if kind in ("aten::add", "aten::mul") and len(args) == 2 and args[1].type == TENSOR:
+            args = [_as_number(compiler, args[0]), args[1]] if not named else args
+    if kind == "aten::__lshift__" and [arg.type for arg in args] == [INT, INT]:
+        count = builder.known(args[1])
+        if type(count) is int and 0 <= count < 63:  # Native code can wrap a product.
+            kind, args = "aten::mul", [args[0], builder.constant(1 << count)]
+    if function := _restatement(compiler, kind, args, named):
+        return function.call(builder, args, named)
+    if not is_allowed(kind):
+        return refuse_if_reached(builder, kind)
+    if takes_a_function_or_file(kind, named):
+        builder.refuse(f"an archive may not pass a function or a file to `{kind}`")
+    if kind == Kind.RAISE:
+        builder.node(kind, *[*args, builder.constant(None), builder.constant(None)][:2])
+        compiler.scope.leave_by_error()
+        return builder.constant(None)
+    if kind == "aten::device" and len(args) == 1 and builder.known(args[0]) == "cpu":
+        return builder.constant(Device("cpu"))
+    named = {name: _as_enum(compiler, name, value) for name, value in named.items()}
+    result = builder.operator("aten::abs" if kind == Kind.ABS else kind, *args, named=named)
+    if kind in ("aten::size", "aten::stride") and result.type != INT:
+        return builder.emit("aten::list", result, type=result.type, fresh=True)
+    if kind in _WRAPPING and result.type in (INT, SCALAR, ANY):
+        return builder.guess(builder.emit(Kind.WRAP_INT, result, type=result.type))
+    return result
+
+
+def _as_number(compiler: ArchiveCompiler, value: Value) -> Value:
+    """Tracing saves the 2.5 of `x * 2.5` as a tensor, which still promotes as a number."""
+    builder = compiler.builder
+    known = builder.known(value)
+    is_scalar = value.type == TENSOR and getattr(known, "ndim", None) == 0
+    if is_scalar and str(known.dtype).removeprefix("torch.") in ("float64", "int64"):
+        return builder.constant(known.item())
+    return value
+
+
+def _as_enum(compiler: ArchiveCompiler, keyword: str, value: Value) -> Value:
+    builder = compiler.builder
+    members = {int(member): member for member in _ENUM_KEYWORDS.get(keyword, ())}
+    number = builder.known(value)
+    return builder.constant(members[number]) if type(number) is int and number in members else value
+
+
+def _restatement(
+    compiler: ArchiveCompiler, kind: str, args: Sequence[Value], named: Keywords
+) -> Function | None:
+    name, last_version = restated.OPERATORS.get(kind, ("", 0))
+    is_restatement = compiler.text is None
+    if compiler.dialect.definitions.version > last_version or is_restatement:
+        return None
+    first = args[0].type if args else ANY
+    if kind.startswith("aten::div") and (named or first in NUMBERS):
+        return None
+    if "out" in named or (kind == "aten::pow" and first in (TENSOR, FLOAT)):
+        return None
+    function = compiler.dialect.definitions.find(f"{restated.MODULE}.{name}")
+    assert isinstance(function, Function)
+    return function

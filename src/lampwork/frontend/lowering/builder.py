@@ -197,6 +197,21 @@ class Builder:
             sequence.type = value.type
         return self.guess(sequence)
 
+    def unpackable(self, value: Value) -> Value:
+        """What `a, b = value` takes its items from."""
+        is_call = value.node.kind.startswith("aten::") and value.node.kind != "aten::__getitem__"
+        is_sequence = is_call or "fresh" in value.node.attributes or name_of(value.type) == "Tuple"
+        return value if is_sequence else self.sequence(value)
+
+    def annotate(self, value: Value, type: Type) -> Value:
+        """Give a declared type to a new container, or to a value of which nothing is known."""
+        if value.node.kind in (Kind.LIST_CONSTRUCT, Kind.DICT_CONSTRUCT):
+            if name_of(type) == name_of(value.type):
+                value.type = type
+        elif value.type == ANY and value.node.kind.startswith(("prim::Call", Kind.GET_ATTR)):
+            self.guess(value).type = type
+        return value
+
     def item(self, container: Value, index: Value) -> Value:
         """`container[index]`, for a builtin container or a tensor."""
         if self.is_sure(index, INT):

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from lampwork.frontend.lowering import scopes
+from lampwork.frontend.lowering import syntax
 from lampwork.frontend.python import prelude
 
 VIEWS = ("keys", "values", "items")
@@ -36,7 +36,7 @@ class Use(Enum):
 
 
 def settle_laziness(
-    definition: scopes.Definition, resolve: Callable[[ast.expr], object], is_torchs: bool
+    definition: syntax.Definition, resolve: Callable[[ast.expr], object], is_torchs: bool
 ) -> None:
     """`resolve` says what a name or a module's attribute stands for. torch's own code may hand on a
     list for an iterator, since its callers' uses are rewritten too."""
@@ -180,7 +180,7 @@ def _as_calls(node: ast.GeneratorExp) -> ast.expr:
 def _forward_single_uses(definition: ast.FunctionDef, rewriter: _Rewriter) -> None:
     """`pairs = zip(a, b)` moves into the next statement, if that starts with its only use."""
     counts = Counter(node.id for node in ast.walk(definition) if isinstance(node, ast.Name))
-    for node in [definition, *scopes.own_nodes(definition.body)]:
+    for node in [definition, *syntax.own_nodes(definition.body)]:
         for block in (getattr(node, "body", None), getattr(node, "orelse", None)):
             for at in reversed(range(len(block) - 1) if isinstance(block, list) else ()):
                 match block[at]:  # type: ignore[index]

@@ -19,9 +19,9 @@ from typing import Any
 from lampwork.errors import CompileError, Source
 from lampwork.frontend.constants import is_definition, is_immutable
 from lampwork.frontend.lowering.builder import Builder
-from lampwork.frontend.lowering.expressions import Text
+from lampwork.frontend.lowering.compiler import Text
 from lampwork.frontend.lowering.function import Default, Function
-from lampwork.frontend.lowering.scopes import Definition
+from lampwork.frontend.lowering.syntax import Definition
 from lampwork.hosts.torch.constants import constant_form
 from lampwork.ir.graph import Graph, Value
 

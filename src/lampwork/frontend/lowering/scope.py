@@ -10,11 +10,11 @@ import ast
 from collections.abc import Callable, Sequence
 
 from lampwork.errors import CompileError, LateCompileError
-from lampwork.frontend.lowering import scopes
+from lampwork.frontend.lowering import syntax
 from lampwork.frontend.lowering.builder import UNKNOWN, Builder
 from lampwork.frontend.lowering.dead_branches import is_setting
 from lampwork.frontend.lowering.result_types import join
-from lampwork.ir.graph import Graph, Node, Value
+from lampwork.ir.graph import Node, Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, INT, Type
 
@@ -29,38 +29,51 @@ _IS_BOUND = "$bound_"  # Prefixes a variable that is assigned on some paths only
 Variables = dict[str, Value]
 
 
-class Flow(Builder):
-    def __init__(self, graph: Graph) -> None:
-        super().__init__(graph)
-        self.true, self.false = self.constant(True), self.constant(False)
+class Scope:
+    """The variables of one function, at the point that its builder has reached."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.true, self.false = self.builder.constant(True), self.builder.constant(False)
         self.variables: Variables = {SKIP: self.false, GO_ON: self.true, RETURNED: self.false}
         self.cells: dict[str, Value] = {}  # Those shared with closures, as lists of 0 or 1 item.
+        self.captured: set[str] = set()  # Those that belong to a function around this one.
         self.defers_refusals = False
+        self.depth = 0  # How many blocks of statements are open.
+        self.loops = 0  # How many of those are the bodies of loops.
         self._widened: dict[tuple[ast.AST, str], Type] = {}
 
     @property
     def has_raised(self) -> bool:
         return _RAISED in self.variables
 
+    def holds(self, name: str) -> bool:
+        return name in self.variables or name in self.cells
+
     def read(self, name: str) -> Value:
         if name in self.cells:
-            self._check_bound(name, self.operator("aten::Bool", self.cells[name]))
-            return self.emit("aten::__getitem__", self.cells[name], self.constant(0))
+            self._check_bound(name, self.builder.operator("aten::Bool", self.cells[name]))
+            return self.builder.emit(
+                "aten::__getitem__", self.cells[name], self.builder.constant(0)
+            )
         if name not in self.variables:
-            self.refuse(f"`{name}` is read before it is assigned")
+            self.builder.refuse(f"`{name}` is read before it is assigned")
         if (is_bound := self.variables.pop(_IS_BOUND + name, None)) is not None:
             self._check_bound(name, is_bound)
         return self.variables[name]
 
     def _check_bound(self, name: str, is_bound: Value) -> None:
-        check = self.node(Kind.IF, is_bound)
+        check = self.builder.node(Kind.IF, is_bound)
         check.add_block()
-        with self.inside(check.add_block()):
+        with self.builder.inside(check.add_block()):
             self.raise_unbound(name)
 
     def raise_unbound(self, name: str) -> Value:
+        if name in self.captured:
+            message = f"cannot access free variable '{name}', which has no value"
+            return self.builder.raise_error(message, NameError)
         message = f"cannot access local variable '{name}' where it has no value"
-        return self.raise_error(message, UnboundLocalError)
+        return self.builder.raise_error(message, UnboundLocalError)
 
     def cell_of(self, name: str) -> Value | None:
         """A cell for a closure to capture; None if the variable's present value will do."""
@@ -69,15 +82,15 @@ class Flow(Builder):
         is_bound = self._is_bound(self.variables, name)
         if is_bound is self.true:
             return None
-        cell = self.list([])
+        cell = self.builder.list([])
         self.branch(is_bound, lambda: self._fill(cell, self.variables[name]), lambda: None)
         return cell
 
     def _fill(self, cell: Value, value: Value) -> None:
         self.branch(
-            self.operator("aten::Bool", cell),
-            lambda: self.operator("aten::_set_item", cell, self.constant(0), value),
-            lambda: self.operator("aten::append", cell, value),
+            self.builder.operator("aten::Bool", cell),
+            lambda: self.builder.operator("aten::_set_item", cell, self.builder.constant(0), value),
+            lambda: self.builder.operator("aten::append", cell, value),
         )
 
     def write(self, name: str, value: Value) -> None:
@@ -102,6 +115,8 @@ class Flow(Builder):
         self.variables |= {SKIP: self.true, _RAISED: self.true}
 
     def choose(self, condition: Value, *arms: Callable[[], Value]) -> Value:
+        """Like the builder's, for arms that may assign variables or raise."""
+
         def assigning(arm: Callable[[], Value]) -> Callable[[], None]:
             def run() -> None:
                 value = arm()
@@ -110,18 +125,18 @@ class Flow(Builder):
             return run
 
         self.branch(condition, *map(assigning, arms))
-        return self.variables.pop(_CHOICE, None) or self.uninitialized()
+        return self.variables.pop(_CHOICE, None) or self.builder.uninitialized()
 
     def branch(self, condition: Value, *arms: Callable[[], object]) -> None:
-        if (known := self.known(condition)) is not UNKNOWN:
+        if (known := self.builder.known(condition)) is not UNKNOWN:
             arms[0 if known else 1]()
             return
-        node = self.node(Kind.IF, condition)
+        node = self.builder.node(Kind.IF, condition)
         before, cells, paths = self.variables, self.cells, []
         refusal = None
         for arm in arms:
             self.variables, self.cells = dict(before), dict(cells)
-            with self.inside(node.add_block()):
+            with self.builder.inside(node.add_block()):
                 try:
                     arm()
                 except CompileError as error:
@@ -138,10 +153,10 @@ class Flow(Builder):
             self.variables = self._merge_paths(node, paths)
 
     def _refuse_if_reached(self, error: CompileError) -> None:
-        for node in reversed(self.block.nodes()):
+        for node in reversed(self.builder.block.nodes()):
             node.remove()
-        operands = self.constant(str(error)), self.constant(LateCompileError)
-        self.node(Kind.RAISE, *operands).source = None  # The text has its line.
+        operands = self.builder.constant(str(error)), self.builder.constant(LateCompileError)
+        self.builder.node(Kind.RAISE, *operands).source = None  # The text has its line.
         self.leave_by_error()
 
     def _merge_paths(self, node: Node, paths: list[Variables]) -> Variables:
@@ -175,13 +190,15 @@ class Flow(Builder):
             return first
         output = node.add_output(join(first.type, last.type), _label(name))
         for block, value in zip(node.blocks, values, strict=True):
-            with self.inside(block):
-                block.set_outputs((*block.outputs, value or self.uninitialized(output.type)))
-        return output if self.guesses.isdisjoint(present) else self.guess(output)
+            with self.builder.inside(block):
+                block.set_outputs(
+                    (*block.outputs, value or self.builder.uninitialized(output.type))
+                )
+        return output if self.builder.guesses.isdisjoint(present) else self.builder.guess(output)
 
     def loop(
         self,
-        syntax: ast.AST,
+        statement: ast.AST,
         trips: Value,
         body: Callable[[Value], None],
         start: Value | None = None,
@@ -192,19 +209,21 @@ class Flow(Builder):
         `start` says whether to run at all, and `again` whether to go on after an iteration.
         """
         outer = self.variables
-        initial = self._carried(syntax)
+        initial = self._carried(statement)
         while True:
-            node = self.node(Kind.LOOP, trips, start or self.true, *initial.values())
-            with self.inside(block := node.add_block()):
+            node = self.builder.node(Kind.LOOP, trips, start or self.true, *initial.values())
+            with self.builder.inside(block := node.add_block()):
                 counter = block.add_input(INT)
-                inner = {name: self._carry(syntax, name, value) for name, value in initial.items()}
+                inner = {
+                    name: self._carry(statement, name, value) for name, value in initial.items()
+                }
                 self.variables = outer | inner | {GO_ON: self.true, RETURNED: self.false}
                 self.variables.pop(RESULT, None)
                 body(counter)
                 go_on = self._go_on(counter, again)
                 following = {name: self._following(name, inner) for name in inner}
                 block.set_outputs((go_on, *following.values()))
-            if not self._widen(syntax, inner, following):
+            if not self._widen(statement, inner, following):
                 break
             node.remove()
         self.variables = dict(outer)
@@ -214,27 +233,27 @@ class Flow(Builder):
             )
         completed = self.variables[GO_ON]
         returned = self.variables[RETURNED]
-        self.variables |= {SKIP: returned, GO_ON: self.negate(returned)}
+        self.variables |= {SKIP: returned, GO_ON: self.builder.negate(returned)}
         return completed
 
-    def _carried(self, syntax: ast.AST) -> Variables:
+    def _carried(self, statement: ast.AST) -> Variables:
         initial = {GO_ON: self.true}
-        if any(isinstance(node, ast.Return) for node in scopes.own_nodes([syntax])):
-            initial |= {RETURNED: self.false, RESULT: self.uninitialized()}
-        for name, node in scopes.bindings([syntax]):
+        if any(isinstance(node, ast.Return) for node in syntax.own_nodes([statement])):
+            initial |= {RETURNED: self.false, RESULT: self.builder.uninitialized()}
+        for name, node in syntax.bindings([statement]):
             if name not in self.cells:
                 initial[name] = (
-                    initial.get(name) or self.variables.get(name) or self.uninitialized()
+                    initial.get(name) or self.variables.get(name) or self.builder.uninitialized()
                 )
                 is_bound = self._is_bound(self.variables, name)
                 if is_bound is not self.true or isinstance(getattr(node, "ctx", None), ast.Del):
                     initial[_IS_BOUND + name] = is_bound
         return initial
 
-    def _carry(self, syntax: ast.AST, name: str, initial: Value) -> Value:
-        widened = self._widened.get((syntax, name))
-        value = self.block.add_input(widened or initial.type, _label(name))
-        return self.guess(value) if widened or initial in self.guesses else value
+    def _carry(self, statement: ast.AST, name: str, initial: Value) -> Value:
+        widened = self._widened.get((statement, name))
+        value = self.builder.block.add_input(widened or initial.type, _label(name))
+        return self.builder.guess(value) if widened or initial in self.builder.guesses else value
 
     def _go_on(self, counter: Value, again: Callable[[Value], Value] | None) -> Value:
         if self.has_raised:
@@ -252,15 +271,17 @@ class Flow(Builder):
             return self._is_bound(self.variables, name.removeprefix(_IS_BOUND))
         return self.variables.get(name, inner[name])
 
-    def _widen(self, syntax: ast.AST, inner: Variables, following: Variables) -> bool:
+    def _widen(self, statement: ast.AST, inner: Variables, following: Variables) -> bool:
         """Whether the body relied on a type that it then changed, and must be lowered again."""
         stale = False
         for name, value in inner.items():
             after = following[name]
             type = join(value.type, after.type)
-            doubted = after in self.guesses and value not in self.guesses and type != ANY
+            doubted = (
+                after in self.builder.guesses and value not in self.builder.guesses and type != ANY
+            )
             if type != value.type or doubted:
-                self._widened[syntax, name] = value.type = type
+                self._widened[statement, name] = value.type = type
                 stale = stale or bool(value.uses)
         return stale
 
@@ -272,7 +293,9 @@ class Flow(Builder):
         if last is inner or last is first:
             inner.replace_uses(first)
             return first
-        return output if self.guesses.isdisjoint((first, last)) else self.guess(output)
+        return (
+            output if self.builder.guesses.isdisjoint((first, last)) else self.builder.guess(output)
+        )
 
 
 def _label(name: str) -> str:

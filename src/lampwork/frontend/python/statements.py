@@ -1,0 +1,112 @@
+"""The statements that Python has and archives lack."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+
+from lampwork.frontend.lowering import statements
+from lampwork.frontend.lowering.compiler import Entered
+from lampwork.frontend.lowering.expressions import condition
+from lampwork.frontend.lowering.statements import enter_object
+from lampwork.frontend.python.calls import call_python
+from lampwork.frontend.python.definitions import define
+from lampwork.frontend.python.names import callee_of, imported, read_name, static_member
+from lampwork.ir.kinds import Kind
+from lampwork.ir.types import STR
+
+if TYPE_CHECKING:
+    from lampwork.frontend.python.dialect import PythonCompiler
+
+
+def lower(compiler: PythonCompiler, node: ast.stmt) -> None:
+    builder, scope = compiler.builder, compiler.scope
+    match node:
+        case ast.Raise(ast.expr() as error):
+            _raise(compiler, error)
+        case ast.Assert(test, message):
+            fail = partial(_raise_class, compiler, AssertionError, [message] if message else [])
+            scope.branch(condition(compiler, test), lambda: None, fail)
+        case ast.Delete(targets):
+            for target in targets:
+                _delete(compiler, target)
+        case ast.Import(aliases):
+            for alias in aliases:
+                name = alias.name if alias.asname else alias.name.partition(".")[0]
+                imported(compiler, alias.name)
+                scope.write(alias.asname or name, builder.constant(imported(compiler, name)))
+        case ast.ImportFrom(module, aliases, level):
+            found = imported(compiler, "." * level + (module or ""))
+            for alias in aliases:
+                scope.write(alias.asname or alias.name, static_member(compiler, found, alias.name))
+        case ast.FunctionDef():
+            define(compiler, node)
+        case ast.Nonlocal(names):
+            if not all(name in scope.cells for name in names):
+                builder.refuse("`nonlocal` cannot reach outside the compiled function")
+        case _:
+            statements.lower(compiler, node)
+
+
+def _delete(compiler: PythonCompiler, target: ast.expr) -> None:
+    builder, scope = compiler.builder, compiler.scope
+    match target:
+        case ast.Name(name):
+            read_name(compiler, name)
+            if name in scope.cells:
+                builder.operator("aten::Delete", scope.cells[name], builder.constant(0))
+            scope.forget(name)
+        case ast.Subscript(container, index):
+            builder.operator(
+                "aten::Delete", compiler.expression(container), compiler.expression(index)
+            )
+        case _:
+            compiler.unsupported(target)
+
+
+def _raise(compiler: PythonCompiler, error: ast.expr) -> None:
+    builder = compiler.builder
+    call = error if isinstance(error, ast.Call) else ast.Call(error, [], [])
+    cls = builder.known(compiler.expression(call.func))
+    takes_message = isinstance(cls, type) and not inspect.isfunction(
+        inspect.getattr_static(cls, "__init__")
+    )
+    if takes_message and issubclass(cls, BaseException) and len(call.args) <= 1:
+        _raise_class(compiler, cls, call.args)
+    else:
+        call_python(builder, _raise_in_python, [compiler.expression(error)])
+        compiler.scope.leave_by_error()
+
+
+def _raise_class(compiler: PythonCompiler, cls: type, args: Sequence[ast.expr]) -> None:
+    builder = compiler.builder
+    message = compiler.expression(args[0]) if args else builder.constant("")
+    if not builder.is_sure(message, STR):
+        message = builder.operator("aten::str", message)
+    name = f"builtins.{cls.__name__}" if cls.__module__ == "builtins" else cls
+    builder.node(Kind.RAISE, message, builder.constant(name))
+    compiler.scope.leave_by_error()
+
+
+def enter(compiler: PythonCompiler, manager: ast.expr) -> Entered:
+    builder = compiler.builder
+    mode = None
+    match manager, callee_of(compiler, manager):
+        case ast.Call(args=[]), torch.no_grad | torch.enable_grad as callee:
+            mode = builder.constant(callee is torch.enable_grad)
+        case ast.Call(args=[flag]), torch.set_grad_enabled:
+            mode = condition(compiler, flag)
+    if mode is None:
+        return enter_object(compiler, compiler.expression(manager))
+    previous = builder.operator("aten::is_grad_enabled")
+    builder.operator("aten::set_grad_enabled", mode)
+    return builder.constant(None), partial(builder.operator, "aten::set_grad_enabled", previous)
+
+
+def _raise_in_python(error: BaseException) -> None:
+    raise error
