@@ -18,7 +18,7 @@ X = torch.arange(4.0)
 
 
 def compilations(variants):
-    return len({variant for variant in variants if variant.native})
+    return len({variant for variant in variants if not variant.refusal})
 
 
 def pooled(x, y):

@@ -26,7 +26,6 @@ X = torch.arange(-3.0, 3.0).view(2, 3)
 def builds(tmp_path, monkeypatch):
     """Grows by one whenever the specialiser runs."""
     monkeypatch.setenv("LAMPWORK_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.delenv("LAMPWORK_VERIFY")
     build, seen = building.build_variant, []
     monkeypatch.setattr(building, "build_variant", lambda *args: seen.append(1) or build(*args))
     with torch.no_grad():
@@ -216,7 +215,10 @@ def test_other_source_another_processor_and_damage_each_cost_a_compile(
     def move():
         monkeypatch.setattr(variants, "toolchain", lambda: "another")
 
-    for change in (damage, damage, upgrade, move):
+    def stop_verifying():
+        monkeypatch.delenv("LAMPWORK_VERIFY")
+
+    for change in (damage, damage, upgrade, move, stop_verifying):
         change()
         check(builds, [lambda: lambda x: x + 1], X)
 

@@ -87,7 +87,7 @@ def test_lists_of_any_length_are_sliced_natively(function, is_tracked):
             if is_tracked:
                 assert_same(*(torch.autograd.grad(y.sum(), x) for y in (got, want)))
     assert len(set(variants)) <= 3
-    assert all(variant.native for variant in variants)
+    assert all(not variant.refusal for variant in variants)
 
 
 def identities(x):

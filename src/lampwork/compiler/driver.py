@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from lampwork.codegen.builder import Module
@@ -34,21 +32,13 @@ from lampwork.runtime.guards.arguments import Parameter
 from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.guards.symbols import apart
 from lampwork.runtime.native.jit import compile_text
-from lampwork.runtime.routines import Call, Routine, load_routine
-from lampwork.runtime.variants import timing
+from lampwork.runtime.routines import Routine, load_routine
+from lampwork.runtime.variants import Native, timing
 from lampwork.runtime.weights.packing import Preparation, Step
 from lampwork.system.disk_cache import digest
 
 # Code that runs once, for less work than this, takes longer to optimise than that would save.
 _MOST_QUICK_WORK = 10**9
-
-
-@dataclass(frozen=True)
-class Native:
-    call: Call
-    lowered: Lowered
-    text: str
-    nanoseconds: np.ndarray  # So far, in each kernel, if it was compiled while `timing`.
 
 
 def exposed_buffers(program: Program, inputs: Inputs) -> list[Buffer]:

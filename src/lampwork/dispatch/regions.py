@@ -16,7 +16,7 @@ from lampwork.runtime.cache.variants import MISSING, Transcript, is_watched
 from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.guards.symbols import USUAL_PATIENCE, History, Patience
 from lampwork.runtime.routines import load_routine
-from lampwork.runtime.variants import Variant, native_variant, observed, refused_variant, timing
+from lampwork.runtime.variants import Variant, native_variant, refused_variant, timing
 from lampwork.runtime.weights.ownership import PrivateWeights
 from lampwork.runtime.weights.paging import release_compiler_memory
 from lampwork.system.gc_tuning import rare_collections
@@ -89,7 +89,7 @@ class Region:
 
     def compile(self, args: Sequence[Any], anew: bool = False) -> Variant:
         """With `anew`, the variant is to be looked at, and so cannot come from the disk cache."""
-        anew = anew or timing.get() or observed.get() is not None or is_watched()
+        anew = anew or timing.get() or is_watched()
         with COMPILING, rare_collections():
             variant, widenings = None, self.history.widenings
             pinned: Set[int] = frozenset()

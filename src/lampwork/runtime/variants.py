@@ -9,6 +9,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from lampwork.codegen.support.interface import INTERRUPTED_RESULTS
 from lampwork.errors import NotNative, Source
 from lampwork.ir.graph import Graph
@@ -19,7 +21,7 @@ from lampwork.runtime.python_code import PythonCode
 from lampwork.runtime.routines import Call
 
 if TYPE_CHECKING:
-    from lampwork.compiler.driver import Native
+    from lampwork.loops.lower import Lowered
 
 Function = Callable[..., Any]
 
@@ -35,6 +37,16 @@ class Exits(NamedTuple):
     lines: list[str]
     writes: list[str]  # The same, but only as far as assigning attributes.
     globals: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Native:
+    """A loaded program, with the stages that it came from."""
+
+    call: Call
+    lowered: Lowered
+    text: str
+    nanoseconds: np.ndarray  # So far, in each kernel, if it was compiled while `timing`.
 
 
 @dataclass(eq=False)

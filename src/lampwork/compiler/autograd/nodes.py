@@ -12,9 +12,9 @@ import torch
 
 from lampwork.autodiff import Differentiated, Joint, View
 from lampwork.compiler.autograd.replay import Replay
-from lampwork.compiler.driver import Native
 from lampwork.ops.symbolic.values import leaf_key, leaves
 from lampwork.passes.specialising import Fragment
+from lampwork.runtime.variants import Native
 
 Call = Callable[..., Any]
 RegionOf = Callable[[Fragment], Any]

@@ -31,13 +31,16 @@ from lampwork.runtime.native.jit import toolchain
 from lampwork.system import disk_cache, source_stamp
 
 MISSING: Any = object()
-# These ask to see the passes at work.
-_WATCHING = ("LAMPWORK_DUMP", "LAMPWORK_VERIFY")
 _THEMSELVES = ATOMS | {bool, float, HostObject, Local}
 
 
 def is_watched() -> bool:
-    return any(os.environ.get(name, "0") not in ("", "0") for name in _WATCHING)
+    """Whether the user has asked to see the passes at work."""
+    return _is_on("LAMPWORK_DUMP")
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "0") not in ("", "0")
 
 
 def _surroundings(inputs: Inputs) -> Any:
@@ -50,6 +53,7 @@ def _surroundings(inputs: Inputs) -> Any:
         np.__version__,
         with_torch,
         inputs.host.name,
+        _is_on("LAMPWORK_VERIFY"),  # Whoever verifies takes only code that has been verified.
     )
 
 
