@@ -11,7 +11,7 @@ from codegen.elementwise import RUNNABLE, compile_loop
 
 from lampwork.codegen.maths import FORMULAS
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import Var, apply
+from lampwork.ir.expr import Op, Var, apply
 
 STRIDE = 61
 
@@ -27,7 +27,7 @@ def batches(name, dtype):
 
 def worst_errors(name, dtype):
     variables = [Var("x", dtype) for _ in range(1 + (name in BINARY))]
-    x = apply(name, *variables)
+    x = apply(Op(name), *variables)
     loops = [compile_loop(x, variables, target, 16) for target in RUNNABLE.values()]
     worst = np.zeros(len(loops))
     for arrays in batches(name, dtype):

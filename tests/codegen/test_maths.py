@@ -8,7 +8,7 @@ from codegen.elementwise import RUNNABLE, evaluate, loop_text
 from lampwork.codegen.maths import FORMULAS, NAMES
 from lampwork.codegen.target import named_target
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import Var, apply
+from lampwork.ir.expr import Op, Var, apply
 from lampwork.runtime.native.jit import assembly
 
 every_target = pytest.mark.parametrize("target", RUNNABLE.values(), ids=RUNNABLE)
@@ -16,7 +16,7 @@ every_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 
 def run(name, *arrays, target, lanes=8):
-    return evaluate(lambda *args: apply(name, *args), *arrays, target=target, lanes=lanes)
+    return evaluate(lambda *args: apply(Op(name), *args), *arrays, target=target, lanes=lanes)
 
 
 @cache

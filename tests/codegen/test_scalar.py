@@ -8,7 +8,7 @@ from codegen.elementwise import RUNNABLE, compile_loop, evaluate, loop_text
 
 from lampwork.codegen.target import named_target
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import Var, apply, bitcast, cast, make, maximum, minimum, select
+from lampwork.ir.expr import Op, Var, apply, bitcast, cast, make, maximum, minimum, select
 from lampwork.runtime.native.jit import assembly
 
 INTEGERS = [DType.UINT8, DType.INT8, DType.INT16, DType.INT32, DType.INT64]
@@ -101,7 +101,9 @@ def test_shifts_and_signs(dtype, target):
     for function in (operator.lshift, operator.rshift):
         assert_same(evaluate(function, a, b, target=target), function(a, b))
     for op, function in (("not", np.invert), ("neg", np.negative), ("abs", np.abs)):
-        assert_same(evaluate(lambda x, op=op: make(op, dtype, (x,)), a, target=target), function(a))
+        assert_same(
+            evaluate(lambda x, op=op: make(Op(op), dtype, (x,)), a, target=target), function(a)
+        )
 
 
 @pytest.mark.parametrize("lanes", [1, 4])
@@ -124,16 +126,16 @@ def test_exact_float_functions(dtype, target):
     for name in ("floor", "ceil", "trunc", "round", "sqrt", "abs", "neg"):
         with np.errstate(invalid="ignore"):
             expected = getattr(np, {"neg": "negative"}.get(name, name))(x)
-        assert_same(evaluate(lambda a, name=name: apply(name, a), x, target=target), expected)
+        assert_same(evaluate(lambda a, name=name: apply(Op(name), a), x, target=target), expected)
     a, b = pairs(dtype)
-    found = evaluate(lambda a, b: apply("copysign", a, b), a, b, target=target)
+    found = evaluate(lambda a, b: apply(Op.COPYSIGN, a, b), a, b, target=target)
     assert_same(found, np.copysign(a, b))
 
 
 @every_target
 def test_only_fma_is_fused(target):
     x = np.array([1 + 2.0**-13], np.float32)
-    fused = evaluate(lambda a: apply("fma", a, a, -1), x, target=target)
+    fused = evaluate(lambda a: apply(Op.FMA, a, a, -1), x, target=target)
     assert fused[0] == 2.0**-12 + 2.0**-26 * target.has_fma
     assert evaluate(lambda a: a * a - 1, x, target=target)[0] == 2.0**-12
 
@@ -178,7 +180,7 @@ def test_conversions_and_roundings_call_no_library(cpu, lanes):
     for dtype in [DType.BOOL, *INTEGERS, *HALVES, DType.FLOAT32]:
         total = maximum(total, cast(cast(x, dtype), DType.FLOAT64))
     for name in ("floor", "ceil", "trunc", "round"):
-        total += apply(name, x)
+        total += apply(Op(name), x)
     words = assembly(loop_text(total, [x], target, lanes), target).split()
     assert "run:" in words
     assert not {"callq", "bl"} & set(words)

@@ -14,6 +14,7 @@ from typing import Any
 
 from lampwork.autodiff.steps import Step
 from lampwork.ir.expr import BOOL, ONE, ZERO, as_expr, select
+from lampwork.ir.loops.buffers import Load
 from lampwork.ir.loops.program import Define, Statement, buffers_written
 from lampwork.ops.derivatives import PULLBACKS
 from lampwork.ops.derivatives.derived import derived_pullback
@@ -116,9 +117,9 @@ def _is_copy(x: Tensor, original: Tensor, statements: Sequence[Statement]) -> bo
                 for a, s in zip(piece.axes, statement.strides, strict=True)
                 if a.extent is not ONE
             )
-            if piece.body.op != "load" or piece.body.args[0] is not sum(steps, ZERO):
+            if not isinstance(piece.body, Load) or piece.body.address is not sum(steps, ZERO):
                 return False
-            if (buffer := piece.body.data) is original.buffer:
+            if (buffer := piece.body.buffer) is original.buffer:
                 return x.rank == original.rank and all(
                     map(same, x.shape + x.strides, original.shape + original.strides)
                 )

@@ -11,6 +11,7 @@ from math import prod
 
 from lampwork.autodiff.steps import Steps, is_constructor, operands_of
 from lampwork.autodiff.writer import EFFECT, MARKS, refuse_unless
+from lampwork.ir.expr import Reduction
 from lampwork.ir.graph import Block, Node, Value
 from lampwork.ir.hints import TYPICAL_SIZE
 from lampwork.ir.kinds import Kind
@@ -109,7 +110,9 @@ class Recall:
             return True  # It reads one of the caller's tensors, which is then changed.
         # What a product reads is written to memory anyway.
         users = (self.steps[user] for user, _ in value.uses if user in self.steps)
-        is_stored = bool(step.statements) and any("dot" in user.reductions for user in users)
+        is_stored = bool(step.statements) and any(
+            Reduction.DOT in user.reductions for user in users
+        )
         return is_stored or not step.is_cheap
 
     def _provide(self, value: Value) -> None:

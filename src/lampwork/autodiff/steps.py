@@ -9,7 +9,7 @@ from typing import Any
 
 from lampwork.autodiff.writer import CALL
 from lampwork.ir.containers import copied, map_parts
-from lampwork.ir.expr import as_expr, post_order
+from lampwork.ir.expr import Reduce, Reduction, as_expr, post_order
 from lampwork.ir.graph import Block, Node, Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.program import Define, Statement, Update, buffers_read, buffers_written, walk
@@ -147,9 +147,9 @@ class Step:
         return not any(x.buffer in read for x in self.tensors.values())
 
     @cached_property
-    def reductions(self) -> set[str]:
+    def reductions(self) -> set[Reduction]:
         bodies = (p.body for s in self.statements if isinstance(s, Define) for p in s.pieces)
-        return {x.data[0] for x in post_order(bodies) if x.op == "reduce" and x.dtype.is_floating}
+        return {x.kind for x in post_order(bodies) if isinstance(x, Reduce) and x.dtype.is_floating}
 
     @property
     def is_cheap(self) -> bool:
@@ -157,7 +157,7 @@ class Step:
         writers = (s for s in walk(list(self.statements)) if buffers_written(s))
         # A normalisation sums its rows while they are in cache, but a plain sum is small to keep.
         sizes = {as_expr(x.count) for x in (self.results[0], *list(self.tensors.values())[:1])}
-        is_in_cache = self.reductions == {"sum"} and len(sizes) == 1
+        is_in_cache = self.reductions == {Reduction.SUM} and len(sizes) == 1
         return (is_in_cache or not self.reductions) and all(
             isinstance(s, Define) and s.pieces for s in writers
         )

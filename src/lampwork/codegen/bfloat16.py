@@ -1,12 +1,24 @@
-"""The instructions that add the products of pairs of bfloat16 numbers to float32 sums."""
+"""The widening dot of pairs of bfloat16 numbers: its instructions, and its formula without them."""
 
 from __future__ import annotations
 
 from lampwork.codegen import access
 from lampwork.codegen.builder import Function, Value, lanes_of, vector
 from lampwork.codegen.target import Target
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import Expr, WideningDot, bitcast
 
 FEWEST_LANES = 4
+_HALF_BITS = 16
+
+
+def formula(dot: WideningDot) -> Expr:
+    """A bfloat16 is the high half of a float32."""
+    (a_low, a_high), (b_low, b_high) = (
+        [bitcast(half, DType.FLOAT32) for half in (word << _HALF_BITS, word & -(1 << _HALF_BITS))]
+        for word in dot.args
+    )
+    return a_high * b_high + a_low * b_low
 
 
 def add_pairs(function: Function, target: Target, total: Value, a: Value, b: Value) -> Value:

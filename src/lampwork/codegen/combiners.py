@@ -6,8 +6,21 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from lampwork.codegen import bfloat16
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, Expr, apply, cast, const, neutral, select
+from lampwork.ir.expr import (
+    BOOL,
+    Expr,
+    Op,
+    Reduce,
+    Reduction,
+    WideningDot,
+    apply,
+    cast,
+    const,
+    neutral,
+    select,
+)
 from lampwork.ir.loops.buffers import loads_in
 from lampwork.loops.simplify import MOST_NARROW_POSITION
 
@@ -22,36 +35,35 @@ class Combiner:
     finish: Callable[[State], Expr] = lambda state: state[0]
 
 
-def combiner(x: Expr) -> Combiner:
-    kind, body = x.data[0], x.args[0]
-    if kind.startswith("arg"):
-        return _position(kind.removeprefix("arg"), body, x.data[1][0])
-    if kind in ("max", "min") and body.dtype.is_floating:
-        return _extreme(kind, body)
+def combiner(x: Reduce) -> Combiner:
+    op, body = x.kind.combines, x.body
+    if x.kind.finds_position:
+        return _position(op, body, x.axes[0])
+    if op in (Op.MAX, Op.MIN) and body.dtype.is_floating:
+        return _extreme(op, body)
     if body.dtype is BOOL:
-        return _truth(kind in ("min", "prod"), body)
-    op = {"sum": "add", "dot": "add", "prod": "mul"}.get(kind, kind)
+        return _truth(op in (Op.MIN, Op.MUL), body)
 
     def step(state: State) -> State:
-        fused = kind == "dot" and body.dtype.is_floating
+        fused = x.contracts and body.dtype.is_floating
         return (_multiply_add(body, state[0]) if fused else apply(op, state[0], body),)
 
-    return Combiner((neutral(kind, body.dtype),), step, lambda a, b: (apply(op, a[0], b[0]),))
+    return Combiner((neutral(op, body.dtype),), step, lambda a, b: (apply(op, a[0], b[0]),))
 
 
-def total_type(x: Expr) -> DType:
+def total_type(x: Reduce) -> DType:
     """That of the total into which a long float sum or product is carried, a block at a time."""
-    return DType.FLOAT64 if x.data[0] == "sum" else x.dtype
+    return DType.FLOAT64 if x.kind is Reduction.SUM else x.dtype
 
 
-def carried(x: Expr, state: State) -> State:
+def carried(x: Reduce, state: State) -> State:
     """The total and the running sum, after a block.
 
     A float64 sum has no wider type, so it keeps what the addition lost, as in Kahan's method.
     """
     total, running = state
     new = total + cast(running, total.dtype)
-    if x.data[0] == "sum" and x.dtype is DType.FLOAT64:
+    if x.kind is Reduction.SUM and x.dtype is DType.FLOAT64:
         return new, select(abs(new) < math.inf, running - (new - total), 0)
     return new, const(0, running.dtype)
 
@@ -63,9 +75,11 @@ def settled(state: State) -> State:
 
 
 def _multiply_add(terms: Expr, total: Expr) -> Expr:
-    if terms.op == "add":
+    if isinstance(terms, WideningDot):
+        terms = bfloat16.formula(terms)
+    if terms.op is Op.ADD:
         return _multiply_add(terms.args[1], _multiply_add(terms.args[0], total))
-    return apply("fma", *terms.args, total) if terms.op == "mul" else total + terms
+    return apply(Op.FMA, *terms.args, total) if terms.op is Op.MUL else total + terms
 
 
 def _truth(every: bool, body: Expr) -> Combiner:
@@ -81,33 +95,33 @@ def _truth(every: bool, body: Expr) -> Combiner:
     )
 
 
-def _extreme(kind: str, body: Expr) -> Combiner:
+def _extreme(op: Op, body: Expr) -> Combiner:
     """NaN is tracked apart, so that the chain from step to step is one instruction long."""
     flag = DType.INT32 if body.dtype is DType.FLOAT32 else DType.INT64
 
     def merge(a: State, b: State) -> State:
-        return select(b[0] > a[0] if kind == "max" else b[0] < a[0], b[0], a[0]), a[1] | b[1]
+        return select(b[0] > a[0] if op is Op.MAX else b[0] < a[0], b[0], a[0]), a[1] | b[1]
 
     return Combiner(
-        (neutral(kind, body.dtype), const(0, flag)),
+        (neutral(op, body.dtype), const(0, flag)),
         lambda state: merge(state, (body, select(body.eq(body), 0, const(-1, flag)))),
         merge,
         lambda state: select(state[1].eq(0), state[0], math.nan),
     )
 
 
-def _position(kind: str, body: Expr, index: Expr) -> Combiner:
+def _position(op: Op, body: Expr, index: Expr) -> Combiner:
     index = cast(index, DType.INT32 if index.high < MOST_NARROW_POSITION else DType.INT64)
 
     def beats(new: Expr, old: Expr) -> Expr:
-        better = ~(new <= old if kind == "max" else new >= old)
+        better = ~(new <= old if op is Op.MAX else new >= old)
         return better & old.eq(old) if body.dtype.is_floating else better
 
     def pick(take: Expr, new: State, old: State) -> State:
         return select(take, new[0], old[0]), select(take, new[1], old[1])
 
     return Combiner(
-        (neutral(kind, body.dtype), const(0, index.dtype)),
+        (neutral(op, body.dtype), const(0, index.dtype)),
         lambda state: pick(beats(body, state[0]), (body, index), state),
         lambda a, b: pick(beats(b[0], a[0]) | (~beats(a[0], b[0]) & (b[1] < a[1])), b, a),
         lambda state: cast(state[1], DType.INT64),

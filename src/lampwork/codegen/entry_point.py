@@ -32,6 +32,7 @@ from lampwork.ir.loops.program import (
     Exit,
     If,
     Kernel,
+    ListAction,
     ListEdit,
     ListRead,
     Place,
@@ -179,10 +180,10 @@ class _Driver(Frame):
 
     def edit_list(self, edit: ListEdit) -> None:
         f, items, width = self.f, self.lists[edit.items], edit.items.width
-        if edit.action == "new":
+        if edit.action is ListAction.NEW:
             return  # It is empty from the start, and again once released.
         index = self.evaluator.value(edit.index)
-        if edit.action == "insert":
+        if edit.action is ListAction.INSERT:
             record = counting.open_gap(f, self.context, items, index, width)
             f.jump_unless(f.compare("ne", record, NULL), self.exhausted, likely=True)
             self.write_words(self.words(edit.words), record)
@@ -192,7 +193,7 @@ class _Driver(Frame):
         self.write_words(self.words(edit.words), record)
         if counting.holds_tensors(width):
             counting.release(f, self.context, old)
-        if edit.action == "delete":
+        if edit.action is ListAction.DELETE:
             counting.close_gap(f, items, index, width)
 
     def read_list(self, read: ListRead) -> None:

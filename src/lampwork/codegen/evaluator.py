@@ -6,7 +6,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from lampwork.codegen import access
+from lampwork.codegen import access, bfloat16
 from lampwork.codegen.access import Lanes
 from lampwork.codegen.builder import (
     I1,
@@ -23,13 +23,24 @@ from lampwork.codegen.piecewise import by_register, lane_pointers
 from lampwork.codegen.scalar import constant_value, emit_operation, memory_type
 from lampwork.codegen.target import Target
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import ZERO, Expr, Var, apply, post_order
-from lampwork.ir.loops.buffers import Buffer
+from lampwork.ir.expr import (
+    ZERO,
+    Binder,
+    Const,
+    Expr,
+    Op,
+    Polynomial,
+    Running,
+    Var,
+    WideningDot,
+    apply,
+    post_order,
+)
+from lampwork.ir.loops.buffers import Access, Buffer, Load, loads_among
 from lampwork.ir.loops.program import TINY
 from lampwork.loops.affine import clamped_run, constant_step
-from lampwork.loops.cost import BINDERS
 
-Binder = Callable[["Evaluator", list[Expr]], list[Value]]
+LoopRunner = Callable[["Evaluator", list[Binder]], list[Value]]
 
 _MOST_INTERLEAVED = 8
 
@@ -43,14 +54,14 @@ class Evaluator:
         target: Target,
         variable: Callable[[Var], Value],
         pointer: Callable[[Buffer], Value],
-        binder: Binder | None = None,
+        binder: LoopRunner | None = None,
     ) -> None:
         self.function, self.target = function, target
         self._variable, self.pointer, self._binder = variable, pointer, binder
         self.known: ChainMap[Expr, Value] = ChainMap()
         self.open: frozenset[Var] = frozenset()  # The axes of the enclosing loops.
         self.lanes: Lanes | None = None
-        self.prefetches: Sequence[Expr] = ()
+        self.prefetches: Sequence[Load] = ()
         self.running: dict[Expr, Variable] = {}
         self._first_lane: dict[Expr, Value] = {}
 
@@ -94,20 +105,20 @@ class Evaluator:
         """Evaluate whatever part of these needs no axis that is still to be opened."""
         parts = post_order(roots, lambda x: () if x in self.known or self._is_ready(x) else x.args)
         ready = [x for x in parts if x.args and self._is_ready(x)]
-        self.values([x for x in ready if x.op != "poly" or not self.is_vector(x)])
+        self.values([x for x in ready if not isinstance(x, Polynomial) or not self.is_vector(x)])
 
     def _is_ready(self, x: Expr) -> bool:
         return all(v.extent is ZERO or v in self.open for v in x.free)
 
     def _is_narrow_ramp(self, x: Expr) -> bool:
-        is_narrow = x.op == "cast" and x.dtype is DType.INT32 and x.args[0].dtype is DType.INDEX
+        is_narrow = x.op is Op.CAST and x.dtype is DType.INT32 and x.args[0].dtype is DType.INDEX
         return is_narrow and self.is_vector(x) and 0 < abs(self.step(x.args[0]) or 0) < 2**16
 
     def _operands(self, x: Expr) -> Sequence[Expr]:
-        if x in self.known or x.op in BINDERS or self._is_narrow_ramp(x):
+        if x in self.known or isinstance(x, (Binder, Load)) or self._is_narrow_ramp(x):
             return ()
-        if x.op in ("load", "element"):
-            return x.args[: x.op == "element"]
+        if x.op is Op.ELEMENT:
+            return x.args[:1]
         return x.args
 
     def _run_binders(self, roots: Sequence[Expr]) -> None:
@@ -115,12 +126,12 @@ class Evaluator:
         if self._binder is None:
             return
         depth: dict[Expr, int] = {}
-        groups: dict[tuple[object, ...], list[Expr]] = {}
+        groups: dict[tuple[object, ...], list[Binder]] = {}
         for x in post_order(roots, lambda x: () if x in self.known else x.args):
             depth[x] = 0 if x in self.known else max((depth[arg] for arg in x.args), default=0)
-            if x.op in BINDERS and x not in self.known and self._is_ready(x):
+            if isinstance(x, Binder) and x not in self.known and self._is_ready(x):
                 depth[x] += 1
-                key = (depth[x], x.data[1], x.args[1:], self.is_vector(x))
+                key = (depth[x], x.axes, x.extents, self.is_vector(x))
                 groups.setdefault(key, []).append(x)
         for _, group in sorted(groups.items(), key=lambda item: depth[item[1][0]]):
             self.known.update(zip(group, self._binder(self, group), strict=True))
@@ -132,33 +143,31 @@ class Evaluator:
                 return self._variable(x)
             steps = constant_vector(I64, range(self.lanes.count))
             return function.add(function.splat(self.lanes.first, self.lanes.count), steps)
-        match x.op:
-            case "cast" if self._is_narrow_ramp(x):
-                assert self.lanes is not None
-                step, count = self.step(x.args[0]) or 0, self.lanes.count
-                first = function.convert("trunc", self._first_offset(x.args[0]), I32)
-                ramp = constant_vector(I32, [lane * step for lane in range(count)])
-                return function.add(function.splat(first, count), ramp)
-            case "const":
+        match x:
+            case Const():
                 return constant_value(x)
-            case "below":
-                return self.known[x.args[0]]
-            case "running":
-                total = self.running[x]
-                total.set(
-                    emit_operation(
-                        function,
-                        self.target,
-                        apply(x.data, Var("a", x.dtype), x.args[0]),
-                        [total.get(), self.widened(x.args[0])],
-                    )
-                )
+            case Load():
+                return self._load(self.pointer(x.buffer), x.address, x.dtype, self.is_vector(x))
+            case Access():
+                return function.convert("ptrtoint", self.pointer(x.buffer), I64)
+            case Running():
+                total, term = self.running[x], x.args[0]
+                step = apply(x.combines, Var("a", x.dtype), term)
+                operands = [total.get(), self.widened(term)]
+                total.set(emit_operation(function, self.target, step, operands))
                 return total.get()
-            case "address":
-                return function.convert("ptrtoint", self.pointer(x.data), I64)
-            case "load":
-                return self._load(self.pointer(x.data), x.args[0], x.dtype, self.is_vector(x))
-            case "element":
+            case WideningDot():
+                return self.value(bfloat16.formula(x))
+        match x.op:
+            case Op.CAST if self._is_narrow_ramp(x):
+                assert self.lanes is not None
+                stride, count = self.step(x.args[0]) or 0, self.lanes.count
+                first = function.convert("trunc", self._first_offset(x.args[0]), I32)
+                ramp = constant_vector(I32, [lane * stride for lane in range(count)])
+                return function.add(function.splat(first, count), ramp)
+            case Op.BELOW:
+                return self.known[x.args[0]]
+            case Op.ELEMENT:
                 return self._load(self.known[x.args[0]], x.args[1], x.dtype, self.is_vector(x))
         operands = [self.known[arg] for arg in x.args]
         count = max(lanes_of(operand.type) for operand in operands)
@@ -188,13 +197,13 @@ class Evaluator:
         pointer = self.function.offset(base, self._first_offset(address - shift), element)
         return self.function.offset(pointer, shift, element) if shift else pointer
 
-    def _neighbours(self, parts: Iterable[Expr]) -> dict[Expr, list[Expr]]:
+    def _neighbours(self, parts: Iterable[Expr]) -> dict[Expr, list[Load]]:
         """Strided or gathered loads of 2, 4 or 8 adjacent elements, each with the whole run."""
         if self.lanes is None or self.lanes.mask is not None:
             return {}
-        loads = [x for x in parts if x.op == "load" and self.step(x.args[0]) not in (-1, 0, 1)]
-        left = {(x.data, x.args[0]): x for x in loads if len(x.args) == 1}
-        runs: dict[Expr, list[Expr]] = {}
+        loads = [x for x in loads_among(parts) if self.step(x.address) not in (-1, 0, 1)]
+        left = {(x.buffer, x.address): x for x in loads if not x.after}
+        runs: dict[Expr, list[Load]] = {}
         for buffer, address in sorted(left, key=lambda key: _constant_term(key[1])):
             for length in (8, 4, 2):
                 keys = [(buffer, address + n) for n in range(length)]
@@ -203,10 +212,10 @@ class Evaluator:
                     runs.update(dict.fromkeys(run, run))
         return runs
 
-    def _load_neighbours(self, run: Sequence[Expr]) -> list[Value]:
-        function, lanes, dtype, address = self.function, self.lanes, run[0].dtype, run[0].args[0]
+    def _load_neighbours(self, run: Sequence[Load]) -> list[Value]:
+        function, lanes, dtype, address = self.function, self.lanes, run[0].dtype, run[0].address
         assert lanes is not None
-        starts = lane_pointers(self, self.pointer(run[0].data), address, dtype, rereads=True)
+        starts = lane_pointers(self, self.pointer(run[0].buffer), address, dtype, rereads=True)
         register = self.target.vector_bytes // max(dtype.itemsize, 4)
         values = access.load_transposed(function, starts, dtype, len(run), register)
         return [access.from_memory(function, value, dtype) for value in values]
@@ -268,7 +277,7 @@ class Evaluator:
 
     def _prefetch(self, variable: Var) -> None:
         for read in (x for x in self.prefetches if variable in x.free and self._is_ready(x)):
-            pointer = self.first_pointer(self.pointer(read.data), read.args[0], read.dtype)
+            pointer = self.first_pointer(self.pointer(read.buffer), read.address, read.dtype)
             access.prefetch(self.function, pointer)
 
     def lane_counts(self, extent: Expr, count: int) -> list[int]:
@@ -276,7 +285,7 @@ class Evaluator:
         widths = [count] if extent.high >= count or count == 1 else []
         if not extent.is_const:
             return [*widths, min(count, self.target.vector_bytes // 4)] if count > 1 else widths
-        left = extent.data % count
+        left = extent.integer % count
         return [*widths, 1 << (left - 1).bit_length()] if left else widths
 
     def loop(
@@ -311,13 +320,13 @@ class Evaluator:
         if extent.high >= count:
             with function.loop(start, whole, count) as first:
                 step(Lanes(variable, count, first), first)
-        if count == 1 or (extent.is_const and not extent.data % count):
+        if count == 1 or (extent.is_const and not extent.integer % count):
             return
         lanes = self.lane_counts(extent, count)[-1]
         if extent.is_const:
-            left = extent.data % count
+            left = extent.integer % count
             mask = constant_vector(I1, [int(lane < left) for lane in range(lanes)])
-            first = constant(I64, extent.data - left)
+            first = constant(I64, extent.integer - left)
             with function.when(function.compare("slt", first, stop)):
                 step(Lanes(variable, lanes, first, None if lanes == left else mask, left), first)
             return
@@ -328,4 +337,7 @@ class Evaluator:
 
 
 def _constant_term(address: Expr) -> int:
-    return int(address.data[-1][1]) if address.op == "poly" and not address.data[-1][0] else 0
+    if not isinstance(address, Polynomial):
+        return 0
+    monomial, coefficient = address.summands[-1]
+    return 0 if monomial else coefficient

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import fields
 
-from lampwork.ir.expr import Expr, Var, post_order
+from lampwork.ir.expr import Binder, Expr, Var, post_order
 from lampwork.ir.loops.buffers import Buffer
 from lampwork.ir.loops.program import Kernel, Store
-from lampwork.loops.cost import BINDERS
 
 # The rest of a kernel is for its caller and for `explain`.
 _EMITTED = [f.name for f in fields(Kernel) if f.name not in ("sources", "unfused", "work")]
@@ -45,7 +44,7 @@ class Outline:
             return
         for x in post_order([thing], lambda x: () if x in self.numbers else _parts(x)):
             if x not in self.numbers:
-                self._add(x, (x.op, x.dtype, x.low, x.high, self._form((_parts(x), x.data))))
+                self._add(x, (x.op, x.dtype, x.low, x.high, self._form((_parts(x), x.payload))))
 
     def _add(self, thing: Expr | Buffer, description: Hashable) -> None:
         self.numbers[thing] = len(self.numbers)
@@ -55,4 +54,4 @@ class Outline:
 def _parts(x: Expr) -> tuple[Expr, ...]:
     if isinstance(x, Var):
         return (x.extent,)
-    return (*x.data[1], *x.args) if x.op in BINDERS else x.args
+    return (*x.axes, *x.args) if isinstance(x, Binder) else x.args

@@ -14,7 +14,7 @@ from lampwork.codegen.kernel_keys import Outline
 from lampwork.codegen.reductions import run_loops
 from lampwork.codegen.scalar import register_type
 from lampwork.codegen.target import Target
-from lampwork.ir.expr import ONE, ZERO, Expr, Var, neutral, post_order
+from lampwork.ir.expr import ONE, ZERO, Expr, Running, Var, neutral, post_order
 from lampwork.ir.loops.buffers import Buffer, loads_in
 from lampwork.ir.loops.program import Kernel
 
@@ -145,8 +145,8 @@ def _nest(
     count, part = kernel.lanes.get(variable, 1), None
     evaluator.hoist(kernel.roots())
     for x in post_order(kernel.roots()) if variable in kernel.ordered else ():
-        if x.op == "running" and x.args[1] is variable:
-            evaluator.running[x] = f.variable(evaluator.widened(neutral(x.data, x.dtype)))
+        if isinstance(x, Running) and x.args[1] is variable:
+            evaluator.running[x] = f.variable(evaluator.widened(neutral(x.combines, x.dtype)))
     if depth < kernel.parallel:
         extent = evaluator.value(variable.extent)
         start = f.mul(edges[0].places[0], count)

@@ -8,7 +8,8 @@ from lampwork.codegen import access
 from lampwork.codegen.builder import Value, as_value
 from lampwork.codegen.scalar import emit_operation, memory_type
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, Expr, polynomial, post_order, terms
+from lampwork.ir.expr import BOOL, COMPARISONS, Expr, Op, Polynomial, polynomial, post_order, terms
+from lampwork.ir.loops.buffers import Load
 from lampwork.loops.affine import coefficient
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def lane_pointers(
 
     if step is not None and step.is_const:
         first = evaluator.first_pointer(base, address, dtype)
-        offsets = or_first([as_value(lane * step.data) for lane in each])
+        offsets = or_first([as_value(lane * step.integer) for lane in each])
         return [f.offset(first, offset, element) for offset in offsets]
     if step is not None:
         stride, rest = evaluator.values([step, address - step * lanes.axis])
@@ -50,13 +51,13 @@ def lane_pointers(
             return [evaluator.value(x) for _ in each]
         if x is lanes.axis:
             return or_first([f.add(lanes.first, lane) for lane in each])
-        if x.op == "below":
+        if x.op is Op.BELOW:
             return by_lane(x.args[0])
-        if x.op == "poly" or (x.op == "cast" and x.args[0].dtype.is_integer):
+        if isinstance(x, Polynomial) or (x.op is Op.CAST and x.args[0].dtype.is_integer):
             operands = zip(*map(by_lane, x.args), strict=True)
             return [emit_operation(f, evaluator.target, x, own) for own in operands]
-        if x.op == "load" and rereads and len(x.args) == 1 and evaluator.step(x.args[0]):
-            places = lane_pointers(evaluator, evaluator.pointer(x.data), x.args[0], x.dtype, True)
+        if isinstance(x, Load) and rereads and not x.after and evaluator.step(x.address):
+            places = lane_pointers(evaluator, evaluator.pointer(x.buffer), x.address, x.dtype, True)
             return [f.load(memory_type(x.dtype), place) for place in places]
         whole = evaluator.value(x)
         return or_first([f.shuffle(whole, [lane]) for lane in each])
@@ -68,17 +69,17 @@ def lane_pointers(
 
 
 def _is_logic(x: Expr) -> bool:
-    return x.dtype is BOOL and x.op in ("and", "or", "xor", "not")
+    return x.dtype is BOOL and x.op in (Op.AND, Op.OR, Op.XOR, Op.NOT)
 
 
 def _is_comparison(x: Expr) -> bool:
-    return x.op in ("lt", "le", "eq")
+    return x.op in COMPARISONS
 
 
 def by_register(evaluator: Evaluator, x: Expr, count: int) -> Value | None:
     """`x`, if it selects by or converts a logical formula that spans several registers. Given the
     whole, LLVM would pack the comparisons' masks into one register and unpack the result."""
-    if x.op not in ("select", "cast") or not _is_logic(x.args[0]):
+    if x.op not in (Op.SELECT, Op.CAST) or not _is_logic(x.args[0]):
         return None
     f, known = evaluator.function, evaluator.known
     logic = post_order(x.args[:1], lambda y: y.args if _is_logic(y) else ())

@@ -12,22 +12,34 @@ from lampwork.codegen.builder import Value, Variable, lanes_of
 from lampwork.codegen.combiners import Combiner, State, carried, combiner, settled, total_type
 from lampwork.codegen.evaluator import Evaluator
 from lampwork.codegen.scalar import constant_value
-from lampwork.ir.expr import TRUE, Expr, Var, const, minimum, substitute_all
+from lampwork.ir.expr import (
+    TRUE,
+    Binder,
+    Expr,
+    Reduce,
+    Reduction,
+    Row,
+    Var,
+    WideningDot,
+    const,
+    minimum,
+    substitute_all,
+)
 from lampwork.ir.loops.program import MOST_ROW_BYTES
-from lampwork.loops.half_products import pairs_in
 
 # A running sum is carried into its total after this many steps. A product then rounds about as
 # eager's BLAS does, for 2% of its speed. At a depth of 4,096 its error would otherwise be tenfold.
-_BLOCK_STEPS = {"sum": 32, "dot": 384}
+_BLOCK_STEPS = {Reduction.SUM: 32, Reduction.DOT: 384}
 
 Values = Sequence[Value]
 
 
-def run_loops(lanes: Mapping[Var, int], evaluator: Evaluator, group: list[Expr]) -> list[Value]:
+def run_loops(lanes: Mapping[Var, int], evaluator: Evaluator, binders: list[Binder]) -> list[Value]:
     """The values of reductions, or of rows, that share their loops."""
-    own = lanes.get(group[0].data[1][-1])
-    if group[0].op == "row":
-        return _fill_rows(evaluator, group, own or 1)
+    own = lanes.get(binders[0].axes[-1])
+    if isinstance(binders[0], Row):
+        return _fill_rows(evaluator, binders, own or 1)
+    group = _reductions(binders)
     outer = evaluator.lanes if evaluator.is_vector(group[0]) else None
     if outer is None or own is None:
         with _earlier_tiles_aside(evaluator) if outer else nullcontext():
@@ -42,18 +54,24 @@ def run_loops(lanes: Mapping[Var, int], evaluator: Evaluator, group: list[Expr])
     copies = []
     for lane in range(outer.count):
         index = minimum(first + lane, outer.axis.extent - 1) if outer.mask else first + lane
-        copies += substitute_all(group, {outer.axis: index})
+        copies += _reductions(substitute_all(group, {outer.axis: index}))
     states = _Loops(evaluator, copies, own, 1).run()
     return [
         _finish(evaluator, x, states[n :: len(group)], outer.count) for n, x in enumerate(group)
     ]
 
 
+def _reductions(group: Sequence[Expr]) -> list[Reduce]:
+    reductions = [x for x in group if isinstance(x, Reduce)]
+    assert len(reductions) == len(group), "a row shares its loop with a reduction"
+    return reductions
+
+
 @contextmanager
 def _earlier_tiles_aside(evaluator: Evaluator) -> Iterator[None]:
     """Keep finished products in memory, or LLVM may spill a running sum to make room for them."""
     function, known = evaluator.function, evaluator.known.maps[0]
-    products = [x for x in known if x.op == "reduce" and x.data[0] == "dot"]
+    products = [x for x in known if isinstance(x, Reduce) and x.contracts]
     aside = {x: replace(function.variable(known[x]), stays_in_memory=True) for x in products}
     yield
     known.update((x, variable.get()) for x, variable in aside.items())
@@ -79,7 +97,7 @@ def _halve(
     return _apply(evaluator, rule.merge, rule.start, *halves)
 
 
-def _finish(evaluator: Evaluator, x: Expr, states: Sequence[Values], count: int) -> Value:
+def _finish(evaluator: Evaluator, x: Reduce, states: Sequence[Values], count: int) -> Value:
     """Merge lanes until `count` are left: one for each state, if there are several."""
     function, rule, state = evaluator.function, combiner(x), states[0]
     if len(states) > 1:
@@ -93,10 +111,10 @@ def _finish(evaluator: Evaluator, x: Expr, states: Sequence[Values], count: int)
 class _Loops:
     """A nest of reduction loops: `own` lanes on its last axis, or `outer` on the kernel's."""
 
-    def __init__(self, evaluator: Evaluator, group: list[Expr], own: int, outer: int) -> None:
+    def __init__(self, evaluator: Evaluator, group: list[Reduce], own: int, outer: int) -> None:
         self.evaluator, self.function, self.group = evaluator, evaluator.function, group
-        self.axes: tuple[Var, ...] = group[0].data[1]
-        self.extents = group[0].args[1:]
+        self.axes = group[0].axes
+        self.extents = group[0].extents
         self.counts = [1] * (len(self.axes) - 1) + [own]
         self.outer = outer
         self.rules = [combiner(x) for x in group]
@@ -107,7 +125,7 @@ class _Loops:
             for width in widths
         }
         self.sums = [
-            n for n, x in enumerate(group) if x.data[0] in _BLOCK_STEPS and x.dtype.is_floating
+            n for n, x in enumerate(group) if x.kind in _BLOCK_STEPS and x.dtype.is_floating
         ]
         self.blocked, self.block = self._choose_block()
         self.is_long = self._is_long()
@@ -124,7 +142,7 @@ class _Loops:
 
     def _choose_block(self) -> tuple[int, int]:
         """Which axis is run in blocks, and how long they are."""
-        budget = min((_BLOCK_STEPS[self.group[n].data[0]] for n in self.sums), default=0)
+        budget = min((_BLOCK_STEPS[self.group[n].kind] for n in self.sums), default=0)
         for depth in reversed(range(len(self.axes) if budget else 0)):
             steps = -(-self.extents[depth].high // self.counts[depth])
             if steps > budget:
@@ -157,7 +175,7 @@ class _Loops:
         if depth == len(self.axes):
             self._step()
             return
-        evaluator.hoist(x.args[0] for x in self.group)
+        evaluator.hoist(x.body for x in self.group)
         extent = self.extents[depth]
         loop = partial(
             evaluator.loop,
@@ -201,8 +219,8 @@ class _Loops:
         for x, rule, variables in zip(self.group, self.rules, self.running[width], strict=True):
             old = [variable.get() for variable in variables]
             new: Values
-            if has_pairs and x.data[0] == "dot" and (words := pairs_in(x.args[0])):
-                a, b = (self.function.splat(word, width) for word in evaluator.values(words))
+            if has_pairs and x.contracts and isinstance(x.body, WideningDot):
+                a, b = (self.function.splat(word, width) for word in evaluator.values(x.body.args))
                 new = [bfloat16.add_pairs(self.function, evaluator.target, old[0], a, b)]
             else:
                 new = _apply(evaluator, rule.step, rule.start, old)
@@ -213,15 +231,15 @@ class _Loops:
                 )
 
 
-def _fill_rows(evaluator: Evaluator, rows: list[Expr], count: int) -> list[Value]:
-    function, (along,), extent = evaluator.function, rows[0].data[1], rows[0].args[1]
+def _fill_rows(evaluator: Evaluator, rows: list[Binder], count: int) -> list[Value]:
+    function, (along,), extent = evaluator.function, rows[0].axes, rows[0].extents[0]
     caches = [function.stack(min(extent.high * row.dtype.itemsize, MOST_ROW_BYTES)) for row in rows]
 
     def fill() -> None:
         for row, cache in zip(rows, caches, strict=True):
-            evaluator.store_all(cache, row.dtype, [(along, row.args[0])])
+            evaluator.store_all(cache, row.dtype, [(along, row.body)])
 
-    evaluator.hoist(row.args[0] for row in rows)
+    evaluator.hoist(row.body for row in rows)
     with evaluator.scope():
         evaluator.lanes = None
         evaluator.loop(along, extent, count, fill)

@@ -24,7 +24,7 @@ from lampwork.codegen.builder import (
 from lampwork.codegen.maths import emulation
 from lampwork.codegen.target import Target
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, INDEX, Expr
+from lampwork.ir.expr import BOOL, INDEX, Const, Expr, Op, Polynomial
 
 _UNSIGNED = (BOOL, DType.UINT8)
 _REGISTER_TYPES = {BOOL: I1, DType.FLOAT32: "float", DType.FLOAT64: "double"}
@@ -40,21 +40,22 @@ def memory_type(dtype: DType) -> str:
 
 
 def constant_value(x: Expr) -> Value:
-    return constant(register_type(x.dtype), x.data)
+    assert isinstance(x, Const)
+    return constant(register_type(x.dtype), x.value)
 
 
 def emit_operation(function: Function, target: Target, x: Expr, operands: Sequence[Value]) -> Value:
     """The node `x`, given the values of `x.args`, which all have the same number of lanes."""
+    if isinstance(x, Polynomial):
+        return _polynomial(function, x, operands)
     match x.op:
-        case "const":
+        case Op.CONST:
             return constant_value(x)
-        case "poly":
-            return _polynomial(function, x, operands)
-        case "select":
+        case Op.SELECT:
             return function.select(*operands)
-        case "bitcast" if BOOL not in (x.dtype, x.args[0].dtype):
+        case Op.BITCAST if BOOL not in (x.dtype, x.args[0].dtype):
             return function.convert("bitcast", operands[0], _type_like(operands[0], x.dtype))
-        case "cast" | "bitcast":
+        case Op.CAST | Op.BITCAST:
             return _cast(function, target, operands[0], x.args[0].dtype, x.dtype)
     if x.args[0].dtype.is_floating:
         return _float_operation(function, target, x, operands)
@@ -65,10 +66,10 @@ def _type_like(value: Value, dtype: DType) -> str:
     return vector(register_type(dtype), lanes_of(value.type))
 
 
-def _polynomial(function: Function, x: Expr, operands: Sequence[Value]) -> Value:
+def _polynomial(function: Function, x: Polynomial, operands: Sequence[Value]) -> Value:
     value_of = dict(zip(x.args, operands, strict=True))
     summands = []
-    for monomial, coefficient in x.data:
+    for monomial, coefficient in x.summands:
         factors = [value_of[atom] for atom in monomial]
         if coefficient != 1 or not factors:
             factors.append(constant(operands[0].type, coefficient))
@@ -80,46 +81,48 @@ def _integer_operation(function: Function, x: Expr, operands: Sequence[Value]) -
     dtype = x.args[0].dtype
     sign = "u" if dtype in _UNSIGNED else "s"
     match x.op, operands:
-        case "add" | "sub" | "mul" | "and" | "or" | "xor", [a, b]:
+        case Op.ADD | Op.SUB | Op.MUL | Op.AND | Op.OR | Op.XOR, [a, b]:
             return function.binary(x.op, a, b)
-        case "not", [a]:
+        case Op.NOT, [a]:
             return function.binary("xor", a, -1)
-        case "neg", [a]:
+        case Op.NEG, [a]:
             return function.sub(0, a)
-        case "abs", [a]:
+        case Op.ABS, [a]:
             return a if sign == "u" else function.intrinsic("smax", a, function.sub(0, a))
-        case "min" | "max", [a, b]:
+        case Op.MIN | Op.MAX, [a, b]:
             return function.intrinsic(sign + x.op, a, b)
-        case "lt" | "le" | "eq", [a, b]:
-            return function.compare("eq" if x.op == "eq" else sign + x.op, a, b)
-        case "shl" | "shr", [a, b]:
-            opcode = "shl" if x.op == "shl" else "lshr" if sign == "u" else "ashr"
+        case Op.LT | Op.LE | Op.EQ, [a, b]:
+            return function.compare("eq" if x.op is Op.EQ else sign + x.op, a, b)
+        case Op.SHL | Op.SHR, [a, b]:
+            opcode = "shl" if x.op is Op.SHL else "lshr" if sign == "u" else "ashr"
             last = 8 * dtype.itemsize - 1
-            count = x.args[1].data & last if x.args[1].is_const else function.binary("and", b, last)
+            count = (
+                x.args[1].integer & last if x.args[1].is_const else function.binary("and", b, last)
+            )
             return function.binary(opcode, a, count)
-        case "floordiv", [a, b]:
+        case Op.FLOORDIV, [a, b]:
             return _floor_divide(function, x, a, b)
-        case "mod", [a, b]:
+        case Op.MOD, [a, b]:
             return function.sub(a, function.mul(_floor_divide(function, x, a, b), b))
-    raise NotImplementedError(f"there is no operation {x.op!r} on {dtype}")
+    raise NotImplementedError(f"there is no operation {x.op} on {dtype}")
 
 
 def _is_natural(x: Expr) -> bool:
     if x.is_const:
-        return bool(x.data >= 0)
+        return x.integer >= 0
     return x.dtype in _UNSIGNED or (x.dtype is INDEX and x.low >= 0)
 
 
 def _floor_divide(function: Function, x: Expr, a: Value, b: Value) -> Value:
     """Only unsigned division is emitted, by at least one, because that cannot trap."""
     dividend, divisor = x.args
-    if divisor.is_const and divisor.data > 0 and divisor.data.bit_count() == 1:
+    if divisor.is_const and divisor.integer > 0 and divisor.integer.bit_count() == 1:
         opcode = "lshr" if _is_natural(dividend) else "ashr"
-        return function.binary(opcode, a, divisor.data.bit_length() - 1)
+        return function.binary(opcode, a, divisor.integer.bit_length() - 1)
 
     def quotient(a: Value, b: Value) -> Value:
         # LLVM turns a division into a multiplication only if it sees the constant itself.
-        known = abs(divisor.data) if divisor.is_const else 0
+        known = abs(divisor.integer) if divisor.is_const else 0
         return function.binary("udiv", a, known or function.intrinsic("umax", b, 1))
 
     if _is_natural(dividend) and _is_natural(divisor):
@@ -138,41 +141,41 @@ def _float_operation(
     function: Function, target: Target, x: Expr, operands: Sequence[Value]
 ) -> Value:
     match x.op, operands:
-        case "add" | "sub" | "mul" | "div", [a, b]:
+        case Op.ADD | Op.SUB | Op.MUL | Op.DIV, [a, b]:
             return function.binary("f" + x.op, a, b)
-        case "neg", [a]:
+        case Op.NEG, [a]:
             return function.emit(a.type, f"fneg {a}")
-        case "abs", [a]:
+        case Op.ABS, [a]:
             return function.intrinsic("fabs", a)
-        case "sqrt" | "copysign", _:
+        case Op.SQRT | Op.COPYSIGN, _:
             return function.intrinsic(x.op, *operands)
-        case "lt" | "le" | "eq", [a, b]:
+        case Op.LT | Op.LE | Op.EQ, [a, b]:
             return function.compare("o" + x.op, a, b)
-        case "min" | "max", [a, b]:
+        case Op.MIN | Op.MAX, [a, b]:
             return _extremum(function, target, x, a, b)
-        case "fma", [a, b, c]:
+        case Op.FMA, [a, b, c]:
             if target.has_fma:
                 return function.intrinsic("fma", a, b, c)
             return function.binary("fadd", function.binary("fmul", a, b), c)
-        case "floor" | "ceil" | "trunc" | "round", [a]:
+        case Op.FLOOR | Op.CEIL | Op.TRUNC | Op.ROUND, [a]:
             if target.is_x86 and "sse4.1" not in target.features:
                 return _inline(function, target, emulation.ROUNDINGS[x.op], x.dtype, operands)
-            return function.intrinsic("roundeven" if x.op == "round" else x.op, a)
+            return function.intrinsic("roundeven" if x.op is Op.ROUND else x.op, a)
     if x.op in maths.FORMULAS:
         return _inline(function, target, maths.FORMULAS[x.op], x.dtype, operands)
     if x.op in maths.NAMES:
         return _call_libm(function, x.op, operands)
-    raise NotImplementedError(f"there is no operation {x.op!r} on {x.dtype}")
+    raise NotImplementedError(f"there is no operation {x.op} on {x.dtype}")
 
 
 def _extremum(function: Function, target: Target, x: Expr, a: Value, b: Value) -> Value:
     if not target.is_x86:
         return function.intrinsic(x.op + "imum", a, b)
     # `a > b ? a : b` is one x86 instruction, which passes on a NaN in `b` but not in `a`.
-    first, second = (arg.is_const and not math.isnan(arg.data) for arg in x.args)
+    first, second = (isinstance(arg, Const) and not math.isnan(arg.value) for arg in x.args)
     if second:
         a, b = b, a
-    chosen = function.select(function.compare("ogt" if x.op == "max" else "olt", a, b), a, b)
+    chosen = function.select(function.compare("ogt" if x.op is Op.MAX else "olt", a, b), a, b)
     return chosen if first or second else function.select(function.compare("uno", a, a), a, chosen)
 
 

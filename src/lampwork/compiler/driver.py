@@ -102,7 +102,7 @@ def _preparation(lowered: Lowered, inputs: Inputs) -> Preparation:
             for buffer in buffers_written(kernel):
                 buffer.origin = Origin.CONSTANT
                 number = numbers.setdefault(buffer, len(numbers))
-                sizes[number] = buffer.size.data * buffer.dtype.itemsize
+                sizes[number] = buffer.size.integer * buffer.dtype.itemsize
             outline = Outline(kernel)
             operands = [x for x in outline.numbers if isinstance(x, Buffer) and x in numbers]
             if outline.key not in entries:

@@ -66,7 +66,7 @@ class Variant:
                     (x, const(record[n].value, x.dtype)) for n, x in enumerate(numbers, start)
                 ]
         values = {x: actual for x, actual in reversed(pairs) if isinstance(x, Var)}
-        if any(x.dtype is INDEX and not x.low <= n.data <= x.high for x, n in values.items()):
+        if any(x.dtype is INDEX and not x.low <= n.integer <= x.high for x, n in values.items()):
             return None
         if any(substitute(x, values) is not actual for x, actual in pairs):
             return None

@@ -5,33 +5,32 @@ from __future__ import annotations
 
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import Expr, Number, Var, const, post_order, rebuild
+from lampwork.ir.expr import Const, Expr, Number, Op, Var, const, post_order, rebuild
 
 
 def exact_hint(x: Expr) -> Number:
     """The value of `x` when each variable has its hint."""
-    values: dict[Expr, Expr] = {}
+    values: dict[Expr, Const] = {}
     for part in post_order((x,)):
         args = tuple(values[arg] for arg in part.args)
         if isinstance(part, Var):
             value = const(part.hint, part.dtype)
-        elif part.op in ("floordiv", "mod") and args[1].data == 0:
+        elif part.op in (Op.FLOORDIV, Op.MOD) and args[1].integer == 0:
             value = args[1]  # A check raises before this is used.
-        elif part.op == "cast" and part.dtype is DType.INDEX and abs(args[0].data) < 2**63:
-            value = const(args[0].data)
+        elif part.op is Op.CAST and part.dtype is DType.INDEX and abs(args[0].value) < 2**63:
+            value = const(args[0].value)
         else:
             value = rebuild(part, args)
-        if not value.is_const:
+        if not isinstance(value, Const):
             raise NotNative("it depends on a number that is only known at run time")
         values[part] = value
-    number: Number = values[x].data
-    return number
+    return values[x].value
 
 
 def hint(x: Expr) -> int:
     """A size, stride or count to base a heuristic on."""
     if x.is_const:
-        return int(x.data)
+        return x.integer
     try:
         return int(exact_hint(x))
     except NotNative:

@@ -10,6 +10,8 @@ from lampwork.ir.expr import (
     ONE,
     ZERO,
     Expr,
+    Op,
+    Polynomial,
     Terms,
     Var,
     axis,
@@ -59,7 +61,7 @@ def coefficient(x: Expr, variable: Var) -> Expr | None:
 
 def constant_step(x: Expr, variable: Var) -> int | None:
     step = coefficient(x, variable)
-    return step.data if step is not None and step.is_const else None
+    return step.integer if step is not None and step.is_const else None
 
 
 def typical_step(x: Expr, variable: Var) -> int:
@@ -72,7 +74,7 @@ def clamped_run(x: Expr, variable: Var) -> tuple[Expr, Expr] | None:
     """A run that `x` follows along `variable`, and the value at which `x` stops following it."""
     for monomial in terms(x):
         clamp = monomial[0] if len(monomial) == 1 else ZERO
-        if clamp.op == "min" and variable in clamp.free and variable not in (x - clamp).free:
+        if clamp.op is Op.MIN and variable in clamp.free and variable not in (x - clamp).free:
             last, run = sorted(clamp.args, key=lambda arg: variable in arg.free)
             if variable not in last.free and constant_step(run, variable) == 1:
                 return x - clamp + run, x - clamp + last
@@ -81,9 +83,9 @@ def clamped_run(x: Expr, variable: Var) -> tuple[Expr, Expr] | None:
 
 def _limit(index: Expr) -> Expr | None:
     """What an index is below, if it has been checked, or clamped to a symbolic size."""
-    if index.op == "below":
+    if index.op is Op.BELOW:
         return index.args[1]
-    if index.op != "min" or index.low < 0 or not axes_of(index):
+    if index.op is not Op.MIN or index.low < 0 or not axes_of(index):
         return None
     return next((arg + 1 for arg in index.args if not (arg.is_const or axes_of(arg))), None)
 
@@ -168,8 +170,8 @@ def merge_axes(axes: Sequence[Var], roots: Iterable[Expr]) -> tuple[list[Var], d
     if len(axes) < 2:
         return list(axes), {}
     parts = list(post_order(roots, lambda x: () if x.free.isdisjoint(axes) else x.args))
-    sums = [x for x in parts if x.op == "poly"]
-    alone = {*roots, *(arg for x in parts if x.op != "poly" for arg in x.args)}
+    sums = [x for x in parts if isinstance(x, Polynomial)]
+    alone = {*roots, *(arg for x in parts if not isinstance(x, Polynomial) for arg in x.args)}
 
     def move_together(outer: Var, inner: Var) -> bool:
         for x in sums:
@@ -189,7 +191,7 @@ def merge_axes(axes: Sequence[Var], roots: Iterable[Expr]) -> tuple[list[Var], d
         extent = inner.extent
         for outer in outers:
             extent, values[outer] = extent * outer.extent, ZERO
-        merged.append(axis(extent, inner.data) if outers else inner)
+        merged.append(axis(extent, inner.name) if outers else inner)
         if outers:
             values[inner] = merged[-1]
     return merged, values

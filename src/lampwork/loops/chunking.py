@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from lampwork.ir.expr import Expr, Var, axis, rewrite
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Buffer, Origin, load, loads_in
+from lampwork.ir.loops.buffers import Buffer, Load, Origin, load, loads_among, loads_in
 from lampwork.ir.loops.program import (
     Define,
     Kernel,
@@ -146,9 +146,9 @@ def _follow(chain: _Chain, start: Var) -> dict[Kernel, Var] | None:
     along = {chain.kernels[0]: start}
     writers = {store.buffer: kernel for kernel in chain.kernels for store in kernel.stores}
     for kernel in chain.kernels[1:]:
-        for read in (x for x in loads_in(*kernel.roots()) if x.data in writers):
-            writer = writers[read.data]
-            if (indices := _indices(writer, read.data, read.args[0])) is None:
+        for read in (x for x in loads_in(*kernel.roots()) if x.buffer in writers):
+            writer = writers[read.buffer]
+            if (indices := _indices(writer, read.buffer, read.address)) is None:
                 return None
             index = indices[writer.axes.index(along[writer])]
             if (
@@ -183,20 +183,21 @@ def _sliced(chain: _Chain) -> list[Statement]:
         )
 
     def in_slice(x: Expr) -> Expr:
-        if x.op != "load" or x.data not in slices:
+        if not isinstance(x, Load) or x.buffer not in slices:
             return x
-        writer, indices = writers[x.data], _indices(writers[x.data], x.data, x.args[0])
+        writer, indices = writers[x.buffer], _indices(writers[x.buffer], x.buffer, x.address)
         assert indices is not None
         indices[writer.axes.index(along[writer])] -= cut.start
-        return load(slices[x.data], linearise(indices, slices[x.data].strides))
+        return load(slices[x.buffer], linearise(indices, slices[x.buffer].strides))
 
     body: list[Statement] = []
     parts = []
     for kernel in chain.kernels:
-        places = rewrite([load(store.buffer, store.address) for store in kernel.stores], in_slice)
+        written = [load(store.buffer, store.address) for store in kernel.stores]
+        places = loads_among(rewrite(written, in_slice))
         values = rewrite([store.value for store in kernel.stores], in_slice)
         stores = [
-            Store(place.data, place.args[0], x) for place, x in zip(places, values, strict=True)
+            Store(place.buffer, place.address, x) for place, x in zip(places, values, strict=True)
         ]
         parts.append(replace(kernel, stores=stores))
     for kernel, part in zip(chain.kernels, parts, strict=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from math import prod
 
-from lampwork.ir.expr import INDEX, Expr, Var, post_order
+from lampwork.ir.expr import INDEX, Binder, Expr, Op, Var, post_order
 from lampwork.ir.hints import hint
 from lampwork.ir.loops.program import TINY
 
@@ -17,21 +17,21 @@ FAR_BYTES = 2048
 # Data up to this size stays in the second-level cache, and is not worth prefetching.
 RESIDENT_BYTES = 256 * 1024
 
-BINDERS = ("reduce", "row")
-_FREE = frozenset({"const", "var", "poly", "bitcast", "below", *BINDERS})
-_SINGLE = frozenset(
-    {"load", "element", "add", "sub", "mul", "neg", "abs", "min", "max", "and", "or", "xor", "not"}
-    | {"shl", "shr", "lt", "le", "eq", "select", "cast", "fma", "copysign"}
-    | {"running", "floor", "ceil", "trunc", "round"}
-)
-_DIVISION = 4
+_FREE = frozenset({Op.CONST, Op.VAR, Op.POLYNOMIAL, Op.BITCAST, Op.BELOW, Op.REDUCE, Op.ROW})
+_SINGLE = frozenset({
+    Op.LOAD, Op.ELEMENT, Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.ABS, Op.MIN, Op.MAX, Op.AND, Op.OR,
+    Op.XOR, Op.NOT, Op.SHL, Op.SHR, Op.LT, Op.LE, Op.EQ, Op.SELECT, Op.CAST, Op.FMA, Op.COPYSIGN,
+    Op.RUNNING, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.ROUND,
+})  # fmt: skip
+# A widening dot counts as its formula: four halves are picked out, multiplied and added.
+_COSTS = {Op.DIV: 4, Op.SQRT: 4, Op.WIDENING_DOT: 7}
 _FUNCTION = 20
 
 
 def operation_cost(x: Expr) -> int:
     if x.op in _FREE or (x.dtype is INDEX and x.op in _SINGLE):
         return 0
-    return 1 if x.op in _SINGLE else _DIVISION if x.op in ("div", "sqrt") else _FUNCTION
+    return 1 if x.op in _SINGLE else _COSTS.get(x.op, _FUNCTION)
 
 
 def straight_cost(roots: Iterable[Expr]) -> int:
@@ -39,9 +39,9 @@ def straight_cost(roots: Iterable[Expr]) -> int:
     return sum(map(operation_cost, post_order(roots)))
 
 
-def binders(roots: Iterable[Expr]) -> list[Expr]:
+def binders(roots: Iterable[Expr]) -> list[Binder]:
     """Every reduction and cached row, inner ones first."""
-    return [x for x in post_order(roots) if x.op in BINDERS]
+    return [x for x in post_order(roots) if isinstance(x, Binder)]
 
 
 def points(axes: Iterable[Var]) -> int:
@@ -49,7 +49,7 @@ def points(axes: Iterable[Var]) -> int:
 
 
 def is_tiny(variable: Var) -> bool:
-    return variable.extent.is_const and variable.extent.data <= TINY
+    return variable.extent.is_const and variable.extent.integer <= TINY
 
 
 class Trips:
@@ -61,14 +61,14 @@ class Trips:
         total = 1
         for variable in axes:
             if is_tiny(variable):
-                self.tiny[variable] = variable.extent.data
+                self.tiny[variable] = variable.extent.integer
             else:
                 self.of[variable] = total = total * hint(variable.extent)
 
     def note_binders(self, roots: Iterable[Expr]) -> None:
         for binder in reversed(binders(roots)):
             total = self._rolled(binder.free)
-            for variable in binder.data[1]:
+            for variable in binder.axes:
                 total *= hint(variable.extent)
                 self.of[variable] = max(total, self.of.get(variable, 0))
 

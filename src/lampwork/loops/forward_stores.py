@@ -9,9 +9,9 @@ from __future__ import annotations
 from dataclasses import replace
 from math import prod
 
-from lampwork.ir.expr import ONE, ZERO, Expr, axis, make, rewrite
+from lampwork.ir.expr import ONE, ZERO, Expr, axis, rewrite
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Buffer, Origin, load
+from lampwork.ir.loops.buffers import Access, Buffer, Origin, load
 from lampwork.ir.loops.program import (
     TINY,
     Assign,
@@ -195,8 +195,8 @@ def _rename(statement: Statement, renamed: dict[Buffer, Buffer]) -> Statement:
         return statement
 
     def rule(x: Expr) -> Expr:
-        if x.op in ("load", "address") and x.data in renamed:
-            return make(x.op, x.dtype, x.args, renamed[x.data])
+        if isinstance(x, Access) and x.buffer in renamed:
+            return x.of(renamed[x.buffer])
         return x
 
     def expr(x: Expr) -> Expr:

@@ -11,8 +11,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from lampwork.ir.expr import Expr, post_order
-from lampwork.ir.loops.buffers import Buffer, load
+from lampwork.ir.expr import Expr
+from lampwork.ir.loops.buffers import Buffer, Load, load, loads_in
 from lampwork.ir.loops.program import (
     Define,
     Kernel,
@@ -156,9 +156,9 @@ class Sweep:
         self.register(nest)
         return True
 
-    def conflicts(self, writer: Nest, reads: Iterable[Expr]) -> bool:
+    def conflicts(self, writer: Nest, reads: Iterable[Load]) -> bool:
         """Whether one point of `writer` may write what these loads read at another."""
-        affected = (x for x in reads if not writer.writes.isdisjoint(self.aliases.read(x.data)))
+        affected = (x for x in reads if not writer.writes.isdisjoint(self.aliases.read(x.buffer)))
         return not all(map(writer.stores_at, affected))
 
     def written_at(self, buffer: Buffer) -> float:
@@ -184,7 +184,7 @@ class Sweep:
             self.check_reads(producer, nest, plan)
         for nest, plan in zip(nests, plans, strict=True):
             del nest.reads[buffer]
-            nest.inlined.update(plan)
+            nest.inlined.update(plan.items())
             nest.take(list(plan.values()))
             nest.kernel.sources += [define.source] if define.source else []
             self.register(nest)
@@ -201,10 +201,10 @@ class Sweep:
             if self.written_at(buffer) < nest.position:
                 raise Refusal("what it reads is overwritten before it is used")
 
-    def check_reads(self, producer: Producer, nest: Nest, plan: dict[Expr, Expr]) -> None:
-        for read in post_order(plan.values()):
-            if read.op == "load" and read.data in producer.reads:
-                written_here = self.written_at(read.data) == nest.position
+    def check_reads(self, producer: Producer, nest: Nest, plan: dict[Load, Expr]) -> None:
+        for read in loads_in(*plan.values()):
+            if read.buffer in producer.reads:
+                written_here = self.written_at(read.buffer) == nest.position
                 if written_here and not nest.stores_at(read):
                     raise Refusal("the kernel that reads it overwrites what it reads")
 

@@ -12,7 +12,10 @@ from math import prod
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import (
     ONE,
+    Binder,
     Expr,
+    Op,
+    Reduction,
     Var,
     axis,
     bitcast,
@@ -21,8 +24,9 @@ from lampwork.ir.expr import (
     reduce,
     select,
     substitute,
+    widening_dot,
 )
-from lampwork.ir.loops.buffers import Buffer, load
+from lampwork.ir.loops.buffers import Buffer, Load, load, loads_among
 from lampwork.ir.loops.program import Kernel, Statement
 from lampwork.loops.affine import axes_of, linearise, packed_strides, typical_step
 from lampwork.loops.cost import binders
@@ -31,23 +35,6 @@ from lampwork.loops.packing import can_pack, is_fixed
 from lampwork.loops.vectorise import Machine
 
 _HALF_BITS = 16
-
-
-def product_of_pairs(a: Expr, b: Expr) -> Expr:
-    """The sum of the products of the two bfloat16 numbers in each of two int32 words."""
-    (a_low, a_high), (b_low, b_high) = (
-        [bitcast(half, DType.FLOAT32) for half in (word << _HALF_BITS, word & -(1 << _HALF_BITS))]
-        for word in (a, b)
-    )
-    return a_high * b_high + a_low * b_low
-
-
-def pairs_in(body: Expr) -> list[Expr]:
-    """The two words, if this is their `product_of_pairs`."""
-    halves = body.args[0].args if body.op == "add" else ()
-    words = [x.args[0].args[0] for x in halves if x.op == "bitcast" and x.args[0].op == "and"]
-    are_words = len(words) == 2 and all(word.dtype is DType.INT32 for word in words)
-    return words if are_words and body is product_of_pairs(*words) else []
 
 
 def convert_half_operands(
@@ -63,15 +50,15 @@ def convert_half_operands(
     return replace_kernels(block, converted)
 
 
-def _is_half_product(x: Expr, kernel: Kernel) -> bool:
-    body, axes = x.args[0], x.data[1]
+def _is_half_product(x: Binder, kernel: Kernel) -> bool:
     return (
-        x.data[0] == "dot"
-        and body.op == "mul"
-        and x.args[1:] == tuple(variable.extent for variable in axes)
+        x.contracts
+        and x.body.op is Op.MUL
+        and x.is_whole
         and set(axes_of(x)) <= set(kernel.axes)
         and all(
-            y.op == "cast" and y.args[0].op == "load" and y.args[0].dtype.is_half for y in body.args
+            y.op is Op.CAST and y.args[0].op is Op.LOAD and y.args[0].dtype.is_half
+            for y in x.body.args
         )
     )
 
@@ -82,13 +69,13 @@ class _Copier:
     constant: set[Buffer]
     before: list[Statement]
 
-    def converted(self, total: Expr, machine: Machine) -> Expr:
-        operands = total.args[0].args
-        reads = [x.args[0] for x in operands]
+    def converted(self, total: Binder, machine: Machine) -> Expr:
+        operands = total.body.args
+        reads = loads_among(x.args[0] for x in operands)
         fixed = [is_fixed(read, self.constant) for read in reads]
         worthwhile = [can_pack(read, self.kernel, self.constant, set()) for read in reads]
         data = reads[fixed[0]]
-        *outer, last = sorted(total.data[1], key=lambda a: -typical_step(data.args[0], a))
+        *outer, last = sorted(total.axes, key=lambda a: -typical_step(data.address, a))
         are_bfloat16 = all(read.dtype is DType.BFLOAT16 for read in reads)
         if machine.multiplies_bfloat16 and are_bfloat16 and all(worthwhile):
             pair = axis((last.extent + 1) // 2, "k")
@@ -96,18 +83,18 @@ class _Copier:
                 self.copy(_word(read, last, pair), self.order(read, [*outer, last], pair), once)
                 for read, once in zip(reads, fixed, strict=True)
             ]
-            return reduce("dot", product_of_pairs(*words), [*outer, pair])
+            return reduce(Reduction.DOT, widening_dot(DType.BFLOAT16, *words), [*outer, pair])
         a, b = (
             self.copy(x, [*self.kernel.axes, *outer, last], False) if pays and not once else x
             for x, pays, once in zip(operands, worthwhile, fixed, strict=True)
         )
-        return reduce("dot", a * b, total.data[1])
+        return reduce(Reduction.DOT, a * b, total.axes)
 
-    def order(self, read: Expr, summed: list[Var], pair: Var) -> list[Var]:
+    def order(self, read: Load, summed: list[Var], pair: Var) -> list[Var]:
         """The axes of a copy in words. Rows stay rows, since transposing halves is slow."""
         axes = [*self.kernel.axes, *summed]
-        row = [a for a in self.kernel.axes if typical_step(read.args[0], a) == 1]
-        if typical_step(read.args[0], summed[-1]) > 1:
+        row = [a for a in self.kernel.axes if typical_step(read.address, a) == 1]
+        if typical_step(read.address, summed[-1]) > 1:
             axes.sort(key=row.__contains__)
         return [pair if a is summed[-1] else a for a in axes]
 

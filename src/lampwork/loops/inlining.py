@@ -4,9 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lampwork.ir.expr import Expr, Var, axis, make, post_order, reduce, rewrite, substitute
+from lampwork.ir.expr import (
+    Expr,
+    Op,
+    Reduce,
+    Var,
+    axis,
+    post_order,
+    reduce,
+    rewrite,
+    row,
+    row_element,
+    substitute,
+)
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import loads_in
+from lampwork.ir.loops.buffers import Load, loads_in
 from lampwork.ir.loops.program import MOST_ROW_BYTES, Kernel
 from lampwork.loops.affine import assume, axes_of, coefficient, constant_step, memory_order
 from lampwork.loops.cost import TASK_WORK, is_tiny, points
@@ -30,7 +42,7 @@ def evaluations(producer: Producer, nests: Sequence[Nest]) -> int:
     total = 0
     for nest in nests:
         for read in nest.reads[producer.define.buffer]:
-            gathers = read.args[0].args and loads_in(read.args[0])
+            gathers = read.address.args and loads_in(read.address)
             total += nest.trips.evaluations(read.free) * (ROUND_TRIP if gathers else 1)
     return total
 
@@ -57,16 +69,16 @@ def worth_repeating(producer: Producer, nests: Sequence[Nest]) -> bool:
     return count * producer.cost <= stored or count <= producer.size + producer.size // 16
 
 
-def element(producer: Producer, read: Expr, nest: Nest) -> Expr:
+def element(producer: Producer, read: Load, nest: Nest) -> Expr:
     if producer.reductions:
         axes = [variable for variable in nest.kernel.axes if not is_tiny(variable)]
         if any(variable not in nest.kernel.axes for variable in axes_of(read)):
             raise Refusal("it is a reduction that another reduction reads")
-        if producer.contracts and loads_in(read.args[0]):
+        if producer.contracts and loads_in(read.address):
             raise Refusal("it is a matrix product that is then indexed by data")
-        if producer.contracts and any(coefficient(read.args[0], a) is None for a in axes):
+        if producer.contracts and any(coefficient(read.address, a) is None for a in axes):
             raise Refusal("it is a matrix product that is then read out of order")
-        is_deep = any(points(x.data[1]) >= _DEEP_PRODUCT for x in producer.reductions)
+        is_deep = any(points(x.axes) >= _DEEP_PRODUCT for x in producer.reductions)
         uses = max(len(nest.reads[producer.define.buffer]), len(nest.kernel.stores))
         is_unrolled = len(axes) > 1 and is_tiny(nest.kernel.axes[-1])
         if producer.contracts and is_deep and (uses > 2 or is_unrolled):
@@ -79,7 +91,7 @@ def element(producer: Producer, read: Expr, nest: Nest) -> Expr:
             and max(points(axes), producer.cost) > TASK_WORK // 8
         ):
             raise Refusal("every thread needs the whole of this reduction")
-    element = producer.at_address(read.args[0])
+    element = producer.at_address(read.address)
     if element is None:
         raise Refusal("it is read through a view or an index that would need divisions")
     if producer.reductions and not producer.contracts and _runs_down_columns(element, nest):
@@ -92,27 +104,27 @@ def _runs_down_columns(element: Expr, nest: Nest) -> bool:
     axes = [variable for variable in nest.kernel.axes if not is_tiny(variable)]
     if len(axes) < 2 or axes[-1] in element.free or points(axes) < TASK_WORK:
         return False
-    addresses = (x.args[0] for x in loads_in(element) if not x.free <= element.free)
+    addresses = (x.address for x in loads_in(element) if not x.free <= element.free)
     return any(constant_step(x, variable) == 1 for x in addresses for variable in axes[:-1])
 
 
 def _sharing_loops(element: Expr, producer: Producer, nest: Nest) -> Expr:
-    if len(producer.reductions) != 1 or producer.reductions[0].data[0] == "dot":
+    if len(producer.reductions) != 1 or producer.reductions[0].contracts:
         return element
-    kind, own = producer.reductions[0].data
-    axes = nest.loops.setdefault((producer.depth, producer.reductions[0].args[1:]), own)
+    own = producer.reductions[0].axes
+    axes = nest.loops.setdefault((producer.depth, producer.reductions[0].extents), own)
 
     def rename(x: Expr) -> Expr:
-        if x.op != "reduce" or x.data[1] != own:
+        if not isinstance(x, Reduce) or x.axes != own:
             return x
         return reduce(
-            kind, substitute(x.args[0], dict(zip(own, axes, strict=True))), axes, x.args[1:]
+            x.kind, substitute(x.body, dict(zip(own, axes, strict=True))), axes, x.extents
         )
 
     return element if axes == own else rewrite([element], rename)[0]
 
 
-def rows(producer: Producer, nest: Nest) -> dict[Expr, Expr]:
+def rows(producer: Producer, nest: Nest) -> dict[Load, Expr]:
     """Compute the producer's innermost dim into a cache, once for each row of the nest."""
     define = producer.define
     refusal = Refusal("it is read several times, and costs more to repeat than to store")
@@ -124,7 +136,7 @@ def rows(producer: Producer, nest: Nest) -> dict[Expr, Expr]:
     rows: dict[Expr, int] = {}
     plan = {}
     for read in nest.reads[define.buffer]:
-        if (indices := producer.indices(read.args[0])) is None:
+        if (indices := producer.indices(read.address)) is None:
             raise refusal
         values: dict[Var, Expr] = dict(zip(piece.axes, indices, strict=True))
         position = values.pop(along)
@@ -135,9 +147,9 @@ def rows(producer: Producer, nest: Nest) -> dict[Expr, Expr]:
         if not leading and max(nest.trips.of.values(), default=1) > TASK_WORK // 8:
             raise refusal
         body = substitute(piece.body, values)
-        row = make("row", body.dtype, (body, along.extent), ("row", (along,)))
-        rows[row] = nest.trips.evaluations(leading) * hint(along.extent)
-        plan[read] = make("element", body.dtype, (row, position))
+        cached = row(body, along, along.extent)
+        rows[cached] = nest.trips.evaluations(leading) * hint(along.extent)
+        plan[read] = row_element(cached, position)
     if is_tiny(along) or sum(rows.values()) > producer.size or nest.contracts:
         raise refusal
     if not assume(along.extent * define.buffer.dtype.itemsize * len(rows) <= MOST_ROW_BYTES):
@@ -152,7 +164,7 @@ def cut(producer: Producer, nest: Nest) -> list[Kernel] | None:
 
     def spanning() -> Expr | None:
         for read in nest.reads[define.buffer]:
-            if (indices := producer.indices(read.args[0])) is None:
+            if (indices := producer.indices(read.address)) is None:
                 raise refusal
             if producer.at(indices) is None:
                 return indices[define.dim]
@@ -168,7 +180,7 @@ def cut(producer: Producer, nest: Nest) -> list[Kernel] | None:
         raise refusal
     (variable,) = moving
     if is_tiny(variable):
-        copies = variable.extent.data
+        copies = variable.extent.integer
         if len(kernel.stores) * copies > MOST_STORES or nest.operations * copies > MOST_OPERATIONS:
             raise refusal
         return unroll(kernel, variable)
@@ -191,5 +203,5 @@ def cut(producer: Producer, nest: Nest) -> list[Kernel] | None:
 def _are_even(cuts: Sequence[Expr], extent: Expr) -> bool:
     """Whether the cuts make equal parts by dividing a size, as `n // 2` does if `n` is even."""
     ends = [*cuts, extent]
-    divides = any(x.op == "floordiv" for x in post_order(cuts))
+    divides = any(x.op is Op.FLOORDIV for x in post_order(cuts))
     return divides and all(assume(end.eq(cuts[0] * (n + 1))) for n, end in enumerate(ends))

@@ -66,7 +66,7 @@ def blocks(count: Expr, per_block: int) -> tuple[list[Var], list[Var], Expr]:
         whole = axis(count)
         return ([whole], [], whole) if per_block == 1 else ([], [whole], whole)
     if count.is_const:
-        per_block = ceil(count.data / ceil(count.data / per_block))
+        per_block = ceil(count.integer / ceil(count.integer / per_block))
     block = axis((count + per_block - 1) // per_block, "block")
     inside = axis(maximum(minimum(count - block * per_block, per_block), 1))
     return [block], [inside], block * per_block + inside
@@ -145,7 +145,7 @@ def split(kernel: Kernel, variable: Var, cuts: Sequence[Expr]) -> list[Kernel]:
 
 
 def unroll(kernel: Kernel, variable: Var) -> list[Kernel]:
-    return split(kernel, variable, [const(n) for n in range(1, variable.extent.data)])
+    return split(kernel, variable, [const(n) for n in range(1, variable.extent.integer)])
 
 
 def piece_starts(define: Define) -> list[Expr]:

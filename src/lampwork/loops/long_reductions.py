@@ -11,6 +11,8 @@ from lampwork.ir.expr import (
     ONE,
     ZERO,
     Expr,
+    Reduce,
+    Reduction,
     Var,
     axis,
     cast,
@@ -45,17 +47,18 @@ def split_long_reductions(kernel: Kernel) -> list[Statement]:
     is_few = points(kernel.axes) <= MOST_RESULTS
     before: list[Statement] = []
     combined: dict[Expr, Expr] = {}
-    for axes, group in ((each.axes, each.members) for each in grouped(found)):
+    for shared in grouped(found):
+        axes = shared.axes
+        group = [x for x in shared.members if isinstance(x, Reduce) and _is_plain(x, kernel)]
+        if len(group) < len(shared.members):
+            continue
         own = [a for a in kernel.axes if any(a in x.free for x in group)]
         work = points(own) * points(axes) * straight_cost(group)
-        plain = all(_is_plain(x, kernel) for x in group)
         long = axes[0].extent
-        if plain and _crosses_large_matrix(group, own):
+        if _crosses_large_matrix(group, own):
             count = (long + (_BAND - 1)) // _BAND
             before += _chunked(group, own, kernel, combined, count, const(_BAND))
-        elif (
-            plain and is_few and work > 2 * TASK_WORK and hint(long) >= CHUNKS * max(points(own), 4)
-        ):
+        elif is_few and work > 2 * TASK_WORK and hint(long) >= CHUNKS * max(points(own), 4):
             unit = 1 if axes[1:] else _CHUNK_MULTIPLE
             length = (long + (CHUNKS * unit - 1)) // (CHUNKS * unit) * unit
             before += _chunked(group, own, kernel, combined, const(CHUNKS), length)
@@ -63,36 +66,35 @@ def split_long_reductions(kernel: Kernel) -> list[Statement]:
     return before
 
 
-def _crosses_large_matrix(group: list[Expr], own: list[Var]) -> bool:
+def _crosses_large_matrix(group: list[Reduce], own: list[Var]) -> bool:
     """Whether every step of these reductions lands far from the last, with their results adjacent
     in between. A product is left to its own tiles."""
-    down, *others = group[0].data[1]
-    if others or not own or hint(down.extent) < 4 * _BAND or any(x.data[0] == "dot" for x in group):
+    down, *others = group[0].axes
+    if others or not own or hint(down.extent) < 4 * _BAND or any(x.contracts for x in group):
         return False
     return any(
-        typical_step(x.args[0], own[-1]) == 1
-        and min(typical_step(x.args[0], down), points(own)) * x.dtype.itemsize >= _FAR_BYTES
+        typical_step(x.address, own[-1]) == 1
+        and min(typical_step(x.address, down), points(own)) * x.dtype.itemsize >= _FAR_BYTES
         and points([down, *own]) * x.dtype.itemsize >= _LARGE_BYTES
         for x in loads_in(*group)
     )
 
 
-def _is_plain(x: Expr, kernel: Kernel) -> bool:
+def _is_plain(x: Reduce, kernel: Kernel) -> bool:
     inner = any(v.extent is not ZERO and v not in kernel.axes for v in x.free)
-    whole = x.args[1:] == tuple(variable.extent for variable in x.data[1])
-    simple = x.data[0] in ("sum", "dot", "prod", "max", "min") and not binders(x.args[:1])
-    return simple and whole and not inner
+    simple = not x.kind.finds_position and not binders([x.body])
+    return simple and x.is_whole and not inner
 
 
 def _chunked(
-    group: list[Expr],
+    group: list[Reduce],
     own: list[Var],
     kernel: Kernel,
     combined: dict[Expr, Expr],
     count: Expr,
     length: Expr,
 ) -> list[Statement]:
-    long, *rest = group[0].data[1]
+    long, *rest = group[0].axes
     chunk, inside = axis(count, "chunk"), axis(length, "k")
     extents = [maximum(minimum(length, long.extent - chunk * length), 0)]
     extents += [variable.extent for variable in rest]
@@ -104,12 +106,12 @@ def _chunked(
     gathering = axis(count, "k")
     for x in group:
         buffer = Buffer(Origin.TEMPORARY, x.dtype, (size * count,), (ONE,))
-        body = substitute(x.args[0], {long: chunk * length + inside})
-        part = reduce(x.data[0], body, (inside, *rest), extents)
+        body = substitute(x.body, {long: chunk * length + inside})
+        part = reduce(x.kind, body, (inside, *rest), extents)
         partial.stores.append(Store(buffer, chunk * size + address, part))
         defines.append(Define(buffer, []))
-        kind = "sum" if x.data[0] == "dot" else x.data[0]
-        dtype = DType.FLOAT64 if kind == "sum" and x.dtype.is_floating else x.dtype
+        kind = Reduction.SUM if x.contracts else x.kind
+        dtype = DType.FLOAT64 if kind is Reduction.SUM and x.dtype.is_floating else x.dtype
         parts = cast(load(buffer, gathering * size + address), dtype)
         combined[x] = cast(reduce(kind, parts, (gathering,)), x.dtype)
     return [*defines, partial]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from lampwork.ir.expr import Expr, Var, post_order, rebuild
-from lampwork.ir.loops.buffers import Buffer
+from lampwork.ir.expr import Binder, Const, Expr, Polynomial, Var, post_order, rebuild
+from lampwork.ir.loops.buffers import Buffer, Load
 from lampwork.ir.loops.program import Kernel
-from lampwork.loops.cost import BINDERS, Trips
+from lampwork.loops.cost import Trips
 
 # Past this many operations a kernel spills registers, and compiles slower than two would.
 MOST_OPERATIONS = 600
@@ -26,7 +26,7 @@ class Nest:
 
     def restart(self) -> None:
         self.inlined: dict[Expr, Expr] = {}
-        self.reads: dict[Buffer, dict[Expr, None]] = defaultdict(dict)
+        self.reads: dict[Buffer, dict[Load, None]] = defaultdict(dict)
         self.seen: set[Expr] = set()
         self.has_loops = self.contracts = False
         self.trips = Trips(self.kernel.axes)
@@ -35,11 +35,12 @@ class Nest:
     def take(self, roots: list[Expr]) -> None:
         self.trips.note_binders(roots)
         for x in post_order(roots, lambda x: () if x in self.seen else x.args):
-            if x.op == "load" and x not in self.inlined:
-                self.reads[x.data][x] = None
-            self.has_loops |= x.op in BINDERS
-            self.contracts |= x.op == "reduce" and x.data[0] == "dot"
-            if x.op not in ("const", "var", "poly"):
+            if isinstance(x, Load) and x not in self.inlined:
+                self.reads[x.buffer][x] = None
+            elif isinstance(x, Binder):
+                self.has_loops = True
+                self.contracts |= x.contracts
+            if not isinstance(x, (Const, Var, Polynomial)):
                 self.seen.add(x)
 
     @property
@@ -59,8 +60,10 @@ class Nest:
             self.restart()
         return self.kernel
 
-    def stores_at(self, read: Expr) -> bool:
+    def stores_at(self, read: Load) -> bool:
         """Whether this very point of the kernel is the one that writes what `read` reads."""
         stores = self.kernel.stores
-        same = any(store.buffer is read.data and store.address is read.args[0] for store in stores)
+        same = any(
+            store.buffer is read.buffer and store.address is read.address for store in stores
+        )
         return same and not self.kernel.ordered

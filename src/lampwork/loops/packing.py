@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, const, minimum, substitute
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Buffer, Origin, load, loads_in
+from lampwork.ir.loops.buffers import Buffer, Load, Origin, load, loads_in
 from lampwork.ir.loops.program import Kernel, Store
 from lampwork.loops.affine import axes_of, coefficient
 from lampwork.loops.cost import FAR_BYTES, LINE_BYTES, points
@@ -23,29 +23,29 @@ _MOST_GROWTH = 16
 _ROWS_AT_ONCE = 8
 
 
-def is_fixed(read: Expr, constant: set[Buffer]) -> bool:
+def is_fixed(read: Load, constant: set[Buffer]) -> bool:
     """Whether a load goes through the same elements of a weight on every call."""
-    weight = read.data.origin is Origin.CONSTANT or read.data in constant
+    weight = read.buffer.origin is Origin.CONSTANT or read.buffer in constant
     return weight and all(v.extent is not ZERO and v.extent.is_const for v in read.free)
 
 
-def reuse(read: Expr, kernel: Kernel) -> int:
+def reuse(read: Load, kernel: Kernel) -> int:
     return points(variable for variable in kernel.axes if variable not in read.free)
 
 
-def can_pack(read: Expr, kernel: Kernel, constant: set[Buffer], shortened: set[Var]) -> bool:
+def can_pack(read: Load, kernel: Kernel, constant: set[Buffer], shortened: set[Var]) -> bool:
     axes = axes_of(read)
-    if kernel.ordered or not shortened.isdisjoint(axes) or loads_in(read.args[0]):
+    if kernel.ordered or not shortened.isdisjoint(axes) or loads_in(read.address):
         return False
-    if any(coefficient(read.args[0], variable) is None for variable in axes):
+    if any(coefficient(read.address, variable) is None for variable in axes):
         return False
     worthwhile = is_fixed(read, constant) or reuse(read, kernel) >= LEAST_REUSE
-    return worthwhile and points(axes) <= _MOST_GROWTH * hint(read.data.size)
+    return worthwhile and points(axes) <= _MOST_GROWTH * hint(read.buffer.size)
 
 
 def pack(
-    kernel: Kernel, reads: Sequence[Expr], along: Var, order: Sequence[Var]
-) -> tuple[Kernel, Expr]:
+    kernel: Kernel, reads: Sequence[Load], along: Var, order: Sequence[Var]
+) -> tuple[Kernel, Load]:
     """Make `kernel` take these loads, which share their axes, from a copy. Returns the kernel that
     writes the copy, and what the first load has become.
 
@@ -56,7 +56,7 @@ def pack(
     in_panels = along in kernel.axes and any(variable not in kernel.axes for variable in others)
     width = const(kernel.lanes[along]) if in_panels else along.extent
     address, size = ZERO, width * len(reads)
-    if not in_panels and size.is_const and size.data * reads[0].dtype.itemsize % FAR_BYTES == 0:
+    if not in_panels and size.is_const and size.integer * reads[0].dtype.itemsize % FAR_BYTES == 0:
         size = size + LINE_BYTES // reads[0].dtype.itemsize
     for variable in reversed(others):
         address, size = address + variable * size, size * variable.extent
@@ -71,13 +71,13 @@ def pack(
         source = minimum(panel * width + lane, along.extent - 1)
     copy = Kernel(axes, [], (), list(kernel.sources), "it is a copy laid out for vector loads")
     copy.is_packing = True
-    packed = {}
+    packed: dict[Expr, Load] = {}
     for number, read in enumerate(reads):
         place = address + width * number
         target = place + lane + (panel * size if in_panels else 0)
         copy.stores.append(Store(buffer, target, substitute(read, {along: source})))
         packed[read] = load(buffer, start + place + along)
-    if in_panels and coefficient(reads[0].args[0], along) is ONE:
+    if in_panels and coefficient(reads[0].address, along) is ONE:
         # The source's rows run through all the panels, so a few at a time are read to their ends.
         outer, inner, row = blocks(others[-1].extent, _ROWS_AT_ONCE)
         copy = substituted(copy, (*others[:-1], *outer, panel, *inner, lane), {others[-1]: row})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from lampwork.ir.expr import ZERO, Expr, Var, substitute
+from lampwork.ir.expr import ZERO, Binder, Expr, Var, substitute
 from lampwork.ir.hints import hint
 from lampwork.ir.loops.buffers import Buffer
 from lampwork.ir.loops.program import Define, Statement, buffers_read
@@ -20,7 +20,7 @@ class Producer:
 
     define: Define
     reads: dict[Buffer, None]
-    reductions: list[Expr]
+    reductions: list[Binder]
     cost: int
     contracts: bool  # Whether it holds a matrix product or a convolution.
     from_indices: bool = False  # Whether it needs nothing from memory, as a causal mask does not.
@@ -80,8 +80,8 @@ def find_producers(block: list[Statement]) -> dict[Buffer, Producer]:
         bodies = [piece.body for piece in define.pieces]
         reductions = binders(bodies)
         cost = max(straight_cost([body]) for body in bodies)
-        cost += sum(points(x.data[1]) * straight_cost([x]) for x in reductions)
-        contracts = any(x.data[0] == "dot" for x in reductions)
+        cost += sum(points(x.axes) * straight_cost([x]) for x in reductions)
+        contracts = any(x.contracts for x in reductions)
         producer = producers[define.buffer] = Producer(define, read, reductions, cost, contracts)
         producer.from_indices = all(b in producers and producers[b].from_indices for b in read)
         for buffer in read:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Container, Sequence
 
 from lampwork.ir.expr import ONE, Expr, rewrite
-from lampwork.ir.loops.buffers import Buffer, load, loads_in
+from lampwork.ir.loops.buffers import Buffer, Load, load, loads_in
 from lampwork.ir.loops.program import (
     Define,
     Piece,
@@ -34,7 +34,7 @@ def relayout(block: list[Statement]) -> None:
     for statement in statements:
         if isinstance(statement, (Define, Update)):
             for read in loads_in(*(x for x in words_of(statement) if isinstance(x, Expr))):
-                reads[read.data].append(read.args[0])
+                reads[read.buffer].append(read.address)
         else:
             fixed.update(buffers_read(statement))
         if not isinstance(statement, Define):
@@ -42,12 +42,12 @@ def relayout(block: list[Statement]) -> None:
     moved: dict[Buffer, tuple[Define, tuple[Expr, ...]]] = {}  # With the strides that it had.
 
     def follow(x: Expr) -> Expr:
-        if x.op != "load" or x.data not in moved:
+        if not isinstance(x, Load) or x.buffer not in moved:
             return x
-        define, before = moved[x.data]
-        address = _moved(x.args[0], define.shape, before, define.strides)
+        define, before = moved[x.buffer]
+        address = _moved(x.address, define.shape, before, define.strides)
         assert address is not None
-        return load(x.data, address)
+        return load(x.buffer, address)
 
     for s in statements:
         follows = not moved.keys().isdisjoint(buffers_read(s))
@@ -91,7 +91,7 @@ def _order_of_source(define: Define, sources: Container[Buffer]) -> Sequence[int
     dims = memory_order(define.shape, define.strides)
     for piece in sorted(define.pieces, key=lambda piece: -points(piece.axes)):
         for read in loads_in(piece.body):
-            steps = {dim: typical_step(read.args[0], piece.axes[dim]) for dim in dims}
-            if read.data in sources and all(steps.values()):
+            steps = {dim: typical_step(read.address, piece.axes[dim]) for dim in dims}
+            if read.buffer in sources and all(steps.values()):
                 return sorted(dims, key=steps.__getitem__, reverse=True)
     return None

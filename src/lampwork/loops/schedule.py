@@ -6,7 +6,7 @@ from math import prod
 
 from lampwork.ir.expr import ONE, Expr, Var, minimum
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Buffer
+from lampwork.ir.loops.buffers import Buffer, Load
 from lampwork.ir.loops.program import TINY, Define, Kernel, Statement
 from lampwork.loops.affine import assume, axes_of, constant_step, typical_step
 from lampwork.loops.cost import FAR_BYTES, TASK_WORK, binders, points, straight_cost
@@ -91,17 +91,17 @@ def _registers(cost: int, streams: int) -> int:
 
 def _pack_operands(
     kernel: Kernel, vector: Var | None, own: list[Group], vectoriser: Vectoriser, machine: Machine
-) -> tuple[list[Statement], list[Expr]]:
+) -> tuple[list[Statement], list[Load]]:
     """What writes the copies, and a load from each that lies in panels."""
     order = [*kernel.axes, *(a for group in reversed(vectoriser.groups) for a in group.axes)]
     contracted = {a for group in vectoriser.groups if group.contracts for a in group.axes}
-    wanted: dict[tuple[object, ...], tuple[Var, list[Expr]]] = {}
+    wanted: dict[tuple[object, ...], tuple[Var, list[Load]]] = {}
     column = [a for a in order if a in contracted] if points(contracted) >= _LONG_COLUMN else []
-    for read in (x for x in vectoriser.parts if x.op == "load"):
+    for read in vectoriser.loads:
         along = next((g.axes[-1] for g in own if not read.free.isdisjoint(g.axes)), vector)
         if along is None or not vectoriser.can_pack(read):
             continue
-        steps = [typical_step(read.args[0], a) for a in column if a in read.free]
+        steps = [typical_step(read.address, a) for a in column if a in read.free]
         apart = min(steps, default=0) * read.dtype.itemsize
         if along not in read.free:
             if not _is_costly_to_broadcast(read, kernel, apart):
@@ -112,8 +112,8 @@ def _pack_operands(
         panel = along is vector and not read.free.isdisjoint(contracted)
         panel = panel and kernel.lanes[along] < hint(along.extent)
         often = fixed or apart >= FAR_BYTES or reuse(read, kernel) >= 4 * LEAST_REUSE
-        if constant_step(read.args[0], along) != 1 or (panel and often):
-            wanted.setdefault((along, read.data, fixed, *axes_of(read)), (along, []))[1].append(
+        if constant_step(read.address, along) != 1 or (panel and often):
+            wanted.setdefault((along, read.buffer, fixed, *axes_of(read)), (along, []))[1].append(
                 read
             )
     before: list[Statement] = []
@@ -121,15 +121,15 @@ def _pack_operands(
     for along, reads in wanted.values():
         copy, packed = pack(kernel, reads, along, order)
         if is_fixed(reads[0], vectoriser.constant):
-            vectoriser.constant.add(packed.data)
+            vectoriser.constant.add(packed.buffer)
         if kernel.tile_start is not None and kernel.tile_start in packed.free:
             panels.append(packed)
-        before.append(Define(packed.data, []))
+        before.append(Define(packed.buffer, []))
         before += _schedule(copy, machine, vectoriser.constant, packs=False)
     return before, panels
 
 
-def _is_costly_to_broadcast(read: Expr, kernel: Kernel, apart: int) -> bool:
+def _is_costly_to_broadcast(read: Load, kernel: Kernel, apart: int) -> bool:
     """Whether a tile would often take a line of it for each step, as in `a.t() @ b`."""
     return apart >= FAR_BYTES // 4 and reuse(read, kernel) >= 8 * LEAST_REUSE
 
@@ -137,14 +137,14 @@ def _is_costly_to_broadcast(read: Expr, kernel: Kernel, apart: int) -> bool:
 def _block_transposed(kernel: Kernel, vector: Var, vectoriser: Vectoriser) -> Kernel:
     """If the lanes gather from far apart, go next along the axis where the elements are adjacent:
     a square at a time, which is loaded by rows and transposed in registers."""
-    far = [x.args[0] for x in vectoriser.parts if x.op == "load"]
+    far = [x.address for x in vectoriser.loads]
     far = [x for x in far if vector in x.free and not 0 < typical_step(x, vector) <= TINY]
     inner = next((a for x in far for a in kernel.axes if constant_step(x, a) == 1), None)
     if inner is None:
         return kernel
     side = vectoriser.width
     written = {store.buffer for store in kernel.stores}
-    in_place = any(x.op == "load" and x.data in written for x in vectoriser.parts)
+    in_place = any(x.buffer in written for x in vectoriser.loads)
     squares = (
         len(kernel.stores) * side <= MOST_STORES
         and straight_cost(kernel.roots()) <= _MOST_SQUARED_COST

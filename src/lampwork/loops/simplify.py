@@ -6,9 +6,14 @@ from collections.abc import Container, Sequence
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import (
+    COMPARISONS,
     FALSE,
     INDEX,
+    Binder,
     Expr,
+    Op,
+    Reduce,
+    Reduction,
     Var,
     axis,
     cast,
@@ -21,7 +26,7 @@ from lampwork.ir.expr import (
     substitute,
     substitute_all,
 )
-from lampwork.ir.loops.buffers import load, loads_in
+from lampwork.ir.loops.buffers import Load, load, loads_among, loads_in
 from lampwork.ir.loops.program import TINY, Kernel
 from lampwork.loops.affine import (
     assume,
@@ -41,7 +46,7 @@ MOST_NARROW_POSITION = 2**31 - 64
 _MOST_UNROLLED_COST = 1500
 _CROWDED_PITCH, _CACHED_BYTES = 2048, 16 << 20
 _FEWEST_COLUMNS = 64  # Two steps of the widest vectors.
-_COMBINES = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+_REROLLED = (Reduction.SUM, Reduction.PROD, Reduction.MAX, Reduction.MIN)
 
 Axes = tuple[Var, ...]
 
@@ -67,18 +72,19 @@ def _bound_positions(kernel: Kernel) -> None:
     """Guard that the position of an extreme fits in 32 bits, which doubles its lanes."""
     bounded: dict[Var, Var] = {}
     for x in binders(kernel.roots()):
-        along = x.data[1][0]
+        along = x.axes[0]
         is_open = along.high >= MOST_NARROW_POSITION and along not in bounded
-        if x.data[0].startswith("arg") and is_open and assume(along.extent < MOST_NARROW_POSITION):
+        finds_position = isinstance(x, Reduce) and x.kind.finds_position
+        if finds_position and is_open and assume(along.extent < MOST_NARROW_POSITION):
             bounded[along] = narrow = axis(MOST_NARROW_POSITION, "k")
             narrow.extent = along.extent
 
     def renamed(x: Expr) -> Expr:
-        if x.op != "reduce" or bounded.keys().isdisjoint(x.data[1]):
+        if not isinstance(x, Reduce) or bounded.keys().isdisjoint(x.axes):
             return x
-        axes = [bounded.get(variable, variable) for variable in x.data[1]]
-        own = {variable: bounded[variable] for variable in x.data[1] if variable in bounded}
-        return reduce(x.data[0], substitute(x.args[0], own), axes, x.args[1:])
+        axes = [bounded.get(variable, variable) for variable in x.axes]
+        own = {variable: bounded[variable] for variable in x.axes if variable in bounded}
+        return reduce(x.kind, substitute(x.body, own), axes, x.extents)
 
     if bounded:
         kernel.stores = kernel.with_roots(rewrite(kernel.roots(), renamed))
@@ -86,28 +92,27 @@ def _bound_positions(kernel: Kernel) -> None:
 
 def _clamped(x: Expr) -> Expr:
     """Show that an index is clamped to a symbolic size, so that the checks on it fall away."""
-    if x.op == "cast" and x.dtype is INDEX and x.args[0].op == "min":
+    if x.op is Op.CAST and x.dtype is INDEX and x.args[0].op is Op.MIN:
         sides = x.args[0].args
-        if any(side.op == "cast" and side.args[0].dtype is INDEX for side in sides):
+        if any(side.op is Op.CAST and side.args[0].dtype is INDEX for side in sides):
             return minimum(*(cast(side, INDEX) for side in sides))
-    is_capped = x.op == "le" and x.args[1].op == "min" and x.args[1].dtype is INDEX
+    is_capped = x.op is Op.LE and x.args[1].op is Op.MIN and x.args[1].dtype is INDEX
     return FALSE if is_capped and any((x.args[0] <= y) is FALSE for y in x.args[1].args) else x
 
 
 def _rerolled(x: Expr) -> Expr:
     """A reduction whose unrolled tiny dim runs on from its last axis, as one over both."""
-    op = _COMBINES.get(x.data[0]) if x.op == "reduce" else None
-    if op is None or x.args[-1] is not x.data[1][-1].extent:
+    if not isinstance(x, Reduce) or x.kind not in _REROLLED or x.args[-1] is not x.axes[-1].extent:
         return x
-    first, later, (*outer, last) = x.args[0], list[Expr](), x.data[1]
-    while first.op == op and len(later) < TINY - 1:
+    first, later, (*outer, last) = x.body, list[Expr](), x.axes
+    while first.op is x.kind.combines and len(later) < TINY - 1:
         later.insert(0, first.args[1])
         first, copies = first.args[0], len(later) + 1
         whole = axis(last.extent * copies, "k")
         body = _finer(first, last, copies, whole)
         steps = [substitute(body, {whole: last * copies + n}) for n in range(copies)]
         if last not in body.free and steps == [first, *later]:
-            return reduce(x.data[0], body, (*outer, whole), (*x.args[1:-1], whole.extent))
+            return reduce(x.kind, body, (*outer, whole), (*x.extents[:-1], whole.extent))
     return x
 
 
@@ -115,7 +120,7 @@ def _finer(x: Expr, coarse: Var, times: int, fine: Var) -> Expr:
     """`x` with `fine` in its addresses for `coarse * times`."""
 
     def refine(part: Expr) -> Expr:
-        step = constant_step(part.args[0], coarse) if part.op == "load" else None
+        step = constant_step(part.args[0], coarse) if isinstance(part, Load) else None
         if not step or step % times:
             return part
         return rebuild(part, (part.args[0] - step * coarse + step // times * fine, *part.args[1:]))
@@ -126,8 +131,8 @@ def _finer(x: Expr, coarse: Var, times: int, fine: Var) -> Expr:
 def _narrowed(x: Expr) -> Expr:
     """Compare positions, or make floats of them, in 32 bits: twice the lanes, and on AVX2 the only
     conversion that there is."""
-    converts = x.op == "cast" and x.dtype.is_floating
-    if not (converts or x.op in ("lt", "le", "eq")) or x.args[0].dtype not in (INDEX, DType.INT64):
+    converts = x.op is Op.CAST and x.dtype.is_floating
+    if not (converts or x.op in COMPARISONS) or x.args[0].dtype not in (INDEX, DType.INT64):
         return x
     indices = [_as_index(arg) for arg in x.args]
     if not axes_of(x) or not all(
@@ -139,7 +144,7 @@ def _narrowed(x: Expr) -> Expr:
 
 def _as_index(x: Expr) -> Expr | None:
     """The position that an int64 was made from, if it was."""
-    if x.dtype is INDEX or x.is_const or (x.op == "cast" and x.args[0].dtype is INDEX):
+    if x.dtype is INDEX or x.is_const or (x.op is Op.CAST and x.args[0].dtype is INDEX):
         return cast(x, INDEX)
     return None
 
@@ -148,8 +153,9 @@ def _reread_written(kernel: Kernel) -> None:
     written = {store.buffer for store in kernel.stores}
 
     def reread(x: Expr) -> Expr:
-        is_written = x.op == "load" and x.data in written
-        return load(x.data, x.args[0], *kernel.ordered) if is_written else x
+        if isinstance(x, Load) and x.buffer in written:
+            return load(x.buffer, x.address, *kernel.ordered)
+        return x
 
     kernel.stores = kernel.with_roots(rewrite(kernel.roots(), reread))
 
@@ -163,7 +169,7 @@ def _scatter_by_columns(kernel: Kernel) -> None:
     if points(kernel.axes[-2:]) < TASK_WORK or points([last]) < _FEWEST_COLUMNS:
         return
     store, *others = kernel.stores
-    reads = (x for x in loads_in(*kernel.roots()) if x.data is store.buffer)
+    reads = (x for x in loads_in(*kernel.roots()) if x.buffer is store.buffer)
     if others or coefficient(store.address, last) is not None:
         return
     # Rows that lie a large power of two apart compete for a few sets of the cache.
@@ -171,12 +177,12 @@ def _scatter_by_columns(kernel: Kernel) -> None:
     if pitch % _CROWDED_PITCH == 0 and pitch * points(outer[-1:]) < _CACHED_BYTES:
         return
     indices = delinearise(store.address, store.buffer.shape, store.buffer.strides) or []
-    if last in indices and all(x.args[0] is store.address for x in reads):  # Columns are apart.
+    if last in indices and all(x.address is store.address for x in reads):  # Columns are apart.
         kernel.axes = (*outer[:-1], last, outer[-1])
 
 
 def _pays_to_unroll(kernel: Kernel, variable: Var) -> bool:
-    copies, last = variable.extent.data, kernel.axes[-1]
+    copies, last = variable.extent.integer, kernel.axes[-1]
     too_big = straight_cost(kernel.roots()) * copies > _MOST_UNROLLED_COST
     if too_big or len(kernel.stores) * copies > MOST_STORES:
         return False
@@ -184,41 +190,39 @@ def _pays_to_unroll(kernel: Kernel, variable: Var) -> bool:
         return len(kernel.axes) > 1
     # An outer one only if its steps share work, which fusion has counted on.
     shared = [x for x in post_order(kernel.roots()) if variable not in x.free and x.free]
-    return any(
-        x.op in ("reduce", "row") or (last in x.free and operation_cost(x) > 1) for x in shared
-    )
+    return any(isinstance(x, Binder) or (last in x.free and operation_cost(x) > 1) for x in shared)
 
 
 def merge_reduction_axes(
-    kernel: Kernel, extra: Sequence[Expr] = (), only: Container[Axes] | None = None
-) -> list[Expr]:
+    kernel: Kernel, extra: Sequence[Load] = (), only: Container[Axes] | None = None
+) -> list[Load]:
     """Put each reduction's axes in the order of memory, and merge those that run on.
 
     Returns `extra`, which are loads made inside the reductions, over the new axes.
     """
     groups: dict[Axes, list[Expr]] = {}
     for x in binders(kernel.roots()):
-        whole = x.args[1:] == tuple(variable.extent for variable in x.data[1])
-        if len(x.data[1]) > 1 and whole and (only is None or x.data[1] in only):
-            groups.setdefault(x.data[1], []).append(x.args[0])
+        if len(x.axes) > 1 and x.is_whole and (only is None or x.axes in only):
+            groups.setdefault(x.axes, []).append(x.body)
     plans = {
         axes: merge_axes(axes if only else _in_memory_order(axes, bodies, kernel), bodies)
         for axes, bodies in groups.items()
     }
 
     def merged(x: Expr) -> Expr:
-        if x.op != "reduce" or x.data[1] not in plans:
+        if not isinstance(x, Reduce) or x.axes not in plans:
             return x
-        axes, values = plans[x.data[1]]
-        return reduce(x.data[0], substitute(x.args[0], values), axes)
+        axes, values = plans[x.axes]
+        return reduce(x.kind, substitute(x.body, values), axes)
 
     if plans:
         kernel.stores = kernel.with_roots(rewrite(kernel.roots(), merged))
-    return substitute_all(extra, {k: v for _, values in plans.values() for k, v in values.items()})
+    renamed = {k: v for _, values in plans.values() for k, v in values.items()}
+    return loads_among(substitute_all(extra, renamed))
 
 
 def _in_memory_order(axes: Axes, bodies: Sequence[Expr], kernel: Kernel) -> Sequence[Var]:
     """An operand that changes along the kernel's last axis can be packed to suit the other."""
-    reads = [x for x in loads_in(*bodies) if all(typical_step(x.args[0], a) for a in axes)]
+    reads = [x for x in loads_in(*bodies) if all(typical_step(x.address, a) for a in axes)]
     read = min(reads, key=lambda x: not x.free.isdisjoint(kernel.axes[-1:]), default=None)
-    return axes if read is None else sorted(axes, key=lambda a: -typical_step(read.args[0], a))
+    return axes if read is None else sorted(axes, key=lambda a: -typical_step(read.address, a))

@@ -21,9 +21,9 @@ class Slices:
         if length >= extent.high:
             return cls(extent, extent, ZERO, extent)
         if extent.is_const:
-            length = ceil(extent.data / ceil(extent.data / length))
+            length = ceil(extent.integer / ceil(extent.integer / length))
         start = Var("slice", bounds=(0, extent.high + length))
-        is_even = extent.is_const and extent.data % length == 0
+        is_even = extent.is_const and extent.integer % length == 0
         count = const(length) if is_even else maximum(minimum(extent - start, length), 1)
         return cls(extent, const(length), start, count)
 

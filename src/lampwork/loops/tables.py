@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import INDEX, ONE, Expr, cast, post_order
+from lampwork.ir.expr import INDEX, ONE, Expr, Op, cast, post_order
 from lampwork.ir.loops.buffers import Buffer, Origin, load
 from lampwork.ir.loops.program import Define, Kernel, Statement, Store
 from lampwork.loops.affine import axes_of
@@ -23,7 +23,7 @@ def tabulate(kernel: Kernel) -> list[Statement]:
     last = kernel.axes[-1]
 
     def is_column(x: Expr) -> bool:
-        return axes_of(x) == [last] and x.op not in ("poly", "below")
+        return axes_of(x) == [last] and x.op not in (Op.POLYNOMIAL, Op.BELOW)
 
     parts = post_order(kernel.roots(), lambda x: () if is_column(x) else x.args)
     columns = [

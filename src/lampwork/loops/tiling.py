@@ -12,9 +12,20 @@ from dataclasses import dataclass
 from functools import partial
 from math import ceil, factorial, prod
 
-from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, maximum, minimum, reduce, substitute
+from lampwork.ir.expr import (
+    ONE,
+    ZERO,
+    Expr,
+    Reduction,
+    Var,
+    axis,
+    maximum,
+    minimum,
+    reduce,
+    substitute,
+)
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import load
+from lampwork.ir.loops.buffers import Load, load
 from lampwork.ir.loops.program import Kernel
 from lampwork.loops.affine import axes_of, typical_step
 from lampwork.loops.cost import LINE_BYTES, RESIDENT_BYTES, binders, points
@@ -47,7 +58,7 @@ class Tile:
 def shared_axes(
     kernel: Kernel, vector: Var, groups: Sequence[Group], vectoriser: Vectoriser
 ) -> list[Var]:
-    streamed = [x for group in groups for x in group.inside if x.op == "load" and vector in x.free]
+    streamed = [x for group in groups for x in group.loads if vector in x.free]
     free = frozenset({vector, *vectoriser.serial}).union(*(x.free for x in streamed))
     return [variable for variable in kernel.axes if variable not in free]
 
@@ -56,7 +67,7 @@ def choose_tile(
     kernel: Kernel, vector: Var, along: Sequence[Group], vectoriser: Vectoriser, machine: Machine
 ) -> Tile:
     held = max(len(group.members) for group in along)
-    loads = [[x for x in group.inside if x.op == "load"] for group in along]
+    loads = [group.loads for group in along]
     streams = max(sum(vector in x.free for x in own) for own in loads)
     scalars = max(sum(vector not in x.free for x in own) for own in loads)
     budget = max(machine.vector_registers * 3 // 4 // held, 1)
@@ -99,19 +110,18 @@ def _interleave_sums(kernel: Kernel, tile: Tile) -> None:
         *outer, last = group.axes
         wanted = 2 * _LATENCY // (tile.vectors * tile.rows * len(group.members))
         ways = next((n for n in (4, 2) if n <= wanted and last.extent % n is ZERO), 1)
-        extents = tuple(variable.extent for variable in group.axes)
-        are_whole = all(x.data[0] == "dot" and x.args[1:] == extents for x in group.members)
+        are_whole = all(x.contracts and x.is_whole for x in group.members)
         if ways > 1 and are_whole and last not in kernel.lanes:
             step = axis(last.extent // ways, "k")
             for x in group.members:
-                bodies = (substitute(x.args[0], {last: step * ways + n}) for n in range(ways))
-                first, *rest = (reduce("dot", body, (*outer, step)) for body in bodies)
+                bodies = (substitute(x.body, {last: step * ways + n}) for n in range(ways))
+                first, *rest = (reduce(Reduction.DOT, body, (*outer, step)) for body in bodies)
                 parts[x] = sum(rest, first)
     replace_parts(kernel, parts)
 
 
 def apply_tile(
-    kernel: Kernel, vector: Var, tile: Tile, along: Sequence[Group], panels: Sequence[Expr]
+    kernel: Kernel, vector: Var, tile: Tile, along: Sequence[Group], panels: Sequence[Load]
 ) -> Kernel:
     """Order the loops as block, vector, tile, and unroll the rows of a tile into its stores.
 
@@ -145,10 +155,10 @@ def apply_tile(
     return tiled
 
 
-def _prefetches(kernel: Kernel, vector: Var, tile: Var, read: Expr) -> list[Expr]:
+def _prefetches(kernel: Kernel, vector: Var, tile: Var, read: Load) -> list[Load]:
     """The last tiles to run over a panel each fetch a share of the next, so memory is not idle."""
     assert kernel.tile_start is not None
-    start, address = kernel.tile_start, read.args[0]
+    start, address = kernel.tile_start, read.address
     inside = [
         variable
         for variable in address.free
@@ -163,4 +173,4 @@ def _prefetches(kernel: Kernel, vector: Var, tile: Var, read: Expr) -> list[Expr
     turn = maximum(tile - maximum(tile.extent - tiles, 0), 0)
     ahead = panel + steps * width + (position + turn * steps) * share
     line = LINE_BYTES // read.dtype.itemsize
-    return [load(read.data, ahead + offset) for offset in range(0, share, line)]
+    return [load(read.buffer, ahead + offset) for offset in range(0, share, line)]

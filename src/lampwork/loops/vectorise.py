@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
 
-from lampwork.ir.expr import BOOL, INDEX, Expr, Var, post_order
+from lampwork.ir.expr import BOOL, INDEX, Binder, Expr, Op, Var, post_order
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Buffer
+from lampwork.ir.loops.buffers import Buffer, Load, loads_among
 from lampwork.ir.loops.program import TINY, Kernel
 from lampwork.loops.affine import clamped_run, constant_step, typical_step
 from lampwork.loops.cost import FAR_BYTES, binders, operation_cost, points, straight_cost
@@ -39,11 +39,11 @@ class Group:
     """Reductions that share their loops."""
 
     axes: tuple[Var, ...]
-    members: list[Expr]
+    members: list[Binder]
 
     @property
     def contracts(self) -> bool:
-        return any(x.data[0] == "dot" for x in self.members)
+        return any(x.contracts for x in self.members)
 
     @property
     def cost(self) -> int:
@@ -57,15 +57,19 @@ class Group:
     def inside(self) -> list[Expr]:
         """What is evaluated inside the loops."""
         own = frozenset(self.axes)
-        bodies = (x.args[0] for x in self.members)
+        bodies = (x.body for x in self.members)
         parts = post_order(bodies, lambda x: () if x.free.isdisjoint(own) else x.args)
         return [x for x in parts if not x.free.isdisjoint(own)]
 
+    @cached_property
+    def loads(self) -> list[Load]:
+        return loads_among(self.inside)
 
-def grouped(reductions: list[Expr]) -> list[Group]:
-    members: dict[tuple[Var, ...], list[Expr]] = {}
+
+def grouped(reductions: list[Binder]) -> list[Group]:
+    members: dict[tuple[Var, ...], list[Binder]] = {}
     for x in reductions:
-        members.setdefault(x.data[1], []).append(x)
+        members.setdefault(x.axes, []).append(x)
     return [Group(axes, group) for axes, group in members.items()]
 
 
@@ -77,13 +81,14 @@ class Vectoriser:
         found = binders(kernel.roots())
         self.groups = grouped(found)
         self.parts = list(post_order(kernel.roots()))
+        self.loads = loads_among(self.parts)
         # Axes that cannot have lanes: another loop's length or a cached row depends on them.
-        self.serial = {v for x in found for extent in x.args[1:] for v in extent.free}
-        self.serial |= {v for x in found if x.op == "row" for v in x.free} | set(kernel.ordered)
+        self.serial = {v for x in found for extent in x.extents for v in extent.free}
+        self.serial |= {v for x in found if x.op is Op.ROW for v in x.free} | set(kernel.ordered)
         self.shortened = {
             variable
             for x in found
-            for variable, extent in zip(x.data[1], x.args[1:], strict=True)
+            for variable, extent in zip(x.axes, x.extents, strict=True)
             if extent is not variable.extent
         }
         sizes = Counter(
@@ -92,7 +97,7 @@ class Vectoriser:
         self._has_masks = machine.vector_bytes > 16
         self.width = machine.vector_bytes // (8 if sizes[8] > sizes[4] else 4)
 
-    def can_pack(self, read: Expr) -> bool:
+    def can_pack(self, read: Load) -> bool:
         return self.packs and can_pack(read, self.kernel, self.constant, self.shortened)
 
     def lanes(self, registers: int, variable: Var) -> int:
@@ -106,7 +111,7 @@ class Vectoriser:
 
     def _crosses_rows(self, variable: Var) -> bool:
         """Whether each lane walks along a row of its own, as those of a scan do."""
-        steps = (typical_step(x.args[0], variable) for x in self.parts if x.op == "load")
+        steps = (typical_step(x.address, variable) for x in self.loads)
         is_outer = variable in self.kernel.axes and self.kernel.axes[-1] in self.kernel.ordered
         return is_outer and any(step > TINY for step in steps)
 
@@ -123,7 +128,7 @@ class Vectoriser:
             self._access(store.address, vector, is_load=False) for store in self.kernel.stores
         )
         total = points(self.kernel.axes) * (self._pointwise(outside, vector) + stores)
-        if any(x.op == "running" and x.dtype.is_floating for x in outside):
+        if any(x.op is Op.RUNNING and x.dtype.is_floating for x in outside):
             total = max(total, points(self.kernel.axes) * self._share(vector) * _LATENCY)
         own = []
         for group in self.groups:
@@ -156,13 +161,13 @@ class Vectoriser:
         # A tile one vector wide waits for its loads: it has one for each multiply-add.
         rate = 2 if hint(vector.extent) > self.width else 1
         cost = len(group.members) * self._share(vector) / rate
-        for read in (x for x in group.inside if x.op == "load" and vector in x.free):
+        for read in (x for x in group.loads if vector in x.free):
             uses, packable = max(reuse(read, self.kernel), 1), self.can_pack(read)
-            cost += self._access(read.args[0], vector, packable) / min(uses, _TILE_ROWS) / 2
+            cost += self._access(read.address, vector, packable) / min(uses, _TILE_ROWS) / 2
             if (
                 packable
                 and not is_fixed(read, self.constant)
-                and constant_step(read.args[0], vector) != 1
+                and constant_step(read.address, vector) != 1
             ):
                 cost += _GATHER / uses
         return cost
@@ -196,11 +201,11 @@ class Vectoriser:
         return _GATHER * self._share(vector) * self.width * (0.6 if by_rows else 1)
 
     def _pointwise(self, parts: list[Expr], vector: Var | None) -> float:
-        loads = [x for x in parts if x.op in ("load", "element")]
+        loads = [x for x in parts if x.op in (Op.LOAD, Op.ELEMENT)]
         memory = sum(
-            self._access(x.args[1], vector)
-            if x.op == "element"
-            else self._access(x.args[0], vector, self.can_pack(x))
+            self._access(x.address, vector, self.can_pack(x))
+            if isinstance(x, Load)
+            else self._access(x.args[1], vector)
             for x in loads
         )
         arithmetic = sum(map(operation_cost, parts)) - len(loads)

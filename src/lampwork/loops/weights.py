@@ -37,8 +37,8 @@ def constant_buffers(block: list[Statement]) -> set[Buffer]:
             define
         ):
             weighs = any(b.origin is Origin.CONSTANT or b in constant for b in reads)
-            sources = sum(b.size.data for b in reads)
-            if define.buffer.size.data <= max(_MOST_TABLE_ELEMENTS, sources):
+            sources = sum(b.size.integer for b in reads)
+            if define.buffer.size.integer <= max(_MOST_TABLE_ELEMENTS, sources):
                 fixed[define.buffer] = reads
                 if (
                     weighs
@@ -56,7 +56,7 @@ def _needs_no_context(define: Define) -> bool:
     return all(
         piece.body.free <= set(piece.axes)
         and all(variable.extent.is_const for variable in piece.axes)
-        and not any(loads_in(read.args[0]) for read in loads_in(piece.body))
+        and not any(loads_in(read.address) for read in loads_in(piece.body))
         for piece in define.pieces
     )
 

@@ -19,7 +19,10 @@ from lampwork.ir.expr import (
     BOOL,
     ONE,
     ZERO,
+    Binder,
     Expr,
+    Op,
+    Reduction,
     Var,
     axis,
     const,
@@ -30,7 +33,7 @@ from lampwork.ir.expr import (
     substitute,
 )
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Buffer, load
+from lampwork.ir.loops.buffers import Buffer, Load, load, loads_among
 from lampwork.ir.loops.program import Assign, If, Kernel, Statement
 from lampwork.loops.affine import axes_of, coefficient, typical_step
 from lampwork.loops.cost import LINE_BYTES, binders, points
@@ -86,15 +89,15 @@ def _transformed(box: Sequence[Expr], transform: Transform, side: int, dims: int
 @dataclass(frozen=True)
 class _Convolution:
     kernel: Kernel
-    total: Expr
-    data: Expr
-    filter: Expr
+    total: Binder
+    data: Load
+    filter: Load
     taps: dict[Var, Var]  # For each axis of the kernel that the window slides along.
 
     @property
     def depth(self) -> list[Var]:
-        rest = [a for a in self.total.data[1] if a not in self.taps.values()]
-        return sorted(rest, key=lambda a: -typical_step(self.data.args[0], a))
+        rest = [a for a in self.total.axes if a not in self.taps.values()]
+        return sorted(rest, key=lambda a: -typical_step(self.data.address, a))
 
     @property
     def channels(self) -> list[Var]:
@@ -127,26 +130,23 @@ def _recognise(kernel: Kernel, constant: set[Buffer]) -> _Convolution | None:
     if kernel.ordered or kernel.stores[0].buffer in constant:
         return None
     found = binders(kernel.roots())
-    if not found or any(x.data[0] != "dot" or not x.dtype.is_floating for x in found):
+    if not found or any(not x.contracts or not x.dtype.is_floating for x in found):
         return None
-    total = max(found, key=lambda x: points(x.data[1]))  # Any other joins the epilogue.
+    total = max(found, key=lambda x: points(x.axes))  # Any other joins the epilogue.
     if not total.free.issuperset(kernel.axes) or axes_of(total)[len(kernel.axes) :]:
         return None
-    body, inner = total.args[0], total.data[1]
-    if body.op != "mul" or total.args[1:] != tuple(a.extent for a in inner):
+    reads = loads_among(total.body.args)
+    if total.body.op is not Op.MUL or len(reads) < 2 or not total.is_whole:
         return None
-    if not all(
-        x.op == "load" and all(coefficient(x.args[0], a) is not None for a in axes_of(x))
-        for x in body.args
-    ):
+    if any(coefficient(x.address, a) is None for x in reads for a in axes_of(x)):
         return None
-    for data, filter in (body.args, body.args[::-1]):
+    for data, filter in (reads, reads[::-1]):
         if any((a in data.free) == (a in filter.free) for a in kernel.axes):
             continue
         sliding = (a for a in kernel.axes if a in data.free and a.extent.low > 0)
-        steps = {coefficient(data.args[0], a): a for a in sliding}
-        three = [a for a in inner if a.extent is const(3) and a in filter.free]
-        taps = {steps[step]: a for a in three if (step := coefficient(data.args[0], a)) in steps}
+        steps = {coefficient(data.address, a): a for a in sliding}
+        three = [a for a in total.axes if a.extent is const(3) and a in filter.free]
+        taps = {steps[step]: a for a in three if (step := coefficient(data.address, a)) in steps}
         if taps and 4 * len(kernel.stores) <= MOST_STORES:
             return _Convolution(kernel, total, data, filter, dict(list(taps.items())[-2:]))
     return None
@@ -157,9 +157,9 @@ def _pays(found: _Convolution, machine: Machine, constant: set[Buffer]) -> bool:
     tiles, planes = prod(map(hint, found.tile_counts)), len(found.box(4))
     if not found.depth or not found.channels:
         return False
-    is_strided = typical_step(found.data.args[0], found.depth[-1]) != 1
+    is_strided = typical_step(found.data.address, found.depth[-1]) != 1
     rate = 2 * machine.vector_bytes / found.total.dtype.itemsize
-    plain = points(found.kernel.axes) * points(found.total.data[1]) / rate
+    plain = points(found.kernel.axes) * points(found.total.axes) / rate
     weighing = _STREAM if is_fixed(found.filter, constant) else _TRANSFORM + _GATHER
     cycles = depth * channels * (tiles / rate + weighing)
     cycles += tiles * ((depth + channels) * _TRANSFORM + depth * _GATHER * is_strided)
@@ -180,7 +180,7 @@ class _Rewriter:
         wider: dict[Var, Expr] = {a: axis(a.extent + 2) for a in found.taps}
         data = substitute(found.data, wider | dict.fromkeys(found.taps.values(), ZERO))
         taps, c = self.filter_taps(), self.c
-        weights = [reduce("sum", abs(tap), [self.k]) for tap in taps]
+        weights = [reduce(Reduction.SUM, abs(tap), [self.k]) for tap in taps]
         least, most = (fold(pick, weights) for pick in (minimum, maximum))
         is_even = (most <= least * _MOST_IMBALANCE) & (most < _MOST_MAGNITUDE**2)
         verdicts = self.write(block, [c], c.extent, [(c, is_even)], self.is_fixed)
@@ -190,7 +190,7 @@ class _Rewriter:
             (load(verdicts, c), self.is_fixed),
         ):
             own = {a: axis(a.extent, "k") for a in axes_of(holds)}
-            verdict = reduce("min", substitute(holds, own), own.values())
+            verdict = reduce(Reduction.MIN, substitute(holds, own), own.values())
             cells.append(load(self.write(block, (), ONE, [(ZERO, verdict)], once), ZERO))
         block.append(Assign([flag], [cells[0] & cells[1]]))
         return [*block, If(~flag, self.plain(), self.minimal())]
@@ -219,9 +219,9 @@ class _Rewriter:
         kernel = substituted(found.kernel, found.kernel.axes, {})
         if self.is_fixed:
             # A copy is packed when this runs. The weight itself would be packed for good.
-            source, place = found.filter.data, axis(found.filter.data.size)
+            source, place = found.filter.buffer, axis(found.filter.buffer.size)
             copy = self.write(block, [place], source.size, [(place, load(source, place))])
-            replace_parts(kernel, {found.filter: load(copy, found.filter.args[0])})
+            replace_parts(kernel, {found.filter: load(copy, found.filter.address)})
         return [*block, kernel]
 
     def minimal(self) -> list[Statement]:
@@ -262,7 +262,7 @@ class _Rewriter:
         elements = [(place(n, k), x) for n, x in enumerate(values)]
         data = self.write(block, (tile, k), self.plane_size(slices, k) * self.planes, elements)
         term = load(data, place(plane, k)) * load(filters, (plane * k.extent + k) * c.extent + c)
-        size, total = self.plane_size(slices, c) * self.planes, reduce("dot", term, [k])
+        size, total = self.plane_size(slices, c) * self.planes, reduce(Reduction.DOT, term, [k])
         products = self.write(block, (plane, tile, c), size, [(place(plane, c), total)])
         parts = [load(products, place(n, c)) for n in range(self.planes)]
         sums = dict(zip(found.box(2), _transformed(parts, _of_products, 4, self.dims), strict=True))

@@ -7,6 +7,7 @@ from typing import Any
 
 from lampwork.errors import NotNative
 from lampwork.ir.kinds import Kind
+from lampwork.ir.loops.program import ListAction
 from lampwork.ops.symbolic.emission import NeedsConstant, is_guardable
 from lampwork.ops.symbolic.host_objects import HostObject, NeverNative
 from lampwork.ops.symbolic.lists import NativeList, checked_position
@@ -22,7 +23,7 @@ _MOST_ITEMS_TO_CHOOSE_FROM = 256
 def native_list(state: State, items: Sequence[Any]) -> NativeList:
     result = NativeList()
     for position, item in enumerate(items):
-        result.write("insert", position, item)
+        result.write(ListAction.INSERT, position, item)
     state.recorder.add_result(state.recorder.add(Kind.LIST_CONSTRUCT, items, native=1), result)
     return result
 
@@ -77,17 +78,17 @@ def on_native_list(kind: str, items: NativeList, *args: Any) -> Any:
         case (("__getitem__" | "TupleIndex"), (index,)) if kind_of(index) == "int":
             return items.read(items.position(index))
         case "append", (value,):
-            return items.write("insert", items.length(), value)
+            return items.write(ListAction.INSERT, items.length(), value)
         case (("extend" | "add_"), (list() | tuple() as values,)):
             for value in values:
-                items.write("insert", items.length(), value)
+                items.write(ListAction.INSERT, items.length(), value)
             return items if kind == "aten::add_" else None
         case "insert", (index, value) if kind_of(index) == "int":
             length = items.length()
             position = least(greatest(choose(index < 0, index + length, index), 0), length)
-            return items.write("insert", position, value)
+            return items.write(ListAction.INSERT, position, value)
         case "_set_item", (index, value) if kind_of(index) == "int":
-            items.write("set", items.position(index), value)
+            items.write(ListAction.SET, items.position(index), value)
             return items
         case (("pop" | "Delete"), _) if all(kind_of(index) == "int" for index in args):
             position = items.position(args[0] if args else -1)

@@ -8,7 +8,7 @@ from functools import partial, reduce
 from typing import Any
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, INDEX, Expr, Var, apply, cast, fits
+from lampwork.ir.expr import BOOL, INDEX, Expr, Op, Var, apply, cast, fits
 from lampwork.ir.graph import Node
 from lampwork.ir.hints import hint
 from lampwork.ir.kinds import Kind
@@ -80,7 +80,7 @@ def _is_finite(x: Expr) -> Expr:
     return abs(x) < math.inf
 
 
-def _to_int(rounding: str, x: Scalar) -> Any:
+def _to_int(rounding: Op, x: Scalar) -> Any:
     if scalar_dtype(x) is not FLOAT:
         return wrap(cast(unwrap(x), INDEX))
     value = unwrap(x)
@@ -99,7 +99,7 @@ def _extreme(better: Callable[[Any, Any], Any], *args: Scalar) -> Any:
     return reduce(pick, args)
 
 
-def _ints_or(exact: str, general: Callable[..., Any]) -> Callable[..., Any]:
+def _ints_or(exact: Op, general: Callable[..., Any]) -> Callable[..., Any]:
     def function(*args: Scalar) -> Any:
         require(len(args) > 1, "it needs a sequence")
         if all(scalar_dtype(arg) is INDEX for arg in args):
@@ -122,7 +122,7 @@ def _maths(name: str, domain: Callable[[Expr], Expr] | None = None, grows: bool 
         value = _float(x)
         if domain is not None:
             check(domain(value) | value.ne(value), ValueError, "math domain error")
-        result = apply(name, value)
+        result = apply(Op(name), value)
         if grows:
             check(_is_finite(result) | ~_is_finite(value), OverflowError, "math range error")
         return wrap(result)
@@ -132,22 +132,22 @@ def _maths(name: str, domain: Callable[[Expr], Expr] | None = None, grows: bool 
 
 def _round(x: Scalar, *digits: Scalar) -> Any:
     require(not digits, "it rounds a run-time number to some digits")
-    return _to_int("round", x)
+    return _to_int(Op.ROUND, x)
 
 
 SYMBOLIC: dict[str, Callable[..., Any]] = {
-    "aten::Int": partial(_to_int, "trunc"),
-    "aten::trunc": partial(_to_int, "trunc"),
-    "aten::floor": partial(_to_int, "floor"),
-    "aten::ceil": partial(_to_int, "ceil"),
+    "aten::Int": partial(_to_int, Op.TRUNC),
+    "aten::trunc": partial(_to_int, Op.TRUNC),
+    "aten::floor": partial(_to_int, Op.FLOOR),
+    "aten::ceil": partial(_to_int, Op.CEIL),
     Kind.ROUND: _round,
-    "aten::round": lambda x: wrap(apply("round", _float(x))),
+    "aten::round": lambda x: wrap(apply(Op.ROUND, _float(x))),
     "aten::Float": lambda x: wrap(_float(x)),
     "aten::FloatImplicit": lambda x: wrap(_float(x)),
     "aten::Bool": lambda x: wrap(cast(unwrap(x), BOOL)),
     "aten::__not__": negate,
-    Kind.MIN: _ints_or("min", partial(_extreme, lambda a, b: a < b)),
-    Kind.MAX: _ints_or("max", partial(_extreme, lambda a, b: a > b)),
+    Kind.MIN: _ints_or(Op.MIN, partial(_extreme, lambda a, b: a < b)),
+    Kind.MAX: _ints_or(Op.MAX, partial(_extreme, lambda a, b: a > b)),
     "aten::divmod": lambda a, b: (a // b, a % b),
     "aten::__range_length": _range_length,
     "aten::isnan": lambda x: wrap(_float(x).ne(_float(x))),

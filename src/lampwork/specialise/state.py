@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 from lampwork.errors import NotNative
 from lampwork.ir.containers import copied
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import TRUE, Expr, Var, as_expr, next_serial
+from lampwork.ir.expr import TRUE, Expr, Op, Var, as_expr, next_serial
 from lampwork.ir.graph import Block, Graph, Node
 from lampwork.ir.loops.buffers import Role
 from lampwork.ir.loops.program import Exit, ListResult, Place, Result, Statement, TensorResult
@@ -266,12 +266,12 @@ class State:
 def _respellings(test: Expr) -> list[Expr]:
     """Other ways to put a comparison of ints, or what follows from it. Under `if n > 50`, the
     clamp in `x[-50:]` then needs no guard, which only one side of the branch could pass."""
-    is_negated = test.op == "not"
+    is_negated = test.op is Op.NOT
     comparison = test.args[0] if is_negated else test
-    if comparison.op not in ("lt", "le") or comparison.args[0].dtype is not DType.INDEX:
+    if comparison.op not in (Op.LT, Op.LE) or comparison.args[0].dtype is not DType.INDEX:
         return []
     low, high = comparison.args[:: -1 if is_negated else 1]
-    is_strict = (comparison.op == "lt") != is_negated
+    is_strict = (comparison.op is Op.LT) != is_negated
     return [low <= high, high - low >= 0, *[low < high, high - low > 0] * is_strict]
 
 

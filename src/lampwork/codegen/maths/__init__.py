@@ -9,12 +9,12 @@ from functools import cache
 from lampwork.codegen.maths import exponential, logarithm, special, trigonometric
 from lampwork.codegen.maths.floats import HAS_FMA, Partial
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, FALSE, Expr, Var, const, post_order, substitute_all
+from lampwork.ir.expr import BOOL, FALSE, Expr, Op, Var, const, post_order, substitute_all
 
 Formula = Callable[..., Expr | Partial]
 
-FORMULAS: dict[str, Formula] = {
-    name: getattr(module, name)
+FORMULAS: dict[Op, Formula] = {
+    Op(name): getattr(module, name)
     for module, names in (
         (exponential, "exp exp2 expm1 sigmoid tanh sinh cosh"),
         (logarithm, "log log2 log10 log1p asinh acosh atanh pow"),
@@ -25,7 +25,7 @@ FORMULAS: dict[str, Formula] = {
 }
 
 # Every function that `apply` may name. Those with no formula are libm's, lane by lane.
-NAMES = frozenset({*FORMULAS, "fmod", "lgamma"})
+NAMES = frozenset({*FORMULAS, Op.FMOD, Op.LGAMMA})
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lampwork.codegen.maths.floats import SINGLE, copysign, format_of, from_bits, to_bits
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import Expr, bitcast, cast, minimum, select
+from lampwork.ir.expr import Expr, Op, bitcast, cast, minimum, select
 
 _REBIAS = (SINGLE.bias - 15) << 23  # From float16's exponent to float32's.
 _LEAST_NORMAL_HALF = 2.0**-14
@@ -64,7 +64,7 @@ def to_float16(x: Expr) -> Expr:
     return bitcast(cast(bits | ((to_bits(x) >> 16) & 0x8000), DType.INT16), DType.FLOAT16)
 
 
-ROUNDINGS = {"round": round_to_even, "floor": floor, "ceil": ceil, "trunc": trunc}
+ROUNDINGS = {Op.ROUND: round_to_even, Op.FLOOR: floor, Op.CEIL: ceil, Op.TRUNC: trunc}
 CASTS = {
     (DType.BFLOAT16, DType.FLOAT32): from_bfloat16,
     (DType.FLOAT32, DType.BFLOAT16): to_bfloat16,

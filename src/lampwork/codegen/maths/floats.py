@@ -11,7 +11,7 @@ from functools import reduce
 import numpy as np
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, Expr, Operand, Var, apply, bitcast, const, select
+from lampwork.ir.expr import BOOL, Expr, Op, Operand, Var, apply, bitcast, const, select
 
 # Becomes a constant once the target is known, so selecting on it costs nothing.
 HAS_FMA = Var("has_fma", BOOL)
@@ -64,11 +64,11 @@ def from_bits(bits: Expr) -> Expr:
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Expr:
-    return apply("fma", a, b, c)
+    return apply(Op.FMA, a, b, c)
 
 
 def copysign(size: Operand, sign: Expr) -> Expr:
-    return apply("copysign", size, sign)
+    return apply(Op.COPYSIGN, size, sign)
 
 
 def sign_bit(x: Expr) -> Expr:

@@ -28,7 +28,7 @@ from lampwork.codegen.maths.floats import (
     sign_bit,
     to_bits,
 )
-from lampwork.ir.expr import Expr, apply, cast, const, select
+from lampwork.ir.expr import Expr, Op, apply, cast, const, select
 
 _LOG10_2 = Fraction("0.301029995663981195213738894724493026768")
 
@@ -116,13 +116,13 @@ def _area(x: Expr, excess: Expr) -> Expr:
 
 def asinh(x: Expr) -> Expr:
     size = abs(x)
-    excess = size + x * x / (1 + apply("sqrt", fma(x, x, 1)))
+    excess = size + x * x / (1 + apply(Op.SQRT, fma(x, x, 1)))
     return flip_sign(_area(size, excess), sign_bit(x))
 
 
 def acosh(x: Expr) -> Expr:
     t = select(x < 1, math.nan, x - 1)
-    return _area(x, t + apply("sqrt", fma(t, t, t + t)))
+    return _area(x, t + apply(Op.SQRT, fma(t, t, t + t)))
 
 
 def atanh(x: Expr) -> Expr:
@@ -161,7 +161,7 @@ def pow(x: Expr, y: Expr) -> Expr:
         product, lost = exact_product(logarithm, y)
         size = exp_of_sum(product, fma(tail, y, lost))
     size = select(y.eq(0) | x.eq(1) | (x.eq(-1) & y.eq(y)), 1, size)
-    whole = apply("round", y).eq(y)
-    odd = whole & apply("round", y * 0.5).ne(y * 0.5)
+    whole = apply(Op.ROUND, y).eq(y)
+    odd = whole & apply(Op.ROUND, y * 0.5).ne(y * 0.5)
     undefined = (x < 0) & (x > -math.inf) & ~whole
     return select(undefined, math.nan, select(odd, copysign(size, x), size))

@@ -18,7 +18,7 @@ from lampwork.codegen.maths.floats import (
     sign_bit,
     to_bits,
 )
-from lampwork.ir.expr import Expr, apply, minimum, select
+from lampwork.ir.expr import Expr, Op, apply, minimum, select
 
 
 def _erf_near_zero(x: Expr) -> Expr:
@@ -50,7 +50,7 @@ def hypot(x: Expr, y: Expr) -> Partial:
     format = format_of(x)
     square = fma(x, x, y * y)
     safe = (square > 2.0 ** (format.fraction_bits - format.bias)) & (square < math.inf)
-    return Partial(apply("sqrt", square), ~(safe | (x.eq(0) & y.eq(0))))
+    return Partial(apply(Op.SQRT, square), ~(safe | (x.eq(0) & y.eq(0))))
 
 
 def nextafter(x: Expr, y: Expr) -> Expr:

@@ -22,7 +22,7 @@ from lampwork.codegen.maths.floats import (
     sign_bit,
     to_bits,
 )
-from lampwork.ir.expr import Expr, apply, cast, const, maximum, minimum, select
+from lampwork.ir.expr import Expr, Op, apply, cast, const, maximum, minimum, select
 
 
 def _too_large(x: Expr) -> Expr:
@@ -103,7 +103,7 @@ def _arcsine(x: Expr) -> tuple[Expr, Expr]:
     size = abs(x)
     small = size < 0.5
     square = select(small, x * x, fma(size, -0.5, 0.5))
-    root = select(small, size, apply("sqrt", square))
+    root = select(small, size, apply(Op.SQRT, square))
     return small, fma(root * square, polynomial(square, ASIN), root)
 
 

@@ -8,18 +8,21 @@ from typing import Any
 
 import numpy as np
 
-FOLDS: dict[str, Callable[..., Any]] = {
-    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max,
-    "floordiv": operator.floordiv, "mod": operator.mod, "and": operator.and_, "or": operator.or_,
-    "xor": operator.xor, "not": operator.invert, "lt": operator.lt, "le": operator.le,
-    "eq": operator.eq, "shl": lambda a, b: a << (b & 63), "shr": lambda a, b: a >> (b & 63),
+from lampwork.ir.expr.operations import Op
+
+FOLDS: dict[Op, Callable[..., Any]] = {
+    Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul, Op.MIN: min, Op.MAX: max,
+    Op.FLOORDIV: operator.floordiv, Op.MOD: operator.mod, Op.AND: operator.and_,
+    Op.OR: operator.or_, Op.XOR: operator.xor, Op.NOT: operator.invert, Op.LT: operator.lt,
+    Op.LE: operator.le, Op.EQ: operator.eq,
+    Op.SHL: lambda a, b: a << (b & 63), Op.SHR: lambda a, b: a >> (b & 63),
 }  # fmt: skip
 
 
 # Exactly rounded, so NumPy and native code agree. Any other function is left to run time.
-FLOAT_FOLDS: dict[str, Callable[..., Any]] = {
-    **{name: FOLDS[name] for name in ("add", "sub", "mul", "lt", "le", "eq")},
-    "div": np.divide, "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt, "floor": np.floor,
-    "ceil": np.ceil, "trunc": np.trunc, "round": np.rint, "copysign": np.copysign,
-    "min": np.minimum, "max": np.maximum,
+FLOAT_FOLDS: dict[Op, Callable[..., Any]] = {
+    **{op: FOLDS[op] for op in (Op.ADD, Op.SUB, Op.MUL, Op.LT, Op.LE, Op.EQ)},
+    Op.DIV: np.divide, Op.NEG: np.negative, Op.ABS: np.abs, Op.SQRT: np.sqrt, Op.FLOOR: np.floor,
+    Op.CEIL: np.ceil, Op.TRUNC: np.trunc, Op.ROUND: np.rint, Op.COPYSIGN: np.copysign,
+    Op.MIN: np.minimum, Op.MAX: np.maximum,
 }  # fmt: skip

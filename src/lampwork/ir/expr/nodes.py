@@ -3,49 +3,71 @@
 from __future__ import annotations
 
 import itertools
-import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import ClassVar, Protocol, Self, TypeVar, TypeVarTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr.folding import FLOAT_FOLDS, FOLDS
-from lampwork.ir.expr.ranges import range_of
+from lampwork.ir.expr.operations import COMPARISONS, Op
+from lampwork.ir.expr.ranges import range_of, range_of_sum
 
 INDEX, BOOL = DType.INDEX, DType.BOOL
 Number = bool | int | float
 Monomial = tuple["Expr", ...]
 Terms = dict[Monomial, int]
+Args = tuple["Expr", ...]
 
 # A product of sums is left unexpanded past this many terms, so repeated squaring stays linear.
 _MOST_TERMS = 32
 # The same sizes and addresses are worked out again and again, so the latest results are kept.
 _remembered = lru_cache(maxsize=4096)
 
-_interned: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
+_interned: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
 _serials = itertools.count()
+_Node = TypeVar("_Node", bound="Expr")
+_Payload = TypeVarTuple("_Payload")
 
 
 class Expr:
-    __slots__ = ("__weakref__", "args", "data", "dtype", "free", "high", "low", "op", "serial")
+    """An operation on `args`. One that needs more than its operands has a subclass.
 
-    def __init__(self, op: str, dtype: DType, args: tuple[Expr, ...], data: Any) -> None:
-        self.op, self.dtype, self.args, self.data = op, dtype, args, data
+    `free` holds the variables that it depends on. An INDEX lies between `low` and `high`.
+    """
+
+    __slots__ = ("__weakref__", "args", "dtype", "free", "high", "low", "op", "serial")
+    is_const: ClassVar[bool] = False
+
+    def __init__(self, op: Op, dtype: DType, args: Args) -> None:
+        self.op, self.dtype, self.args = op, dtype, args
         self.serial = next(_serials)
         free: frozenset[Var] = frozenset()
         for arg in args:
             if not arg.free <= free:
                 free = free | arg.free if free else arg.free
-        self.free: frozenset[Var] = free.difference(data[1]) if op in ("reduce", "row") else free
-        self.low, self.high = range_of(self) if dtype is INDEX else (0, 0)
+        self.free: frozenset[Var] = free
+        self.low, self.high = self._range() if dtype is INDEX else (0, 0)
+
+    def _range(self) -> tuple[int, int]:
+        return range_of(self)
 
     @property
-    def is_const(self) -> bool:
-        return self.op == "const"
+    def payload(self) -> tuple[Hashable, ...]:
+        """What a subclass holds, in the order that its constructor takes it."""
+        return ()
+
+    def with_operands(self, args: Args) -> Self:
+        """The same operation on other operands, not simplified."""
+        return interned(type(self), self.op, self.dtype, args, *self.payload)
+
+    @property
+    def integer(self) -> int:
+        """The value of an expression that is known to be a constant integer."""
+        raise TypeError(f"{self} is not a constant")
 
     def __bool__(self) -> bool:
         raise TypeError("an expression has no truth value until the program runs")
@@ -56,75 +78,75 @@ class Expr:
         return print_expr(self)
 
     def __add__(self, other: Operand) -> Expr:
-        return apply("add", self, other)
+        return apply(Op.ADD, self, other)
 
     def __radd__(self, other: Operand) -> Expr:
-        return apply("add", other, self)
+        return apply(Op.ADD, other, self)
 
     def __sub__(self, other: Operand) -> Expr:
-        return apply("sub", self, other)
+        return apply(Op.SUB, self, other)
 
     def __rsub__(self, other: Operand) -> Expr:
-        return apply("sub", other, self)
+        return apply(Op.SUB, other, self)
 
     def __mul__(self, other: Operand) -> Expr:
-        return apply("mul", self, other)
+        return apply(Op.MUL, self, other)
 
     def __rmul__(self, other: Operand) -> Expr:
-        return apply("mul", other, self)
+        return apply(Op.MUL, other, self)
 
     def __truediv__(self, other: Operand) -> Expr:
-        return apply("div", self, other)
+        return apply(Op.DIV, self, other)
 
     def __rtruediv__(self, other: Operand) -> Expr:
-        return apply("div", other, self)
+        return apply(Op.DIV, other, self)
 
     def __floordiv__(self, other: Operand) -> Expr:
-        return apply("floordiv", self, other)
+        return apply(Op.FLOORDIV, self, other)
 
     def __mod__(self, other: Operand) -> Expr:
-        return apply("mod", self, other)
+        return apply(Op.MOD, self, other)
 
     def __neg__(self) -> Expr:
-        return apply("neg", self) if self.dtype.is_floating else 0 - self
+        return apply(Op.NEG, self) if self.dtype.is_floating else 0 - self
 
     def __abs__(self) -> Expr:
         if self.dtype.is_floating:
-            return apply("abs", self)
+            return apply(Op.ABS, self)
         return self if self.dtype.limits[0] == 0 else maximum(self, -self)
 
     def __and__(self, other: Operand) -> Expr:
-        return apply("and", self, other)
+        return apply(Op.AND, self, other)
 
     def __or__(self, other: Operand) -> Expr:
-        return apply("or", self, other)
+        return apply(Op.OR, self, other)
 
     def __xor__(self, other: Operand) -> Expr:
-        return apply("xor", self, other)
+        return apply(Op.XOR, self, other)
 
     def __invert__(self) -> Expr:
-        return apply("not", self)
+        return apply(Op.NOT, self)
 
     def __lshift__(self, other: Operand) -> Expr:
-        return apply("shl", self, other)
+        return apply(Op.SHL, self, other)
 
     def __rshift__(self, other: Operand) -> Expr:
-        return apply("shr", self, other)
+        return apply(Op.SHR, self, other)
 
     def __lt__(self, other: Operand) -> Expr:
-        return apply("lt", self, other)
+        return apply(Op.LT, self, other)
 
     def __le__(self, other: Operand) -> Expr:
-        return apply("le", self, other)
+        return apply(Op.LE, self, other)
 
     def __gt__(self, other: Operand) -> Expr:
-        return apply("lt", other, self)
+        return apply(Op.LT, other, self)
 
     def __ge__(self, other: Operand) -> Expr:
-        return apply("le", other, self)
+        return apply(Op.LE, other, self)
 
     def eq(self, other: Operand) -> Expr:
-        return apply("eq", self, other)
+        return apply(Op.EQ, self, other)
 
     def ne(self, other: Operand) -> Expr:
         return ~self.eq(other)
@@ -139,11 +161,50 @@ class RunTimeNumber(Protocol):
 Operand = Expr | Number | RunTimeNumber
 
 
+class Const(Expr):
+    __slots__ = ("value",)
+    is_const = True
+
+    def __init__(self, dtype: DType, value: Number) -> None:
+        self.value = value
+        super().__init__(Op.CONST, dtype, ())
+
+    def _range(self) -> tuple[int, int]:
+        return self.integer, self.integer
+
+    @property
+    def payload(self) -> tuple[Hashable, ...]:
+        return (self.value,)
+
+    @property
+    def integer(self) -> int:
+        return int(self.value)
+
+
+class Polynomial(Expr):
+    """An INDEX in normal form. Its operands are the atoms of its monomials, each once."""
+
+    __slots__ = ("summands",)
+
+    def __init__(
+        self, op: Op, dtype: DType, args: Args, summands: tuple[tuple[Monomial, int], ...]
+    ) -> None:
+        self.summands = summands  # Each with its coefficient. The constant term is last.
+        super().__init__(op, dtype, args)
+
+    def _range(self) -> tuple[int, int]:
+        return range_of_sum(self.summands)
+
+    @property
+    def payload(self) -> tuple[Hashable, ...]:
+        return (self.summands,)
+
+
 class Var(Expr):
     """A run-time scalar. `hint` is a typical value; for an `entry` variable, which comes from the
     call's arguments and can be guarded, it is the value in the call being compiled."""
 
-    __slots__ = ("entry", "extent", "hint")
+    __slots__ = ("entry", "extent", "hint", "name")
 
     def __init__(
         self,
@@ -153,11 +214,15 @@ class Var(Expr):
         bounds: tuple[int, int] = INDEX.limits,
         entry: bool = False,
     ) -> None:
-        super().__init__("var", dtype, (), name)
+        super().__init__(Op.VAR, dtype, ())
+        self.name = name
         self.free = frozenset((self,))
         self.low, self.high = bounds
         self.hint, self.entry = hint, entry
         self.extent: Expr = ZERO  # Only an axis has one.
+
+    def _range(self) -> tuple[int, int]:
+        return INDEX.limits
 
 
 def axis(extent: Operand, name: str = "i") -> Var:
@@ -173,11 +238,30 @@ def next_serial() -> int:
     return next(_serials)
 
 
-def make(op: str, dtype: DType, args: tuple[Expr, ...], data: Any = None) -> Expr:
-    """The interned expression with exactly this structure."""
-    key = (op, dtype, args, data.hex() if type(data) is float else data)
+def interned(
+    node: Callable[[Op, DType, Args, *_Payload], _Node],
+    op: Op,
+    dtype: DType,
+    args: Args,
+    *payload: *_Payload,
+) -> _Node:
+    """The one expression with exactly this structure. `node` is its class."""
+    key = (op, dtype, args, *payload)
     found = _interned.get(key)
-    return _interned.setdefault(key, Expr(op, dtype, args, data)) if found is None else found
+    if found is None:
+        found = _interned.setdefault(key, node(op, dtype, args, *payload))
+    return found  # type: ignore[return-value]  # The operation decides the class.
+
+
+def make(op: Op, dtype: DType, args: Args) -> Expr:
+    """An operation that has no class of its own, not simplified."""
+    return interned(Expr, op, dtype, args)
+
+
+def _constant(dtype: DType, value: Number) -> Expr:
+    key = (dtype, value.hex() if type(value) is float else value)  # The two zeros are equal.
+    found = _interned.get(key)
+    return _interned.setdefault(key, Const(dtype, value)) if found is None else found
 
 
 def const(value: Number, dtype: DType = INDEX) -> Expr:
@@ -185,19 +269,19 @@ def const(value: Number, dtype: DType = INDEX) -> Expr:
     if dtype is INDEX:
         return _index(int(value))
     if dtype.is_half:
-        return make("cast", dtype, (const(value, DType.FLOAT32),))
+        return make(Op.CAST, dtype, (const(value, DType.FLOAT32),))
     if dtype.is_floating:
         with np.errstate(over="ignore"):
-            return make("const", dtype, (), float(np.array(float(value), dtype.numpy)))
+            return _constant(dtype, float(np.array(float(value), dtype.numpy)))
     if dtype is BOOL:
-        return make("const", dtype, (), bool(value))
+        return _constant(dtype, bool(value))
     low, high = dtype.limits
-    return make("const", dtype, (), (int(value) - low) % (high - low + 1) + low)
+    return _constant(dtype, (int(value) - low) % (high - low + 1) + low)
 
 
 @_remembered
 def _index(value: int) -> Expr:
-    return make("const", INDEX, (), value)
+    return _constant(INDEX, value)
 
 
 def as_expr(value: Operand, dtype: DType = INDEX) -> Expr:
@@ -214,36 +298,33 @@ def _unify(operands: Iterable[Operand]) -> list[Expr]:
     return [as_expr(x, dtype) for x in operands]
 
 
-def apply(op: str, *operands: Operand) -> Expr:
-    """An operation on operands of one dtype.
-
-    Any type: add sub mul min max lt le eq. `min` and `max` propagate NaN.
-    Integers: floordiv mod (as Python's; never by zero), and or xor not, shl shr (by less than the
-    width). Floats: div neg abs sqrt floor ceil trunc round copysign, `fma` (fused where the CPU
-    can), and the functions of `codegen/maths`, each by its name.
-    """
+def apply(op: Op, *operands: Operand) -> Expr:
+    """One of the operations in `SIGNATURES`, on operands of one dtype."""
     return _apply(op, *_unify(operands))
 
 
+_ON_BOOLS = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}
+
+
 @_remembered
-def _apply(op: str, *args: Expr) -> Expr:
+def _apply(op: Op, *args: Expr) -> Expr:
     dtype = args[0].dtype
     assert all(arg.dtype is dtype for arg in args), f"mixed dtypes in {args}"
     if dtype is BOOL:
-        op = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(op, op)
-    result = BOOL if op in ("lt", "le", "eq") else dtype
+        op = _ON_BOOLS.get(op, op)
+    result = BOOL if op in COMPARISONS else dtype
+    known = [arg.value for arg in args if isinstance(arg, Const)]
     if dtype.is_floating:
-        if op in ("mul", "div") and args[1].is_const and args[1].data == 1:
+        if known and op in (Op.MUL, Op.DIV) and _is_one(args[1]):
             return args[0]
-        if op == "mul" and args[0].is_const and args[0].data == 1:
+        if known and op is Op.MUL and _is_one(args[0]):
             return args[1]
-        if op in FLOAT_FOLDS and all(arg.is_const for arg in args):
+        if op in FLOAT_FOLDS and len(known) == len(args):
             with np.errstate(all="ignore"):
-                numbers = [dtype.numpy.type(arg.data) for arg in args]
-                return const(FLOAT_FOLDS[op](*numbers).item(), result)
-    elif all(arg.is_const for arg in args) and (op not in ("floordiv", "mod") or args[1].data):
-        fold = operator.not_ if op == "not" and dtype is BOOL else FOLDS[op]
-        return const(fold(*(arg.data for arg in args)), result)
+                return const(FLOAT_FOLDS[op](*map(dtype.numpy.type, known)).item(), result)
+    elif len(known) == len(args) and (op not in (Op.FLOORDIV, Op.MOD) or known[1]):
+        fold = operator.not_ if op is Op.NOT and dtype is BOOL else FOLDS[op]
+        return const(fold(*known), result)
     elif dtype is INDEX and op in _INDEX_RULES:
         if (simpler := _INDEX_RULES[op](*args)) is not None:
             return simpler
@@ -252,25 +333,22 @@ def _apply(op: str, *args: Expr) -> Expr:
     return make(op, result, args)
 
 
+def _is_one(x: Expr) -> bool:
+    return isinstance(x, Const) and x.value == 1
+
+
 def below(index: Expr, size: Expr) -> Expr:
     """`index`, which is known to lie in `range(size)` though its formula does not show it."""
     shown = index.low >= 0 and index.high < size.low
-    return index if shown or index.op == "below" else make("below", INDEX, (index, size))
-
-
-def running(op: str, value: Expr, along: Expr) -> Expr:
-    """`value` combined by add, mul, min or max over the steps so far of an ordered axis."""
-    if isinstance(along, Var):
-        return make("running", value.dtype, (value, along), op)
-    return apply(op, neutral(op, value.dtype), value)
+    return index if shown or index.op is Op.BELOW else make(Op.BELOW, INDEX, (index, size))
 
 
 def minimum(a: Operand, b: Operand) -> Expr:
-    return apply("min", a, b)
+    return apply(Op.MIN, a, b)
 
 
 def maximum(a: Operand, b: Operand) -> Expr:
-    return apply("max", a, b)
+    return apply(Op.MAX, a, b)
 
 
 def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
@@ -279,9 +357,9 @@ def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
     assert a.dtype is b.dtype, f"mixed dtypes in {a, b}"
     if condition.is_const or a is b:
         return b if condition is FALSE else a
-    if condition.op == "not":
-        return make("select", a.dtype, (condition.args[0], b, a))
-    return make("select", a.dtype, (condition, a, b))
+    if condition.op is Op.NOT:
+        return make(Op.SELECT, a.dtype, (condition.args[0], b, a))
+    return make(Op.SELECT, a.dtype, (condition, a, b))
 
 
 def cast(x: Expr, dtype: DType) -> Expr:
@@ -290,57 +368,35 @@ def cast(x: Expr, dtype: DType) -> Expr:
         return x
     if DType.FLOAT32 not in (x.dtype, dtype) and (x.dtype.is_half or dtype.is_half):
         return cast(cast(x, DType.FLOAT32), dtype)
-    if x.is_const and not (x.dtype.is_floating and dtype.is_integer and not abs(x.data) < 2**31):
-        return const(x.data, dtype)
-    if x.op == "cast" and {x.dtype, dtype} == {INDEX, DType.INT64} and x.args[0].dtype is dtype:
+    truncates = x.dtype.is_floating and dtype.is_integer
+    if isinstance(x, Const) and (not truncates or abs(x.value) < 2**31):
+        return const(x.value, dtype)
+    if x.op is Op.CAST and {x.dtype, dtype} == {INDEX, DType.INT64} and x.args[0].dtype is dtype:
         return x.args[0]
-    return make("cast", dtype, (x,))
+    return make(Op.CAST, dtype, (x,))
 
 
 def bitcast(x: Expr, dtype: DType) -> Expr:
     """The same bits as another type of the same size."""
-    return make("bitcast", dtype, (x,))
+    return make(Op.BITCAST, dtype, (x,))
 
 
-def reduce(kind: str, body: Expr, axes: Iterable[Var], extents: Iterable[Expr] = ()) -> Expr:
-    """Combine `body` over `axes`, which `extents` may shorten.
-
-    The kinds are sum, prod, max, min, argmax and argmin (over one axis; the first tie or NaN wins),
-    and dot: a sum whose body is a product, accumulated by fused multiply-adds.
-    """
-    axes = tuple(axes)
-    extents = tuple(extents) or tuple(variable.extent for variable in axes)
-    dtype = DType.INT64 if kind.startswith("arg") else body.dtype
-    if ZERO in extents:
-        return const(0, dtype) if kind.startswith("arg") else neutral(kind, dtype)
-    if kind in ("min", "max") and body is neutral(kind, dtype):
-        return body
-    return make("reduce", dtype, (body, *extents), (kind, axes))
-
-
-def neutral(kind: str, dtype: DType) -> Expr:
-    """What a reduction starts from."""
-    low, high = (-math.inf, math.inf) if dtype.is_floating else dtype.limits
-    starts = {"sum": 0, "dot": 0, "add": 0, "prod": 1, "mul": 1, "max": low, "min": high}
-    return const(starts[kind], dtype)
-
-
-def _simplify_logic(op: str, args: tuple[Expr, ...]) -> Expr | None:
-    if op == "not":
-        return args[0].args[0] if args[0].op == "not" else None
-    if op in ("and", "or"):
+def _simplify_logic(op: Op, args: tuple[Expr, ...]) -> Expr | None:
+    if op is Op.NOT:
+        return args[0].args[0] if args[0].op is Op.NOT else None
+    if op in (Op.AND, Op.OR):
         for one, other in (args, args[::-1]):
             if one.is_const or one is other:
-                return other if one is (TRUE if op == "and" else FALSE) else one
+                return other if one is (TRUE if op is Op.AND else FALSE) else one
     return None
 
 
 def terms(x: Expr) -> Terms:
     """An INDEX expression as a sum of monomials, each with its coefficient."""
-    if x.op == "poly":
-        return dict(x.data)
+    if isinstance(x, Polynomial):
+        return dict(x.summands)
     if x.is_const:
-        return {(): x.data} if x.data else {}
+        return {(): x.low} if x.low else {}
     return {(x,): 1}
 
 
@@ -353,7 +409,7 @@ def polynomial(summands: Mapping[Monomial, int]) -> Expr:
     if len(kept) > 1:
         kept.sort(key=lambda item: (-len(item[0]), [atom.serial for atom in item[0]]))
     atoms = tuple(dict.fromkeys(atom for monomial, _ in kept for atom in monomial))
-    return make("poly", INDEX, atoms, tuple(kept))
+    return interned(Polynomial, Op.POLYNOMIAL, INDEX, atoms, tuple(kept))
 
 
 def add_product(total: Terms, a: Terms, b: Terms) -> Terms:
@@ -393,13 +449,13 @@ def divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     return polynomial(quotient), polynomial(rest)
 
 
-def _floor_divide(a: Expr, b: Expr, op: str) -> Expr | None:
+def _floor_divide(a: Expr, b: Expr, op: Op) -> Expr | None:
     quotient, rest = divide(a, b)
     if rest is ZERO or (rest.low >= 0 and rest.high < b.low):
-        return quotient if op == "floordiv" else rest
+        return quotient if op is Op.FLOORDIV else rest
     if quotient is ZERO or not b.is_const or not fits(rest):
         return None
-    return (quotient if op == "floordiv" else 0) + make(op, INDEX, (rest, b))
+    return (quotient if op is Op.FLOORDIV else 0) + make(op, INDEX, (rest, b))
 
 
 def fits(x: Expr) -> bool:
@@ -416,24 +472,24 @@ def _equal(a: Expr, b: Expr) -> Expr:
     gap = b - a
     if gap.low > 0 or gap.high < 0 or gap is ZERO:
         return const(gap is ZERO, BOOL)
-    return make("eq", BOOL, tuple(sorted((a, b), key=lambda x: (x.is_const, x.serial))))
+    return make(Op.EQ, BOOL, tuple(sorted((a, b), key=lambda x: (x.is_const, x.serial))))
 
 
 def _lesser(a: Expr, b: Expr, if_a: Expr, if_b: Expr) -> Expr | None:
     return if_a if _at_most(a, b) is TRUE else if_b if _at_most(b, a) is TRUE else None
 
 
-_INDEX_RULES: dict[str, Callable[..., Expr | None]] = {
-    "add": lambda a, b: polynomial(add_product(terms(a), terms(b), {(): 1})),
-    "sub": lambda a, b: polynomial(add_product(terms(a), terms(b), {(): -1})),
-    "mul": _multiply,
-    "floordiv": lambda a, b: _floor_divide(a, b, "floordiv"),
-    "mod": lambda a, b: _floor_divide(a, b, "mod"),
-    "le": _at_most,
-    "lt": lambda a, b: ~(b <= a),
-    "eq": _equal,
-    "min": lambda a, b: _lesser(a, b, a, b),
-    "max": lambda a, b: _lesser(a, b, b, a),
+_INDEX_RULES: dict[Op, Callable[..., Expr | None]] = {
+    Op.ADD: lambda a, b: polynomial(add_product(terms(a), terms(b), {(): 1})),
+    Op.SUB: lambda a, b: polynomial(add_product(terms(a), terms(b), {(): -1})),
+    Op.MUL: _multiply,
+    Op.FLOORDIV: lambda a, b: _floor_divide(a, b, Op.FLOORDIV),
+    Op.MOD: lambda a, b: _floor_divide(a, b, Op.MOD),
+    Op.LE: _at_most,
+    Op.LT: lambda a, b: ~(b <= a),
+    Op.EQ: _equal,
+    Op.MIN: lambda a, b: _lesser(a, b, a, b),
+    Op.MAX: lambda a, b: _lesser(a, b, b, a),
 }
 
 

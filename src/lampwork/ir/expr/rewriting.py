@@ -7,48 +7,49 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from lampwork.ir.expr.nodes import (
     ONE,
     Expr,
+    Polynomial,
     Terms,
     Var,
     add_product,
     apply,
     below,
     cast,
-    make,
     polynomial,
-    reduce,
-    running,
     select,
     terms,
 )
+from lampwork.ir.expr.operations import SIGNATURES, Op
+from lampwork.ir.expr.reductions import Reduce, Running, reduce, running
 
 
 def rebuild(x: Expr, args: tuple[Expr, ...]) -> Expr:
     """`x` with other operands, simplified again."""
     if args == x.args:
         return x
-    match x.op:
-        case "poly":
+    if x.op in SIGNATURES:
+        return apply(x.op, *args)
+    match x:
+        case Polynomial():
             new = dict(zip(x.args, args, strict=True))
             total: Terms = {}
-            for monomial, coefficient in x.data:
+            for monomial, coefficient in x.summands:
                 product = new[monomial[0]] if monomial else ONE
                 for atom in monomial[1:]:
                     product = product * new[atom]
                 add_product(total, terms(product), {(): coefficient})
             return polynomial(total)
-        case "select":
+        case Reduce():
+            return reduce(x.kind, args[0], x.axes, args[1:])
+        case Running():
+            return running(x.combines, *args)
+    match x.op:
+        case Op.SELECT:
             return select(*args)
-        case "cast":
+        case Op.CAST:
             return cast(args[0], x.dtype)
-        case "reduce":
-            return reduce(x.data[0], args[0], x.data[1], args[1:])
-        case "below":
+        case Op.BELOW:
             return below(*args)
-        case "running":
-            return running(x.data, *args)
-        case "load" | "bitcast" | "row" | "element" | "address":
-            return make(x.op, x.dtype, args, x.data)
-    return apply(x.op, *args)
+    return x.with_operands(args)
 
 
 def post_order(

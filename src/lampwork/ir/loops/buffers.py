@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from math import prod
+from typing import Self
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import INDEX, ONE, Expr, Var, make, post_order
+from lampwork.ir.expr import INDEX, ONE, Args, Expr, Op, Var, interned, post_order
 
 
 class Origin(Enum):
@@ -32,18 +34,53 @@ class Buffer:
         return prod(self.shape, start=ONE)
 
 
-def load(buffer: Buffer, address: Expr, *after: Var) -> Expr:
+class Access(Expr):
+    """An expression that names a buffer."""
+
+    __slots__ = ("buffer",)
+
+    def __init__(self, op: Op, dtype: DType, args: Args, buffer: Buffer) -> None:
+        super().__init__(op, dtype, args)
+        self.buffer = buffer
+
+    @property
+    def payload(self) -> tuple[Hashable, ...]:
+        return (self.buffer,)
+
+    def of(self, buffer: Buffer) -> Self:
+        """The same access to another buffer."""
+        return interned(type(self), self.op, self.dtype, self.args, buffer)
+
+
+class Load(Access):
     """An element. It is read afresh on each step of the `after` axes, which may have written it."""
-    return make("load", buffer.dtype, (address, *after), buffer)
+
+    __slots__ = ()
+
+    @property
+    def address(self) -> Expr:
+        return self.args[0]
+
+    @property
+    def after(self) -> Args:
+        return self.args[1:]
 
 
-def address_of(buffer: Buffer) -> Expr:
+def load(buffer: Buffer, address: Expr, *after: Var) -> Load:
+    return interned(Load, Op.LOAD, buffer.dtype, (address, *after), buffer)
+
+
+def address_of(buffer: Buffer) -> Access:
     """Where the buffer lies in memory, in bytes."""
-    return make("address", INDEX, (), buffer)
+    return interned(Access, Op.ADDRESS, INDEX, (), buffer)
 
 
-def loads_in(*roots: Expr) -> list[Expr]:
-    return [x for x in post_order(roots) if x.op == "load"]
+def loads_among(parts: Iterable[Expr]) -> list[Load]:
+    return [x for x in parts if isinstance(x, Load)]
+
+
+def loads_in(*roots: Expr) -> list[Load]:
+    return loads_among(post_order(roots))
 
 
 class Role:

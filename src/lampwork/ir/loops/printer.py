@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from lampwork.ir.expr import Expr, Var, post_order
-from lampwork.ir.loops.buffers import Buffer
+from lampwork.ir.expr import Binder, Const, Expr, Op, Polynomial, Reduce, Var, post_order
+from lampwork.ir.loops.buffers import Access, Buffer, Load
 from lampwork.ir.loops.program import (
     Assign,
     Define,
@@ -27,8 +27,8 @@ from lampwork.ir.loops.program import (
 )
 
 _INFIX = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "and": "&",
-    "or": "|", "xor": "^", "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==",
+    Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.FLOORDIV: "//", Op.MOD: "%", Op.AND: "&",
+    Op.OR: "|", Op.XOR: "^", Op.SHL: "<<", Op.SHR: ">>", Op.LT: "<", Op.LE: "<=", Op.EQ: "==",
 }  # fmt: skip
 _LONGEST_INLINE = 60
 
@@ -44,7 +44,7 @@ class _Printer:
             if isinstance(thing, Buffer):
                 stem = thing.origin.name.lower()
             elif isinstance(thing, Var):
-                stem = thing.data
+                stem = thing.name
             self.names[thing] = f"{stem}{self.counts[stem]}"
             self.counts[stem] += 1
         return self.names[thing]
@@ -65,27 +65,27 @@ class _Printer:
         return f"{text} where {'; '.join(lines)}" if lines else text
 
     def one(self, x: Expr, args: list[str]) -> str:
-        match x.op:
-            case "const":
-                return f"{x.data:.8g}" if isinstance(x.data, float) else str(x.data)
-            case "var":
+        match x:
+            case Const():
+                return f"{x.value:.8g}" if isinstance(x.value, float) else str(x.value)
+            case Var():
                 return self.name(x)
-            case "poly":
+            case Polynomial():
                 atoms = dict(zip(x.args, args, strict=True))
                 terms = [
                     "*".join([str(k)] * (k != 1 or not monomial) + [atoms[a] for a in monomial])
-                    for monomial, k in x.data
+                    for monomial, k in x.summands
                 ]
                 return f"({' + '.join(terms)})"
-            case "load":
-                return f"{self.name(x.data)}[{args[0]}]"
-            case "address":
-                return f"&{self.name(x.data)}"
-            case "reduce" | "row":
-                loops = zip(x.data[1], args[1:], strict=True)
+            case Load():
+                return f"{self.name(x.buffer)}[{args[0]}]"
+            case Access():
+                return f"&{self.name(x.buffer)}"
+            case Binder():
+                loops = zip(x.axes, args[1:], strict=True)
                 ranges = ", ".join(f"{self.name(k)} < {extent}" for k, extent in loops)
-                return f"{x.data[0]}({ranges}: {args[0]})"
-            case "cast":
+                return f"{x.kind if isinstance(x, Reduce) else x.op}({ranges}: {args[0]})"
+            case Expr(op=Op.CAST):
                 return f"{x.dtype.name.lower()}({args[0]})"
         if x.op in _INFIX:
             return f"({args[0]} {_INFIX[x.op]} {args[1]})"

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 
 from lampwork.errors import Source
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import ONE, Expr, Var, post_order
-from lampwork.ir.loops.buffers import Buffer
+from lampwork.ir.loops.buffers import Access, Buffer, Load
 
 # A constant dim up to this long (xyz, a box) is unrolled, so that a long one gets the vectors.
 TINY = 4
@@ -124,11 +125,18 @@ class While:
     stopped: Var | None = None
 
 
+class ListAction(StrEnum):
+    NEW = auto()
+    INSERT = auto()
+    SET = auto()
+    DELETE = auto()
+
+
 @dataclass(eq=False, slots=True)
 class ListEdit:
-    """`action` is new, insert or set (`words` at `index`), or delete."""
+    """Start a list, or change the element at `index`, which `words` give unless it is deleted."""
 
-    action: str
+    action: ListAction
     items: ListRef
     index: Expr
     words: list[Word] = field(default_factory=list)
@@ -198,7 +206,7 @@ class Kernel:
     lanes: dict[Var, int] = field(default_factory=dict)
     tile_start: Var | None = None  # The first index of the widest step along the vector axis.
     parallel: int = 0  # How many of the leading axes threads share, as one range of steps.
-    prefetches: list[Expr] = field(default_factory=list)  # Loads, of no value and at any address.
+    prefetches: list[Load] = field(default_factory=list)  # Loads, of no value and at any address.
     work: Expr = ONE  # Roughly, operations on single elements.
 
     def roots(self) -> list[Expr]:
@@ -272,7 +280,7 @@ def buffers_read(statement: Statement) -> dict[Buffer, None]:
     words = words_of(statement)
     read = [word.buffer for word in words if isinstance(word, Place)]
     parts = post_order(word for word in words if isinstance(word, Expr))
-    read += [x.data for x in parts if x.op in ("load", "address")]
+    read += [x.buffer for x in parts if isinstance(x, Access)]
     return dict.fromkeys([*read, statement.keys] if isinstance(statement, Sort) else read)
 
 

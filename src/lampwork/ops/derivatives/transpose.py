@@ -17,6 +17,9 @@ from lampwork.ir.expr import (
     ONE,
     ZERO,
     Expr,
+    Op,
+    Reduce,
+    Reduction,
     Var,
     as_expr,
     axis,
@@ -31,7 +34,7 @@ from lampwork.ir.expr import (
     terms,
 )
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Buffer, load, loads_in
+from lampwork.ir.loops.buffers import Buffer, Load, load, loads_in
 from lampwork.ir.loops.program import (
     Assign,
     Define,
@@ -99,7 +102,7 @@ class Transpose:
 
     def _is_active(self, x: Expr) -> bool:
         return any(
-            part.data in self._active if part.op == "load" else self._is_active(part.args[0])
+            part.buffer in self._active if isinstance(part, Load) else self._is_active(part.body)
             for part in sources(x)
         )
 
@@ -149,40 +152,43 @@ class Transpose:
         if value is None:
             value, zero = write.value, const(0, total.dtype)
             emit(Update(total.buffer, write.axes, address, zero, write.ordered, write.source))
-        reread = any(x.data is write.buffer and x.args[1:] for x in loads_in(value))
+        reread = any(x.buffer is write.buffer and x.after for x in loads_in(value))
         require(not reread, "its derivative has no native form")
         self._whole[write.buffer].append(total)
         self._pull(write.axes, value, cotangent)
 
     def _as_it_was(self, x: Expr) -> Expr:
         def earlier(part: Expr) -> Expr:
-            is_stale = part.op == "load" and part.data in self._earlier
-            return load(self._earlier[part.data], part.args[0]) if is_stale else part
+            if isinstance(part, Load) and part.buffer in self._earlier:
+                return load(self._earlier[part.buffer], part.address)
+            return part
 
         return rewrite([x], earlier)[0] if self._earlier else x
 
-    def _pull(self, axes: Axes, value: Expr, cotangent: Expr, kind: str = "sum") -> None:
+    def _pull(
+        self, axes: Axes, value: Expr, cotangent: Expr, kind: Reduction = Reduction.SUM
+    ) -> None:
         """Pass on the cotangent of `value`, which is computed at each point of `axes`."""
         for source in filter(self._is_active, sources(value)):
             if (change := pulled_back(value, source, cotangent)) is None:
                 continue
             change = self._as_it_was(change)
-            if source.op == "load":
-                self._add(source.data, self._as_it_was(source.args[0]), axes, change, kind)
+            if isinstance(source, Load):
+                self._add(source.buffer, self._as_it_was(source.address), axes, change, kind)
             else:
                 self._spread(axes, source, _tabulated(axes, change))
 
-    def _spread(self, axes: Axes, reduction: Expr, cotangent: Expr) -> None:
-        (kind, inner), body = reduction.data, reduction.args[0]
-        require(kind != "prod", "the derivative of a product has no native form")
-        if kind in ("max", "min"):
+    def _spread(self, axes: Axes, reduction: Reduce, cotangent: Expr) -> None:
+        kind, inner, body = reduction.kind, reduction.axes, reduction.body
+        require(kind is not Reduction.PROD, "the derivative of a product has no native form")
+        if kind in (Reduction.MAX, Reduction.MIN):
             term, best = self._as_it_was(body), _tabulated(axes, self._as_it_was(reduction))
             wins = term.eq(best) | (term.ne(term) & best.ne(best))
-            ties = _tabulated(axes, reduce("sum", cast(wins, cotangent.dtype), inner))
+            ties = _tabulated(axes, reduce(Reduction.SUM, cast(wins, cotangent.dtype), inner))
             cotangent = select(wins, cotangent / ties, 0)
-        self._pull([*axes, *inner], body, cotangent, "dot" if kind == "dot" else "sum")
+        self._pull([*axes, *inner], body, cotangent, kind if reduction.contracts else Reduction.SUM)
 
-    def _add(self, buffer: Buffer, address: Expr, axes: Axes, value: Expr, kind: str) -> None:
+    def _add(self, buffer: Buffer, address: Expr, axes: Axes, value: Expr, kind: Reduction) -> None:
         kept = [a for a in axes if a in address.free]
         kept.sort(key=lambda a: -_reach(address, a))
         summed = [a for a in axes if a not in address.free and a.extent is not ONE]
@@ -191,8 +197,10 @@ class Transpose:
             def term(*k: Expr) -> Expr:
                 return substitute(value, dict(zip([*kept, *summed], [*i, *k], strict=True)))
 
-            is_product = kind == "dot" and value.op == "mul"
-            return reduce_over("dot" if is_product else "sum", _extents(summed), term)
+            is_product = kind is Reduction.DOT and value.op is Op.MUL
+            return reduce_over(
+                Reduction.DOT if is_product else Reduction.SUM, _extents(summed), term
+            )
 
         part = compute(_extents(kept), element if summed else _at(kept, value))
         if part.address(*kept) is address and as_expr(part.count) is buffer.size:
@@ -223,12 +231,12 @@ def _addend(write: Update) -> Expr | None:
     """What an update adds to the element that it writes, if that is what it does."""
 
     def bare(x: Expr) -> Expr:
-        return x.args[0] if x.op == "cast" else x
+        return x.args[0] if x.op is Op.CAST else x
 
     total = bare(write.value)
-    old = bare(total.args[0]) if total.op == "add" else total
-    is_own = old.op == "load" and old.data is write.buffer and old.args[0] is write.address
-    return total.args[1] if total.op == "add" and is_own else None
+    old = bare(total.args[0]) if total.op is Op.ADD else total
+    is_own = isinstance(old, Load) and old.buffer is write.buffer and old.address is write.address
+    return total.args[1] if total.op is Op.ADD and is_own else None
 
 
 def _step(address: Expr, a: Var) -> Expr | None:
@@ -249,7 +257,7 @@ def _is_digit(address: Expr, a: Var, axes: Axes) -> bool:
     varying = {m: c for m, c in terms(address - a * step).items() if _varies(m, axes)}
     below = divide(polynomial(varying), step * a.extent)[1]
     is_rising = all(
-        c > 0 and all(x.low >= 0 and x.op == "var" for x in m) for m, c in terms(below).items()
+        c > 0 and all(x.low >= 0 and isinstance(x, Var) for x in m) for m, c in terms(below).items()
     )
     return is_rising and proven(substitute(below, {b: b.extent - 1 for b in axes}) < step)
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import Expr, apply, minimum, select
+from lampwork.ir.expr import Expr, Op, apply, minimum, select
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.families.selection import clamp, clamp_min, where
@@ -140,7 +140,7 @@ def mish(x: Expr) -> Expr:
 
 @derivatives.formula("mish")
 def _mish_substitute(x: Expr) -> Expr:
-    return x * apply("tanh", -_log_sigmoid(-x))
+    return x * apply(Op.TANH, -_log_sigmoid(-x))
 
 
 @elementwise("aten::softplus(Tensor self, Scalar beta=1, Scalar threshold=20) -> Tensor", FLOATING)
@@ -200,7 +200,7 @@ def hardshrink(x: Tensor, limit: Scalar) -> Tensor:
 def softshrink(x: Expr, limit: Scalar) -> Expr:
     check(limit >= 0, RuntimeError, "lambd cannot be negative, but is {}", limit)
     require(limit <= LARGEST[DType.FLOAT16], "lambd may overflow")
-    return select(abs(x) <= limit, x * 0, x - apply("copysign", limit, x))
+    return select(abs(x) <= limit, x * 0, x - apply(Op.COPYSIGN, limit, x))
 
 
 @op("aten::glu(Tensor self, int dim=-1) -> Tensor")

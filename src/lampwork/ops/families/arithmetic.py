@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, Expr, apply, as_expr, cast, const, select
+from lampwork.ir.expr import BOOL, Const, Expr, Op, apply, as_expr, cast, const, select
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import Cotangents, held
 from lampwork.ops.symbolic.emission import check, fail, require
@@ -119,7 +119,7 @@ def floor_divide(a: Expr, b: Expr) -> Expr:
 
 def _truncating_divide(a: Expr, b: Expr) -> Expr:
     if a.dtype.is_floating:
-        return apply("trunc", a / b)
+        return apply(Op.TRUNC, a / b)
     return a // b + cast((a % b).ne(0) & ((a < 0) ^ (b < 0)), a.dtype)
 
 
@@ -151,7 +151,7 @@ def remainder(a: Expr, b: Expr) -> Expr:
 
 @elementwise("aten::fmod(Tensor self, Operand other) -> Tensor", DIVISION)
 def fmod(a: Expr, b: Expr) -> Expr:
-    return apply("fmod", a, b) if a.dtype.is_floating else a - _truncating_divide(a, b) * b
+    return apply(Op.FMOD, a, b) if a.dtype.is_floating else a - _truncating_divide(a, b) * b
 
 
 def _repeated_product(x: Expr, count: int) -> Expr:
@@ -171,7 +171,7 @@ def _integer_power(base: Expr, exponent: Expr) -> Expr:
 
 def _power(base: Expr, exponent: Expr) -> Expr:
     return (
-        apply("pow", base, exponent) if base.dtype.is_floating else _integer_power(base, exponent)
+        apply(Op.POW, base, exponent) if base.dtype.is_floating else _integer_power(base, exponent)
     )
 
 
@@ -179,17 +179,19 @@ def power_by_number(base: Expr, exponent: Expr) -> Expr:
     """Eager takes roots for a number of one half, and they differ from `pow` at -0 and -inf."""
     if not base.dtype.is_floating:
         return (
-            _repeated_product(base, exponent.data) if exponent.is_const else _power(base, exponent)
+            _repeated_product(base, exponent.integer)
+            if exponent.is_const
+            else _power(base, exponent)
         )
-    root = apply("sqrt", base)
-    if not exponent.is_const:
+    root = apply(Op.SQRT, base)
+    if not isinstance(exponent, Const):
         roots = select(exponent < 0, 1 / root, root)
         return select(abs(exponent).eq(0.5), roots, _power(base, exponent))
-    if abs(exponent.data) == 0.5:
-        return root if exponent.data > 0 else 1 / root
-    if exponent.data in range(-2, _MOST_FACTORS + 1):
-        product = _repeated_product(base, int(abs(exponent.data)))
-        return product if exponent.data >= 0 else 1 / product
+    if abs(exponent.value) == 0.5:
+        return root if exponent.value > 0 else 1 / root
+    if exponent.value in range(-2, _MOST_FACTORS + 1):
+        product = _repeated_product(base, int(abs(exponent.value)))
+        return product if exponent.value >= 0 else 1 / product
     return _power(base, exponent)
 
 
@@ -236,7 +238,7 @@ def square(x: Expr) -> Expr:
 
 @elementwise("aten::sqrt(Tensor self) -> Tensor", TO_FLOAT)
 def sqrt(x: Expr) -> Expr:
-    return apply("sqrt", x)
+    return apply(Op.SQRT, x)
 
 
 @elementwise("aten::rsqrt(Tensor self) -> Tensor", TO_FLOAT)
@@ -272,7 +274,7 @@ def sign(x: Expr) -> Expr:
 
 @elementwise("aten::copysign(Tensor self, Operand other) -> Tensor", TO_FLOAT)
 def copysign(a: Expr, b: Expr) -> Expr:
-    return apply("copysign", a, b)
+    return apply(Op.COPYSIGN, a, b)
 
 
 @elementwise(

@@ -6,7 +6,7 @@ import math
 from itertools import pairwise
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, apply, as_expr
+from lampwork.ir.expr import BOOL, Op, apply, as_expr
 from lampwork.ops import derivatives
 from lampwork.ops.families.joining import joined
 from lampwork.ops.families.selection import where
@@ -104,7 +104,7 @@ def attention(
     is_fused = _is_fused(query, key, value, mask, share_heads)
     order = preserved_order(query.shape, query.strides) if is_fused else None
     if scale is None:
-        scale = wrap(1 / apply("sqrt", as_expr(query.shape[-1], FLOAT)))
+        scale = wrap(1 / apply(Op.SQRT, as_expr(query.shape[-1], FLOAT)))
     if heads:
         query, key, value = query.unflatten(-3, heads), key.unsqueeze(-3), value.unsqueeze(-3)
     if is_causal and is_fused:

@@ -6,7 +6,7 @@ import math
 import operator
 from typing import Any
 
-from lampwork.ir.expr import FALSE, TRUE, Expr, apply
+from lampwork.ir.expr import FALSE, TRUE, Expr, Op, Reduction, apply
 from lampwork.ops.symbolic.emission import check, require
 from lampwork.ops.symbolic.primitives import compute, read_scalar, reduce_over
 from lampwork.ops.symbolic.scalars import Scalar
@@ -60,7 +60,7 @@ def isreal(x: Expr) -> Expr:
 
 @elementwise("aten::signbit(Tensor self) -> Tensor", TO_BOOL)
 def signbit(x: Expr) -> Expr:
-    return (apply("copysign", 1, x) if x.dtype.is_floating else x) < 0
+    return (apply(Op.COPYSIGN, 1, x) if x.dtype.is_floating else x) < 0
 
 
 _CLOSENESS = "(Tensor self, Tensor other, float rtol=1e-05, float atol=1e-08, bool equal_nan=False)"
@@ -78,7 +78,7 @@ def isclose(a: Tensor, b: Tensor, rtol: Scalar, atol: Scalar, equal_nan: bool) -
 
 
 def _throughout(mask: Tensor) -> Any:
-    return read_scalar(reduce_over("min", mask.shape, mask.at))
+    return read_scalar(reduce_over(Reduction.MIN, mask.shape, mask.at))
 
 
 @op(f"aten::allclose{_CLOSENESS} -> bool")
@@ -105,7 +105,9 @@ def isin(x: Tensor, candidates: Tensor, assume_unique: bool, invert: bool) -> Te
     x, candidates = widened(as_type(x, dtype)), widened(as_type(candidates, dtype))
 
     def element(*i: Expr) -> Expr:
-        found = reduce_over("max", candidates.shape, lambda *k: x.at(*i).eq(candidates.at(*k)))
+        found = reduce_over(
+            Reduction.MAX, candidates.shape, lambda *k: x.at(*i).eq(candidates.at(*k))
+        )
         return ~found if invert else found
 
     return compute(x.shape, element)

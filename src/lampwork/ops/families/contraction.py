@@ -10,7 +10,7 @@ from math import prod
 from typing import Any
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import Expr, cast
+from lampwork.ir.expr import Expr, Reduction, cast
 from lampwork.ops import derivatives
 from lampwork.ops.families.matmul import matmul, product_type, wide_at
 from lampwork.ops.symbolic.emission import check, fail, require
@@ -59,7 +59,7 @@ def _contract(factors: Sequence[Factor], kept: Labels, layout: Labels = ()) -> F
                 Expr.__mul__, (wide_at(x, *map(index.__getitem__, f.labels)) for x, f in pairs)
             )
 
-        kind = "dot" if len(factors) == 2 else "sum"
+        kind = Reduction.DOT if len(factors) == 2 else Reduction.SUM
         total = reduce_over(kind, [sizes[label] for label in summed], term) if summed else term()
         return cast(total, views[0].dtype)
 

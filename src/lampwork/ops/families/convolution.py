@@ -8,7 +8,7 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from lampwork.ir.expr import TRUE, ZERO, Expr, cast, maximum, minimum, select
+from lampwork.ir.expr import TRUE, ZERO, Expr, Reduction, cast, maximum, minimum, select
 from lampwork.ops import derivatives
 from lampwork.ops.families.matmul import product_type, wide_at
 from lampwork.ops.symbolic.emission import check, require
@@ -67,7 +67,7 @@ def convolve(
             value = wide_at(inputs, n, group, source, *position, *tap)
             return value * wide_at(filters, group, channel, source, *tap)
 
-        total = reduce_over("dot", weight.shape[1:], term)
+        total = reduce_over(Reduction.DOT, weight.shape[1:], term)
         return cast(total if biases is None else total + wide_at(biases, group, channel), x.dtype)
 
     if same(groups, 1):
@@ -98,7 +98,7 @@ def _overlap_and_add(columns: Tensor, windows: Sequence[Window], sizes: Sizes) -
                 taps.append(minimum(offset // window.dilation, window.taps - 1))
             return select(lands, wide_at(columns, *i[:lead], *positions, *taps), 0)
 
-        return reduce_over("sum", [(w.span - 1) // w.stride + 1 for w in windows], term)
+        return reduce_over(Reduction.SUM, [(w.span - 1) // w.stride + 1 for w in windows], term)
 
     return compute(checked_shape([*columns.shape[:lead], *sizes]), element)
 
@@ -125,7 +125,7 @@ def convolve_transposed(
             value = wide_at(inputs, n, group, source, *rest[:rank])
             return value * wide_at(filters, group, source, channel, *rest[rank:])
 
-        return reduce_over("dot", inputs.shape[2:3], term)
+        return reduce_over(Reduction.DOT, inputs.shape[2:3], term)
 
     shape = (x.shape[0], groups, weight.shape[1], *x.shape[2:], *weight.shape[2:])
     columns, by_channel = compute(shape, contribution), typical(weight.shape[1]) >= _FEWEST_CHANNELS

@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from lampwork.ir.expr import Expr
+from lampwork.ir.expr import Expr, Reduction
 from lampwork.ops import derivatives
 from lampwork.ops.families.convolution import (
     convolve,
@@ -44,7 +44,7 @@ def _by_weight(image: Tensor, result: Tensor, windows: Sequence[Window], groups:
             value = wide_at(inputs, first + n, group, source, *position, *tap)
             return value * wide_at(outputs, first + n, group, channel, *position)
 
-        return reduce_over("dot", [1 if is_apart else batch, *positions], term)
+        return reduce_over(Reduction.DOT, [1 if is_apart else batch, *positions], term)
 
     shape = (batch if is_apart else 1, groups, outputs.shape[2], inputs.shape[2], *taps)
     parts = compute(shape, element, (0, *range(4, len(shape)), 1, 3, 2))

@@ -7,7 +7,7 @@ from functools import reduce
 from itertools import pairwise
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, TRUE, Expr, cast, maximum, minimum
+from lampwork.ir.expr import BOOL, TRUE, Expr, Reduction, cast, maximum, minimum
 from lampwork.ops import derivatives
 from lampwork.ops.families.factories import factory, filled
 from lampwork.ops.families.gathering import index_select, nonzero
@@ -68,9 +68,9 @@ def bincount(x: Tensor, weights: Tensor | None, fewest: Size) -> Tensor:
     check(x.rank == 1, RuntimeError, "bincount takes 1 dim, not {}", x.rank)
     check(fewest >= 0, RuntimeError, "the number of bins cannot be {}", fewest)
     bins = x.to(DType.INT64)
-    lowest = read_scalar(reduce_over("min", x.shape, bins.at))
+    lowest = read_scalar(reduce_over(Reduction.MIN, x.shape, bins.at))
     check(lowest >= 0, RuntimeError, "{} has no bin, since it is negative", lowest)
-    highest = read_scalar(minimum(reduce_over("max", x.shape, bins.at), MAX_SIZE))
+    highest = read_scalar(minimum(reduce_over(Reduction.MAX, x.shape, bins.at), MAX_SIZE))
     if weights is None:
         weights = filled(x.shape, 1, DType.INT64)
     else:

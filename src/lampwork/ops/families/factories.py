@@ -9,7 +9,7 @@ from typing import Any
 
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import Device, DType, MemoryFormat
-from lampwork.ir.expr import INDEX, Expr, apply, as_expr, cast, fits, select
+from lampwork.ir.expr import INDEX, Expr, Op, apply, as_expr, cast, fits, select
 from lampwork.ops import derivatives
 from lampwork.ops.families.conversion import order_for, to
 from lampwork.ops.symbolic.emission import check, default_dtype, require
@@ -165,7 +165,7 @@ def arange(start: Any, end: Any, step: Any, dtype: DType | None) -> Tensor:
     heads_there = ((step > 0) & (end >= start)) | ((step < 0) & (end <= start))
     check(heads_there, RuntimeError, message, start, end, step)
     if not whole:
-        steps = wrap(apply("ceil", _real((1.0 * end - start) / step)))
+        steps = wrap(apply(Op.CEIL, _real((1.0 * end - start) / step)))
         check((abs(step) < math.inf) & (steps < 2.0**62), RuntimeError, message, start, end, step)
         count = wrap(cast(unwrap(steps), INDEX)) if not isinstance(steps, float) else int(steps)
         return compute(
@@ -213,7 +213,7 @@ def logspace(start: Any, end: Any, steps: Size, base: Scalar, dtype: DType | Non
     require(dtype.is_floating and not dtype.is_half, f"it has no native form for {dtype}")
     exponent = _evenly_spaced(start, end, steps, FLOAT)
     shape = checked_shape([steps])
-    return compute(shape, lambda i: cast(apply("pow", _real(base), exponent(i)), dtype))
+    return compute(shape, lambda i: cast(apply(Op.POW, _real(base), exponent(i)), dtype))
 
 
 def _flatten_literal(data: Any) -> tuple[list[int], list[Any]]:

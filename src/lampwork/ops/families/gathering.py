@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, cast, const, maximum, minimum
+from lampwork.ir.expr import BOOL, Reduction, cast, const, maximum, minimum
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.families.joining import stack
@@ -163,7 +163,7 @@ def one_hot(x: Tensor, classes: Size) -> Tensor:
     message = "the number of classes cannot be inferred from an empty tensor"
     check((classes > 0) | (x.count > 0), RuntimeError, message)
     if decided(classes == -1) is not False:
-        largest = read_scalar(minimum(reduce_over("max", x.shape, x.at), MAX_SIZE))
+        largest = read_scalar(minimum(reduce_over(Reduction.MAX, x.shape, x.at), MAX_SIZE))
         classes = pick(classes == -1, largest + 1, classes)
     labels = checked_positions(x, classes, RuntimeError)
     return compute(
@@ -178,7 +178,7 @@ def repeated_positions(repeats: Tensor, total: Size | None) -> Tensor:
     check(repeats.dtype in INDEX_TYPES, NotImplementedError, "repeats must be int32 or int64")
     message = "a number of repeats is negative, or their total is too large"
     check_each(repeats.shape, lambda i: repeats.at(i) >= 0, RuntimeError, message)
-    rough = reduce_over("sum", repeats.shape, lambda i: cast(repeats.at(i), DType.FLOAT64))
+    rough = reduce_over(Reduction.SUM, repeats.shape, lambda i: cast(repeats.at(i), DType.FLOAT64))
     check(read_scalar(rough) < MAX_SIZE, RuntimeError, message)
     starts, count = starts_of(repeats)
     if total is not None:

@@ -13,6 +13,8 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import (
     INDEX,
     Expr,
+    Op,
+    Reduction,
     apply,
     as_expr,
     cast,
@@ -67,7 +69,7 @@ def _within(index: Expr, size: Size) -> Expr:
 
 
 def _split(position: Expr) -> tuple[Expr, Expr]:
-    whole = apply("floor", position)
+    whole = apply(Op.FLOOR, position)
     return cast(whole, INDEX), position - whole
 
 
@@ -133,7 +135,7 @@ def _smooth(cubic: bool, x: Tensor, dim: int, stretch: Stretch) -> Tensor:
     step = stretch.step(dtype)
     width = maximum(step, 1)
     reach = width * (1 + cubic)
-    taps = least(greatest(wrap(cast(apply("ceil", 2 * reach), INDEX)) + 1, 1), old)
+    taps = least(greatest(wrap(cast(apply(Op.CEIL, 2 * reach), INDEX)) + 1, 1), old)
 
     def bound(index: Expr, offset: Expr) -> Expr:
         edge = cast(step * (cast(index, dtype) + 0.5) + offset, FLOAT) + 0.5
@@ -161,7 +163,7 @@ def _smooth(cubic: bool, x: Tensor, dim: int, stretch: Stretch) -> Tensor:
             weight: Expr = weights.at(i[dim], tap)
             return select(k < position_at(ends, i[dim]), value, 0) * weight
 
-        return reduce_over("sum", [taps], term)
+        return reduce_over(Reduction.SUM, [taps], term)
 
     return compute(replaced(x.shape, dim, new), element)
 
@@ -229,7 +231,7 @@ def _folded_in(position: Expr, size: Size, padding: Size, aligned: bool, rank: i
         return position
     if padding == _REFLECTION:
         start, span = 0 if aligned else -0.5, as_expr(greatest(size - aligned, 1), position.dtype)
-        rest = apply("fmod", abs(position - start), span * 2)
+        rest = apply(Op.FMOD, abs(position - start), span * 2)
         position = minimum(rest, span * 2 - rest) + start
     # Eager sends NaN to the first pixel of an image, but to the last voxel of a volume.
     for_nan = as_expr(0 if rank == 2 else size - 1, position.dtype)
@@ -260,7 +262,7 @@ def grid_sampler(x: Tensor, grid: Tensor, mode: Size, padding: Size, aligned: bo
             ]
         position = _folded_in(position, size, padding, aligned, len(sizes))
         if mode == _NEAREST:
-            return [(cast(apply("round", position), INDEX), const(1, dtype))]
+            return [(cast(apply(Op.ROUND, position), INDEX), const(1, dtype))]
         return _linear_taps(position)
 
     def element(n: Expr, channel: Expr, *point: Expr) -> Expr:

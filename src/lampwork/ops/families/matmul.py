@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, Expr, cast
+from lampwork.ir.expr import BOOL, Expr, Reduction, cast
 from lampwork.ops import derivatives
 from lampwork.ops.families.arithmetic import scaled
 from lampwork.ops.symbolic.emission import check, fail, require
@@ -61,7 +61,7 @@ def _product(
         def term(k: Expr) -> Expr:
             return wide_at(a, *left, k) * wide_at(b, *i[: len(batch)], k, *right)
 
-        total = scaled(reduce_over("dot", a.shape[-1:], term), alpha)
+        total = scaled(reduce_over(Reduction.DOT, a.shape[-1:], term), alpha)
         return cast(total if addend is None else total + scaled(wide_at(addend, *i), beta), dtype)
 
     return compute(shape, element)

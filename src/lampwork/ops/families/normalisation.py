@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import apply, as_expr
+from lampwork.ir.expr import Op, Reduction, apply, as_expr
 from lampwork.ops import derivatives
 from lampwork.ops.families.reductions import count_over, fold
 from lampwork.ops.families.selection import where
@@ -29,7 +29,7 @@ Triple = tuple[Tensor, Tensor, Tensor]
 
 
 def _average(x: Tensor, dims: Sequence[int]) -> Tensor:
-    return fold("sum", x, dims, True) / count_over(x, dims)
+    return fold(Reduction.SUM, x, dims, True) / count_over(x, dims)
 
 
 def moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -212,7 +212,7 @@ def native_batch_norm(
         result = _rescaled(wide, mean, factor, bias)
     else:
         offset = _affine(-widened(mean) * factor, None, bias)
-        result = map_unpromoted(partial(apply, "fma"), wide, factor, offset)
+        result = map_unpromoted(partial(apply, Op.FMA), wide, factor, offset)
     result = converted(result, x.dtype, order)
     if not training:
         return result, blank([0], dtype), blank([0], dtype)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import INDEX, Expr, apply, cast, maximum, select
+from lampwork.ir.expr import INDEX, Expr, Op, Reduction, apply, cast, maximum, select
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import held
 from lampwork.ops.families.arithmetic import power_by_number
@@ -34,16 +34,16 @@ def _norm(x: Tensor, p: Scalar, dims: Sequence[int], keepdim: bool = False) -> A
     count = count_over(x, dims)
     if p == 0:
         require(current().substitutes is None, "eager leaves its operand without a gradient")
-        return fold("sum", as_type(x.ne(0), x.dtype), dims, keepdim)
+        return fold(Reduction.SUM, as_type(x.ne(0), x.dtype), dims, keepdim)
     if p < 0 or p == math.inf:
         check(count != 0, RuntimeError, "an empty vector has no norm of order {}", p)
     if abs(p) == math.inf:
-        return fold("max" if p > 0 else "min", x.abs(), dims, keepdim)
+        return fold(Reduction.MAX if p > 0 else Reduction.MIN, x.abs(), dims, keepdim)
     if p == 1 or same(count, 1):
-        return fold("sum", x.abs(), dims, keepdim)
+        return fold(Reduction.SUM, x.abs(), dims, keepdim)
     if p == 2:
-        return fold("sum", x * x, dims, keepdim).sqrt()
-    return fold("sum", x.abs().pow(p), dims, keepdim).pow(1 / p)
+        return fold(Reduction.SUM, x * x, dims, keepdim).sqrt()
+    return fold(Reduction.SUM, x.abs().pow(p), dims, keepdim).pow(1 / p)
 
 
 def _in_type(x: Tensor, dtype: DType | None) -> Tensor:
@@ -68,7 +68,7 @@ def vector_norm(
 
 @derivatives.formula("sqrt", in_norms=True)
 def _root_substitute(x: Expr) -> Expr:
-    return select(x.eq(0), 0, apply("sqrt", x))
+    return select(x.eq(0), 0, apply(Op.SQRT, x))
 
 
 @derivatives.substitute("pow", in_norms=True)
@@ -91,7 +91,7 @@ def matrix_norm(
     require(x.count != 0, "the matrix is empty")
     summed, compared = (rows, columns) if abs(p) == 1 else (columns, rows)
     sums = vector_norm(x, 1, [summed], True, dtype)
-    return extreme("max" if p > 0 else "min", sums, [compared, summed], keepdim)
+    return extreme(Reduction.MAX if p > 0 else Reduction.MIN, sums, [compared, summed], keepdim)
 
 
 for _order in ("Scalar ord", 'str ord="fro"'):
@@ -173,7 +173,7 @@ def pdist(x: Tensor, p: Scalar) -> Tensor:
     def element(pair: Expr) -> Expr:
         # Counted from the end, the rows of the upper triangle start at the triangular numbers.
         from_end = count * (count - 1) // 2 - 1 - pair
-        back = cast((apply("sqrt", cast(8 * from_end + 1, FLOAT)) - 1) / 2, INDEX)
+        back = cast((apply(Op.SQRT, cast(8 * from_end + 1, FLOAT)) - 1) / 2, INDEX)
         return distances.at(count - 2 - back, count - 1 - (from_end - back * (back + 1) // 2))
 
     return compute([greatest(count * (count - 1) // 2, 0)], element)
@@ -194,7 +194,7 @@ def cosine_similarity(a: Tensor, b: Tensor, dim: Size, eps: Scalar) -> Tensor:
     shape = broadcast_shapes([a.shape, b.shape])
     a, b = (broadcast_to(as_type(x, dtype), shape) for x in (a, b))
     a, b = (x / vector_norm(x, 2, [dim], True).clamp_min(eps) for x in (a, b))
-    return fold("sum", a * b, chosen_dims(a, [dim]))
+    return fold(Reduction.SUM, a * b, chosen_dims(a, [dim]))
 
 
 @derivatives.substitute("cosine_similarity")
@@ -208,8 +208,10 @@ def _cosine_similarity_substitute(a: Tensor, b: Tensor, dim: Size, eps: Scalar) 
     shape = broadcast_shapes([a.shape, b.shape])
     a, b = (broadcast_to(widened(as_type(x, result_type(a, b))), shape) for x in (a, b))
     dims = chosen_dims(a, [dim])
-    a, b = (x / map_elements(length, FLOATING, fold("sum", x * x, dims, True)) for x in (a, b))
-    return fold("sum", a * b, dims)
+    a, b = (
+        x / map_elements(length, FLOATING, fold(Reduction.SUM, x * x, dims, True)) for x in (a, b)
+    )
+    return fold(Reduction.SUM, a * b, dims)
 
 
 def _other_dims(x: Tensor, dim: Size) -> list[int]:

@@ -9,7 +9,19 @@ from functools import partial
 from typing import Any
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, ONE, TRUE, ZERO, Expr, cast, const, maximum, minimum, select
+from lampwork.ir.expr import (
+    BOOL,
+    ONE,
+    TRUE,
+    ZERO,
+    Expr,
+    Reduction,
+    cast,
+    const,
+    maximum,
+    minimum,
+    select,
+)
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.families.reductions import fold
@@ -37,7 +49,7 @@ def _result_order(x: Tensor, rank: int) -> Order:
     return image_order(x) if x.rank == rank + 2 and rank < 3 else row_major(x.rank)
 
 
-def _over_taps(kind: str, x: Tensor, rank: int, order: Order | None = None) -> Tensor:
+def _over_taps(kind: Reduction, x: Tensor, rank: int, order: Order | None = None) -> Tensor:
     return fold(kind, x, range(x.rank - rank, x.rank), order=order)
 
 
@@ -45,14 +57,14 @@ def _maxima(x: Tensor, rank: int, cut: Cut, order: Order) -> tuple[Tensor, Tenso
     """Each window's maximum, and where it is: the first of a tie, but the last of several NaNs."""
     require(x.dtype is not BOOL, "it has no native form for bools")
     values = cut(x, -math.inf if x.dtype.is_floating else x.dtype.limits[0])
-    best = _over_taps("max", values, rank, order)
+    best = _over_taps(Reduction.MAX, values, rank, order)
     sizes = x.shape[-rank:]
     steps = dense_strides(sizes)
     numbered = compute(sizes, lambda *i: sum(map(Expr.__mul__, i, steps), ZERO))
     places = broadcast_to(cut(numbered, -1), values.shape)
     ties = values.eq(best.view([*best.shape, *[1] * rank])) & (places >= 0)
-    first = _over_taps("min", where(ties, places, math.prod(sizes)), rank)
-    last_nan = _over_taps("max", where(values.isnan(), places, -1), rank)
+    first = _over_taps(Reduction.MIN, where(ties, places, math.prod(sizes)), rank)
+    last_nan = _over_taps(Reduction.MAX, where(values.isnan(), places, -1), rank)
     return best, converted(where(best.isnan(), last_nan, first), DType.INT64, order)
 
 
@@ -105,7 +117,7 @@ def _average_pool(
         fits = all(size >= window.taps for window, size in zip(windows, sizes, strict=True))
         require(fits and not dtype.is_half, "eager refuses these arguments in three dims")
     check(divisor is None or divisor != 0, RuntimeError, "the divisor cannot be zero")
-    totals = _over_taps("sum", patches(widened(x), windows, 0), rank)
+    totals = _over_taps(Reduction.SUM, patches(widened(x), windows, 0), rank)
 
     def count(*position: Expr) -> Expr:
         result = ONE
@@ -155,7 +167,9 @@ def _adaptive_max_pool(rank: int, x: Tensor, counts: Sizes) -> tuple[Tensor, Ten
 
 def _adaptive_average_pool(rank: int, x: Tensor, counts: Sizes) -> Tensor:
     dtype, order = floating_type(x), _result_order(x, rank)
-    totals = _over_taps("sum", _adaptive_patches(widened(x), 0, _output_counts(rank, counts)), rank)
+    totals = _over_taps(
+        Reduction.SUM, _adaptive_patches(widened(x), 0, _output_counts(rank, counts)), rank
+    )
 
     def count(*position: Expr) -> Expr:
         ranges = map(_adaptive_range, position, x.shape[-rank:], counts)

@@ -8,7 +8,7 @@ from math import prod
 from typing import Any
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, ZERO, Expr, Var, axis, cast, const, reduce, select
+from lampwork.ir.expr import BOOL, ZERO, Expr, Reduction, Var, axis, cast, const, reduce, select
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.families.comparison import isnan
@@ -36,14 +36,18 @@ def count_over(x: Tensor, dims: Sequence[int]) -> Size:
 
 
 def fold(
-    kind: str, x: Tensor, dims: Sequence[int], keepdim: bool = False, order: Order | None = None
+    kind: Reduction,
+    x: Tensor,
+    dims: Sequence[int],
+    keepdim: bool = False,
+    order: Order | None = None,
 ) -> Tensor:
     """Reduce `x` over exactly these dims, in its working type, and round the result."""
     inner = [dim for dim in stride_order(x.strides) if dim in dims]
     outer = [dim for dim in range(x.rank) if keepdim or dim not in dims]
     wide = widened(x)
     if x.dtype is BOOL:
-        kind = {"sum": "max", "prod": "min"}.get(kind, kind)
+        kind = {Reduction.SUM: Reduction.MAX, Reduction.PROD: Reduction.MIN}.get(kind, kind)
 
     def element(*i: Expr) -> Expr:
         def term(*k: Expr) -> Expr:
@@ -55,7 +59,9 @@ def fold(
     return compute([1 if dim in dims else x.shape[dim] for dim in outer], element, order)
 
 
-def _accumulate(kind: str, x: Tensor, dims: Dims, keepdim: bool, dtype: DType | None) -> Tensor:
+def _accumulate(
+    kind: Reduction, x: Tensor, dims: Dims, keepdim: bool, dtype: DType | None
+) -> Tensor:
     if dtype is None:
         dtype = x.dtype if x.dtype.is_floating else DType.INT64
     return fold(kind, as_type(x, dtype), chosen_dims(x, dims), keepdim)
@@ -69,7 +75,7 @@ _OVER_ALL = "(Tensor self, *, ScalarType? dtype) -> Tensor"
 
 @op(f"aten::sum{_OVER_DIMS}")
 def sum_(x: Tensor, dims: Dims, keepdim: bool = False, dtype: DType | None = None) -> Tensor:
-    return _accumulate("sum", x, dims, keepdim, dtype)
+    return _accumulate(Reduction.SUM, x, dims, keepdim, dtype)
 
 
 @op(f"aten::mean{_OVER_DIMS}")
@@ -82,12 +88,12 @@ def mean(x: Tensor, dims: Dims, keepdim: bool = False, dtype: DType | None = Non
 
 @op("aten::prod(Tensor self, int dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor")
 def product(x: Tensor, dim: Size, keepdim: bool, dtype: DType | None) -> Tensor:
-    return _accumulate("prod", x, [dim], keepdim, dtype)
+    return _accumulate(Reduction.PROD, x, [dim], keepdim, dtype)
 
 
 @op("aten::prod.all(Tensor self, *, ScalarType? dtype=None) -> Tensor")
 def product_of_all(x: Tensor, dtype: DType | None) -> Tensor:
-    return _accumulate("prod", x, None, False, dtype)
+    return _accumulate(Reduction.PROD, x, None, False, dtype)
 
 
 @derivatives.pullback("prod")
@@ -130,18 +136,18 @@ def count_nonzero(x: Tensor, dims: Dims) -> Tensor:
     return sum_(as_type(x, BOOL), dims)
 
 
-def _truth(kind: str, x: Tensor, dims: Dims, keepdim: bool) -> Tensor:
+def _truth(kind: Reduction, x: Tensor, dims: Dims, keepdim: bool) -> Tensor:
     over = [] if dims is not None and not dims else chosen_dims(x, dims)
     verdict = fold(kind, as_type(x, BOOL), over, keepdim)
     return as_type(verdict, DType.UINT8 if x.dtype is DType.UINT8 else BOOL)
 
 
-def _truth_of_bools(kind: str, x: Tensor) -> Tensor:
+def _truth_of_bools(kind: Reduction, x: Tensor) -> Tensor:
     require(x.dtype is BOOL, "it takes only bools")
     return _truth(kind, x, None, False)
 
 
-for _name, _kind in (("any", "max"), ("all", "min")):
+for _name, _kind in (("any", Reduction.MAX), ("all", Reduction.MIN)):
     _signature = f"aten::{_name}(Tensor self, int[1]? dim=None, bool keepdim=False) -> Tensor"
     op(_signature)(partial(_truth, _kind))
     op(f"aten::_is_{_name}_true(Tensor self) -> Tensor")(partial(_truth_of_bools, _kind))
@@ -152,33 +158,37 @@ def _check_not_empty(x: Tensor, dims: Sequence[int], error: type[Exception]) -> 
     check(count_over(x, dims) != 0, error, message, list(x.shape), list(dims))
 
 
-def extreme(kind: str, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+def extreme(kind: Reduction, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
     over = chosen_dims(x, dims)
     _check_not_empty(x, over, IndexError if dims else RuntimeError)
     return fold(kind, x, over, keepdim)
 
 
-def _along(kind: str, x: Tensor, dim: int, keepdim: bool, step: Var) -> Tensor:
+def _along(kind: Reduction, x: Tensor, dim: int, keepdim: bool, step: Var) -> Tensor:
     """Reduce over one dim with a given loop variable, so that two results can share a loop."""
     rows = as_type(x, DType.UINT8) if x.dtype is BOOL else widened(x)
 
     def element(*i: Expr) -> Expr:
         found = reduce(kind, rows.at(*i[:dim], step, *i[dim + keepdim :]), [step])
-        return found if kind.startswith("arg") else cast(found, x.dtype)
+        return found if kind.finds_position else cast(found, x.dtype)
 
     return compute(replaced(x.shape, dim, *[1] * keepdim), element)
 
 
-def _extreme_with_index(kind: str, x: Tensor, dim: Size, keepdim: bool) -> tuple[Tensor, Tensor]:
+def _extreme_with_index(
+    kind: Reduction, x: Tensor, dim: Size, keepdim: bool
+) -> tuple[Tensor, Tensor]:
     dim = wrap_dim(dim, x.rank)
     if x.rank == 0:
         return compute((), x.at), compute((), lambda: ZERO)
     _check_not_empty(x, [dim], IndexError)
     step = axis(x.shape[dim], "k")
-    return _along(kind, x, dim, keepdim, step), _along(f"arg{kind}", x, dim, keepdim, step)
+    return _along(kind, x, dim, keepdim, step), _along(
+        Reduction(f"arg{kind}"), x, dim, keepdim, step
+    )
 
 
-def _index_of_extreme(kind: str, x: Tensor, dim: Size | None, keepdim: bool) -> Tensor:
+def _index_of_extreme(kind: Reduction, x: Tensor, dim: Size | None, keepdim: bool) -> Tensor:
     require(x.dtype is not BOOL, "it has no native form for bools")
     if dim is not None:
         return _extreme_with_index(kind, x, dim, keepdim)[1]
@@ -186,7 +196,7 @@ def _index_of_extreme(kind: str, x: Tensor, dim: Size | None, keepdim: bool) -> 
     return compute([1] * x.rank, lambda *_: index.at()) if keepdim else index
 
 
-for _kind in ("max", "min"):
+for _kind in (Reduction.MAX, Reduction.MIN):
     op(f"aten::{_kind}(Tensor self) -> Tensor")(partial(extreme, _kind))
     op(
         f"aten::{_kind}.dim(Tensor self, int dim, bool keepdim=False)"
@@ -201,7 +211,7 @@ for _kind in ("max", "min"):
 @op("aten::aminmax(Tensor self, *, int? dim=None, bool keepdim=False) -> (Tensor min, Tensor max)")
 def aminmax(x: Tensor, dim: Size | None, keepdim: bool) -> tuple[Tensor, Tensor]:
     dims = None if dim is None else [dim]
-    return extreme("min", x, dims, keepdim), extreme("max", x, dims, keepdim)
+    return extreme(Reduction.MIN, x, dims, keepdim), extreme(Reduction.MAX, x, dims, keepdim)
 
 
 @op(
@@ -212,9 +222,9 @@ def logsumexp(x: Tensor, dims: Sequence[Size], keepdim: bool) -> Tensor:
     require(dims or x.rank == 0, "it names no dim")
     dtype, over = to_float(x.dtype), chosen_dims(x, dims)
     x = as_type(x, working_type(dtype))
-    peak = fold("max", x, over, True)
+    peak = fold(Reduction.MAX, x, over, True)
     shift = peak.masked_fill(peak.isinf(), 0)
-    result = fold("sum", (x - shift).exp(), over, True).log() + shift
+    result = fold(Reduction.SUM, (x - shift).exp(), over, True).log() + shift
     return converted(result if keepdim else result.squeeze(over), dtype)
 
 

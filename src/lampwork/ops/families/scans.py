@@ -7,7 +7,7 @@ from functools import partial, reduce
 from typing import Any
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, Expr, apply, cast, const, maximum, neutral, select
+from lampwork.ir.expr import BOOL, Expr, Op, apply, cast, const, maximum, neutral, select
 from lampwork.ir.loops.program import TINY
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import Cotangents
@@ -33,7 +33,7 @@ def _accumulator(dtype: DType) -> DType:
     return DType.FLOAT64 if dtype is DType.FLOAT32 else working_type(dtype)
 
 
-def _unrolled(how: str, terms: Tensor, dim: int, wide: DType) -> Tensor:
+def _unrolled(how: Op, terms: Tensor, dim: int, wide: DType) -> Tensor:
     """Running totals along a tiny dim, each a formula, which fuses and takes vectors."""
 
     def total(count: int, *point: Expr) -> Expr:
@@ -44,7 +44,7 @@ def _unrolled(how: str, terms: Tensor, dim: int, wide: DType) -> Tensor:
     return concatenate([compute(shape, partial(total, count)) for count in counts], dim)
 
 
-def _define_total(kind: str, how: str) -> None:
+def _define_total(kind: str, how: Op) -> None:
     @op(f"aten::cum{kind}(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor")
     def running_total(x: Tensor, dim: Size, dtype: DType | None) -> Tensor:
         if dtype is None:
@@ -63,8 +63,8 @@ def _define_total(kind: str, how: str) -> None:
         return write_result(x, running_total(x, dim, x.dtype))
 
 
-_define_total("sum", "add")
-_define_total("prod", "mul")
+_define_total("sum", Op.ADD)
+_define_total("prod", Op.MUL)
 
 
 @op(
@@ -95,7 +95,7 @@ def _diff_substitute(x: Tensor, times: Size, *_: Any) -> Any:
     return NotImplemented
 
 
-def _define_extreme(how: str) -> None:
+def _define_extreme(how: Op) -> None:
     @op(f"aten::cum{how}(Tensor self, int dim) -> (Tensor values, Tensor indices)")
     def running_extreme(x: Tensor, dim: Size) -> tuple[Tensor, Tensor]:
         along = wrap_dim(dim, x.rank)
@@ -112,8 +112,8 @@ def _define_extreme(how: str) -> None:
         return x.gather(along, positions), positions
 
 
-_define_extreme("max")
-_define_extreme("min")
+_define_extreme(Op.MAX)
+_define_extreme(Op.MIN)
 
 
 @op("aten::logcumsumexp(Tensor self, int dim) -> Tensor")
@@ -121,9 +121,9 @@ def logcumsumexp(x: Tensor, dim: Size) -> Tensor:
     require(x.dtype.is_floating, f"it has no native form for {x.dtype}")
 
     def log_add_exp(a: Expr, b: Expr) -> Expr:
-        low, high = apply("min", a, b), apply("max", a, b)
+        low, high = apply(Op.MIN, a, b), apply(Op.MAX, a, b)
         infinite = low.eq(high) & abs(low).eq(float("inf"))
-        return select(infinite, a, high + apply("log1p", apply("exp", low - high)))
+        return select(infinite, a, high + apply(Op.LOG1P, apply(Op.EXP, low - high)))
 
     running = converted(x, _accumulator(x.dtype))
     return converted(scan(running, wrap_dim(dim, x.rank), log_add_exp), x.dtype)

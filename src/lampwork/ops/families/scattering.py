@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, Expr, apply, cast, const, neutral, select
+from lampwork.ir.expr import BOOL, Expr, Op, apply, cast, const, neutral, select
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.families import views
@@ -32,14 +32,8 @@ from lampwork.ops.toolkit.positions import (
 )
 from lampwork.ops.toolkit.promotion import broadcast_shapes, broadcast_to, shared_type, working_type
 
-# The scalar operation of each reduction, and the kind whose neutral value it starts from.
-_REDUCTIONS = {
-    "sum": ("add", "sum"),
-    "mean": ("add", "sum"),
-    "prod": ("mul", "prod"),
-    "amax": ("max", "max"),
-    "amin": ("min", "min"),
-}
+# The scalar operation of each reduction.
+_REDUCTIONS = {"sum": Op.ADD, "mean": Op.ADD, "prod": Op.MUL, "amax": Op.MAX, "amin": Op.MIN}
 
 
 def scatter_op(head: str) -> Callable[[Definition], Definition]:
@@ -57,7 +51,7 @@ def scatter_op(head: str) -> Callable[[Definition], Definition]:
     return define
 
 
-def _write(target: Tensor, dim: int, positions: Tensor, source: Tensor, how: str | None) -> None:
+def _write(target: Tensor, dim: int, positions: Tensor, source: Tensor, how: Op | None) -> None:
     """The loop of every scatter: each of the checked `positions` gets the element of `source` at
     the same point, combined by the operation `how` with what is there."""
     source = compute(positions.shape, source.at)
@@ -76,7 +70,7 @@ def _like(positions: Tensor, value: Expr) -> Tensor:
     return compute(positions.shape, lambda *_: value)
 
 
-def _write_wide(target: Tensor, dim: int, positions: Tensor, source: Tensor, how: str) -> None:
+def _write_wide(target: Tensor, dim: int, positions: Tensor, source: Tensor, how: Op) -> None:
     """Like `_write`, but a half type is rounded only once, as it is by eager's scatters."""
     totals = widened(target)
     _write(totals, dim, positions, source, how)
@@ -93,14 +87,14 @@ def _reduce(
     include_self: bool,
     write: Callable[..., None] = _write_wide,
 ) -> None:
-    how, start = _REDUCTIONS[kind]
+    how = _REDUCTIONS[kind]
     require(kind != "mean" or target.dtype is not BOOL, "it has no native form for torch.bool")
     if not include_self:
-        _write(target, dim, positions, _like(positions, neutral(start, target.dtype)), None)
+        _write(target, dim, positions, _like(positions, neutral(how, target.dtype)), None)
     write(target, dim, positions, source, how)
     if kind == "mean":
         counts = compute(target.shape, lambda *_: const(include_self, target.dtype))
-        write(counts, dim, positions, _like(positions, const(1, target.dtype)), "add")
+        write(counts, dim, positions, _like(positions, const(1, target.dtype)), Op.ADD)
         rounding = None if target.dtype.is_floating else "floor"
         store(target, target.div(counts.masked_fill(counts.eq(0), 1), rounding_mode=rounding))
 
@@ -135,7 +129,7 @@ def _scatter(
 
 @scatter_op("scatter.src(int dim, Tensor index, Operand src, *, str? reduce=None)")
 @scatter_op("scatter.value(int dim, Tensor index, Scalar value, *, str? reduce=None)")
-def scatter_(target: Tensor, dim: Size, index: Tensor, source: Any, how: str | None) -> Tensor:
+def scatter_(target: Tensor, dim: Size, index: Tensor, source: Any, how: Op | None) -> Tensor:
     kinds = {None: None, "add": "sum", "multiply": "prod"}
     check(how in kinds, RuntimeError, "reduce must be 'add' or 'multiply', not {!r}", how)
     return _scatter(target, dim, index, source, kinds[how], True)
@@ -329,7 +323,7 @@ def put_(target: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Ten
     positions = checked_positions(index, target.count, IndexError, from_end=True)
     in_place = is_dense(target.shape, target.strides, row_major(target.rank))
     flat = target.view(-1) if in_place else copied_as(target, (target.count,))
-    _write(flat, 0, positions, source, "add" if accumulate else None)
+    _write(flat, 0, positions, source, Op.ADD if accumulate else None)
     if not in_place:
         store(target, flat.view(target.shape))
     return target

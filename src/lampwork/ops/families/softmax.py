@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import Reduction
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import Cotangents, held
 from lampwork.ops.families.reductions import chosen_dims, fold
@@ -24,18 +25,18 @@ Formula = Callable[[Tensor, list[int]], Tensor]
 
 def _peak(x: Tensor, dims: list[int]) -> Tensor:
     """The result does not vary with it, so a derivative need not look for where it is."""
-    peak = fold("max", x, dims, True)
+    peak = fold(Reduction.MAX, x, dims, True)
     return peak if current().substitutes is None else map_elements(held, FLOATING, peak)
 
 
 def _softmax(x: Tensor, dims: list[int]) -> Tensor:
     powers: Tensor = (x - _peak(x, dims)).exp()
-    return powers * (1 / fold("sum", powers, dims, True))
+    return powers * (1 / fold(Reduction.SUM, powers, dims, True))
 
 
 def _log_softmax(x: Tensor, dims: list[int]) -> Tensor:
     shifted = x - _peak(x, dims)
-    total: Tensor = fold("sum", shifted.exp(), dims, True).log()
+    total: Tensor = fold(Reduction.SUM, shifted.exp(), dims, True).log()
     return shifted - total
 
 
@@ -44,7 +45,7 @@ def safe_softmax(x: Tensor, dims: list[int]) -> Tensor:
     peak = _peak(x, dims)
     masked = peak.eq(-math.inf)
     powers: Tensor = (x - where(masked, 0, peak)).exp()
-    return powers * where(masked, 0, 1 / fold("sum", powers, dims, True))
+    return powers * where(masked, 0, 1 / fold(Reduction.SUM, powers, dims, True))
 
 
 def _along(formula: Formula, x: Tensor, dim: Size, dtype: DType | None) -> Tensor:
@@ -74,20 +75,24 @@ def softmax_backward(gradient: Tensor, output: Tensor, dim: Size, dtype: DType) 
     require(floating_type(gradient, output) is dtype, "it changes the dtype")
     require(gradient.shape == output.shape, "its shapes differ")
     gradient, output = widened(gradient), widened(output)
-    overlap = fold("sum", gradient * output, chosen_dims(output, [dim]), True)
+    overlap = fold(Reduction.SUM, gradient * output, chosen_dims(output, [dim]), True)
     return converted((gradient - overlap) * output, dtype)
 
 
 @derivatives.pullback("softmax _softmax special_softmax _safe_softmax")
 def _softmax_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size, _: Any) -> Tensor:
     cotangent, result = widened(g[0]), widened(y[0])
-    return (cotangent - fold("sum", cotangent * result, chosen_dims(x, [dim]), True)) * result
+    return (
+        cotangent - fold(Reduction.SUM, cotangent * result, chosen_dims(x, [dim]), True)
+    ) * result
 
 
 @derivatives.pullback("log_softmax _log_softmax special_log_softmax")
 def _log_softmax_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size, _: Any) -> Any:
     cotangent = widened(g[0])
-    return cotangent - widened(y[0]).exp() * fold("sum", cotangent, chosen_dims(x, [dim]), True)
+    return cotangent - widened(y[0]).exp() * fold(
+        Reduction.SUM, cotangent, chosen_dims(x, [dim]), True
+    )
 
 
 derivatives.declare("_safe_softmax _softmax_backward_data special_log_softmax special_softmax")

@@ -10,6 +10,7 @@ from lampwork.ir.expr import (
     BOOL,
     INDEX,
     Expr,
+    Reduction,
     as_expr,
     bitcast,
     cast,
@@ -76,7 +77,8 @@ def _ranking(x: Tensor, dim: int, descending: bool, count: Size | None = None) -
     *leading, length = rows.shape
     if count is not None and same(count, 1):
         order = compute(
-            (*leading, 1), lambda *at: reduce_over("argmin", [length], partial(key, *at[:-1]))
+            (*leading, 1),
+            lambda *at: reduce_over(Reduction.ARGMIN, [length], partial(key, *at[:-1])),
         )
     elif isinstance(count, int) and count > 0 and decided(length >= _SIFTED * count):
         order = _least_by_groups(rows, key, count)
@@ -96,7 +98,7 @@ def _order(shape: Sizes, key: Element, count: Size | None = None) -> Tensor:
             own, other = keys.at(*point), keys.at(*point[:-1], k)
             return cast((other < own) | (other.eq(own) & (k < point[-1])), keys.dtype)
 
-        return reduce_over("sum", shape[-1:], is_ahead)
+        return reduce_over(Reduction.SUM, shape[-1:], is_ahead)
 
     ranks, order = compute(shape, rank), blank(shape, DType.INT64)
     update(order, shape, lambda *at: ((*at[:-1], position_at(ranks, *at)), at[-1]), [-1])
@@ -112,7 +114,9 @@ def _least_by_groups(rows: Tensor, key: Element, count: int) -> Tensor:
     groups = length // width
 
     def least(*point: Expr) -> Expr:
-        return reduce_over("min", [width], lambda k: key(*point[:-1], point[-1] * width + k))
+        return reduce_over(
+            Reduction.MIN, [width], lambda k: key(*point[:-1], point[-1] * width + k)
+        )
 
     # It is computed in the order of the memory that it reads.
     minima = compute((*leading, groups), least, stride_order(rows.strides))
@@ -228,7 +232,7 @@ def _define_median(name: str, skips_nan: bool) -> None:
                 value = rows.at(*replaced(point, along, k))
                 return cast(value.eq(value), DType.INT64)
 
-            numbers = reduce_over("sum", (size,), is_number)
+            numbers = reduce_over(Reduction.SUM, (size,), is_number)
             middle = maximum(numbers - 1, 0) >> 1
             return middle if skips_nan else select(numbers < size, numbers, middle)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import Reduction
 from lampwork.ops import derivatives
 from lampwork.ops.families.reductions import Dims, chosen_dims, count_over, fold
 from lampwork.ops.symbolic.emission import check, decided, require
@@ -28,7 +29,7 @@ def _spread(
     count = count_over(x, over)
     freedom = count - (1 if correction is None else correction)
     freedom = choose((freedom > 0) & (count > 0), freedom, 0)
-    mean = fold("sum", wide, over, True) / count
+    mean = fold(Reduction.SUM, wide, over, True) / count
     deviations = wide - mean
     if over and decided(count > 0):
         last = wide
@@ -36,11 +37,11 @@ def _spread(
             last = last.narrow(dim, x.shape[dim] - 1, 1)
         if x.dtype is DType.FLOAT64:
             # Measured from a sample, equal ones have no variance however their mean rounds.
-            deviations = wide - last - fold("sum", wide - last, over, True) / count
+            deviations = wide - last - fold(Reduction.SUM, wide - last, over, True) / count
         # Eager's running mean turns to NaN at the sample after an infinity.
         infinities = x.isinf().sum(over, True) - as_type(last.isinf(), DType.INT64)
         mean = mean.masked_fill(infinities > 0, math.nan)
-    variance = fold("sum", deviations.square(), over, keepdim) / freedom
+    variance = fold(Reduction.SUM, deviations.square(), over, keepdim) / freedom
     spread = converted(variance.sqrt() if root else variance, x.dtype)
     return spread, converted(mean if keepdim else mean.squeeze(over), x.dtype)
 
@@ -114,9 +115,11 @@ def _trapezoids(y: Tensor, spacing: Tensor | Scalar, dim: Size) -> tuple[Tensor,
 def _integral(y: Tensor, spacing: Tensor | Scalar, dim: Size) -> Any:
     areas, along = _trapezoids(y, spacing, dim)
     if isinstance(spacing, Tensor):
-        return fold("sum", areas, [along])
+        return fold(Reduction.SUM, areas, [along])
     # As in eager, where an infinity at either end gives NaN.
-    return (fold("sum", y, [along]) - (y.select(along, 0) + y.select(along, -1)) * 0.5) * spacing
+    return (
+        fold(Reduction.SUM, y, [along]) - (y.select(along, 0) + y.select(along, -1)) * 0.5
+    ) * spacing
 
 
 def _running_integral(y: Tensor, spacing: Tensor | Scalar, dim: Size) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import Expr, apply, as_expr, cast, select
+from lampwork.ir.expr import Expr, Op, apply, as_expr, cast, select
 from lampwork.ops.families.factories import factory
 from lampwork.ops.symbolic.emission import default_dtype, require
 from lampwork.ops.symbolic.primitives import compute
@@ -35,7 +35,7 @@ def _define(name: str, parameters: str, formula: Callable[..., Expr]) -> None:
 
 
 def _raised_cosine(t: Expr, alpha: Scalar = 0.5, beta: Scalar = 0.5) -> Expr:
-    return apply("cos", t * (2 * math.pi)) * -beta + alpha
+    return apply(Op.COS, t * (2 * math.pi)) * -beta + alpha
 
 
 _define("hann", "", _raised_cosine)

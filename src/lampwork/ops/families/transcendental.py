@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lampwork.ir.expr import Expr, apply, as_expr, maximum, select
+from lampwork.ir.expr import Expr, Op, apply, as_expr, maximum, select
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.families.comparison import isinf, isnan
@@ -30,12 +30,14 @@ from lampwork.ops.toolkit.promotion import to_float
 
 def _unary(name: str, *aliases: str) -> Callable[[Expr], Expr]:
     signature = f"aten::{name}(Tensor self) -> Tensor"
-    return elementwise(signature, TO_FLOAT, *(f"aten::{a}" for a in aliases))(partial(apply, name))
+    return elementwise(signature, TO_FLOAT, *(f"aten::{a}" for a in aliases))(
+        partial(apply, Op(name))
+    )
 
 
 def _binary(name: str, rule: Rule, *aliases: str) -> None:
     signature = f"aten::{name}(Tensor self, Tensor other) -> Tensor"
-    elementwise(signature, rule, *aliases)(partial(apply, name))
+    elementwise(signature, rule, *aliases)(partial(apply, Op(name)))
 
 
 exp = _unary("exp")

@@ -14,7 +14,19 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from lampwork.errors import NotNative, Source
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, FALSE, TRUE, Expr, Number, Operand, Var, as_expr, const
+from lampwork.ir.expr import (
+    BOOL,
+    FALSE,
+    TRUE,
+    Const,
+    Expr,
+    Number,
+    Op,
+    Operand,
+    Var,
+    as_expr,
+    const,
+)
 from lampwork.ir.hints import exact_hint
 
 # A warm start uses symbols but writes no statement, and importing those takes a tenth of its time.
@@ -100,7 +112,7 @@ class Trace:
         while pending:
             if (fact := pending.pop()) not in self.facts:
                 self.facts[fact] = is_checked
-                pending += fact.args if fact.op == "and" else ()
+                pending += fact.args if fact.op is Op.AND else ()
 
     def simplify(self, condition: Expr) -> Expr:
         for fact, verdict in ((condition, TRUE), (~condition, FALSE)):
@@ -131,9 +143,8 @@ def settle(x: Expr) -> Number:
     trace = current()
     if x.dtype is BOOL:
         x = trace.simplify(x)
-    if x.is_const:
-        known: Number = x.data
-        return known
+    if isinstance(x, Const):
+        return x.value
     if not is_guardable(x):
         raise NeedsConstant("it needs a constant where the value is only known at run time")
     value = exact_hint(x)

@@ -197,7 +197,7 @@ class Join:
         is_tensor = isinstance(merged, Tensor)
         numbers = (merged.role, *merged.shape, *merged.strides) if is_tensor else (merged,)
         fresh = {
-            old: Var(old.data, old.dtype, old.hint, (old.low, old.high))
+            old: Var(old.name, old.dtype, old.hint, (old.low, old.high))
             for old in map(unwrap, numbers)
             if isinstance(old, Var) and old in self.own
         }

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from lampwork.errors import NotNative
 from lampwork.ir.expr import ZERO, Expr, Var, as_expr, next_serial, substitute
 from lampwork.ir.hints import TYPICAL_SIZE
-from lampwork.ir.loops.program import ListEdit, ListRead, ListRef, Place, Target, Word
+from lampwork.ir.loops.program import ListAction, ListEdit, ListRead, ListRef, Place, Target, Word
 from lampwork.ops.symbolic.emission import check, current, emit, fail, require
 from lampwork.ops.symbolic.joins import UNDEFINED, Join, Mismatch
 from lampwork.ops.symbolic.scalars import MAX_SIZE, Size, Sym, choose, is_scalar, unwrap
@@ -30,7 +30,7 @@ class NativeList:
         self._serial = next_serial()
         self._relied_on = False
         self._join = Join()
-        emit(ListEdit("new", self.items, ZERO))
+        emit(ListEdit(ListAction.NEW, self.items, ZERO))
 
     @property
     def kind(self) -> str:
@@ -63,7 +63,7 @@ class NativeList:
         emit(ListRead(self.items, as_expr(position), targets))
         return value
 
-    def write(self, action: str, position: Size, value: Any) -> None:
+    def write(self, action: ListAction, position: Size, value: Any) -> None:
         """`action` is insert or set."""
         require(not self.is_tuple, "it changes a tuple")
         require(isinstance(value, Tensor) or is_scalar(value), "it is a list of other things")
@@ -80,14 +80,14 @@ class NativeList:
             given[word.buffer] if isinstance(word, Place) else substitute(word, numbers)
             for word in _words(self.element)
         ]
-        self.resizings += action == "insert"
+        self.resizings += action is ListAction.INSERT
         self.items.width = len(words) + isinstance(value, Tensor)
         emit(ListEdit(action, self.items, as_expr(position), words))
 
     def delete(self, position: Size) -> None:
         require(not self.is_tuple, "it changes a tuple")
         self.resizings += 1
-        emit(ListEdit("delete", self.items, as_expr(position)))
+        emit(ListEdit(ListAction.DELETE, self.items, as_expr(position)))
 
     def _unknown(self, *_: object) -> NoReturn:
         raise NotNative("it needs the items of a list that is built at run time")

@@ -15,7 +15,9 @@ from lampwork.ir.expr import (
     ONE,
     ZERO,
     Expr,
+    Op,
     Operand,
+    Reduction,
     Var,
     apply,
     as_expr,
@@ -87,18 +89,18 @@ def concatenate(parts: Sequence[Tensor], dim: int, order: Order | None = None) -
     return _define(replaced(first.shape, dim, length), first.dtype, order, pieces, dim)
 
 
-def reduce_over(kind: str, extents: Sizes, element: Element) -> Expr:
-    """Combine `element(*indices)` over a box; `ir.expr.reduce` lists the kinds.
+def reduce_over(kind: Reduction, extents: Sizes, element: Element) -> Expr:
+    """Combine `element(*indices)` over a box.
 
     Put the extent that runs along memory last. Long float sums are made accurate further on.
     """
-    if kind.startswith("arg"):
+    if kind.finds_position:
         axes, _ = _axes(extents, "k")
         return reduce(kind, element(*axes), axes)
     tiny = [isinstance(extent, int) and 0 < extent <= TINY for extent in extents]
     copies = prod(extent for extent, unroll in zip(extents, tiny, strict=True) if unroll)
     # A register tile is unrolled enough as it is.
-    is_tiled = kind == "dot" and not all(tiny)
+    is_tiled = kind is Reduction.DOT and not all(tiny)
     # A derivative needs to see the reduction, and unrolls its own.
     if copies > TINY**2 or is_tiled or current().substitutes is not None:
         tiny = [isinstance(extent, int) and extent == 1 for extent in extents]
@@ -108,9 +110,9 @@ def reduce_over(kind: str, extents: Sizes, element: Element) -> Expr:
     ]
     axes = tuple(choice[0] for choice in choices if isinstance(choice[0], Var))
     terms = [element(*indices) for indices in itertools.product(*choices)]
-    op = {"sum": "add", "dot": "add", "prod": "mul"}.get(kind, kind)
-    if op == "add" and not axes:
-        terms.insert(0, neutral(kind, terms[0].dtype))  # A sum of negative zeros is positive.
+    op = kind.combines
+    if op is Op.ADD and not axes:
+        terms.insert(0, neutral(op, terms[0].dtype))  # A sum of negative zeros is positive.
     body = fold(lambda a, b: apply(op, a, b), terms)
     return reduce(kind, body, axes) if axes else body
 
@@ -140,7 +142,7 @@ def update(
     emit(Update(target.buffer, axes, target.address(*indices), value, in_order, current().source))
 
 
-def cumulative(op: str, shape: Sizes, dim: int, element: Element, dtype: DType) -> Tensor:
+def cumulative(op: Op, shape: Sizes, dim: int, element: Element, dtype: DType) -> Tensor:
     """Each `element(*indices)` combined with those before it along `dim`, by add, mul, min or max.
     The total is kept in the element's own type."""
     result = blank(shape, dtype)
@@ -173,7 +175,7 @@ def check_each(
     extents: Sizes, holds: Element, error: type[BaseException], template: str, *arguments: Any
 ) -> None:
     """Raise `error` unless `holds(*indices)` throughout a box."""
-    everywhere = reduce_over("min", extents, holds)
+    everywhere = reduce_over(Reduction.MIN, extents, holds)
     verdict = everywhere if everywhere.is_const else read_scalar(cast(everywhere, BOOL))
     check(verdict, error, template, *arguments)
 

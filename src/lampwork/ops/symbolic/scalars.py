@@ -13,7 +13,9 @@ from lampwork.ir.expr import (
     BOOL,
     INDEX,
     ZERO,
+    Const,
     Expr,
+    Op,
     Operand,
     apply,
     as_expr,
@@ -53,7 +55,7 @@ def _comparison(function: Callable[[Expr, Expr], Expr], least: DType = INDEX) ->
         whole, real = sorted(map(unwrap, (a, b)), key=lambda x: x.dtype)
         is_doubtful = cast(whole, FLOAT).eq(real) & (abs(real) >= _EXACT_INTS)
         if max(-whole.low, whole.high) < _EXACT_INTS or (
-            real.is_const and abs(real.data) < _EXACT_INTS
+            isinstance(real, Const) and abs(real.value) < _EXACT_INTS
         ):
             return verdict
         excess = select(real < INT_LIMIT, whole - cast(real, INDEX), -1)
@@ -74,13 +76,13 @@ def _divisor(b: Expr) -> Expr:
 
 def float_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """Floor division and remainder of floats, rounded as both Python and torch round them."""
-    rest = apply("fmod", a, b)
+    rest = apply(Op.FMOD, a, b)
     adjust = rest.ne(0) & ((rest < 0) ^ (b < 0))
     ratio = (a - rest) / b
     ratio = select(adjust, ratio - 1, ratio)
-    floor = apply("floor", ratio)
+    floor = apply(Op.FLOOR, ratio)
     floor = select(ratio - floor > 0.5, floor + 1, floor)
-    quotient = select(ratio.eq(0), apply("copysign", 0, a / b), floor)
+    quotient = select(ratio.eq(0), apply(Op.COPYSIGN, 0, a / b), floor)
     return quotient, select(adjust, rest + b, rest)
 
 
@@ -93,11 +95,11 @@ def _floor_divide(a: Expr, b: Expr) -> Expr:
 
 def _modulo(a: Expr, b: Expr) -> Expr:
     if a.dtype is FLOAT:
-        return apply("copysign", float_divmod(a, _divisor(b))[1], b)
+        return apply(Op.COPYSIGN, float_divmod(a, _divisor(b))[1], b)
     return a % _divisor(b)
 
 
-def _bitwise(op: str) -> Any:
+def _bitwise(op: Op) -> Any:
     def function(a: Expr, b: Expr) -> Expr:
         require(a.dtype is not FLOAT, "a float has no bits")
         return apply(op, a, b)
@@ -133,9 +135,9 @@ class Sym:
     __ge__ = _comparison(operator.ge)
     __eq__ = _comparison(Expr.eq, BOOL)
     __ne__ = _comparison(Expr.ne, BOOL)
-    __and__ = __rand__ = _bitwise("and")
-    __or__ = __ror__ = _bitwise("or")
-    __xor__ = __rxor__ = _bitwise("xor")
+    __and__ = __rand__ = _bitwise(Op.AND)
+    __or__ = __ror__ = _bitwise(Op.OR)
+    __xor__ = __rxor__ = _bitwise(Op.XOR)
 
     def __neg__(self) -> Any:
         return wrap(-_promote(INDEX, self)[0])
@@ -212,7 +214,7 @@ def unwrap(value: Scalar) -> Expr:
 def wrap(x: Expr) -> Any:
     """An expression as a Python number."""
     x = cast(x, FLOAT if x.dtype.is_floating else BOOL if x.dtype is BOOL else INDEX)
-    return x.data if x.is_const else Sym(x)
+    return x.value if isinstance(x, Const) else Sym(x)
 
 
 def _promote(least: DType, *values: Scalar) -> list[Expr]:
@@ -247,7 +249,7 @@ def check_no_overflow(x: Expr) -> None:
     estimate = const(0, FLOAT)
     for monomial, scale in terms(x).items():
         require(abs(scale) <= INT_LIMIT, "an int is wider than 64 bits")
-        factors = [f for atom in monomial for f in (atom.args if atom.op == "mul" else [atom])]
+        factors = [f for atom in monomial for f in (atom.args if atom.op is Op.MUL else [atom])]
         estimate += math.prod((cast(f, FLOAT) for f in factors), start=const(scale, FLOAT))
     # The estimate is rounded, but is still far from a value that has wrapped.
     is_near = abs(estimate - cast(x, FLOAT)) < INT_LIMIT
@@ -268,10 +270,10 @@ def _power(base: Any, exponent: Any) -> Any:
     is_finite = (abs(a) < math.inf) & (abs(b) < math.inf)
     message = "zero cannot be raised to a negative power"
     check(~(a.eq(0) & (b < 0) & is_finite), ZeroDivisionError, message)
-    if not (b.is_const and b.data.is_integer()):
-        is_real = ~((a < 0) & is_finite) | apply("floor", b).eq(b)
+    if not (isinstance(b, Const) and float(b.value).is_integer()):
+        is_real = ~((a < 0) & is_finite) | apply(Op.FLOOR, b).eq(b)
         _expect(is_real, "a fractional power of a negative number is complex", ValueError)
-    power = apply("pow", a, b)
+    power = apply(Op.POW, a, b)
     check((abs(power) < math.inf) | ~is_finite, OverflowError, "a power is too large for a float")
     return wrap(power)
 

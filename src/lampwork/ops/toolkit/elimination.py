@@ -11,7 +11,7 @@ from functools import cache
 from math import prod
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import INDEX, Expr, apply, as_expr, cast, const, select
+from lampwork.ir.expr import INDEX, Expr, Op, Reduction, apply, as_expr, cast, const, select
 from lampwork.ir.loops.program import TINY
 from lampwork.ops.symbolic.layout import Order, Sizes, typical
 from lampwork.ops.symbolic.primitives import Element, accumulate, compute, reduce_over, update
@@ -145,13 +145,13 @@ def _pivot_row(sweep: Sweep, k: Expr, a: Element) -> Element:
         def magnitude(i: Expr) -> Expr:
             return select(i < k, -1, abs(a(*b, i, k)))
 
-        peak = reduce_over("max", [n], magnitude)
+        peak = reduce_over(Reduction.MAX, [n], magnitude)
 
         def candidate(i: Expr) -> Expr:
             is_peak = magnitude(i).eq(peak) | magnitude(i).ne(magnitude(i))
             return select(is_peak, cast(i, DType.INT32), cast(as_expr(n - 1), DType.INT32))
 
-        return reduce_over("min", [n], candidate)
+        return reduce_over(Reduction.MIN, [n], candidate)
 
     row = sweep.hold([], find)
     return lambda *b: cast(row(*b), INDEX)
@@ -166,7 +166,7 @@ def cholesky_factor(sweep: Sweep, a: Element) -> Element:
 
         def scaled(*point: Expr) -> Expr:
             *b, j = point
-            root = apply("sqrt", x(*b, k, k))
+            root = apply(Op.SQRT, x(*b, k, k))
             return select(j < k, 0, select(j.eq(k), root, x(*b, k, j) / root))
 
         row = sweep.hold([sweep.height], scaled)

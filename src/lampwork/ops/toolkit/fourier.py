@@ -11,7 +11,7 @@ import math
 from functools import cache
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import ZERO, Expr, apply, axis, cast, minimum, reduce, select
+from lampwork.ir.expr import ZERO, Expr, Op, Reduction, apply, axis, cast, minimum, reduce, select
 from lampwork.ops.symbolic.emission import require
 from lampwork.ops.symbolic.primitives import Element, compute
 from lampwork.ops.symbolic.tensor import Tensor
@@ -45,7 +45,7 @@ def _rotations(period: int, sign: int, dtype: DType) -> Element:
         # Measured from the nearest zero, so that 0 and 1 are exact and the symmetries hold.
         folded = minimum(quarter_steps, 4 * period - quarter_steps)
         angle = cast(period - folded, DType.FLOAT64) * (math.pi / 2 / period)
-        return cast(apply("sin", angle), dtype)
+        return cast(apply(Op.SIN, angle), dtype)
 
     def rotation(target: Expr, source: Expr, steps: Expr) -> Expr:
         return cosine((4 * steps + sign * (source - target) * period + 4 * period) % (4 * period))
@@ -104,6 +104,6 @@ def _combined(terms: Tensor, radix: int, sign: int, parts: int, results: int) ->
         # `reduce_over` would unroll a short sum, and the passes would then fuse and repeat work.
         source, t = axis(sources, "k"), axis(rows, "k")
         product = terms.at(*b, source, t, k) * matrix.at(source, t, part, j)
-        return reduce("dot", product, [source, t])
+        return reduce(Reduction.DOT, product, [source, t])
 
     return compute((*outer, parts, results, done), element)

@@ -6,7 +6,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, INDEX, Expr, Operand, Var, as_expr, cast, running, select
+from lampwork.ir.expr import (
+    BOOL,
+    INDEX,
+    Expr,
+    Op,
+    Operand,
+    Reduction,
+    Var,
+    as_expr,
+    cast,
+    running,
+    select,
+)
 from lampwork.ir.loops.buffers import load
 from lampwork.ops.symbolic.layout import Sizes, stride_order
 from lampwork.ops.symbolic.primitives import (
@@ -84,8 +96,8 @@ def starts_of(lengths: Tensor) -> tuple[Tensor, Size]:
         return cast(lengths.at(i), DType.INT64)
 
     starts = blank((count,), DType.INT64)
-    update(starts, (count,), lambda i: ((i,), running("add", length(i), i) - length(i)), (0,))
-    return starts, read_size(reduce_over("sum", (count,), length))
+    update(starts, (count,), lambda i: ((i,), running(Op.ADD, length(i), i) - length(i)), (0,))
+    return starts, read_size(reduce_over(Reduction.SUM, (count,), length))
 
 
 def flat_truth(mask: Tensor) -> Tensor:

@@ -133,8 +133,8 @@ class Catalogue:
             return "record", self._data_class(kind), *map(describe, value)
         if kind is Sym:
             return "symbol", describe(value.expr)
-        if kind is Expr:
-            return "expr", value.op, *map(describe, (value.dtype, value.args, value.data))
+        if isinstance(value, Expr) and not isinstance(value, Var):
+            return "expr", str(value.op), *map(describe, (value.dtype, value.args, value.payload))
         if isinstance(value, type) and type(value) not in (type, EnumType):
             is_torchs = type(value).__module__ in ("torch._C", "torch.nn.parameter")
             _require(is_torchs, "a metaclass decides what is an instance")
