@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, Op, apply, minimum, select
 from lampwork.ops import derivatives
-from lampwork.ops.derivatives import Cotangents
+from lampwork.ops.derivatives import Cotangents, held
 from lampwork.ops.families.selection import clamp, clamp_min, where
 from lampwork.ops.families.transcendental import exp, expm1, log1p, ndtr, sigmoid, tanh
 from lampwork.ops.symbolic.emission import check, require
@@ -106,7 +106,7 @@ def rrelu(x: Expr, lower: Scalar, upper: Scalar, training: bool, generator: None
     FLOATING,
 )
 def elu(x: Expr, alpha: Scalar, scale: Scalar, input_scale: Scalar) -> Expr:
-    return select(x > 0, x * scale, expm1(x * input_scale) * (alpha * scale))
+    return select(x <= 0, expm1(x * input_scale) * (alpha * scale), x * scale)
 
 
 @elementwise("aten::selu(Tensor self) -> Tensor", FLOATING)
@@ -177,7 +177,7 @@ def hardsigmoid(x: Expr) -> Expr:
 
 @derivatives.formula("hardsigmoid")
 def _hardsigmoid_substitute(x: Expr) -> Expr:
-    return select(x <= -3, 0, select(x >= 3, 1, (x + 3) / 6))
+    return select(abs(x) < 3, (x + 3) / 6, held(hardsigmoid(x)))
 
 
 @elementwise("aten::hardswish(Tensor self) -> Tensor", FLOATING)

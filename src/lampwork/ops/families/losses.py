@@ -345,9 +345,8 @@ def multi_margin_loss(
     return _reduced(rows if target.rank else rows.squeeze(0), reduction)
 
 
-derivatives.declare(
-    "huber_loss l1_loss margin_ranking_loss mse_loss smooth_l1_loss triplet_margin_loss"
-)
+derivatives.declare("huber_loss l1_loss margin_ranking_loss mse_loss smooth_l1_loss")
+derivatives.declare("triplet_margin_loss", is_norm=True)
 derivatives.declare("binary_cross_entropy_with_logits", not_by="pos_weight weight")
 derivatives.declare(
     "cosine_embedding_loss hinge_embedding_loss kl_div poisson_nll_loss soft_margin_loss",

@@ -237,11 +237,7 @@ def weight_norm(direction: Tensor, length: Tensor, dim: Size) -> Tensor:
     return converted(wide * (widened(length) / norms), dtype)
 
 
-derivatives.declare("_weight_norm cosine_similarity renorm")
-derivatives.declare(
-    """
-_cdist_forward _pdist_forward cdist dist frobenius_norm linalg_matrix_norm pairwise_distance pdist
-""",
-    is_norm=True,
-)
+derivatives.declare("_weight_norm cosine_similarity")
+derivatives.declare("dist frobenius_norm linalg_matrix_norm pairwise_distance renorm", is_norm=True)
+derivatives.declare("_cdist_forward _pdist_forward cdist pdist", is_norm=True)
 derivatives.declare("linalg_norm linalg_vector_norm norm", saves_result=True, is_norm=True)

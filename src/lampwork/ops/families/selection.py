@@ -76,6 +76,8 @@ def clamp(x: Expr, low: Expr | Scalar | None, high: Expr | Scalar | None) -> Exp
 def _clamped(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
     if low is not None and high is not None and x.dtype.is_floating and not low.is_const:
         low = select(low < high, low, held(low))
+    if x.dtype.is_floating:
+        x = select(x.eq(x), x, held(x))  # No gradient passes a NaN.
     result = x if low is None else select(x < low, low, x)
     return result if high is None else select(result > high, high, result)
 

@@ -45,7 +45,8 @@ def safe_softmax(x: Tensor, dims: list[int]) -> Tensor:
     peak = _peak(x, dims)
     masked = peak.eq(-math.inf)
     powers: Tensor = (x - where(masked, 0, peak)).exp()
-    return powers * where(masked, 0, 1 / fold(Reduction.SUM, powers, dims, True))
+    # Choosing after the division would leave 0 * inf in the derivative.
+    return powers * (1 / where(masked, 1, fold(Reduction.SUM, powers, dims, True)))
 
 
 def _along(formula: Formula, x: Tensor, dim: Size, dtype: DType | None) -> Tensor:
