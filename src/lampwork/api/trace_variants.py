@@ -15,6 +15,7 @@ from lampwork.dispatch.executor import Executor, observed
 from lampwork.errors import GuardFailed, NotNative
 from lampwork.frontend.lowering.builder import Builder
 from lampwork.frontend.lowering.function import COMPILING
+from lampwork.hosts.torch.tracing import is_autocast_on
 from lampwork.hosts.torch.values import holds_array, to_numpy, to_operand
 from lampwork.ir.graph import Graph
 from lampwork.ir.kinds import Kind
@@ -79,7 +80,7 @@ class Variants:
         return self.call(self.program, *args)
 
     def dispatch(self, *args: Any) -> Any:
-        if self._needs_autocast_off and torch._C._is_any_autocast_enabled():
+        if self._needs_autocast_off and is_autocast_on():
             return self._run_in_python(args[1:], "it turns autocast off for a part")
         holds, outcome = self._try(args)
         return outcome if holds else self._trace_again(args, outcome)

@@ -59,7 +59,7 @@ def _record(
     label = getattr(program, "__name__", "forward") if method == "__call__" else method
     tape, random_state = Tape(label, memory), torch.get_rng_state()
     tape.changes.callback(torch.set_rng_state, random_state)
-    tape.changes.callback(torch._C._set_grad_enabled, torch.is_grad_enabled())
+    tape.changes.callback(torch.set_grad_enabled, torch.is_grad_enabled())
     with tape.changes, Patches(tape) as patches:
         objects = patches.objects
         patches.install()

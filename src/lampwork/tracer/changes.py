@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lampwork.api.callables import Callable as CompiledCallable
+from lampwork.hosts.torch import tracing as host
 from lampwork.runtime.snapshot import undoer
 from lampwork.runtime.weights.ownership import reachable
 
@@ -21,7 +22,7 @@ class Changes(ExitStack):
     def save(self, value: Any) -> None:
         """Keep the contents of a tensor, list or dict."""
         if isinstance(value, torch.Tensor) and not value.requires_grad:
-            self.callback(_drop_history, value if value._base is None else value._base)
+            self.callback(_drop_history, host.base_of(value))
         if undo := undoer(value):
             self.callback(undo)
 
@@ -50,7 +51,7 @@ def _reachable_through_compiled(roots: object) -> Iterator[Any]:
 
 def _state(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.clone() if value.is_inference() else value._version
+        return value.clone() if value.is_inference() else host.version_of(value)
     if isinstance(value, dict):
         return [*value, *value.values()]
     return list(value) if isinstance(value, list) else None

@@ -8,12 +8,12 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, redispatch_function
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
 
 from lampwork.frontend.python import members
 from lampwork.frontend.python.source import Origin, home_of, origin_of
 from lampwork.frontend.torch_calls import emit_call, operator_of
+from lampwork.hosts.torch import tracing as host
 from lampwork.hosts.torch.constants import constant_form
 from lampwork.hosts.torch.schemas import packet, schemas
 from lampwork.ir.graph import Value
@@ -67,8 +67,8 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
         if self._is_written_in_python(function):
             self._entered.append(function)
             try:
-                with self:
-                    return redispatch_function(function, types, args, kwargs)
+                with self, host.skipping_override_check(function):
+                    return function(*args, **kwargs)
             finally:
                 self._entered.pop()
         with tape.paused():
@@ -153,7 +153,7 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
     def _result(self, result: Any, value: Value, operands: Sequence[Any], may_alias: bool) -> Any:
         tape = self.tape
         if isinstance(result, torch.Tensor):
-            shared = [x for x in operands if may_alias or torch._C._is_alias_of(x, result)]
+            shared = [x for x in operands if may_alias or host.shares_memory(x, result)]
             if tape.find(result) is not None and result.layout is torch.strided:
                 # `x.float()` is `x` for some calls only, so the two must stay distinct.
                 result = torch.ops.aten.alias(result)
@@ -213,22 +213,18 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
         return torch.ops.aten.alias(result) if is_old else result
 
 
-class Bypasses(TorchDispatchMode):  # type: ignore[misc]
+class Bypasses(host.DispatchMode):
     """Sees the operators that C++ code runs without a call from Python that names them."""
 
     def __init__(self, tape: Tape) -> None:
         super().__init__()
         self.tape = tape
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise torch imports Dynamo, which takes seconds.
-
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         tape, kwargs = self.tape, kwargs or {}
-        with tape.paused(), torch._C.DisableTorchFunction():
+        with tape.paused(), host.without_function_modes():
             result = operator(*args, **kwargs)
             if operator is torch.ops.aten.lift_fresh.default:
                 tape.locate()
@@ -238,7 +234,8 @@ class Bypasses(TorchDispatchMode):  # type: ignore[misc]
                 named = {"dtype": tape.constant(dtype), "device": tape.constant(str(result.device))}
                 tape.bind(result, tape.emit("aten::empty", sizes, named=named), is_exposed=False)
             else:
-                what = f"`{operator._schema.name}`, which is run by TorchScript or other C++ code"
+                name = host.name_of_overload(operator)
+                what = f"`{name}`, which is run by TorchScript or other C++ code"
                 tape.cannot(what, "Use lw.script or lw.load for that part, or a custom operator.")
             return result
 

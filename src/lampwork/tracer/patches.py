@@ -18,6 +18,7 @@ import torch
 
 from lampwork.api import callables
 from lampwork.frontend.lowering.function import Compiled
+from lampwork.hosts.torch import tracing as host
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import BOOL
@@ -44,7 +45,7 @@ class Patches(ExitStack):
     def install(self) -> None:
         self._replace(builtins, "len", self._len)
         self._replace(torch, "is_grad_enabled", self._is_grad_enabled)
-        self._replace(torch._C, "_set_grad_enabled", self._set_grad_enabled)
+        self._replace(*host.GRAD_SWITCH, self._set_grad_enabled)
         self._replace(torch.inference_mode, "__enter__", self._enter_inference_mode)
         self._replace(torch.inference_mode, "__exit__", self._exit_inference_mode)
         self._replace(torch.autocast, "__enter__", self._enter_autocast)
@@ -55,7 +56,11 @@ class Patches(ExitStack):
         self._replace(torch.compiler, "is_compiling", lambda original: True)
         self._replace(torch.nn.Module, "__init__", self._initialise)
         self._watch_compiled_calls()
-        apply = torch.autograd.Function.apply.__func__
+        method = vars(torch.autograd.Function)["apply"]  # Written in Python or in C, by release.
+
+        def apply(cls: type, /, *args: object, **kwargs: object) -> object:
+            return method.__get__(None, cls)(*args, **kwargs)
+
         self._set(torch.autograd.Function, "apply", classmethod(self._stand_in(apply, self._apply)))
         self.watch_class(torch.nn.Module)
 
@@ -139,7 +144,7 @@ class Patches(ExitStack):
 
     def _enter_autocast(self, original: Any, manager: Any) -> Any:
         """Turning it off where it is off, as numerically delicate layers do, changes nothing."""
-        if manager._enabled or torch._C._is_any_autocast_enabled():
+        if manager._enabled or host.is_autocast_on():
             self.tape.cannot("a change of autocast", "Set it outside the call.")
         self.tape.needs_autocast_off = True
         return original(manager)

@@ -20,6 +20,7 @@ from lampwork import errors
 from lampwork.errors import CompileError, Source
 from lampwork.frontend.lowering.builder import Builder
 from lampwork.frontend.torch_calls import type_of_tensor
+from lampwork.hosts.torch import tracing as host
 from lampwork.hosts.torch.constants import constant_form
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.types import BOOL
@@ -63,7 +64,7 @@ class Tape(Builder):
         """Inside, torch and Python behave as if nothing were being traced."""
         was, self.is_recording = self.is_recording, False
         try:
-            with torch._C._DisableTorchDispatch():
+            with host.without_dispatch_modes():
                 yield
         finally:
             self.is_recording = was
@@ -103,14 +104,14 @@ class Tape(Builder):
 
     def bind(self, tensor: Any, value: Value, is_exposed: bool) -> None:
         self._tensors[id(tensor)] = ref(tensor), value
-        with torch._C.DisableTorchFunction():
+        with host.without_function_modes():
             value.type = type_of_tensor(tensor)
         if is_exposed:
             self.exposed.add(value)
 
     def bind_made(self, tensor: Any) -> None:
         """A tensor that torch made from Python data, and that each call must have afresh."""
-        with torch._C.DisableTorchFunction():
+        with host.without_function_modes():
             copy = tensor.detach().clone()
             data = copy.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
             copy = self.memory.constants.setdefault((copy.dtype, copy.shape, data), copy)

@@ -1,0 +1,89 @@
+"""The private parts of torch that the tracer needs, spelled so that they hold from torch 2.9 on."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import FunctionType
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+
+# The owner and the name of the function through which every change of the grad mode goes.
+GRAD_SWITCH = (torch._C, "_set_grad_enabled")
+
+
+class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise torch imports Dynamo, which takes seconds.
+
+
+def without_dispatch_modes() -> AbstractContextManager[object]:
+    manager: AbstractContextManager[object] = torch._C._DisableTorchDispatch()
+    return manager
+
+
+def without_function_modes() -> AbstractContextManager[object]:
+    manager: AbstractContextManager[object] = torch._C.DisableTorchFunction()
+    return manager
+
+
+def is_autocast_on() -> bool:
+    return bool(torch._C._is_any_autocast_enabled())
+
+
+def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return bool(torch._C._is_alias_of(first, second))
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that it is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return int(tensor._version)
+
+
+def name_of_overload(overload: torch._ops.OpOverload) -> str:
+    return str(overload._schema.name)
+
+
+@contextmanager
+def skipping_override_check(function: FunctionType) -> Iterator[None]:
+    """Inside, `function` runs its own body, where it would have handed the call to a mode.
+
+    `torch.overrides.redispatch_function` does this, but only recent releases have it.
+    """
+    namespaces = (function.__globals__, vars(torch.nn.functional), vars(torch.overrides))
+    checks = [
+        (space, name, space[name])
+        for space in namespaces
+        for name in _OVERRIDE_CHECKS
+        if name in space
+    ]
+    thread = threading.get_ident()
+
+    def restore() -> None:
+        for space, name, check in checks:
+            space[name] = check
+
+    def passing_once(check: Callable[..., bool]) -> Callable[..., bool]:
+        def stand_in(*args: object) -> bool:
+            if threading.get_ident() != thread:
+                return check(*args)
+            restore()
+            return False
+
+        return stand_in
+
+    try:
+        for space, name, check in checks:
+            space[name] = passing_once(check)
+        yield
+    finally:
+        restore()
