@@ -8,9 +8,6 @@ from functools import cached_property
 
 import numpy as np
 
-# NumPy has no bfloat16, so without torch its bits travel under a named field.
-_NUMPY_BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
-
 
 class _Code(IntEnum):
     """TorchScript spells these as ints. In Python they are objects, which are true."""
@@ -44,6 +41,14 @@ class DType(_Code):
     QUINT8 = 13
     QINT32 = 14
     BFLOAT16 = 15
+    # Generated code holds none of these, but a file may, and torch computes on them.
+    FLOAT8_E5M2 = 23
+    FLOAT8_E4M3FN = 24
+    FLOAT8_E5M2FNUZ = 25
+    FLOAT8_E4M3FNUZ = 26
+    UINT16 = 27
+    UINT32 = 28
+    UINT64 = 29
 
     @cached_property
     def is_floating(self) -> bool:
@@ -59,16 +64,16 @@ class DType(_Code):
 
     @cached_property
     def is_signed(self) -> bool:
-        return self not in (DType.UINT8, DType.BOOL)
+        return not self.name.startswith(("UINT", "BOOL"))
 
     @cached_property
     def is_native(self) -> bool:
         """Whether generated code can hold elements of this type."""
-        return self.is_floating or self.is_integer or self is DType.BOOL
+        return (self.is_floating and self.itemsize > 1) or self.is_integer or self is DType.BOOL
 
     @cached_property
     def itemsize(self) -> int:
-        bits = "".join(filter(str.isdigit, self.name))
+        bits = "".join(filter(str.isdigit, self.name.partition("_")[0]))
         return int(bits) // 8 if bits else 8 if self is DType.INDEX else 1
 
     @cached_property
@@ -81,13 +86,16 @@ class DType(_Code):
 
     @cached_property
     def numpy(self) -> np.dtype[np.generic]:
-        return _NUMPY_BFLOAT16 if self is DType.BFLOAT16 else np.dtype(self.name.lower())
+        """The bits of a type that NumPy lacks travel in a field of that name."""
+        name = self.name.lower()
+        is_foreign = name.startswith(("bfloat", "float8_"))
+        return np.dtype([(name, f"u{self.itemsize}")] if is_foreign else name)
 
     @staticmethod
     def from_numpy(dtype: np.dtype[np.generic]) -> DType | None:
-        if dtype == _NUMPY_BFLOAT16:
-            return DType.BFLOAT16
-        return DType.__members__.get(dtype.name.upper())
+        if not dtype.names:
+            return DType.__members__.get(dtype.name.upper())
+        return next((x for x in DType if x >= DType.BFLOAT16 and x.numpy == dtype), None)
 
 
 class MemoryFormat(_Code):
@@ -101,6 +109,9 @@ class Layout(_Code):
     STRIDED = 0
     SPARSE_COO = 1
     SPARSE_CSR = 2
+    SPARSE_CSC = 4
+    SPARSE_BSR = 5
+    SPARSE_BSC = 6
 
 
 @dataclass(frozen=True, slots=True)

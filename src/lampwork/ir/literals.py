@@ -15,12 +15,15 @@ from lampwork.errors import GuardFailed
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ir.types import BOOL, DEVICE, TENSOR, NamedType, TensorType, Type
 
-# In the order of their numbers.
-_SPELLINGS = (
+# In the order of `DType`.
+_NAMES = (
     "Byte", "Char", "Short", "Int", "Long", "Half", "Float", "Double", "ComplexHalf",
     "ComplexFloat", "ComplexDouble", "Bool", "QInt8", "QUInt8", "QInt32", "BFloat16",
+    "Float8_e5m2", "Float8_e4m3fn", "Float8_e5m2fnuz", "Float8_e4m3fnuz", "UInt16", "UInt32",
+    "UInt64",
 )  # fmt: skip
-DTYPES_BY_SPELLING = {name: DType(number) for number, name in enumerate(_SPELLINGS)}
+_SPELLINGS = dict(zip((dtype for dtype in DType if dtype >= 0), _NAMES, strict=True))
+DTYPES_BY_SPELLING = {name: dtype for dtype, name in _SPELLINGS.items()}
 NAMED_CONSTANTS: dict[str, Any] = {
     "None": None,
     "True": True,

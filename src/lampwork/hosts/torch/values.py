@@ -78,8 +78,8 @@ def _leaf_to_operand(value: Any) -> Any:
 def sharing_tensor(array: np.ndarray) -> Any:
     """A torch tensor on the array's own memory."""
     torch = sys.modules["torch"]
-    if array.dtype == DType.BFLOAT16.numpy:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype.names and (dtype := DType.from_numpy(array.dtype)):
+        return torch.from_numpy(array.view(f"i{dtype.itemsize}")).view(_leaf_to_torch(dtype))
     return torch.from_numpy(array)
 
 
@@ -87,6 +87,8 @@ def _leaf_to_numpy(value: Any) -> Any:
     torch = sys.modules["torch"]
     if not isinstance(value, torch.Tensor):
         return value
-    if value.dtype is torch.bfloat16:
-        return value.detach().view(torch.int16).numpy(force=True).view(DType.BFLOAT16.numpy)
+    dtype = constants.from_torch(value.dtype)
+    if isinstance(dtype, DType) and dtype.is_floating and dtype.numpy.names:
+        bits = value.detach().view(torch.int16 if dtype.itemsize == 2 else torch.int8)
+        return bits.numpy(force=True).view(dtype.numpy)
     return value.numpy(force=True)
