@@ -35,8 +35,8 @@ from lampwork.ops.symbolic.scalars import Sym
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.symbolic.values import leaves
 from lampwork.ops.toolkit.arguments import equal_shapes
-from lampwork.specialise.containers import opened
 from lampwork.specialise.evaluate import Environment, Evaluator
+from lampwork.specialise.heap import opened
 from lampwork.specialise.state import State
 
 # As in eager, their forward finds the indices that their backward needs.

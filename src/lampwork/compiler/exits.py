@@ -10,12 +10,12 @@ from lampwork.hosts.torch.values import to_operand, to_torch
 from lampwork.ops.builtins.containers import Size
 from lampwork.ops.builtins.objects import ArchiveObject, Blueprint, build_object
 from lampwork.ops.symbolic.emission import Text
-from lampwork.ops.symbolic.host_objects import HostObject, OperatorResults
+from lampwork.ops.symbolic.host_objects import HostObject, Local, OperatorResults
 from lampwork.ops.symbolic.joins import UNDEFINED
 from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.scalars import Sym
 from lampwork.ops.symbolic.tensor import Tensor
-from lampwork.ops.symbolic.values import Outcome, leaf_key
+from lampwork.ops.symbolic.values import Abstract, Made, Outcome, leaf_key
 from lampwork.runtime.native.binding import Host
 from lampwork.runtime.python_code import PythonCode
 from lampwork.runtime.variants import Exits, filled, located_error
@@ -46,11 +46,32 @@ class _Finisher:
     def assign(self) -> None:
         code, outcome = self.code, self.outcome
         is_foreign = self.host is Host.NUMPY and "torch" in sys.modules
-        for owner, name, value in outcome.writes:
+
+        def stored(owner: HostObject, value: Abstract) -> str:
             new = self.expression(value, True)
-            if is_foreign and not isinstance(owner.value, ArchiveObject):
-                new = code.call(to_operand, new)
-            code.assign(self.expression(owner, True), name, new)
+            is_converted = is_foreign and not isinstance(owner.value, ArchiveObject)
+            return code.call(to_operand, new) if is_converted else new
+
+        # All are made before any is filled, since they may hold each other.
+        for local in outcome.made:
+            cls = code.constant(type(local.value))
+            self.names[id(local)] = code.local(f"{cls}.__new__({cls})")
+        for local, made in outcome.made.items():
+            self._fill(self.names[id(local)], made)
+        for container, method, arguments in outcome.edits:
+            edit = code.attribute(self.expression(container, True), method)
+            code.lines.append(f"{edit}({', '.join(self.expression(x, True) for x in arguments)})")
+        for owner, name, value in outcome.writes:
+            code.assign(self.expression(owner, True), name, stored(owner, value))
+
+    def _fill(self, name: str, made: Made) -> None:
+        code = self.code
+        for attribute, value in made.attributes.items():
+            operands = name, code.constant(attribute), self.expression(value, True)
+            code.lines.append(f"object.__setattr__({', '.join(operands)})")
+        if made.contents:
+            method = "update" if isinstance(made.contents, dict) else "extend"
+            code.lines.append(f"{name}.{method}({self.expression(made.contents, True)})")
 
     def leave(self) -> None:
         code, outcome = self.code, self.outcome
@@ -72,6 +93,8 @@ class _Finisher:
 
         if isinstance(value, (Tensor, Sym, NativeList)):
             return self.names[leaf_key(value)]
+        if isinstance(value, Local):
+            return self.names[id(value)]
         if isinstance(value, HostObject):
             is_read = value.handle and not value.handle.fixed
             return value.handle.name if is_read else code.constant(value.value)

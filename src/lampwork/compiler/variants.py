@@ -37,8 +37,8 @@ def build_variant(
     done = specialise_with_gradients(fragment, shown, caller, branches, autograd)
     written = written_parameters(done.program, inputs)
     caller.guard_written_tensors([*map(inputs.parameters.index, written)])
-    values = [outcome.value for outcome in done.outcomes]
-    assigned = [new for outcome in done.outcomes for _, _, new in outcome.writes]
+    values = [(outcome.value, [*outcome.made.values()]) for outcome in done.outcomes]
+    assigned = [(o.stored, [*o.made.values()]) for o in done.outcomes if o.stored]
     caller.let_out(_outsiders(values), is_public)
     caller.let_out([*exposed_buffers(done.program, inputs), *_outsiders(assigned)], True)
     caller.pin(inputs.geometry.fixed_by(done.program.guards))

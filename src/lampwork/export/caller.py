@@ -11,7 +11,7 @@ from lampwork.export.state import Attribute, Layout
 from lampwork.ir.expr import Expr, Var
 from lampwork.ir.loops.buffers import Buffer, Origin, address_of
 from lampwork.ops.symbolic.emission import require
-from lampwork.ops.symbolic.host_objects import HostObject
+from lampwork.ops.symbolic.host_objects import HostObject, NeverNative
 from lampwork.ops.symbolic.scalars import Sym
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.runtime.guards.arguments import Access, Parameter
@@ -59,6 +59,13 @@ class RecordInputs(Inputs):
         if record is None or record not in self.samples:
             return super().attribute(owner, name)
         return self._ask(record, lambda: self.read(record))
+
+    def will_write(self, owner: HostObject, name: str) -> None:
+        require(hasattr(owner.value, name), "it adds an attribute: set it in `__init__` too")
+        super().will_write(owner, name)
+
+    def will_edit(self, container: HostObject) -> None:
+        raise NeverNative("it changes a list or dict in place: assign a new one instead")
 
     def identical(self, a: HostObject | Tensor, b: HostObject | Tensor) -> bool:
         if isinstance(a, Tensor) and isinstance(b, Tensor):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from lampwork.errors import NotNative
@@ -12,9 +13,11 @@ from lampwork.export.caller import Located
 from lampwork.export.samples import ScalarSample, Shaped, layout
 from lampwork.export.signatures import Signature
 from lampwork.export.variants import Variant
+from lampwork.ir.containers import map_leaves
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Graph
 from lampwork.ops.symbolic.emission import require
+from lampwork.ops.symbolic.host_objects import Local
 from lampwork.ops.symbolic.joins import UNDEFINED
 from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.scalars import Sym, scalar_dtype
@@ -79,7 +82,17 @@ class Method:
 
 def returned(outcome: Outcome) -> list[tuple[str, Any]]:
     value = outcome.value[0] if len(outcome.value) == 1 else outcome.value
-    return [(name, leaf) for name, leaf in named_leaves("result", value) if leaf is not None]
+
+    def spelled_out(part: Any, enclosing: tuple[Local, ...] = ()) -> Any:
+        """An object that the program makes is returned as its items, or else its attributes."""
+        if not isinstance(part, Local) or part in enclosing:
+            return part
+        attributes, contents = outcome.made[part]
+        inner = partial(spelled_out, enclosing=(*enclosing, part))
+        return map_leaves(attributes if contents is None else contents, inner)
+
+    found = named_leaves("result", map_leaves(value, spelled_out))
+    return [(name, leaf) for name, leaf in found if leaf is not None]
 
 
 def named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:

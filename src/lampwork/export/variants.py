@@ -25,7 +25,7 @@ from lampwork.ir.hints import TYPICAL_SIZE, exact_hint
 from lampwork.ir.loops.buffers import Buffer
 from lampwork.loops.lower import Lowered
 from lampwork.ops.symbolic.emission import require
-from lampwork.ops.symbolic.host_objects import HostObject
+from lampwork.ops.symbolic.host_objects import HostObject, Local
 from lampwork.ops.symbolic.scalars import Sym
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.symbolic.values import Outcome, leaves
@@ -96,7 +96,7 @@ def compile_variant(
     for outcome in done.outcomes:
         for _, name, value in outcome.writes:
             storable = len(leaves(value)) == sum(isinstance(x, (Tensor, Sym)) for x in atoms(value))
-            storable &= not any(isinstance(x, HostObject) for x in atoms(value))
+            storable &= not any(isinstance(x, (HostObject, Local)) for x in atoms(value))
             require(storable, f"`{name}` is assigned an object, a text or a list of varying length")
         # The instance needs room for each form, even one that no call is found to reach.
         for attribute, value in assignments(outcome, layout).items():

@@ -19,6 +19,7 @@ from lampwork.specialise.merging import (
     matched,
     take_attributes,
     unnamed,
+    value_on,
 )
 from lampwork.specialise.state import Path, State
 
@@ -85,8 +86,9 @@ def _keep(
 
 def _merge(state: State, kept: Node, condition: Sym, paths: tuple[Path, Path]) -> list[Any]:
     keys = changed_attributes(state.attributes, *paths)
+    start = min(path.first_serial for path in paths)
     a, b = (
-        [*(path.values or ()), *(state.read_attribute(path.attributes, key) for key in keys)]
+        [*(path.values or ()), *(value_on(state, path.attributes, key, start) for key in keys)]
         for path in paths
     )
     are_numbers = all(
@@ -97,7 +99,7 @@ def _merge(state: State, kept: Node, condition: Sym, paths: tuple[Path, Path]) -
         # A formula, and so something that can still be guarded: `a and b` is the usual case.
         merged = [x if x is y else choose(condition, x, y) for x, y in zip(a, b, strict=True)]
     else:
-        join = Join(since=min(path.first_serial for path in paths))
+        join = Join(since=start)
         merged = join.merge_all(a, b)
         for path, values in zip(paths, (a, b), strict=True):
             path.statements.append(matched(join, merged, values))

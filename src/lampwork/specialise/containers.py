@@ -28,6 +28,15 @@ from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.symbolic.values import leaves, parts
 from lampwork.ops.toolkit.arguments import equal_shapes
 from lampwork.specialise import lists
+from lampwork.specialise.heap import (
+    append_unopened,
+    assigned_in,
+    check_may_edit,
+    is_container,
+    is_edited,
+    opened,
+    store_contents,
+)
 from lampwork.specialise.numbers import SYMBOLIC, are_int_sequences, kept_short, with_wrapping
 from lampwork.specialise.state import State
 
@@ -72,27 +81,6 @@ def stand_in(value: Any) -> Any:
     return "" if isinstance(value, Text) else value
 
 
-def _is_container(value: Any) -> bool:
-    return isinstance(value, HostObject) and isinstance(value.value, (list, dict))
-
-
-def opened(state: State, value: Any, deep: bool = False) -> Any:
-    """A list or dict of the caller's as one of our own, which must not be changed."""
-    if _is_container(value):
-        if isinstance(value.value, dict):
-            _check_not_assigned(state, value.value)
-        value = state.recorder.adopt(state.caller.contents(value))
-    if deep and type(value) in (list, tuple) and any(map(_is_container, parts(value))):
-        return type(value)(opened(state, item, deep) for item in value)
-    return value
-
-
-def _check_not_assigned(state: State, keys: Any) -> None:
-    """A dict may be where an object keeps an attribute, which is only written on leaving."""
-    is_stale = any(isinstance(o, HostObject) and name in keys for o, name in state.attributes)
-    require(not is_stale, "it reads an attribute that is being assigned")
-
-
 def require_steady_values(values: Sequence[Any]) -> None:
     if any(map(is_changing, values)):
         raise NeverNative("it needs a string or a tuple that keeps changing")
@@ -125,8 +113,12 @@ def run_builtin(
         return Text(args[0], tuple(list(x) if isinstance(x, list) else x for x in args[1:])), args
     if builtin.effect:
         raise NeverNative("only Python can do this")
-    changes_callers = kind in AUGMENTED and _is_container(args[0])
-    if changes_callers or (builtin.mutates and not isinstance(args[0], NativeList)):
+    edits = bool(args) and is_container(args[0]) and (builtin.mutates or kind in AUGMENTED)
+    if edits and kind == "aten::append" and append_unopened(state, args[0], (args[1],)):
+        return None, args
+    if edits:
+        check_may_edit(args[0])
+    elif builtin.mutates and not isinstance(args[0], NativeList):
         lists.check_may_change(state, args[0])
     if kind == Kind.DICT_CONSTRUCT:
         is_wrapped = any(isinstance(key, (HostObject, Local, Text)) for key in parts(args[::2]))
@@ -144,6 +136,8 @@ def run_builtin(
     if (wrapped := with_wrapping(state.recorder, node, used)) is not None:
         return wrapped, used
     result = _apply(state, kind, builtin, used, kwargs)
+    if edits:
+        store_contents(state, args[0], used[0])
     # A default may be the very list that the caller passed.
     return next((x for x, own in zip(args, used, strict=True) if own is result), result), used
 
@@ -173,7 +167,7 @@ def _apply(
 
 
 def _screened(value: Any) -> Any:
-    is_object = isinstance(value, (HostObject, Local)) and not _is_container(value)
+    is_object = isinstance(value, (HostObject, Local)) and not is_container(value)
     return value.value if is_object else value
 
 
@@ -222,18 +216,21 @@ def _folded(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
 
 def _ask_caller(state: State, kind: str, args: Sequence[Any]) -> Any:
     """The questions about an object of the caller's that need no guard on all that it holds."""
-    if not args or not isinstance(outside := args[0], HostObject):
+    if not args or not isinstance(outside := args[0], HostObject) or is_edited(state, outside):
         return NOT_BUILTIN
     caller, cls = state.caller, type(outside.value)
-    if not _is_container(outside):
+    if not issubclass(cls, (list, dict)):
         is_always_true = not hasattr(cls, "__bool__") and not hasattr(cls, "__len__")
         return kind == "aten::Bool" if kind in _TRUTHS and is_always_true else NOT_BUILTIN
     if kind == "aten::len" or kind in _TRUTHS:
+        if issubclass(cls, dict) and any(assigned_in(state, outside)):
+            return NOT_BUILTIN
         return _plain(kind, range(caller.length(outside)))
     is_by_key = issubclass(cls, dict) and kind in ("aten::__contains__", "aten::__getitem__")
     if not is_by_key or type(key := args[1]) not in (str, int):
         return NOT_BUILTIN
-    _check_not_assigned(state, [key])
+    for _, assigned in assigned_in(state, outside, [key]):
+        return kind == "aten::__contains__" or assigned
     holds = caller.holds(outside, key)
     if kind == "aten::__contains__":
         return holds

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -18,8 +17,8 @@ from lampwork.ops.builtins.objects import ArchiveObject, Blueprint
 from lampwork.ops.builtins.table import exception_class, is_misread
 from lampwork.ops.symbolic.complex import Complex
 from lampwork.ops.symbolic.emission import Failure, Text, emit, require
-from lampwork.ops.symbolic.host_objects import HostObject, Local, NeedsTorch, NeverNative
-from lampwork.ops.symbolic.joins import UNDEFINED, may_be_one
+from lampwork.ops.symbolic.host_objects import HostObject, Local, NeverNative
+from lampwork.ops.symbolic.joins import UNDEFINED
 from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.symbolic.values import leaves, parts
@@ -27,19 +26,20 @@ from lampwork.specialise.branches import branch
 from lampwork.specialise.containers import (
     NOT_BUILTIN,
     PythonError,
-    opened,
     require_steady_values,
     run_builtin,
     stand_in,
 )
+from lampwork.specialise.contents import CONTENTS
 from lampwork.specialise.declared import require_declared_types
+from lampwork.specialise.heap import assign_attribute, make_container, opened, read_attribute
 from lampwork.specialise.list_slices import slice_of_list
 from lampwork.specialise.lists import native_list
 from lampwork.specialise.loops import loop
 from lampwork.specialise.merging import Finish
 from lampwork.specialise.operators import run_operator
 from lampwork.specialise.pieces import run_on_pieces
-from lampwork.specialise.state import Attribute, Diverged, State
+from lampwork.specialise.state import Diverged, State
 from lampwork.specialise.walks import counted, has_item
 
 Environment = dict[Value, Any]
@@ -81,7 +81,6 @@ class Evaluator:
         self.frames: list[_Frame] = []
         self.runs: Counter[Block] = Counter()
         self.recursive_calls = 0
-        self.read: dict[Attribute, Any] = {}  # What each held when the call began.
 
     def run_fragment(
         self, nodes: Sequence[Node], outputs: Sequence[Value], env: Environment
@@ -164,11 +163,13 @@ class Evaluator:
             case Kind.LIST_UNPACK | Kind.TUPLE_UNPACK:
                 return self._unpack(node, args[0])
         result = self._result(node, args, kwargs)
-        is_unseen = isinstance(result, (list, dict)) and state.maker_of(result) is None
+        is_unseen = isinstance(result, (list, dict)) and not state.has_seen(result)
         if is_unseen and not any(result is part for part in parts(args)):
             is_native = node in state.choices.native_lists or "native" in node.attributes
             if is_native and isinstance(result, list):
                 result = native_list(state, result)
+            elif node in state.choices.heap_containers or isinstance(result, OrderedDict):
+                result = make_container(state, result)
             else:
                 state.note_made(result, node)
         return _spread(node, result)
@@ -192,9 +193,11 @@ class Evaluator:
             case Kind.GET_ATTR:
                 return self._get_attribute(args[0], node.attributes["name"])
             case Kind.SET_ATTR:
-                return self._set_attribute(args[0], node.attributes["name"], args[1])
+                return assign_attribute(state, args[0], node.attributes["name"], args[1])
             case Kind.CREATE_OBJECT:
                 return Local(object.__new__(args[0]), state.top_node)
+            case Kind.OBJECT if args[0] is OrderedDict and not args[1]:
+                return OrderedDict(opened(state, args[2]))
             case Kind.OBJECT:
                 require(not self.context.is_in_trace, "a trace that it calls returns an object")
                 return Blueprint(*args)
@@ -304,52 +307,14 @@ class Evaluator:
             return self._inline(graph, [owner])
         if not isinstance(owner, (HostObject, Local)):
             require(not leaves(owner), "it reads an attribute of a run-time value")
-            return self.recorder.adopt(state.caller.attribute(HostObject(owner), name), name)
-        if isinstance(owner, Local) and (owner, name) not in state.attributes:
-            if name == "__dict__":
-                return {key: value for (o, key), value in state.attributes.items() if o is owner}
-            return self._get_attribute(type(owner.value), name)
-        value = state.read_attribute(state.attributes, (owner, name))
-        require(value is not UNDEFINED, "the attribute may not have been set")
-        if (owner, name) not in state.attributes:
-            self.read[owner, name] = value
-        return value
-
-    def _set_attribute(self, owner: Any, name: str, value: Any) -> None:
-        state = self.state
-        require(isinstance(owner, (HostObject, Local)), "it assigns to what is not an object")
-        if isinstance(owner, HostObject):
-            state.caller.will_write(owner, name)
-            # As in `self.weight += 1`. What native code gave back might not be a Parameter.
-            is_unassigned = (owner, name) not in state.attributes
-            is_tensor = isinstance(value, Tensor)
-            if is_unassigned and is_tensor and self.read.get((owner, name)) is value:
-                return
-            given = value if is_tensor and any(value is x for x in self.recorder.inputs) else None
-            # If it has just been given a Parameter, it will now take nothing else.
-            candidates = [given, *self._may_be(state.attributes.get((owner, name)))]
-            registers = partial(state.caller.registers, owner, name, is_tensor or value is None)
-            if any(map(registers, candidates)):
-                # Between regions, a call on NumPy would make an array of a Parameter.
-                raise NeedsTorch("the module has rules for assigning parameters and buffers")
-            state.publish(value)
-            self.recorder.add(Kind.SET_ATTR, [owner, value], name=name)
-        else:
-            cls: Any = type(owner.value)
-            is_property = hasattr(getattr(cls, name, None), "fset")
-            is_field = is_dataclass(cls) and name in cls.__dataclass_fields__
-            is_initialised = is_field and (owner, name) not in state.attributes
-            require(cls.__dictoffset__ or hasattr(cls, name), "its class has no slot for it")
-            is_plain = inspect.getattr_static(cls, "__setattr__") is object.__setattr__
-            require((is_plain or is_initialised) and not is_property, "its class assigns it")
-        state.attributes[owner, name] = value
-
-    def _may_be(self, value: Any) -> list[Tensor]:
-        """The caller's torch tensors that a value from a branch or a loop may be."""
-        given = (x for x in self.recorder.inputs if isinstance(x, Tensor) and x.grad_sources)
-        if not isinstance(value, Tensor) or not value.grad_sources:
-            return []
-        return [x for x in given if x.grad_sources <= value.grad_sources and may_be_one(value, x)]
+            owner = HostObject(owner)
+        elif isinstance(owner, Local) and (owner, name) not in state.attributes:
+            if name != "__dict__":
+                return self._get_attribute(type(owner.value), name)
+            own = ((key, x) for (o, key), x in state.attributes.items() if o is owner)
+            # It is a copy, so it gets no maker, and nothing may change it.
+            return state.note_made({key: x for key, x in own if key != CONTENTS}, None)
+        return read_attribute(state, owner, name)
 
     def _operator(self, node: Node, args: list[Any], kwargs: Mapping[str, Any]) -> Any:
         """A builtin or a tensor operator. It is recorded if it does or makes anything."""

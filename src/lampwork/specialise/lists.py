@@ -9,7 +9,6 @@ from lampwork.errors import NotNative
 from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.program import ListAction
 from lampwork.ops.symbolic.emission import NeedsConstant, is_guardable
-from lampwork.ops.symbolic.host_objects import HostObject, NeverNative
 from lampwork.ops.symbolic.lists import NativeList, checked_position
 from lampwork.ops.symbolic.scalars import Sym, choose, greatest, is_scalar, least
 from lampwork.ops.symbolic.table import kind_of
@@ -30,10 +29,10 @@ def native_list(state: State, items: Sequence[Any]) -> NativeList:
 
 def check_may_change(state: State, container: Any) -> None:
     """A list that run-time control flow changes must have been native from the start."""
-    if isinstance(container, HostObject):
-        raise NeverNative("it changes a list or dict that outlives the call")
-    if state.may_change(container):
-        return
+    if state.is_on_this_path(container):
+        return state.check_unpublished(container)
+    if isinstance(container, dict):
+        state.move_to_heap(container)
     maker = state.maker_of(container) if isinstance(container, list) else None
     if maker is None or maker in state.choices.native_lists or state.prefers_unrolling:
         raise NeedsConstant("it changes a list or dict in a branch or loop decided at run time")

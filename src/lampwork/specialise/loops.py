@@ -36,6 +36,7 @@ from lampwork.specialise.merging import (
     matched,
     take_attributes,
     unnamed,
+    value_on,
 )
 from lampwork.specialise.state import MOST_UNROLLED, Attribute, Path, State
 
@@ -162,7 +163,7 @@ class _KeptLoop:
 
     def _carry(self, key: Attribute) -> None:
         self.keys.append(key)
-        self.initial.append(self.state.read_attribute(self.state.attributes, key))
+        self.initial.append(value_on(self.state, self.state.attributes, key, self.first_serial))
         self.merged.append(self.initial[-1])
 
     def _assigned(self) -> dict[Attribute, Any]:

@@ -9,10 +9,12 @@ from lampwork.ir.expr import Expr
 from lampwork.ir.graph import Block
 from lampwork.ir.loops.program import Assign, If
 from lampwork.ops.symbolic.emission import emit
+from lampwork.ops.symbolic.host_objects import Local
 from lampwork.ops.symbolic.joins import UNDEFINED, Join, Mismatch
 from lampwork.ops.symbolic.scalars import Sym
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.symbolic.values import leaf_key
+from lampwork.specialise.contents import APPENDED, CONTENTS
 from lampwork.specialise.state import Attribute, Path, State
 
 Run = Callable[[Block, Sequence[Any]], list[Any]]
@@ -40,6 +42,20 @@ def changed_attributes(before: dict[Attribute, Any], *paths: Path) -> list[Attri
         if before.get(key, UNDEFINED) is not new
     )
     return list(dict.fromkeys(changes))
+
+
+def value_on(state: State, attributes: dict[Attribute, Any], key: Attribute, start: int) -> Any:
+    """What a path leaves in an attribute that some path, begun after `start`, assigns."""
+    owner, name = key
+    if key not in attributes and name not in (CONTENTS, APPENDED):
+        if isinstance(owner, Local):
+            # One from an earlier graph has only the attributes that the caller may see there.
+            is_missing = state.first_serial < owner.serial < start
+        else:
+            is_missing = not state.caller.has_attribute(owner, name)
+        if is_missing:
+            raise Mismatch(f"the attribute `{name}` is added on one path only")
+    return state.read_attribute(attributes, key)
 
 
 def take_attributes(state: State, keys: list[Attribute], merged: list[Any]) -> list[Any]:

@@ -14,6 +14,7 @@ from lampwork.ir.containers import copied
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import TRUE, Expr, Op, Var, as_expr, next_serial
 from lampwork.ir.graph import Block, Graph, Node
+from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.buffers import Role
 from lampwork.ir.loops.program import Exit, ListResult, Place, Result, Statement, TensorResult
 from lampwork.ops.symbolic.complex import Complex
@@ -23,10 +24,22 @@ from lampwork.ops.symbolic.joins import UNDEFINED, Join
 from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.scalars import Size, Sym, same, scalar_dtype
 from lampwork.ops.symbolic.tensor import Tensor
-from lampwork.ops.symbolic.values import Caller, Leaf, Outcome, leaf_key, leaves, parts
+from lampwork.ops.symbolic.values import (
+    Abstract,
+    Caller,
+    Edit,
+    Leaf,
+    Made,
+    Outcome,
+    Owner,
+    leaf_key,
+    leaves,
+    parts,
+)
+from lampwork.specialise.contents import APPENDED, CONTENTS, Keys, changes, packed, unpacked
 from lampwork.specialise.recorder import Names, Recorder
 
-Attribute = tuple[HostObject | Local, str]
+Attribute = tuple[Owner, str]
 
 MOST_UNROLLED = 1024
 _MOST_SPLITS = 7  # Each costs a copy of the rest of the program.
@@ -55,6 +68,7 @@ class Choices:
     made_pieces: bool = False
     guarded_pieces: bool = False
     native_lists: set[Node] = field(default_factory=set)  # The nodes that make them.
+    heap_containers: set[Node] = field(default_factory=set)  # Those that make a `Local` of one.
     open_loops: set[Node] = field(default_factory=set)  # Those that resize what they go through.
 
 
@@ -87,6 +101,9 @@ class State:
         self.recorder = Recorder(name)
         self.outcomes: list[Outcome] = []
         self.attributes: dict[Attribute, Any] = {}  # Those that have been assigned.
+        self.first_values: dict[Attribute, Abstract] = {}  # What each held when the call began.
+        self.edited_dicts: dict[HostObject, set[object]] = {}  # With all the keys they have had.
+        self.first_serial = next_serial()
         # Until the program sets it, it is the caller's.
         self.grad_mode = None if choices.has_gradients else False
         self.top_node: Node | None = None  # The fragment's own node that is being run.
@@ -104,8 +121,9 @@ class State:
         # Lists and dicts exist only while compiling, so only code sure to run may change one.
         self._clock = itertools.count(1)
         self._path_start = -1
-        self._made: dict[int, tuple[Any, int, Node]] = {}
-        self._published: dict[int, tuple[Any, Node | None]] = {}
+        self._made: dict[int, tuple[Abstract, int, Node | None]] = {}
+        self._published: dict[int, tuple[Any, Node | None]] = {}  # Those that the caller can see.
+        self._escaped: set[Local] = set()
 
     @property
     def is_in_kept_loop(self) -> bool:
@@ -181,42 +199,88 @@ class State:
             self.attributes, self._path_start, self.grad_mode, self.fewest_trips = saved
             self.managers = managers
 
-    def read_attribute(self, attributes: dict[Attribute, Any], key: Attribute) -> Any:
+    def read_attribute(self, attributes: dict[Attribute, Abstract], key: Attribute) -> Abstract:
         owner, name = key
         if key in attributes:
             return attributes[key]
         if isinstance(owner, Local):
             return UNDEFINED
+        if name == APPENDED:
+            return ()
+        if name == CONTENTS:
+            first = self.recorder.adopt(self.caller.contents(owner))
+            return packed(first) + attributes.get((owner, APPENDED), ())
         return self.recorder.adopt(self.caller.attribute(owner, name), name)
 
-    def note_made(self, container: Any, node: Node) -> None:
-        self._made.setdefault(id(container), (container, next(self._clock), node))
+    def write(self, owner: Owner, name: str, value: Abstract) -> None:
+        """Assign an attribute. The graph needs a node for it only if the caller may see it."""
+        self.attributes[owner, name] = value
+        if isinstance(owner, HostObject) or owner in self._escaped:
+            self._record_writes([(owner, name), *self._escape(value)])
 
-    def maker_of(self, container: Any) -> Node | None:
+    def _reachable(self, value: Abstract) -> dict[Local, dict[str, Abstract]]:
+        """Each object of the program's own that `value` leads to, with its attributes."""
+        found: dict[Local, dict[str, Abstract]] = {}
+        pending = [value]
+        while pending:
+            for part in parts(pending.pop()):
+                if isinstance(part, Local) and part not in found:
+                    found[part] = {n: x for (o, n), x in self.attributes.items() if o is part}
+                    pending += found[part].values()
+        return found
+
+    def _escape(self, value: Abstract) -> list[Attribute]:
+        reachable = self._reachable(value)
+        self._escaped.update(reachable)
+        return [(owner, name) for owner, attributes in reachable.items() for name in attributes]
+
+    def _record_writes(self, keys: list[Attribute]) -> None:
+        for owner, name in dict.fromkeys(keys):
+            value = self.attributes[owner, name]
+            self.check_may_leave(value)
+            containers = (part for part in parts(value) if isinstance(part, (list, dict)))
+            self._published.update((id(part), (part, self.top_node)) for part in containers)
+            if name == CONTENTS and value and isinstance(value[0], Keys):
+                value = value[0].keys, value[1:]
+            self.recorder.add(Kind.SET_ATTR, [owner, value], name=name)
+
+    def note_made(self, container: Abstract, node: Node | None) -> Abstract:
+        """Without a node that made it, the container can never be changed."""
+        self._made.setdefault(id(container), (container, next(self._clock) if node else -1, node))
+        return container
+
+    def has_seen(self, container: Abstract) -> bool:
+        return id(container) in self._made
+
+    def maker_of(self, container: Abstract) -> Node | None:
         return self._made[id(container)][2] if id(container) in self._made else None
 
-    def may_change(self, container: Any) -> bool:
-        if id(container) in self._published:
-            raise NotNative("it changes a list or dict that an attribute holds")
+    def is_on_this_path(self, container: Abstract) -> bool:
+        """Whether the code that is being written is sure to run if the container was made."""
         return self._made.get(id(container), (None, 0))[1] > self._path_start
 
-    def check_may_leave(self, value: Any) -> None:
+    def check_unpublished(self, container: Abstract) -> None:
+        """The graph spells a plain list or dict anew at each use. That will not do for one that the
+        caller can see, and that is then changed or goes to a second place."""
+        if id(container) in self._published:
+            self.move_to_heap(container)
+            self.refuse(self._published[id(container)][1], "one list or dict goes to two places")
+
+    def move_to_heap(self, container: Abstract) -> None:
+        """Start again with a `Local` in its place, if it can be told which node made it."""
+        maker = self.maker_of(container)
+        if maker is not None and maker not in self.choices.heap_containers:
+            self.choices.heap_containers.add(maker)
+            raise Restart
+
+    def check_may_leave(self, value: Abstract) -> None:
         """`value` is about to become Python objects, which from then on are the real ones."""
         for part in parts(value):
-            if isinstance(part, Local):
-                self.refuse(part.made_by, "the object that it makes outlives the compiled code")
             if isinstance(part, NativeList) and part.is_tuple:
                 raise NotNative("a tuple of varying length outlives the compiled code")
             if isinstance(part, Complex):
                 self.refuse(self.complex_maker, "a complex tensor outlives the compiled code")
-            if id(part) in self._published:
-                self.refuse(self._published[id(part)][1], "one list or dict goes to two places")
-
-    def publish(self, value: Any) -> None:
-        """An attribute is about to hold `value`."""
-        self.check_may_leave(value)
-        containers = (part for part in parts(value) if isinstance(part, (list, dict)))
-        self._published.update((id(part), (part, self.top_node)) for part in containers)
+            self.check_unpublished(part)
 
     def refuse(self, node: Node | None, reason: str) -> NoReturn:
         """Put the blame on an earlier node of the fragment."""
@@ -232,11 +296,19 @@ class State:
             self.refuse(self.grad_setter, "it changes the grad mode")
         if self.grad_setter is not None and self.caller.grad_enabled():
             self._check_no_detached_views((results, list(self.attributes.values())))
-        self.check_may_leave(results)
+        self.let_out(results)
         self.recorder.add_return(results)
-        # Another path may go on to change the lists.
-        emit(self.exit(copied(results, {})))
+        emit(self.exit(results))
         raise Diverged
+
+    def let_out(self, value: Abstract) -> None:
+        """Record what the objects in `value` hold, for an exit that is about to take it."""
+        published = len(self._published)
+        reachable = self._reachable(value)
+        self._record_writes([(owner, name) for owner in reachable for name in reachable[owner]])
+        self.check_may_leave(value)
+        while len(self._published) > published:
+            self._published.popitem()
 
     def _check_no_detached_views(self, value: Any) -> None:
         """Views are rebuilt after the call, too late to keep autograd from recording them."""
@@ -252,15 +324,35 @@ class State:
     def exit(self, value: Any, failure: Failure | None = None) -> Exit:
         if self.managers:
             self.refuse(self.managers[0], "its `__exit__` may have to see an error")
-        writes = [
-            (o, name, new)
-            for (o, name), new in self.attributes.items()
-            if isinstance(o, HostObject)
-        ]
-        found = leaves((value, [write[2] for write in writes], failure and failure.text))
+        writes, edits = self._callers_changes()
+        stored = [write[2] for write in writes], [edit.arguments for edit in edits]
+        reachable = self._reachable((value, stored))
+        # Another path may go on to change the lists.
+        value, held = copied((value, list(reachable.values())), {})
+        made = {owner: _made(attributes) for owner, attributes in zip(reachable, held, strict=True)}
+        found = leaves((value, stored, list(made.values()), failure and failure.text))
         kept = list({leaf_key(leaf): leaf for leaf in found}.values())
-        self.outcomes.append(Outcome(value, writes, failure, self.trace.source, kept))
+        self.outcomes.append(Outcome(value, writes, failure, self.trace.source, kept, edits, made))
         return Exit(len(self.outcomes) - 1, list(map(_result, kept)))
+
+    def _callers_changes(self) -> tuple[list[tuple[HostObject, str, Abstract]], list[Edit]]:
+        writes, edits = [], []
+        for (owner, name), new in self.attributes.items():
+            if not isinstance(owner, HostObject):
+                continue
+            if name == CONTENTS:
+                old = self.recorder.adopt(self.caller.contents(owner))
+                edits += [Edit(owner, *change) for change in changes(old, unpacked(new))]
+            elif name != APPENDED:
+                writes.append((owner, name, new))
+            elif (owner, CONTENTS) not in self.attributes:
+                edits.append(Edit(owner, "extend", (new,)))
+        return writes, edits
+
+
+def _made(attributes: dict[str, Abstract]) -> Made:
+    contents = attributes.pop(CONTENTS, None)
+    return Made(attributes, None if contents is None else unpacked(contents))
 
 
 def _respellings(test: Expr) -> list[Expr]:

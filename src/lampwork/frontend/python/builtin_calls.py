@@ -7,6 +7,7 @@ import itertools
 import math
 import operator
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -113,6 +114,12 @@ def _dict(builder: Builder, args: Sequence[Value], named: Keywords) -> Value | N
     return None if named else builder.operator("aten::dict", *args)
 
 
+def _ordered_dict(builder: Builder, args: Sequence[Value], named: Keywords) -> Value | None:
+    if (items := _dict(builder, args, named)) is None:
+        return None
+    return builder.emit(Kind.OBJECT, builder.constant(OrderedDict), builder.keyword_dict({}), items)
+
+
 def _setattr(builder: Builder, *args: Value) -> Value:
     return builder.call_method(builder.emit(Kind.ASSIGN, *args), "__call__")
 
@@ -184,6 +191,7 @@ LOWERINGS: dict[Any, Lowering] = {
     itertools.repeat: positional(2, lambda b, item, n: b.operator("aten::mul", b.list([item]), n)),
     list: _list,
     dict: _dict,
+    OrderedDict: _ordered_dict,
     setattr: positional(3, _setattr),
     hasattr: positional(2, _hasattr),
     prelude.rows_of: _as(Kind.ZIP, 2),

@@ -10,7 +10,7 @@ import ast
 import copy
 import itertools
 import math
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import Any
@@ -23,7 +23,7 @@ from lampwork.frontend.python import prelude
 VIEWS = ("keys", "values", "items")
 _LAZY_METHODS = (*VIEWS, "children", "named_children")
 _ITERATORS = (zip, enumerate, map, filter, reversed, iter)
-_CONSUMERS = (list, tuple, dict, sorted, min, max, len, math.prod, torch.Size)
+_CONSUMERS = (list, tuple, dict, OrderedDict, sorted, min, max, len, math.prod, torch.Size)
 _SEARCHES = (any, all, next, sum)
 _ITEM = "_lampwork_item"
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import namedtuple
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 from lampwork.errors import NotNative
+from lampwork.ir.expr import next_serial
 from lampwork.ir.graph import Node
 
 
@@ -30,10 +31,14 @@ def is_changing(value: object) -> bool:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Local:
-    """An object that the program makes and that never leaves it."""
+    """An object, list or dict that the program makes. A real one is built only if it leaves."""
 
     value: Any  # A blank instance of its class, to look methods up on.
     made_by: Node | None
+    serial: int = field(default_factory=next_serial)  # When it was made.
+
+    def __repr__(self) -> str:
+        return f"<new {type(self.value).__name__}>"
 
 
 class NeverNative(NotNative):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from lampwork.errors import Source
 from lampwork.ir import containers
@@ -17,14 +17,16 @@ from lampwork.ir.expr import Var
 from lampwork.ir.graph import Graph
 from lampwork.ir.loops.program import Program
 from lampwork.ops.symbolic.emission import Failure, Text
-from lampwork.ops.symbolic.host_objects import (
-    HostObject,
-)
+from lampwork.ops.symbolic.host_objects import HostObject, Local
 from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.scalars import Sym
 from lampwork.ops.symbolic.tensor import Tensor
 
-Leaf = Tensor | Sym | NativeList
+Leaf = Tensor | Sym | NativeList  # What native code holds.
+Owner = HostObject | Local  # What has attributes, or contents that may differ by path.
+# A leaf, an owner, a `Text`, UNDEFINED, any constant, or a tuple, list, dict or slice of these.
+# A constant may be of any class, so no narrower type can be checked.
+Abstract = Any
 
 
 class Caller(Protocol):
@@ -36,7 +38,12 @@ class Caller(Protocol):
 
     def constant(self, value: Any) -> Any: ...
     def attribute(self, owner: HostObject, name: str) -> Any: ...
+    def has_attribute(self, owner: HostObject, name: str) -> bool: ...
     def will_write(self, owner: HostObject, name: str) -> None: ...
+    def will_edit(self, container: HostObject) -> None: ...
+    def keeps_attribute(self, mapping: HostObject, owner: HostObject, name: str) -> bool:
+        """Whether this is the dict that an assignment to the attribute would change."""
+
     def registers(
         self, owner: HostObject, name: str, is_tensor: bool, given: Tensor | None
     ) -> bool:
@@ -62,6 +69,21 @@ class Caller(Protocol):
     def new_program(self) -> Program: ...
 
 
+class Edit(NamedTuple):
+    """A call of a method that changes a list or dict of the caller's."""
+
+    container: HostObject
+    method: str
+    arguments: tuple[Abstract, ...]
+
+
+class Made(NamedTuple):
+    """What a `Local` holds when it leaves the program."""
+
+    attributes: dict[str, Abstract]
+    contents: Abstract  # A list or a dict, if it is one.
+
+
 @dataclass
 class Outcome:
     """What one exit of the program means. `leaves` are its results, in order."""
@@ -71,6 +93,13 @@ class Outcome:
     failure: Failure | None = None
     source: Source | None = None
     leaves: list[Leaf] = field(default_factory=list)
+    edits: list[Edit] = field(default_factory=list)
+    made: dict[Local, Made] = field(default_factory=dict)
+
+    @property
+    def stored(self) -> list[Abstract]:
+        """What it puts into the caller's objects, lists and dicts."""
+        return [*(write[2] for write in self.writes), *(edit.arguments for edit in self.edits)]
 
 
 def parts(value: Any) -> Iterator[Any]:

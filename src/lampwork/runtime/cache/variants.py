@@ -132,7 +132,7 @@ class Transcript:
     def _method(self, name: str) -> Any:
         method = getattr(self._inputs, name.removesuffix(" of new"))
         if name.endswith(" of new"):
-            return lambda cls, *args: method(object.__new__(cls), *args)
+            return lambda cls, *args: method(cls.__new__(cls), *args)
         return method
 
     def _question(self, name: str, args: Sequence[Any]) -> Hashable:
@@ -168,7 +168,7 @@ class Transcript:
             receiver = tuple.__new__(kind, [None] * len(receiver))
         elif kind is slice:
             receiver = slice(None)
-        elif kind in self._catalogue and kind.__new__ is object.__new__:
+        elif kind in self._catalogue and kind.__new__ in (object.__new__, dict.__new__):
             return self._ask(f"{name} of new", kind, *args)
         return self._ask(name, receiver, *args)
 

@@ -37,7 +37,8 @@ from lampwork.runtime.weights.ownership import PrivateWeights
 if TYPE_CHECKING:
     from lampwork.ir.loops.program import Program
 
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+_ATTRIBUTE_TABLES = ("_parameters", "_buffers", "_modules")
+_MODULE_TABLES = (*_ATTRIBUTE_TABLES, "_forward_hooks", "_forward_pre_hooks")
 
 
 class Inputs(Shown):
@@ -79,11 +80,11 @@ class Inputs(Shown):
     def attribute(self, owner: HostObject, name: str) -> Any:
         def read() -> Any:
             access, real = self._access(owner), owner.value
-            require(hasattr(real, name), f"there is no attribute `{name}`")
+            require(self.has_attribute(owner, name), f"there is no attribute `{name}`")
             expression = self._attribute(access, real, name)
             if name not in getattr(real, "__dict__", (name,)):
                 # nn.Module finds these only after Python's own search has failed, which is slow.
-                for table in ("_parameters", "_buffers", "_modules"):
+                for table in _ATTRIBUTE_TABLES:
                     if name in vars(real).get(table, ()) and not hasattr(type(real), name):
                         entries = self._attribute(access, real, table)
                         expression = f"{entries}[{self.code.constant(name)}]"
@@ -91,6 +92,13 @@ class Inputs(Shown):
             return owner, self._child(getattr(real, name), access, name, expression, fixed)
 
         return self._ask((id(owner.value), name), read)[1]
+
+    def has_attribute(self, owner: HostObject, name: str) -> bool:
+        """That it has is guarded by reading it, which the specialiser goes on to do."""
+        if not (found := hasattr(owner.value, name)):
+            test = self.code.call(hasattr, self._access(owner).name, self.code.constant(name))
+            self._observe(test, False)
+        return found
 
     def _attribute(self, access: Access, real: Any, name: str) -> str:
         """A class with `__getattr__` slows every lookup, so a module's tables are read directly."""
@@ -111,11 +119,28 @@ class Inputs(Shown):
         ordinary = (object.__setattr__, *([torch.nn.Module.__setattr__] if torch else []))
         plain = cls.__setattr__ in ordinary and not hasattr(getattr(cls, name, None), "fset")
         require(plain and not is_tensor(real), "the class decides how it is assigned")
-        require(hasattr(real, name), "it adds an attribute")
+        require(cls.__dictoffset__ or hasattr(cls, name), "its class has no slot for it")
         if self.weights is not None and self.weights.is_fixed(real, name):
             self.weights.note_write(real, name)
             self.is_stale = True
+        if self.weights is not None and not hasattr(real, name):
+            self.is_stale |= self.weights.hand_out(vars(real), into_objects=False)
         self._written_types.add(cls)
+
+    def will_edit(self, container: HostObject) -> None:
+        if self._is_private(container):
+            self.let_out([container], into_objects=False)
+        self._written_types.add(type(container.value))
+
+    def keeps_attribute(self, mapping: HostObject, owner: HostObject, name: str) -> bool:
+        fields = getattr(owner.value, "__dict__", None)
+        if type(fields) is not dict:
+            return False
+        tables = (t for t in _ATTRIBUTE_TABLES if name in fields.get(t, ()))
+        table = next(tables, "__dict__")
+        home = self._attribute(self._access(owner), owner.value, table)
+        is_home = mapping.value is getattr(owner.value, table)
+        return bool(self._observe(f"{self._access(mapping).name} is {home}", is_home))
 
     def registers(
         self, owner: HostObject, name: str, is_tensor: bool, given: Tensor | None
