@@ -203,7 +203,7 @@ def test_the_callers_list_grows():
         for item in items:
             push(items, item + 1)
 
-    agree(f, [[1]], [[1, 2]], native=False)
+    agree(f, [[1]], [[1, 2]])
 
 
 @pytest.mark.parametrize("function", [data_lengthen_the_list, values_are_read_in_their_turn])

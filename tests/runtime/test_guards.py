@@ -86,7 +86,7 @@ def test_a_default_is_the_very_list_that_was_passed():
         {"a": [1]}.get("b", default).append(2)
         return x
 
-    agree(f, [X, [1]], native=False)
+    agree(f, [X, [1]])
 
 
 def test_equal_arguments_of_other_types():

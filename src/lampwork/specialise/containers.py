@@ -135,11 +135,21 @@ def run_builtin(
         return lists.chosen_item(state, *used)
     if (wrapped := with_wrapping(state.recorder, node, used)) is not None:
         return wrapped, used
+    if edits and isinstance(used[0], dict):
+        _check_keys_differ([*used[0], *parts(used[1:2])])
     result = _apply(state, kind, builtin, used, kwargs)
     if edits:
         store_contents(state, args[0], used[0])
     # A default may be the very list that the caller passed.
     return next((x for x, own in zip(args, used, strict=True) if own is result), result), used
+
+
+def _check_keys_differ(keys: Sequence[Any]) -> None:
+    """Our dtypes, layouts and memory formats equal their numbers, as torch's do not."""
+    kinds: dict[int, type] = {}
+    numbered = (key for key in keys if isinstance(key, int))
+    are_apart = all(kinds.setdefault(key, type(key)) is type(key) for key in numbered)
+    require(are_apart, "it changes a dict with keys of different types that may be equal")
 
 
 def _apply(
