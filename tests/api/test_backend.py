@@ -3,8 +3,10 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.export import Dim, export
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import lampwork as lw
 from lampwork.dispatch.executor import observed
@@ -79,10 +81,10 @@ def exported():
 @torch.no_grad()
 def test_exported_program(exported):
     compiled, reference = lw.compile(exported), exported.module()
-    for rows in (3, 7):
+    for rows in (3, 1, 7):
         x, shift = torch.randn(rows, 4), torch.randn(6)
         assert_close(compiled(x, shift=shift), reference(x, shift=shift))
-    assert exported.state_dict["calls"] == 4
+    assert exported.state_dict["calls"] == 6
     assert lw.explain(compiled, x, shift=shift).fallbacks == []
     (linear,) = (node for node in compiled.graph.walk() if node.kind == "aten::linear")
     assert "self.first(x)" in linear.source.text
@@ -92,10 +94,8 @@ def test_exported_program(exported):
 @pytest.mark.parametrize(
     ("x", "cause"),
     [
-        (torch.ones(1, 4), "at least 2"),
         (torch.ones(65, 4), "64"),
         (torch.ones(3, 5), "4"),
-        (torch.ones(3, 4).double(), "float32"),
     ],
 )
 def test_exported_program_refuses_other_inputs(exported, x, cause):
@@ -117,3 +117,61 @@ def test_exported_branch_and_decompositions():
     for x in (torch.rand(3), -torch.rand(3)):
         assert_close(compiled(x), x.softmax(0) if x.sum() > 0 else x * 2)
         assert lw.explain(compiled, x).fallbacks == []
+
+
+def test_exported_dicts_are_matched_by_key():
+    class Difference(nn.Module):
+        def forward(self, table):
+            return table["p"] - table["inner"]["q"] * table["inner"]["r"]
+
+    p, q, r = torch.randn(3, 2)
+    compiled = lw.compile(export(Difference(), ({"p": p, "inner": {"q": q, "r": r}},)))
+    assert_close(compiled({"inner": {"r": p, "q": r}, "p": q}), q - r * p)
+    with pytest.raises(TypeError, match="takes"):
+        compiled({"inner": {"r": p, "other": r}, "p": q})
+
+
+def test_exported_program_takes_another_dtype_unless_it_relies_on_its_own():
+    class Widen(nn.Module):
+        def forward(self, x):
+            return x.float() + 1
+
+    x = torch.randn(3)
+    assert_close(lw.compile(export(nn.Tanh(), (x,)))(x.double()), x.double().tanh())
+    with pytest.raises(RuntimeError, match="exported for"):
+        lw.compile(export(Widen(), (x,)).run_decompositions())(x.double())
+
+
+@pytest.mark.parametrize("settings", [{"mode": "max-autotune"}, {"options": {"trace.enabled": 0}}])
+def test_inductors_settings_are_accepted(settings):
+    x = torch.randn(3)
+    assert_close(torch.compile(lambda x: x + 1, backend="lampwork", **settings)(x), x + 1)
+
+
+@pytest.mark.parametrize("compiler", [lw.script, torch.compile(backend="lampwork")])
+def test_aten_arithmetic_on_numbers_gives_tensors(compiler):
+    def program(a, b):
+        return torch.ops.aten.add(a, b), torch.ops.aten.div(a, b, rounding_mode="floor")
+
+    found = compiler(program)(7, 2.0)
+    assert all(isinstance(y, torch.Tensor) for y in found)
+    assert_close(found, program(7, 2.0))
+
+
+def test_a_checkpoint_draws_the_same_mask_again():
+    def program(x):
+        return checkpoint(lambda t: nn.functional.dropout(t * t), x, use_reentrant=False)
+
+    x = torch.ones(64, requires_grad=True)
+    y = torch.compile(program, backend="lampwork", fullgraph=True)(x)
+    y.sum().backward()
+    assert_close(x.grad, 2 * y)
+
+
+def test_forward_mode_inside_a_compiled_function():
+    def program(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(forward_ad.make_dual(x, x.cos()).sin() * 2).tangent
+
+    x = torch.randn(3)
+    assert_close(torch.compile(program, backend="lampwork")(x), program(x))

@@ -9,7 +9,7 @@ from lampwork.autodiff.recall import is_list
 from lampwork.autodiff.steps import Steps
 from lampwork.autodiff.writer import Writer
 from lampwork.ir.graph import Block, Node, Value
-from lampwork.ir.kinds import Kind
+from lampwork.ir.kinds import GIVES_ZEROS, Kind
 from lampwork.ir.types import BOOL
 
 Flag = bool | Value
@@ -39,7 +39,7 @@ class Histories:
                     self._flags.setdefault(y, _any(flags, Writer(node)))
 
     def _control(self, node: Node) -> None:
-        is_loop = node.kind == Kind.LOOP
+        is_loop, is_sure = node.kind == Kind.LOOP, GIVES_ZEROS in node.attributes
         places = [n for n, y in enumerate(node.outputs) if y in self.varied and not is_list(y)]
         if is_loop:
             (body,) = node.blocks
@@ -48,7 +48,7 @@ class Histories:
             self._flags.update((body.inputs[n + 1], body.add_input(BOOL)) for n in places)
         for block in node.blocks:
             self._follow(block)
-            flags = [self.flag(block.outputs[n + is_loop]) for n in places]
+            flags = [is_sure or self.flag(block.outputs[n + is_loop]) for n in places]
             block.set_outputs([*block.outputs, *map(Writer(block.tail).value, flags)])
         self._flags.update((node.outputs[n], node.add_output(BOOL)) for n in places)
 

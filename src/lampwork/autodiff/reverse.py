@@ -13,7 +13,7 @@ from lampwork.autodiff.tapes import tape
 from lampwork.autodiff.writer import OVERWRITTEN, Writer, refuse_unless
 from lampwork.errors import NotNative
 from lampwork.ir.graph import Block, Graph, Node, Value
-from lampwork.ir.kinds import Kind
+from lampwork.ir.kinds import GIVES_ZEROS, Kind
 from lampwork.ir.types import ANY, BOOL, INT, TENSOR, TensorType, list_of
 from lampwork.ops.derivatives import PULLBACK, is_declared, traits_of
 from lampwork.ops.symbolic.emission import Failure
@@ -233,10 +233,14 @@ class Reverse:
         for block, mirror, own in zip(node.blocks, back.blocks, sides, strict=True):
             mirror.set_outputs(self._spelled(free, own, Writer(mirror.tail, writer.source)))
             Recall(block, mirror, self.steps, may_keep=False).finish({}, mirror.head.next)
+        arrivals = [cotangents[y].flag for y in node.outputs if y in cotangents]
         for value in free:
-            tensor, flag = back.add_output(TENSOR), back.add_output(BOOL)
-            is_sure = all(value in own and own[value].flag is None for own in sides)
-            self.add(cotangents, value, Cotangent(tensor, None if is_sure else flag), writer)
+            found = Cotangent(back.add_output(TENSOR), back.add_output(BOOL))
+            if all(value in own and own[value].flag is None for own in sides):
+                found = Cotangent(found.value)
+            elif GIVES_ZEROS in node.attributes:
+                found = Cotangent(found.value, _any(arrivals, writer))
+            self.add(cotangents, value, found, writer)
 
     def _loop(self, node: Node, cotangents: Cotangents, writer: Writer) -> None:
         if not self._is_reached(node, cotangents):

@@ -25,7 +25,7 @@ from lampwork.autodiff.writer import (
     refuse_unless,
 )
 from lampwork.ir.graph import Node, Value
-from lampwork.ir.kinds import Kind
+from lampwork.ir.kinds import GIVES_ZEROS, Kind
 from lampwork.ir.loops.buffers import Origin
 from lampwork.ops.symbolic import table
 from lampwork.ops.symbolic.emission import Failure, decided, require
@@ -113,7 +113,16 @@ class Taping(Evaluator):
             return [self._grad(node, *(opened(self.state, x, deep=True) for x in args), **kwargs)]
         if node.kind == Kind.REQUIRES_GRAD and isinstance(args[0], Tensor):
             return [self._requires_grad(node, args[0])]
+        if GIVES_ZEROS in node.attributes:
+            return self._marked_branch(node, args, env)
         return super()._outputs(node, args, kwargs, env)
+
+    def _marked_branch(self, node: Node, args: list[Any], env: Environment) -> Sequence[Any]:
+        outputs = super()._outputs(node, args, {}, env)
+        if isinstance(args[0], Sym):
+            for user, _ in self.recorder.value(args[0]).uses:
+                user.attributes.update({GIVES_ZEROS: 1} if user.kind == Kind.IF else {})
+        return outputs
 
     def _operator(self, node: Node, args: list[Any], kwargs: Mapping[str, Any]) -> Any:
         if node.kind in _REWRITTEN and NO_GRAD not in node.attributes and self.state.grad_enabled():

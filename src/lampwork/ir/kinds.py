@@ -7,6 +7,9 @@ them. Saved files hold these names, so none may change.
 
 from typing import Final
 
+# An attribute of a branch: what only the side not taken reads gets a gradient of zeros, not None.
+GIVES_ZEROS: Final = "gives_zeros"
+
 
 class Kind:
     """Plain strings rather than an enum, since a node's kind may be any operator's name too."""

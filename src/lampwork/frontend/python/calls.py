@@ -17,7 +17,7 @@ from torch.nn.utils import rnn
 from lampwork.errors import CompileError
 from lampwork.frontend.lowering.builder import NO_KEYWORDS, UNKNOWN, Builder, Keywords
 from lampwork.frontend.lowering.function import ANY_ARGUMENTS, Default, Function
-from lampwork.frontend.python import members, prelude
+from lampwork.frontend.python import members, prelude, prelude_control
 from lampwork.frontend.python.builtin_calls import LOWERINGS, RESTATED, Lowering, positional
 from lampwork.frontend.python.source import (
     Origin,
@@ -27,9 +27,9 @@ from lampwork.frontend.python.source import (
     origin_of,
     with_defaults,
 )
-from lampwork.hosts.torch.schemas import kind_of_callable
+from lampwork.hosts.torch.schemas import kind_of_callable, makes_tensors_of_numbers
 from lampwork.ir.graph import Graph, Value
-from lampwork.ir.kinds import Kind
+from lampwork.ir.kinds import GIVES_ZEROS, Kind
 from lampwork.ir.types import ANY
 
 _uncompilable: WeakSet[Function] = WeakSet()
@@ -48,7 +48,8 @@ def call_known(
     if lowering := _LOWERINGS.get(id(callee)):
         result = lowering(builder, args, named)
     elif kind := kind_of_callable(callee):
-        written_as = "function" if isinstance(callee, BuiltinFunctionType) else ""
+        is_torchs = isinstance(callee, BuiltinFunctionType) or makes_tensors_of_numbers(callee)
+        written_as = "function" if is_torchs else ""
         result = members.torch_call(builder, kind, args, named, written_as)
     elif isinstance(callee, FunctionType):
         result = _call_function(builder, callee, args, named)
@@ -217,11 +218,25 @@ def _fork(builder: Builder, args: Sequence[Value], named: Keywords) -> Value:
     return builder.call_method(args[0], "__call__", *args[1:], named=named)
 
 
+def _either_side(builder: Builder, pred: Value, first: Value, second: Value, args: Value) -> Value:
+    def side(function: Value) -> Value:
+        return builder.call_method(builder.emit(Kind.APPLY, function, args, none), "__call__")
+
+    none = builder.keyword_dict({})
+    result = builder.choose(builder.truth(pred), lambda: side(first), lambda: side(second))
+    result.node.attributes[GIVES_ZEROS] = 1
+    return result
+
+
 _CALLING_OTHERS: dict[Any, Lowering] = {
+    prelude_control.either_side: positional(4, _either_side),
     getattr: _getattr,
     torch.jit.isinstance: positional(2, _jit_isinstance),
     torch.jit.fork: _fork,
 }
 # Keyed by identity, since a callee need not be hashable.
 _LOWERINGS = {id(callee): lowering for callee, lowering in (LOWERINGS | _CALLING_OTHERS).items()}
-_RESTATED = {id(callee): function for callee, function in RESTATED.items()}
+_RESTATED = {id(callee): function for callee, function in RESTATED.items()} | {
+    id(torch.cond): prelude_control.cond,
+    id(torch.while_loop): prelude_control.while_loop,
+}

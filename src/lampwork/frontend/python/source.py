@@ -33,7 +33,9 @@ _TORCH_PROGRAMS = (
     "torch._jit_internal",
     "torch.backends.mha",
 )
-_PRELUDES = ("lampwork.frontend.python.prelude", "lampwork.frontend.python.prelude_attention")
+_PRELUDES = tuple(
+    f"lampwork.frontend.python.prelude{topic}" for topic in ("", "_attention", "_control")
+)
 _FUNCTIONS_KEPT = 4096
 _PATHS = sysconfig.get_paths()
 

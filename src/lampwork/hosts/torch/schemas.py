@@ -82,6 +82,15 @@ def kind_of_callable(function: Any) -> str | None:
     return None
 
 
+def makes_tensors_of_numbers(function: object) -> bool:
+    """Whether it is one of `torch.ops` that gives a tensor even for two Python numbers."""
+    if isinstance(function, torch._ops.OpOverload):
+        is_on_tensors = any(str(result.type) == "Tensor" for result in function._schema.returns)
+        return is_on_tensors and makes_tensors_of_numbers(function.overloadpacket)
+    is_packet = isinstance(function, torch._ops.OpOverloadPacket)
+    return is_packet and torch._C._should_allow_numbers_as_tensors(function.__name__)  # type: ignore[attr-defined]
+
+
 def takes_numbers(kind: str) -> bool:
     """Whether its node means something for operands of which none is a tensor."""
     return kind in NUMBER_FIRST or builtin_named(kind) is not None

@@ -8,7 +8,7 @@ from lampwork.ir.dtypes import CPU, DType, Layout, MemoryFormat
 from lampwork.ir.expr import BOOL, INDEX, cast
 from lampwork.ops.builtins.containers import Size as Shape
 from lampwork.ops.symbolic.emission import check, require
-from lampwork.ops.symbolic.layout import format_order, lies_in_order
+from lampwork.ops.symbolic.layout import Sizes, format_order, lies_in_order
 from lampwork.ops.symbolic.primitives import read_scalar
 from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Size, unwrap, wrap
 from lampwork.ops.symbolic.table import op
@@ -117,6 +117,25 @@ def is_contiguous(x: Tensor, memory_format: MemoryFormat) -> Any:
 @op("aten::is_same_size(Tensor self, Tensor other) -> bool")
 def is_same_size(a: Tensor, b: Tensor) -> Any:
     return equal_shapes(a.shape, b.shape)
+
+
+@op(
+    "aten::_assert_tensor_metadata(Tensor a, int[]? size=None, int[]? stride=None,"
+    " ScalarType? dtype=None, *, Device? device=None, Layout? layout=None) -> ()"
+)
+def assert_metadata(x: Tensor, sizes: Sizes | None, steps: Sizes | None, *kinds: object) -> None:
+    """An exported graph has this where it left out a conversion that its example did not need."""
+    for actual, wanted in ((x.shape, sizes), (x.strides, steps)):
+        holds = wanted is None or equal_shapes(actual, wanted)
+        check(holds, RuntimeError, "a tensor has other sizes or strides than were exported")
+    for own, kind in zip((x.dtype, CPU, Layout.STRIDED), kinds, strict=True):
+        message = "the program was exported for a tensor of {}, and has one of {}"
+        check(kind is None or kind == own, RuntimeError, message, kind, own)
+
+
+@op("aten::_assert_async(Tensor self, str assert_msg='an assertion failed') -> ()")
+def assert_true(x: Tensor, message: str) -> None:
+    check(to_bool(x), RuntimeError, "{}", message)
 
 
 @op("aten::result_type(Operand tensor, Operand other) -> ScalarType")
