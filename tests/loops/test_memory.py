@@ -1,8 +1,11 @@
 """Temporaries that use a place in the arena while they fit, or an earlier trip's memory."""
 
+import pytest
 import torch
 from compiled_calls import agree
 from torch import randn
+
+import lampwork as lw
 
 
 def test_a_temporary_of_symbolic_size_outgrows_its_place_in_the_arena():
@@ -33,3 +36,21 @@ def test_a_carried_tensor_may_change_its_size():
         return x
 
     agree(program, (randn(5), 2), (randn(2040), 60))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[x > 0],
+        lambda x: x.nonzero(),
+        lambda x: x.t().masked_select(x.t() > 0),
+        lambda x: x.masked_scatter(x > 0, x[0]),
+        lambda x: x.unique_consecutive(),
+    ],
+)
+def test_a_mask_takes_no_word_for_each_element(function):
+    x = torch.zeros(100, 300, dtype=torch.uint8)
+    x[7, 5] = x[99, 299] = 1
+    compiled = lw.script(function)
+    assert torch.equal(compiled(x), function(x))
+    assert lw.explain(compiled, x).temporary_bytes < 3 * x.numel()

@@ -7,12 +7,14 @@ registers, so templates read as ordinary loops and branches and never write a ph
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 I1, I8, I32, I64, PTR, VOID = "i1", "i8", "i32", "i64", "ptr", "void"
 WORD = 8
+# A frame larger than a page touches each page in turn, so it cannot jump a stack's guard page.
+_ATTRIBUTES = 'nounwind "probe-stack"="inline-asm"'
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +112,7 @@ class Function:
         for parameter in parameters:
             self.add_parameter(parameter)
         self._allocas: list[str] = []
+        self._scratch: dict[Hashable, tuple[int, int]] = {}  # Each one's line, and its size.
         self._lines: list[str] = []
         self._count = 0
 
@@ -123,7 +126,7 @@ class Function:
         linkage = "" if self.exported else "internal "
         head = f"define {linkage}{self.result} @{name or self.name}({', '.join(self.signature)})"
         body = [*self._allocas, *self._lines, "  unreachable"]
-        return "\n".join([f"{head} nounwind {self.attributes} {{", *body, "}\n"])
+        return "\n".join([f"{head} {_ATTRIBUTES} {self.attributes} {{", *body, "}\n"])
 
     def emit(self, type: str, text: str) -> Value:
         """Any instruction, given the type of its result."""
@@ -227,9 +230,14 @@ class Function:
 
     def stack(self, size: int, align: int = 64) -> Value:
         """`size` bytes that last until the function returns."""
-        name = f"%s{len(self._allocas)}"
-        self._allocas.append(f"  {name} = alloca [{size} x i8], align {align}")
-        return Value(PTR, name)
+        return self.scratch(object(), size, align)
+
+    def scratch(self, purpose: Hashable, size: int, align: int = 64) -> Value:
+        """Bytes that every use for this `purpose` shares, so that the frame does not grow."""
+        line, earlier = self._scratch.get(purpose, (len(self._allocas), 0))
+        self._scratch[purpose] = line, (size := max(size, earlier))
+        self._allocas[line : line + 1] = [f"  %s{line} = alloca [{size} x i8], align {align}"]
+        return Value(PTR, f"%s{line}")
 
     def variable(self, initial: Operand | str) -> Variable:
         """A mutable local, set here to `initial`; or, given a type, zero from the start."""

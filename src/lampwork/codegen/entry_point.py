@@ -98,7 +98,7 @@ class _Driver(Frame):
                     f.store_word(f.add(f.load_word(I64, totals, number), spent), totals, number)
 
     def clock(self) -> Value:
-        f, now = self.f, self.f.stack(2 * WORD, WORD)
+        f, now = self.f, self.f.scratch("clock", 2 * WORD, WORD)
         f.call("clock_gettime", I32, constant(I32, time.CLOCK_MONOTONIC), now)
         return f.add(f.mul(f.load_word(I64, now, 0), 10**9), f.load_word(I64, now, 1))
 
@@ -110,7 +110,7 @@ class _Driver(Frame):
             case Define() if s.buffer not in self.plan.offsets:
                 self.define(s.buffer)
             case Release():
-                self.release(s.held)
+                self.finish(s.held)
             case Assign():
                 self.assign(s.targets, list(self.words(s.words)))
             case If():
@@ -173,7 +173,7 @@ class _Driver(Frame):
 
     def share(self, task: Value, operands: list[Value], steps: Expr, work: Expr) -> None:
         grain = select(work < 2 * TASK_WORK, steps, steps * TASK_WORK // maximum(work, 1))
-        record = self.f.stack(len(operands) * WORD, WORD)
+        record = self.f.scratch("record", len(operands) * WORD, WORD)
         self.write_words(operands, record)
         count, least = self.evaluator.values([steps, maximum(grain, 1)])
         counting.service(self.f, self.context, Context.PARALLEL, VOID, task, record, count, least)

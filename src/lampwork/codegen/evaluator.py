@@ -131,7 +131,7 @@ class Evaluator:
             depth[x] = 0 if x in self.known else max((depth[arg] for arg in x.args), default=0)
             if isinstance(x, Binder) and x not in self.known and self._is_ready(x):
                 depth[x] += 1
-                key = (depth[x], x.axes, x.extents, self.is_vector(x))
+                key = (depth[x], x.op, x.axes, x.extents, self.is_vector(x))
                 groups.setdefault(key, []).append(x)
         for _, group in sorted(groups.items(), key=lambda item: depth[item[1][0]]):
             self.known.update(zip(group, self._binder(self, group), strict=True))

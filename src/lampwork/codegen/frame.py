@@ -8,7 +8,7 @@ from functools import partial
 from itertools import count, product
 from math import prod
 
-from lampwork.codegen import counting
+from lampwork.codegen import counting, disjoint
 from lampwork.codegen.abi import Context, Descriptor, List, Status, Storage
 from lampwork.codegen.builder import (
     I1,
@@ -22,7 +22,6 @@ from lampwork.codegen.builder import (
     Operand,
     Value,
     Variable,
-    constant,
 )
 from lampwork.codegen.evaluator import Evaluator
 from lampwork.codegen.scalar import register_type
@@ -30,7 +29,7 @@ from lampwork.codegen.target import Target
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, Var, cast, const
 from lampwork.ir.loops.buffers import Buffer, Origin
-from lampwork.ir.loops.program import Define, ListEdit, ListRef, Word, walk
+from lampwork.ir.loops.program import Define, ListEdit, ListRef, Program, Span, Word, walk
 from lampwork.loops.lower import Lowered
 from lampwork.loops.memory import SMALL_BYTES
 
@@ -63,6 +62,7 @@ class Frame:
         self.variables: dict[Var, Variable] = {}
         self.descriptors: dict[Buffer, Value] = {}
         self.slots: dict[Buffer | None, _Slot] = {}  # None is the arena.
+        self.vacant: list[Variable] = []  # Words for a storage that nothing uses any more.
         self.lists: dict[ListRef, Value] = {}
         self.spares: dict[Buffer, Value] = {}
         self.status = f.variable(I32)
@@ -70,7 +70,7 @@ class Frame:
         self.steps = 0
 
         program = lowered.program
-        self.enter(program.parameters, program.guards, arguments)
+        self.enter(program, arguments)
         for statement in walk(program.body):
             if isinstance(statement, ListEdit) and statement.items not in self.lists:
                 self.lists[statement.items] = f.stack(len(List) * WORD, WORD)
@@ -89,19 +89,18 @@ class Frame:
         self.status.set(Status.OUT_OF_MEMORY)
         f.place(self.done)
         spares, self.spares = self.spares, {}
-        for held in (*self.slots, *self.lists):
+        holders = {slot.storage: buffer for buffer, slot in self.slots.items()}
+        for held in (*holders.values(), *self.lists):
             self.release(held)
         for pair, n in product(spares.values(), range(2)):
             counting.release(f, self.context, f.load_word(PTR, pair, n))
         f.leave(self.status.get())
         self.module.add(f)
 
-    def enter(
-        self, parameters: Sequence[Buffer | Var], guards: Iterable[Expr], arguments: Value
-    ) -> None:
+    def enter(self, program: Program, arguments: Value) -> None:
         f, position = self.f, 0
         expected: list[tuple[Expr, int]] = []
-        for parameter in parameters:
+        for parameter in program.parameters:
             if isinstance(parameter, Var):
                 numbers: Sequence[Expr] = [parameter]
             else:
@@ -122,12 +121,31 @@ class Frame:
                     require(f.compare("sle", actual, number.high))
             else:
                 require(f.compare("eq", actual, self.evaluator.value(number)))
-        for guard in guards:
+        for guard in program.guards:
             require(self.evaluator.value(guard))
+        if program.disjoint:
+            require(self.are_disjoint(program.disjoint))
         f.jump(passed)
         f.place(failed)
         f.leave(Status.GUARD_FAILED)
         f.place(passed)
+
+    def are_disjoint(self, spans: Sequence[Span]) -> Value:
+        f, spans = self.f, sorted(spans, key=lambda span: not span.is_written)
+        size = len(spans) * disjoint.TABLE_WORDS * WORD
+        storage = counting.service(f, self.context, Context.ALLOCATE, PTR, size)
+        with f.when(f.compare("eq", storage, NULL), rare=True):
+            f.leave(Status.OUT_OF_MEMORY)
+        table = f.load_word(PTR, storage, Storage.DATA)
+        for number, span in enumerate(spans):
+            with self.evaluator.scope():  # Addresses kept for later would crowd the registers.
+                start, end = self.evaluator.values([span.start, span.end])
+            self.write_words([start], table, number)
+            self.write_words([end], table, len(spans) + number)
+        written = sum(span.is_written for span in spans)
+        verdict = f.call(disjoint.disjoint_function(self.module), I1, table, len(spans), written)
+        counting.release(f, self.context, storage)
+        return verdict
 
     def step(self) -> None:
         """Count a store or a call, and now and then end the block, by a branch that is never taken
@@ -135,7 +153,8 @@ class Frame:
         self.steps += 1
         if self.steps % _BLOCK_STEPS == 0:
             f, top = self.f, self.f.label()
-            onward = replace(f.variable(constant(I1, 1)), stays_in_memory=True)
+            onward = Variable(f, I1, f.scratch("onward", 1, 1).name, stays_in_memory=True)
+            onward.set(1)
             f.place(top)
             f.jump_unless(onward.get(), top, likely=True)
 
@@ -147,7 +166,10 @@ class Frame:
     def slot(self, buffer: Buffer | None) -> _Slot:
         if buffer not in self.slots:
             is_late = len(self.slots) >= _MOST_SLOTS_IN_REGISTERS
-            storage = replace(self.f.variable(PTR), stays_in_memory=is_late)
+            if self.vacant:
+                storage = self.vacant.pop()
+            else:
+                storage = replace(self.f.variable(PTR), stays_in_memory=is_late)
             self.slots[buffer] = _Slot(storage, self.f.variable(PTR))
         return self.slots[buffer]
 
@@ -214,6 +236,13 @@ class Frame:
                 counting.release(self.f, self.context, storage)
             self.slot(held).storage.set(NULL)
 
+    def finish(self, held: Buffer | ListRef) -> None:
+        """Release something for good, so that the frame grows only with what is alive at once."""
+        self.release(held)
+        slot = self.slots.get(held) if isinstance(held, Buffer) else None
+        if slot is not None and slot.storage.stays_in_memory:
+            self.vacant.append(slot.storage)
+
     def allocate(self, buffer: Buffer | None, service: Context, *args: Operand) -> Value:
         f = self.f
         if buffer in self.spares:
@@ -237,7 +266,7 @@ class Frame:
                 self.evaluator.value(estimate <= _MOST_BYTES), self.exhausted, likely=True
             )
         if buffer in self.plan.results:
-            geometry = f.stack(2 * len(buffer.shape) * WORD, WORD)
+            geometry = f.scratch("record", 2 * len(buffer.shape) * WORD, WORD)
             self.write_words(self.words((*buffer.shape, *buffer.strides)), geometry)
             self.allocate(
                 buffer, Context.ALLOCATE_RESULT, buffer.dtype, len(buffer.shape), geometry

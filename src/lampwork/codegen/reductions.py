@@ -25,7 +25,6 @@ from lampwork.ir.expr import (
     minimum,
     substitute_all,
 )
-from lampwork.ir.loops.program import MOST_ROW_BYTES
 
 # A running sum is carried into its total after this many steps. A product then rounds about as
 # eager's BLAS does, for 2% of its speed. At a depth of 4,096 its error would otherwise be tenfold.
@@ -37,8 +36,8 @@ Values = Sequence[Value]
 def run_loops(lanes: Mapping[Var, int], evaluator: Evaluator, binders: list[Binder]) -> list[Value]:
     """The values of reductions, or of rows, that share their loops."""
     own = lanes.get(binders[0].axes[-1])
-    if isinstance(binders[0], Row):
-        return _fill_rows(evaluator, binders, own or 1)
+    if rows := [x for x in binders if isinstance(x, Row)]:
+        return _fill_rows(evaluator, rows, own or 1)
     group = _reductions(binders)
     outer = evaluator.lanes if evaluator.is_vector(group[0]) else None
     if outer is None or own is None:
@@ -62,9 +61,7 @@ def run_loops(lanes: Mapping[Var, int], evaluator: Evaluator, binders: list[Bind
 
 
 def _reductions(group: Sequence[Expr]) -> list[Reduce]:
-    reductions = [x for x in group if isinstance(x, Reduce)]
-    assert len(reductions) == len(group), "a row shares its loop with a reduction"
-    return reductions
+    return [x for x in group if isinstance(x, Reduce)]
 
 
 @contextmanager
@@ -231,9 +228,9 @@ class _Loops:
                 )
 
 
-def _fill_rows(evaluator: Evaluator, rows: list[Binder], count: int) -> list[Value]:
+def _fill_rows(evaluator: Evaluator, rows: list[Row], count: int) -> list[Value]:
     function, (along,), extent = evaluator.function, rows[0].axes, rows[0].extents[0]
-    caches = [function.stack(min(extent.high * row.dtype.itemsize, MOST_ROW_BYTES)) for row in rows]
+    caches = [function.scratch(row, row.bytes) for row in rows]
 
     def fill() -> None:
         for row, cache in zip(rows, caches, strict=True):

@@ -248,10 +248,10 @@ def _call_libm(function: Function, name: str, operands: Sequence[Value]) -> Valu
     symbol = name + "f" * (element == "float")
     extra = []
     if name == "lgamma":  # The plain form writes the sign to a global.
-        symbol, extra = symbol + "_r", [function.stack(4, align=4)]
+        symbol, extra = symbol + "_r", [function.scratch("sign", 4, align=4)]
     if lanes == 1:
         return function.call(symbol, element, *operands, *extra)
-    arrays = [function.stack(8 * lanes, align=8) for _ in operands]
+    arrays = [function.scratch(("lanes", n), 8 * lanes, align=8) for n in range(len(operands))]
     for operand, array in zip(operands, arrays, strict=True):
         function.store(operand, array)
     with function.loop(0, lanes) as lane:

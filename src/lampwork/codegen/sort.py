@@ -121,7 +121,8 @@ def _define_range(module: Module) -> None:
         bits = f.intrinsic("umin", f.sub(_bit_length(f, length), 1), _MAX_BITS)
         shift = f.intrinsic("usub.sat", _bit_length(f, span), bits)
         buckets = f.add(f.binary("lshr", span, shift), 1)
-        cursors = f.stack(((1 << _MAX_BITS) + 1) * WORD)
+        # No larger than need be: the levels of a recursion then take about 50 KiB at worst.
+        cursors = f.emit(PTR, f"alloca i64, {f.add(buckets, 1)}, align {WORD}")
 
         def advance(key: Value) -> Value:
             cursor = f.offset(cursors, f.binary("lshr", f.sub(key, least), shift), I64)

@@ -34,7 +34,7 @@ def sort_rows(frame: Frame, s: Sort, share: Share) -> None:
     numbers = (s.rows, parts, s.length, s.length if s.count is None else s.count)
     pointers = map(frame.pointer, (s.order, s.keys, scratch))
     share(_task(frame.module, is_whole, words), [*pointers, *frame.words(numbers)], parts, work)
-    frame.release(scratch)
+    frame.finish(scratch)
 
 
 def _task(module: Module, is_whole: bool, words: int) -> Value:

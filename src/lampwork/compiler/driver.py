@@ -22,15 +22,15 @@ from lampwork.ir.loops.program import (
     walk,
     words_of,
 )
-from lampwork.loops.aliases import Aliases
+from lampwork.loops.aliases import written_arguments
 from lampwork.loops.cost import TASK_WORK
 from lampwork.loops.lower import Lowered, lower
 from lampwork.loops.memory import MemoryPlan
+from lampwork.loops.overlaps import guard_overlaps
 from lampwork.loops.vectorise import Machine
 from lampwork.ops.symbolic.emission import Trace
 from lampwork.runtime.guards.arguments import Parameter
 from lampwork.runtime.guards.queries import Inputs
-from lampwork.runtime.guards.symbols import apart
 from lampwork.runtime.native.jit import compile_text
 from lampwork.runtime.routines import Routine, load_routine
 from lampwork.runtime.variants import Native, timing
@@ -51,28 +51,16 @@ def exposed_buffers(program: Program, inputs: Inputs) -> list[Buffer]:
 
 
 def written_parameters(program: Program, inputs: Inputs) -> list[Parameter]:
-    aliases = Aliases(Program(body=program.body))
-    groups = {aliases.group(s.buffer) for s in walk(program.body) if isinstance(s, Update)}
-    return [
-        p
-        for p in inputs.parameters
-        if isinstance(p.symbol, Buffer) and aliases.group(p.symbol) in groups
-    ]
+    symbols = [parameter.symbol for parameter in inputs.parameters]
+    written = set(written_arguments(Program(symbols, body=program.body)))
+    return [parameter for parameter in inputs.parameters if parameter.symbol in written]
 
 
-def lower_for(
-    target: Target, program: Program, inputs: Inputs, written: list[Parameter]
-) -> tuple[Lowered, Preparation]:
+def lower_for(target: Target, program: Program, inputs: Inputs) -> tuple[Lowered, Preparation]:
     """The scheduled program, and how to fold and pack its constants for `target`."""
     program.parameters = [parameter.symbol for parameter in inputs.parameters]
     program.guards += inputs.geometry.guards
-    tensors = [symbol for symbol in program.parameters if isinstance(symbol, Buffer)]
-    exempt = {frozenset(pair) for pair in inputs.overlapping}
-    for a in (parameter.symbol for parameter in written):
-        for b in tensors:
-            if isinstance(a, Buffer) and a is not b and frozenset((a, b)) not in exempt:
-                exempt.add(frozenset((a, b)))
-                program.guards.append(apart(a, b))
+    guard_overlaps(program)
     with Trace(None, program).active():  # type: ignore[arg-type]
         machine = Machine(target.vector_bytes, target.vector_registers, target.multiplies_bfloat16)
         lowered = lower(program, machine)
@@ -81,7 +69,7 @@ def lower_for(
 
 def compile_native(program: Program, inputs: Inputs) -> tuple[Routine, Native]:
     target, written = host_target(), written_parameters(program, inputs)
-    lowered, preparation = lower_for(target, program, inputs, written)
+    lowered, preparation = lower_for(target, program, inputs)
     generated = generate(lowered, target, timing.get())
     code, positions = compile_text(generated.text), [*map(inputs.parameters.index, written)]
     routine = Routine(code, preparation, generated.result_words, _may_be_long(program), positions)

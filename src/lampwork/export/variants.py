@@ -103,7 +103,7 @@ def compile_variant(
             attribute.form_number(sample_after(value, {}))
     done.program.guards += inputs.distinct
     written = written_parameters(done.program, inputs)
-    lowered, preparation = lower_for(target, done.program, inputs, written)
+    lowered, preparation = lower_for(target, done.program, inputs)
     constants = constants_for(preparation, inputs)
     return Variant(inputs.expected, inputs.parameters, written, done.outcomes, lowered, constants)
 

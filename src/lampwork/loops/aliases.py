@@ -70,3 +70,10 @@ class Aliases:
 
     def is_alone(self, buffer: Buffer) -> bool:
         return buffer not in self._leader
+
+
+def written_arguments(program: Program) -> list[Buffer]:
+    """The parameters that the program may write, directly or through a reference."""
+    aliases = Aliases(Program(body=program.body))
+    groups = {aliases.group(s.buffer) for s in walk(program.body) if isinstance(s, Update)}
+    return [x for x in program.parameters if isinstance(x, Buffer) and aliases.group(x) in groups]

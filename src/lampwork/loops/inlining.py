@@ -147,7 +147,8 @@ def rows(producer: Producer, nest: Nest) -> dict[Load, Expr]:
         if not leading and max(nest.trips.of.values(), default=1) > TASK_WORK // 8:
             raise refusal
         body = substitute(piece.body, values)
-        cached = row(body, along, along.extent)
+        capacity = min(along.extent.high, MOST_ROW_BYTES // body.dtype.itemsize)
+        cached = row(body, along, along.extent, capacity)
         rows[cached] = nest.trips.evaluations(leading) * hint(along.extent)
         plan[read] = row_element(cached, position)
     if is_tiny(along) or sum(rows.values()) > producer.size or nest.contracts:

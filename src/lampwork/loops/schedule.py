@@ -13,6 +13,7 @@ from lampwork.loops.cost import FAR_BYTES, TASK_WORK, binders, points, straight_
 from lampwork.loops.kernels import MOST_STORES, blocks, replace_kernels, substituted
 from lampwork.loops.long_reductions import split_long_reductions
 from lampwork.loops.packing import LEAST_REUSE, is_fixed, pack, reuse
+from lampwork.loops.row_caches import bound_rows
 from lampwork.loops.simplify import merge_reduction_axes, simplify
 from lampwork.loops.tables import tabulate
 from lampwork.loops.tiling import apply_tile, choose_tile, shared_axes
@@ -30,6 +31,7 @@ _LONG_COLUMN = 128
 def schedule(block: list[Statement], machine: Machine, constant: set[Buffer]) -> list[Statement]:
     def scheduled(kernel: Kernel) -> list[Statement]:
         kernel = simplify(kernel)
+        bound_rows(kernel)
         once = kernel.stores[0].buffer in constant
         before = [] if once else [*tabulate(kernel), *split_long_reductions(kernel)]
         return replace_kernels(

@@ -65,9 +65,26 @@ class Reduce(Binder):
 
 
 class Row(Binder):
-    """The values of `body` along one axis, kept in a cache. Only `row_element` reads it."""
+    """The values of `body` along one axis, kept in a cache. Only `row_element` reads it.
 
-    __slots__ = ()
+    The cache has room for `capacity` elements, which the extent is proved or guarded not to pass.
+    """
+
+    __slots__ = ("capacity",)
+
+    def __init__(
+        self, op: Op, dtype: DType, args: Args, axes: tuple[Var, ...], capacity: int
+    ) -> None:
+        super().__init__(op, dtype, args, axes)
+        self.capacity = capacity
+
+    @property
+    def payload(self) -> tuple[Hashable, ...]:
+        return self.axes, self.capacity
+
+    @property
+    def bytes(self) -> int:
+        return self.capacity * self.dtype.itemsize
 
 
 class Running(Expr):
@@ -120,8 +137,8 @@ def neutral(op: Op, dtype: DType) -> Expr:
     return const({Op.ADD: 0, Op.MUL: 1, Op.MAX: low, Op.MIN: high}[op], dtype)
 
 
-def row(body: Expr, along: Var, extent: Expr) -> Row:
-    return interned(Row, Op.ROW, body.dtype, (body, extent), (along,))
+def row(body: Expr, along: Var, extent: Expr, capacity: int) -> Row:
+    return interned(Row, Op.ROW, body.dtype, (body, extent), (along,), capacity)
 
 
 def row_element(cached: Expr, position: Expr) -> Expr:

@@ -17,8 +17,10 @@ from lampwork.ir.loops.buffers import Access, Buffer, Load
 
 # A constant dim up to this long (xyz, a box) is unrolled, so that a long one gets the vectors.
 TINY = 4
-# A kernel's cached rows live on the stack, and should stay in the first-level cache.
+# A cached row should stay in the first-level cache.
 MOST_ROW_BYTES = 32 * 1024
+# A kernel's rows live on the stack, which for a thread of a C program may be only 128 KiB.
+MOST_KERNEL_ROW_BYTES = 64 * 1024
 
 
 @dataclass(eq=False, slots=True)
@@ -228,14 +230,25 @@ Statement = (
 )
 
 
+@dataclass(frozen=True, slots=True)
+class Span:
+    """The bytes from one address up to another."""
+
+    start: Expr
+    end: Expr
+    is_written: bool
+
+
 @dataclass(eq=False, slots=True)
 class Program:
-    """One specialisation. It runs only if all of its `guards` hold."""
+    """One specialisation. It runs only if all of its `guards` hold, and no written span of
+    `disjoint` meets another. The `overlapping` arguments may share memory."""
 
     parameters: list[Buffer | Var] = field(default_factory=list)
     guards: list[Expr] = field(default_factory=list)
     body: list[Statement] = field(default_factory=list)
     overlapping: list[tuple[Buffer, Buffer]] = field(default_factory=list)
+    disjoint: list[Span] = field(default_factory=list)
 
 
 def nested_blocks(statement: object) -> list[list[Statement]]:

@@ -29,8 +29,9 @@ _EXTRAS = "bool return_inverse=False, bool return_counts=False"
 _MOST_COMBINED = 8  # The grid of all candidates has this many dims.
 
 
-def _runs(x: Tensor) -> Triple:
-    """Of the runs of equal neighbours: their values, the run of each element, their lengths."""
+def _runs(x: Tensor, inverse: bool) -> Triple:
+    """Of the runs of equal neighbours: their values, the run of each element if `inverse` is
+    asked for, and their lengths."""
 
     def starts_run(i: Expr) -> Expr:
         own, before = (cast(x.at(at), working_type(x.dtype)) for at in (i, maximum(i - 1, 0)))
@@ -39,7 +40,8 @@ def _runs(x: Tensor) -> Triple:
     firsts = compute(x.shape, starts_run)
     starts = true_positions(firsts)
     lengths = cat([starts, filled((1,), x.count, DType.INT64)], 0).diff()
-    return index_select(x, 0, starts), firsts.cumsum(0) - 1, lengths
+    runs = firsts.cumsum(0) - 1 if inverse else firsts
+    return index_select(x, 0, starts), runs, lengths
 
 
 def _if_asked(x: Tensor, asked: bool) -> Tensor:
@@ -49,14 +51,14 @@ def _if_asked(x: Tensor, asked: bool) -> Tensor:
 @op(f"aten::unique_consecutive(Tensor self, {_EXTRAS}, int? dim=None) -> (Tensor, Tensor, Tensor)")
 def unique_consecutive(x: Tensor, inverse: bool, counts: bool, dim: Size | None) -> Triple:
     require(dim is None, "it has no native form along a dim")
-    values, runs, lengths = _runs(copied_as(x, (x.count,)))
+    values, runs, lengths = _runs(copied_as(x, (x.count,)), inverse)
     return values, _if_asked(copied_as(runs, x.shape), inverse), _if_asked(lengths, counts)
 
 
 @op(f"aten::_unique2(Tensor self, bool sorted=True, {_EXTRAS}) -> (Tensor, Tensor, Tensor)")
 def unique(x: Tensor, in_order: bool, inverse: bool, counts: bool) -> Triple:
     ascending, order = sort(copied_as(x, (x.count,)), 0, False)
-    values, runs, lengths = _runs(ascending)
+    values, runs, lengths = _runs(ascending, inverse)
     if inverse:
         runs = index_copy_(filled(runs.shape, 0, DType.INT64), 0, order, runs)
     return values, _if_asked(copied_as(runs, x.shape), inverse), _if_asked(lengths, counts)

@@ -13,7 +13,7 @@ from lampwork.ops.families.reshaping import at_least, copied_as
 from lampwork.ops.families.selection import where
 from lampwork.ops.families.views import t
 from lampwork.ops.symbolic.emission import check, decided, require
-from lampwork.ops.symbolic.primitives import check_each, compute, read_scalar, reduce_over, update
+from lampwork.ops.symbolic.primitives import check_each, compute, read_scalar, reduce_over
 from lampwork.ops.symbolic.scalars import MAX_SIZE, Size, all_of
 from lampwork.ops.symbolic.table import op
 from lampwork.ops.symbolic.tensor import Tensor, check_has_dim, replaced, wrap_dim
@@ -21,9 +21,10 @@ from lampwork.ops.toolkit.arguments import checked_shape, is_empty, pick, withou
 from lampwork.ops.toolkit.positions import (
     INDEX_TYPES,
     checked_positions,
+    mark_starts,
     position_at,
     scan,
-    starts_of,
+    total_length,
     true_positions,
     unravel,
 )
@@ -180,13 +181,13 @@ def repeated_positions(repeats: Tensor, total: Size | None) -> Tensor:
     check_each(repeats.shape, lambda i: repeats.at(i) >= 0, RuntimeError, message)
     rough = reduce_over(Reduction.SUM, repeats.shape, lambda i: cast(repeats.at(i), DType.FLOAT64))
     check(read_scalar(rough) < MAX_SIZE, RuntimeError, message)
-    starts, count = starts_of(repeats)
+    count = total_length(repeats)
     if total is not None:
         message = "the repeats add up to {}, not {}"
         check((count == total) | (repeats.count == 0), RuntimeError, message, count, total)
     # Each position marks its start, the last one there winning, and a running maximum spreads it.
     marks = compute((count + 1,), lambda _: const(0, repeats.dtype))
-    update(marks, starts.shape, lambda i: ((position_at(starts, i),), i), (0,))
+    mark_starts(marks, repeats)
     return compute((count,), scan(marks, 0, maximum).at)
 
 

@@ -54,6 +54,7 @@ class _Selection:
     picked: range
     positions: list[Tensor]
     indices: list[Tensor]  # The same as they were given, before being checked and copied.
+    values: Tensor | None  # What is to be written, broadcast to `shape`.
 
     def locate(self, point: Sequence[Expr]) -> list[Expr]:
         start, stop = self.picked.start, self.picked.stop
@@ -118,7 +119,7 @@ def _select(x: Tensor, indices: Indices, values: Tensor | None = None) -> _Selec
     if values is not None:
         has_places = is_empty(common) | negate(is_empty([x.shape[dim] for dim in dims]))
         check(has_places, IndexError, "an empty dim cannot be indexed")
-        broadcast_to(values, shape)
+        values = broadcast_to(values, shape)
     positions = []
     for dim, index in by_dim.items():
         unused = is_empty(common) | (is_empty(shape) & (x.shape[dim] > 0))
@@ -126,7 +127,7 @@ def _select(x: Tensor, indices: Indices, values: Tensor | None = None) -> _Selec
             index = checked_positions(index, x.shape[dim], IndexError, True, unused)
         positions.append(broadcast_to(index, common))
     given = [broadcast_to(index, common) for index in by_dim.values()]
-    return _Selection(source, shape, range(start, start + len(common)), positions, given)
+    return _Selection(source, shape, range(start, start + len(common)), positions, given, values)
 
 
 @op("aten::index(Tensor self, Tensor?[] indices) -> Tensor", "aten::_unsafe_index")
@@ -183,8 +184,9 @@ def index_put_(target: Tensor, indices: Indices, values: Tensor, accumulate: boo
     if one_mask and not accumulate and same(values.count, 1):
         _fill_where(target, *given[0], values)
         return target
-    selection = _select(target, indices, values)
-    source = broadcast_to(compute(values.shape, values.at), selection.shape)
+    selection = _select(target, indices, compute(values.shape, values.at))
+    source = selection.values
+    assert source is not None
     shared_type(target, values)
     check_apart(target, values, *indices)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, Expr, Op, apply, cast, const, neutral, select
+from lampwork.ir.expr import BOOL, Expr, Op, apply, cast, const, neutral
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.families import views
@@ -15,8 +15,8 @@ from lampwork.ops.families.gathering import check_index_type, check_index_within
 from lampwork.ops.families.reshaping import at_least, copied_as
 from lampwork.ops.families.selection import where
 from lampwork.ops.symbolic.emission import check, decided, require
-from lampwork.ops.symbolic.layout import dense_strides, is_dense, row_major
-from lampwork.ops.symbolic.primitives import compute, concatenate, store, update
+from lampwork.ops.symbolic.layout import is_dense, row_major
+from lampwork.ops.symbolic.primitives import compute, store, update
 from lampwork.ops.symbolic.scalars import Scalar, Size, choose, same
 from lampwork.ops.symbolic.table import Definition, op
 from lampwork.ops.symbolic.tensor import Tensor, replaced, wrap_dim
@@ -25,10 +25,9 @@ from lampwork.ops.toolkit.elementwise import as_type, widened
 from lampwork.ops.toolkit.mutation import check_apart, check_writable, clone, op_with_functional
 from lampwork.ops.toolkit.positions import (
     checked_positions,
-    flat_truth,
     position_at,
     reread,
-    starts_of,
+    true_positions,
 )
 from lampwork.ops.toolkit.promotion import broadcast_shapes, broadcast_to, shared_type, working_type
 
@@ -204,9 +203,15 @@ def _slices(
 
 def _slices_to_set(target: Tensor, dim: int, index: Tensor, from_end: bool = False) -> Tensor:
     """Eager does not look at an index of `index_fill` or `index_copy` that picks no elements."""
+    unused = _check_settable(target, dim, index)
+    return _slices(target, dim, index, IndexError, from_end, unused)
+
+
+def _check_settable(target: Tensor, dim: int, index: Tensor) -> Any:
+    """Returns whether the index picks no elements."""
     unused = is_empty(replaced(target.shape, dim, index.count))
     check(unused | (target.shape[dim] > 0), RuntimeError, "an empty dim cannot be indexed")
-    return _slices(target, dim, index, IndexError, from_end, unused)
+    return unused
 
 
 def _check_slices(target: Tensor, dim: int, index: Tensor, source: Tensor) -> None:
@@ -245,7 +250,7 @@ def _index_reduce(
             steps = choose(view.count == 0, 0, index.count)
             index, source = at_least(index, 1).slice(0, 0, steps), source.slice(dim, 0, steps)
     elif not include_self:
-        _slices_to_set(view, dim, index)
+        _check_settable(view, dim, index)
     _reduce(view, dim, _slices(view, dim, index, error), source, kind, include_self, write)
     return target
 
@@ -321,12 +326,17 @@ def put_(target: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Ten
     check_apart(target, index, source)
     index, source = (copied_as(x, (index.count,)) for x in (index, source))
     positions = checked_positions(index, target.count, IndexError, from_end=True)
+    _write_flat(target, positions, source, Op.ADD if accumulate else None)
+    return target
+
+
+def _write_flat(target: Tensor, positions: Tensor, source: Tensor, how: Op | None) -> None:
+    """Like `_write`, for row-major positions."""
     in_place = is_dense(target.shape, target.strides, row_major(target.rank))
     flat = target.view(-1) if in_place else copied_as(target, (target.count,))
-    _write(flat, 0, positions, source, Op.ADD if accumulate else None)
+    _write(flat, 0, positions, source, how)
     if not in_place:
         store(target, flat.view(target.shape))
-    return target
 
 
 @op("aten::masked_scatter_(Tensor(a!) self, Tensor mask, Tensor source) -> Tensor(a!)")
@@ -334,19 +344,10 @@ def masked_scatter_(target: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     check_writable(target)
     shared_type(target, source)
     check(mask.dtype is BOOL, RuntimeError, "a mask cannot be of type {}", mask.dtype)
-    mask = broadcast_to(mask, target.shape)
-    starts, count = starts_of(flat_truth(mask))
+    positions = true_positions(broadcast_to(mask, target.shape))
     message = "a mask picks {} elements, but there are only {} values"
-    check(count <= source.count, RuntimeError, message, count, source.count)
-    # The elements after the last one picked read a spare value.
-    spare = compute((1,), lambda _: const(0, source.dtype))
-    values = concatenate([copied_as(source, (source.count,)), spare], 0)
-    starts = starts.restride(target.shape, dense_strides(target.shape))
-
-    def element(*point: Expr) -> Expr:
-        return select(mask.at(*point), values.at(position_at(starts, *point)), target.at(*point))
-
-    store(target, compute(target.shape, element))
+    check(positions.count <= source.count, RuntimeError, message, positions.count, source.count)
+    _write_flat(target, positions, copied_as(source, (source.count,)), None)
     return target
 
 

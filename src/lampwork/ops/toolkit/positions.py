@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from lampwork.ir.dtypes import DType
@@ -85,34 +86,34 @@ def scan(running: Tensor, dim: int, combine: Combine) -> Tensor:
     return running
 
 
-def starts_of(lengths: Tensor) -> tuple[Tensor, Size]:
-    """Where each stretch would start, were they laid end to end, and their total length.
-
-    `lengths` has one dim, and its sum is known to be a size.
-    """
-    (count,) = lengths.shape
-
-    def length(i: Expr) -> Expr:
-        return cast(lengths.at(i), DType.INT64)
-
-    starts = blank((count,), DType.INT64)
-    update(starts, (count,), lambda i: ((i,), running(Op.ADD, length(i), i) - length(i)), (0,))
-    return starts, read_size(reduce_over(Reduction.SUM, (count,), length))
+def total_length(lengths: Tensor) -> Size:
+    """The sum of `lengths`, which has one dim. It is known to be a size."""
+    return read_size(reduce_over(Reduction.SUM, lengths.shape, partial(_length, lengths)))
 
 
-def flat_truth(mask: Tensor) -> Tensor:
-    """Whether each element is not zero, in one dim."""
-    truth = compute(mask.shape, lambda *indices: cast(mask.at(*indices), BOOL))
-    return truth.restride((mask.count,), (1,))
+def mark_starts(marks: Tensor, lengths: Tensor) -> None:
+    """Write each stretch's number where it would start, were they laid end to end. Of those that
+    start at one place, the last wins. `marks` has a spare element for empty ones at the end."""
+
+    def step(i: Expr) -> tuple[Sequence[Expr], Expr]:
+        length = _length(lengths, i)
+        return (cast(running(Op.ADD, length, i) - length, INDEX),), i
+
+    update(marks, lengths.shape, step, (0,))
+
+
+def _length(lengths: Tensor, i: Expr) -> Expr:
+    return cast(lengths.at(i), DType.INT64)
 
 
 def true_positions(mask: Tensor) -> Tensor:
     """The row-major positions of the elements that are not zero."""
-    starts, count = starts_of(flat_truth(mask))
-    # Every element writes its position, without a branch. A true one comes last to its slot, and
-    # the false ones at the end go to a spare.
+    truth = compute(mask.shape, lambda *indices: cast(mask.at(*indices), BOOL))
+    truth = truth.restride((mask.count,), (1,))
+    count = total_length(truth)
+    # Every element writes its position, without a branch, and a true one comes last to its slot.
     slots = blank((count + 1,), DType.INT64)
-    update(slots, starts.shape, lambda i: ((position_at(starts, i),), i), (0,))
+    mark_starts(slots, truth)
     return slots.restride((count,), (1,))
 
 

@@ -8,9 +8,8 @@ from collections.abc import Hashable, Sequence, Set
 from itertools import pairwise
 from typing import NamedTuple
 
-from lampwork.ir.expr import TRUE, ZERO, Expr, Var, const, maximum, minimum
+from lampwork.ir.expr import TRUE, ZERO, Expr, Var, const
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Buffer, address_of
 from lampwork.ops.symbolic.scalars import MAX_SIZE
 
 _VARIES = object()
@@ -134,22 +133,3 @@ class Geometry:
 
 def _is_multiple(inner: Expr, outer: Expr, sizes: Sequence[Expr]) -> bool:
     return inner.low > 0 and any(size.low > 1 and inner * size is outer for size in sizes)
-
-
-def byte_range(
-    start: Expr, shape: Sequence[Expr], strides: Sequence[Expr], itemsize: int
-) -> tuple[Expr, Expr]:
-    """From the first byte of a tensor's memory up to its end."""
-    low, high = start, start + itemsize
-    for size, stride in zip(shape, strides, strict=True):
-        reach = (size - 1) * stride * itemsize
-        low, high = low + minimum(reach, 0), high + maximum(reach, 0)
-    return (start, start) if ZERO in shape else (low, high)
-
-
-def apart(a: Buffer, b: Buffer) -> Expr:
-    """Whether two arguments have no memory in common."""
-    (a_low, a_high), (b_low, b_high) = (
-        byte_range(address_of(x), x.shape, x.strides, x.dtype.itemsize) for x in (a, b)
-    )
-    return TRUE if a_low is a_high or b_low is b_high else (a_high <= b_low) | (b_high <= a_low)
