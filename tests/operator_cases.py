@@ -2,10 +2,14 @@
 
 import inspect
 import math
+import pickle
+import subprocess
+import sys
 
+import numpy as np
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import lampwork as lw
 
@@ -77,3 +81,19 @@ def assert_same_error(program, arguments):
     with pytest.raises(expected.type, match=r"test_\w+\.py:\d+") as actual:
         compiled(*_copies(arguments))
     assert str(expected.value) not in str(actual.value)
+
+
+_RUN_A_FILE = """
+import pickle, sys, lampwork
+results = lampwork.load(sys.argv[1])(*pickle.load(sys.stdin.buffer))
+assert "torch" not in sys.modules
+pickle.dump(results, sys.stdout.buffer)
+"""
+
+
+def without_torch(program, arguments, folder):
+    """What the program's saved file gives in a process that never imports torch."""
+    lw.save(lw.script(program), path := folder / "program.lamp")
+    arrays = pickle.dumps(tree_map_only(torch.Tensor, torch.Tensor.numpy, arguments))
+    output = subprocess.check_output([sys.executable, "-c", _RUN_A_FILE, path], input=arrays)
+    return tree_map_only(np.ndarray, torch.from_numpy, pickle.loads(output))

@@ -2,7 +2,8 @@ import math
 
 import pytest
 import torch
-from operator_cases import assert_same, assert_same_error, cases, randn
+from gradient_checks import check_gradients
+from operator_cases import assert_same, assert_same_error, cases, randn, without_torch
 
 import lampwork as lw
 
@@ -91,7 +92,28 @@ def test_sizes_may_vary_and_large_ones_go_to_torch():
     assert lw.explain(compiled, matrices(100, 100)).fallbacks
 
 
-def test_gradients():
-    a = matrices(3, 3).requires_grad_()
-    results = lw.script(lambda a: a.inverse())(a), a.inverse()
-    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), a) for y in results))
+def test_any_size_is_native_without_torch(tmp_path):
+    def work(a, b):
+        return torch.linalg.solve(a, b), torch.linalg.eigvalsh(a), torch.linalg.svdvals(a)
+
+    arguments = positive(70, 70), matrices(70, 2)
+    results = without_torch(work, arguments, tmp_path)
+    torch.testing.assert_close(results, work(*arguments))
+
+
+def test_info_names_the_first_bad_pivot():
+    def infos(a):
+        return torch.linalg.inv_ex(a).info, torch.linalg.cholesky_ex(a).info
+
+    assert_same(infos, [torch.diag_embed(torch.tensor([[1.0, 0, 0], [1, 1, -1], [1, 1, 1]]))])
+
+
+@cases(
+    (factorisations, matrices(2, 3, 3), positive(2, 3, 3)),
+    (solutions, matrices(5, 5), matrices(5, 2)),
+    (substitutions, positive(3, 3), matrices(3, 2)),
+    (lambda a: (a.det(), torch.linalg.inv_ex(a + torch.eye(3))[0]), torch.ones(3, 3).double()),
+    (lambda a: torch.cholesky_inverse(a.tril()), positive(3, 3)),
+)
+def test_gradients(program, arguments):
+    check_gradients(program, [x.clone().requires_grad_() for x in arguments])

@@ -51,6 +51,9 @@ class RecordInputs(Inputs):
             with_offsets(sample, lambda offset, leaf: Located(record, offset, leaf))
         )
 
+    def has_torch(self) -> bool:
+        return False
+
     def show_fixed(self, value: Any) -> Any:
         return self._show(value, self._fixed(value))
 

@@ -142,6 +142,9 @@ class State:
     def default_dtype(self) -> DType:
         return self.caller.default_dtype()
 
+    def has_torch(self) -> bool:
+        return self.caller.has_torch()
+
     def may_fix(self, symbol: Var) -> bool:
         return self.caller.may_fix(symbol)
 

@@ -178,6 +178,9 @@ class _Declarations:
     def requires_grad(self, tensor: Tensor) -> bool:
         return False
 
+    def has_torch(self) -> bool:
+        return False
+
     def may_fix(self, symbol: Var) -> bool:
         return True
 

@@ -94,6 +94,11 @@ def zeros(shape: Sizes, dtype: DType) -> Tensor:
     return compute(shape, lambda *_: const(0, dtype))
 
 
+def or_zeros(cotangents: Cotangents, results: Sequence[Tensor]) -> list[Tensor]:
+    pairs = zip(cotangents, results, strict=True)
+    return [zeros(y.shape, y.dtype) if g is None else g for g, y in pairs]
+
+
 def held(x: Expr) -> Expr:
     """The same value, with no slope."""
     return bitcast(bitcast(x, DType.INT64 if x.dtype is DType.FLOAT64 else DType.INT32), x.dtype)

@@ -13,13 +13,14 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, Reduction, cast
 from lampwork.ops import derivatives
 from lampwork.ops.families.matmul import matmul, product_type, wide_at
-from lampwork.ops.symbolic.emission import check, fail, require
+from lampwork.ops.symbolic.emission import check, current, fail, require
 from lampwork.ops.symbolic.layout import Sizes, is_dense, row_major, typical
 from lampwork.ops.symbolic.primitives import compute, reduce_over
 from lampwork.ops.symbolic.scalars import Size, same
 from lampwork.ops.symbolic.table import op
 from lampwork.ops.symbolic.tensor import Tensor, check_has_dim, wrap_dims
 from lampwork.ops.toolkit.elementwise import converted, widened
+from lampwork.ops.toolkit.matrices import identity
 from lampwork.ops.toolkit.promotion import broadcast_shapes, broadcast_to, check_shape
 
 Labels = Sequence[Hashable]
@@ -221,8 +222,13 @@ def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
 
 @op("aten::linalg_matrix_power(Tensor self, int n) -> Tensor", "aten::matrix_power")
 def matrix_power(x: Tensor, n: Size) -> Tensor:
-    require(x.rank >= 2 and n > 0, "it needs an inverse or an identity")
+    check(x.rank >= 2, RuntimeError, "expected matrices, but the shape is {}", list(x.shape))
     check_shape("a square matrix", x.shape[-1:], x.shape[-2:-1])
+    if n == 0:
+        require(current().substitutes is None, "eager leaves its operand without a gradient")
+        return compute(x.shape, identity(x.dtype))
+    if n < 0:
+        x, n = x.linalg_inv(), -n
     result = converted(x, x.dtype)
     for bit in bin(n)[3:]:
         result = matmul(result, result)

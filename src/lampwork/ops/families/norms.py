@@ -84,11 +84,17 @@ def matrix_norm(
 ) -> Tensor:
     check(x.rank >= 2 and len(dims) == 2, RuntimeError, "a matrix norm is taken over two dims")
     rows, columns = wrap_dims(dims, x.rank)
-    if isinstance(p, str):
-        require(p == "fro", "it needs singular values")
+    if p == "fro":
         return vector_norm(x, 2, dims, keepdim, dtype)
-    require(abs(p) in (1, math.inf), "it needs singular values")
     require(x.count != 0, "the matrix is empty")
+    if isinstance(p, str) or abs(p) == 2:
+        require(p in ("nuc", 2, -2) and dtype in (None, x.dtype), "its arguments are unusual")
+        values = x.movedim([rows, columns], [-2, -1]).linalg_svdvals()
+        result: Tensor = values.sum(-1) if p == "nuc" else values.select(-1, 0 if p == 2 else -1)
+        for dim in sorted((rows, columns)) if keepdim else ():
+            result = result.unsqueeze(dim)
+        return result
+    require(abs(p) in (1, math.inf), "its order is unknown")
     summed, compared = (rows, columns) if abs(p) == 1 else (columns, rows)
     sums = vector_norm(x, 1, [summed], True, dtype)
     return extreme(Reduction.MAX if p > 0 else Reduction.MIN, sums, [compared, summed], keepdim)
@@ -96,6 +102,17 @@ def matrix_norm(
 
 for _order in ("Scalar ord", 'str ord="fro"'):
     op(f"aten::linalg_matrix_norm(Tensor self, {_order}, int[] dim=[-2, -1], {_REST}")(matrix_norm)
+
+
+@op("aten::nuclear_norm.dim(Tensor self, int[2] dim, bool keepdim=False) -> Tensor")
+def nuclear_norm(x: Tensor, dims: Sequence[Size], keepdim: bool) -> Tensor:
+    return matrix_norm(x, "nuc", dims, keepdim, None)
+
+
+@op("aten::nuclear_norm(Tensor self, bool keepdim=False) -> Tensor")
+def nuclear_norm_of_matrix(x: Tensor, keepdim: bool) -> Tensor:
+    check(x.rank == 2, RuntimeError, "expected a matrix, but the shape is {}", list(x.shape))
+    return nuclear_norm(x, [0, 1], keepdim)
 
 
 @op(f"aten::linalg_norm(Tensor self, Scalar? ord=None, int[1]? dim=None, {_REST}")
@@ -112,6 +129,8 @@ def linalg_norm(x: Tensor, p: Scalar | str | None, dims: Dims, *rest: Any) -> Te
 @op(f"aten::norm(Tensor self, Scalar? p=2, int[1]? dim=None, {_REST}")
 @op(f"aten::norm.named(Tensor self, str p, int[1]? dim=None, {_REST}")
 def norm(x: Tensor, p: Scalar | str | None, dims: Dims, *rest: Any) -> Tensor:
+    if p == "nuc":
+        return linalg_norm(x, p, dims, *rest)
     if isinstance(p, str):
         require(p == "fro" and len(dims or ()) <= 2, "it is not a norm of vectors")
     require(p is None or isinstance(p, str) or 0 <= p < math.inf or x.count != 0, "it is empty")

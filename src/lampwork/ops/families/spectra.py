@@ -10,7 +10,7 @@ from lampwork.ops.families.complex_numbers import view_as_real
 from lampwork.ops.families.factories import filled
 from lampwork.ops.families.views import unsqueeze, window
 from lampwork.ops.symbolic.complex import Complex, complex_type
-from lampwork.ops.symbolic.emission import check, require
+from lampwork.ops.symbolic.emission import check, prefer_torch, require
 from lampwork.ops.symbolic.layout import Order, stride_order, suggested_order
 from lampwork.ops.symbolic.primitives import Element, compute
 from lampwork.ops.symbolic.scalars import Size
@@ -52,7 +52,7 @@ def _signal(x: Tensor, dim: int, most: int) -> Tensor:
     x = window(x, dim, 0, given).movedim(dim, -1)
     if not isinstance(x, Complex):
         return unsqueeze(x, -2)
-    require(x.count <= _MOST_COMPLEX_POINTS, "torch is faster at this size")
+    prefer_torch(unless=x.count <= _MOST_COMPLEX_POINTS, reason="torch is faster at this size")
     real, imaginary = x.parts()
     return compute(
         (*x.shape[:-1], 2, x.shape[-1]),

@@ -64,6 +64,8 @@ class Host(Protocol):
 
     def may_fix(self, symbol: Var) -> bool: ...
 
+    def has_torch(self) -> bool: ...
+
     def exit_for(self, failure: Failure) -> Exit: ...
 
 
@@ -197,4 +199,10 @@ def check(condition: Operand, error: type[BaseException], template: str, *argume
 def require(condition: Any, reason: str) -> None:
     """Leave a rare case to torch, which then gives the answer or the error."""
     if not condition:
+        raise NotNative(reason)
+
+
+def prefer_torch(*, unless: Any, reason: str) -> None:
+    """Leave a case to torch because it is faster there, but only where there is a torch."""
+    if current().host.has_torch() and decided(unless) is False:
         raise NotNative(reason)

@@ -27,6 +27,7 @@ from lampwork.ir.expr import (
     neutral,
     reduce,
     running,
+    select,
 )
 from lampwork.ir.hints import TYPICAL_SIZE
 from lampwork.ir.loops.buffers import Buffer, Origin, load
@@ -215,3 +216,14 @@ def accumulate(count: Size, step: Callable[[Size, Size], Scalar]) -> Size:
         emit(Assign([counter, total], [index + 1, following]))
     emit(While(counter < count, body))
     return Sym(total)
+
+
+def repeat_until(most: int, step: Callable[[], Expr]) -> None:
+    """Run `step` until the verdict that it gives is true, but at most so many times."""
+    counter, index = (Var("n", hint=most, bounds=(0, most)) for _ in range(2))
+    emit(Assign([counter], [ZERO]))
+    with current().nested(index < most) as body:
+        emit(Assign([index], [counter]))
+        is_over = as_expr(read_scalar(step()), BOOL)
+        emit(Assign([counter], [select(is_over, most, index + 1)]))
+    emit(While(counter < most, body))

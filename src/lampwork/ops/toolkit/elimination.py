@@ -1,96 +1,28 @@
 """Gaussian elimination, Cholesky's method and substitution, over a batch of matrices.
 
 Each takes one step for each row `k`: it settles that row, and takes a multiple of it from each row
-below. A `Sweep` runs the steps, as one formula for tiny matrices and as a loop for the rest.
+below.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
-from math import prod
+from typing import NamedTuple
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import INDEX, Expr, Op, Reduction, apply, as_expr, cast, const, select
-from lampwork.ir.loops.program import TINY
-from lampwork.ops.symbolic.layout import Order, Sizes, typical
-from lampwork.ops.symbolic.primitives import Element, accumulate, compute, reduce_over, update
-from lampwork.ops.symbolic.scalars import Size, greatest, same
+from lampwork.ir.expr import INDEX, ZERO, Expr, Op, Reduction, apply, as_expr, cast, const, select
+from lampwork.ops.symbolic.primitives import Element, compute, reduce_over
+from lampwork.ops.symbolic.scalars import Size, least
 from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.matrices import Matrix, Sweep
 
-# Given the row and the matrices as they stand, what each of them becomes. A new element may read
-# the old one in its own place, and anything else only through `Sweep.hold`.
-Step = Callable[[Expr, Sequence[Element]], Sequence[Element]]
-
-# From this many matrices on, vectors across the batch beat vectors along short rows.
-_LEAST_INTERLEAVED, _LONGEST_INTERLEAVED = 8, 12
+INT32 = DType.INT32
 
 
-class Sweep:
-    """Works on matrices of `height` rows, each given as `element(*batch, row, column)`."""
-
-    def __init__(self, batch: Sizes, height: Size) -> None:
-        self.batch, self.height = batch, height
-        self.is_unrolled = isinstance(height, int) and height <= TINY
-
-    def hold(self, extents: Sizes, element: Element) -> Element:
-        """Values for each matrix, which stay as they are while the matrices change."""
-        if self.is_unrolled:
-            return cache(element)
-        return compute((*self.batch, *extents), element, self._order(len(extents))).at
-
-    def run(self, step: Step, *matrices: tuple[Element, Size]) -> Sequence[Element]:
-        """The matrices, each given with its width, after a step for every row."""
-        if self.is_unrolled:
-            elements = [self._by_rows(element) for element, _ in matrices]
-            for k in range(self.height):
-                elements = list(map(self._by_rows, step(const(k), elements)))
-            return elements
-        work = [
-            compute((*self.batch, self.height, width), element, self._order(2))
-            for element, width in matrices
-        ]
-
-        def body(k: Size, total: Size) -> Size:
-            for x, new in zip(work, step(as_expr(k), [x.at for x in work]), strict=True):
-                _rewrite(x, k, new)
-            return total
-
-        accumulate(self.height, body)
-        return [x.at for x in work]
-
-    def _order(self, count: int) -> Order | None:
-        rank = len(self.batch)
-        is_many = prod(map(typical, self.batch)) >= _LEAST_INTERLEAVED
-        is_interleaved = is_many and typical(self.height) <= _LONGEST_INTERLEAVED
-        return (*range(rank, rank + count), *range(rank)) if is_interleaved else None
-
-    def _by_rows(self, element: Element) -> Element:
-        """A row chosen at run time is a choice among formulas, so that all stay in registers."""
-
-        @cache
-        def at(*point: Expr) -> Expr:
-            *batch, i, j = point
-            if i.is_const:
-                return element(*point)
-            chosen = at(*batch, const(0), j)
-            for row in range(1, self.height):
-                chosen = select(i.eq(row), at(*batch, const(row), j), chosen)
-            return chosen
-
-        return at
-
-
-def _rewrite(x: Tensor, first: Size, new: Element) -> None:
-    """Overwrite the rows from `first` on. Single columns are quicker done whole, as one vector."""
-    *batch, height, width = x.shape
-    start = 0 if same(width, 1) else first
-
-    def step(*point: Expr) -> tuple[Sequence[Expr], Expr]:
-        place = (*point[:-2], point[-2] + start, point[-1])
-        return place, new(*place)
-
-    update(x, (*batch, greatest(height - start, 1), width), step)
+class Elimination(NamedTuple):
+    factors: Element  # The upper triangle, and below the diagonal the multiples that were taken.
+    pivots: Element  # For each step, the row that it exchanged its own with, as an int32.
+    sides: Sequence[Element]  # They give the same solutions with the upper triangle.
 
 
 def _reduced(k: Expr, old: Element, settled: Element, multiple: Element) -> Element:
@@ -104,37 +36,49 @@ def _reduced(k: Expr, old: Element, settled: Element, multiple: Element) -> Elem
     return element
 
 
-def eliminate(sweep: Sweep, a: Element, *sides: tuple[Element, Size]) -> Sequence[Element]:
-    """An upper triangle with the determinant of `a`, and right-hand sides that give the same
-    solutions with it. What lies below the diagonal means nothing."""
-    n = sweep.height
-    matrices = ((a, n), *sides)
+def _exchange(sweep: Sweep, k: Expr, other: Element, matrix: Matrix) -> tuple[Element, Element]:
+    """The matrix with row `k` in the place of the `other`, and that row as it was."""
+    x, width = matrix
+    rising = sweep.hold([width], lambda *p: x(*p[:-1], cast(other(*p[:-1]), INDEX), p[-1]))
+    sinking = sweep.hold([width], lambda *p: x(*p[:-1], k, p[-1]))
+
+    def exchanged(*point: Expr) -> Expr:
+        *b, i, j = point
+        return select(i.eq(cast(other(*b), INDEX)), sinking(*b, j), x(*point))
+
+    return exchanged, rising
+
+
+def eliminate(sweep: Sweep, a: Matrix, *sides: Matrix) -> Elimination:
+    """The LU factorisation with partial pivoting, as LAPACK's `getrf` gives it."""
+    widths = [width for _, width in (a, *sides)]
 
     def step(k: Expr, current: Sequence[Element]) -> list[Element]:
-        pivot_row = _pivot_row(sweep, k, current[0])
-
-        def exchange(x: Element, width: Size) -> tuple[Element, Element]:
-            rising = sweep.hold([width], lambda *p: x(*p[:-1], pivot_row(*p[:-1]), p[-1]))
-            # Negating the row that makes way keeps the determinant's sign.
-            sinking = sweep.hold([width], lambda *p: -x(*p[:-1], k, p[-1]))
-
-            def exchanged(*point: Expr) -> Expr:
-                *b, i, j = point
-                return select(i.eq(pivot_row(*b)), sinking(*b, j), x(*point))
-
-            return exchanged, rising
-
-        pairs = [exchange(x, width) for x, (_, width) in zip(current, matrices, strict=True)]
+        pivots, *matrices = current
+        pivot_row = _pivot_row(sweep, k, matrices[0])
+        pairs = [_exchange(sweep, k, pivot_row, x) for x in zip(matrices, widths, strict=True)]
         exchanged, top = pairs[0]
 
         def ratio(*point: Expr) -> Expr:
             pivot = top(*point[:-1], k)
             return exchanged(*point, k) / select(pivot.eq(0), 1, pivot)
 
-        multiple = sweep.hold([n], ratio)
-        return [_reduced(k, *pair, multiple) for pair in pairs]
+        multiple = sweep.hold([sweep.height], ratio)
+        reduced, *rest = (_reduced(k, *pair, multiple) for pair in pairs)
 
-    return sweep.run(step, *matrices)
+        def factors(*point: Expr) -> Expr:
+            *b, i, j = point
+            lower = select(j < k, exchanged(*point), multiple(*b, i))
+            return select((i > k) & (j <= k), lower, reduced(*point))
+
+        def noted(*point: Expr) -> Expr:
+            return select(point[-2].eq(k), pivot_row(*point[:-2]), pivots(*point))
+
+        return [noted, factors, *rest]
+
+    no_pivots: Matrix = (lambda *_: const(0, INT32)), 1
+    pivots, factors, *rest = sweep.run(step, no_pivots, a, *sides, steps=least(sweep.height, a[1]))
+    return Elimination(factors, lambda *point: pivots(*point, ZERO), rest)
 
 
 def _pivot_row(sweep: Sweep, k: Expr, a: Element) -> Element:
@@ -149,12 +93,39 @@ def _pivot_row(sweep: Sweep, k: Expr, a: Element) -> Element:
 
         def candidate(i: Expr) -> Expr:
             is_peak = magnitude(i).eq(peak) | magnitude(i).ne(magnitude(i))
-            return select(is_peak, cast(i, DType.INT32), cast(as_expr(n - 1), DType.INT32))
+            return select(is_peak, cast(i, INT32), cast(as_expr(n - 1), INT32))
 
         return reduce_over(Reduction.MIN, [n], candidate)
 
-    row = sweep.hold([], find)
-    return lambda *b: cast(row(*b), INDEX)
+    return sweep.hold([], find)
+
+
+def row_order(sweep: Sweep, pivots: Element, count: Size) -> Tensor:
+    """For each place, the row that is there after the first `count` exchanges."""
+
+    def step(k: Expr, current: Sequence[Element]) -> list[Element]:
+        exchanged, rising = _exchange(sweep, k, lambda *b: pivots(*b, k), (current[0], 1))
+        return [lambda *p: select(p[-2].eq(k), rising(*p[:-2], p[-1]), exchanged(*p))]
+
+    (order,) = sweep.run(step, (lambda *point: cast(point[-2], INT32), 1), steps=count)
+    return compute((*sweep.batch, sweep.height), lambda *point: order(*point, ZERO))
+
+
+def first_fault(
+    sweep: Sweep, matrix: Element, count: Size, holds: Callable[[Expr], Expr]
+) -> Tensor:
+    """LAPACK's `info`: the first place on the diagonal that fails, counting from 1, or else 0."""
+    diagonal = compute((*sweep.batch, count), lambda *point: matrix(*point, point[-1]))
+    none = const(INT32.limits[1], INT32)
+
+    def find(*b: Expr) -> Expr:
+        def place(i: Expr) -> Expr:
+            return select(holds(diagonal.at(*b, i)), none, cast(i + 1, INT32))
+
+        first = reduce_over(Reduction.MIN, [count], place)
+        return select(first.eq(none), 0, first)
+
+    return compute(sweep.batch, find)
 
 
 def cholesky_factor(sweep: Sweep, a: Element) -> Element:
@@ -176,9 +147,10 @@ def cholesky_factor(sweep: Sweep, a: Element) -> Element:
 
 
 def substitute(
-    sweep: Sweep, triangle: Element, side: Element, width: Size, upper: bool, unit: bool = False
+    sweep: Sweep, triangle: Element, side: Matrix, upper: bool, unit: bool = False
 ) -> Element:
     """The `x` for which `triangle @ x` is `side`. A `unit` triangle has ones on its diagonal."""
+    given, width = side
 
     def place(i: Expr) -> Expr:
         return as_expr(sweep.height - 1) - i if upper else i
@@ -198,4 +170,4 @@ def substitute(
 
         return [_reduced(k, x, sweep.hold([width], solved), column)]
 
-    return in_order(sweep.run(step, (in_order(side), width))[0])
+    return in_order(sweep.run(step, (in_order(given), width))[0])

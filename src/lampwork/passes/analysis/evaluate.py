@@ -155,6 +155,9 @@ class _Symbols:
         self.has_read_default = True
         return self._default_dtype
 
+    def has_torch(self) -> bool:
+        return True
+
     def may_fix(self, symbol: Var) -> bool:
         return False
 

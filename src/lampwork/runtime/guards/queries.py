@@ -55,6 +55,9 @@ class Inputs(Shown):
         self.is_stale = False  # What was shown as a constant is none, or the other way about.
         self._written_types: set[type] = set()
 
+    def has_torch(self) -> bool:
+        return "torch" in sys.modules
+
     def may_fix(self, symbol: Var) -> bool:
         key, most = self.geometry.keys.get(symbol), self.history.patience.symbols
         return key is None or not self.history.keeps_changing(key, symbol.hint, most)
