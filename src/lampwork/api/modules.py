@@ -163,6 +163,11 @@ class LoadedModule(CompiledModule):
             raise AttributeError(f"'{self.original_name}' has no attribute '{name}' to assign")
         is_wrapped = isinstance(value, LoadedModule)
         super().__setattr__(name, value._lampwork_target if is_wrapped else from_torch(value))
+        # A recurrent module from an archive reads its weights from a list.
+        state = vars(self._lampwork_receiver)
+        if state.get("_flat_weights") and name in (names := state.get("_flat_weights_names", ())):
+            pairs = zip(names, state["_flat_weights"], strict=True)
+            super().__setattr__("_flat_weights", [value if n == name else w for n, w in pairs])
 
     def _lampwork_attributes(self, names: Sequence[str]) -> Attributes:
         return Attributes(self, [name for name in names if name in vars(self._lampwork_receiver)])

@@ -9,7 +9,7 @@ from lampwork.autodiff.recall import is_list
 from lampwork.autodiff.steps import Steps
 from lampwork.autodiff.writer import Writer
 from lampwork.ir.graph import Block, Node, Value
-from lampwork.ir.kinds import GIVES_ZEROS, Kind
+from lampwork.ir.kinds import COND, Kind
 from lampwork.ir.types import BOOL
 
 Flag = bool | Value
@@ -39,7 +39,7 @@ class Histories:
                     self._flags.setdefault(y, _any(flags, Writer(node)))
 
     def _control(self, node: Node) -> None:
-        is_loop, is_sure = node.kind == Kind.LOOP, GIVES_ZEROS in node.attributes
+        is_loop, is_sure = node.kind == Kind.LOOP, node.written_as == COND
         places = [n for n, y in enumerate(node.outputs) if y in self.varied and not is_list(y)]
         if is_loop:
             (body,) = node.blocks

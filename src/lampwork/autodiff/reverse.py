@@ -13,7 +13,7 @@ from lampwork.autodiff.tapes import tape
 from lampwork.autodiff.writer import OVERWRITTEN, Writer, refuse_unless
 from lampwork.errors import NotNative
 from lampwork.ir.graph import Block, Graph, Node, Value
-from lampwork.ir.kinds import GIVES_ZEROS, Kind
+from lampwork.ir.kinds import COND, Kind
 from lampwork.ir.types import ANY, BOOL, INT, TENSOR, TensorType, list_of
 from lampwork.ops.derivatives import PULLBACK, is_declared, traits_of
 from lampwork.ops.symbolic.emission import Failure
@@ -238,7 +238,7 @@ class Reverse:
             found = Cotangent(back.add_output(TENSOR), back.add_output(BOOL))
             if all(value in own and own[value].flag is None for own in sides):
                 found = Cotangent(found.value)
-            elif GIVES_ZEROS in node.attributes:
+            elif node.written_as == COND:
                 found = Cotangent(found.value, _any(arrivals, writer))
             self.add(cotangents, value, found, writer)
 

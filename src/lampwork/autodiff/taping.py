@@ -25,7 +25,7 @@ from lampwork.autodiff.writer import (
     refuse_unless,
 )
 from lampwork.ir.graph import Node, Value
-from lampwork.ir.kinds import GIVES_ZEROS, Kind
+from lampwork.ir.kinds import COND, Kind
 from lampwork.ir.loops.buffers import Origin
 from lampwork.ops.symbolic import table
 from lampwork.ops.symbolic.emission import Failure, decided, require
@@ -113,7 +113,7 @@ class Taping(Evaluator):
             return [self._grad(node, *(opened(self.state, x, deep=True) for x in args), **kwargs)]
         if node.kind == Kind.REQUIRES_GRAD and isinstance(args[0], Tensor):
             return [self._requires_grad(node, args[0])]
-        if GIVES_ZEROS in node.attributes:
+        if node.written_as == COND:
             return self._marked_branch(node, args, env)
         return super()._outputs(node, args, kwargs, env)
 
@@ -121,7 +121,8 @@ class Taping(Evaluator):
         outputs = super()._outputs(node, args, {}, env)
         if isinstance(args[0], Sym):
             for user, _ in self.recorder.value(args[0]).uses:
-                user.attributes.update({GIVES_ZEROS: 1} if user.kind == Kind.IF else {})
+                if user.kind == Kind.IF:
+                    user.written_as = COND
         return outputs
 
     def _operator(self, node: Node, args: list[Any], kwargs: Mapping[str, Any]) -> Any:

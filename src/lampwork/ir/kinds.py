@@ -7,8 +7,8 @@ them. Saved files hold these names, so none may change.
 
 from typing import Final
 
-# An attribute of a branch: what only the side not taken reads gets a gradient of zeros, not None.
-GIVES_ZEROS: Final = "gives_zeros"
+# In a branch that is `written_as` this, what only the other side reads gets a gradient of zeros.
+COND: Final = "cond"
 
 
 class Kind:

@@ -192,6 +192,8 @@ class _Translator(GraphTranslator):
             form = _Form(registered, transient, _hooks_of(real), shadowed, own)
             for registry in _REGISTRIES:
                 attributes |= attributes.pop(registry)
+            for name in attributes.get("_flat_weights_names", ()):  # Some may be properties.
+                self.mention(name)
         instance = object.__new__(self._class(cls, form))
         on_demand = {name: attributes.pop(name) for name in _BOOKKEEPING & attributes.keys()}
         self._set_later(instance, attributes)
@@ -395,4 +397,9 @@ def _attributes(real: Any) -> dict[str, Any]:
     slots = [name for name, member in members if type(member) is MemberDescriptorType]
     found = {name: getattr(real, name) for name in slots if hasattr(real, name)}
     found |= getattr(real, "__dict__", {})
+    if isinstance(real, torch.nn.RNNBase):  # See `prelude.flat_weights`.
+        pairs = zip(real._flat_weight_refs, real._flat_weights, strict=True)
+        is_edited = any(reference and reference() is not weight for reference, weight in pairs)
+        is_kept = is_edited and not real._weights_have_changed()
+        found |= {"_flat_weight_refs": [], "_flat_weights": real._flat_weights if is_kept else None}
     return {name: value for name, value in found.items() if not is_special(name)}

@@ -9,9 +9,10 @@ from lampwork.frontend.constants import is_definition, is_identified
 from lampwork.frontend.lowering.builder import UNKNOWN
 from lampwork.frontend.lowering.expressions import subscript
 from lampwork.frontend.lowering.result_types import without_none
-from lampwork.frontend.python import members
-from lampwork.frontend.python.calls import call_python
+from lampwork.frontend.python import members, prelude
+from lampwork.frontend.python.calls import call_known, call_python
 from lampwork.frontend.python.names import callee_of, outer_name, read_name, static_member
+from lampwork.frontend.python.source import home_of
 from lampwork.ir.graph import Value
 from lampwork.ir.types import TENSOR
 from lampwork.ops.builtins.objects import SPELLED_AS_ATTRIBUTE
@@ -26,6 +27,8 @@ def member(compiler: PythonCompiler, owner: Value, name: str) -> Value:
     known = builder.known(owner)
     if is_identified(known):
         return static_member(compiler, known, name)
+    if name == "_flat_weights" and home_of(compiler.dialect.python) == "torch.nn.modules.rnn":
+        return call_known(builder, prelude.flat_weights, [owner])
     if name in members.TENSOR_ATTRIBUTES:
         is_recoverable = name in SPELLED_AS_ATTRIBUTE.values() and seems_tensor(owner)
         if is_recoverable or builder.is_sure(owner, TENSOR):

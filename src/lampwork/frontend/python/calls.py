@@ -29,7 +29,7 @@ from lampwork.frontend.python.source import (
 )
 from lampwork.hosts.torch.schemas import kind_of_callable, makes_tensors_of_numbers
 from lampwork.ir.graph import Graph, Value
-from lampwork.ir.kinds import GIVES_ZEROS, Kind
+from lampwork.ir.kinds import COND, Kind
 from lampwork.ir.types import ANY
 
 _uncompilable: WeakSet[Function] = WeakSet()
@@ -224,7 +224,7 @@ def _either_side(builder: Builder, pred: Value, first: Value, second: Value, arg
 
     none = builder.keyword_dict({})
     result = builder.choose(builder.truth(pred), lambda: side(first), lambda: side(second))
-    result.node.attributes[GIVES_ZEROS] = 1
+    result.node.written_as = COND
     return result
 
 

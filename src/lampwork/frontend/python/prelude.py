@@ -219,6 +219,28 @@ def call_hooked_forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return call_with_hooks(module, module.forward, args, kwargs)
 
 
+def flat_weights(rnn: Any) -> Any:
+    """A recurrent module's list of its weights, which only eager's own `forward` would refresh."""
+    names = rnn._flat_weights_names
+    if hasattr(rnn, "parametrizations"):
+        # Eager computes each this often, which matters to one with state, such as a spectral norm.
+        first = [name for name in names if name in rnn.parametrizations._modules][:1]
+        for name in first + first + names:
+            getattr(rnn, name)
+    # A file leaves out the weak references, and the list too unless it was edited by hand.
+    if hasattr(rnn, "parametrizations") or rnn._flat_weights is None:
+        return [getattr(rnn, name) for name in names]
+    if len(rnn._flat_weight_refs) > 0:
+        pairs = zip(names, rnn._flat_weights, strict=True)
+        if not all(getattr(rnn, name, None) is weight for name, weight in pairs):
+            refresh_in_python(rnn)
+    return rnn._flat_weights
+
+
+def refresh_in_python(rnn: Any) -> None:
+    rnn._update_flat_weights()
+
+
 def child_at(container: Any, index: Any) -> Any:
     """`Sequential.__getitem__` and `ModuleList.__getitem__`, without making a module."""
     if not isinstance(index, slice):
@@ -288,6 +310,7 @@ class Chain(Layers):
         return Chain(self.layers[index]) if isinstance(index, slice) else self.layers[index]
 
 
+refresh_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
 view_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
 slice_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
 grad_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
