@@ -8,3 +8,28 @@ os.environ["LAMPWORK_VERIFY"] = "1"
 @pytest.fixture(autouse=True, scope="session")
 def private_compile_cache(tmp_path_factory):
     os.environ["LAMPWORK_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(params=["fast", "public"])
+def each_binding(request):
+    """Runs a test once by each way of calling torch."""
+    from torch_bindings import reconnected
+
+    with reconnected(request.param) as connection:
+        assert (connection.misfit is None) == (request.param == "fast")
+        yield request.param
+
+
+@pytest.fixture
+def thread_settings():
+    """Puts back the numbers of threads, and whether lampwork follows torch's."""
+    import torch
+
+    from lampwork.runtime.native import threads
+
+    settings, count = threads.thread_settings(), torch.get_num_threads()
+    words, state = settings.words.copy(), vars(settings).copy()
+    yield
+    settings.words[:] = words
+    vars(settings).update(state)
+    torch.set_num_threads(count)

@@ -1,4 +1,4 @@
-"""The guards that native code makes by calling into torch's libraries."""
+"""How native code reads, makes and guards torch's tensors, by the fast binding and the public."""
 
 import warnings
 
@@ -13,8 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lampwork as lw
 from lampwork.ir.dtypes import DType
-from lampwork.runtime.native import torch_binding
 from lampwork.runtime.native.binding import Host, TensorParameter
+from lampwork.runtime.native.support import support_library
+
+pytestmark = pytest.mark.usefixtures("each_binding")
 
 X = torch.arange(4.0)
 
@@ -95,11 +97,11 @@ def test_grad_mode_and_requires_grad_change_between_calls():
     "device", ["cpu", "cuda", "xpu", "ipu", "hpu", "xla", "mps", "mtia", "maia", "privateuseone"]
 )
 def test_autocast_is_seen_as_torch_sees_it(device):
-    any_is_active = torch_binding.connect_torch().any_is_active
+    any_is_active = support_library().torch().any_mode_is_active
     assert not any_is_active()
     torch.set_autocast_enabled(device, True)
     try:
-        assert any_is_active() == torch._C._is_any_autocast_enabled()
+        assert bool(any_is_active()) == torch._C._is_any_autocast_enabled()
     finally:
         torch.set_autocast_enabled(device, False)
 
@@ -167,14 +169,6 @@ def test_a_view_of_a_view_is_eagers():
         assert got.storage_offset() == want.storage_offset()
 
 
-def test_an_unknown_torch_is_refused(monkeypatch):
-    with pytest.raises(ImportError, match="do not export no_such_function"):
-        torch_binding._exported("no_such_function")
-    monkeypatch.setattr(torch_binding, "HANDLE_OFFSET", 0)
-    with pytest.raises(ImportError, match="laid out in another way"):
-        torch_binding.connect_torch.__wrapped__()
-
-
 def test_a_large_result_in_reused_memory_is_like_a_new_one():
     compiled, x = lw.script(add), torch.ones(1024, 512)
     for is_inference, operand in [(False, x), (False, x), (True, x), (False, x.T), (False, x)]:
@@ -201,3 +195,30 @@ def test_a_view_beyond_a_shrunken_storage_is_torchs_error():
     x.untyped_storage().resize_(16)
     with pytest.raises(RuntimeError, match="out of bounds"):
         lw.script(lambda x: x[2])(x)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cpu:0"])
+def test_choosing_the_cpu_as_the_default_device_changes_nothing(device):
+    def f(x):
+        return (x * 2 + torch.ones(4))[1:]
+
+    compiled, cold = warmed(f, X), lw.script(f)
+    with torch.device(device), watching() as variants:
+        assert_same(compiled(X), f(X))
+        assert not variants
+        assert_same(cold(X), f(X))
+    assert [variant.refusal for variant in variants] == [None]
+
+
+def test_any_other_default_device_is_followed():
+    compiled = warmed(lambda x: torch.ones(x.shape), X)
+    with torch.device("meta"):
+        assert compiled(X).is_meta
+    with torch.device("cpu"), TorchFunctionMode():
+        assert support_library().torch().any_mode_is_active()
+
+
+def test_a_transform_is_a_mode_though_no_argument_is_wrapped():
+    compiled = warmed(add, X, X)
+    slope = torch.func.grad(lambda r: compiled(X, X).mul_(r).sum())(X)
+    assert_same(slope, X + X)

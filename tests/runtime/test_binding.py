@@ -12,20 +12,25 @@ import pytest
 import torch
 from native_programs import INT, Program, add_vectors, scalar, tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch_bindings import reconnected
 
 from lampwork.codegen.abi import ALIGNMENT, Context, Descriptor, Status, Tag
 from lampwork.codegen.builder import I32, I64, NULL, PTR, VOID, WORD, constant
+from lampwork.codegen.support.interface import ELEMENT_DTYPES
 from lampwork.ir.dtypes import DType
 from lampwork.ir.loops.buffers import Role
 from lampwork.runtime.native.binding import Host, ScalarParameter, TensorParameter
-from lampwork.runtime.native.support import ELEMENT_DTYPES
 
 FLOAT = DType.FLOAT32
 
 
-@pytest.fixture(params=Host, ids=lambda host: host.name)
+@pytest.fixture(params=["numpy", "fast", "public"])
 def host(request):
-    return request.param
+    if request.param == "numpy":
+        yield Host.NUMPY
+    else:
+        with reconnected(request.param):
+            yield Host.TORCH
 
 
 def make(host, values):
@@ -119,7 +124,7 @@ def test_arrays_that_do_not_fit():
     assert identity(TensorParameter(Host.NUMPY, DType.INT64, 1))(np.zeros(1, np.longlong))
 
 
-def test_tensors_that_do_not_fit():
+def test_tensors_that_do_not_fit(each_binding):
     echo = identity(TensorParameter(Host.TORCH, FLOAT, 1))
     with FakeTensorMode():
         fake = torch.ones(2)
@@ -262,6 +267,7 @@ def test_absurd_sizes_raise(host):
     assert all(allocate(size)[1] % ALIGNMENT == 0 for size in (0, 1, 100, 5000, 2**16, 2**23))
 
 
+@pytest.mark.parametrize("host", ["numpy", "fast"], indirect=True)
 def test_large_results_reuse_only_what_was_dropped(host):
     new = empty(host)
     keepers = [lambda x: x, lambda x: x[1:], np.asarray]
@@ -273,6 +279,8 @@ def test_large_results_reuse_only_what_was_dropped(host):
         del x
         assert address(new(500_001, 1)[1]) != first
         del kept
+
+    gc.collect()
 
     def faults_to_fill():
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lampwork.codegen.builder import Module, constant
-from lampwork.codegen.support.library import library_text
 from lampwork.codegen.target import host_target, named_target
 from lampwork.runtime.native import jit
+from lampwork.runtime.native.library import library_text
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -15,16 +16,11 @@ from lampwork.codegen.abi import Descriptor
 from lampwork.codegen.builder import I32, I64, constant
 from lampwork.ir.dtypes import DType
 from lampwork.runtime.native.binding import Host, TensorParameter
-from lampwork.runtime.native.threads import cpu_allowance
+from lampwork.runtime.native.threads import ThreadSettings, cpu_allowance
 
 WORDS = TensorParameter(Host.NUMPY, DType.INT64, 1, written=True)
 
-
-@pytest.fixture(autouse=True)
-def restore_thread_count():
-    count = lw.get_num_threads()
-    yield
-    lw.set_num_threads(count)
+pytestmark = pytest.mark.usefixtures("thread_settings")
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +116,40 @@ def test_a_forked_child_has_its_own_workers(thread_identities):
         finally:
             os._exit(found)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
+
+
+def run_python(code, **variables):
+    environment = {k: v for k, v in os.environ.items() if not k.endswith("_NUM_THREADS")}
+    command = [sys.executable, "-c", f"import os, numpy as np, lampwork as lw\n{code}"]
+    return subprocess.check_output(command, env=environment | variables, text=True).split()
+
+
+@pytest.mark.parametrize(("value", "count"), [("1", 1), ("1,4", 1), ("many", None), ("0", None)])
+def test_openmps_variable_is_followed_without_torch(value, count, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", value)
+    assert ThreadSettings().count() == (count or cpu_allowance())
+
+
+@pytest.mark.skipif(sys.platform != "linux" or cpu_allowance() < 2, reason="needs Linux, two CPUs")
+def test_torchs_threads_are_followed_until_a_number_is_chosen():
+    code = """
+import torch
+f, x = lw.compile(lw.parse_ir(TEXT)), np.ones(1 << 20, np.float32)
+def new_threads():
+    before = set(os.listdir("/proc/self/task"))
+    f(x)
+    return [int(task) for task in set(os.listdir("/proc/self/task")) - before]
+torch.set_num_threads(1)
+print(lw.get_num_threads(), len(new_threads()))
+torch.set_num_threads(2)
+print(lw.get_num_threads(), *(len(os.sched_getaffinity(task)) > 1 for task in new_threads()))
+lw.set_num_threads(3)
+torch.set_num_threads(1)
+print(lw.get_num_threads(), len(new_threads()))
+"""
+    text = "graph(%x : Tensor):\n  %y : Tensor = aten::sin(%x)\n  return (%y)"
+    found = run_python(code.replace("TEXT", repr(text)), OMP_PROC_BIND="true")
+    assert found == ["1", "0", "2", "True", "3", "1"]
 
 
 def test_bad_counts_are_refused():

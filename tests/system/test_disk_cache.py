@@ -1,4 +1,5 @@
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -70,3 +71,22 @@ def test_concurrent_writers(root):
     with ThreadPoolExecutor(4) as writers:
         assert all(writers.map(fetch_all, range(4)))
     assert len(list(root.glob("*/*"))) == 40
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have other folders")
+def test_the_usual_folder(monkeypatch, tmp_path):
+    monkeypatch.delenv("LAMPWORK_CACHE_DIR")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert disk_cache.directory() == tmp_path / ".cache/lampwork"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
+    assert disk_cache.directory() == tmp_path / "other/lampwork"
+
+
+def test_a_user_with_no_home_has_no_cache(monkeypatch, tmp_path):
+    for name in ("LAMPWORK_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    assert disk_cache.cached(["key"], lambda: b"code") == b"code"
+    assert not list(tmp_path.iterdir())

@@ -24,8 +24,8 @@ from lampwork.codegen.builder import (
     Value,
     constant,
 )
-from lampwork.codegen.support import clock, memory, pool
-from lampwork.codegen.support.interface import MAX_THREADS, Binding, ElementType
+from lampwork.codegen.support import clock, float_mode, memory, pool
+from lampwork.codegen.support.interface import MAX_THREADS, Binding, ElementType, Threads
 from lampwork.codegen.support.records import CALL_WORDS, Call, is_null, is_set, leave_if
 from lampwork.codegen.target import Target
 from lampwork.export import processor
@@ -39,7 +39,7 @@ FUNCTIONS = ("create", "destroy", "set_threads", "error")
 
 _BINDING = CALL_WORDS
 _THREADS = _BINDING + len(Binding)
-_MESSAGE = _THREADS + 1  # The address of the last error's text, which follows the words.
+_MESSAGE = _THREADS + len(Threads)  # The address of the last error's text, which follows the words.
 _BLOCKS = _MESSAGE + 1
 _CALLBACKS = {
     Context.ALLOCATE: "allocate",
@@ -140,7 +140,7 @@ class Instance:
             was_set = f.update_atomic("xchg", self.library.words("watches_forks", 1), 1)
             with f.when(f.compare("eq", was_set, 0)):
                 f.call("pthread_atfork", I32, NULL, NULL, Value(PTR, "@forget_workers"))
-            f.store_word(count, instance, _THREADS)
+            f.store_word(count, instance, _THREADS + Threads.MOST)
             f.leave(Code.OK)
         # Each use of this table declares it blank, so it is filled in last.
         sizes = {(dtype, ElementType.SIZE): dtype.itemsize for dtype in DType}
@@ -181,7 +181,7 @@ class Instance:
             f.store_word(Value(PTR, f"@{name}"), instance, service)
         f.store_word(f.offset(instance, _BINDING, I64), instance, Call.BINDING)
         f.store_word(f.offset(instance, _THREADS, I64), instance, _BINDING + Binding.THREADS)
-        f.store_word(1, instance, _THREADS)
+        f.store_word(1, instance, _THREADS + Threads.MOST)
         f.store_word(f.offset(instance, self._words, I64), instance, _MESSAGE)
         for number, block in enumerate(self.blocks):
             storage = f.call("allocate", PTR, instance, len(block))
@@ -210,7 +210,8 @@ def store_words(f: Function, words: Iterable[Operand], record: Value, start: int
 
 
 def _define_services(library: Library, target: Target) -> None:
-    clock.define(library)
+    clock.define(library, target)
+    float_mode.define(library, target)
     memory.define(library, target)
     pool.define(library, target)
     processor.define(library, target)

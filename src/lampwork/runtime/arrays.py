@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import sys
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from lampwork.hosts.torch.constants import from_torch
+from lampwork.hosts.torch.loaded import HostTensor
 from lampwork.hosts.torch.values import is_tensor
 from lampwork.ir.containers import parts
 from lampwork.ir.dtypes import DType
 from lampwork.ops.symbolic.host_objects import NeedsTorch
 from lampwork.runtime.native.binding import Host
+from lampwork.runtime.native.support import support_library
 from lampwork.runtime.python_code import PythonCode
 
 
@@ -38,7 +39,7 @@ class Unguardable(NeedsTorch):
     """No guard can tell such a call from an ordinary one, so the verdict must not be kept."""
 
 
-def is_awkward(array: Any) -> bool:
+def is_awkward(array: object) -> bool:
     """Whether it is a NumPy array of which native code can only take a copy."""
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
         return False
@@ -56,7 +57,7 @@ def check_apart(a: np.ndarray, b: np.ndarray) -> None:
         raise ValueError("an array that is written overlaps one that is unaligned or byte-swapped")
 
 
-def describe(tensor: Any) -> Array | None:
+def describe(tensor: HostTensor) -> Array | None:
     """None for a tensor that only torch can compute with, such as a complex or sparse one."""
     if isinstance(tensor, np.ndarray):
         dtype = DType.from_numpy(tensor.dtype)
@@ -64,21 +65,20 @@ def describe(tensor: Any) -> Array | None:
             return None
         strides = tuple(stride // tensor.itemsize for stride in tensor.strides)
         return Array(Host.NUMPY, dtype, tensor.shape, strides, tensor.ctypes.data)
-    torch = sys.modules["torch"]
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+    from lampwork.hosts.torch import tensors
+
+    if type(tensor) not in tensors.PLAIN_CLASSES:
         raise NeedsTorch(f"{type(tensor).__name__} is a subclass of Tensor, with rules of its own")
     if not tensor.is_cpu:
         raise NeedsTorch(f"a tensor is on {tensor.device}, and native code runs on the CPU")
-    if tensor.is_nested or (tensor.layout is torch.strided and not torch._C._has_storage(tensor)):
+    if tensors.lacks_ordinary_storage(tensor):
         raise Unguardable("a tensor has no ordinary storage")
-    dtype = from_torch(tensor.dtype)
-    is_native = isinstance(dtype, DType) and dtype.is_native
-    if not is_native or tensor.layout is not torch.strided or tensor.is_neg():
+    if (dtype := tensors.native_dtype(tensor)) is None:
         return None
     return Array(Host.TORCH, dtype, tuple(tensor.shape), tensor.stride(), tensor.data_ptr())
 
 
-def kind_guard(code: PythonCode, name: str, tensor: Any, with_shape: bool) -> str:
+def kind_guard(code: PythonCode, name: str, tensor: HostTensor, with_shape: bool) -> str:
     """In Python, the part of a tensor's guard that native code makes when there is any."""
     facts = ["dtype", "shape" if with_shape else "ndim"]
     if not isinstance(tensor, np.ndarray):
@@ -97,27 +97,17 @@ def host_of(value: object) -> Host | None:
     return Host.NUMPY if all(isinstance(x, np.ndarray) for x in tensors) else Host.TORCH
 
 
-def mode_tests() -> Any:
-    from lampwork.runtime.native.torch_binding import connect_torch
-
-    return connect_torch()
-
-
-def _modes_by_name() -> dict[str, Any]:
-    core = sys.modules["torch"]._C
-    return {
-        "autocast is on": core._is_any_autocast_enabled,
-        "a torch function mode is active": core._len_torch_function_stack,
-        "a torch dispatch mode is active": core._len_torch_dispatch_stack,
-        "torch is tracing": core._is_tracing,
-    }
+def grad_mode_test() -> Callable[[], bool]:
+    return support_library().torch().grad_is_enabled
 
 
 def guard_modes(code: PythonCode) -> str:
     """The test that torch's operators have their ordinary meaning, as they must have now."""
-    forward_ad = sys.modules["torch"].autograd.forward_ad
-    active = [reason for reason, test in _modes_by_name().items() if test()]
-    if active or forward_ad._current_level >= 0:
-        raise Unguardable(active[0] if active else "forward-mode differentiation is on")
-    any_mode = code.call(mode_tests().any_is_active)
-    return f"not {any_mode} and {code.constant(forward_ad)}._current_level < 0"
+    from lampwork.hosts.torch import modes
+
+    if reason := modes.active_mode():
+        raise Unguardable(reason)
+    if modes.is_in_forward_mode():
+        raise Unguardable("forward-mode differentiation is on")
+    any_mode = code.call(support_library().torch().any_mode_is_active)
+    return f"not {any_mode} and {modes.outside_forward_mode(code.constant)}"

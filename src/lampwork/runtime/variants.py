@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -110,7 +109,9 @@ def native_variant(
     ]
     after = [f"{p.original}[...] = {p.name}" for p in written if p.original]
     if changed := "".join(f"{p.name}, " for p in written if p.array and p.array.host is Host.TORCH):
-        after.append(code.call(sys.modules["torch"]._C._increment_version, f"({changed})"))
+        from lampwork.hosts.torch.tensors import increment_versions
+
+        after.append(code.call(increment_versions, f"({changed})"))
     call = f"r = {code.call(native, *(p.name for p in inputs.parameters))}"
     # A call that is interrupted, or runs out of memory, may have written already.
     failed = [*after, f"r = vars(e).pop({code.constant(INTERRUPTED_RESULTS)}, None)"]

@@ -14,6 +14,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import platformdirs
+
 SIZE_LIMIT = 256 << 20
 # Entries are spread over folders, each trimmed alone, so that a write never lists the whole cache.
 FOLDERS = 16
@@ -24,9 +26,13 @@ _ENTRY_NAME = re.compile(r"[0-9a-f]{64}(\.[\w-]+)?")
 
 
 def directory() -> Path:
+    """Raises OSError for a user who has no home, as in a container."""
     if chosen := os.environ.get("LAMPWORK_CACHE_DIR"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lampwork")
+    with suppress(RuntimeError):
+        if (folder := platformdirs.user_cache_path("lampwork", appauthor=False)).is_absolute():
+            return folder
+    raise FileNotFoundError("this user has no folder for caches; set LAMPWORK_CACHE_DIR")
 
 
 def digest(data: object) -> bytes:

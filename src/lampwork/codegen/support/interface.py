@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from enum import Enum, IntEnum
+from collections.abc import Callable, Mapping
+from enum import IntEnum
+from typing import Any, Protocol
+
+from lampwork.ir.dtypes import DType
 
 BUILTIN = "call_program"
 INTERRUPTED_RESULTS = "_lampwork_results"  # An attribute of the error that a signal raises.
-ANY_MODE, GRAD_ENABLED = "any_mode_is_active", "grad_is_enabled"
-TORCH_TABLE = "torch_functions"
-# The functions of a PyDataMemAllocator, in its order.
-ALLOCATOR_FUNCTIONS = ("array_malloc", "array_calloc", "array_realloc", "array_free")
-# Where a tensor object has its at::Tensor, which is a pointer to a TensorImpl.
-HANDLE_OFFSET = object.__basicsize__
+ELEMENT_DTYPES = [dtype for dtype in DType if dtype.is_native and dtype is not DType.INDEX]
+# The memory of dropped results is kept for new ones, up to so much for each host.
+KEPT_RESULT_BYTES = 128 << 20
 MAX_THREADS = 256
+CPU_SET_BYTES = 128
 
 
 class Host(IntEnum):
@@ -27,12 +29,21 @@ class Binding(IntEnum):
 
     RUN = 0
     CONSTANTS = 1
-    THREADS = 2  # The address of the thread count.
+    THREADS = 2  # The address of a `Threads`.
     HOST = 3
     LONG_RUNNING = 4
     ARGUMENT_WORDS = 5
     RESULT_WORDS = 6
     PARAMETER_COUNT = 7
+    FLOAT_MODE = 8  # That in which its constants were folded.
+
+
+class Threads(IntEnum):
+    """What the pool reads at the start of each job."""
+
+    MOST = 0
+    ASK = 1  # A function `i32 ()` that may give fewer, or null.
+    CPUS = 2  # A `cpu_set_t` for new workers on Linux; if null, they get their creator's.
 
 
 class Parameter(IntEnum):
@@ -54,16 +65,9 @@ class Import(IntEnum):
     NUMPY_SET_BASE = 5
     NUMPY_SAME_DTYPE = 6
     NUMPY_ALLOCATOR = 7
-    TORCH_TENSOR = 8
-    TORCH_PARAMETER = 9
-    TORCH_PLAIN_VTABLE = 10  # That of a TensorImpl which is of no derived class.
-    TORCH_AUTOCAST_KEYS = 11
-    TORCH_TRACER_KEYS = 12
-    TORCH_EMPTY_LARGE = 13
-    TORCH_AS_STRIDED = 14
-    TORCH_VIEW = 15
-    TORCH_CONVERT = 16
-    INTERRUPTED_RESULTS = 17
+    CONVERT = 8  # Gives a tensor's memory as one of the other host.
+    EXCEPTION = 9
+    INTERRUPTED_RESULTS = 10
 
 
 class ElementType(IntEnum):
@@ -75,34 +79,21 @@ class ElementType(IntEnum):
     TORCH_CODE = 3  # Its c10::ScalarType.
 
 
-class Symbol(Enum):
-    """Generated code cannot catch a C++ exception, so only a function that throws none may be here.
+class Library(Protocol):
+    """The loaded support library, as a host sees it."""
 
-    The C functions catch their own, and return a status. The others read a flag, except for `WRAP`
-    and `AS_STRIDED`, whose operands are checked first. Those fail only if there is no memory left
-    for one small object.
-    """
+    def address(self, name: str) -> int:
+        """Where an exported function or global is."""
 
-    DATA = "aoti_torch_get_data_ptr"
-    DEVICE_TYPE = "aoti_torch_get_device_type"
-    DTYPE = "aoti_torch_get_dtype"
-    RANK = "aoti_torch_get_dim"
-    SIZES = "aoti_torch_get_sizes"
-    STRIDES = "aoti_torch_get_strides"
-    STORAGE_OFFSET = "aoti_torch_get_storage_offset"
-    EMPTY = "aoti_torch_empty_strided"
-    STORAGE_BYTES = "aoti_torch_get_storage_size"
-    BLANK = "aoti_torch_new_uninitialized_tensor"
-    DELETE = "aoti_torch_delete_tensor_object"
-    WRAP = "_Z16THPVariable_WrapON2at10TensorBaseE"
-    # Null where torch was built with another C++ library than GCC's.
-    AS_STRIDED = (
-        "_ZN2at4_ops10as_strided4callERKNS_6TensorEN3c108ArrayRefINS5_6SymIntEEES8_St8optionalIS7_E"
-    )
-    IS_NEGATED = "_ZN2at6native6is_negERKNS_6TensorE"
-    REQUIRES_GRAD = "_ZNK3c1010TensorImpl13requires_gradEv"
-    GRAD_ENABLED = "_ZN3c108GradMode10is_enabledEv"
-    FUNCTION_MODES = "_ZN2at4impl22PythonTorchFunctionTLS9stack_lenEv"
-    DISPATCH_MODES = "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv"
-    ALL_EXCLUDED = "_ZN3c104impl31tls_is_dispatch_keyset_excludedENS_14DispatchKeySetE"
-    ALL_INCLUDED = "_ZN3c104impl31tls_is_dispatch_keyset_includedENS_14DispatchKeySetE"
+    def builtin(self, name: str, held: tuple[object, ...] = ()) -> Callable[..., Any]:
+        """An exported `METH_FASTCALL` function as a Python one, with `held` for its `self`."""
+
+    def store(self, table: str, index: int, value: object) -> None:
+        """An int is stored as itself, and any other object as its address."""
+
+    def provide(self, imports: Mapping[Import, object]) -> None: ...
+
+    def describe_dtypes(self, field: ElementType, describe: Callable[[DType], object]) -> None: ...
+
+    def at_full_collections(self, release: Callable[[], object]) -> None:
+        """Call `release` whenever Python collects all of its garbage."""

@@ -6,7 +6,6 @@ So only the thread that runs the call may allocate and free for it.
 
 from __future__ import annotations
 
-import mmap
 from enum import IntEnum
 
 from lampwork.codegen.abi import ALIGNMENT, Storage
@@ -24,6 +23,7 @@ from lampwork.codegen.builder import (
     Value,
     constant,
 )
+from lampwork.codegen.support.interface import KEPT_RESULT_BYTES
 from lampwork.codegen.support.records import (
     BLOCK_WORDS,
     Block,
@@ -43,6 +43,9 @@ BIG_BYTES = 64 << 10
 CACHED_BLOCKS = 32
 CACHED_BYTES = 512 << 20
 HUGE_PAGE_BYTES = 2 << 20
+# Linux's own numbers, since the target may not be the system that Python runs on.
+_MADV_HUGEPAGE = 14
+_LARGEST_PAGE_BYTES = 64 << 10
 ABSURD_BYTES = 1 << 47
 # A cached block serves for a request up to this many times smaller, so that when sizes vary from
 # call to call, the cache does not hold a set of blocks for each.
@@ -61,7 +64,7 @@ class Cache(IntEnum):
 def define(module: Module, target: Target) -> None:
     cache = module.words("block_cache", Cache.BLOCKS + CACHED_BLOCKS + 1)
     _define_cache(module, cache)
-    _define_blocks(module, target)
+    _define_blocks(module, cache, target)
     _define_storages(module)
 
 
@@ -171,7 +174,7 @@ def _malloc_block(f: Function, capacity: Value) -> Value:
     return block
 
 
-def _define_blocks(module: Module, target: Target) -> None:
+def _define_blocks(module: Module, cache: Value, target: Target) -> None:
     with module.define("new_big_block", PTR, I64) as f:
         (size,) = f.parameters
         leave_if(f, f.compare("uge", size, ABSURD_BYTES), NULL)
@@ -183,8 +186,8 @@ def _define_blocks(module: Module, target: Target) -> None:
         block = _malloc_block(f, capacity)
         if "linux" in target.triple:
             with f.when(f.compare("uge", size, 2 * HUGE_PAGE_BYTES)):
-                pages, advice = _align(f, block, mmap.PAGESIZE), constant(I32, mmap.MADV_HUGEPAGE)
-                f.call("madvise", I32, pages, f.sub(capacity, mmap.PAGESIZE), advice)
+                pages, advice = _align(f, block, _LARGEST_PAGE_BYTES), constant(I32, _MADV_HUGEPAGE)
+                f.call("madvise", I32, pages, f.sub(capacity, _LARGEST_PAGE_BYTES), advice)
         f.store_word(size, block, Storage.BYTES)
         f.leave(block)
 
@@ -201,6 +204,16 @@ def _define_blocks(module: Module, target: Target) -> None:
         with f.when(f.compare("uge", f.load_word(I64, block, Storage.BYTES), BIG_BYTES), rare=True):
             leave_if(f, f.call("keep_cached", I1, block))
         f.call("free", VOID, f.load_word(PTR, block, Block.START))
+        f.leave()
+
+    # Whoever drops a result expects its memory back, so less is kept of those than of temporaries.
+    with module.define("free_result", VOID, PTR) as f:
+        (block,) = f.parameters
+        total = f.add(f.load_word(I64, cache, Cache.BYTES), _capacity_of(f, block))
+        with f.when(f.compare("ugt", total, KEPT_RESULT_BYTES), rare=True):
+            f.call("free", VOID, f.load_word(PTR, block, Block.START))
+            f.leave()
+        f.call("free_block", VOID, block)
         f.leave()
 
 

@@ -27,8 +27,10 @@ from lampwork.codegen.builder import (
     constant,
 )
 from lampwork.codegen.support.interface import (
+    CPU_SET_BYTES,
     MAX_THREADS,
     Binding,
+    Threads,
 )
 from lampwork.codegen.support.records import binding_word, is_set, leave_if
 from lampwork.codegen.target import Target
@@ -56,6 +58,7 @@ class Pool(IntEnum):
     CHUNK_GRAINS = 21
     LONGER_CHUNKS = 22  # This many, at the start, have one grain more.
     THREADS = 23
+    FLOAT_MODE = 24  # The caller's.
     DONE = 32
 
 
@@ -75,7 +78,7 @@ def define(module: Module, target: Target) -> None:
     _define_work(module)
     _define_sleep(module)
     _define_worker(module, target)
-    _define_start(module)
+    _define_start(module, target)
     _define_parallel(module, target)
 
 
@@ -128,6 +131,9 @@ def _define_work(module: Module) -> None:
                 chunk = f.select(own, first, cut)
                 bounds = [f.call("chunk_start", I64, at) for at in (chunk, f.add(chunk, taken))]
                 task, data = f.load(PTR, _pool(f, Pool.TASK)), f.load(PTR, _pool(f, Pool.DATA))
+                mode = f.load(I64, _pool(f, Pool.FLOAT_MODE))
+                with f.when(f.compare("ne", f.call("float_mode", I64), mode), rare=True):
+                    f.call("set_float_mode", VOID, mode)
                 f.call(task, VOID, data, *bounds)
                 done.set(f.add(done.get(), taken))
         with f.when(is_set(f, done.get())):
@@ -187,10 +193,10 @@ def _define_worker(module: Module, target: Target) -> None:
                     f.call("sleep_until_job", VOID, thread, seen)
 
 
-def _define_start(module: Module) -> None:
+def _define_start(module: Module, target: Target) -> None:
     # Start workers until there are this many threads, and say how many the system allowed.
-    with module.define("start_workers", I64, I64) as f:
-        (threads,) = f.parameters
+    with module.define("start_workers", I64, I64, PTR) as f:
+        threads, cpus = f.parameters
         attributes, handle = f.stack(16 * WORD), f.stack(WORD)
         with f.loop(f.add(f.load(I64, _pool(f, Pool.WORKERS)), 1), threads) as thread:
             # In a forked child the slot still holds the parent's state.
@@ -203,6 +209,9 @@ def _define_start(module: Module) -> None:
             error = f.call("pthread_create", I32, handle, attributes, entry, argument)
             f.call("pthread_attr_destroy", I32, attributes)
             leave_if(f, is_set(f, error), thread)
+            if "linux" in target.triple:
+                with f.when(is_set(f, cpus)):
+                    f.call("pthread_setaffinity_np", I32, f.load(I64, handle), CPU_SET_BYTES, cpus)
             f.store(thread, _pool(f, Pool.WORKERS))
         f.leave(threads)
 
@@ -218,12 +227,16 @@ def _define_parallel(module: Module, target: Target) -> None:
         leave_if(f, f.compare("sle", count, 0))
         grain = f.intrinsic("smax", grain, 1)
         grains = f.binary("udiv", count, grain)
-        allowed = f.load(I64, binding_word(f, context, Binding.THREADS, PTR))
-        wanted, alone = f.intrinsic("umin", allowed, grains), f.label()
-        f.jump_unless(f.compare("ugt", wanted, 1), alone)
+        settings, alone = binding_word(f, context, Binding.THREADS, PTR), f.label()
+        wanted = f.variable(f.intrinsic("umin", f.load_word(I64, settings, Threads.MOST), grains))
+        ask = f.load_word(PTR, settings, Threads.ASK)
+        with f.when(f.binary("and", f.compare("ugt", wanted.get(), 1), is_set(f, ask))):
+            wanted.set(f.intrinsic("umin", wanted.get(), f.convert("zext", f.call(ask, I32), I64)))
+        f.jump_unless(f.compare("ugt", wanted.get(), 1), alone)
         f.jump_unless(f.compare("eq", f.update_atomic("xchg", _pool(f, Pool.BUSY), 1), 0), alone)
 
-        threads = f.call("start_workers", I64, wanted)
+        cpus = f.load_word(PTR, settings, Threads.CPUS)
+        threads = f.call("start_workers", I64, wanted.get(), cpus)
         chunks = f.intrinsic("umin", grains, f.mul(threads, CHUNKS_PER_THREAD))
         job = f.add(f.load(I64, _pool(f, Pool.JOBS)), 1)
         fields: dict[Pool, Operand] = {
@@ -235,6 +248,7 @@ def _define_parallel(module: Module, target: Target) -> None:
             Pool.CHUNKS: chunks,
             Pool.CHUNK_GRAINS: f.binary("udiv", grains, chunks),
             Pool.LONGER_CHUNKS: f.binary("urem", grains, chunks),
+            Pool.FLOAT_MODE: f.call("float_mode", I64),
             Pool.DONE: 0,
         }
         for field, value in fields.items():

@@ -1,6 +1,6 @@
 """The one builtin through which Python calls every program, and the callbacks that need Python.
 
-Its `self` is a tuple that starts with the program's `Binding`, as an array.
+Its `self` is a tuple that starts with the program's `Binding`, as bytes.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ from lampwork.codegen.support.interface import (
     Parameter,
 )
 from lampwork.codegen.support.memory import ABSURD_BYTES
-from lampwork.codegen.support.numpy_arrays import Array, array_field
 from lampwork.codegen.support.records import (
     CALL_WORDS,
     Block,
@@ -159,6 +158,8 @@ def _define_invoke(module: Module) -> None:
     with module.define("invoke", PTR, PTR, PTR, I64) as f:
         context, objects, count = f.parameters
         binding, miss = f.load_word(PTR, context, Call.BINDING), f.label()
+        mode = f.load_word(I64, binding, Binding.FLOAT_MODE)
+        f.jump_unless(f.compare("eq", f.call("float_mode", I64), mode), miss)
         storage_words = f.mul(count, _ARGUMENT_STORAGE_WORDS)
         argument_words = f.load_word(I64, binding, Binding.ARGUMENT_WORDS)
         result_words = f.load_word(I64, binding, Binding.RESULT_WORDS)
@@ -204,7 +205,11 @@ def _define_invoke(module: Module) -> None:
         f.leave(NULL)
 
         f.place(miss)
-        f.call("PyErr_Clear", VOID)
+        with f.when(is_set(f, f.call("PyErr_Occurred", PTR))):
+            # Reading an argument may run Python, and so meet a Ctrl-C.
+            is_ordinary = f.call("PyErr_ExceptionMatches", I32, imported(f, Import.EXCEPTION))
+            leave_if(f, f.compare("eq", is_ordinary, 0), NULL)
+            f.call("PyErr_Clear", VOID)
         f.leave(f.call("Py_NewRef", PTR, imported(f, Import.NONE)))
 
 
@@ -212,7 +217,7 @@ def _define_builtin(module: Module) -> None:
     with module.define(BUILTIN, PTR, PTR, PTR, I64, exported=True) as f:
         held, objects, count = f.parameters
         table = f.call("PyTuple_GetItem", PTR, held, 0)
-        binding = f.load(PTR, array_field(f, table, Array.DATA))
+        binding = f.call("PyBytes_AsString", PTR, table)
         with f.when(f.compare("ne", count, f.load_word(I64, binding, Binding.PARAMETER_COUNT))):
             message = f.call("PyTuple_GetItem", PTR, held, 1)
             f.call("PyErr_SetObject", VOID, imported(f, Import.TYPE_ERROR), message)

@@ -75,7 +75,7 @@ def _define_owner(module: Module) -> None:
         present, made, end = f.load_word(PTR, storage, Block.OWNER), f.variable(NULL), f.label()
         with f.when(is_set(f, present)):
             leave_if(f, f.compare("eq", f.load_word(I64, storage, Block.HOST), host), present)
-            made.set(f.call("PyObject_CallOneArg", PTR, imported(f, Import.TORCH_CONVERT), present))
+            made.set(f.call("PyObject_CallOneArg", PTR, imported(f, Import.CONVERT), present))
             f.jump(end)
 
         # Where only views are returned, their owner is the whole storage as one row.

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from lampwork.hosts.torch import constants
+from lampwork.hosts.torch.loaded import TorchTensor, is_torch_tensor
 from lampwork.ir.containers import map_parts, parts
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ops.builtins.containers import Size
@@ -75,7 +76,7 @@ def _leaf_to_operand(value: Any) -> Any:
     return sharing_tensor(value)
 
 
-def sharing_tensor(array: np.ndarray) -> Any:
+def sharing_tensor(array: np.ndarray) -> TorchTensor:
     """A torch tensor on the array's own memory."""
     torch = sys.modules["torch"]
     if array.dtype.names and (dtype := DType.from_numpy(array.dtype)):
@@ -83,12 +84,16 @@ def sharing_tensor(array: np.ndarray) -> Any:
     return torch.from_numpy(array)
 
 
-def _leaf_to_numpy(value: Any) -> Any:
+def _leaf_to_numpy(value: object) -> object:
+    return sharing_array(value) if is_torch_tensor(value) else value
+
+
+def sharing_array(tensor: TorchTensor) -> np.ndarray:
+    """A NumPy array on the tensor's own memory, if that is on the CPU."""
     torch = sys.modules["torch"]
-    if not isinstance(value, torch.Tensor):
-        return value
-    dtype = constants.from_torch(value.dtype)
+    dtype = constants.from_torch(tensor.dtype)
     if isinstance(dtype, DType) and dtype.is_floating and dtype.numpy.names:
-        bits = value.detach().view(torch.int16 if dtype.itemsize == 2 else torch.int8)
-        return bits.numpy(force=True).view(dtype.numpy)
-    return value.numpy(force=True)
+        bits = tensor.detach().view(torch.int16 if dtype.itemsize == 2 else torch.int8)
+        return sharing_array(bits).view(dtype.numpy)
+    array: np.ndarray = tensor.numpy(force=True)
+    return array

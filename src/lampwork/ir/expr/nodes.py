@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import struct
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import lru_cache
 from typing import ClassVar, Protocol, Self, TypeVar, TypeVarTuple
@@ -259,7 +260,8 @@ def make(op: Op, dtype: DType, args: Args) -> Expr:
 
 
 def _constant(dtype: DType, value: Number) -> Expr:
-    key = (dtype, value.hex() if type(value) is float else value)  # The two zeros are equal.
+    # By its bits: the two zeros are equal, and so are denormals to a thread that flushes them.
+    key = (dtype, struct.pack("d", value) if type(value) is float else value)
     found = _interned.get(key)
     return _interned.setdefault(key, Const(dtype, value)) if found is None else found
 
@@ -300,7 +302,11 @@ def _unify(operands: Iterable[Operand]) -> list[Expr]:
 
 def apply(op: Op, *operands: Operand) -> Expr:
     """One of the operations in `SIGNATURES`, on operands of one dtype."""
-    return _apply(op, *_unify(operands))
+    args = _unify(operands)
+    if op in FLOAT_FOLDS and args[0].dtype.is_floating and all(isinstance(x, Const) for x in args):
+        # The result depends on the thread's denormal mode, so it must not be remembered.
+        return _apply.__wrapped__(op, *args)
+    return _apply(op, *args)
 
 
 _ON_BOOLS = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}

@@ -22,12 +22,14 @@ from typing import Any
 import numpy as np
 
 from lampwork.errors import NotNative
+from lampwork.hosts.torch.loaded import torch_settings
 from lampwork.ir.fragment import Fragment
 from lampwork.ops.symbolic.host_objects import HostObject, Local
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.runtime.cache.keys import ATOMS, Catalogue, Unkeyable, is_set_of_names
 from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.native.jit import toolchain
+from lampwork.runtime.native.support import support_library
 from lampwork.system import disk_cache, source_stamp
 
 MISSING: Any = object()
@@ -44,14 +46,13 @@ def _is_on(variable: str) -> bool:
 
 
 def _surroundings(inputs: Inputs) -> Any:
-    torch = sys.modules.get("torch")
-    with_torch = torch and (str(torch.__version__), str(torch.get_default_dtype()))
     return (
         source_stamp.STAMP,
         toolchain(),
         sys.version,
         np.__version__,
-        with_torch,
+        torch_settings(),
+        support_library().float_mode(),
         inputs.host.name,
         _is_on("LAMPWORK_VERIFY"),  # Whoever verifies takes only code that has been verified.
     )

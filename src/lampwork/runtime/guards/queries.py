@@ -258,7 +258,7 @@ class Inputs(Shown):
     def grad_enabled(self) -> bool:
         if self.host is Host.NUMPY:
             return False
-        test = arrays.mode_tests().grad_is_enabled
+        test = arrays.grad_mode_test()
         return bool(self._observe(self.code.call(test), test()))
 
     def requires_grad(self, tensor: Tensor) -> bool:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lampwork.codegen.abi import ENTRY, Descriptor
-from lampwork.codegen.support.interface import BUILTIN, Binding, Host, Parameter
+from lampwork.codegen.support.interface import BUILTIN, ELEMENT_DTYPES, Binding, Host, Parameter
 from lampwork.ir.dtypes import DType
 from lampwork.runtime.native.jit import Code
-from lampwork.runtime.native.support import ELEMENT_DTYPES, support_library
-from lampwork.runtime.native.threads import thread_count
+from lampwork.runtime.native.support import support_library
+from lampwork.runtime.native.threads import thread_settings
 
 __all__ = ["Host", "ScalarParameter", "TensorParameter", "bind"]
 
@@ -41,37 +40,38 @@ def bind(
 ) -> Callable[..., tuple[Any, ...] | None]:
     """A builtin that runs the code and returns `(exit_code, *results)`, with tensors of `host`.
 
-    It returns None if an argument does not fit its parameter, or a guard fails.
-    `result_words` is the most that the code writes to `results`, the count included. A long-running
-    call releases the GIL.
+    It returns None if an argument does not fit its parameter, if a guard fails, or if the
+    floating-point mode is not what it is now. `result_words` is the most that the code writes to
+    `results`, the count included. A long-running call releases the GIL.
     """
     tensors = [parameter for parameter in parameters if isinstance(parameter, TensorParameter)]
     if unknown := {tensor.dtype for tensor in tensors}.difference(ELEMENT_DTYPES):
         raise ValueError(f"native code has no tensors of {unknown.pop()}")
+    library = support_library()
     if Host.TORCH in (host, *(tensor.host for tensor in tensors)):
-        from lampwork.runtime.native.torch_binding import connect_torch
-
-        connect_torch()
+        library.torch()
 
     addresses = np.array([constant.ctypes.data for constant in constants], np.uint64)
-    threads = thread_count()
+    threads = thread_settings()
     descriptor_words = sum(Descriptor.SIZES + 2 * tensor.rank for tensor in tensors)
     fields = {
         Binding.RUN: code.address(entry),
         Binding.CONSTANTS: addresses.ctypes.data,
-        Binding.THREADS: ctypes.addressof(threads),
+        Binding.THREADS: threads.words.ctypes.data,
         Binding.HOST: host,
         Binding.LONG_RUNNING: long_running,
         Binding.ARGUMENT_WORDS: descriptor_words + len(parameters) - len(tensors),
         Binding.RESULT_WORDS: result_words,
         Binding.PARAMETER_COUNT: len(parameters),
+        Binding.FLOAT_MODE: library.float_mode(),
     }
     words = [fields[field] for field in Binding]
     for parameter in parameters:
         words += _parameter_words(parameter)
     wrong_count = f"this program takes {len(parameters)} arguments"
-    held = (np.array(words, np.int64), wrong_count, code, tuple(constants), addresses, threads)
-    return support_library().builtin(BUILTIN, held)
+    table = np.array(words, np.int64).tobytes()
+    held = (table, wrong_count, code, tuple(constants), addresses, threads)
+    return library.builtin(BUILTIN, held)
 
 
 def _parameter_words(parameter: ScalarParameter | TensorParameter) -> list[int]:

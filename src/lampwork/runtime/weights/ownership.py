@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -47,8 +46,11 @@ def _memory(value: Any) -> object:
     if isinstance(value, np.ndarray):
         while getattr(value, "base", None) is not None:
             value = value.base
-    elif is_tensor(value) and sys.modules["torch"]._C._has_storage(value):
-        return ("storage", value.untyped_storage().data_ptr())
+    elif is_tensor(value):
+        from lampwork.hosts.torch.tensors import has_storage
+
+        if has_storage(value):
+            return ("storage", value.untyped_storage().data_ptr())
     return id(value)
 
 
@@ -146,10 +148,6 @@ def _is_plain(value: Any) -> bool:
             return False
     except NotNative:
         return False
-    torch = sys.modules["torch"]
-    if type(value) is torch.nn.Parameter:
-        return True
-    # Other tensors keep their attributes, their gradients, and the storages that they share.
-    storage = value.untyped_storage()
-    is_alone = torch._C._storage_Use_Count(storage._cdata) == 2  # It, and `storage`.
-    return is_alone and not value.requires_grad and value.grad is None and not vars(value)
+    from lampwork.hosts.torch.tensors import is_only_its_elements
+
+    return is_only_its_elements(value)

@@ -12,6 +12,7 @@ from lampwork.codegen.abi import ALIGNMENT
 from lampwork.runtime.arrays import describe
 from lampwork.runtime.native.binding import Host, bind
 from lampwork.runtime.native.jit import ObjectCode, link
+from lampwork.runtime.native.support import support_library
 from lampwork.runtime.weights.ownership import PrivateWeights
 from lampwork.system.disk_cache import digest
 
@@ -71,9 +72,10 @@ def _resident(source: np.ndarray, weights: PrivateWeights) -> np.ndarray:
 def _recipes(steps: Sequence[Step], sources: Sequence[np.ndarray]) -> dict[int, Hashable]:
     """For each piece of memory, all that decides what it ends up holding."""
     recipes: dict[int, Hashable] = {n: source.ctypes.data for n, source in enumerate(sources)}
+    mode = support_library().float_mode()
     for step in steps:
         operands = [recipes.get(number) for number in step.operands]
-        recipe = digest((step.form, operands))
+        recipe = digest((step.form, mode, operands))
         recipes |= {number: (recipe, step.operands.index(number)) for number in step.written}
     return recipes
 

@@ -9,7 +9,6 @@ import ctypes
 import gc
 import mmap
 import os
-import re
 from contextlib import suppress
 from typing import IO
 
@@ -22,11 +21,6 @@ LEAST_BYTES = 4 << 20
 # The system keeps what one write brings in one block, and maps all of that when a part is read.
 _PIECE_BYTES = 64 << 10
 _MAP_FIXED = 0x10
-# A mapping of LLVM's file that cannot be written, and of which no page ever was.
-_UNTOUCHED_LLVM = (
-    r"(?m)^(\w+)-(\w+) r-.p .*/libllvmlite\.so\n"
-    r"(?:[A-Z].*\n)*?Anonymous: +0 kB\n(?:[A-Z].*\n)*?Swap: +0 kB"
-)
 
 
 class Pages:
@@ -117,13 +111,7 @@ def _map_privately(memory: np.ndarray, file: IO[bytes]) -> None:
 
 
 def release_compiler_memory() -> None:
-    """Give back the heap that compiling has freed, and the 70 MB of LLVM's code that it has read,
-    where the system has the means (Linux, glibc)."""
+    """Give back the heap that compiling has freed, where the C library has the means (glibc)."""
     gc.collect(1)
-    libc = ctypes.CDLL(None)
     with suppress(AttributeError):
-        libc.malloc_trim(0)
-    with suppress(OSError), open("/proc/self/smaps", errors="replace") as file:
-        for start, end in re.findall(_UNTOUCHED_LLVM, file.read()):
-            first, size = int(start, 16), int(end, 16) - int(start, 16)
-            libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+        ctypes.CDLL(None).malloc_trim(0)

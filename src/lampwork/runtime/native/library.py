@@ -1,29 +1,32 @@
-"""Puts the support library together."""
+"""Puts the support library together, from its general parts and those of each host."""
 
 from __future__ import annotations
 
 from lampwork.codegen.builder import Module
 from lampwork.codegen.support import (
     clock,
+    collection,
+    float_mode,
     memory,
-    numpy_arrays,
     pool,
     python_call,
     results,
-    torch_modes,
-    torch_tensors,
 )
 from lampwork.codegen.target import Target
+from lampwork.hosts.numpy import native_arrays
+from lampwork.hosts.torch.binding import native_modes, native_tensors
 
 
 def library_text(target: Target) -> str:
     module = Module()
-    clock.define(module)
+    clock.define(module, target)
+    float_mode.define(module, target)
     memory.define(module, target)
+    collection.define(module)
     pool.define(module, target)
-    numpy_arrays.define(module)
-    torch_modes.define(module)
-    torch_tensors.define(module)
+    native_arrays.define(module)
+    native_modes.define(module)
+    native_tensors.define(module)
     results.define(module)
     python_call.define(module)
     return module.text()

@@ -1,4 +1,4 @@
-"""Reads and makes torch tensors through the functions that torch's libraries export."""
+"""Reads and makes torch tensors for the support library."""
 
 from __future__ import annotations
 
@@ -13,15 +13,14 @@ from lampwork.codegen.builder import (
     WORD,
     Function,
     Module,
+    Operand,
     Value,
     constant,
 )
 from lampwork.codegen.support.interface import (
-    HANDLE_OFFSET,
     ElementType,
     Import,
     Parameter,
-    Symbol,
 )
 from lampwork.codegen.support.records import (
     Block,
@@ -32,7 +31,16 @@ from lampwork.codegen.support.records import (
     is_set,
     leave_if,
 )
-from lampwork.codegen.support.torch_symbols import ask_torch, call_torch, torch_function
+from lampwork.hosts.torch.binding import native_calls
+from lampwork.hosts.torch.binding.interface import Link, Symbol
+from lampwork.hosts.torch.binding.native_calls import (
+    ask_torch,
+    call_python,
+    call_torch,
+    is_public,
+    linked,
+    torch_function,
+)
 from lampwork.ir.loops.buffers import Role
 
 # From here on, reusing a dropped result's memory saves more in page faults than it costs in Python.
@@ -44,11 +52,16 @@ _CPU = constant(I32, 0)
 
 
 def define(module: Module) -> None:
+    native_calls.define(module)
+    _define_public_read(module)
     _define_read(module)
-    _define_call(module)
     _define_new(module)
     _define_direct_view(module)
     _define_view(module)
+
+
+def _handle(f: Function, tensor: Value) -> Value:
+    return f.offset(tensor, linked(f, Link.HANDLE_OFFSET, I64))
 
 
 def _get(f: Function, getter: Symbol, type: str, handle: Value, failure: str) -> Value:
@@ -66,11 +79,35 @@ def _has_dtype(f: Function, handle: Value, dtype: Value, failure: str) -> Value:
     return f.compare("eq", code, _dtype_code(f, dtype))
 
 
+def _define_public_read(module: Module) -> None:
+    with module.define("read_through_python", I1, PTR, PTR, PTR) as f:
+        tensor, parameter, descriptor = f.parameters
+        rank = f.load_word(I64, parameter, Parameter.RANK)
+        dtype = f.load_word(I64, parameter, Parameter.DTYPE)
+        dtype = element_type(f, dtype, ElementType.TORCH, PTR)
+        wanted = f.load_word(I64, parameter, Parameter.REQUIRES_GRAD)
+        numbers = call_python(f, Link.READ, tensor, dtype, rank, wanted)
+        leave_if(f, is_null(f, numbers), 0)
+
+        def number(index: Operand) -> Value:
+            return f.call("PyLong_AsLongLong", I64, f.call("PyTuple_GetItem", PTR, numbers, index))
+
+        fits = f.compare("eq", f.call("PyTuple_Size", I64, numbers), f.add(f.mul(rank, 2), 1))
+        with f.when(fits):
+            f.store_word(number(0), descriptor, Descriptor.DATA)
+            with f.loop(0, f.mul(rank, 2)) as index:
+                f.store_word(number(f.add(index, 1)), descriptor, f.add(index, Descriptor.SIZES))
+        f.call("Py_DecRef", VOID, numbers)
+        f.leave(fits)
+
+
 def _define_read(module: Module) -> None:
     # Fill in a descriptor's data, sizes and strides, and say whether the object fits the parameter.
-    with module.define("read_tensor", I1, PTR, PTR, PTR) as f:
+    with module.define("read_tensor", I1, PTR, PTR, PTR, exported=True) as f:
         tensor, parameter, descriptor = f.parameters
-        handle, miss = f.offset(tensor, HANDLE_OFFSET), f.label()
+        with f.when(is_public(f), rare=True):
+            f.leave(f.call("read_through_python", I1, *f.parameters))
+        handle, miss = _handle(f, tensor), f.label()
 
         def expect(found: Value, wanted: Value) -> None:
             f.jump_unless(f.compare("eq", found, wanted), miss)
@@ -78,10 +115,10 @@ def _define_read(module: Module) -> None:
         # A getter that fails writes to the log, so whatever could make one fail is ruled out first.
         # Sparse, nested, quantised and opaque tensors and functorch's wrappers are derived classes.
         cls = f.load(PTR, f.offset(tensor, _TYPE_OFFSET))
-        with f.when(f.compare("ne", cls, imported(f, Import.TORCH_TENSOR))):
-            expect(cls, imported(f, Import.TORCH_PARAMETER))
+        with f.when(f.compare("ne", cls, linked(f, Link.TENSOR))):
+            expect(cls, linked(f, Link.PARAMETER))
         implementation = f.load(PTR, handle)
-        expect(f.load(PTR, implementation), imported(f, Import.TORCH_PLAIN_VTABLE))
+        expect(f.load(PTR, implementation), linked(f, Link.PLAIN_VTABLE))
         expect(_get(f, Symbol.DEVICE_TYPE, I32, handle, miss), _CPU)
 
         rank = f.load_word(I64, parameter, Parameter.RANK)
@@ -113,37 +150,6 @@ def _define_read(module: Module) -> None:
         f.leave(0)
 
 
-def _define_call(module: Module) -> None:
-    # A tuple of ints. Python's error is set if it is null or lacks an item.
-    with module.define("int_tuple", PTR, PTR, I64) as f:
-        words, count = f.parameters
-        items = f.call("PyTuple_New", PTR, count)
-        leave_if(f, is_null(f, items), NULL)
-        with f.loop(0, count) as index:
-            item = f.call("PyLong_FromLongLong", PTR, f.load_word(I64, words, index))
-            f.call("PyTuple_SetItem", I32, items, index, item)
-        f.leave(items)
-
-
-def _call(f: Function, function: Import, *operands: Value | tuple[Value, Value]) -> Value:
-    """Call a Python function with objects, integers, and tuples given as their words and count."""
-    arguments = f.call("PyTuple_New", PTR, len(operands))
-    leave_if(f, is_null(f, arguments), NULL)
-    for index, operand in enumerate(operands):
-        if isinstance(operand, tuple):
-            item = f.call("int_tuple", PTR, *operand)
-        else:
-            item = f.call(
-                "Py_NewRef" if operand.type == PTR else "PyLong_FromLongLong", PTR, operand
-            )
-        f.call("PyTuple_SetItem", I32, arguments, index, item)
-    result = f.variable(NULL)
-    with f.when(is_null(f, f.call("PyErr_Occurred", PTR))):
-        result.set(f.call("PyObject_Call", PTR, imported(f, function), arguments, NULL))
-    f.call("Py_DecRef", VOID, arguments)
-    return result.get()
-
-
 def _wrapped(f: Function, handle: Value) -> Value:
     tensor = call_torch(f, Symbol.WRAP, PTR, handle)
     call_torch(f, Symbol.DELETE, I32, handle)
@@ -159,10 +165,10 @@ def _define_new(module: Module) -> None:
         leave_if(f, is_set(f, status), NULL)
         f.leave(_wrapped(f, f.load(PTR, place)))
 
-    with module.define("new_large_tensor", PTR, I64, I64, PTR, PTR) as f:
+    with module.define("new_tensor_through_python", PTR, I64, I64, PTR, PTR) as f:
         dtype, rank, sizes, strides = f.parameters
         kind_object = element_type(f, dtype, ElementType.TORCH, PTR)
-        tensor = _call(f, Import.TORCH_EMPTY_LARGE, (sizes, rank), (strides, rank), kind_object)
+        tensor = call_python(f, Link.EMPTY, (sizes, rank), (strides, rank), kind_object)
         leave_if(f, is_set(f, tensor), tensor)
         refused = f.call("PyErr_ExceptionMatches", I32, imported(f, Import.RUNTIME_ERROR))
         with f.when(is_set(f, refused)):
@@ -171,17 +177,22 @@ def _define_new(module: Module) -> None:
 
     # A dense tensor of this many bytes, and the address of its data. Where there is no memory for
     # it, the result is null and no error is set.
-    with module.define("new_tensor", PTR, I64, I64, PTR, I64, PTR) as f:
+    with module.define("new_tensor", PTR, I64, I64, PTR, I64, PTR, exported=True) as f:
         dtype, rank, layout, size, data = f.parameters
         # One with no elements may yet have sizes so large that torch refuses them.
         is_small = f.compare("ult", f.sub(size, 1), LARGE_BYTES - 1)
-        new = f.select(is_small, Value(PTR, "@new_small_tensor"), Value(PTR, "@new_large_tensor"))
-        tensor, failure = (
-            f.call(new, PTR, dtype, rank, layout, f.offset(layout, rank, I64)),
-            f.label(),
-        )
+        is_direct = f.binary("and", is_small, f.binary("xor", is_public(f), 1))
+        makers = Value(PTR, "@new_small_tensor"), Value(PTR, "@new_tensor_through_python")
+        new, failure = f.select(is_direct, *makers), f.label()
+        tensor = f.call(new, PTR, dtype, rank, layout, f.offset(layout, rank, I64))
         leave_if(f, is_null(f, tensor), NULL)
-        f.store(_get(f, Symbol.DATA, PTR, f.offset(tensor, HANDLE_OFFSET), failure), data)
+        with f.when(is_public(f), rare=True):
+            number = f.call("PyObject_CallOneArg", PTR, linked(f, Link.DATA_POINTER), tensor)
+            f.jump_unless(is_set(f, number), failure)
+            f.store(f.call("PyLong_AsVoidPtr", PTR, number), data)
+            f.call("Py_DecRef", VOID, number)
+            f.leave(tensor)
+        f.store(_get(f, Symbol.DATA, PTR, _handle(f, tensor), failure), data)
         f.leave(tensor)
         f.place(failure)
         f.call("Py_DecRef", VOID, tensor)
@@ -228,7 +239,7 @@ def _define_direct_view(module: Module) -> None:
 
 
 def _define_view(module: Module) -> None:
-    with module.define("view_tensor", PTR, PTR, I64, I64, PTR) as f:
+    with module.define("view_tensor", PTR, PTR, I64, I64, PTR, exported=True) as f:
         storage, dtype, rank, descriptor = f.parameters
         start = f.load_word(I64, storage, Storage.DATA)
         offset = f.sub(f.load_word(I64, descriptor, Descriptor.DATA), start)
@@ -237,15 +248,16 @@ def _define_view(module: Module) -> None:
         owner = f.load_word(PTR, storage, Block.OWNER)
         role = f.load_word(I64, descriptor, Descriptor.ROLE)
 
-        handle, unusual = f.offset(owner, HANDLE_OFFSET), f.label()
+        handle, unusual = _handle(f, owner), f.label()
+        f.jump_unless(f.binary("xor", is_public(f), 1), unusual)
         f.jump_unless(f.compare("ne", role, Role.DETACHED), unusual)
         f.jump_unless(_has_dtype(f, handle, dtype, unusual), unusual)
         elements = f.binary("sdiv", offset, element_type(f, dtype, ElementType.SIZE))
         first = f.add(_get(f, Symbol.STORAGE_OFFSET, I64, handle, unusual), elements)
         quick = f.call("direct_view", PTR, handle, dtype, rank, sizes, first)
         leave_if(f, is_set(f, quick), quick)
-        f.leave(_call(f, Import.TORCH_AS_STRIDED, owner, *layout, first))
+        f.leave(call_python(f, Link.AS_STRIDED, owner, *layout, first))
 
         f.place(unusual)
         kind = element_type(f, dtype, ElementType.TORCH, PTR)
-        f.leave(_call(f, Import.TORCH_VIEW, *layout, kind, owner, offset, role))
+        f.leave(call_python(f, Link.VIEW, *layout, kind, owner, offset, role))

@@ -77,7 +77,9 @@ def _define_read(module: Module) -> None:
         def field(type: str, which: Array) -> Value:
             return f.load(type, array_field(f, array, which))
 
-        leave_if(f, f.compare("ne", field(PTR, Array.TYPE), imported(f, Import.NDARRAY)), 0)
+        cls, ndarray = field(PTR, Array.TYPE), imported(f, Import.NDARRAY)
+        with f.when(f.compare("ne", cls, ndarray), rare=True):
+            leave_if(f, f.compare("eq", f.call("PyType_IsSubtype", I32, cls, ndarray), 0), 0)
         rank = f.load_word(I64, parameter, Parameter.RANK)
         leave_if(f, f.compare("ne", f.convert("sext", field(I32, Array.RANK), I64), rank), 0)
         dtype = f.load_word(I64, parameter, Parameter.DTYPE)
@@ -156,10 +158,10 @@ def _define_allocator(module: Module) -> None:
             block = f.offset(old, -HEADER_BYTES)
             kept = f.intrinsic("umin", size, f.load_word(I64, block, Storage.BYTES))
             f.call("memcpy", PTR, new, old, kept)
-            f.call("free_block", VOID, block)
+            f.call("free_result", VOID, block)
         f.leave(new)
 
     with module.define("array_free", VOID, PTR, PTR, I64, exported=True) as f:
         with f.when(is_set(f, f.parameters[1])):
-            f.call("free_block", VOID, f.offset(f.parameters[1], -HEADER_BYTES))
+            f.call("free_result", VOID, f.offset(f.parameters[1], -HEADER_BYTES))
         f.leave()

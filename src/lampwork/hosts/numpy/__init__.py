@@ -1,0 +1,1 @@
+"""All that lampwork knows about NumPy's objects and its binary interface."""

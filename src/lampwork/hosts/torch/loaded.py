@@ -1,0 +1,60 @@
+"""Questions about torch that can be asked without importing it.
+
+While torch is not loaded, none of its objects or settings can exist.
+"""
+
+from __future__ import annotations
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import torch
+
+TorchTensor: TypeAlias = "torch.Tensor"
+HostTensor: TypeAlias = "np.ndarray | torch.Tensor"
+
+
+def loaded_torch() -> ModuleType | None:
+    return sys.modules.get("torch")
+
+
+def is_torch_loaded() -> bool:
+    return sys.modules.get("torch") is not None
+
+
+def load_torch() -> bool:
+    """Import torch if it is installed, and say whether it is."""
+    return is_torch_loaded() or bool(find_spec("torch") and import_module("torch"))
+
+
+def is_torch_tensor(value: object) -> bool:
+    torch = loaded_torch()
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_parameter(value: object) -> bool:
+    torch = loaded_torch()
+    return torch is not None and isinstance(value, torch.nn.Parameter)
+
+
+def is_module(value: object) -> bool:
+    torch = loaded_torch()
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def without_gradients() -> AbstractContextManager[object]:
+    torch = loaded_torch()
+    return torch.no_grad() if torch else nullcontext()
+
+
+def torch_settings() -> tuple[str, str] | None:
+    """What of torch's shapes compiled code, for the keys of the disk cache."""
+    torch = loaded_torch()
+    return (str(torch.__version__), str(torch.get_default_dtype())) if torch else None
