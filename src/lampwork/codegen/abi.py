@@ -35,6 +35,13 @@ class Context(IntEnum):
     PARALLEL = 3
     # i64 (context): nonzero if the call should stop.
     POLL = 4
+    # i32 (context, i64 handle, i64 code, operands, wanted, results, arguments, watched): run what
+    # has no native form. `operands` and `watched` are laid out as a program's results are, but hold
+    # no counts. `wanted` is a count, and then a dtype and a rank (-1 for a scalar) for each result.
+    # It gives 1 if it has filled `results` with those, laid out as arguments are and each counted
+    # once; 0 if it cannot, or if `watched` is not null and a tensor there or among `arguments` has
+    # been resized; and -1 if the call should stop. Only a host that runs such programs needs it.
+    CALL = 5
 
 
 class Storage(IntEnum):

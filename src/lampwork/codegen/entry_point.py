@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import prod
 
 from lampwork.codegen import counting
-from lampwork.codegen.abi import ENTRY, Context, Descriptor, List, Status, Tag
+from lampwork.codegen.abi import ENTRY, Context, Descriptor, List, Status
 from lampwork.codegen.builder import (
     I32,
     I64,
@@ -16,11 +16,11 @@ from lampwork.codegen.builder import (
     VOID,
     WORD,
     Module,
-    Operand,
     Value,
     constant,
 )
 from lampwork.codegen.frame import Frame
+from lampwork.codegen.host_calls import emit_call, result_record
 from lampwork.codegen.kernels import KernelTable, step_counts
 from lampwork.codegen.sorted_rows import sort_rows
 from lampwork.codegen.target import Target
@@ -28,6 +28,7 @@ from lampwork.ir.expr import ONE, Expr, Var, maximum, select
 from lampwork.ir.loops.buffers import Buffer
 from lampwork.ir.loops.program import (
     Assign,
+    Call,
     Define,
     Exit,
     If,
@@ -35,11 +36,9 @@ from lampwork.ir.loops.program import (
     ListAction,
     ListEdit,
     ListRead,
-    Place,
     Release,
     Sort,
     Statement,
-    TensorResult,
     While,
     walk,
 )
@@ -128,6 +127,8 @@ class _Driver(Frame):
                 self.edit_list(s)
             case ListRead():
                 self.read_list(s)
+            case Call():
+                emit_call(self, s)
             case Exit():
                 self.exit(s)
 
@@ -214,19 +215,7 @@ class _Driver(Frame):
         self.assign(read.targets, values)
 
     def exit(self, exit: Exit) -> None:
-        values: list[Operand] = [len(exit.results)]
-        for result in exit.results:
-            if isinstance(result, Expr):
-                values += [Tag.SCALAR, result.dtype, *self.words([result])]
-            elif isinstance(result, TensorResult):
-                place: Place = result.place
-                values += [Tag.TENSOR, place.buffer.dtype, len(result.shape)]
-                values += self.words([place, result.role, *result.shape, *result.strides])
-            else:
-                items = self.lists[result.items]
-                values += [Tag.LIST, result.dtype, -1 if result.rank is None else result.rank]
-                values += [self.f.load_word(I64, items, field) for field in List]
-                counting.forget_list(self.f, items)
+        values = result_record(self, exit.results, counted=True)
         self.result_words = max(self.result_words, self.write_words(values, self.results))
         self.status.set(exit.code)
         self.f.jump(self.done)

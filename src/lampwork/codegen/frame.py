@@ -56,7 +56,7 @@ class Frame:
     def __init__(self, module: Module, target: Target, name: str, lowered: Lowered) -> None:
         self.module, self.target, self.plan = module, target, lowered.plan
         self.f = f = Function(module, name, I32, [PTR] * 4, exported=True)
-        self.context, self.constants, arguments, self.results = f.parameters
+        self.context, self.constants, self.arguments, self.results = f.parameters
         self.constant_numbers = {buffer: n for n, buffer in enumerate(lowered.constants)}
         self.evaluator = Evaluator(f, target, lambda v: self.variable(v).get(), self.pointer)
         self.variables: dict[Var, Variable] = {}
@@ -70,7 +70,7 @@ class Frame:
         self.steps = 0
 
         program = lowered.program
-        self.enter(program, arguments)
+        self.enter(program, self.arguments)
         for statement in walk(program.body):
             if isinstance(statement, ListEdit) and statement.items not in self.lists:
                 self.lists[statement.items] = f.stack(len(List) * WORD, WORD)
@@ -182,8 +182,8 @@ class Frame:
             return self.f.offset(self.arena, self.plan.offsets[buffer])
         return self.slot(buffer).data.get()
 
-    def words(self, words: Iterable[Word]) -> Iterator[Value]:
-        """A place is two words: its storage, on which a count is taken, and its address."""
+    def words(self, words: Iterable[Word], counted: bool = True) -> Iterator[Value]:
+        """A place is two words: its storage, on which a count may be taken, and its address."""
         for word in words:
             if isinstance(word, Expr):
                 yield self.evaluator.value(word)
@@ -193,7 +193,8 @@ class Frame:
                 storage = self.f.load_word(PTR, self.descriptors[buffer], Descriptor.STORAGE)
             else:
                 storage = self.slot(buffer).storage.get()
-            counting.retain(self.f, storage)
+            if counted:
+                counting.retain(self.f, storage)
             self.step()
             yield storage
             yield self.f.offset(

@@ -6,14 +6,18 @@ from collections.abc import Iterator
 
 from lampwork.ir.loops.buffers import Buffer
 from lampwork.ir.loops.program import (
+    HOST_MEMORY,
     Assign,
+    Call,
     Define,
     ListEdit,
     ListRead,
     ListRef,
+    ListResult,
     Place,
     Program,
     Statement,
+    TensorResult,
     Update,
     walk,
 )
@@ -36,12 +40,30 @@ def flows(statement: Statement) -> Iterator[tuple[Holder, Holder]]:
             yield from ((statement.items, t) for t in statement.targets if isinstance(t, Buffer))
 
 
+def lent_by(call: Call) -> Iterator[Holder]:
+    for operand in call.operands:
+        if isinstance(operand, (TensorResult, ListResult)):
+            yield operand.place.buffer if isinstance(operand, TensorResult) else operand.items
+
+
+def _reached_by_host(program: Program) -> list[Holder]:
+    """A `Call` may keep what it is lent, and may return that or any memory of the caller's.
+    A body without its parameters is being asked only about the program's own references."""
+    calls = [statement for statement in walk(program.body) if isinstance(statement, Call)]
+    if not calls or not program.parameters:
+        return []
+    given = (*program.parameters, *(target for call in calls for target in call.targets))
+    buffers = [x for x in given if isinstance(x, Buffer)]
+    return [*buffers, *(held for call in calls for held in lent_by(call))]
+
+
 class Aliases:
     """Buffers that ever meet at a join, in a list or as overlapping arguments form one group."""
 
     def __init__(self, program: Program) -> None:
         self._leader: dict[Holder, Holder] = {}
         pairs = [pair for statement in walk(program.body) for pair in flows(statement)]
+        pairs += [(held, HOST_MEMORY) for held in _reached_by_host(program)]
         for a, b in (*pairs, *program.overlapping):
             self._leader.setdefault(a, a)
             self._leader.setdefault(b, b)

@@ -15,12 +15,14 @@ from lampwork.ir.loops.buffers import Access, Buffer, Origin, load
 from lampwork.ir.loops.program import (
     TINY,
     Assign,
+    Call,
     Define,
     Exit,
     If,
     ListEdit,
     Piece,
     Place,
+    Result,
     Sort,
     Statement,
     TensorResult,
@@ -208,6 +210,9 @@ def _rename(statement: Statement, renamed: dict[Buffer, Buffer]) -> Statement:
     def place(old: Place) -> Place:
         return Place(buffer(old.buffer), old.offset)
 
+    def result(old: Result) -> Result:
+        return replace(old, place=place(old.place)) if isinstance(old, TensorResult) else old
+
     match statement:
         case Define():
             statement.pieces = [Piece(piece.axes, expr(piece.body)) for piece in statement.pieces]
@@ -224,10 +229,8 @@ def _rename(statement: Statement, renamed: dict[Buffer, Buffer]) -> Statement:
         case If() | While():
             statement.condition = expr(statement.condition)
         case Exit():
-            statement.results = [
-                replace(result, place=place(result.place))
-                if isinstance(result, TensorResult)
-                else result
-                for result in statement.results
-            ]
+            statement.results = list(map(result, statement.results))
+        case Call():
+            statement.operands = list(map(result, statement.operands))
+            statement.watched = [replace(x, place=place(x.place)) for x in statement.watched]
     return statement

@@ -236,5 +236,6 @@ _PINNED_BY = {
     "Exit": "it is a result",
     "Assign": "it is read as a number, or carried out of a branch or round a loop",
     "ListEdit": "it is put in a list",
+    "Call": "it is given to a fallback",
     "Sort": "it is sorted",
 }

@@ -6,6 +6,7 @@ from lampwork.ir.expr import ZERO
 from lampwork.ir.loops.buffers import Buffer
 from lampwork.ir.loops.program import (
     Assign,
+    Call,
     Define,
     If,
     Kernel,
@@ -44,7 +45,7 @@ def _take_invariant(loop: While, aliases: Aliases) -> list[Statement]:
     changed |= {
         t
         for s in inside
-        if isinstance(s, (Assign, ListRead))
+        if isinstance(s, (Assign, ListRead, Call))
         for t in s.targets
         if isinstance(t, Buffer)
     }

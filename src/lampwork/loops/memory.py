@@ -14,6 +14,7 @@ from lampwork.ir.hints import hint
 from lampwork.ir.loops.buffers import Buffer, Origin
 from lampwork.ir.loops.program import (
     Assign,
+    Call,
     Define,
     Exit,
     ListEdit,
@@ -29,7 +30,7 @@ from lampwork.ir.loops.program import (
     walk,
     words_of,
 )
-from lampwork.loops.aliases import Holder, flows
+from lampwork.loops.aliases import Holder, flows, lent_by
 
 ALIGNMENT = 64
 # A larger temporary is allocated when it is reached, which it may never be.
@@ -47,7 +48,7 @@ class MemoryPlan:
     arena_bytes: int = 0
     # Counted, and made on every trip of a loop, which can use an earlier trip's memory again.
     recycled: set[Buffer] = field(default_factory=set)
-    # Made once a call and probably returned, so the host allocates them as tensors of its own.
+    # Probably returned, or lent to the host, which therefore allocates them as tensors of its own.
     results: set[Buffer] = field(default_factory=set)
 
 
@@ -57,7 +58,7 @@ def plan_memory(block: list[Statement]) -> MemoryPlan:
     statements = list(walk(block))
     referred = {w.buffer for s in statements for w in words_of(s) if isinstance(w, Place)}
     looped = {s for loop in statements if isinstance(loop, While) for s in walk(loop.body)}
-    plan = MemoryPlan(results=_results(block, looped))
+    plan = MemoryPlan(results=_results(block, looped) | _lent(statements))
     taken: list[tuple[int, int]] = []
     spans: dict[Holder, tuple[int, int]] = {}
     for statement in statements:
@@ -68,7 +69,7 @@ def plan_memory(block: list[Statement]) -> MemoryPlan:
         buffer = statement.buffer
         size = -(-hint(buffer.size) * buffer.dtype.itemsize // ALIGNMENT) * ALIGNMENT
         if buffer in referred:
-            if statement in looped and size <= SMALL_BYTES:
+            if statement in looped and size <= SMALL_BYTES and buffer not in plan.results:
                 plan.recycled.add(buffer)
             continue
         if buffer.size.is_const and size <= _MOST_PLANNED_BYTES:
@@ -90,12 +91,14 @@ def plan_memory(block: list[Statement]) -> MemoryPlan:
 
 def _mentions(statement: Statement) -> list[Holder]:
     held: list[Holder] = [*buffers_read(statement), *buffers_written(statement)]
-    if isinstance(statement, (Assign, ListRead)):
+    if isinstance(statement, (Assign, ListRead, Call)):
         held += [target for target in statement.targets if isinstance(target, Buffer)]
     if isinstance(statement, (ListEdit, ListRead)):
         held.append(statement.items)
     if isinstance(statement, Exit):
         held += [result.items for result in statement.results if isinstance(result, ListResult)]
+    if isinstance(statement, Call):
+        held += [lent.items for lent in statement.operands if isinstance(lent, ListResult)]
     borrowed = (Origin.ARGUMENT, Origin.CONSTANT)
     return [h for h in held if not isinstance(h, Buffer) or h.origin not in borrowed]
 
@@ -145,3 +148,19 @@ def _results(block: list[Statement], looped: set[Statement]) -> set[Buffer]:
         elif isinstance(statement, Define) and statement not in looped:
             results |= {statement.buffer} & returned
     return results
+
+
+def _lent(statements: list[Statement]) -> set[Buffer]:
+    """The temporaries that may reach a `Call`, by whatever references and lists."""
+    pending = [held for s in statements if isinstance(s, Call) for held in lent_by(s)]
+    if not pending:
+        return set()
+    sources: dict[Holder, list[Holder]] = {}
+    for source, destination in (pair for s in statements for pair in flows(s)):
+        sources.setdefault(destination, []).append(source)
+    reached: set[Holder] = set()
+    while pending:
+        if (held := pending.pop()) not in reached:
+            reached.add(held)
+            pending += sources.get(held, ())
+    return {b for b in reached if isinstance(b, Buffer) and b.origin is Origin.TEMPORARY}

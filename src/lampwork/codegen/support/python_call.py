@@ -40,6 +40,7 @@ _CALLBACKS = {
     Context.FREE: "free_storage",
     Context.PARALLEL: "parallel",
     Context.POLL: "poll_signals",
+    Context.CALL: "call_host",
 }
 
 

@@ -46,7 +46,7 @@ def define(module: Module) -> None:
 
 
 @contextmanager
-def _each_result(f: Function, results: Value) -> Iterator[Result]:
+def each_result(f: Function, results: Value) -> Iterator[Result]:
     cursor = f.variable(f.offset(results, WORD))
     with f.loop(0, f.load(I64, results)) as index:
         record = cursor.get()
@@ -63,7 +63,7 @@ def _each_result(f: Function, results: Value) -> Iterator[Result]:
         yield Result(index, is_list, dtype, rank, length.get(), elements.get(), words)
 
 
-def _is_owner(f: Function, descriptor: Value) -> Value:
+def is_owner(f: Function, descriptor: Value) -> Value:
     return f.compare("eq", f.load_word(I64, descriptor, Descriptor.ROLE), Role.OWNER)
 
 
@@ -82,7 +82,7 @@ def _define_owner(module: Module) -> None:
         row, size = f.stack(2 * WORD, WORD), f.load_word(I64, storage, Storage.BYTES)
         f.store_word(f.binary("udiv", size, element_type(f, dtype, ElementType.SIZE)), row, 0)
         f.store_word(1, row, 1)
-        whole = _is_owner(f, descriptor)
+        whole = is_owner(f, descriptor)
         layout = f.select(whole, f.offset(descriptor, Descriptor.SIZES, I64), row)
         adopt, copy = Value(PTR, "@adopt_as_array"), Value(PTR, "@copy_as_tensor")
         make = f.select(f.compare("eq", host, Host.NUMPY), adopt, copy)
@@ -109,7 +109,7 @@ def _define_element(module: Module) -> None:
             f.leave(f.call("PyBool_FromLong", PTR, Value(I64, "0")))
         owner = f.call("owner_of", PTR, host, dtype, rank, element)
         leave_if(f, is_null(f, owner), NULL)
-        with f.when(_is_owner(f, element)):
+        with f.when(is_owner(f, element)):
             f.leave(f.call("Py_NewRef", PTR, owner))
         with f.when(f.compare("eq", host, Host.NUMPY)):
             f.leave(f.call("view_array", PTR, owner, dtype, rank, element))
@@ -122,13 +122,13 @@ def _define_results(module: Module) -> None:
     with module.define("make_owners", I1, I64, PTR) as f:
         host, results = f.parameters
         with (
-            _each_result(f, results) as result,
+            each_result(f, results) as result,
             f.when(f.compare("sge", result.rank, 0)),
             f.loop(0, result.length) as index,
         ):
             descriptor = result.element(f, index)
             storage = f.load_word(PTR, descriptor, Descriptor.STORAGE)
-            with f.when(is_set(f, storage)), f.when(_is_owner(f, descriptor)):
+            with f.when(is_set(f, storage)), f.when(is_owner(f, descriptor)):
                 owner = f.call("owner_of", PTR, host, result.dtype, result.rank, descriptor)
                 leave_if(f, is_null(f, owner), 0)
         f.leave(1)
@@ -146,7 +146,7 @@ def _define_results(module: Module) -> None:
             f.call(setter, I32, container, index, item)
 
         put("PyTuple_SetItem", items, 0, f.call("PyLong_FromLongLong", PTR, exit_code))
-        with _each_result(f, results) as result:
+        with each_result(f, results) as result:
             place, onward = f.add(result.index, 1), f.label()
             kind = (host, result.dtype, result.rank)
             with f.when(result.is_list):

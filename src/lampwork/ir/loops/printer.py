@@ -9,6 +9,7 @@ from lampwork.ir.expr import Binder, Const, Expr, Op, Polynomial, Reduce, Var, p
 from lampwork.ir.loops.buffers import Access, Buffer, Load
 from lampwork.ir.loops.program import (
     Assign,
+    Call,
     Define,
     Exit,
     If,
@@ -147,6 +148,8 @@ class _Printer:
                 yield f"{self.words(s.targets)} = {self.name(s.items)}.{part}"
             case Exit():
                 yield f"exit {s.code}: {self.words(s.results)}"
+            case Call():
+                yield f"{self.words(s.targets)} = host call {s.code}({self.words(s.operands)})"
             case Release():
                 yield f"release {self.name(s.held)}"
 

@@ -13,7 +13,7 @@ from enum import StrEnum, auto
 from lampwork.errors import Source
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import ONE, Expr, Var, post_order
-from lampwork.ir.loops.buffers import Access, Buffer, Load
+from lampwork.ir.loops.buffers import Access, Buffer, Load, Origin
 
 # A constant dim up to this long (xyz, a box) is unrolled, so that a long one gets the vectors.
 TINY = 4
@@ -183,6 +183,29 @@ class Exit:
     results: list[Result]
 
 
+@dataclass(eq=False, slots=True)
+class Call:
+    """Have the host run something that has no native form. `handle` and `code` tell it what.
+
+    The first of `targets` says whether the others were set. They are a variable for each number
+    that it returns, and for each tensor a reference, then its sizes, then its strides.
+    """
+
+    code: int
+    handle: Expr
+    operands: list[Result]  # Lent without a copy. The host may keep them.
+    targets: list[Target]
+    writes: bool = False  # It may write to any memory that the host can reach.
+    # It may also resize a tensor. If it does so to an argument or one of `watched`, it has failed.
+    is_opaque: bool = False
+    watched: list[TensorResult] = field(default_factory=list)
+    source: Source | None = None
+
+
+# Stands for all the memory that the host can reach, and overlaps each buffer that is part of it.
+HOST_MEMORY = Buffer(Origin.ARGUMENT, DType.UINT8, (), ())
+
+
 @dataclass(frozen=True, slots=True)
 class Store:
     buffer: Buffer
@@ -226,7 +249,18 @@ class Release:
 
 
 Statement = (
-    Define | Update | Sort | Assign | If | While | ListEdit | ListRead | Exit | Kernel | Release
+    Define
+    | Update
+    | Sort
+    | Assign
+    | If
+    | While
+    | ListEdit
+    | ListRead
+    | Exit
+    | Kernel
+    | Release
+    | Call
 )
 
 
@@ -286,6 +320,9 @@ def words_of(statement: Statement) -> list[Word]:
             return [
                 result.place for result in statement.results if isinstance(result, TensorResult)
             ]
+        case Call():
+            lent = *statement.operands, *statement.watched
+            return [result.place for result in lent if isinstance(result, TensorResult)]
     return []
 
 
@@ -305,4 +342,6 @@ def buffers_written(statement: Statement) -> list[Buffer]:
             return [store.buffer for store in statement.stores]
         case Sort():
             return [statement.order]
+        case Call() if statement.writes:
+            return [HOST_MEMORY]
     return []

@@ -7,6 +7,7 @@ from lampwork.codegen.support import (
     clock,
     collection,
     float_mode,
+    host_calls,
     memory,
     pool,
     python_call,
@@ -29,4 +30,5 @@ def library_text(target: Target) -> str:
     native_tensors.define(module)
     results.define(module)
     python_call.define(module)
+    host_calls.define(module)
     return module.text()
