@@ -22,7 +22,7 @@ def pair(prepare, compiler):
     made = []
     for _ in range(2):
         torch.manual_seed(0)
-        made.append(prepare(nn.GRU(2, 3)))
+        made.append(prepare(nn.RNN(2, 3)))
     return made[0], compiler(made[1])
 
 
@@ -75,7 +75,7 @@ def test_replaced_weights_are_read(compiler):
 @torch.no_grad()
 def test_a_list_that_was_edited_by_hand_is_kept(compiler):
     def edited(rnn):
-        rnn._flat_weights[0] = torch.ones(9, 2)
+        rnn._flat_weights[0] = torch.ones(3, 2)
         return rnn
 
     (eager, compiled), x = pair(edited, compiler), torch.randn(3, 1, 2)

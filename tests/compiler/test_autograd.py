@@ -225,3 +225,59 @@ def test_higher_orders_pass_through_the_results(first):
         return seen
 
     torch.testing.assert_close(observe(lw.script(program)), observe(program))
+
+
+def test_a_hook_on_a_dropped_result_is_never_passed_over():
+    def penalty(function):
+        x = torch.linspace(-1, 1, 9, dtype=torch.float64).view(3, 3).requires_grad_()
+        y = function(x)
+        y.register_hook(lambda g: g * 2)
+        total = y.sum()
+        del y
+        return torch.autograd.grad(total, x, create_graph=True)[0].square().sum(), x
+
+    def wave(x):
+        return x.sin()
+
+    found = (torch.autograd.grad(*penalty(f)) for f in (lw.script(wave), wave))
+    torch.testing.assert_close(*found)
+    with pytest.raises(RuntimeError, match="has a hook"):
+        torch.autograd.grad(*penalty(lw.script(nn.Sigmoid())))
+
+
+def test_a_second_backward_raises_even_if_nothing_was_kept():
+    def program(x):
+        return (x * torch.ones(3)).sum()
+
+    total = lw.script(program)(*leaves((3,)))
+    total.backward()
+    with pytest.raises(RuntimeError, match="second time"):
+        total.backward()
+
+
+def batched_backward(function, x, w):
+    y = function(x, w)
+    seeds = torch.eye(6, dtype=y.dtype).view(6, 2, 3)
+    return torch.vmap(lambda g: torch.autograd.grad(y, w, g, retain_graph=True))(seeds)
+
+
+def jacobian_penalty(function, x, w):
+    slopes = torch.autograd.functional.jacobian(function, (x, w), True, vectorize=True)
+    return torch.autograd.grad(slopes[0].square().sum(), w)
+
+
+def on_captured_arguments(function, x, w):
+    return torch.func.grad(lambda t: (t * function(x, w)).sin().sum())(x)
+
+
+def hessian(function, x, w):
+    return torch.func.hessian(lambda t: function(t, w).sum())(x)
+
+
+@pytest.mark.parametrize(
+    "use", [batched_backward, jacobian_penalty, on_captured_arguments, hessian]
+)
+def test_transforms_round_a_compiled_call(use):
+    compiled, args = lw.script(layer), leaves((2, 3), (3, 3))
+    compiled(*args)
+    torch.testing.assert_close(use(compiled, *args), use(layer, *args))

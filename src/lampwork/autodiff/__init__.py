@@ -22,10 +22,20 @@ if TYPE_CHECKING:
     from lampwork.autodiff.steps import Step
 
 ASKS = ("aten::grad", "aten::requires_grad_")
-# What eager saves for the backward of a step, given the operands that require grad: places among
-# its operands and then its results, or OTHER. None if that is not known.
-Saves = Callable[["Step", Sequence[int]], list[int] | None]
-OTHER = -1
+
+
+@dataclass(frozen=True)
+class EagerSaves:
+    """What eager saves for the backward of a step. A place is among its operands, then results."""
+
+    is_anything: bool
+    places: set[int]  # Those whose memory it keeps.
+    held: set[int]  # Those that it keeps as the very tensor, and not as a view.
+    keeps_work_on: Callable[[int], bool]  # Whether it keeps another tensor made from this operand.
+
+
+# It is given the operands that require grad, and gives None if that is not known.
+Saves = Callable[["Step", Sequence[int]], EagerSaves | None]
 
 
 class NeedsAutograd(NeedsTorch):
@@ -53,9 +63,11 @@ class Joint:
     relays: bool  # Whether it also passes its one cotangent on to a joint that is shared.
     backward: Graph | None  # None if no gradient goes anywhere that the caller can see.
     saved_tensors: int  # How many of its saved values are tensors. Numbers follow them.
-    saved_results: list[int]  # Those that share memory with a result.
+    # Those to be held by their memory alone: any in a result, and inputs that eager holds so.
+    saved_memory: list[int]
     # Those that are inputs which only some outputs need: the input's position, and those outputs.
     saved_for_some: dict[int, tuple[int, list[int]]]
+    is_freed: bool  # Whether eager would refuse a second backward, unless the graph is retained.
 
 
 @dataclass(frozen=True)

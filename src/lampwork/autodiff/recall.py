@@ -137,6 +137,10 @@ class Recall:
             self.kept.update(frontier)
             self._copied.update(nodes)
 
+    def recomputed(self) -> set[Node]:
+        """The nodes of the forward that the backward runs again."""
+        return {inner for node in self._copied for inner in _within(node)}
+
     def needed(self) -> list[Value]:
         return [x for x in self.kept if x in self._at_hand or x.node not in self._copied]
 

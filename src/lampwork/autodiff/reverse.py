@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from lampwork.autodiff.pullbacks import Pullback
 from lampwork.autodiff.recall import Recall, is_list
@@ -54,15 +53,16 @@ class Reverse:
         }
         self.parents = aliases(graph, steps)
         self.visited: Visited = {}
+        self.recomputed: set[Node] = set()  # What the reverse of a branch or loop runs again.
 
-    def size(self, value: Value, dim: int) -> Any:
+    def size(self, value: Value, dim: int) -> int | Value:
         assert isinstance(value.type, TensorType) and value.type.sizes is not None
         if (size := value.type.sizes[dim]) is not None and size >= 0:
             return size
         value, dim = self.dims.get(size, (value, dim))
         return Writer(value.node.next).emit("aten::size", value, dim, type=INT)
 
-    def shape(self, value: Value) -> list[Any]:
+    def shape(self, value: Value) -> list[int | Value]:
         assert isinstance(value.type, TensorType)
         return [self.size(value, dim) for dim in range(len(value.type.sizes or ()))]
 
@@ -138,7 +138,7 @@ class Reverse:
             self.add(cotangents, operands[n], next(iter(given.values())), writer)
         if not (wanted := [n for n in wanted if n not in unchanged]):
             return
-        pullback, numbers = replace(pullback, wanted=wanted), []
+        pullback, numbers = replace(pullback, wanted=wanted), list[Value | int]()
         for n, (value, x) in enumerate(zip(values, pullback.samples, strict=True)):
             if not isinstance(x, Tensor):
                 numbers.append(value)
@@ -232,7 +232,9 @@ class Reverse:
         free = list(dict.fromkeys(value for own in sides for value in own))
         for block, mirror, own in zip(node.blocks, back.blocks, sides, strict=True):
             mirror.set_outputs(self._spelled(free, own, Writer(mirror.tail, writer.source)))
-            Recall(block, mirror, self.steps, may_keep=False).finish({}, mirror.head.next)
+            recall = Recall(block, mirror, self.steps, may_keep=False)
+            recall.finish({}, mirror.head.next)
+            self.recomputed |= recall.recomputed()
         arrivals = [cotangents[y].flag for y in node.outputs if y in cotangents]
         for value in free:
             found = Cotangent(back.add_output(TENSOR), back.add_output(BOOL))

@@ -8,16 +8,18 @@ node in front, which gives that result its part and relays the cotangent itself 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from graphlib import TopologicalSorter
 
-from lampwork.autodiff import OTHER, Joint, Saves, View
+from lampwork.autodiff import Joint, Saves, View
 from lampwork.autodiff.activity import active_values
+from lampwork.autodiff.checksums import check_unchanged, checksum
 from lampwork.autodiff.dependence import ancestors, groups, lineages, maker, read_for, root
 from lampwork.autodiff.recall import Recall
 from lampwork.autodiff.reverse import Cotangent, Cotangents, Reverse, Visited
-from lampwork.autodiff.steps import Steps, aliases, operands_of
-from lampwork.autodiff.writer import CALL, LAY_OUT, Writer, refuse_unless
+from lampwork.autodiff.steps import Steps, aliases
+from lampwork.autodiff.visible import Visible, Watched
+from lampwork.autodiff.writer import Writer, refuse_unless
 from lampwork.ir.expr import as_expr
 from lampwork.ir.graph import Graph, Node, Value
 from lampwork.ir.hints import hint
@@ -40,15 +42,7 @@ class Split:
         self.graph, self.steps, self.varied, self.results = graph, steps, varied, results
         self.saved: list[list[Value]] = []  # For each joint: tensors, and then numbers.
         self._lineages = lineages(graph, steps, varied, results)
-        self._saves, self._aliases = saves, aliases(graph, steps)
-        self._saved_by_eager: Callable[[Node], list[int] | None] = cache(self._ask_eager)
-        self._escaping = {root(y, self._aliases) for y in escaping} - set(graph.inputs)
-        # What the caller can change. An update in place ends in a copy that eager does not make.
-        self._visible = {x: x for x in (*graph.inputs, *self._escaping)}
-        for y in self._escaping:
-            while (step := steps.get(node := maker(y))) is not None and step.name == LAY_OUT:
-                self._visible.setdefault(x := operands_of(node.inputs)[0], self._visible[y])
-                y = x
+        self._visible = Visible(graph, steps, varied, escaping, saves)
 
     def parts(self) -> list[Joint | View]:
         """In an order in which the results can be given their histories."""
@@ -94,33 +88,37 @@ class Split:
             reach += stride * (size - 1)
         return False
 
-    def _ask_eager(self, node: Node) -> list[int] | None:
-        step = self.steps[node]
-        tracked = [n for n, x in enumerate(operands_of(node.inputs)) if x in self.varied]
-        return None if step.kind == CALL else self._saves(step, tracked)
-
     def _holds_memory(self, node: Node) -> bool:
-        return node not in self.steps or self._saved_by_eager(node) != []
+        saves = self._visible.saved_by_eager(node) if node in self.steps else None
+        return saves is None or saves.is_anything
 
     def _joint(
         self, outputs: list[Value], inputs: set[Value], results: set[Value], relays: bool = False
     ) -> Joint:
         graph, place = self.graph, self.results.index
         sources = [x for x in (*graph.inputs, *self.results) if x in inputs or x in results]
-        backward, visited = self._backward(outputs, sources) if sources else (None, {})
-        saved = self._provide(backward, self._watched(visited)) if backward else []
+        varied = active_values(graph, self.steps, sources, ends=set(self.results))
+        reverse = Reverse(graph, self.steps, varied, is_saved=True)
+        backward = self._backward(outputs, sources, reverse) if sources else None
+        visited = reverse.visited
+        watched = self._visible.watched(visited)
+        saved = self._provide(backward, watched, reverse.recomputed) if backward else []
         self.saved.append(saved)
+        count = sum(isinstance(x.type, TensorType) for x in saved)
+        eagers = map(self._visible.saved_by_eager, visited)
+        only_viewed = watched.viewed - watched.held
         return Joint(
             outputs=list(map(place, outputs)),
             inputs=[n for n, x in enumerate(graph.inputs) if x in inputs],
             results=sorted(map(place, results)),
             relays=relays,
             backward=backward,
-            saved_tensors=sum(isinstance(x.type, TensorType) for x in saved),
-            saved_results=[
-                n for n, x in enumerate(saved) if root(x, self._aliases) in self._escaping
+            saved_tensors=count,
+            saved_memory=[
+                n for n, x in enumerate(saved) if x in only_viewed or self._visible.is_in_result(x)
             ],
             saved_for_some=self._saved_for_some(outputs, saved, visited),
+            is_freed=count > 0 or any(saves and saves.is_anything for saves in eagers),
         )
 
     def _saved_for_some(
@@ -130,7 +128,8 @@ class Split:
         if len(outputs) == 1:
             return {}
         nodes = map(self._nodes_behind, outputs)
-        watched = [self._watched({n: visited[n] for n in own if n in visited}) for own in nodes]
+        parts = ({n: visited[n] for n in own if n in visited} for own in nodes)
+        watched = [self._visible.watched(part).tensors for part in parts]
         reads, found = list(map(read_for, outputs)), {}
         for n, x in enumerate(saved):
             readers = [k for k, values in enumerate(reads) if x in values]
@@ -148,12 +147,10 @@ class Split:
             seen |= lineage.results
         return nodes
 
-    def _backward(self, outputs: list[Value], sources: list[Value]) -> tuple[Graph, Visited]:
+    def _backward(self, outputs: list[Value], sources: list[Value], reverse: Reverse) -> Graph:
         """It takes a cotangent or None for each output, and then the saved values. For each source
         it gives a gradient, and whether any output reached that source."""
         graph, backward = self.graph, Graph(f"backward of {self.graph.name}")
-        varied = active_values(graph, self.steps, sources, ends=set(self.results))
-        reverse = Reverse(graph, self.steps, varied, is_saved=True)
         writer, cotangents, found = Writer(backward.tail), Cotangents(), Cotangents()
         for output in outputs:
             given = backward.add_input(ANY, "cotangent")
@@ -173,38 +170,26 @@ class Split:
             is_reached = own is not None if own is None or own.flag is None else own.flag
             gradients += [writer.value(own and own.value), writer.value(is_reached)]
         backward.set_outputs(gradients)
-        return backward, reverse.visited
+        return backward
 
-    def _watched(self, visited: Visited) -> list[Value]:
-        """The visible tensors that eager saves. Its backward raises if one has been changed."""
-        watched = []
-        for node, reads in visited.items():
-            values = [*operands_of(node.inputs), *self.steps[node].outputs]
-            owners = [self._visible.get(self._first_name(x)) for x in values]
-            if any(owners):
-                saved = self._saved_by_eager(node)
-                watched += [owners[n] for n in (reads if saved is None else saved) if n != OTHER]
-        return [x for x in dict.fromkeys(watched) if x is not None]
-
-    def _first_name(self, value: Value) -> Value:
-        """The tensor that a value is a view of, in the first step of each loop round it."""
-        value = root(value, self._aliases)
-        loop = value.node.block.owner if value.node.block else None
-        if loop is not None and value.node.kind == Kind.PARAM:
-            return self._first_name(loop.inputs[value.node.outputs.index(value) + 1])
-        return value
-
-    def _provide(self, backward: Graph, watched: list[Value]) -> list[Value]:
+    def _provide(self, backward: Graph, watched: Watched, recomputed: set[Node]) -> list[Value]:
         """Give the values that the forward must save, tensors first."""
+        graph, visible, tensors = self.graph, self._visible, watched.tensors
 
         def is_fragile(value: Value) -> bool:
             """Whether the caller is free to change it, so that only a copy can be kept."""
-            owner = root(value, self._aliases)
-            is_tensor = isinstance(value.type, TensorType)
-            return is_tensor and self._visible.get(owner) is owner and owner not in watched
+            return (owner := visible.memory_of(value)) is not None and owner not in tensors
 
-        recall = Recall(self.graph, backward, self.steps, True, watched, is_fragile)
-        saved = sorted(recall.needed(), key=lambda x: not isinstance(x.type, TensorType))
-        recall.finish({x: backward.add_input(ANY, x.name) for x in saved}, backward.head.next)
-        copy = partial(Writer(self.graph.tail).emit, "aten::clone")
-        return [copy(x) if is_fragile(x) else x for x in saved]
+        with visible.read_through_copies(tensors):
+            recall = Recall(graph, backward, self.steps, True, tensors, is_fragile)
+            saved = sorted(recall.needed(), key=lambda x: not isinstance(x.type, TensorType))
+            misread = watched.misread | visible.read_by(recomputed | recall.recomputed())
+            checked = [x for x in tensors if x in misread]
+            sums = [backward.add_input(TENSOR, "checksum") for _ in checked]
+            stand_ins = {x: backward.add_input(ANY, x.name) for x in saved}
+            recall.finish(stand_ins, backward.head.next)
+        forward, checks = Writer(graph.tail), Writer(backward.head.next)
+        for x, earlier in zip(checked, sums, strict=True):
+            check_unchanged(stand_ins[x], earlier, checks)
+        kept = [forward.emit("aten::clone", x) if is_fragile(x) else x for x in saved]
+        return [*(checksum(x, forward) for x in checked), *kept]

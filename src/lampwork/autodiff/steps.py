@@ -124,6 +124,12 @@ class Step:
         changed = [n for n, x in self.tensors.items() if x.buffer in buffers]
         return [n for n in changed if n in self.parameters and self.parameters[n].written]
 
+    @cached_property
+    def read(self) -> list[int]:
+        """The operands whose elements it looks at."""
+        buffers = {buffer for s in walk(list(self.statements)) for buffer in buffers_read(s)}
+        return [n for n, x in self.tensors.items() if x.buffer in buffers]
+
     def sources(self, result: int) -> list[int]:
         """The operands to which a result passes its gradient."""
         if not self.is_tracked or not self.results[result].dtype.is_floating or self._is_flat:
@@ -143,8 +149,7 @@ class Step:
             _alike(x, tensors[0]) for x in tensors
         ):
             return False
-        read = {buffer for s in walk(list(self.statements)) for buffer in buffers_read(s)}
-        return not any(x.buffer in read for x in self.tensors.values())
+        return not self.read
 
     @cached_property
     def reductions(self) -> set[Reduction]:

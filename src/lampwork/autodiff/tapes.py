@@ -19,21 +19,22 @@ from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.toolkit.arguments import checked_shape
 
 
-class Sizes(Protocol):
+class Sweep(Protocol):
     steps: Steps
+    recomputed: set[Node]
     dims: dict[int | None, tuple[Value, int]]  # Where each size is found among the inputs.
 
-    def shape(self, value: Value) -> list[Any]: ...
+    def shape(self, value: Value) -> list[int | Value]: ...
 
 
-def tape(loop: Node, mirror: Block, sizes: Sizes, is_saved: bool) -> Value:
+def tape(loop: Node, mirror: Block, sweep: Sweep, is_saved: bool) -> Value:
     """Connect the reverse loop's body to the loop, and give the number of steps that were taken.
 
     A tape that `is_saved` for a later call is one tensor if its size is known in advance. Any other
     is a native list, which cannot be saved: the backward call then runs the loop again.
     """
     (body,) = loop.blocks
-    recall = Recall(body, mirror, sizes.steps, may_keep=True)
+    recall = Recall(body, mirror, sweep.steps, may_keep=True)
     before, inside = Writer(loop, loop.source), Writer(body.tail, loop.source)
     reading = Writer(mirror.head.next, loop.source)
     if is_counted(loop):
@@ -46,10 +47,10 @@ def tape(loop: Node, mirror: Block, sizes: Sizes, is_saved: bool) -> Value:
     index = reading.emit("aten::sub", last, mirror.inputs[0], type=INT)
     values = {body.inputs[0]: index}
     taped = [value for value in recall.needed() if value not in values]
-    is_tensor = is_saved and is_counted(loop) and all(_is_steady(value, sizes) for value in taped)
+    is_tensor = is_saved and is_counted(loop) and all(_is_steady(value, sweep) for value in taped)
     for value in taped:
         if is_tensor:
-            rows = _blank([count, *sizes.shape(value)], value, before)
+            rows = _blank([count, *sweep.shape(value)], value, before)
             own = body.add_input(TENSOR)
             inside.emit("aten::copy_", inside.emit("aten::select", own, 0, body.inputs[0]), value)
             values[value] = reading.emit("aten::select", _carry(loop, rows, own), 0, index)
@@ -59,6 +60,7 @@ def tape(loop: Node, mirror: Block, sizes: Sizes, is_saved: bool) -> Value:
             inside.emit("aten::append", own, value, type=ANY)
             values[value] = reading.emit("aten::__getitem__", _carry(loop, items, own), index)
     recall.finish(values, reading.anchor)
+    sweep.recomputed |= recall.recomputed()
     return count
 
 
@@ -67,7 +69,7 @@ def is_counted(loop: Node) -> bool:
     return all(x.node.attributes.get("value") is True for x in conditions)
 
 
-def _blank(shape: list[Any], like: Value, writer: Writer) -> Value:
+def _blank(shape: list[int | Value], like: Value, writer: Writer) -> Value:
     """Unlike `aten::empty`, it is not cleared: the loop writes every row."""
     assert isinstance(like.type, TensorType) and like.type.dtype is not None
     dtype = like.type.dtype
@@ -84,8 +86,8 @@ def _carry(loop: Node, first: Value, following: Value) -> Value:
     return loop.add_output(first.type)
 
 
-def _is_steady(value: Value, sizes: Sizes) -> bool:
+def _is_steady(value: Value, sweep: Sweep) -> bool:
     """Whether it is a tensor whose sizes are known before the loop starts."""
     if not isinstance(value.type, TensorType) or value.type.sizes is None:
         return False
-    return all(size in sizes.dims or (size is not None and size >= 0) for size in value.type.sizes)
+    return all(size in sweep.dims or (size is not None and size >= 0) for size in value.type.sizes)

@@ -65,7 +65,7 @@ class Writer:
         name: str,
         closure: Closure,
         tensors: Sequence[Value],
-        numbers: Sequence[Value] = (),
+        numbers: Sequence[Value | int] = (),
         count: int = 1,
         **attributes: Any,
     ) -> list[Value]:

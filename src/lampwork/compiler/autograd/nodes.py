@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import replace
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -12,11 +12,20 @@ import torch
 
 from lampwork.autodiff import Differentiated, Joint, View
 from lampwork.compiler.autograd.replay import Replay
+from lampwork.hosts.torch.autograd import (
+    bare_apply,
+    is_graph_retained,
+    on_hook,
+    version_of,
+    versions_of,
+)
 from lampwork.ops.symbolic.values import leaf_key, leaves
 from lampwork.passes.specialising import Fragment
 from lampwork.runtime.variants import Native
 
 Call = Callable[..., Any]
+# Of one call: its inputs and their versions; its results, weakly, with theirs; and their hooks.
+Start = tuple[Sequence[Any], list[int], list[tuple["ref[torch.Tensor]", int]], dict[int, Sized]]
 RegionOf = Callable[[Fragment], Any]
 
 
@@ -75,9 +84,10 @@ class Attachment:
         return sources or [self._new_place(torch.empty(0, device="cpu", requires_grad=True))]
 
     def _kept(self, joint: Joint, saved: Sequence[Any]) -> list[int]:
-        """A node that held a result that leads back to it would never be freed."""
+        """A node that held a result that leads back to it would never be freed, and one that held
+        an input would see its `.data` assigned."""
         places = list(map(self._place, saved))
-        for n in joint.saved_results:
+        for n in joint.saved_memory:
             places[n] = self._alias(places[n])
         for n in joint.saved_for_some:  # `data` hides changes from torch, and we look for them.
             places[n] = self._alias(places[n], attrgetter("data"))
@@ -109,10 +119,10 @@ class Attachment:
                 row[target] = y if row[flag] and not y.requires_grad else y.detach()
             for place, alias, make in aliased:
                 row[alias] = make(row[place])
-            start = inputs, _versions(inputs), held
+            start: Start = inputs, versions_of(inputs), held, {}
             for step in steps:
                 step(row, start)
-            held += [(ref(y), y._version) for y in targets_of(row)]
+            held += [(ref(y), version_of(y)) for y in targets_of(row)]
             return row
 
         finish = attach if torch.is_grad_enabled() else torch.enable_grad()(attach)
@@ -127,21 +137,15 @@ class Attachment:
 def _remaker(place: int, base: int) -> Call:
     """Torch keeps the history of a view and of its base in step, if it makes the view itself."""
 
-    def remake(row: list[Any], _: Any) -> None:
+    def remake(row: list[Any], _: Start) -> None:
         view = row[place]
         row[place] = row[base].as_strided(view.shape, view.stride(), view.storage_offset())
 
     return remake
 
 
-def _versions(inputs: Sequence[Any]) -> list[int]:
-    return [
-        x._version if isinstance(x, torch.Tensor) and not x.is_inference() else 0 for x in inputs
-    ]
-
-
-def _check_unchanged(inputs: Sequence[Any], versions: list[int]) -> None:
-    if _versions(inputs) != versions:
+def _check_unchanged(inputs: Sequence[object], versions: list[int]) -> None:
+    if versions_of(inputs) != versions:
         message = "one of the variables needed for gradient computation"
         raise RuntimeError(f"{message} has been modified by an inplace operation")
 
@@ -163,7 +167,7 @@ class _Node:
         count = joint.saved_tensors
         self.tensors, self.numbers = _getter(kept[:count]), _getter(kept[count:])
 
-    def attach(self, row: list[Any], start: Any) -> None:
+    def attach(self, row: list[Any], start: Start) -> None:
         _apply((self, row, start), *self.sources(row))
 
     def gradients(self, context: Any, cotangents: Sequence[Any]) -> Any:
@@ -171,9 +175,11 @@ class _Node:
             return [None]
         if all(g is None for g in cotangents):
             return [None] * (len(self.joint.inputs) + len(self.joint.results))
-        saved = context.saved_tensors if self.joint.saved_tensors else ()
-        inputs, versions, held = context.start
-        for position, readers in self.joint.saved_for_some.values():
+        saved = [*context.saved_tensors] if self.joint.is_freed else []
+        inputs, versions, held, hooks = context.start
+        for n, (position, readers) in self.joint.saved_for_some.items():
+            if n not in self.joint.saved_memory:
+                saved[n] = inputs[position]
             if any(cotangents[k] is not None for k in readers):
                 _check_unchanged([inputs[position]], [versions[position]])
         # Saved values have no history of their own, so a higher order starts from the inputs again.
@@ -184,15 +190,16 @@ class _Node:
                 return [gradient if is_reached else None for gradient, is_reached in pairs]
         _check_unchanged(inputs, versions)
         alive = ((n, reference(), version) for n, (reference, version) in enumerate(held))
-        results = {n: y for n, y, then in alive if y is not None and y._version == then}
-        return self.replay.gradients(self.joint, inputs, cotangents, results)
+        results = {n: y for n, y, then in alive if y is not None and version_of(y) == then}
+        hooked = [n for n, functions in hooks.items() if functions]
+        return self.replay.gradients(self.joint, inputs, cotangents, results, hooked)
 
 
 class Lampwork(torch.autograd.Function):  # type: ignore[misc]
     """Its outputs have been computed already, and autograd gives those very tensors a history."""
 
     @staticmethod
-    def forward(context: Any, call: tuple[_Node, list[Any], Any], *_: Any) -> Any:
+    def forward(context: Any, call: tuple[_Node, list[Any], Start], *_: Any) -> Any:
         node, row, context.start = call
         context.set_materialize_grads(False)
         context.save_for_backward(*node.tensors(row))
@@ -203,10 +210,15 @@ class Lampwork(torch.autograd.Function):  # type: ignore[misc]
     def backward(context: Any, *cotangents: Any) -> Any:
         joint = context.node.joint
         gradients = context.node.gradients(context, cotangents)
-        if joint.saved_tensors and not torch._C._autograd._get_current_graph_task_keep_graph():
+        if joint.is_freed and not is_graph_retained():
             context.start = None
         return None, *gradients, *cotangents[: joint.relays]
 
 
-# `Function.apply` only adds what functorch needs, whose tensors never get as far as native code.
-_apply = super(torch.autograd.Function, Lampwork).apply
+def _note_hooks(context: Any, position: int, functions: Sized) -> None:
+    if context.start is not None:
+        context.start[-1][context.node.joint.outputs[position]] = functions
+
+
+on_hook(Lampwork, _note_hooks)
+_apply = bare_apply(Lampwork)  # Under `torch.func` no call gets as far as native code.

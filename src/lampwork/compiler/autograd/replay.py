@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from lampwork.autodiff import Joint
 from lampwork.autodiff.writer import MARKS, NO_GRAD
+from lampwork.hosts.torch.autograd import is_transformed, outside_transforms
 from lampwork.ir.graph import Graph, Node
 from lampwork.ir.kinds import Kind
 from lampwork.runtime.fallback.interpreter import Environment, Interpreter
+
+Gradient: TypeAlias = torch.Tensor | None
 
 
 @dataclass(frozen=True)
@@ -22,55 +25,84 @@ class Replay:
     graph: Graph
     tracked: Collection[int]  # The inputs that require grad.
     cuts: Collection[int]  # The results that others are computed from.
-    default_dtype: Any = field(default_factory=torch.get_default_dtype)
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
 
     def gradients(
-        self, joint: Joint, inputs: Sequence[Any], cotangents: Sequence[Any], held: dict[int, Any]
-    ) -> Any:
+        self,
+        joint: Joint,
+        inputs: Sequence[Any],
+        cotangents: Sequence[Gradient],
+        held: Mapping[int, torch.Tensor],
+        hooked: Collection[int],
+    ) -> list[Gradient]:
         """`held` has the call's own results, by number, where somebody may still watch them."""
-        with torch.enable_grad(), torch.autocast("cpu", enabled=False), ExitStack() as modes:
+        # `Replayed` cannot run under a transform, so there the copy grows from the real inputs.
+        is_tied = not is_transformed(cotangents)
+        with outside_transforms(), torch.enable_grad():
+            own = [
+                x.view_as(x) if n in self.tracked and not is_tied else _own(x, n in self.tracked)
+                for n, x in enumerate(inputs)
+            ]
+            results = self._forward(own)
+        held = held if is_tied else {}
+        pairs = [(own[n], inputs[n]) for n in self.tracked]
+        pairs += [(results[n], y) for n, y in held.items() if results[n].requires_grad]
+        found = _Copy(pairs if is_tied else None).gradients(
+            [results[n] for n in joint.outputs],
+            cotangents,
+            [*(own[n] for n in joint.inputs), *(results[n] for n in joint.results)],
+            [results[n] for n in self.cuts],
+        )
+        for n in hooked:
+            if n not in held and results[n].requires_grad:
+                results[n].register_hook(_refuse_hook)
+        return found
+
+    def _forward(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        with torch.autocast("cpu", enabled=False), ExitStack() as modes:
             if self.default_dtype != (present := torch.get_default_dtype()):
                 modes.callback(torch.set_default_dtype, present)
                 torch.set_default_dtype(self.default_dtype)
-            own = [_own(x, n in self.tracked) for n, x in enumerate(inputs)]
-            env: Environment = dict(zip(self.graph.inputs, own, strict=True))
+            env: Environment = dict(zip(self.graph.inputs, inputs, strict=True))
             walker = _Walker()
             for node in self.graph.nodes():
                 walker.run_node(node, env)
                 # A result that is an input on this path must still be told from it.
                 for y in set(node.outputs).intersection(self.graph.outputs):
-                    if any(env[y] is own[n] for n in self.tracked):
+                    if any(env[y] is inputs[n] for n in self.tracked):
                         env[y] = env[y].view_as(env[y])
-        results = [env[value] for value in self.graph.outputs]
-        pairs = [(own[n], inputs[n]) for n in self.tracked]
-        pairs += [(results[n], y) for n, y in held.items() if results[n].requires_grad]
-        return _Copy(pairs).gradients(
-            [results[n] for n in joint.outputs],
-            cotangents,
-            [*(own[n] for n in joint.inputs), *(results[n] for n in joint.results)],
-            [results[n] for n in self.cuts],
+        return [env[value] for value in self.graph.outputs]
+
+
+def _refuse_hook(gradient: Gradient) -> None:
+    if gradient is not None:
+        raise RuntimeError(
+            "a higher derivative passes through a result of a compiled call that has a hook, and"
+            " cannot reach that hook. Keep the result, unchanged, until after the backward with"
+            " create_graph=True, and do not batch that backward"
         )
 
 
 class _Copy:
     """A copy of the forward. Each pair is one of its tensors, and the real one it stands for."""
 
-    def __init__(self, pairs: Sequence[tuple[Any, Any]]) -> None:
-        self.pairs = list({id(own): (own, real) for own, real in pairs}.values())
+    def __init__(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]] | None) -> None:
+        self.is_tied = pairs is not None  # Otherwise its history leads to the real ones already.
+        self.pairs = list({id(own): (own, real) for own, real in pairs or ()}.values())
 
     def gradients(
         self,
-        ends: Sequence[Any],
-        cotangents: Sequence[Any],
-        sources: Sequence[Any],
-        cuts: Sequence[Any],
-    ) -> list[Any]:
+        ends: Sequence[torch.Tensor],
+        cotangents: Sequence[Gradient],
+        sources: Sequence[torch.Tensor],
+        cuts: Sequence[torch.Tensor],
+    ) -> list[Gradient]:
         """What flows into one of the `cuts` goes no further here: the real tensor passes it on."""
         creates_graph, pairs = torch.is_grad_enabled(), list(self.pairs)
-        seeds: dict[Any, Any] = {}
+        seeds: dict[torch.Tensor, torch.Tensor] = {}
         for y, g in zip(ends, cotangents, strict=True):
             if g is not None and y.requires_grad:
-                if creates_graph and g.requires_grad:
+                if self.is_tied and creates_graph and g.requires_grad:
                     pairs.append((_own(g, True), g))
                     g = pairs[-1][0]
                 seeds[y] = seeds[y] + g if y in seeds else g
@@ -85,9 +117,10 @@ class _Copy:
                 [*seeds], wanted, [*seeds.values()], True, creates_graph, allow_unused=True
             )
         tied = [g for g in found if g is not None and g.requires_grad]
-        # They get a history that leads to the real tensors.
-        copy = _Copy(pairs)
-        real = iter(Replayed.apply((copy, tied), *(x for _, x in copy.pairs)) if tied else ())
+        if self.is_tied and tied:  # They get a history that leads to the real tensors.
+            copy = _Copy(pairs)
+            tied = Replayed.apply((copy, tied), *(x for _, x in copy.pairs))
+        real = iter(tied)
         remaining = (next(real) if g is not None and g.requires_grad else g for g in found)
         return [next(remaining) if x.requires_grad else None for x in sources]
 
@@ -110,7 +143,9 @@ class Replayed(torch.autograd.Function):  # type: ignore[misc]
         return None, *context.copy.gradients(ends, cotangents, own, own)
 
 
-def _replaced(place: int, cotangent: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+def _replaced(
+    place: int, cotangent: Gradient, cotangents: Sequence[Gradient]
+) -> tuple[Gradient, ...]:
     return (*cotangents[:place], cotangent, *cotangents[place + 1 :])
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lampwork.autodiff import Autograd
+from lampwork.autodiff import Autograd, EagerSaves
 from lampwork.errors import CompileError, NotNative
 from lampwork.hosts.torch.values import to_numpy, to_operand
 from lampwork.ir.graph import Graph
@@ -16,15 +16,20 @@ from lampwork.runtime.fallback.interpreter import Interpreter
 from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.native.binding import Host
 
+if TYPE_CHECKING:
+    from lampwork.autodiff.steps import Step
+
 
 def autograd_of(inputs: Inputs, is_whole: bool) -> Autograd | None:
     """None for a call with NumPy arrays, which nothing watches."""
 
     def are_leaves() -> bool:
+        from lampwork.hosts.torch.autograd import is_plain_leaf, plain_leaf_test
+
         tensors = (p for p in inputs.parameters if p.array and p.array.host is Host.TORCH)
-        verdicts = {p.name: _is_leaf(p.value) for p in tensors if p.value.requires_grad}
+        verdicts = {p.name: is_plain_leaf(p.value) for p in tensors if p.value.requires_grad}
         for name, verdict in verdicts.items():
-            inputs.expect(f"({name}.grad_fn is None and not {name}._backward_hooks) is {verdict}")
+            inputs.expect(f"{plain_leaf_test(name)} is {verdict}")
         return all(verdicts.values())
 
     def guard_distinct() -> None:
@@ -39,10 +44,10 @@ def autograd_of(inputs: Inputs, is_whole: bool) -> Autograd | None:
         if mode():
             raise NeedsTorch("it turns gradients on in inference mode")
 
-    def saves(*question: Any) -> list[int] | None:
+    def saves(step: Step, tracked: Sequence[int]) -> EagerSaves | None:
         from lampwork.compiler.autograd.eager_saves import saved_by_eager
 
-        return saved_by_eager(*question)
+        return saved_by_eager(step, tracked)
 
     is_watched = inputs.host is Host.TORCH
     guards = are_leaves, guard_distinct, guard_outside_inference
@@ -58,7 +63,3 @@ def call_with_autograd(
         raise CompileError(f"this cannot run natively: {refusal}", refusal.source, remedy)
     with import_module("torch").enable_grad():
         return to_numpy(walker.call(graph, to_operand(list(args))))
-
-
-def _is_leaf(tensor: Any) -> bool:
-    return tensor.grad_fn is None and not tensor._backward_hooks
