@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
 import io
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, cached_property, update_wrapper
 from types import FunctionType, MethodType
@@ -14,6 +12,7 @@ from lampwork.dispatch.executor import Executor
 from lampwork.errors import CompileError
 from lampwork.frontend.lowering.function import Compiled, Function
 from lampwork.frontend.resolve import resolve_call
+from lampwork.hosts.torch.loaded import is_torch_loaded, load_torch
 from lampwork.ir.graph import Graph
 from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.objects import bound_class
@@ -95,7 +94,7 @@ class Callable(Compiled):
         from lampwork.api.saving import to_bytes
 
         try:
-            return _from_bytes, (to_bytes(self), "torch" in sys.modules)
+            return _from_bytes, (to_bytes(self), is_torch_loaded())
         except CompileError:
             if self._lampwork_is_from_file:
                 raise
@@ -147,8 +146,8 @@ def _assigned_by(method: Graph) -> Iterator[str]:
 def _from_bytes(content: bytes, with_torch: bool) -> Any:
     from lampwork.api.loading import load
 
-    if with_torch and importlib.util.find_spec("torch"):
-        importlib.import_module("torch")
+    if with_torch:
+        load_torch()
     return load(io.BytesIO(content))
 
 

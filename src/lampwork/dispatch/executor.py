@@ -7,6 +7,7 @@ from typing import Any
 from weakref import WeakMethod
 
 from lampwork.dispatch.regions import Region, Watchers
+from lampwork.hosts.numpy.foreign import adopted
 from lampwork.ir.fragment import Fragment
 from lampwork.ir.graph import Graph
 from lampwork.runtime.variants import observe, observed
@@ -73,7 +74,7 @@ class Executor:
             from lampwork.dispatch.mixed import Mixed
 
             self._mixed = Mixed(self.weights, self._watchers, self._parts)
-        return self._mixed.run_in_parts(self.graph, variant, args)
+        return self._mixed.run_in_parts(self.graph, variant, adopted(args))
 
     def _region(self) -> Region:
         if (region := self._whole) is None:

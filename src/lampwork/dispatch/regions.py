@@ -22,6 +22,8 @@ from lampwork.runtime.weights.paging import release_compiler_memory
 from lampwork.system.gc_tuning import rare_collections
 
 MOST_VARIANTS = 64
+# How often a call compiles again because other threads have changed the state meanwhile.
+_MOST_RACES = 8
 MISS: Any = object()
 
 
@@ -64,21 +66,24 @@ class Region:
 
     def run(self, args: Sequence[Any]) -> tuple[Variant, Any]:
         """The variant that fits, and its result: for one that is not native, the variant again."""
+        races = 0
         while True:
             tried = self.variants
             for variant, function in tried:
                 if (result := function(*args)) is not MISS:
                     return variant, result
             with COMPILING:
-                if tried is self.variants:  # Or else another thread may just have compiled it.
-                    variant = self.compile(args)
-                    break
-        if variant.refusal is None:
+                if tried is not self.variants:  # Another thread may just have compiled it.
+                    continue
+                variant = self.compile(args)
+            if variant.refusal is not None:
+                return variant, variant
             if (result := variant.entry(_miss)(*args)) is not MISS:
                 return variant, result
-            self.discard(variant)
-            variant = Variant(variant.entry, Unguardable("native code cannot take an argument"))
-        return variant, variant
+            if not variant.updates_state or (races := races + 1) > _MOST_RACES:
+                self.discard(variant)
+                variant = Variant(variant.entry, Unguardable("native code cannot take an argument"))
+                return variant, variant
 
     def holds(self, variant: Variant) -> bool:
         return any(held is variant for held, _ in self.variants)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lampwork.hosts.torch.loaded import HostTensor
+from lampwork.hosts.numpy.foreign import is_foreign
+from lampwork.hosts.torch.loaded import HostTensor, is_torch_tensor
 from lampwork.hosts.torch.values import is_tensor
 from lampwork.ir.containers import parts
 from lampwork.ir.dtypes import DType
@@ -91,10 +92,10 @@ def kind_guard(code: PythonCode, name: str, tensor: HostTensor, with_shape: bool
 
 def host_of(value: object) -> Host | None:
     """Whose tensors a call passes: torch's, if it passes any of those."""
-    tensors = [part for part in parts(value) if is_tensor(part)]
+    tensors = [part for part in parts(value) if is_tensor(part) or is_foreign(part)]
     if not tensors:
         return None
-    return Host.NUMPY if all(isinstance(x, np.ndarray) for x in tensors) else Host.TORCH
+    return Host.TORCH if any(map(is_torch_tensor, tensors)) else Host.NUMPY
 
 
 def grad_mode_test() -> Callable[[], bool]:

@@ -6,6 +6,8 @@ import keyword
 from collections.abc import Callable
 from typing import Any
 
+FILE_NAME = "<lampwork>"
+
 
 def _is_spellable(name: str) -> bool:
     return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
@@ -52,5 +54,5 @@ class PythonCode:
     def define(self, lines: list[str], name: str) -> Any:
         """Run `lines`, and return what they call `name`."""
         namespace = dict(self.globals)
-        exec(compile("\n".join(lines), "<lampwork>", "exec"), namespace)
+        exec(compile("\n".join(lines), FILE_NAME, "exec"), namespace)
         return namespace[name]

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from lampwork.hosts.numpy.foreign import as_array, is_foreign
 from lampwork.hosts.torch.loaded import is_torch_loaded, is_torch_tensor
 from lampwork.runtime.weights.ownership import reachable
 
@@ -33,6 +34,8 @@ def undoer(value: object) -> Callable[[], None] | None:
         return partial(value.__setitem__, slice(None), list(value))
     if isinstance(value, dict):
         return partial(_refill, value, dict(value))
+    if is_foreign(value):
+        return undoer(as_array(value))
     if isinstance(value, np.ndarray):
         return partial(np.copyto, value, value.copy()) if value.flags.writeable else None
     if is_torch_tensor(value):

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from threading import get_ident
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from lampwork.codegen.support.interface import INTERRUPTED_RESULTS
 from lampwork.errors import NotNative, Source
 from lampwork.ir.graph import Graph
+from lampwork.runtime import turns
 from lampwork.runtime.arrays import check_apart
 from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.native.binding import Host
@@ -61,6 +63,7 @@ class Variant:
     graph: Graph | None = None
     native: Native | None = None
     caller: Source | None = None  # For `explain`: the interpreted calls that led here.
+    updates_state: bool = False  # Another thread's call may change what its guards test.
 
 
 def observe(variant: Variant) -> None:
@@ -68,20 +71,36 @@ def observe(variant: Variant) -> None:
         variants.append(variant)
 
 
-def _entry(code: PythonCode, count: int, guards: Sequence[str], body: Sequence[str]) -> Any:
+def _entry(
+    code: PythonCode, count: int, guards: Sequence[str], body: Sequence[str], has_turn: bool = False
+) -> Callable[[Function], Function]:
     args = ", ".join(f"a{n}" for n in range(count))
+    attempt = [
+        "while True:",
+        " try:",
+        *(f"  {line}" for line in guards or ["pass"]),
+        " except (AttributeError, LookupError): break",
+        *(f" {line}" for line in body),
+    ]
+    if has_turn:
+        start, end = f"turn = [{code.call(get_ident)}]", code.call(turns.end, "turn")
+        attempt = [start, "try:", *(f" {line}" for line in attempt), f"finally: {end}"]
     lines = [
         "def entry(miss):",
         f" def run({args}):",
-        "  while True:",
-        "   try:",
-        *(f"    {line}" for line in guards or ["pass"]),
-        "   except (AttributeError, LookupError): break",
-        *(f"   {line}" for line in body),
+        *(f"  {line}" for line in attempt),
         f"  return miss({args})",
         " return run",
     ]
-    return code.define(lines, "entry")
+    entry: Callable[[Function], Function] = code.define(lines, "entry")
+    return entry
+
+
+def _take_turns_early(code: PythonCode, guards: list[str], owners: Sequence[str]) -> None:
+    """Take a turn at each object as soon as the guards have found it, before they look inside."""
+    for name in owners:
+        found = (n for n, line in enumerate(guards, 1) if line.startswith(f"{name} = "))
+        guards.insert(next(found, 0), f"if not {code.call(turns.take, 'turn', name)}: continue")
 
 
 def refused_variant(inputs: Inputs, count: int, refusal: NotNative) -> Variant:
@@ -118,8 +137,14 @@ def native_variant(
     failed += ["if r is None: raise", *exits.writes, "raise"]
     body += [f"try: {call}", "except BaseException as e:", *(f" {x}" for x in failed)]
     body += ["if r is None: break", *after]
+    owners, is_update = inputs.changed_objects()
+    if is_update:
+        _take_turns_early(code, guards, owners)
+    else:  # It only must not assign in the middle of another call's update.
+        body += [code.call(turns.take_late, "turn", *owners)] if owners else []
     code.globals |= exits.globals
-    return Variant(_entry(code, count, guards, body + exits.lines))
+    entry = _entry(code, count, guards, body + exits.lines, bool(owners))
+    return Variant(entry, updates_state=is_update)
 
 
 def filled(template: str, *arguments: Any) -> str:

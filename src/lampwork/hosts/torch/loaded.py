@@ -49,6 +49,12 @@ def is_module(value: object) -> bool:
     return torch is not None and isinstance(value, torch.nn.Module)
 
 
+def assigns_ordinarily(cls: type) -> bool:
+    """Whether a class sets attributes as any object does, or as any module does."""
+    torch = loaded_torch()
+    return cls.__setattr__ in (object.__setattr__, torch and torch.nn.Module.__setattr__)
+
+
 def without_gradients() -> AbstractContextManager[object]:
     torch = loaded_torch()
     return torch.no_grad() if torch else nullcontext()

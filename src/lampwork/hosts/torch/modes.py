@@ -11,6 +11,7 @@ AUTOCAST_DEVICES = ("CPU", "CUDA", "XPU", "IPU", "HPU", "XLA", "MTIA", "PrivateU
 
 is_grad_enabled: Callable[[], bool] = torch.is_grad_enabled
 is_inference_mode_enabled: Callable[[], bool] = torch.is_inference_mode_enabled
+get_default_dtype: Callable[[], torch.dtype] = torch.get_default_dtype
 
 
 def _private_test(name: str) -> Callable[[], object]:

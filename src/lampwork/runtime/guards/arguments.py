@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable, Hashable, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -11,7 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lampwork.frontend.constants import is_definition, is_immutable
+from lampwork.hosts.numpy import foreign
 from lampwork.hosts.torch.constants import constant_form, from_torch
+from lampwork.hosts.torch.loaded import is_torch_loaded
 from lampwork.hosts.torch.values import is_tensor
 from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.expr import INDEX, Var, const
@@ -64,7 +65,7 @@ class Shown:
         self.constants: dict[Buffer, Any] = {}
         self.overlapping: list[tuple[Buffer, Buffer]] = []
         self.kind_guards: list[str] = []  # Needed only where no native code checks the tensors.
-        usual = Host.TORCH if "torch" in sys.modules else Host.NUMPY
+        usual = Host.TORCH if is_torch_loaded() else Host.NUMPY
         self.host = usual if (passed := arrays.host_of(args)) is None else passed
         self._objects: dict[int, tuple[Any, HostObject | Tensor]] = {}  # By id: real, abstract.
         self._names: dict[HostObject | Tensor, str] = {}
@@ -110,6 +111,10 @@ class Shown:
             if not access.fixed:
                 self._expect_constant(value, access)
             return constant_form(value)
+        if foreign.is_foreign(value):
+            self._expect_type(value, access)
+            array = Access(code.local(code.call(foreign.as_array, name)), access.path)
+            return self._show(foreign.as_array(value), array)
         if id(value) in self._objects:
             _, shown = self._objects[id(value)]
             if name != self._names[shown]:
@@ -201,6 +206,7 @@ class Shown:
 
     def _show_tensor(self, tensor: Any, access: Access, private: bool) -> HostObject | Tensor:
         code, name, original = self.code, access.name, ""
+        foreign.refuse_mask(tensor)
         if arrays.is_awkward(tensor):
             self.expect(code.call(arrays.is_awkward, name))
             original, name = name, code.local(code.call(arrays.tidied, name))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import OrderedDict
 from collections.abc import Sequence, Set
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ from lampwork.errors import NotNative
 from lampwork.frontend.constants import is_immutable
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.hosts.torch.constants import constant_form, from_torch
+from lampwork.hosts.torch.loaded import assigns_ordinarily, is_module, is_parameter, is_torch_loaded
 from lampwork.hosts.torch.values import is_tensor
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Var
@@ -54,9 +54,11 @@ class Inputs(Shown):
         self.required_grad: dict[Buffer | Var, bool] = {}  # For the native call to check.
         self.is_stale = False  # What was shown as a constant is none, or the other way about.
         self._written_types: set[type] = set()
+        # The names of the objects that it changes, and the attributes; None stands for all items.
+        self._changed: dict[tuple[str, int, str | None], None] = {}
 
     def has_torch(self) -> bool:
-        return "torch" in sys.modules
+        return is_torch_loaded()
 
     def may_fix(self, symbol: Var) -> bool:
         key, most = self.geometry.keys.get(symbol), self.history.patience.symbols
@@ -118,9 +120,7 @@ class Inputs(Shown):
 
     def will_write(self, owner: HostObject, name: str) -> None:
         real, cls = owner.value, type(owner.value)
-        torch = sys.modules.get("torch")
-        ordinary = (object.__setattr__, *([torch.nn.Module.__setattr__] if torch else []))
-        plain = cls.__setattr__ in ordinary and not hasattr(getattr(cls, name, None), "fset")
+        plain = assigns_ordinarily(cls) and not hasattr(getattr(cls, name, None), "fset")
         require(plain and not is_tensor(real), "the class decides how it is assigned")
         require(cls.__dictoffset__ or hasattr(cls, name), "its class has no slot for it")
         if self.weights is not None and self.weights.is_fixed(real, name):
@@ -129,11 +129,18 @@ class Inputs(Shown):
         if self.weights is not None and not hasattr(real, name):
             self.is_stale |= self.weights.hand_out(vars(real), into_objects=False)
         self._written_types.add(cls)
+        self._changed[self._access(owner).name, id(real), name] = None
 
     def will_edit(self, container: HostObject) -> None:
         if self._is_private(container):
             self.let_out([container], into_objects=False)
         self._written_types.add(type(container.value))
+        self._changed[self._access(container).name, id(container.value), None] = None
+
+    def changed_objects(self) -> tuple[list[str], bool]:
+        """Their names in the code, and whether any change may depend on what it replaces."""
+        is_update = any(a is None or (key, a) in self._answers for _, key, a in self._changed)
+        return [*dict.fromkeys(name for name, _, _ in self._changed)], is_update
 
     def keeps_attribute(self, mapping: HostObject, owner: HostObject, name: str) -> bool:
         fields = getattr(owner.value, "__dict__", None)
@@ -148,12 +155,12 @@ class Inputs(Shown):
     def registers(
         self, owner: HostObject, name: str, is_tensor: bool, given: Tensor | None
     ) -> bool:
-        real, torch = owner.value, sys.modules.get("torch")
-        if torch is None or not isinstance(real, torch.nn.Module):
+        if not is_module(real := owner.value):
             return False
         originals = (original for original, shown in self._objects.values() if shown is given)
-        is_parameter = isinstance(next(originals, None), torch.nn.Parameter)
-        return is_parameter or name in real._parameters or (name in real._buffers and not is_tensor)
+        if is_parameter(next(originals, None)) or name in real._parameters:
+            return True
+        return name in real._buffers and not is_tensor
 
     def _guard_written_objects(self) -> None:
         """Objects were taken to be different ones, which matters once one of them is changed."""
@@ -166,7 +173,8 @@ class Inputs(Shown):
         """Whether a write to an inference tensor is reached, and so raises, is left to torch."""
         for parameter in map(self.parameters.__getitem__, positions):
             if parameter.array and parameter.array.host is Host.TORCH:
-                mode = sys.modules["torch"].is_inference_mode_enabled
+                from lampwork.hosts.torch.modes import is_inference_mode_enabled as mode
+
                 test = f"{parameter.name}.is_inference() and not {self.code.call(mode)}"
                 if self._observe(test, parameter.value.is_inference() and not mode()):
                     raise NeedsTorch("it may write to an inference tensor outside inference mode")
@@ -278,9 +286,10 @@ class Inputs(Shown):
         return answer
 
     def default_dtype(self) -> DType:
-        if (torch := sys.modules.get("torch")) is None:
+        if not is_torch_loaded():
             return DType.FLOAT32
-        read = torch.get_default_dtype
+        from lampwork.hosts.torch.modes import get_default_dtype as read
+
         dtype: DType = from_torch(self._observe(self.code.call(read), read()))
         return dtype
 
