@@ -280,3 +280,14 @@ def test_lists_of_many_lengths_need_no_torch(tmp_path):
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("width", [8, 1100])  # The larger is copied to a mapped file.
+def test_damage_is_found_by_the_checksum(width):
+    lw.save(lw.script(nn.Linear(width, width)), file := io.BytesIO())
+    lw.load(io.BytesIO(data := file.getvalue()))
+    for position in (len(data) - 100, data.index(b"aten::linear") + 6):
+        damaged = bytearray(data)
+        damaged[position] ^= 1
+        with pytest.raises(lw.CompileError, match="checksum does not match"):
+            lw.load(io.BytesIO(damaged))

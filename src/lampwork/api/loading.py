@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import sys
 from functools import cache
-from mmap import mmap
 from typing import IO, Any
 
 from lampwork.api.callables import LoadedFunction
@@ -15,9 +13,10 @@ from lampwork.formats.classes import ArchiveModule
 from lampwork.formats.lamp import container as lamp
 from lampwork.formats.tensors import Tensors
 from lampwork.frontend.lowering.function import Function
+from lampwork.hosts.torch.loaded import is_torch_loaded
 from lampwork.hosts.torch.values import from_torch
 from lampwork.runtime.weights.ownership import PrivateWeights
-from lampwork.runtime.weights.paging import Pages, Spill
+from lampwork.runtime.weights.paging import Pages
 from lampwork.system.gc_tuning import rare_collections
 
 
@@ -54,7 +53,7 @@ def _load(file: IO[bytes], name: str, device: str | None, extra_files: dict[str,
 
 
 def _as_module(root: ArchiveModule, pages: Pages | None) -> LoadedModule:
-    if "torch" not in sys.modules:
+    if not is_torch_loaded():
         return ArrayModule(root, PrivateWeights(root, pages))
     from lampwork.api.torch_modules import TensorModule
 
@@ -64,7 +63,6 @@ def _as_module(root: ArchiveModule, pages: Pages | None) -> LoadedModule:
 def _load_lamp(file: IO[bytes], name: str, device: str | None, extra_files: dict[str, Any]) -> Any:
     from lampwork.formats.lamp.reader import Reader
 
-    data, pages = _bytes_of(file)
     weights: PrivateWeights | None = None
 
     @cache
@@ -75,7 +73,7 @@ def _load_lamp(file: IO[bytes], name: str, device: str | None, extra_files: dict
         return from_torch(compiled(function)(*args))
 
     try:
-        contents = lamp.Contents(data)
+        contents = lamp.Contents(file)
         root = Reader(contents.storages, Tensors(device), contents.size).read(contents.program, run)
         extra_files |= {
             key: data for key, data in contents.extra_files().items() if key in extra_files
@@ -84,17 +82,6 @@ def _load_lamp(file: IO[bytes], name: str, device: str | None, extra_files: dict
         raise CompileError(f"cannot load {name}: {cause_of(error)}") from None
     if isinstance(root, Function):
         return LoadedFunction(root)
-    module = _as_module(root, pages)
+    module = _as_module(root, contents.pages)
     weights = module._lampwork_weights
     return module
-
-
-def _bytes_of(file: IO[bytes]) -> tuple[mmap | bytearray, Pages | None]:
-    """A copy, since the file may be changed or cut short while the model is in use."""
-    start = file.tell()
-    with Spill(file.seek(0, os.SEEK_END) - start, 0) as spill:
-        file.seek(start)
-        if (pages := spill.filled_from(file)) is not None:
-            return pages.mapping, pages
-    file.seek(start)
-    return bytearray(file.read()), None

@@ -10,10 +10,13 @@ import numpy as np
 
 from lampwork.api.callables import Callable, ScriptMethod
 from lampwork.formats.classes import ArchiveModule
+from lampwork.frontend.lowering.builder import Builder, Keywords
 from lampwork.frontend.lowering.function import Function
+from lampwork.frontend.resolve import FROM_PYTHON
 from lampwork.hosts.torch.values import from_torch, to_torch
 from lampwork.ir.containers import map_parts
 from lampwork.ir.dtypes import DType
+from lampwork.ir.graph import Value
 from lampwork.runtime.weights.ownership import PrivateWeights, private_copy
 
 
@@ -141,6 +144,12 @@ class LoadedModule(CompiledModule):
 
     def _lampwork_saved_form(self) -> tuple[object, dict[str, Function]]:
         return self._lampwork_receiver, {}
+
+    @classmethod
+    def _lampwork_lower_call(
+        cls, builder: Builder, this: Value, name: str, args: Sequence[Value], named: Keywords
+    ) -> Value:
+        return super()._lampwork_lower_call(builder, this, FROM_PYTHON + name, args, named)
 
     def _lampwork_compile(self, name: str) -> Function | None:
         methods: dict[str, Function] = self._lampwork_receiver.__methods__

@@ -17,7 +17,7 @@ _TABLES = ("__types__", "__constants__", "__methods__", "__getters__", "__setter
 
 class ArchiveClass(ArchiveObject):
     __types__: ClassVar[dict[str, Type]]
-    __constants__: ClassVar[dict[str, Any]] = {}
+    __constants__: ClassVar[dict[str, object]] = {}
     __parameters__: ClassVar[Sequence[str]] = ()
     __buffers__: ClassVar[Sequence[str]] = ()
     __transient_buffers__: ClassVar[Sequence[str]] = ()
@@ -51,11 +51,11 @@ ENUM_KINDS: dict[str, tuple[Any, type | None]] = {
 
 
 def object_class(
-    name: str, module: str, bases: Sequence[type], is_module: bool, facts: Mapping[str, Any]
-) -> Any:
+    name: str, module: str, bases: Sequence[type], is_module: bool, facts: Mapping[str, object]
+) -> type[ArchiveClass]:
     """It inherits only what `isinstance` sees: its tables of members are its own."""
     root = ArchiveModule if is_module else ArchiveClass
-    tables: dict[str, Any] = {key: {} for key in _TABLES}
+    tables: dict[str, object] = {key: {} for key in _TABLES}
     return type(name, (*bases, root), {**tables, "__module__": module, **facts})
 
 
@@ -69,16 +69,19 @@ def enum_kind(cls: type) -> str:
     return next(k for k, base in zip(ENUM_KINDS, bases, strict=True) if issubclass(cls, base))
 
 
-def enum_class(name: str, module: str, members: Mapping[str, Any], kind: str = "Enum") -> Any:
+def enum_class(
+    name: str, module: str, members: Mapping[str, object], kind: str = "Enum"
+) -> type[Enum]:
     if any(is_special(key) or key[0] == key[-1] == "_" for key in members):
         raise ValueError(f"a member of {name} has a name that is reserved")
     base, mixed_in = ENUM_KINDS[kind]
-    return base(name, dict(members), module=module, type=mixed_in)
+    cls: type[Enum] = base(name, dict(members), module=module, type=mixed_in)
+    return cls
 
 
 def record_class(
-    name: str, module: str, fields: Sequence[str], defaults: Sequence[Any] = ()
-) -> Any:
+    name: str, module: str, fields: Sequence[str], defaults: Sequence[object] = ()
+) -> type[tuple[object, ...]]:
     if not _RESERVED_FIELDS.isdisjoint(fields):
         raise ValueError(f"a field of {name} has a name that is reserved")
     base = namedtuple("Fields", fields, rename=True, defaults=defaults)  # type: ignore[misc]

@@ -4,121 +4,141 @@ from __future__ import annotations
 
 import math
 import sys
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
+import numpy.typing as npt
 
-from lampwork.ir.dtypes import DType
+from lampwork.hosts.torch.loaded import HostTensor, is_torch_loaded
+from lampwork.hosts.torch.values import sharing_tensor
+from lampwork.ir.dtypes import DType, Layout
+from lampwork.runtime.weights.paging import Spill
 
-STORAGE_TYPES = {
-    "Byte": DType.UINT8, "Char": DType.INT8, "Short": DType.INT16, "Int": DType.INT32,
-    "Long": DType.INT64, "Half": DType.FLOAT16, "Float": DType.FLOAT32, "Double": DType.FLOAT64,
-    "ComplexFloat": DType.COMPLEX64, "ComplexDouble": DType.COMPLEX128, "Bool": DType.BOOL,
-    "BFloat16": DType.BFLOAT16, "QInt8": DType.INT8, "QUInt8": DType.UINT8, "QInt32": DType.INT32,
-}  # fmt: skip
+if TYPE_CHECKING:
+    import torch
+
 _ALIGNMENT = 64
 _GREATEST_RANK = 64
+# A quantized tensor is stored as its integers.
+_STORED_AS = {DType.QINT8: DType.INT8, DType.QUINT8: DType.UINT8, DType.QINT32: DType.INT32}
 
-Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+Bytes = npt.NDArray[np.uint8]
 
 
 @dataclass(frozen=True, slots=True)
 class Storage:
-    array: np.ndarray[Any, Any]
-    tensor: Any  # The same elements for torch, if it is loaded.
+    array: np.ndarray
+    tensor: torch.Tensor | None  # The same elements for torch, if it is loaded.
+    # NumPy has no lazy conjugate or negation, so such views lie in a copy, by the two flags.
+    changed: dict[tuple[bool, bool], np.ndarray] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """Where a tensor lies in its storage, as a file claims. It counts elements."""
+
+    offset: int
+    sizes: Sequence[int]
+    strides: Sequence[int]
+
+    def within(self, array: np.ndarray) -> np.ndarray:
+        offset, sizes, strides = self.offset, self.sizes, self.strides
+        if not len(sizes) == len(strides) <= _GREATEST_RANK:
+            raise ValueError("a tensor's description is malformed")
+        if not all(type(n) is int and 0 <= n < 2**60 for n in (offset, *sizes, *strides)):
+            raise ValueError("a tensor has a size, stride or offset that is negative or too large")
+        last = offset + sum((size - 1) * step for size, step in zip(sizes, strides, strict=True))
+        if math.prod(sizes) and last >= len(array):
+            raise ValueError(f"a tensor reaches element {last} of a storage that has {len(array)}")
+        start = offset * array.itemsize if math.prod(sizes) else 0
+        steps = [stride * array.itemsize for stride in strides]
+        return np.ndarray(sizes, array.dtype, array.view(np.uint8).data, start, steps)
 
 
 class Tensors:
     """They are torch's if torch has been imported, and NumPy's otherwise."""
 
-    def __init__(self, device: str | None) -> None:
-        self._device = device
-        self._torch: Any = sys.modules.get("torch")
-        self._placed: dict[int, tuple[Bytes, Any]] = {}
+    def __init__(self, device: str | None, spill: Spill | None = None) -> None:
+        """Large storages are put in `spill`."""
+        self._device, self._spill = device, spill
+        self._placed: dict[int, tuple[Bytes, torch.Tensor]] = {}
+        self._torch = None
+        if is_torch_loaded():
+            from lampwork.hosts.torch import storages
 
-    def copy_of(self, content: bytes, dtype: DType, byte_order: str) -> Bytes:
+            self._torch = storages
+
+    def copy_of(self, content: bytes | memoryview, dtype: DType, byte_order: str) -> Bytes:
         """Aligned, writable and in this machine's order."""
         data = np.frombuffer(content, np.uint8)
         if self._torch:
-            room = self._torch.empty(len(data), dtype=self._torch.uint8, device="cpu").numpy()
+            room = self._torch.new_bytes(len(data))
         else:
             room = np.empty(len(data) + _ALIGNMENT, np.uint8)
             room = room[-room.ctypes.data % _ALIGNMENT :][: len(data)]
         room[:] = data != 0 if dtype is DType.BOOL else data
         if byte_order != sys.byteorder:
             _elements(room, dtype).byteswap(inplace=True)
-        return room  # type: ignore[no-any-return]
+        spilled = self._spill.copy_of(room) if self._spill else None
+        return room if spilled is None else spilled
 
     def storage(self, data: Bytes, dtype: DType, location: str = "cpu") -> Storage:
         """It shares the memory of `data`, as do all other storages made of it."""
-        array = _elements(data, dtype)
-        device, torch = self._device or location, self._torch
+        array, device, host = _elements(data, dtype), self._device or location, self._torch
         is_cpu = device.partition(":")[0] == "cpu"
-        if not is_cpu and not (torch and (device == self._device or torch.cuda.is_available())):
+        if not is_cpu and not (host and (device == self._device or host.has_accelerator())):
             raise ValueError(
                 f"its tensors are on {device}, which is not here; pass map_location='cpu'"
             )
-        if not torch:
+        if not host:
             return Storage(array, None)
         if id(data) not in self._placed:
-            whole = torch.from_numpy(data) if len(data) else torch.empty(0, dtype=torch.uint8)
-            self._placed[id(data)] = data, whole.to(device)
-        return Storage(array, self._placed[id(data)][1].view(getattr(torch, dtype.name.lower())))
+            self._placed[id(data)] = data, host.placed(data, device)
+        whole = self._placed[id(data)][1]
+        return Storage(array, host.elements(whole, _STORED_AS.get(dtype, dtype)))
 
     def view(
-        self,
-        storage: Any,
-        offset: Any,
-        sizes: Any,
-        strides: Any,
-        requires_grad: Any = False,
-        *_: Any,
-    ) -> Any:
-        array = _checked_view(storage, offset, sizes, strides)
-        if not self._torch:
+        self, storage: Storage, place: Placement, requires_grad: bool, flags: Collection[str] = ()
+    ) -> HostTensor:
+        """Among the `flags`, "conj" and "neg" say that the elements are read with that change."""
+        array, changes = place.within(storage.array), ("conj" in flags, "neg" in flags)
+        if self._torch and storage.tensor is not None:
+            tensor = storage.tensor.as_strided(place.sizes, place.strides, place.offset)
+            tensor = self._torch.lazily_changed(tensor, *changes).detach()
+            return tensor.requires_grad_(requires_grad)
+        if not any(changes):
             return array
-        tensor = storage.tensor.as_strided(sizes, strides, offset).detach()
-        return tensor.requires_grad_(requires_grad is True)
+        if changes not in storage.changed:
+            whole = np.conj(storage.array) if changes[0] else storage.array
+            storage.changed[changes] = -whole if changes[1] else whole
+        return place.within(storage.changed[changes])
 
     def quantized(
-        self, storage: Any, offset: Any, sizes: Any, strides: Any, scheme: Any, *_: Any
-    ) -> tuple[Any, Any]:
+        self, storage: Storage, place: Placement, scale: object, zero: object, axis: int = 0
+    ) -> tuple[HostTensor, ...]:
         """A weight as (its integers less the zero point, in float32; the scale of each row)."""
-        integers = _checked_view(storage, offset, sizes, strides)
-        if (
-            integers.size > storage.array.size
-            or integers.ndim != 2
-            or tuple(scheme[3:]) not in ((), (0,))
-        ):
+        integers = place.within(storage.array)
+        if integers.size > storage.array.size or integers.ndim != 2 or axis != 0:
             raise ValueError("only a linear layer's quantized weight can be read")
-        scale, zero = (np.asarray(part).astype(np.float32).reshape(-1) for part in scheme[1:3])
-        parts = integers.astype(np.float32) - zero[:, None], scale
-        first, second = map(self._torch.from_numpy, parts) if self._torch else parts
-        return first, second
+        scales, zeros = (np.asarray(part).astype(np.float32).reshape(-1) for part in (scale, zero))
+        parts = integers.astype(np.float32) - zeros[:, None], scales
+        return tuple(map(sharing_tensor, parts)) if self._torch else parts
 
-    def mark_as_parameter(self, tensor: Any) -> None:
-        """In place, because other attributes may hold the same tensor."""
-        if self._torch and type(tensor) is self._torch.Tensor:
-            tensor.__class__ = self._torch.nn.Parameter
+    def sparse(
+        self, layout: Layout, sizes: Sequence[int], parts: Sequence[torch.Tensor]
+    ) -> torch.Tensor:
+        if not self._torch:
+            raise ValueError("it holds a sparse tensor; import torch before loading it")
+        return self._torch.sparse(layout, sizes, parts)
+
+    def mark_as_parameter(self, tensor: object) -> None:
+        if self._torch:
+            self._torch.mark_as_parameter(tensor)
 
 
-def _elements(data: Bytes, dtype: DType) -> np.ndarray[Any, Any]:
+def _elements(data: Bytes, dtype: DType) -> np.ndarray:
     if len(data) % dtype.itemsize:
         raise ValueError("a storage does not hold a whole number of elements")
-    return data.view(dtype.numpy)
-
-
-def _checked_view(storage: Any, offset: Any, sizes: Any, strides: Any) -> np.ndarray[Any, Any]:
-    if not isinstance(storage, Storage) or not len(sizes) == len(strides) <= _GREATEST_RANK:
-        raise ValueError("a tensor's description is malformed")
-    if not all(type(n) is int and 0 <= n < 2**60 for n in (offset, *sizes, *strides)):
-        raise ValueError("a tensor has a size, stride or offset that is negative or too large")
-    array = storage.array
-    last = offset + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-    if math.prod(sizes) and last >= len(array):
-        raise ValueError(f"a tensor reaches element {last} of a storage that has {len(array)}")
-    start = offset * array.itemsize if math.prod(sizes) else 0
-    return np.ndarray(
-        sizes, array.dtype, array.view(np.uint8).data, start, [s * array.itemsize for s in strides]
-    )
+    return data.view(_STORED_AS.get(dtype, dtype).numpy)

@@ -24,7 +24,10 @@ from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, NONE, TENSOR, TensorType
 from lampwork.ops.builtins.objects import ArchiveObject, Bound, declared_fields, is_special
 
-__all__ = ["forget_resolved", "is_identified", "resolve_attribute", "resolve_call"]
+__all__ = ["FROM_PYTHON", "forget_resolved", "is_identified", "resolve_attribute", "resolve_call"]
+
+# Before the name of a method of a file's object, it says that the caller is Python's code.
+FROM_PYTHON = "from_python."
 
 _GRAPHS_KEPT = 16384
 # Each entry holds its receiver's identity alive, so that the `id` in its key is not reused.
@@ -111,7 +114,9 @@ def _call(
     if isinstance(receiver, Compiled):
         return receiver._lampwork_lower_call(builder, this, name, args, named)
     if isinstance(receiver, ArchiveObject):
-        return _call_archive(builder, type(receiver), this, name, args, named)
+        is_entry = own is not None or name.startswith(FROM_PYTHON)
+        name = name.removeprefix(FROM_PYTHON)
+        return _call_archive(builder, type(receiver), this, name, args, named, is_entry)
     if isinstance(receiver, Bound) and name == "__call__":
         return _call_bound(builder, receiver, builder.unpack(this, len(receiver)), args, named)
     from lampwork.frontend.python import objects
@@ -141,7 +146,13 @@ def _call_bound(
 
 
 def _call_archive(
-    builder: Builder, cls: Any, this: Value, name: str, args: Sequence[Value], named: Keywords
+    builder: Builder,
+    cls: Any,
+    this: Value,
+    name: str,
+    args: Sequence[Value],
+    named: Keywords,
+    is_entry: bool,
 ) -> Value:
     methods: dict[str, Function] = cls.__methods__
     if name == "__hasattr__":
@@ -152,6 +163,7 @@ def _call_archive(
             return builder.raise_error(f"{cls.__name__} has no method `{wanted}`", AttributeError)
         callee = builder.emit(Kind.ARCHIVE_CALLABLE, builder.get_attribute(this, wanted))
         return builder.call_method(callee, "__call__", *args, named=named)
+    method = (method.entry or method) if is_entry else method
     if wanted == name or not hasattr(cls, "__forward_hooks__"):
         return method.call(builder, [this, *args], named)
     # TorchScript's hooks have static types, so what each returns is known here.

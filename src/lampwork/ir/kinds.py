@@ -86,6 +86,14 @@ class Kind:
     WRAP_INT: Final = "prim::wrap_int"  # To 64 bits, as an archive's ints are.
     NUM_TO_TENSOR: Final = "prim::NumToTensor"
 
+    # What a file's reader puts round the operators that would hand out old memory.
+    STORAGE_BYTES: Final = "py::storage_bytes"
+    CLEAR_STORAGE: Final = "py::clear_storage"
+
+    # A `with torch.autocast(...)` in a file.
+    ENTER_AUTOCAST: Final = "py::enter_autocast"
+    EXIT_AUTOCAST: Final = "py::exit_autocast"
+
     # Text.
     REPR: Final = "py::repr"
     ASCII: Final = "py::ascii"

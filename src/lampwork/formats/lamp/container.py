@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import json
+import os
+import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
 from mmap import mmap
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from lampwork.errors import CompileError
 from lampwork.formats.tensors import Bytes
+from lampwork.runtime.weights.paging import Pages, Spill
 
 VERSION = 1
 LARGEST_HEADER = 100_000_000  # As in safetensors.
 
 _VERSION_KEY, _PROGRAM_KEY = "lampwork.version", "lampwork.program"
+_CHECKSUM_KEY, _NO_CHECKSUM_YET = "lampwork.checksum", "--------"
 _LENGTH_BYTES = 8
 _ALIGNMENT = 64
 
@@ -38,13 +42,63 @@ def pack(
     if len(json.dumps(text)) > LARGEST_HEADER:
         raise CompileError(f"cannot save a program of more than {LARGEST_HEADER} bytes")
     padded = {str(n): np.pad(data, (0, -len(data) % _ALIGNMENT)) for n, data in enumerate(storages)}
-    return save(padded, {_VERSION_KEY: str(VERSION), _PROGRAM_KEY: text})
+    metadata = {_VERSION_KEY: str(VERSION), _PROGRAM_KEY: text, _CHECKSUM_KEY: _NO_CHECKSUM_YET}
+    data = save(padded, metadata)
+    # safetensors chooses the order of the storages, so the checksum is put in afterwards.
+    body = memoryview(data)[_body_start(data) :]
+    blank, filled = (
+        f'"{_CHECKSUM_KEY}":"{checksum}"'.encode()
+        for checksum in (_NO_CHECKSUM_YET, _checksum(zlib.crc32(body), text))
+    )
+    return data.replace(blank, filled, 1)
+
+
+def _body_start(head: bytes) -> int:
+    return _LENGTH_BYTES + int.from_bytes(head[:_LENGTH_BYTES], "little")
+
+
+def _checksum(of_storages: int, program: str) -> str:
+    return f"{zlib.crc32(program.encode(), of_storages):08x}"
+
+
+class _Summed:
+    """Reads a file, and sums its storages as they pass. Reading them again from the copy would
+    bring all the weights into memory."""
+
+    def __init__(self, file: IO[bytes], start: int) -> None:
+        file.seek(start)
+        self._file, self._header_left = file, _body_start(file.read(_LENGTH_BYTES))
+        file.seek(start)
+        self.checksum = 0
+
+    def read(self, size: int = -1, /) -> bytes:
+        piece = self._file.read(size)
+        self.checksum = zlib.crc32(
+            memoryview(piece)[min(self._header_left, len(piece)) :], self.checksum
+        )
+        self._header_left = max(self._header_left - len(piece), 0)
+        return piece
+
+
+def _copy_of(file: IO[bytes]) -> tuple[mmap | bytearray, Pages | None, int]:
+    """Its bytes, the pages that hold them if they are many, and the checksum of its storages."""
+    start = file.tell()
+    with Spill(file.seek(0, os.SEEK_END) - start, 0) as spill:
+        source = _Summed(file, start)
+        if (pages := spill.filled_from(source.read)) is not None:
+            return pages.mapping, pages, source.checksum
+    source = _Summed(file, start)
+    return bytearray(source.read()), None, source.checksum
 
 
 class Contents:
-    """Storages are slices of `data`, which safetensors' own reader would copy."""
+    """A copy of a file, which may be changed or cut short while the model is in use.
 
-    def __init__(self, data: mmap | bytearray) -> None:
+    Storages are slices of that copy, which safetensors' own reader would copy again.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        data, self.pages, of_storages = _copy_of(file)
         self.size = int.from_bytes(data[:_LENGTH_BYTES], "little")
         if self.size > LARGEST_HEADER:
             raise ValueError(f"its header is over the limit of {LARGEST_HEADER} bytes")
@@ -60,7 +114,6 @@ class Contents:
                 f"its format version is {version!s:.16}, and the newest that this lampwork reads "
                 f"is {VERSION}; upgrade lampwork"
             )
-        self.program = _parse(metadata[_PROGRAM_KEY])
         self.storages: dict[str, Bytes] = {}
         body, position = memoryview(data)[start:], 0
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
@@ -72,6 +125,10 @@ class Contents:
             if (start + first) % _LENGTH_BYTES:
                 raise ValueError("a storage is not aligned")
             self.storages[name], position = np.frombuffer(body[first:end], np.uint8), end
+        actual = _checksum(of_storages, metadata[_PROGRAM_KEY])
+        if metadata.get(_CHECKSUM_KEY, actual) != actual:
+            raise ValueError("it is damaged: its checksum does not match")
+        self.program = _parse(metadata[_PROGRAM_KEY])
 
     def extra_files(self) -> dict[str, bytes]:
         return {name: b64decode(text) for name, text in self.program.get("extra_files", {}).items()}

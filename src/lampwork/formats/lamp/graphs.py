@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from lampwork.errors import Source
 from lampwork.formats.allowed import refuse_if_reached, takes_a_function_or_file
+from lampwork.formats.guards import GUARDS, guarded
 from lampwork.formats.lamp.vocabulary import is_allowed
 from lampwork.formats.nesting import DEEPEST_NESTING
 from lampwork.frontend.lowering.builder import Builder
@@ -88,6 +89,9 @@ class Graphs:
         keywords = names(entry.get("keywords", []))
         if takes_a_function_or_file(kind, keywords):
             raise ValueError(f"a file may not pass a function or a file to `{kind}`")
+        if kind in GUARDS:
+            values += self._guarded(kind, inputs, keywords, len(entry["outputs"]))
+            return
         if kind in _CHECKED:
             if len(keywords) > (len(inputs) - 1) * (kind == Kind.CALL_METHOD):
                 raise ValueError(f"it is malformed: {kind} has too many keywords")
@@ -99,6 +103,15 @@ class Graphs:
         self._define(node, entry["outputs"], values)
         if fault := structural_fault(node):
             raise ValueError(f"it is malformed: {fault}")
+
+    def _guarded(
+        self, kind: str, inputs: Sequence[Value], keywords: Sequence[str], count: int
+    ) -> Sequence[Value]:
+        """`count` is that of the node's outputs."""
+        first_named = max(len(inputs) - len(keywords), 0)
+        named = dict(zip(keywords, inputs[first_named:], strict=True))
+        result = guarded(self._builder, kind, inputs[:first_named], named)
+        return self._builder.unpack(result, count) if count > 1 else [result] * count
 
     def _fact(self, field: str, given: Any) -> Any:
         if field == "graph":

@@ -35,6 +35,7 @@ from lampwork.frontend.python import prelude
 from lampwork.frontend.python.calls import compiled_form, restated
 from lampwork.frontend.python.objects import MISSING, class_member
 from lampwork.frontend.python.source import Globals, Origin, function_origin, origin_of
+from lampwork.hosts.torch import storages
 from lampwork.hosts.torch.constants import from_torch
 from lampwork.hosts.torch.schemas import kind_of_callable
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
@@ -374,13 +375,10 @@ def _fields(cls: type) -> tuple[str, ...]:
     return getattr(cls, "_fields", None) or getattr(cls, "__match_args__", ())
 
 
-def _is_plain_tensor(real: Any) -> bool:
+def _is_plain_tensor(real: object) -> bool:
     if isinstance(real, np.ndarray):
         return DType.from_numpy(real.dtype) is not None
-    if type(real) not in (torch.Tensor, torch.nn.Parameter):
-        return False
-    is_dense = real.layout is torch.strided and not (real.is_nested or real.is_quantized)
-    return is_dense and not real.is_meta and isinstance(from_torch(real.dtype), DType)
+    return storages.is_plain(real)
 
 
 def _is_open(cls: type) -> bool:

@@ -14,7 +14,7 @@ from lampwork.formats.classes import ArchiveClass, ArchiveModule
 from lampwork.formats.lamp import vocabulary
 from lampwork.formats.lamp.graphs import Graphs, at, names, typed
 from lampwork.formats.nesting import DEEPEST_NESTING, Allowance, items_of
-from lampwork.formats.tensors import Bytes, Tensors
+from lampwork.formats.tensors import Bytes, Placement, Tensors
 from lampwork.frontend.lowering.builder import Builder
 from lampwork.frontend.lowering.function import Default, Function, captured_at
 from lampwork.ir.dtypes import Device, DType
@@ -163,9 +163,9 @@ class Reader:
             self._boolean.add(entry["storage"])
             if data.max(initial=0) > 1:
                 raise ValueError("a boolean tensor holds something other than 0 and 1")
-        layout = entry["offset"], entry["sizes"], entry["strides"]
+        place = Placement(entry["offset"], entry["sizes"], entry["strides"])
         storage = self._tensors.storage(data, dtype)
-        tensor = self._tensors.view(storage, *layout, entry.get("requires_grad"))
+        tensor = self._tensors.view(storage, place, entry.get("requires_grad") is True)
         if entry.get("parameter"):
             self._tensors.mark_as_parameter(tensor)
         return tensor
@@ -179,6 +179,8 @@ class Reader:
     def _fill_function(self, function: Function, entry: Any) -> None:
         function.signature = Signature([*map(self._parameter, entry["parameters"])])
         function.define(at(self._graphs, entry["graph"]))
+        if "entry" in entry:
+            function.entry = self._instance_of(Function, entry["entry"])
         count = function.captured + len(function.signature.parameters)
         if function.captured < 0 or len(function.graph.inputs) != count:
             raise ValueError(f"it is malformed: `{function.name}` does not fit its graph")

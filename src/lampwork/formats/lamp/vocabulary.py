@@ -10,6 +10,7 @@ from typing import Any
 
 from lampwork.errors import CompileError, GuardFailed, LateCompileError
 from lampwork.formats import allowed
+from lampwork.formats.guards import guarded
 from lampwork.frontend.lowering.builder import Builder, Keywords
 from lampwork.frontend.lowering.function import ANY_ARGUMENTS, Function
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
@@ -66,7 +67,7 @@ _PYTHON = frozenset(
         "has_item", "has_type", "has_value", "iinfo", "is_complex_dtype", "is_floating_dtype",
         "merge_keywords", "object", "product", "range", "record", "repr", "reversed", "round",
         "slice", "tuple", "unpack_starred", "is_autocast_enabled", "zip",
-        "zip_length",
+        "zip_length", "enter_autocast", "exit_autocast", "storage_bytes", "clear_storage",
     )
 )  # fmt: skip
 
@@ -97,5 +98,5 @@ class Operator(Function):
             return allowed.refuse_if_reached(builder, self.name)
         if allowed.takes_a_function_or_file(self.name, named):
             builder.refuse(f"a file may not pass a function or a file to `{self.name}`")
-        result = builder.emit(self.name, *args, named=named)
+        result = guarded(builder, self.name, args, named)
         return builder.emit(self.view, result) if self.view else result

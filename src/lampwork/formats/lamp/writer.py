@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-import sys
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from inspect import Parameter
 from typing import Any
@@ -20,6 +19,7 @@ from lampwork.formats.tensors import Bytes
 from lampwork.frontend.lowering.builder import Builder
 from lampwork.frontend.lowering.function import Function, captured_at
 from lampwork.hosts.torch.constants import from_torch
+from lampwork.hosts.torch.loaded import HostTensor, is_parameter
 from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.graph import Block, Graph, Node, Value
 from lampwork.ir.literals import is_array, print_type
@@ -133,6 +133,8 @@ class _Writer:
     def _function(self, function: Function) -> Entry:
         parameters = map(self._parameter, function.signature.parameters.values())
         entry = {"kind": "function", "name": function.name, "captured": function.captured}
+        if function.entry:
+            entry["entry"] = self.reference(function.entry)
         return entry | {"parameters": [*parameters], "graph": self._graph(function.graph)}
 
     def _parameter(self, parameter: Parameter) -> Entry:
@@ -187,41 +189,40 @@ class _Writer:
         line = (os.path.basename(at.file), at.line, at.function, at.text, at.column, at.end_column)
         return self.lines.setdefault(line, len(self.lines))
 
-    def _tensor(self, tensor: Any) -> Entry:
+    def _tensor(self, tensor: HostTensor) -> Entry:
         entry: Entry = {"kind": "tensor", "sizes": list(tensor.shape)}
         if isinstance(tensor, np.ndarray):
-            array, whole = _with_owner(tensor)
-            dtype, key = DType.from_numpy(array.dtype), (whole.ctypes.data, whole.nbytes)
-            entry["offset"] = max(array.ctypes.data - whole.ctypes.data, 0) // array.itemsize
-            entry["strides"] = [stride // array.itemsize for stride in array.strides]
+            storage, identity, dtype, offset, strides = _view_of_array(tensor)
         else:
-            torch = sys.modules["torch"]
-            entry["parameter"] = isinstance(tensor, torch.nn.Parameter)
+            from lampwork.hosts.torch import storages
+
+            if not storages.is_plain(tensor):
+                raise CompileError(f"a {tensor.layout} tensor of {tensor.dtype} cannot be saved")
+            entry["parameter"] = is_parameter(tensor)
             entry["requires_grad"] = tensor.requires_grad and tensor.is_leaf
-            tensor = tensor.detach().resolve_conj().resolve_neg()
-            entry |= {"offset": tensor.storage_offset(), "strides": tensor.stride()}
-            dtype, storage = from_torch(tensor.dtype), tensor.untyped_storage()
-            key = storage.data_ptr(), storage.nbytes()
-            whole = tensor.new_empty(0, dtype=torch.uint8).set_(storage).numpy(force=True)
-        if not isinstance(dtype, DType):
-            raise CompileError(f"a tensor of {tensor.dtype} cannot be saved")
-        if key not in self._storage_positions:
-            self._storage_positions[key] = len(self.storages)
-            self.storages.append(whole.ravel("K").view(np.uint8))
-        return entry | {"dtype": dtype.name.lower(), "storage": str(self._storage_positions[key])}
+            storage, identity, dtype, offset, strides = storages.view_of(tensor)
+        if identity not in self._storage_positions:
+            self._storage_positions[identity] = len(self.storages)
+            self.storages.append(storage)
+        entry |= {"offset": offset, "strides": strides, "dtype": dtype.name.lower()}
+        return entry | {"storage": str(self._storage_positions[identity])}
 
 
-def _with_owner(array: Any) -> tuple[Any, Any]:
-    """The array and the block of memory that it is in; copies, if a file cannot describe them."""
+def _view_of_array(array: np.ndarray) -> tuple[Bytes, tuple[int, int], DType, int, Sequence[int]]:
+    """It lies in a copy if a file cannot describe where it is."""
+    if (dtype := DType.from_numpy(array.dtype)) is None:
+        raise CompileError(f"a tensor of {array.dtype} cannot be saved")
     whole = array
     while isinstance(whole.base, np.ndarray):
         whole = whole.base
     steps = (array.ctypes.data - whole.ctypes.data, whole.nbytes, *array.strides)
     is_regular = all(step >= 0 and step % array.itemsize == 0 for step in steps)
-    if is_regular and array.dtype.isnative and whole.flags.forc:
-        return array, whole
-    copy = array.astype(array.dtype.newbyteorder("="), order="C")
-    return copy, copy
+    if not (is_regular and array.dtype.isnative and whole.flags.forc):
+        array = whole = array.astype(array.dtype.newbyteorder("="), order="C")
+    offset = max(array.ctypes.data - whole.ctypes.data, 0) // array.itemsize
+    strides = [stride // array.itemsize for stride in array.strides]
+    storage = whole.ravel("K").view(np.uint8)
+    return storage, (whole.ctypes.data, whole.nbytes), dtype, offset, strides
 
 
 def _is_check(node: Node) -> bool:

@@ -3,55 +3,45 @@
 from __future__ import annotations
 
 import ast
-import keyword
-import re
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 from lampwork.errors import CompileError, Source
 from lampwork.formats import classes
+from lampwork.formats.classes import ArchiveClass
 from lampwork.formats.torchscript import restated
-from lampwork.formats.torchscript.container import Container
+from lampwork.formats.torchscript.annotations import needs_conversion
+from lampwork.formats.torchscript.container import NEWEST_VERSION
 from lampwork.formats.torchscript.dialect import (
-    KEYWORD_SUFFIX,
     Archive,
     Definitions,
     lower_definition,
+    lower_entry,
 )
+from lampwork.formats.torchscript.syntax import KEYWORD_SUFFIX, parse
 from lampwork.frontend.lowering.builder import Builder
 from lampwork.frontend.lowering.compiler import Text
 from lampwork.frontend.lowering.function import Default, Function
 from lampwork.frontend.lowering.result_types import annotated_type
 from lampwork.frontend.lowering.statements import finish
-from lampwork.frontend.lowering.syntax import signature_of
+from lampwork.frontend.lowering.syntax import parameters_of, signature_of
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.types import Type
 
-LARGEST_CODE = 32 << 20
-
-_STRING = r'"(?:\\.|[^"\\\n])*+"?'
-_KEYWORDS = "|".join(keyword.kwlist)
-_KEYWORD_AS_NAME = re.compile(rf"{_STRING}|(\.(?:{_KEYWORDS})\b|^  (?:{_KEYWORDS})(?= : ))", re.M)
 _NAME_LISTS = ("__parameters__", "__buffers__", "__forward_pre_hooks__", "__forward_hooks__")
 
 
 class Code(Definitions):
-    def __init__(self, container: Container) -> None:
-        self.version = container.version
+    def __init__(
+        self, name: str, version: int, texts: Mapping[str, str], is_trusted: bool = False
+    ) -> None:
+        """`texts` are by the qualified names of their modules, and `name` is the archive's."""
+        self.version, self.is_trusted = version, is_trusted
         self.constants = ()
-        self._name = container.name
-        self._texts: dict[str, str] = {}
+        self._name, self._texts = name, texts
         self._parsed: dict[str, tuple[dict[str, ast.stmt], Text | None]] = {}
         self._found: dict[str, type | Function] = {}
-        room = LARGEST_CODE
-        for member in container.names():
-            if member.startswith("code/") and member.endswith(".py"):
-                data = container.read(member)
-                if (room := room - len(data)) < 0:
-                    raise container.refusal(f"its code is over the limit of {LARGEST_CODE} bytes")
-                self._texts[member[5:-3].replace("/", ".")] = data.decode(errors="replace")
-        self._texts |= restated.MODULES
 
     def find_class(self, name: str) -> type:
         if not isinstance(found := self.find(name), type):
@@ -60,6 +50,8 @@ class Code(Definitions):
 
     def find(self, name: str) -> type | Function | None:
         module, _, short = name.rpartition(".")
+        if module in restated.MODULES and self is not library():
+            return library().find(name)
         if name not in self._found and module in self._texts:
             definitions, text = self._parse(module)
             match definitions.get(short):
@@ -76,9 +68,8 @@ class Code(Definitions):
         if module not in self._parsed:
             source = self._texts[module].replace("\r", " ")
             file = f"{self._name}/code/{module.replace('.', '/')}.py"
-            valid = _KEYWORD_AS_NAME.sub(lambda m: m[0] + KEYWORD_SUFFIX * bool(m[1]), source)
             try:
-                body = ast.parse(valid).body
+                body = parse(source)
             except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
                 where = Source(file, getattr(error, "lineno", None) or 1)
                 raise CompileError(f"the archive's code cannot be parsed: {error}", where) from None
@@ -87,9 +78,14 @@ class Code(Definitions):
             self._parsed[module] = dict(named), text
         return self._parsed[module]
 
-    def _function(self, definition: ast.FunctionDef, text: Text | None, cls: Any) -> Function:
+    def _function(
+        self, definition: ast.FunctionDef, text: Text | None, cls: type[ArchiveClass] | None
+    ) -> Function:
         def build(graph: Graph) -> None:
             lower_definition(Archive(self).compiler(graph, text), definition, cls)
+
+        def build_entry(graph: Graph) -> None:
+            lower_entry(Archive(self).compiler(graph, text), definition, body)
 
         def default(syntax: ast.expr, builder: Builder, _: Sequence[Value]) -> Value:
             compiler = Archive(self).compiler(graph := Graph(definition.name), text)
@@ -97,12 +93,16 @@ class Code(Definitions):
             return builder.inline(graph)
 
         signature = signature_of(definition, lambda syntax: Default(partial(default, syntax)))
-        return Function(definition.name, signature, build)
+        body: Function = Function(definition.name, signature, build)
+        annotations = [parameter.annotation for parameter in parameters_of(definition)]
+        if any(map(needs_conversion, annotations[bool(cls) :])):
+            body.entry = Function(definition.name, signature, build_entry)
+        return body
 
-    def _class(self, module: str, definition: ast.ClassDef, text: Text | None) -> Any:
+    def _class(self, module: str, definition: ast.ClassDef, text: Text | None) -> type:
         types: dict[str, Type] = {}
-        constants: dict[str, Any] = {}
-        lists: dict[str, Any] = {}
+        constants: dict[str, object] = {}
+        lists: dict[str, tuple[str, ...]] = {}
         for statement in definition.body:
             match statement:
                 case ast.Assign([ast.Name(name)], value) if name in _NAME_LISTS:
@@ -126,6 +126,12 @@ class Code(Definitions):
         cls.__methods__ = {method.name: self._function(method, text, cls) for method in methods}
         classes.check_hooks(cls)
         return cls
+
+
+@cache
+def library() -> Code:
+    """The functions and classes of `restated`, which every archive shares."""
+    return Code(restated.MODULE, NEWEST_VERSION, restated.MODULES, is_trusted=True)
 
 
 def _literal(syntax: ast.expr) -> Any:

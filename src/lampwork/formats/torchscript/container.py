@@ -9,6 +9,7 @@ from typing import IO
 from lampwork.errors import CompileError
 
 NEWEST_VERSION = 10
+LARGEST_CODE = 32 << 20
 # Weights barely compress, so an archive that unpacks to much more than its size is not a model.
 _GREATEST_EXPANSION = 100
 _FREE_ALLOWANCE = 256 << 20
@@ -81,6 +82,13 @@ class Container:
                 return stream.read(entry.file_size + 1)
         except _DAMAGE as error:
             raise self.refusal(f"its member {member!r} is damaged ({error})") from None
+
+    def code(self) -> dict[str, str]:
+        """The text of each of its modules, by qualified name."""
+        members = [m for m in self._members if m.startswith("code/") and m.endswith(".py")]
+        if sum(self._members[member].file_size for member in members) > LARGEST_CODE:
+            raise self.refusal(f"its code is over the limit of {LARGEST_CODE} bytes")
+        return {m[5:-3].replace("/", "."): self.read(m).decode(errors="replace") for m in members}
 
     def _read_version(self) -> int:
         text = self.read(".data/version" if ".data/version" in self else "version").strip()

@@ -12,67 +12,54 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import nullcontext
 from enum import Enum
-from typing import Any
 
-from lampwork.formats.allowed import is_allowed, refuse_if_reached, takes_a_function_or_file
+from lampwork.formats.classes import ArchiveClass
 from lampwork.formats.torchscript import restated
+from lampwork.formats.torchscript.annotations import converted, is_instance
+from lampwork.formats.torchscript.operators import Operators, keep_messages_native
+from lampwork.formats.torchscript.syntax import KEYWORD_SUFFIX
 from lampwork.frontend.lowering import expressions, statements, syntax
 from lampwork.frontend.lowering.builder import Builder, Keywords
 from lampwork.frontend.lowering.compiler import Compiler, Entered, Text
 from lampwork.frontend.lowering.function import Function
 from lampwork.frontend.lowering.iterations import Iteration, over_range, over_sequence
-from lampwork.frontend.lowering.result_types import NUMBERS, annotated_type
-from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
+from lampwork.frontend.lowering.result_types import annotated_type
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import Kind
-from lampwork.ir.types import ANY, FLOAT, INT, SCALAR, TENSOR, NamedType, list_of
+from lampwork.ir.types import ANY, FLOAT, INT, SCALAR, STR, TENSOR, NamedType, list_of
 from lampwork.ops.builtins.objects import is_special
 
-# Added before parsing to an attribute whose name is one of Python's keywords.
-KEYWORD_SUFFIX = "__keyword"
-
-_NAMED_NUMBERS = {"inf": math.inf, "nan": math.nan, "infj": complex(0, math.inf)}
+_NAMED_NUMBERS = {
+    "inf": math.inf, "nan": math.nan, "infj": complex(0, math.inf), "nanj": complex(0, math.nan),
+}  # fmt: skip
 _FUNCTIONS = {
     "int": "aten::Int", "float": "aten::Float", "bool": "aten::Bool", "str": "aten::str",
-    "sorted": "aten::sorted", "print": Kind.PRINT, "len": "aten::len",
+    "complex": "aten::Complex", "sorted": "aten::sorted", "print": Kind.PRINT, "len": "aten::len",
 }  # fmt: skip
 _IMPLICIT_CONVERSIONS = {INT: "aten::Int", FLOAT: "aten::Float", SCALAR: "aten::ScalarImplicit"}
-_CLASSES: dict[str, object] = {
-    "Tensor": TENSOR, "int": int, "float": float, "bool": bool, "str": str, "complex": complex,
-    "NoneType": type(None), "Device": Device, "List": list, "list": list, "Tuple": tuple,
-    "tuple": tuple, "Dict": dict, "dict": dict,
-}  # fmt: skip
-_ENUM_KEYWORDS: dict[str, Any] = {"dtype": DType, "layout": Layout, "memory_format": MemoryFormat}
 _LIST_RESULTS = frozenset(
     f"aten::{name}"
     for name in ("chunk", "split", "split_with_sizes", "unbind", "meshgrid", "broadcast_tensors")
 )
-_PROMOTING = frozenset(
-    f"aten::{name}"
-    for name in (
-        "add",
-        "sub",
-        "rsub",
-        "mul",
-        "div",
-        "floor_divide",
-        "remainder",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-    )
-)
-_WRAPPING = ("aten::add", "aten::sub", "aten::mul", "aten::neg", "aten::__lshift__")
 _ROOTS = ("__torch__", "CONSTANTS", "torch", "ops", restated.MODULE)
 
 
 class Definitions(ABC):
     version: int
-    constants: Sequence[Any]
+    constants: Sequence[object]
+    is_trusted: bool  # Its code comes from this process, and may use any operator.
 
     @abstractmethod
     def find(self, name: str) -> type | Function | None: ...
+
+    def named_class(self, annotation: ast.expr) -> type | None:
+        found = self.find(_qualified_name(annotation))
+        return found if isinstance(found, type) else None
+
+    def restatement(self, name: str) -> Function:
+        function = self.find(f"{restated.MODULE}.{name}")
+        assert isinstance(function, Function)
+        return function
 
 
 class ArchiveBuilder(Builder):
@@ -81,6 +68,11 @@ class ArchiveBuilder(Builder):
 
     def sequence(self, value: Value) -> Value:
         return value
+
+    def item(self, container: Value, index: Value) -> Value:
+        if container.type == STR:
+            return self.emit("torchscript::__getitem__", container, index, type=STR)
+        return super().item(container, index)
 
     def unpackable(self, value: Value) -> Value:
         if value.type == TENSOR and value.node.kind.startswith("aten::"):
@@ -99,7 +91,7 @@ class Archive:
     def __init__(self, definitions: Definitions) -> None:
         self.definitions = definitions
         self.receiver: Value | None = None
-        self.cls: Any = None
+        self.cls: type[ArchiveClass] = ArchiveClass
         self.forked: dict[str, ast.FunctionDef] = {}
 
     def compiler(self, graph: Graph, text: Text | None) -> ArchiveCompiler:
@@ -116,10 +108,14 @@ class Archive:
         return expressions.lower(compiler, node)
 
     def statement(self, compiler: ArchiveCompiler, node: ast.stmt) -> None:
-        if isinstance(node, ast.FunctionDef):
-            self.forked[node.name] = node
-        else:
-            statements.lower(compiler, node)
+        match node:
+            case ast.FunctionDef(name):
+                self.forked[name] = node
+            case ast.AnnAssign(ast.Name(name), ast.Attribute(), ast.Subscript(container, key)):
+                # Only an item of a `ModuleList` or a `ModuleDict` is printed with its type.
+                compiler.scope.write(name, _child(compiler, container, key))
+            case _:
+                statements.lower(compiler, node)
 
     def operator(self, compiler: ArchiveCompiler, kind: str, left: Value, right: Value) -> Value:
         return compiler.builder.operator(kind, left, right)
@@ -155,7 +151,7 @@ ArchiveCompiler = Compiler[Archive]
 
 
 def lower_definition(
-    compiler: ArchiveCompiler, definition: ast.FunctionDef, cls: type | None
+    compiler: ArchiveCompiler, definition: ast.FunctionDef, cls: type[ArchiveClass] | None
 ) -> None:
     builder = compiler.builder
     with compiler.at(definition):
@@ -168,6 +164,18 @@ def lower_definition(
             compiler.dialect.receiver, compiler.dialect.cls = builder.graph.inputs[0], cls
             compiler.dialect.receiver.type = NamedType(f"{cls.__module__}.{cls.__name__}")
         statements.finish(compiler, definition.body)
+    keep_messages_native(builder.graph)
+
+
+def lower_entry(compiler: ArchiveCompiler, definition: ast.FunctionDef, body: Function) -> None:
+    """A function that converts arguments from Python to their declared types, and calls `body`."""
+    builder, find = compiler.builder, compiler.dialect.definitions.named_class
+    with compiler.at(definition):
+        args = [
+            converted(builder, builder.graph.add_input(ANY, given.arg), given.annotation, find)
+            for given in syntax.parameters_of(definition)
+        ]
+        builder.graph.set_outputs([builder.emit(Kind.CALL_FUNCTION, *args, graph=body.graph)])
 
 
 def _variable(compiler: ArchiveCompiler, name: str) -> Value:
@@ -177,15 +185,21 @@ def _variable(compiler: ArchiveCompiler, name: str) -> Value:
     return scope.read(name)
 
 
-def _dotted(compiler: ArchiveCompiler, node: ast.expr) -> str:
-    """A global's qualified name, or "" for any other expression."""
+def _qualified_name(node: ast.expr) -> str:
+    """A global's name, or "" for any other expression."""
     parts = []
     while isinstance(node, ast.Attribute):
         parts.append(node.attr)
         node = node.value
-    if isinstance(node, ast.Name) and node.id in _ROOTS and node.id not in compiler.scope.variables:
+    if isinstance(node, ast.Name) and node.id in _ROOTS:
         return ".".join([node.id, *reversed(parts)])
     return ""
+
+
+def _dotted(compiler: ArchiveCompiler, node: ast.expr) -> str:
+    """The same, unless a variable hides the global."""
+    name = _qualified_name(node)
+    return "" if name.partition(".")[0] in compiler.scope.variables else name
 
 
 def _attribute(compiler: ArchiveCompiler, node: ast.Attribute) -> Value:
@@ -210,6 +224,14 @@ def _object(compiler: ArchiveCompiler, value: Value) -> Value:
     if value is compiler.dialect.receiver or value.node.kind == Kind.CREATE_OBJECT:
         return value
     return compiler.builder.emit(Kind.ARCHIVE_OBJECT, value, type=value.type)
+
+
+def _child(compiler: ArchiveCompiler, container: ast.expr, key: ast.expr) -> Value:
+    builder, parent = compiler.builder, _object(compiler, compiler.expression(container))
+    name_of_child = compiler.dialect.definitions.restatement("child_name")
+    name = name_of_child.call(builder, [parent, compiler.expression(key)], {})
+    owner = builder.emit(Kind.ARCHIVE_OWNER, parent, name)
+    return builder.call_method(builder.emit(Kind.ATTRIBUTE, owner, name), "__call__")
 
 
 def _attribute_name(compiler: ArchiveCompiler, name: str) -> str:
@@ -245,7 +267,7 @@ def _arguments(compiler: ArchiveCompiler, node: ast.Call) -> tuple[Sequence[Valu
 
 
 def _call_builtin(compiler: ArchiveCompiler, name: str, node: ast.Call) -> Value:
-    builder = compiler.builder
+    builder, find = compiler.builder, compiler.dialect.definitions.named_class
     match name, node.args:
         case "annotate", [annotation, operand]:
             type, value = annotated_type(annotation), compiler.expression(operand)
@@ -262,11 +284,11 @@ def _call_builtin(compiler: ArchiveCompiler, name: str, node: ast.Call) -> Value
         case "getattr", [owner, ast.Constant(str(attribute))]:
             return compiler.dialect.member(compiler, compiler.expression(owner), attribute)
         case "isinstance", [value, annotation]:
-            return _is_instance(compiler, compiler.expression(value), annotation)
+            return is_instance(builder, compiler.expression(value), annotation, find)
         case "fork", [ast.Name(function)] if function in compiler.dialect.forked:
             return _fork(compiler, compiler.dialect.forked.pop(function))
         case _, args if name in _FUNCTIONS:
-            return builder.operator(_FUNCTIONS[name], *map(compiler.expression, args))
+            return _call_operator(compiler, _FUNCTIONS[name], [*map(compiler.expression, args)], {})
     builder.refuse(f"an archive may not call `{name}`")
 
 
@@ -279,40 +301,10 @@ def _fork(compiler: ArchiveCompiler, definition: ast.FunctionDef) -> Value:
     return compiler.expression(last.value)
 
 
-def _is_instance(compiler: ArchiveCompiler, value: Value, annotation: ast.expr) -> Value:
-    builder, scope = compiler.builder, compiler.scope
-    cls: object = None
-    match annotation:
-        case ast.Tuple([first, *rest]):
-            others = ast.Tuple(rest) if len(rest) > 1 else (rest or [first])[0]
-            arms = (lambda: scope.true, lambda: _is_instance(compiler, value, others))
-            return scope.choose(_is_instance(compiler, value, first), *arms)
-        case ast.Subscript(ast.Name("List") as kind, item):
-            arms = (lambda: _starts_with(compiler, value, item), lambda: scope.false)
-            return scope.choose(_is_instance(compiler, value, kind), *arms)
-        case ast.Name(name) | ast.Subscript(ast.Name(name)):
-            cls = _CLASSES.get(name)
-        case ast.Attribute():
-            cls = compiler.dialect.definitions.find(_dotted(compiler, annotation))
-    if cls is None or isinstance(cls, Function):
-        builder.refuse("this type cannot be tested for")
-    return builder.operator(Kind.ISINSTANCE, value, builder.constant(cls))
-
-
-def _starts_with(compiler: ArchiveCompiler, items: Value, annotation: ast.expr) -> Value:
-    """A list has no element type here, so its first item speaks for it."""
-    builder, scope = compiler.builder, compiler.scope
-    return scope.choose(
-        builder.truth(builder.length(items)),
-        lambda: _is_instance(compiler, builder.item(items, builder.constant(0)), annotation),
-        lambda: scope.true,
-    )
-
-
 def _call_global(compiler: ArchiveCompiler, dotted: str, node: ast.Call) -> Value:
     builder = compiler.builder
     match dotted.split("."):
-        case ["torch", name] | ["torch", "autograd", "grad" as name]:
+        case ["torch", name] | ["torch", "autograd", "grad" | "backward" as name]:
             return _call_operator(compiler, f"aten::{name}", *_arguments(compiler, node))
         case ["ops", namespace, name]:
             return _call_operator(compiler, f"{namespace}::{name}", *_arguments(compiler, node))
@@ -337,65 +329,11 @@ def _call_global(compiler: ArchiveCompiler, dotted: str, node: ast.Call) -> Valu
 def _call_operator(
     compiler: ArchiveCompiler, kind: str, args: Sequence[Value], named: Keywords
 ) -> Value:
-    builder = compiler.builder
-    if kind in _PROMOTING and len(args) >= 2:
-        args = [args[0], _as_number(compiler, args[1]), *args[2:]]
-        if kind in ("aten::add", "aten::mul") and len(args) == 2 and args[1].type == TENSOR:
-            args = [_as_number(compiler, args[0]), args[1]] if not named else args
-    if kind == "aten::__lshift__" and [arg.type for arg in args] == [INT, INT]:
-        count = builder.known(args[1])
-        if type(count) is int and 0 <= count < 63:  # Native code can wrap a product.
-            kind, args = "aten::mul", [args[0], builder.constant(1 << count)]
-    if function := _restatement(compiler, kind, args, named):
-        return function.call(builder, args, named)
-    if not is_allowed(kind):
-        return refuse_if_reached(builder, kind)
-    if takes_a_function_or_file(kind, named):
-        builder.refuse(f"an archive may not pass a function or a file to `{kind}`")
+    builder, definitions = compiler.builder, compiler.dialect.definitions
     if kind == Kind.RAISE:
         builder.node(kind, *[*args, builder.constant(None), builder.constant(None)][:2])
         compiler.scope.leave_by_error()
         return builder.constant(None)
-    if kind == "aten::device" and len(args) == 1 and builder.known(args[0]) == "cpu":
-        return builder.constant(Device("cpu"))
-    named = {name: _as_enum(compiler, name, value) for name, value in named.items()}
-    result = builder.operator("aten::abs" if kind == Kind.ABS else kind, *args, named=named)
-    if kind in ("aten::size", "aten::stride") and result.type != INT:
-        return builder.emit("aten::list", result, type=result.type, fresh=True)
-    if kind in _WRAPPING and result.type in (INT, SCALAR, ANY):
-        return builder.guess(builder.emit(Kind.WRAP_INT, result, type=result.type))
-    return result
-
-
-def _as_number(compiler: ArchiveCompiler, value: Value) -> Value:
-    """Tracing saves the 2.5 of `x * 2.5` as a tensor, which still promotes as a number."""
-    builder = compiler.builder
-    known = builder.known(value)
-    is_scalar = value.type == TENSOR and getattr(known, "ndim", None) == 0
-    if is_scalar and str(known.dtype).removeprefix("torch.") in ("float64", "int64"):
-        return builder.constant(known.item())
-    return value
-
-
-def _as_enum(compiler: ArchiveCompiler, keyword: str, value: Value) -> Value:
-    builder = compiler.builder
-    members = {int(member): member for member in _ENUM_KEYWORDS.get(keyword, ())}
-    number = builder.known(value)
-    return builder.constant(members[number]) if type(number) is int and number in members else value
-
-
-def _restatement(
-    compiler: ArchiveCompiler, kind: str, args: Sequence[Value], named: Keywords
-) -> Function | None:
-    name, last_version = restated.OPERATORS.get(kind, ("", 0))
-    is_restatement = compiler.text is None
-    if compiler.dialect.definitions.version > last_version or is_restatement:
-        return None
-    first = args[0].type if args else ANY
-    if kind.startswith("aten::div") and (named or first in NUMBERS):
-        return None
-    if "out" in named or (kind == "aten::pow" and first in (TENSOR, FLOAT)):
-        return None
-    function = compiler.dialect.definitions.find(f"{restated.MODULE}.{name}")
-    assert isinstance(function, Function)
-    return function
+    restatement = definitions.restatement if compiler.text else None
+    operators = Operators(builder, definitions.version, definitions.is_trusted, restatement)
+    return operators.call(kind, args, named)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 
+from lampwork.formats.torchscript import quantized
 from lampwork.ir.kinds import Kind
 
 MODULE = "lampwork"
+_RARE_DEVICES = ("ipu", "maia", "mtia", "ort", "vulkan", "xla")
 
 # For each operator, the function that stands in for it up to and including a format version.
 OPERATORS: dict[str, tuple[str, float]] = {
@@ -18,13 +20,15 @@ OPERATORS: dict[str, tuple[str, float]] = {
     **{
         kind: (kind.partition("::")[2].lstrip("_"), math.inf)
         for kind in (
-            "aten::pow", "aten::stft", "aten::wait", "aten::list_with_default",
-            "aten::has_torch_function", "aten::_get_tracing_state", "aten::_unwrap_optional",
-            Kind.UNWRAP_OPTIONAL, "quantized::linear_prepack",
-            "quantized::linear_prepack_fp16", "quantized::linear_unpack",
-            "quantized::linear_unpack_fp16", "quantized::linear_dynamic",
-            "quantized::linear_dynamic_fp16", "quantized::linear_relu_dynamic",
-            "aten::quantized_lstm",
+            "aten::stft", "aten::wait", "aten::list_with_default", "aten::has_torch_function",
+            "aten::_get_tracing_state", "aten::is_scripting", "aten::_unwrap_optional",
+            Kind.UNWRAP_OPTIONAL, "aten::popitem", "aten::sort", "aten::sorted", "prim::rangelist",
+            "aten::__round_to_zero_floordiv", "aten::_list_to_tensor", "prim::nbytes", "prim::name",
+            "prim::awaitable_wait", "prim::awaitable_nowait", "aten::is_autocast_enabled",
+            "aten::is_autocast_cpu_enabled", "aten::get_autocast_dtype",
+            "profiler::_record_function_enter", "profiler::_record_function_enter_new",
+            "profiler::_record_function_exit", "profiler::_call_end_callbacks_on_jit_fut",
+            *(f"prim::is_{device}" for device in _RARE_DEVICES), *quantized.OPERATORS,
         )
     },
 }  # fmt: skip
@@ -52,10 +56,6 @@ def logspace(start, end, steps=None, base=10., dtype=None, layout=None, device=N
     pin_memory=None):
   count = 100 if steps is None else steps
   return torch.logspace(start, end, count, base, dtype=dtype, layout=layout, device=device)
-def pow(self, exponent):
-  if isinstance(self, int) and not isinstance(exponent, Tensor):
-    return torch.pow(float(self), exponent)
-  return torch.pow(self, exponent)
 def stft(self, n_fft, hop_length=None, win_length=None, window=None, normalized=False,
     onesided=None, return_complex=None, align_to_window=None):
   result = torch.stft(self, n_fft, hop_length, win_length, window, normalized, onesided, True,
@@ -77,88 +77,120 @@ def unwrap_optional(value):
   return value
 def unchecked_unwrap_optional(value):
   return value
-def linear_prepack(weight, bias=None):
-  packed = __torch__.torch.classes.quantized.LinearPackedParamsBase.__new__()
-  packed.__setstate__((weight, bias))
-  return packed
-def linear_prepack_fp16(weight, bias=None):
-  return lampwork.linear_prepack(weight, bias)
-def linear_unpack(packed):
-  return (packed.weight, packed.bias)
-def linear_unpack_fp16(packed):
-  return (packed.weight, packed.bias)
-def linear_dynamic(x, packed, reduce_range=False):
-  integers, row_scales = packed.weight
-  levels = 127. if reduce_range else 255.
-  low = torch.clamp(torch.min(x), None, 0.)
-  high = torch.clamp(torch.max(x), 0., None)
-  scale = torch.div(torch.sub(high, low), levels)
-  scale = torch.masked_fill(scale, torch.eq(scale, 0.), 0.1)
-  zero = torch.round(torch.clamp(torch.div(torch.neg(low), scale), 0., levels))
-  shifted = torch.round(torch.add(torch.mul(x, torch.reciprocal(scale)), zero))
-  steps = torch.sub(torch.clamp(shifted, 0., 255.), zero)
-  result = torch.mul(torch.linear(steps, integers), torch.mul(row_scales, scale))
-  return result if packed.bias is None else torch.add(result, packed.bias)
-def linear_relu_dynamic(x, packed, reduce_range=False):
-  return torch.relu(lampwork.linear_dynamic(x, packed, reduce_range))
-def linear_dynamic_fp16(x, packed):
-  return torch.linear(x, torch.to(torch.to(packed.weight, 5), 6), packed.bias)
-def project(x, packed, cell):
-  if cell.is_half:
-    return lampwork.linear_dynamic_fp16(x, packed)
-  return lampwork.linear_dynamic(x, packed, cell.reduce_range)
-def lstm_direction(input, h, c, cell, backward):
-  from_input = lampwork.project(input, cell.input_weights, cell)
-  steps = torch.size(input, 0)
-  outputs = []
-  for step in range(steps):
-    t = torch.sub(torch.sub(steps, 1), step) if backward else step
-    from_hidden = lampwork.project(h, cell.hidden_weights, cell)
-    gates = torch.add(from_hidden, torch.select(from_input, 0, t))
-    i, f, g, o = torch.chunk(gates, 4, 1)
-    c = torch.add(torch.mul(torch.sigmoid(f), c), torch.mul(torch.sigmoid(i), torch.tanh(g)))
-    h = torch.mul(torch.sigmoid(o), torch.tanh(c))
-    torch.append(outputs, h)
-  output = torch.stack(outputs)
-  return (torch.flip(output, [0]) if backward else output, h, c)
-def quantized_lstm(input, hx, params, has_biases, num_layers, dropout, train, bidirectional,
-    batch_first, dtype=None, use_dynamic=False):
-  x = torch.transpose(input, 0, 1) if batch_first else input
-  hs, cs = [], []
-  for layer in range(num_layers):
-    if layer:
-      x = torch.dropout(x, dropout, train)
-    outputs = []
-    for backward in range(2 if bidirectional else 1):
-      index = torch.len(hs)
-      h, c = torch.select(hx[0], 0, index), torch.select(hx[1], 0, index)
-      output, h, c = lampwork.lstm_direction(x, h, c, params[index], backward)
-      torch.append(outputs, output)
-      torch.append(hs, h)
-      torch.append(cs, c)
-    x = torch.cat(outputs, 2)
-  return (torch.transpose(x, 0, 1) if batch_first else x, torch.stack(hs), torch.stack(cs))
+def is_scripting():
+  return True
+def popitem(self):
+  if not torch.len(self):
+    ops.prim.RaiseException("popitem(): dictionary is empty", "builtins.KeyError")
+  key = torch.keys(self)[0]
+  return (key, torch.pop(self, key))
+def holds_objects(items):
+  if isinstance(items, Tensor) or not torch.len(items):
+    return False
+  return not isinstance(items[0], (int, bool, float, str, tuple, Tensor))
+def sorted(input):
+  if not lampwork.holds_objects(input):
+    return torch.sorted(input)
+  result = []
+  for item in input:
+    low, high = 0, torch.len(result)
+    while torch.lt(low, high):
+      middle = torch.floordiv(torch.add(low, high), 2)
+      if item.__lt__(result[middle]):
+        high = middle
+      else:
+        low = torch.add(middle, 1)
+    torch.insert(result, low, item)
+  return result
+def sort(self, dim_or_reverse=None, reverse=False):
+  if isinstance(self, Tensor):
+    return torch.sort(self, -1 if dim_or_reverse is None else dim_or_reverse)
+  is_reversed = reverse if dim_or_reverse is None else dim_or_reverse
+  if not lampwork.holds_objects(self):
+    return torch.sort(self, is_reversed)
+  items = lampwork.sorted(self)
+  torch.clear(self)
+  torch.extend(self, items)
+  if is_reversed:
+    torch.reverse(self)
+  return None
+def child_name(container, key):
+  if isinstance(key, str):
+    return key
+  for position in range(container.__len__()):
+    if torch.eq(position, key):
+      return str(position)
+  ops.prim.RaiseException("a module's index is out of range", "builtins.IndexError")
+def rangelist(n):
+  return torch.list(ops.py.range(n))
+def round_to_zero_floordiv(a, b):
+  quotient = torch.floordiv(ops.prim.abs(a), ops.prim.abs(b))
+  return quotient if torch.eq(torch.lt(a, 0), torch.lt(b, 0)) else torch.neg(quotient)
+def list_to_tensor(self):
+  return torch.tensor(self, dtype=3)
+def nbytes(a):
+  return torch.mul(torch.numel(a), torch.element_size(a))
+def name(a):
+  return None
+def awaitable_wait(self):
+  return self
+def awaitable_nowait(self):
+  return self
+def is_autocast_enabled():
+  return ops.py.is_autocast_enabled("cuda")
+def is_autocast_cpu_enabled():
+  return ops.py.is_autocast_enabled("cpu")
+def get_autocast_dtype(device_type):
+  if ops.py.is_autocast_enabled(device_type):
+    return torch.get_autocast_dtype(device_type)
+  return 15 if torch.eq(device_type, "cpu") else 5
+def new_autocast(device_type, dtype=None, enabled=True, cache_enabled=None):
+  manager = __torch__.torch.amp.autocast_mode.autocast.__new__()
+  manager.__init__(device_type, dtype, enabled)
+  return manager
+def record_function_enter(name, args=None):
+  return name
+def record_function_enter_new(name, args=None):
+  return name
+def record_function_exit(record):
+  return None
+def call_end_callbacks_on_jit_fut(record, future):
+  return future
+""" + "".join(
+    f"def is_{device}(a):\n  return torch.eq(ops.prim.type(ops.prim.device(a)), {device!r})\n"
+    for device in _RARE_DEVICES
+)
+
+# An archive's copy of this class does nothing: TorchScript's optimiser looks for it by name.
+_AUTOCAST = """
+class autocast:
+  def __init__(self, device_type, dtype=None, enabled=True, cache_enabled=None):
+    self.device, self.fast_dtype, self._enabled = device_type, dtype, enabled
+    self.entered = None
+  def __enter__(self):
+    if self._enabled or ops.py.is_autocast_enabled(self.device):
+      self.entered = ops.py.enter_autocast(self.device, self.fast_dtype, self._enabled)
+    return self
+  def __exit__(self, exc_type, exc_val, exc_tb):
+    if self.entered is not None:
+      ops.py.exit_autocast(self.entered)
+      self.entered = None
+    return None
 """
 
-_QUANTIZED_CLASSES = """
-class LinearPackedParamsBase:
-  def __setstate__(self, state):
-    self.weight, self.bias = state
-"""
 
-_RECURRENT_CLASSES = """
-class CellParamsBase:
-  def __setstate__(self, state):
-    kind, tensors, doubles, longs, packed = state
-    if kind not in ("quantized_dynamic", "quantized_fp16"):
-      ops.prim.RaiseException("only dynamic quantization can be read", "builtins.ValueError")
-    self.is_half = torch.eq(kind, "quantized_fp16")
-    self.reduce_range = bool(torch.len(longs)) and bool(longs[0])
-    self.input_weights, self.hidden_weights = packed
-"""
+def _autocast_on(device: str) -> str:
+    """The classes for one device take their arguments in another order."""
+    general = "device_type, dtype=None, enabled=True, cache_enabled=None):"
+    particular = f"enabled=True, dtype=None, cache_enabled=None):\n    device_type = {device!r}"
+    return _AUTOCAST.replace(general, particular)
+
 
 MODULES = {
-    MODULE: _FUNCTIONS,
-    "__torch__.torch.classes.quantized": _QUANTIZED_CLASSES,
-    "__torch__.torch.classes.rnn": _RECURRENT_CLASSES,
+    MODULE: _FUNCTIONS + quantized.FUNCTIONS,
+    "__torch__.torch.amp.autocast_mode": _AUTOCAST,
+    "__torch__.torch.cpu.amp.autocast_mode": _autocast_on("cpu"),
+    "__torch__.torch.cuda.amp.autocast_mode": _autocast_on("cuda"),
+    "__torch__.torch.classes.quantized": quantized.PACKED_WEIGHTS,
+    "__torch__.torch.classes.rnn": quantized.PACKED_CELLS,
 }

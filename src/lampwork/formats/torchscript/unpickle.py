@@ -6,26 +6,22 @@ A global is kept as its name, and means something only to the few opcodes that l
 from __future__ import annotations
 
 import pickletools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum
 from typing import Any
 
-from lampwork.formats.classes import ArchiveModule
-from lampwork.formats.nesting import Allowance, items_of
-from lampwork.formats.tensors import STORAGE_TYPES, Storage, Tensors
-from lampwork.formats.torchscript.code import Code
+from lampwork.formats.nesting import Allowance
+from lampwork.formats.tensors import Placement, Storage
 from lampwork.formats.torchscript.container import Container
-from lampwork.ir.dtypes import Device, DType
-from lampwork.ops.builtins.objects import ArchiveObject, is_special
+from lampwork.formats.torchscript.objects import Objects, parts_of
+from lampwork.ir.dtypes import Device, Layout
+from lampwork.ir.literals import DTYPES_BY_SPELLING
 
 _LITERALS = frozenset(
     {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"}
 )
 _SINGLETONS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LIST_BUILDERS = ("intlist", "doublelist", "boollist", "tensorlist")
-
-RestoreState = Callable[[Any, Any], object]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,29 +30,30 @@ class _Global:
 
 
 class Unpickler:
-    def __init__(
-        self, container: Container, code: Code, tensors: Tensors, name: str, restore: RestoreState
-    ) -> None:
-        """It reads the member `name`.pkl. `restore` runs an object's `__setstate__`."""
-        self._container, self._code, self._tensors = container, code, tensors
-        self._folder, self._restore = name, restore
+    """What is on its stack may be anything, so a value of the wrong type raises as it is used."""
+
+    def __init__(self, container: Container, objects: Objects, name: str) -> None:
+        """It reads the member `name`.pkl."""
+        self._container, self._objects, self._tensors = container, objects, objects.tensors
+        self._folder = name
         self._data = container.read(f"{name}.pkl")
         self._allowance = Allowance(len(self._data), _parts_of)
-        self._storages: dict[str, Storage] = {}
+        self._storages: dict[str, tuple[str, Storage]] = {}
         self._stack: list[Any] = []
         self._marked: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
-        self._functions: dict[str, Callable[..., Any]] = {
+        self._functions: dict[str, Callable[..., object]] = {
             "collections.OrderedDict": lambda: {},
             "builtins.complex": lambda real, imaginary: complex(float(real), float(imaginary)),
             "torch.device": Device.parse,
-            "torch._utils._rebuild_tensor_v2": tensors.view,
-            "torch._utils._rebuild_qtensor": tensors.quantized,
+            "torch._utils._rebuild_tensor_v2": self._tensor,
+            "torch._utils._rebuild_sparse_tensor": self._sparse,
+            "torch._utils._rebuild_qtensor": self._quantized,
             "torch.jit._pickle.restore_type_tag": lambda value, _: value,
             **{f"torch.jit._pickle.build_{kind}": lambda items: items for kind in _LIST_BUILDERS},
         }
 
-    def load(self) -> Any:
+    def load(self) -> object:
         for opcode, argument, _ in pickletools.genops(self._data):
             self._step(opcode.name, argument)
         return self._checked(self._stack.pop())
@@ -102,63 +99,80 @@ class Unpickler:
         else:
             dict.update(self._stack[-1], zip(items[::2], items[1::2], strict=True))
 
-    def _storage(self, tag: Any, kind: Any, key: Any, location: Any, *_: Any) -> Storage:
-        dtype = STORAGE_TYPES.get(kind.name.removeprefix("torch.").removesuffix("Storage"))
+    def _storage(self, tag: str, kind: _Global, key: str, location: str, *_: object) -> Storage:
+        dtype = DTYPES_BY_SPELLING.get(kind.name.removeprefix("torch.").removesuffix("Storage"))
         if tag != "storage" or dtype is None or type(key) is not str or type(location) is not str:
             raise ValueError(f"a storage is malformed, or of the unknown type {kind.name}")
         if key not in self._storages:
-            self._storages[key] = self._read_storage(f"{self._folder}/{key}", dtype, location)
-        if self._storages[key].array.dtype != dtype.numpy:
+            content = self._container.read(f"{self._folder}/{key}")
+            data = self._tensors.copy_of(content, dtype, self._container.byte_order)
+            self._storages[key] = kind.name, self._tensors.storage(data, dtype, location)
+        first_kind, storage = self._storages[key]
+        if first_kind != kind.name:
             raise ValueError(f"the storage {key} is used with two element types")
-        return self._storages[key]
+        return storage
 
-    def _read_storage(self, member: str, dtype: DType, location: str) -> Storage:
-        container = self._container
-        data = self._tensors.copy_of(container.read(member), dtype, container.byte_order)
-        return self._tensors.storage(data, dtype, location)
+    def _tensor(
+        self,
+        storage: object,
+        offset: int,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        requires_grad: object = False,
+        hooks: object = None,
+        flags: Mapping[str, bool] | None = None,
+    ) -> object:
+        place, flags = Placement(offset, sizes, strides), flags or {}
+        set_flags = [name for name, is_set in flags.items() if is_set]
+        return self._tensors.view(_as_storage(storage), place, requires_grad is True, set_flags)
 
-    def _reduce(self, callee: Any, arguments: Any) -> Any:
+    def _quantized(
+        self,
+        storage: object,
+        offset: int,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        scheme: Sequence[Any],
+        *_: object,
+    ) -> object:
+        place = Placement(offset, sizes, strides)
+        return self._tensors.quantized(_as_storage(storage), place, *scheme[1:])
+
+    def _sparse(
+        self, layout: int, sizes: Sequence[int], requires_grad: object, *rest: Any
+    ) -> object:
+        *parts, _hooks = rest
+        tensor = self._tensors.sparse(Layout(layout), sizes, [part.detach() for part in parts])
+        return tensor.requires_grad_(requires_grad is True)
+
+    def _reduce(self, callee: _Global, arguments: Any) -> object:
         if callee.name in self._functions:
             return self._functions[callee.name](*arguments)
-        cls = self._class(callee)
-        if issubclass(cls, Enum) and not isinstance(arguments, list | tuple | dict):
-            return cls(arguments)
-        if issubclass(cls, tuple):
+        if issubclass(cls := self._objects.named_class(callee.name), tuple):
             return cls(*arguments)
-        raise ValueError(f"{callee.name} cannot be called")
+        if isinstance(arguments, list | tuple | dict):
+            raise ValueError(f"{callee.name} cannot be called")
+        return self._objects.member(callee.name, arguments)
 
-    def _class(self, named: _Global) -> type:
-        if not named.name.startswith("__torch__."):
-            raise ValueError(
-                f"it names the Python object {named.name}, and a model may run no Python"
-            )
-        return self._code.find_class(named.name)
+    def _create(self, named: _Global, _: object) -> object:
+        return object.__new__(self._objects.named_class(named.name))
 
-    def _create(self, named: Any, _: Any) -> Any:
-        return object.__new__(self._class(named))
+    def _build(self, instance: object, state: object) -> object:
+        is_run = "__setstate__" in getattr(instance, "__methods__", ())
+        return self._objects.restore(instance, self._checked(state) if is_run else state)
 
-    def _build(self, instance: Any, state: Any) -> Any:
-        if not isinstance(instance, ArchiveObject) or isinstance(instance, Enum | tuple):
-            raise ValueError("state is given to something that is not an object")
-        if "__setstate__" in instance.__methods__:
-            self._restore(instance, self._checked(state))
-        elif all(type(name) is str and not is_special(name) for name in dict.keys(state)):
-            vars(instance).update(state)
-        else:
-            raise ValueError("an attribute has a name that is reserved")
-        if isinstance(instance, ArchiveModule):
-            vars(instance).setdefault("training", True)
-            for name in instance.__parameters__:
-                self._tensors.mark_as_parameter(vars(instance).get(name))
-        return instance
-
-    def _checked(self, root: Any) -> Any:
+    def _checked(self, root: object) -> object:
         self._allowance.check([root])
         return root
 
 
-def _parts_of(value: Any) -> Any:
-    if isinstance(value, _Global | Storage):
-        raise ValueError(f"{getattr(value, 'name', 'a storage')} is used as a value")
-    is_object = isinstance(value, ArchiveObject) and not isinstance(value, Enum | tuple)
-    return vars(value).values() if is_object else items_of(value)
+def _as_storage(value: object) -> Storage:
+    if not isinstance(value, Storage):
+        raise ValueError("a tensor's description is malformed")
+    return value
+
+
+def _parts_of(value: object) -> Collection[object]:
+    if isinstance(value, _Global):
+        raise ValueError(f"{value.name} is used as a value")
+    return parts_of(value)

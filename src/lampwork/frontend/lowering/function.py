@@ -42,6 +42,8 @@ class Function(HasGraph):
         self.name = name
         self.signature = signature
         self.captured = 0  # How many captured values are inputs; defaults may follow them.
+        # What Python calls instead, if its arguments are converted on the way in.
+        self.entry: Function | None = None
         self._build = build
         self._building = False
         self._graph: Graph | None = None

@@ -17,7 +17,14 @@ from typing import Any
 from lampwork.ir.containers import parts
 from lampwork.ir.graph import Node
 from lampwork.ir.kinds import Kind
-from lampwork.ops.builtins import containers, iteration, objects, scalars
+from lampwork.ops.builtins import (
+    containers,
+    iteration,
+    objects,
+    scalars,
+    torchscript_numbers,
+    torchscript_text,
+)
 
 _NONE, _FIRST, _SECOND, _ALL = slice(0), slice(1), slice(1, 2), slice(None)
 _TRANSPARENT_PACKAGES = ("builtins", "collections", "lampwork", "numpy")
@@ -61,6 +68,8 @@ _TABLE = {
     **_entries(scalars.AUGMENTED, _ALL, mutates=True),
     **_entries(scalars.COMPARISONS, _ALL, _ALL),
     **_entries(scalars.EXTREMES, _NONE, _ALL),
+    **_entries(torchscript_numbers.NUMBERS | torchscript_text.STRINGS, _NONE, _ALL),
+    **_entries(torchscript_text.TEXT, _NONE, _ALL),
     **_entries(containers.READERS),
     **_entries(containers.LOOKUPS, _FIRST, _SECOND),
     **_entries(containers.SEARCHES, _FIRST, _ALL),

@@ -53,6 +53,7 @@ _BY_KIND = {
     **dict.fromkeys(("aten::__getitem__", Kind.TUPLE_INDEX), PASSES_ON),
     **dict.fromkeys((Kind.RAISE, Kind.PRINT, "aten::warn"), Behaviour(effect=True)),
     **dict.fromkeys((Kind.PYTHON_OP, Kind.ENTER, Kind.EXIT), _MODE_SWITCH),
+    **dict.fromkeys((Kind.ENTER_AUTOCAST, Kind.EXIT_AUTOCAST), _MODE_SWITCH),
     **dict.fromkeys(IDENTITY_TESTS, Behaviour(compares=True, number=BOOL)),
     **dict.fromkeys(aten("len Int IntImplicit __range_length"), Behaviour(number=INT)),
     **dict.fromkeys(aten("Float FloatImplicit"), Behaviour(number=FLOAT)),

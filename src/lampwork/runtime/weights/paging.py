@@ -9,6 +9,7 @@ import ctypes
 import gc
 import mmap
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import IO
 
@@ -70,11 +71,11 @@ class Spill:
                 if self.pages:
                     _map_privately(self.pages.bytes, file)
 
-    def filled_from(self, source: IO[bytes]) -> Pages | None:
-        """All the pages, if `source` had as many bytes as they do."""
+    def filled_from(self, read: Callable[[int], bytes]) -> Pages | None:
+        """All the pages, if `read` gave as many bytes as they do."""
         if self.pages and self._file:
             with suppress(OSError):
-                while piece := source.read(_PIECE_BYTES):
+                while piece := read(_PIECE_BYTES):
                     self._write(memoryview(piece))
                 return self.pages if self._file.tell() == len(self.pages.bytes) else None
         return None
