@@ -2,6 +2,7 @@
 PYTHON ?= python3
 SILERO = --no-deps silero-vad==6.3
 BIN = .venv/bin
+CONFORMANCE = PYTHONPATH=tools:tests $(BIN)/python -m conformance
 
 .PHONY: demo test lint bench conformance modules fuzz
 
@@ -21,13 +22,13 @@ bench: .venv/peers
 	cd benchmarks && ../$(BIN)/python compare.py $(ARGS)
 
 conformance: .venv/ready
-	$(BIN)/python tools/conformance.py $(ARGS)
+	$(CONFORMANCE) $(ARGS)
 
 modules: .venv/ready
-	$(BIN)/python tools/conformance_modules.py $(ARGS)
+	$(CONFORMANCE) --corpora module_db $(ARGS)
 
 fuzz: .venv/ready
-	cd tests && ../$(BIN)/python -m fuzz.campaign $(or $(ARGS),20000)
+	LAMPWORK_VERIFY=1 $(CONFORMANCE) --corpora fuzzer --seed $$(date +%s) --samples 200 $(ARGS)
 
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo

@@ -1,18 +1,13 @@
-"""torch's own modules agree with eager. `tools/conformance_modules.py` tries every sample."""
-
-import runpy
-from pathlib import Path
-from types import SimpleNamespace
+"""torch's own modules agree with eager. `make modules` tries every sample."""
 
 import pytest
 import torch
+from conformance.modules import ENTRIES, built, check_module, samples_of
+from conformance.verdicts import Kind
 from torch import nn
 
 import lampwork as lw
 
-TOOL = SimpleNamespace(
-    **runpy.run_path(f"{Path(__file__).parents[2]}/tools/conformance_modules.py")
-)
 X = torch.randn(2, 5, 8)
 PADDING = torch.tensor([[False] * 5, [False] * 3 + [True] * 2])
 CAUSAL = torch.ones(5, 5, dtype=torch.bool).triu(1)
@@ -20,9 +15,10 @@ CAUSAL = torch.ones(5, 5, dtype=torch.bool).triu(1)
 
 def test_every_module_can_be_scripted_and_run():
     """On torch's operators, so that only the language is tried, and nothing is compiled."""
-    for entry in TOOL.module_db:
+    for entry in ENTRIES.values():
         with torch.overrides.BaseTorchFunctionMode():
-            TOOL.fallbacks_of(*next(TOOL.samples_of(entry)))
+            verdict = check_module(*built(entry, *next(samples_of(entry))))
+        assert verdict.kind in (Kind.NATIVE, Kind.FELL_BACK), entry.name
 
 
 @pytest.mark.parametrize(
@@ -36,7 +32,7 @@ def test_every_module_can_be_scripted_and_run():
 )
 def test_the_encoder_layers_fast_path_is_native(options, masks):
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, **options).eval()
-    assert not TOOL.fallbacks_of(layer, SimpleNamespace(args=[X], kwargs=masks))
+    assert check_module(layer, ((X,), masks)) == (Kind.NATIVE, "")
 
 
 @pytest.mark.parametrize(
@@ -44,7 +40,7 @@ def test_the_encoder_layers_fast_path_is_native(options, masks):
 )
 def test_the_fast_path_of_attention_is_native(kwargs):
     module = nn.MultiheadAttention(8, 2, batch_first=True).eval()
-    assert not TOOL.fallbacks_of(module, SimpleNamespace(args=[X] * 3, kwargs=kwargs))
+    assert check_module(module, ((X,) * 3, kwargs)) == (Kind.NATIVE, "")
 
 
 @torch.no_grad()

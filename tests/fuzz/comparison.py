@@ -1,4 +1,4 @@
-"""Runs a program in eager and compiled, and says how the two differ."""
+"""Runs a program by a way in and by that way's reference, and says how the two differ."""
 
 import itertools
 import os
@@ -10,17 +10,19 @@ from unittest import mock
 
 import numpy as np
 import torch
+from conformance.gradients import gradients_of, tracked
+from conformance.verdicts import Kind, Refused, Verdict, agreed, noting_fallbacks
+from conformance.ways import WAYS, Runner
 from fuzz.reference import Bounded, Rounding, Unjudged
 from numpy.lib.array_utils import byte_bounds
 from vector_widths import vectors_of
 
-import lampwork as lw
-from lampwork.dispatch.executor import observed
 from lampwork.loops import chunking
 
 ROUNDED_RUNS = 12
 # Our error may be this many times the greatest that those runs show.
 MARGIN = 4
+STATE = ("weight", "level", "last", "calls")
 
 
 @dataclass
@@ -30,14 +32,6 @@ class Seen:
     facts: dict = field(default_factory=dict)
     numbers: dict = field(default_factory=dict)
     error: Exception | None = None
-
-
-@dataclass
-class Verdict:
-    difference: str = ""
-    unjudged: str = ""
-    fallbacks: list = field(default_factory=list)
-    raised: bool = False
 
 
 def _flatten(value, path):
@@ -87,25 +81,38 @@ def _to_numpy(args):
     return [arrays.get(id(x), x) for x in args]
 
 
-def _observe(program, target, mode=nullcontext, uses_numpy=False):
+def _arguments(call, is_backward):
+    return tracked(call.build()) if is_backward else (call.build(), [])
+
+
+def _observe(program, runner, way, is_backward, mode=nullcontext, uses_numpy=False):
     """A frozen module's state is private, so it shows only in the results."""
     everything, previous = [], ()
     for call in program.calls:
-        seen, args = Seen(), _to_numpy(call.build()) if uses_numpy else call.build()
+        seen, (args, leaves), gradients = Seen(), _arguments(call, is_backward), []
+        args = _to_numpy(args) if uses_numpy else args
         try:
             with mode():
-                result = target(*args)
+                result = runner.call(*args)
+                gradients = gradients_of(result, leaves)
         except Exception as error:
             result, seen.error = (), error
-        seen.facts["error"] = seen.error and type(seen.error)
+        seen.facts["error"] = seen.error and (type(seen.error) if way.keeps_error_types else True)
         values = [*_flatten(args, "argument"), *_flatten(result, "result")]
         values += _flatten(previous, "previous result")
-        if program.kind == "module":
-            values += _flatten([target.weight, target.level, target.last, target.calls], "state")
+        if program.kind == "module" and way.trains and runner.state is not None:
+            values += _flatten([getattr(runner.state, name, None) for name in STATE], "state")
         _record(seen, values)
+        # Only their values are promised, and not their layout or whether they share memory.
+        for leaf, (path, gradient) in zip(leaves, _gradients_named(gradients), strict=False):
+            _record(seen, [(path, torch.zeros(leaf.shape, dtype=leaf.dtype).add_(gradient))])
         everything.append(seen)
         previous = result
     return everything
+
+
+def _gradients_named(gradients):
+    return [(f"gradient {n}", 0 if x is None else x) for n, x in enumerate(gradients)]
 
 
 def _distance(a, b):
@@ -126,7 +133,7 @@ def _differences(got, want, rounded):
                 cause = f" ({ours.error or theirs.error})" if key == "error" else ""
                 yield f"call {number}, {key}: {ours.facts[key]}, but eager has {fact}{cause}"
         for key, tensor in theirs.numbers.items():
-            if error := _distance(ours.numbers[key], tensor):
+            if key in ours.numbers and (error := _distance(ours.numbers[key], tensor)):
                 if any(other.facts.get(key) != theirs.facts[key] for other in others):
                     raise Unjudged("rounding changes its course")
                 spread = max((_distance(o.numbers[key], tensor) for o in others), default=0)
@@ -138,45 +145,69 @@ def _cramped():
     return mock.patch.multiple(chunking, _SLICE_BYTES=16, _FEWEST_ROWS=2)
 
 
-def _observe_compiled(program, variants):
+def _observe_compiled(program, way, is_backward):
+    """What lampwork does, how to make the reference, and why any of it was not native."""
+    uses_numpy = program.uses_numpy and way in (WAYS["script"], WAYS["freeze"]) and not is_backward
+
+    def example():
+        return tuple(_arguments(program.calls[0], is_backward)[0]), {}
+
     def run():
-        compiled = (lw.freeze if program.kind == "frozen" else lw.script)(program.instantiate())
-        return _observe(program, compiled, uses_numpy=program.uses_numpy)
+        ours, new_reference = way.prepare(program.instantiate, example)
+        return _observe(program, ours, way, is_backward, uses_numpy=uses_numpy), new_reference
 
     with vectors_of(program.vector_bytes), _cramped() if program.is_cramped else nullcontext():
         if program.is_recalled:  # Observing a variant, or verifying it, would pass the cache by.
             with mock.patch.dict(os.environ, LAMPWORK_VERIFY="0"):
                 run()
-                return run()
-        token = observed.set(variants)
-        try:
-            return run()
-        finally:
-            observed.reset(token)
+                return *run(), []
+        with noting_fallbacks() as fallbacks:
+            return *run(), fallbacks
 
 
-@torch.no_grad()
-def judge(program) -> Verdict:
-    verdict = Verdict()
+def _until_refused(got, want, way):
+    """How many calls can be compared, and the refusal that ends them."""
+    for number, (ours, theirs) in enumerate(zip(got, want, strict=True)):
+        if ours.error:
+            try:
+                way.check_errors(ours.error, theirs.error)
+            except Refused as refusal:
+                return number, Verdict(Kind.REFUSED, str(refusal))
+            except AssertionError:
+                break
+    return len(got), None
+
+
+def _judge(program, way, is_backward):
+    _observe(program, Runner(program.instantiate()), way, is_backward, Bounded)  # Is it too large?
+    got, new_reference, fallbacks = _observe_compiled(program, way, is_backward)
+    want = _observe(program, new_reference(), way, is_backward)
+    count, refusal = _until_refused(got, want, way)
+    got, want, runs = got[:count], want[:count], []
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        while (found := next(_differences(got, want, runs), "")) and len(runs) < ROUNDED_RUNS:
+            mode = partial(Rounding, is_ideal=not runs)
+            runs.append(_observe(program, new_reference(), way, is_backward, mode)[:count])
+    if found:
+        return Verdict(Kind.WRONG, found)
+    raised = all(seen.error for seen in want)
+    return refusal or (Verdict(Kind.RAISED) if raised else agreed(fallbacks))
+
+
+def judge(program, way=WAYS["script"], is_backward=False) -> Verdict:
+    if program.kind == "frozen" and way is WAYS["script"] and not is_backward:
+        way = WAYS["freeze"]
+    if way is WAYS["archive"]:
+        program = replace(program, is_annotated=True)
     try:
-        want = _observe(program, program.instantiate(), Bounded)
-        verdict.raised = all(seen.error for seen in want)
-        got = _observe_compiled(program, variants := [])
-        refusals = [variant.refusal for variant in variants if variant.refusal]
-        verdict.fallbacks = sorted({f"{r.culprit and r.culprit.kind}: {r}" for r in refusals})
-        runs = []
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            while (found := next(_differences(got, want, runs), "")) and len(runs) < ROUNDED_RUNS:
-                mode = partial(Rounding, is_ideal=not runs)
-                runs.append(_observe(program, program.instantiate(), mode))
-        verdict.difference = found
+        with torch.set_grad_enabled(is_backward):
+            return _judge(program, way, is_backward)
     except Unjudged as reason:
-        verdict.unjudged = str(reason)
-    return verdict
+        return Verdict(Kind.NOT_JUDGED, str(reason))
 
 
-def _smaller(program):
+def smaller(program):
     lines = program.lines
     for position in range(1, len(program.calls)):
         yield replace(program, calls=program.calls[:position] + program.calls[position + 1 :])
@@ -193,13 +224,9 @@ def _smaller(program):
             yield replace(program, lines=lines[:start] + lines[end:])
 
 
-def reduced(program, still_fails):
+def reduced(program, smaller, still_fails):
     """The program without the calls, results and statements that the failure does not need."""
-    for smaller in _smaller(program):
-        try:
-            fails = still_fails(smaller)
-        except (SyntaxError, lw.CompileError):
-            continue
-        if fails:
-            return reduced(smaller, still_fails)
+    for candidate in smaller(program):
+        if still_fails(candidate):
+            return reduced(candidate, smaller, still_fails)
     return program

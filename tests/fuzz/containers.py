@@ -7,10 +7,9 @@ from random import Random
 
 import torch
 from compiled_calls import define
-from fuzz.comparison import Verdict
+from conformance.verdicts import Kind, Verdict, agreed, noting_fallbacks, stop_if_refusal
+from conformance.ways import WAYS
 from fuzz.vocabulary import templates
-
-import lampwork as lw
 
 HEADER = "def f(x, n, given, table, box):"
 # In a template, `{i}` is an int, `{l}` a list of ints, `{d}` a dict of them and `{t}` a tuple.
@@ -124,14 +123,16 @@ def _behaviour(function, call):
     try:
         result = function(*args)
     except Exception as error:
+        stop_if_refusal(error)
         result = type(error)
     return _described((args, result), {})
 
 
-def judge(program) -> Verdict:
+def judge(program, way=WAYS["script"], is_backward=False) -> Verdict:
     function = define(program.source())
-    compiled = lw.script(function)
-    for number, call in enumerate(program.calls):
-        if (got := _behaviour(compiled, call)) != (want := _behaviour(function, call)):
-            return Verdict(f"call {number}: {got}, but Python has {want}")
-    return Verdict()
+    ours, _ = way.prepare(lambda: function, lambda: (copy.deepcopy(program.calls[0]), {}))
+    with noting_fallbacks() as fallbacks:
+        for number, call in enumerate(program.calls):
+            if (got := _behaviour(ours.call, call)) != (want := _behaviour(function, call)):
+                return Verdict(Kind.WRONG, f"call {number}: {got}, but Python has {want}")
+    return agreed(fallbacks)

@@ -12,9 +12,9 @@ from random import Random
 
 import torch
 from compiled_calls import define
+from conformance.verdicts import Kind, Verdict
 from fuzz import vocabulary
 from fuzz.arguments import DTYPES, draw_calls
-from fuzz.comparison import Verdict
 from fuzz.programs import EXPRESSIONS, GLOBALS, Writer
 from fuzz.reference import Bounded, Rounding, Unjudged
 
@@ -150,5 +150,7 @@ def _difference(operation):
 
 
 @torch.no_grad()
-def judge(operations) -> Verdict:
-    return Verdict("\n".join(filter(None, map(_difference, operations))))
+def judge(operations, way=None, is_backward=False) -> Verdict:
+    """Nothing is run, so it is the same for every way in."""
+    found = "\n".join(filter(None, map(_difference, operations)))
+    return Verdict(Kind.WRONG if found else Kind.NATIVE, found)

@@ -18,6 +18,7 @@ from vector_widths import WIDTHS
 GLOBALS = {"torch": torch, "F": F, "math": math}
 GLOBALS |= {name: value for name, value in vars(callees).items() if callable(value)}
 PARAMETERS = ("x", "y", "z", "n", "f", "flag")
+ANNOTATIONS = {"n": ": int", "f": ": float", "flag": ": bool"}
 EXPRESSIONS = (
     *[vocabulary.ELEMENTWISE] * 4, *[vocabulary.VIEWS] * 3,
     *[vocabulary.REDUCTIONS] * 2, *[vocabulary.REARRANGEMENTS] * 2,
@@ -77,10 +78,13 @@ class Program:
     is_cramped: bool  # Compiled as if caches were tiny, so that small tensors are sliced too.
     vector_bytes: int
     is_recalled: bool  # Compiled twice, so that the code that is judged comes from the disk cache.
+    is_annotated: bool = False  # TorchScript takes every other parameter for a tensor.
 
     @property
     def text(self):
-        parameters = ["self"] * (self.kind != "function") + list(PARAMETERS)
+        types = ANNOTATIONS if self.is_annotated else {}
+        parameters = ["self"] * (self.kind != "function")
+        parameters += [name + types.get(name, "") for name in PARAMETERS]
         lines = [f"def forward({', '.join(parameters)}):", *(f"    {line}" for line in self.lines)]
         return "\n".join(lines) + "\n"
 

@@ -1,12 +1,16 @@
-"""Random programs against eager. `campaign.py` runs as many fresh ones as you like."""
+"""Random programs against eager. `make fuzz` runs as many fresh ones as you like."""
 
 from random import Random
 
+from conformance.verdicts import Kind
+from conformance.ways import WAYS
 from fuzz import containers, layouts
-from fuzz.comparison import judge, reduced
+from fuzz.corpus import FAMILIES, check_program
 from fuzz.programs import write_program
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+
+RIGHT = (Kind.NATIVE, Kind.FELL_BACK)
 
 
 def test_random_programs_agree_with_eager():
@@ -22,13 +26,13 @@ def test_random_programs_agree_with_eager():
     )
     @given(st.randoms(use_true_random=True).map(write_program))
     def agrees(program):
-        verdicts.append(judge(program))
-        if verdicts[-1].difference:
-            smallest = reduced(program, lambda smaller: judge(smaller).difference)
-            raise AssertionError(f"{judge(smallest).difference}\n{smallest}")
+        verdicts.append(
+            verdict := check_program(FAMILIES["tensors"], program, False, WAYS["script"])
+        )
+        assert verdict.kind not in (Kind.WRONG, Kind.REFUSED), verdict.reason
 
     agrees()
-    telling = [v for v in verdicts if not (v.fallbacks or v.unjudged or v.raised)]
+    telling = [v for v in verdicts if v.kind is Kind.NATIVE]
     print(f"{len(telling)} of {len(verdicts)} ran natively to a result that could be judged")
     assert len(telling) > 0.7 * len(verdicts)
 
@@ -36,9 +40,9 @@ def test_random_programs_agree_with_eager():
 def test_random_uses_of_containers_agree_with_python():
     for seed in range(30):
         program = containers.write_program(Random(seed))
-        assert not containers.judge(program).difference, program
+        assert containers.judge(program).kind in RIGHT, program
 
 
 def test_random_operations_have_eagers_layouts_and_errors():
     for seed in range(6):
-        assert not layouts.judge(layouts.write_program(Random(seed))).difference
+        assert layouts.judge(layouts.write_program(Random(seed))) == (Kind.NATIVE, "")

@@ -5,6 +5,7 @@ The lambdas given to `case` build the arguments of successive calls to one compi
 
 import torch
 import torch.nn.functional as F
+from conformance.jobs import BACKWARD
 from torch import Tensor, nn, randn, tensor
 from traps.kit import (
     INF,
@@ -15,8 +16,8 @@ from traps.kit import (
     Observations,
     Raises,
     case,
+    outcome,
     pairs,
-    raises,
     scenario,
     tiled,
 )
@@ -444,12 +445,12 @@ class attributes_and_buffers_carry_over_between_calls(nn.Module):
         return before, self.level * self.calls
 
 
-@scenario()
+@scenario(needs_state=True)
 def weights_changed_after_compiling_are_seen(script: Compiler) -> Observations:
     def build() -> nn.Module:
         return nn.Sequential(nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4), nn.ReLU(), nn.Linear(6, 3))
 
-    net = script(build().eval())
+    call, net = script(build().eval(), lambda: (randn(2, 2, 8),))
     changes = {
         "nothing": lambda: None,
         "mul_": lambda: [p.mul_(1.5) for p in net.parameters()],
@@ -458,34 +459,36 @@ def weights_changed_after_compiling_are_seen(script: Compiler) -> Observations:
     with torch.no_grad():
         for name, change in changes.items():
             change()
-            yield f"after {name}", [net(randn(2, 2, 8)) for _ in range(REPEATS)]
+            yield f"after {name}", [call(randn(2, 2, 8)) for _ in range(REPEATS)]
 
 
-@scenario()
+@scenario(needs_state=True)
 def weights_changed_through_data_are_seen(script: Compiler) -> Observations:
     """A write through `.data` leaves the parameter's version counter as it was."""
-    net = script(nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4)).eval())
+    layers = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4)).eval()
+    call, net = script(layers, lambda: (randn(2, 16),))
     with torch.no_grad():
         for step in range(2):
-            yield f"after {step} updates", [net(randn(2, 16)) for _ in range(REPEATS)]
+            yield f"after {step} updates", [call(randn(2, 16)) for _ in range(REPEATS)]
             for parameter in net.parameters():
                 parameter.data.add_(0.25)
 
 
-@scenario()
+@scenario(needs_state=True)
 def train_and_eval_switch_after_compiling(script: Compiler) -> Observations:
-    net = script(nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Dropout(0.5)))
+    layers = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Dropout(0.5))
+    call, net = script(layers, lambda: (randn(8, 4),))
     with torch.no_grad():
         for training in (False, True, False):
             net.train(training)
-            yield f"training={training}", [net(randn(8, 4)) for _ in range(REPEATS)]
+            yield f"training={training}", [call(randn(8, 4)) for _ in range(REPEATS)]
             yield "state", dict(net.state_dict())
 
 
 # Gradients
 
 
-@scenario()
+@scenario(BACKWARD)
 def gradients_flow_through_in_place_ops_on_views(script: Compiler) -> Observations:
     def program(x: Tensor, w: Tensor):
         y = x * w
@@ -493,7 +496,7 @@ def gradients_flow_through_in_place_ops_on_views(script: Compiler) -> Observatio
         y[:, 1:3].mul_(3)
         return (y.relu_() + x.detach() * w).sum()
 
-    compiled = script(program)
+    compiled = script(program, lambda: (randn(4, 5), randn(5))).call
     for needs_grad in [False] * REPEATS + [True] * REPEATS:
         x, w = randn(4, 5, requires_grad=needs_grad), randn(5, requires_grad=needs_grad)
         loss = compiled(x, w)
@@ -502,16 +505,16 @@ def gradients_flow_through_in_place_ops_on_views(script: Compiler) -> Observatio
             yield "gradients", torch.autograd.grad(loss, (x, w))
 
 
-@scenario()
+@scenario(BACKWARD)
 def backward_notices_a_saved_input_was_overwritten(script: Compiler) -> Observations:
     def program(x: Tensor, w: Tensor):
         return (x * w + 1).sum()
 
-    compiled = script(program)
+    compiled = script(program, lambda: (randn(9), randn(9))).call
     for _ in range(REPEATS):
         x, w = randn(9), randn(9, requires_grad=True)
         expected = x.clone()
         loss = compiled(x, w)
         x.add_(1)
-        refused = raises(loss.backward) is not None
+        refused = outcome(loss.backward) is not None
         yield "backward refuses, or uses the old values", refused or torch.equal(w.grad, expected)

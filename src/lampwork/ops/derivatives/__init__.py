@@ -2,7 +2,7 @@
 
 Almost every derivative is derived from the definition (`derived`). But a definition that gives
 eager's values can have another slope at a tie or an edge. So an operator is differentiated natively
-only if it is `declare`d, once `tools/conformance.py --gradients` finds it right. Where it is not,
+only if it is `declare`d, once `make conformance` finds it right. Where it is not,
 or is slow, a `formula`, a `substitute` or a `pullback` takes over. Each may decline a call with
 `NotImplemented`, or leave it to torch by `require`.
 """

@@ -1,12 +1,13 @@
-"""Turns the samples of `op_db` into calls to try, for `conformance.py`."""
+"""Turns the samples of `op_db` into calls to try."""
 
+import copy
 import fnmatch
 import inspect
 import itertools
 import linecache
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -32,11 +33,12 @@ VARIANTS = {
     "refused": "The float32 samples, in a dtype that `op_db` says the entry does not take",
     "resized": "Called first with larger tensors, so that sizes are symbols",
     "cut": "The dims of one size cut to lengths read from a tensor: whole, 2, 1 and 0",
+    "weights": "All tensors but the first held by a module, so that they may be constants",
     "reference": "What `reference_inputs` adds to the samples",
     "edges": "Every pair of extreme values, and extreme Python numbers, for elementwise entries",
 }
 # Which of their results a NaN or an infinity reaches depends on the library that eager calls.
-FINITE_ONLY = ("fft.*fft", "stft", "linalg.slogdet")
+FINITE_ONLY = ("fft.*fft", "stft")
 # Eager's compute modes disagree about infinite points. The mean that its norms also return is NaN
 # or infinite, depending on where in a vector the infinity falls.
 NO_INFINITIES = ("cdist", "native_layer_norm", "native_group_norm")
@@ -54,6 +56,19 @@ class Case:
     earlier: Tensors | None = None  # What to call it with first.
     later: tuple[Tensors, ...] = ()  # What else to call it with.
     is_special: bool = False
+    lines: tuple[str, ...] = ()  # The function's body.
+
+    def make(self) -> Callable[..., Any]:
+        is_module = isinstance(self.function, torch.nn.Module)
+        return copy.deepcopy(self.function) if is_module else self.function
+
+    def on_copies(self) -> Callable[..., Any]:
+        """The function, for gradients. Torch differentiates a view of an argument itself, and a
+        leaf cannot be changed in place."""
+        if isinstance(self.function, torch.nn.Module):
+            return self.make()
+        copies = [f"x{n} = x{n}.clone()" for n in range(len(self.tensors))]
+        return _defined([*copies, *self.lines], len(copies), self.function.__globals__)
 
     def __str__(self) -> str:
         shapes = (f"{x.dtype}{list(x.shape)}".removeprefix("torch.") for x in self.tensors)
@@ -100,11 +115,15 @@ def write_case(operator: Callable[..., Any], sample: SampleInput) -> Case:
     text = f"operator({', '.join(arguments)})"
     if operator is torch.Tensor.__getitem__:
         text = "{}[{}]".format(*arguments)
-    return Case(text, _defined([f"return {text}"], len(tensors), names), tensors)
+    lines = (f"return {text}",)
+    return Case(text, _defined(lines, len(tensors), names), tensors, lines=lines)
 
 
-def _defined(lines: list[str], count: int, names: dict[str, Any]) -> Callable[..., Any]:
-    header = f"def sample({', '.join(f'x{n}' for n in range(count))}):"
+def _defined(
+    lines: Sequence[str], count: int, names: dict[str, Any], is_method: bool = False
+) -> Callable[..., Any]:
+    parameters = ["self"] * is_method + [f"x{n}" for n in range(count)]
+    header = f"def sample({', '.join(parameters)}):"
     source = "\n    ".join([header, *lines]) + "\n"
     file = f"<sample {next(_serials)}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
@@ -225,11 +244,23 @@ def _cut_by_data(case: Case, size: int, dice: random.Random) -> Case:
     for n, dims in cuts.items():
         narrowings = "".join(f".narrow({dim}, 0, {'ab'[n == apart]})" for dim in dims)
         lines.append(f"x{n} = x{n}{narrowings}{copy}")
-    function = _defined([*lines, f"return {case.text}"], count + 1, case.function.__globals__)
+    body = (*lines, *case.lines)
+    function = _defined(body, count + 1, case.function.__globals__)
     lengths = sorted({min(size, n) for n in (0, 1, 2, size)}, reverse=True)
     pairs = [(a, b) for a in lengths for b in lengths if a == b or apart is not None]
     first, *later = ([*case.tensors, torch.tensor(pair)] for pair in pairs)
-    return Case("; ".join([*lines[1:], case.text]), function, first, later=tuple(later))
+    return Case("; ".join([*lines[1:], case.text]), function, first, later=(*later,), lines=body)
+
+
+def _with_weights(case: Case) -> Case:
+    held = {f"x{n}": x for n, x in enumerate(case.tensors) if n}
+    lines = [*(f"{name} = self.{name}" for name in held), *case.lines]
+    forward = _defined(lines, 1, case.function.__globals__, is_method=True)
+    forward.__name__ = "forward"
+    module = type("Sample", (torch.nn.Module,), {"forward": forward, "__module__": "sample"})()
+    for name, x in held.items():
+        module.register_buffer(name, x)
+    return replace(case, function=module, tensors=case.tensors[:1])
 
 
 def _varied(case: Case, dtype: torch.dtype, variant: str, dice: random.Random) -> Case | None:
@@ -255,16 +286,18 @@ def _varied(case: Case, dtype: torch.dtype, variant: str, dice: random.Random) -
             return replace(case, earlier=_resized(given, set(sizes) - {1}, lambda size: 2 * size))
         case "cut" if sizes:
             return _cut_by_data(case, dice.choice(sizes), dice)
+        case "weights" if len(given) > 1:
+            return _with_weights(case)
         case _ if variant in LAYOUTS:
             tensors = list(map(LAYOUTS[variant], given))
     before, after = ([(x.dtype, x.shape, x.stride()) for x in xs] for xs in (given, tensors))
     return None if before == after else replace(case, tensors=tensors)
 
 
-def cases_of(entry: OpInfo, dtype: torch.dtype, variant: str, seed: int) -> Iterator[Case]:
+def cases_of(entry: OpInfo, dtype: torch.dtype, variant: str, seed: str) -> Iterator[Case]:
     """In a random order of their own, so that capped runs of two variants take other samples."""
     operator = _as_users(entry.inplace_variant if variant == "in-place" else entry.op)
-    dice = random.Random(f"{entry.full_name} {dtype} {variant} {seed}")
+    dice = random.Random(seed)
     samples = _samples(entry, dtype, variant) if operator else []
     for sample in dice.sample(samples, len(samples)):
         if case := _varied(write_case(operator, sample), dtype, variant, dice):

@@ -1,4 +1,4 @@
-"""Whether a call did what eager's did, for `conformance.py`."""
+"""Whether a call did what the reference's did."""
 
 import copy
 from collections.abc import Callable
@@ -6,9 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from conformance_cases import Case, is_elementwise, is_plain, strided
 from torch.testing._internal.opinfo.core import OpInfo
 from torch.utils._pytree import tree_leaves
+
+from conformance.operators.cases import Case, is_elementwise, is_plain, strided
 
 # Torch does not say which of several equal elements these give the index of, unless `stable`.
 ANY_TIE = ("topk", "kthvalue", "median", "nanmedian", "sort", "argsort")
@@ -19,14 +20,21 @@ ANY_ZERO = (
     *("max", "min", "maximum", "minimum", "fmax", "fmin", "clamp_min", "clamp_max"),
     "nn.functional.softshrink",
 )
-# A result that is not close to eager's may be this many times further from the float64 answer.
+# A result that is not close to eager's may be this many times further from the float64 answer
+# than rounding is seen to take it.
 ROUNDING_RATIO = 4
+NUDGED_RUNS = 8
+
+
+def copies_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """They alias as the originals do."""
+    dense = iter(copy.deepcopy([x.detach() for x in tensors if is_plain(x)]))
+    return [next(dense) if is_plain(x) else x.clone() for x in tensors]
 
 
 def attempt(function: Callable[..., Any], tensors: list[torch.Tensor]) -> tuple[list[Any], Any]:
-    """Call on copies that alias as the originals do. Gives those, and the result or the error."""
-    dense = iter(copy.deepcopy([x.detach() for x in tensors if is_plain(x)]))
-    arguments = [next(dense) if is_plain(x) else x.clone() for x in tensors]
+    """Call on copies of the tensors. Gives those, and the result or the error."""
+    arguments = copies_of(tensors)
     torch.default_generator.manual_seed(0)
     try:
         return arguments, function(*arguments)
@@ -46,17 +54,49 @@ def steps(x: torch.Tensor) -> list[int]:
     return [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
 
 
-def as_accurate(actual: Any, expected: Any, exact: Any) -> bool:
-    """Whether a result is about as near to the float64 answer as eager's own is."""
+def in_float64(case: Case, dice: torch.Generator | None = None) -> list[Any]:
+    """Eager's arguments and results. With `dice`, each float is first nudged by up to half of a
+    unit in its last place, as one rounding would."""
+
+    def widened(x: torch.Tensor) -> torch.Tensor:
+        if not x.is_floating_point():
+            return x
+        if dice is None or not is_plain(x):
+            return x.double()
+        noise = torch.rand(x.shape, dtype=torch.float64, generator=dice) - 0.5
+        return x.double() * (1 + noise * torch.finfo(x.dtype).eps)
+
+    program = case.make()
+    if isinstance(program, torch.nn.Module):
+        program._apply(widened)
+    return tree_leaves(attempt(program, list(map(widened, case.tensors))))
+
+
+def is_rounding(case: Case, actual: Any, expected: Any, position: int) -> bool:
+    """Whether a result is about as near to the float64 answer as eager's own is, or as the float64
+    answers for nudged inputs are. No float32 code can promise to be nearer than those.
+
+    The result is the leaf at `position`, counted from the end."""
+    dice = torch.Generator().manual_seed(0)
+    runs = [in_float64(case, dice if n else None) for n in range(1 + NUDGED_RUNS)]
+    exact, *nudged = (run[position] if len(run) >= -position else None for run in runs)
     if not all(is_plain(x) and x.is_floating_point() for x in (actual, expected, exact)):
+        return False
+    if exact.shape != expected.shape:
         return False
     finite = expected.isfinite() & exact.isfinite()
     specials = [x.masked_fill(finite, 0) for x in (actual, expected)]
     if not finite.any() or not torch.allclose(*specials, equal_nan=True):
         return False
-    ours, theirs = ((x.double() - exact)[finite].abs().max() for x in (actual, expected))
+    ours, theirs, *moves = (
+        (x.double() - exact)[finite].abs().max()
+        for x in (actual, expected, *nudged)
+        if is_plain(x) and x.shape == exact.shape
+    )
     last_place = torch.finfo(expected.dtype).eps * exact[finite].abs().max()
-    return bool(ours <= ROUNDING_RATIO * max(theirs, last_place))
+    # The median, since a nudge that crosses a step of the function says nothing about rounding.
+    usual_move = torch.stack(moves).median().nan_to_num(0, 0) if moves else 0
+    return bool(ours <= ROUNDING_RATIO * max(theirs, last_place, usual_move))
 
 
 def pick_alike(x: torch.Tensor, ours: torch.Tensor, theirs: torch.Tensor) -> bool:
@@ -70,10 +110,7 @@ def pick_alike(x: torch.Tensor, ours: torch.Tensor, theirs: torch.Tensor) -> boo
 
 
 def compare(entry: OpInfo, case: Case, ours: Any, theirs: Any) -> None:
-    """Raise AssertionError unless two attempts did the same."""
-    if isinstance(ours[1], Exception) or isinstance(theirs[1], Exception):
-        assert isinstance(ours[1], type(theirs[1])), f"gave {ours[1]!r}; eager gave {theirs[1]!r}"
-        return
+    """Raise AssertionError unless two attempts, of which neither raised, did the same."""
     actuals, expecteds = tree_leaves(ours), tree_leaves(theirs)
     assert len(actuals) == len(expecteds), "gave another number of results"
     for position, (actual, expected) in enumerate(zip(actuals, expecteds, strict=True)):
@@ -97,9 +134,7 @@ def compare(entry: OpInfo, case: Case, ours: Any, theirs: Any) -> None:
         try:
             torch.testing.assert_close(actual, expected, equal_nan=True)
         except AssertionError:
-            wide = [x.double() if x.is_floating_point() else x for x in case.tensors]
-            exact = tree_leaves(attempt(case.function, wide))
-            if len(exact) != len(expecteds) or not as_accurate(actual, expected, exact[position]):
+            if not is_rounding(case, actual, expected, position - len(expecteds)):
                 raise
         if is_elementwise(entry) and expected.is_floating_point() and entry.name not in ANY_ZERO:
             zeros = [x[(actual == 0) & (expected == 0)].signbit() for x in (actual, expected)]
@@ -107,15 +142,13 @@ def compare(entry: OpInfo, case: Case, ours: Any, theirs: Any) -> None:
     assert sharing(actuals) == sharing(expecteds), "its tensors alias otherwise than eager's"
 
 
-def eager_disagrees(entry: OpInfo, case: Case, ours: Any, theirs: Any) -> bool:
+def eager_disagrees(
+    entry: OpInfo, case: Case, reference: Callable[..., Any], ours: Any, theirs: Any
+) -> bool:
     """Whether each element that is not eager's is what another of eager's kernels gives: the one
     for strided tensors, or for float64. They differ on special values."""
-    if isinstance(ours[1], Exception) or isinstance(theirs[1], Exception):
-        return False
     spaced = [strided(x) if is_plain(x) else x for x in case.tensors]
-    wide = [x.double() if x.is_floating_point() else x for x in case.tensors]
-    others = [tree_leaves(attempt(case.function, tensors)) for tensors in (spaced, wide)]
-    for other in others:
+    for other in (tree_leaves(attempt(reference, spaced)), in_float64(case)):
         for actual, expected, answer in zip(*map(tree_leaves, (ours, theirs)), other, strict=False):
             with suppress(AttributeError, RuntimeError, TypeError):  # They are not like tensors.
                 alike = torch.isclose(actual, answer.to(actual.dtype), equal_nan=True)

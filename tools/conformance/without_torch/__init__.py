@@ -1,0 +1,1 @@
+"""Runs saved programs in another process, in which torch cannot be imported."""
