@@ -50,7 +50,7 @@ def _matrix(rows: np.ndarray, indent: str) -> str:
 def tensor_text(elements: np.ndarray, type_name: str) -> str:
     """`elements` are in float64, and `type_name` is such as "Float"."""
     if elements.ndim == 0:
-        body = f"{elements:g}\n"
+        body = repr(float(elements)).removesuffix(".0") + "\n"
     elif not elements.size:
         body = ""
     elif elements.ndim == 1:
