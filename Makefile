@@ -2,15 +2,27 @@
 PYTHON ?= python3
 SILERO = --no-deps silero-vad==6.3
 BIN = .venv/bin
+# The release that `make test` uses, and the others that `make test-torches` does.
+TORCH = torch==2.13.0
+OTHER_TORCHES = 2.9.1 2.14.1 newest
 CONFORMANCE = PYTHONPATH=tools:tests $(BIN)/python -m conformance
 
-.PHONY: demo test lint bench conformance modules fuzz
+.PHONY: demo test test-torches lint bench conformance modules fuzz
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/find_speech.py
 
 test: lint
 	$(BIN)/pytest -q -n auto $(ARGS)
+
+test-torches: $(OTHER_TORCHES:%=test-torch-%)
+
+# For example `make test-torch-2.10.0`. Each environment holds PyPI's usual wheel, of several GB.
+test-torch-%:
+	$(PYTHON) -m venv .venv-torch-$*
+	.venv-torch-$*/bin/pip install -q --upgrade torch$(if $(filter newest,$*),,==$*) -e ".[dev]"
+	.venv-torch-$*/bin/pip install -q $(SILERO)
+	.venv-torch-$*/bin/pytest -q -n auto $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check
@@ -38,7 +50,7 @@ fuzz: .venv/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e ".[torch,dev]"
+	$(BIN)/pip install -q $(TORCH) -e ".[torch,dev]"
 	$(BIN)/pip install -q $(SILERO)
 	touch $@
 

@@ -26,7 +26,7 @@ def exporting(symbol, instead):
         (fast, "address_of", exporting(Symbol.RANK, "no_such_function"), "does not export"),
         (fast, "address_of", exporting(Symbol.SIZES, Symbol.STRIDES.value), "read otherwise"),
         (fast, "_HANDLE_OFFSETS", (0,), "laid out in another way"),
-        (fast, "_key_set", lambda *names: 0, "modes read otherwise"),
+        (fast, "_key_set", lambda *names: 0 if names[1:] else 1 << 62, "modes read otherwise"),
         (loans._Loan, "renewed", lambda self, twin: twin.data, "counts the users"),
         (torch._C, "_parse_dispatch_key", None, "not callable"),
     ],

@@ -15,6 +15,8 @@ from torch import nn
 import lampwork as lw
 from lampwork.frontend.lowering.function import COMPILING
 
+pytestmark = pytest.mark.usefixtures("each_binding")
+
 
 def decay(x, floor):
     kept = [x]

@@ -9,6 +9,8 @@ from torch import nn
 
 import lampwork as lw
 
+pytestmark = pytest.mark.usefixtures("each_binding")
+
 
 class Counting(nn.Module):
     def __init__(self):

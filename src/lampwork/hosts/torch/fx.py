@@ -85,5 +85,7 @@ def _leaves_like(structure: pytree.TreeSpec, value: Any) -> list[object]:
         raise ValueError
     if structure.is_leaf():
         return [value]
-    parts = (_leaves_like(structure.child(n), child) for n, child in enumerate(children))
+    # torch 2.9 has only the attribute, which later releases deprecate.
+    inner = structure.children() if hasattr(structure, "children") else structure.children_specs
+    parts = map(_leaves_like, inner, children)
     return [leaf for part in parts for leaf in part]

@@ -14,6 +14,10 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
+from lampwork.ops.builtins.containers import Size
+from lampwork.ops.host_library import HostLibrary
+
 if TYPE_CHECKING:
     import torch
 
@@ -64,3 +68,40 @@ def torch_settings() -> tuple[str, str] | None:
     """What of torch's shapes compiled code, for the keys of the disk cache."""
     torch = loaded_torch()
     return (str(torch.__version__), str(torch.get_default_dtype())) if torch else None
+
+
+def default_dtype() -> DType:
+    if not (torch := loaded_torch()):
+        return DType.FLOAT32
+    return DType[str(torch.get_default_dtype()).removeprefix("torch.").upper()]
+
+
+def is_exported_program(value: object) -> bool:
+    export = sys.modules.get("torch.export")
+    return export is not None and isinstance(value, export.ExportedProgram)
+
+
+class TorchLibrary(HostLibrary):
+    def tensor_classes(self) -> tuple[type, ...]:
+        torch = loaded_torch()
+        return (torch.Tensor,) if torch else ()
+
+    def our_classes(self, cls: object) -> type | tuple[type, ...] | None:
+        if not (torch := loaded_torch()):
+            return None
+        ours: dict[object, type | tuple[type, ...]] = {
+            torch.dtype: DType,
+            torch.device: Device,
+            torch.layout: Layout,
+            torch.memory_format: MemoryFormat,
+            torch.Size: (Size, torch.Size),
+        }
+        return ours.get(cls)
+
+    def linear_algebra_error(self) -> type[Exception]:
+        torch = loaded_torch()
+        return torch.linalg.LinAlgError if torch else RuntimeError
+
+    def is_autocast_enabled(self, *device: str) -> bool:
+        torch = loaded_torch()
+        return bool(torch and torch.is_autocast_enabled(*device))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import sys
 import warnings
 from collections import OrderedDict
 from collections.abc import Collection
@@ -18,7 +17,7 @@ from lampwork.errors import NotNative
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import TensorType
-from lampwork.ops.builtins.containers import Size
+from lampwork.ops import host_library
 from lampwork.ops.builtins.scalars import Table, wrap_int
 from lampwork.ops.symbolic.scalars import Sym
 
@@ -108,12 +107,8 @@ def _isinstance(value: Any, classes: Any) -> bool:
     classes = classes.__args__ if isinstance(classes, UnionType) else classes
     if isinstance(classes, tuple):
         return any(_isinstance(value, one) for one in classes)
-    tensors: tuple[type, ...] = ()
-    if torch := sys.modules.get("torch"):
-        tensors = (torch.Tensor,)
-        ours = {torch.dtype: DType, torch.device: Device, torch.Size: (Size, torch.Size)}
-        ours |= {torch.layout: Layout, torch.memory_format: MemoryFormat}
-        classes = ours.get(classes, classes)
+    tensors = host_library.library.tensor_classes()
+    classes = host_library.library.our_classes(classes) or classes
     if isinstance(classes, TensorType) or classes in tensors:
         return isinstance(value, (TensorType, np.ndarray, *tensors))
     if isinstance(value, TensorType) and isinstance(classes, type) and issubclass(classes, tensors):
@@ -281,8 +276,7 @@ def _warn(message: Any, category: Any = None, stacklevel: int = 1) -> None:
 
 
 def _is_autocast_enabled(*device: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.is_autocast_enabled(*device)
+    return host_library.library.is_autocast_enabled(*device)
 
 
 EFFECTS: Table = {

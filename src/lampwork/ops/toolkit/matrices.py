@@ -6,7 +6,6 @@ one formula for tiny matrices and as a loop for the rest.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from math import prod
@@ -14,6 +13,7 @@ from math import prod
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, as_expr, cast, const, select
 from lampwork.ir.loops.program import TINY
+from lampwork.ops import host_library
 from lampwork.ops.symbolic.emission import check, current, prefer_torch, require
 from lampwork.ops.symbolic.layout import Order, Sizes, typical
 from lampwork.ops.symbolic.primitives import (
@@ -165,9 +165,7 @@ def sweep_of(a: Tensor) -> Sweep:
 
 
 def check_numerically(extents: Sizes, holds: Element, fault: str) -> None:
-    # Only a program that has imported torch can name its subclass of RuntimeError.
-    torch = sys.modules.get("torch")
-    check_each(extents, holds, torch.linalg.LinAlgError if torch else RuntimeError, fault)
+    check_each(extents, holds, host_library.library.linear_algebra_error(), fault)
 
 
 def column_major(shape: Sizes, element: Element) -> Tensor:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
+from lampwork.hosts.torch.loaded import default_dtype
 from lampwork.ir.declared_types import believed_inputs
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ir.kinds import Kind
-from lampwork.ir.literals import NAMED_CONSTANTS
 from lampwork.ir.types import ANY, BOOL, INT, TENSOR, TensorType
 from lampwork.ops.builtins.table import is_misread
 from lampwork.ops.symbolic.table import overloads
@@ -79,7 +78,7 @@ class Analysis(Aliases):
         given = call[1] if call else (fact_of_type(value.type) for value in graph.inputs)
         self.facts: dict[Value, Fact] = dict(zip(graph.inputs, given, strict=True))
         self._calls: dict[tuple[Graph, tuple[Fact, ...]], Outcome] = call[0]._calls if call else {}
-        self._default_dtype: DType | None = _default_dtype() if current_default else None
+        self._default_dtype: DType | None = default_dtype() if current_default else None
         self._infallible: dict[Node, bool] = {}
         self._past_reshaping = False
         self._infer_block(graph)
@@ -296,12 +295,6 @@ class Analysis(Aliases):
         if self.specialised and not isinstance(fact, (Known, Items)):
             return fact_of_type(value.type)
         return TensorFact() if fact == ANY and isinstance(value.type, TensorType) else fact
-
-
-def _default_dtype() -> DType:
-    torch = sys.modules.get("torch")
-    dtype: DType = NAMED_CONSTANTS[str(torch.get_default_dtype())] if torch else DType.FLOAT32
-    return dtype
 
 
 def _are_identical(a: Fact, b: Fact) -> bool | None:

@@ -9,18 +9,18 @@ from lampwork.hosts.torch.binding.native_calls import ask_torch, call_torch, lin
 
 
 def define(module: Module) -> None:
-    # Its `self` holds `modes.active_mode`, which has the last word on a function mode.
+    # Its `self` holds `modes.active_mode`, which has the last word if any mode may be active.
     with module.define("any_mode_is_active", PTR, PTR, PTR, I64, exported=True) as f:
         no_autocast = ask_torch(f, Symbol.ALL_EXCLUDED, linked(f, Link.AUTOCAST_KEYS, I64))
         tracing = ask_torch(f, Symbol.ALL_INCLUDED, linked(f, Link.TRACER_KEYS, I64))
         transforming = ask_torch(f, Symbol.ALL_INCLUDED, linked(f, Link.TRANSFORM_KEYS, I64))
-        dispatching = is_set(f, call_torch(f, Symbol.DISPATCH_MODES, I64))
-        with f.when(is_set(f, call_torch(f, Symbol.FUNCTION_MODES, I64)), rare=True):
+        stacks = (call_torch(f, s, I64) for s in (Symbol.FUNCTION_MODES, Symbol.DISPATCH_MODES))
+        active = f.binary("xor", no_autocast, 1)
+        for other in (tracing, transforming, is_set(f, f.add(*stacks))):
+            active = f.binary("or", active, other)
+        with f.when(active, rare=True):
             in_python = f.call("PyTuple_GetItem", PTR, f.parameters[0], 0)
             f.leave(f.call("PyObject_CallNoArgs", PTR, in_python))
-        active = f.binary("xor", no_autocast, 1)
-        for other in (tracing, transforming, dispatching):
-            active = f.binary("or", active, other)
         _answer(f, active)
 
     with module.define("grad_is_enabled", PTR, PTR, PTR, I64, exported=True) as f:
