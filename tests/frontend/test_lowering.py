@@ -139,15 +139,11 @@ def test_globals_and_cells_are_read_at_each_call(monkeypatch):
     assert program(torch.ones(())).item() == 7
 
 
-def uses_try(x):
-    try:
-        return x
-    except ValueError:
-        return -x
+def defines_class(x):
+    class Local:
+        pass
 
-
-def calls_unsupported(x):
-    return uses_try(x) + 1
+    return x
 
 
 def unknown_operator(x):
@@ -165,8 +161,7 @@ def unknown_name(x):
 @pytest.mark.parametrize(
     ("function", "fragments"),
     [
-        (uses_try, ["`try`", "try:", "torch.jit.ignore"]),
-        (calls_unsupported, ["`try`", "in uses_try", "return uses_try(x) + 1"]),
+        (defines_class, ["a class definition", "class Local:", "outside the function"]),
         (unknown_operator, ["unknown operator `torch.no_such_op`", "return torch.no_such_op(x)"]),
         (unknown_method, ["no_such_method", "return x.no_such_method()"]),
         (unknown_name, ["`nowhere` is not defined", "return x + nowhere"]),

@@ -20,10 +20,10 @@ X = torch.arange(6.0).view(2, 3) - 2
 
 
 def python_only(x):
-    try:
-        return x * 2
-    finally:
-        pass
+    class Factor:
+        value = 2
+
+    return x * Factor.value
 
 
 class Optional(nn.Module):
@@ -63,8 +63,13 @@ def test_such_a_branch_is_refused_before_it_runs():
     with pytest.raises(lw.CompileError, match=r"(?s)not_in_this_version.*test_migration\.py"):
         lw.script(Optional(is_fast=True))(x)
     assert_same(x, X)
-    with pytest.raises(lw.CompileError, match="`try`"):
-        lw.script(lambda x: python_only(x) if x.sum() > 0 else x)
+
+
+def test_a_callee_that_cannot_be_compiled_runs_in_python_and_is_named():
+    compiled = agree(lambda x: python_only(x) if x.sum() > 0 else x, (X,), native=False)
+    report = str(lw.explain(compiled, X))
+    assert "python_only" in report
+    assert "a class definition is not supported" in report
 
 
 class Unprepared(nn.Module):
@@ -89,10 +94,7 @@ def test_a_module_may_offer_another_to_compile():
 def negated(function):
     @functools.wraps(function)
     def wrapper(*args):
-        try:
-            return -function(*args)
-        finally:
-            pass
+        return -function(*locals()["args"])
 
     return wrapper
 

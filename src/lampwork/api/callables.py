@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache, cached_property, update_wrapper
+from functools import cache, cached_property, partial, update_wrapper
 from types import FunctionType, MethodType
 from typing import Any, Self
 
@@ -63,8 +63,9 @@ class Callable(Compiled):
                 # Finding these out while specialising would mean doing all of that twice.
                 for name in _assigned_by(own.graph):
                     self._lampwork_weights.note_write(receiver, name)
-            graph = resolve_call(receiver, self._lampwork_name, len(args), tuple(kwargs), own)
-            executors[key] = Executor(graph, self._lampwork_weights)
+            form = self._lampwork_name, len(args), tuple(kwargs)
+            resolve = partial(resolve_call, receiver, *form, own)
+            executors[key] = Executor(resolve(), self._lampwork_weights, resolve)
         return executors[key], [receiver, *args, *kwargs.values()]
 
     def _lampwork_function(self) -> Function | None:

@@ -28,10 +28,7 @@ def script(program: Any) -> Any:
         return program
     import torch
 
-    from lampwork.frontend.python.source import forget_stale_functions
-
-    # Functions and classes named by globals may have been redefined since they were last read.
-    forget_stale_functions()
+    # A class may have gained members since it was last looked at.
     forget_resolved()
     parts = program.modules() if isinstance(program, torch.nn.Module) else [program]
     if not any(hasattr(part, "__prepare_scriptable__") for part in parts):
@@ -69,7 +66,7 @@ def _script(program: Any, is_whole: bool = False) -> Any:
         return _script_class(program)
     if type(program) in (list, dict):
         return program
-    if not callable(program) and origin_of(type(program).__module__) is Origin.USER:
+    if not callable(program) and origin_of(type(program).__module__) is not Origin.RUNTIME:
         _script_class(type(program))
         return program
     given = "a module's class" if isinstance(program, type) else f"a {type(program).__name__}"
@@ -79,14 +76,9 @@ def _script(program: Any, is_whole: bool = False) -> Any:
 
 
 def _script_function(python: FunctionType, is_whole: bool) -> Function:
-    from lampwork.frontend.python.calls import compiled_form, only_in_python
-    from lampwork.frontend.python.source import Origin, function_origin, new_function
+    from lampwork.frontend.python.calls import entry_form, only_in_python
 
-    is_decorated = hasattr(python, "__wrapped__") and function_origin(python) is Origin.USER
-    if is_decorated and compiled_form(python) is None:
-        return only_in_python(python)
-    function = new_function(python)
-    function.compile()
+    function = entry_form(python) or only_in_python(python)
     if is_whole and function.holds_refusal():
         raise CompileError("a branch of it cannot be compiled")
     return function
@@ -112,18 +104,17 @@ def _script_module(module: Any, is_whole: bool) -> CompiledModule:
 
 
 def _script_class(cls: type) -> type:
-    from lampwork.frontend.python.calls import compiled_form
+    from lampwork.frontend.python.calls import entry_form, is_left_to_python
 
     # The class is not yet bound to its name, so a method that uses the name must wait.
     for method in vars(cls).values():
         is_written = (
             isinstance(method, FunctionType) and method.__qualname__ == method.__code__.co_qualname
         )
-        if is_written and cls.__name__ not in (
-            *method.__code__.co_names,
-            *method.__code__.co_freevars,
-        ):
-            compiled_form(method)
+        if is_written and not is_left_to_python(method):
+            code = method.__code__
+            if cls.__name__ not in (*code.co_names, *code.co_freevars):
+                entry_form(method)
     return cls
 
 

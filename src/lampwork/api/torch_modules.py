@@ -11,9 +11,8 @@ import torch
 
 from lampwork.api.modules import CompiledModule, LoadedModule
 from lampwork.api.scripting import freeze, script
-from lampwork.errors import CompileError
 from lampwork.frontend.lowering.function import Function
-from lampwork.frontend.python.calls import compiled_form, modifier_of
+from lampwork.frontend.python.calls import compiled_form, entry_form, is_left_to_python, modifier_of
 from lampwork.frontend.python.source import Origin, function_origin
 from lampwork.runtime.weights.ownership import PrivateWeights, private_copy
 
@@ -33,16 +32,11 @@ class ScriptModule(CompiledModule, torch.nn.Module):  # type: ignore[misc]
         method = inspect.getattr_static(type(self._lampwork_receiver), name, None)
         if not isinstance(method, FunctionType):
             return None
-        is_entry = name == "forward" or modifier_of(method) == "export"
-        try:
-            is_users = function_origin(method) is Origin.USER
-            function = compiled_form(method) if is_entry or is_users else None
-        except CompileError:
-            if is_entry:
-                raise
-            return None  # A method that compiled code never calls stays a Python method.
-        if function and not is_entry and function.holds_refusal():
+        if is_left_to_python(method):
             return None
+        if name == "forward" or modifier_of(method) == "export":
+            return entry_form(method)
+        function = compiled_form(method) if function_origin(method) is Origin.USER else None
         return function.private_copy() if function else None
 
     def _lampwork_entry_names(self) -> list[str]:

@@ -30,8 +30,14 @@ def _weakly(method: Callable[[], None]) -> Callable[[], None]:
 class Executor:
     """`call` is rebound to the variant that last ran, so a repeated call goes straight to it."""
 
-    def __init__(self, graph: Graph, weights: PrivateWeights | None = None) -> None:
-        self.graph, self.weights = graph, weights
+    def __init__(
+        self,
+        graph: Graph,
+        weights: PrivateWeights | None = None,
+        resolve: Callable[[], Graph] | None = None,
+    ) -> None:
+        """`resolve` gives the graph again, when a method that it calls has been replaced."""
+        self.graph, self.weights, self._resolve = graph, weights, resolve
         self._watchers = Watchers(_weakly(self._forget_regions), _weakly(self._forget_variants))
         self._parts: dict[Any, Region | None] = {}
         self._mixed: Any = None
@@ -39,7 +45,7 @@ class Executor:
 
     def afresh(self) -> Executor:
         """An executor of the same program that has compiled nothing, but knows what varies."""
-        other = Executor(self.graph, self.weights)
+        other = Executor(self.graph, self.weights, self._resolve)
         other.learn_from(self)
         return other
 
@@ -77,6 +83,9 @@ class Executor:
         return self._mixed.run_in_parts(self.graph, variant, adopted(args))
 
     def _region(self) -> Region:
+        if self._resolve and not self.graph.assumptions.bindings_hold():
+            self.graph = self._resolve()
+            self._forget_regions()
         if (region := self._whole) is None:
             self.graph.watchers[self._watchers.of_graphs] = None
             region = Region(Fragment.of(self.graph), self.weights, self._watchers, is_public=True)

@@ -121,6 +121,8 @@ class Region:
         """None if it has been learnt what is constant, so that it must be done again."""
         try:
             shown = inputs.start(args)
+            if self.fragment.whole:
+                inputs.depend_on(self.fragment.whole)
             # If a guard on symbols has failed once, more would: decide such branches at run time.
             has_missed = any(variant.refusal is None for variant, _ in self.variants)
             self._branches |= has_missed and self.history.widenings == widenings > 0

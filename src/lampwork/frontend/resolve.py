@@ -8,8 +8,10 @@ read by nodes of the graph, where it can be guarded.
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from enum import Enum
+from types import FunctionType
 from typing import Any, cast
 
 import numpy as np
@@ -74,10 +76,13 @@ def _cached(
     elif is_identified(receiver):
         identity = receiver
     key = (id(identity), identity is receiver, *request)
-    if (entry := _resolved.get(key)) is None:
+    entry = _resolved.get(key)
+    if entry is None or (entry[0] and not entry[0].assumptions.bindings_hold()):
         with COMPILING:
             if len(_resolved) > _GRAPHS_KEPT:
                 _resolved.clear()
+            if type(identity) is FunctionType:  # A closure may be made for each call.
+                identity = weakref.ref(identity, lambda _: _resolved.pop(key, None))
             entry = _resolved[key] = build(receiver), identity
     return entry[0]
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from lampwork.errors import Source
+from lampwork.ir.assumptions import Assumptions
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import INT, Type, optional, type_of_constant
 
@@ -200,11 +201,12 @@ class Block:
 class Graph(Block):
     """The outermost block. Each of its `watchers` is called once, at the next edit."""
 
-    __slots__ = ("__weakref__", "believes_inputs", "name", "overridable", "watchers")
+    __slots__ = ("__weakref__", "assumptions", "believes_inputs", "name", "overridable", "watchers")
 
     def __init__(self, name: str = "") -> None:
         self.name = name
         self.believes_inputs = False
+        self.assumptions = Assumptions()
         # Torch's function that it was made from, if `__torch_function__` may stand in for it.
         self.overridable: Callable[..., Any] | None = None
         self.watchers: dict[Callable[[], None], None] = {}

@@ -13,6 +13,7 @@ from lampwork.errors import GuardFailed, NotNative, Source
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.program import Exit, walk
+from lampwork.ir.types import TENSOR
 from lampwork.ops.builtins.objects import ArchiveObject, Blueprint
 from lampwork.ops.builtins.table import exception_class, is_misread
 from lampwork.ops.symbolic.complex import Complex
@@ -185,7 +186,9 @@ class Evaluator:
                 require_steady_values(args)
                 return list(args) if node.kind == Kind.LIST_CONSTRUCT else tuple(args)
             case Kind.CALL_FUNCTION:
-                return self._inline(node.attributes["graph"], args)
+                graph = node.attributes["graph"]
+                fits = graph.assumptions.describes([*map(stand_in, args)], _is_tensor_type)
+                return self._inline(state.caller.current(graph, fits), args)
             case Kind.CALL_METHOD:
                 name, count = node.attributes["name"], len(args) - 1
                 graph = state.caller.resolve_call(stand_in(args[0]), name, count, tuple(kwargs))
@@ -206,7 +209,8 @@ class Evaluator:
                 return self._inline(node.attributes["function"].graph, args, is_trace=True)
             case Kind.PYTHON_OP:
                 name = getattr(node.attributes["function"], "__qualname__", "a function")
-                raise NeverNative(f"it calls {name} in Python")
+                reason = node.attributes.get("reason")
+                raise NeverNative(f"it calls {name} in Python" + (f": {reason}" if reason else ""))
             case Kind.EARLY_RETURN:
                 self.leave(args)
             case Kind.RAISE:
@@ -348,6 +352,10 @@ class Evaluator:
             emit(state.exit_for(failure))
             raise Diverged
         return result
+
+
+def _is_tensor_type(example: object) -> bool:
+    return example is TENSOR
 
 
 def _returned(results: Sequence[Any]) -> Any:

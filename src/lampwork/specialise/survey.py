@@ -14,6 +14,7 @@ from lampwork.errors import NotNative
 from lampwork.frontend.constants import is_definition, is_immutable
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.hosts.torch.constants import from_torch
+from lampwork.ir.assumptions import current
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, INDEX, Var, as_expr
 from lampwork.ir.graph import Block, Graph, Node, Value
@@ -186,6 +187,9 @@ class _Declarations:
 
     def default_dtype(self) -> DType:
         return DType.FLOAT32
+
+    def current(self, graph: Graph, believing: bool) -> Graph:
+        return current(graph, believing)
 
     def depend_on(self, graph: Graph) -> None:
         """Nothing is kept, so nothing can go stale."""

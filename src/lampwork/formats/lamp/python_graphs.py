@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from lampwork.errors import CompileError
+from lampwork.errors import CompileError, LateCompileError
 from lampwork.formats.lamp.vocabulary import Operator, is_allowed
 from lampwork.frontend.constants import is_identified
 from lampwork.frontend.lowering.builder import UNKNOWN, Builder
@@ -26,6 +26,7 @@ from lampwork.frontend.python import members
 from lampwork.frontend.python.source import Globals
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.hosts.torch.schemas import schemas
+from lampwork.ir.assumptions import current
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ir.kinds import Kind
@@ -185,9 +186,11 @@ class _Rewriter(Builder):
             return self._use_variable(kind, known[0], facts["name"], node.inputs[1:])
         match kind, known:
             case Kind.CALL_FUNCTION, _:
-                return self._call(facts["graph"], node)
+                return self._call(current(facts["graph"]), node)
             case Kind.PYTHON_OP, _ if "traced" in facts:
                 return self._call(facts["function"].graph, node)
+            case Kind.PYTHON_OP, _ if "reason" in facts and self.block is not self.graph:
+                return self.raise_error(facts["reason"], LateCompileError)
             case Kind.PYTHON_OP, _:
                 name = getattr(facts["function"], "__qualname__", "a function")
                 return cannot(

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from lampwork.errors import CompileError, Source
 from lampwork.frontend.lowering import result_types
 from lampwork.frontend.lowering.result_types import element_type, join, name_of, without_none
+from lampwork.ir.assumptions import Binding
 from lampwork.ir.graph import Block, Graph, Node, Value, constant
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, BOOL, INT, TENSOR, Type, dict_of, list_of, tuple_of
@@ -33,11 +34,23 @@ class Builder:
         self.block: Block = graph
         self.source: Source | None = None
         self.guesses: set[Value] = set()
+        self.refuses_mistakes = True
         self._constants: dict[object, Value] = {}
         self._last_constant = graph.head
 
     def refuse(self, message: str, remedy: str = "") -> NoReturn:
         raise CompileError(message, self.source, remedy)
+
+    def mistake(self, message: str, error: type[Exception], remedy: str = "") -> Value:
+        """Code that is sure to raise `error` if it is reached, which it may never be."""
+        if self.refuses_mistakes and self.source:
+            self.refuse(message, remedy)
+        return self.raise_error(message, error)
+
+    def assume(self, holder: object, path: str, value: object, is_guarded: bool = True) -> None:
+        """The graph is right only while this attribute of `holder` is `value`."""
+        binding = Binding(holder, (*path.split("."),), value, is_guarded)
+        self.graph.assumptions.bindings[id(holder), binding.path] = binding
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[None]:
@@ -119,9 +132,13 @@ class Builder:
 
     def raise_error(self, message: str, error: type[Exception]) -> Value:
         """Raise when run. The result stands for the value that is never made."""
-        named = self.constant(f"builtins.{error.__name__}")
-        self.node(Kind.RAISE, self.constant(message), named)
+        self.node(Kind.RAISE, self.constant(message), self.error_class(error))
         return self.uninitialized()
+
+    def error_class(self, cls: type[BaseException]) -> Value:
+        """As `prim::RaiseException` takes it: one of Python's own by name, as in TorchScript."""
+        is_named = cls.__module__ == "builtins" and issubclass(cls, Exception)
+        return self.constant(f"builtins.{cls.__name__}" if is_named else cls)
 
     def choose(self, condition: Value, *arms: Callable[[], Value]) -> Value:
         """The value of the first arm if `condition` holds, and otherwise of the second."""

@@ -41,10 +41,10 @@ def _reads_setting(node: Node) -> bool:
 
 
 def holds_refusal(graph: Graph) -> bool:
-    """Whether it, or a function that it calls, has such a branch."""
+    """Whether it, or a function that it calls, has such a branch or could not be compiled."""
     graphs = [graph]
     for node in (node for each in graphs for node in each.walk()):
-        if is_refusal(node):
+        if is_refusal(node) or (node.kind == Kind.PYTHON_OP and "reason" in node.attributes):
             return True
         if node.kind == Kind.CALL_FUNCTION and node.attributes["graph"] not in graphs:
             graphs.append(node.attributes["graph"])

@@ -47,6 +47,9 @@ class Function(HasGraph):
         self._build = build
         self._building = False
         self._graph: Graph | None = None
+        self._doubting: Function | None = None
+        self.believes_annotations = True
+        self.origin: object = None  # The Python code that it was made from.
 
     def __repr__(self) -> str:
         return f"<function {self.name}>"
@@ -54,8 +57,10 @@ class Function(HasGraph):
     @property
     def graph(self) -> Graph:
         with COMPILING:
-            if self._graph is None:
+            if self._graph is None or not self._graph.assumptions.bindings_hold():
                 graph, self._building = Graph(self.name), True
+                graph.assumptions.lower_again = self._graph_that_is
+                graph.assumptions.believes_annotations = self.believes_annotations
                 try:
                     self._build(graph)
                 except RecursionError:
@@ -64,6 +69,14 @@ class Function(HasGraph):
                     self._building = False
                 self._graph = graph
             return self._graph
+
+    def _graph_that_is(self, believing: bool) -> Graph:
+        if believing or not self.believes_annotations:
+            return self.graph
+        if self._doubting is None:
+            self._doubting = Function(self.name, self.signature, self._build)
+            self._doubting.believes_annotations = False
+        return self._doubting.graph
 
     def define(self, graph: Graph) -> None:
         """Give it a graph that is finished already."""
@@ -85,7 +98,16 @@ class Function(HasGraph):
 
     def private_copy(self) -> Function:
         """The same function with a graph of its own, which may be edited."""
-        return Function(self.name, self.signature, lambda graph: graph.fill_from(self.graph, {}))
+
+        def build(graph: Graph) -> None:
+            original = self._graph_that_is(graph.assumptions.believes_annotations)
+            graph.fill_from(original, {})
+            graph.assumptions.bindings = original.assumptions.bindings
+            graph.assumptions.annotations = original.assumptions.annotations
+
+        copy = Function(self.name, self.signature, build)
+        copy.origin = self.origin
+        return copy
 
     def call(
         self,
@@ -101,12 +123,7 @@ class Function(HasGraph):
         try:
             given = self.signature.bind(*args, **named).arguments
         except TypeError as error:
-            message = f"{self.name}(): {error}"
-            return (
-                builder.refuse(message)
-                if builder.source
-                else builder.raise_error(message, TypeError)
-            )
+            return builder.mistake(f"{self.name}(): {error}", TypeError)
         inputs = list(captured[: self.captured])
         for name, parameter in self.signature.parameters.items():
             if parameter.kind is Parameter.VAR_POSITIONAL:

@@ -17,6 +17,7 @@ import torch
 from lampwork.frontend.lowering.builder import Builder, Keywords
 from lampwork.frontend.lowering.result_types import NUMBERS
 from lampwork.frontend.python import prelude, prelude_attention
+from lampwork.hosts.torch import internals
 from lampwork.ir.dtypes import Device
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
@@ -136,6 +137,15 @@ def _is_tensor(builder: Builder, value: Value) -> Value:
     return builder.operator(Kind.ISINSTANCE, value, builder.constant(torch.Tensor))
 
 
+def _hash(builder: Builder, value: Value) -> Value:
+    """A tensor's is its identity, which is no operator's business."""
+    return builder.choose(
+        _is_tensor(builder, value),
+        lambda: builder.emit(Kind.PYTHON_OP, value, type=INT, function=hash),
+        lambda: builder.operator("aten::hash", value),
+    )
+
+
 def _device(builder: Builder, args: Sequence[Value], named: Keywords) -> Value | None:
     if len(args) == 1 and builder.known(args[0]) in ("cpu", "cuda", "meta"):
         return builder.constant(Device(builder.known(args[0])))
@@ -212,9 +222,10 @@ LOWERINGS: dict[Any, Lowering] = {
     torch.set_grad_enabled: positional(1, _set_grad_enabled),
     torch.jit.is_scripting: _always(True),
     torch.jit.is_tracing: _always(False),
-    torch._C._get_tracing_state: _always(None),
+    internals.tracing_state: _always(None),
     **dict.fromkeys(_NEVER_TRUE, _always(False)),
-    **{builtin: _as(f"aten::{builtin.__name__}", 1) for builtin in (ord, chr, bin, hex, oct, hash)},
+    **{builtin: _as(f"aten::{builtin.__name__}", 1) for builtin in (ord, chr, bin, hex, oct)},
+    hash: positional(1, _hash),
     **{getattr(math, name): partial(_math, name) for name in MATH_FUNCTIONS},
     **{getattr(operator, name): _as(f"aten::{kind}") for name, kind in _OPERATOR_NAMES.items()},
 }
@@ -229,11 +240,14 @@ RESTATED: dict[Any, Any] = {
     torch.einsum: prelude.einsum,
     torch.jit.wait: prelude.waited,
     torch.get_default_dtype: prelude.default_dtype,
-    torch._check: prelude.check,
-    torch._assert: prelude.assert_true,
+    internals.check: prelude.check,
+    internals.assert_true: prelude.assert_true,
+    internals.is_all_true: prelude.is_all_true,
+    internals.infer_size: prelude.broadcast_shapes,
+    internals.unwrap_optional: prelude.unwrap_optional,
     torch.Tensor.new_tensor: prelude.new_tensor,
-    torch._native_multi_head_attention: prelude_attention.attention,
-    torch._transformer_encoder_layer_fwd: prelude_attention.encoder_layer,
+    internals.fused_attention: prelude_attention.attention,
+    internals.fused_encoder_layer: prelude_attention.encoder_layer,
     torch.nn.Module.children: prelude.children,
     torch.nn.Module.named_children: prelude.named_children,
     torch.nn.Sequential.__getitem__: prelude.child_at,

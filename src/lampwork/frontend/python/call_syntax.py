@@ -17,7 +17,7 @@ from lampwork.frontend.lowering.function import Function
 from lampwork.frontend.lowering.result_types import annotated_type, name_of
 from lampwork.frontend.python import members, prelude, prelude_attention
 from lampwork.frontend.python.attributes import member, owner_and_name, seems_tensor
-from lampwork.frontend.python.calls import call_known, compiled_form
+from lampwork.frontend.python.calls import call_known
 from lampwork.frontend.python.comprehensions import first_of, search, total
 from lampwork.frontend.python.names import callee_of
 from lampwork.frontend.python.source import home_of
@@ -68,10 +68,11 @@ def _call_method(
     if name == "wait" and not args and not named:
         return call_known(builder, prelude.waited, [receiver, builder.constant("wait")])
     if builder.is_sure(receiver, TENSOR) and name.isidentifier():
-        if not hasattr(torch.Tensor, name):
-            builder.refuse(f"unknown operator: a tensor has no method `{name}`", "Check its name.")
+        if not hasattr(torch.Tensor, name) and builder.refuses_mistakes:
+            message = f"unknown operator: a tensor has no method `{name}`"
+            return builder.mistake(message, AttributeError, "Check its name.")
         if not members.is_operator_method(name):
-            method = getattr(torch.Tensor, name)
+            method = getattr(torch.Tensor, name, None)
             if isinstance(method, FunctionType) or name == "new_tensor":
                 return call_known(builder, method, [receiver, *args], named)
     elif name in ("split", "values", "sort", "count") and not _is_count(args, named):
@@ -90,8 +91,6 @@ def _call_value(compiler: PythonCompiler, callee: Value, node: ast.Call) -> Valu
         return special
     args, named = _arguments(compiler, node)
     if isinstance(args, Value) or isinstance(named, Value):
-        if isinstance(known, FunctionType) and not home_of(known).startswith("torch"):
-            compiled_form(known)
         return _apply(compiler, callee, args, named)
     if known is not UNKNOWN:
         return call_known(builder, known, args, named)

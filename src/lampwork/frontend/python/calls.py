@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import wraps
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType, UnionType
 from typing import Any, Union, get_args, get_origin
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn.utils import rnn
@@ -24,15 +24,18 @@ from lampwork.frontend.python.source import (
     fixed_or_read,
     function_of,
     function_origin,
+    is_torchs,
+    new_function,
     origin_of,
     with_defaults,
 )
+from lampwork.hosts.torch import internals
 from lampwork.hosts.torch.schemas import kind_of_callable, makes_tensors_of_numbers
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import COND, Kind
 from lampwork.ir.types import ANY
 
-_uncompilable: WeakSet[Function] = WeakSet()
+_refusals: WeakKeyDictionary[Function, str] = WeakKeyDictionary()
 
 
 def call_known(
@@ -48,8 +51,8 @@ def call_known(
     if lowering := _LOWERINGS.get(id(callee)):
         result = lowering(builder, args, named)
     elif kind := kind_of_callable(callee):
-        is_torchs = isinstance(callee, BuiltinFunctionType) or makes_tensors_of_numbers(callee)
-        written_as = "function" if is_torchs else ""
+        gives_tensor = isinstance(callee, BuiltinFunctionType) or makes_tensors_of_numbers(callee)
+        written_as = "function" if gives_tensor else ""
         result = members.torch_call(builder, kind, args, named, written_as)
     elif isinstance(callee, FunctionType):
         result = _call_function(builder, callee, args, named)
@@ -57,7 +60,7 @@ def call_known(
         result = _construct(builder, callee, args, named)
     elif isinstance(callee, MethodDescriptorType) and args:
         name = callee.__name__
-        if callee.__objclass__ is torch._C.TensorBase and members.is_operator_method(name):
+        if callee.__objclass__ is internals.TensorBase and members.is_operator_method(name):
             result = members.tensor_method(builder, args[0], name, args[1:], named)
     return result or call_python(builder, callee, args, named)
 
@@ -71,30 +74,31 @@ def call_python(
     builder: Builder, callee: Any, args: Sequence[Value], named: Keywords = NO_KEYWORDS
 ) -> Value:
     if not callable(callee):
-        builder.refuse(f"a {type(callee).__name__} cannot be called")
+        return builder.mistake(f"a {type(callee).__name__} cannot be called", TypeError)
     return builder.emit(Kind.PYTHON_OP, *args, named=named, function=callee)
 
 
 def compiled_form(function: FunctionType) -> Function | None:
-    """None if it is to run in Python. The user's own code compiles or raises."""
-    origin = function_origin(function)
-    if origin is Origin.RUNTIME or modifier_of(function) in ("ignore", "unused", "_drop"):
+    """None if it is to run in Python."""
+    if is_left_to_python(function) or function_origin(function) is Origin.RUNTIME:
         return None
     compiled = function_of(function)
-    if compiled in _uncompilable:
-        return None
-    wrapped = getattr(function, "__wrapped__", None)
-    try:
-        compiled.compile()
-        if isinstance(wrapped, FunctionType) and compiled.holds_refusal():
-            raise CompileError("a branch of it cannot be compiled")
-    except CompileError:
-        if origin is Origin.USER:
-            if not isinstance(wrapped, FunctionType):
-                raise
-            compiled_form(wrapped)  # TorchScript leaves out the decorator. Here it runs in Python.
-        _uncompilable.add(compiled)
-        return None
+    if compiled not in _refusals:
+        try:
+            compiled.compile()
+        except CompileError as error:
+            where = f" ({error.source})" if error.source else ""
+            _refusals[compiled] = str(error).partition("\n")[0] + where
+    return None if compiled in _refusals else compiled
+
+
+def entry_form(function: FunctionType) -> Function | None:
+    """What the user has asked to compile does so or raises, unless a decorator is in the way."""
+    if isinstance(getattr(function, "__wrapped__", None), FunctionType) or is_torchs(function):
+        compiled = compiled_form(function)
+        return compiled.private_copy() if compiled else None
+    compiled = new_function(function, is_entry=True)
+    compiled.compile()
     return compiled
 
 
@@ -115,23 +119,30 @@ def modifier_of(function: object) -> str:
     return str(getattr(function, "_torchscript_modifier", "")).partition(" ")[0]
 
 
+def is_left_to_python(function: FunctionType) -> bool:
+    return modifier_of(function) in ("ignore", "unused", "_drop")
+
+
 def _call_function(
     builder: Builder, function: FunctionType, args: Sequence[Value], named: Keywords
 ) -> Value | None:
     if modifier_of(function) == "unused":
         message = f"`{function.__name__}` is marked @torch.jit.unused, and cannot be called"
         return builder.raise_error(message, RuntimeError)
-    try:
-        compiled = compiled_form(function)
-    except CompileError as error:
-        raise CompileError(str(error), builder.source) if builder.source else error from None
-    return compiled.call(builder, args, named) if compiled else None
+    if function_origin(function) is Origin.USER and "<locals>" not in function.__qualname__:
+        builder.assume(function, "__code__", function.__code__)
+    if compiled := compiled_form(function):
+        return compiled.call(builder, args, named)
+    result = call_python(builder, function, args, named)
+    if function_origin(function) is not Origin.RUNTIME and not is_left_to_python(function):
+        result.node.attributes["reason"] = _refusals[function_of(function)]
+    return result
 
 
 def _construct(builder: Builder, cls: Any, args: Sequence[Value], named: Keywords) -> Value | None:
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         if cls is rnn.PackedSequence:
-            checked = call_known(builder, rnn._packed_sequence_init_args, args, named)
+            checked = call_known(builder, internals.packed_sequence_fields, args, named)
             return builder.emit(
                 Kind.NAMED_TUPLE, builder.constant(cls), *builder.unpack(checked, 4)
             )
@@ -140,11 +151,16 @@ def _construct(builder: Builder, cls: Any, args: Sequence[Value], named: Keyword
         fields = _bind_fields(builder, cls, args, named)
         return builder.emit(Kind.NAMED_TUPLE, builder.constant(cls), *fields.values())
     is_plain = type(cls) in (type, ABCMeta) and cls.__new__ is object.__new__
-    is_torchs = cls.__module__.startswith("torch.") or issubclass(cls, torch.nn.Module)
-    if not is_plain or is_torchs or origin_of(cls.__module__) is Origin.RUNTIME:
+    if (
+        not is_plain
+        or issubclass(cls, torch.nn.Module)
+        or origin_of(cls.__module__) is Origin.RUNTIME
+    ):
         return None
     initialiser = cls.__init__
-    is_generated = dataclasses.is_dataclass(cls) and initialiser.__code__.co_filename == "<string>"
+    builder.assume(cls, "__init__", initialiser, is_guarded=isinstance(initialiser, FunctionType))
+    code = getattr(initialiser, "__code__", None)
+    is_generated = dataclasses.is_dataclass(cls) and code and code.co_filename == "<string>"
     if is_generated:
         return _construct_dataclass(builder, cls, args, named)
     instance = builder.emit(Kind.CREATE_OBJECT, builder.constant(cls))

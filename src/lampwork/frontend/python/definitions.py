@@ -33,7 +33,7 @@ def lower_definition(
     builder = compiler.builder
     dialect = compiler.dialect
     dialect.locals = syntax.local_names(definition)
-    if dialect.is_users:
+    if not dialect.is_torchs:
         dialect.changed_as_lists = changed_as_lists(definition)
     if recursive := syntax.recursive_closure(definition):
         with compiler.at(recursive):
@@ -47,7 +47,7 @@ def lower_definition(
 
 def _add_parameters(compiler: PythonCompiler, definition: syntax.Definition) -> None:
     builder = compiler.builder
-    parameters = syntax.parameters_of(definition)
+    assumed, parameters = builder.graph.assumptions, syntax.parameters_of(definition)
     comments = _type_comment(compiler, definition)[::-1]
     declared = dict(zip(parameters[::-1], comments, strict=False))
     is_method = (
@@ -58,12 +58,14 @@ def _add_parameters(compiler: PythonCompiler, definition: syntax.Definition) -> 
         is_variadic = parameter in (definition.args.vararg, definition.args.kwarg)
         is_receiver = position == 0 and (parameter.arg in ("self", "cls") or is_method)
         type = annotated_type(annotation) if annotation or is_receiver else TENSOR
-        value = builder.graph.add_input(ANY if is_variadic else type, parameter.arg)
+        type = type if assumed.believes_annotations and not is_variadic else ANY
+        value = builder.graph.add_input(type, parameter.arg)
         # A flag is often given an int or None, and a float a tensor.
-        compiler.scope.write(
-            parameter.arg,
-            value if annotation and type not in (BOOL, FLOAT) else builder.guess(value),
-        )
+        if not annotation or type in (BOOL, FLOAT, ANY):
+            builder.guess(value)
+        else:
+            assumed.annotations[len(builder.graph.inputs) - 1] = type
+        compiler.dialect.bind(compiler, parameter.arg, value)
 
 
 def _type_comment(compiler: PythonCompiler, definition: syntax.Definition) -> Sequence[ast.expr]:

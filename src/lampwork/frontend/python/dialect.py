@@ -30,7 +30,7 @@ from lampwork.frontend.python import (
     statements,
 )
 from lampwork.frontend.python.laziness import settle_laziness
-from lampwork.frontend.python.source import Globals, Origin, function_origin, home_of
+from lampwork.frontend.python.source import globals_of, is_torchs
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import Kind
 
@@ -44,10 +44,12 @@ class PythonBuilder(Builder):
 class Python:
     """The dialect, with what it knows of the function that is being lowered."""
 
-    def __init__(self, python: FunctionType, compiled: Function, variables: Globals) -> None:
+    def __init__(self, python: FunctionType, compiled: Function, is_entry: bool) -> None:
+        """An entry is what the user asked to compile. Any other function may run in Python."""
         # Where free names are found. A nested function has those of the outermost one.
-        self.python, self.compiled, self.globals = python, compiled, variables
-        self.is_users = function_origin(python) is Origin.USER
+        self.python, self.compiled, self.globals = python, compiled, globals_of(python)
+        self.is_entry = is_entry
+        self.is_torchs = is_torchs(python)
         self.is_nested = False
         self.locals: set[str] = set()
         self.loops: dict[ast.AST, ast.stmt] = {}  # What each comprehension was rewritten to.
@@ -56,12 +58,11 @@ class Python:
 
     def compiler(self, graph: Graph, text: Text | None) -> PythonCompiler:
         compiler = Compiler(PythonBuilder(graph), self, text)
-        # A library's function that cannot be compiled whole is run in Python instead.
-        compiler.scope.defers_refusals = self.is_users
+        compiler.scope.defers_refusals = compiler.builder.refuses_mistakes = self.is_entry
         return compiler
 
     def nested(self, graph: Graph, text: Text | None) -> PythonCompiler:
-        inner = Python(self.python, self.compiled, self.globals)
+        inner = Python(self.python, self.compiled, self.is_entry)
         inner.is_nested = True
         return inner.compiler(graph, text)
 
@@ -120,9 +121,8 @@ class Python:
     @contextmanager
     def under(self, compiler: PythonCompiler, test: ast.expr, outcome: bool) -> Iterator[None]:
         outer = self.is_script_only
-        self.is_script_only |= self.is_users and list_idioms.in_eager(compiler, test) is (
-            not outcome
-        )
+        is_never_taken = list_idioms.in_eager(compiler, test) is (not outcome)
+        self.is_script_only |= is_never_taken and not self.is_torchs
         try:
             yield
         finally:
@@ -139,10 +139,12 @@ def compile_function(
     definition: syntax.Definition,
     text: Text | None,
     grad_mode: bool | None,
+    is_entry: bool,
 ) -> None:
-    compiler = Python(python, compiled, Globals(python.__globals__)).compiler(graph, text)
-    is_torchs = home_of(python).startswith(("torch.", "lampwork."))
-    settle_laziness(definition, partial(_free_value, python, _bound_names(definition)), is_torchs)
+    dialect = Python(python, compiled, is_entry)
+    compiler = dialect.compiler(graph, text)
+    resolve = partial(_free_value, python, _bound_names(definition))
+    settle_laziness(definition, resolve, dialect.is_torchs)
     body = syntax.body_of(definition)
     if grad_mode is not None:
         manager = ast.Constant(torch.enable_grad if grad_mode else torch.no_grad)
@@ -154,7 +156,7 @@ def compile_function(
     ):
         compiler.scope.defers_refusals = False
     definitions.lower_definition(compiler, definition, body)
-    if is_torchs and "handle_torch_function" in python.__code__.co_names:
+    if dialect.is_torchs and "handle_torch_function" in python.__code__.co_names:
         graph.overridable = python
 
 

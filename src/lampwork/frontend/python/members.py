@@ -43,7 +43,7 @@ _OPERAND_SECOND = ("where", "polygamma")
 
 PROTOCOLS = {
     "__len__": "aten::len", "__getitem__": "aten::__getitem__", "__setitem__": "aten::_set_item",
-    "__contains__": "aten::__contains__",
+    "__contains__": "aten::__contains__", "__delitem__": "aten::Delete",
 }  # fmt: skip
 _SEQUENCE_METHODS = ("index", "count")
 CONTAINER_METHODS = {

@@ -8,22 +8,23 @@ import importlib
 import inspect
 from enum import EnumType
 from types import MethodType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from lampwork.frontend.constants import is_definition, is_identified, is_immutable
 from lampwork.frontend.lowering.builder import UNKNOWN
 from lampwork.frontend.lowering.function import Compiled, Function
-from lampwork.frontend.python.source import home_of, note_fixed
+from lampwork.frontend.python.source import Origin, origin_of
 from lampwork.hosts.torch.constants import constant_form
+from lampwork.ir.assumptions import ABSENT
 from lampwork.ir.graph import Value
 from lampwork.ir.types import ANY, TENSOR, Type, type_of_constant
 
 if TYPE_CHECKING:
     from lampwork.frontend.python.dialect import PythonCompiler
 
-_CONSTANT_PACKAGES = ("torch", "math", "numpy", "sys", "string")
+_CONSTANT_MODULES = ("torch", "math", "numpy", "sys", "string")
 
 
 def is_local(compiler: PythonCompiler, name: str) -> bool:
@@ -40,60 +41,82 @@ def read_name(compiler: PythonCompiler, name: str) -> Value:
 
 
 def outer_name(compiler: PythonCompiler, name: str) -> Value:
-    builder = compiler.builder
-    python = compiler.dialect.python
+    builder, dialect = compiler.builder, compiler.dialect
+    python = dialect.python
     cells = dict(zip(python.__code__.co_freevars, python.__closure__ or (), strict=True))
-    holder: Any = cells.get(name) or compiler.dialect.globals
-    attribute = "cell_contents" if name in cells else name
+    holder, attribute = (cells[name], "cell_contents") if name in cells else (dialect.globals, name)
     try:
-        value = holder.cell_contents if name in cells else python.__globals__[name]
+        value = cells[name].cell_contents if name in cells else python.__globals__[name]
     except (KeyError, ValueError):
         if name == python.__name__:  # A decorator runs before the name is bound.
-            return builder.constant(compiler.dialect.compiled)
-        if name in cells or not hasattr(builtins, name):
-            builder.refuse(f"name `{name}` is not defined", "Define it before compiling.")
-        return builder.constant(getattr(builtins, name))
-    is_torchs = home_of(python).startswith("torch.")
-    return _stored(compiler, holder, attribute, value, never_changes=is_torchs)
+            return builder.constant(dialect.compiled)
+        is_builtin = name not in cells and hasattr(builtins, name)
+        if name not in cells and not hasattr(holder, name):
+            builder.assume(holder, name, ABSENT, is_guarded=not is_builtin)
+        if is_builtin:
+            return builder.constant(getattr(builtins, name))
+        if name in cells and not builder.refuses_mistakes:
+            builder.refuse(f"`{name}` has no value yet")
+        message = f"name `{name}` is not defined"
+        return builder.mistake(message, NameError, "Define it before compiling.")
+    return _stored(compiler, holder, attribute, value, never_changes=dialect.is_torchs)
 
 
 def _stored(
     compiler: PythonCompiler, holder: object, name: str, value: object, never_changes: bool
 ) -> Value:
-    builder = compiler.builder
+    builder, fixed = compiler.builder, value
     if isinstance(value, Compiled) and isinstance(vars(value).get("_lampwork_target"), Function):
-        return builder.constant(value._lampwork_target)
-    if is_definition(value) or (never_changes and is_immutable(value)):
-        if not compiler.dialect.is_users:
-            note_fixed(holder, name, value)
-        return builder.constant(constant_form(value))
-    read = builder.guess(builder.get_attribute(builder.constant(holder), name))
-    read.type = type_of_example(value)
-    return read
+        fixed = value._lampwork_target
+    if not (is_definition(fixed) or (never_changes and is_immutable(fixed))):
+        read = builder.guess(builder.get_attribute(builder.constant(holder), name))
+        read.type = type_of_example(value)
+        return read
+    if getattr(holder, name) is value:  # Or else each read makes a new one.
+        builder.assume(holder, name, value, _may_be_replaced(compiler, holder, value))
+    return builder.constant(constant_form(fixed))
 
 
-def static_member(compiler: PythonCompiler, owner: Any, name: str) -> Value:
+def _may_be_replaced(compiler: PythonCompiler, holder: object, value: object) -> bool:
+    """Whether each call should test it. Within torch, programs patch `torch.nn.functional`."""
+    if isinstance(value, ModuleType):
+        return origin_of(value.__name__) is Origin.USER
+    if holder is torch.nn.functional:
+        return True
+    return not compiler.dialect.is_torchs and callable(value)
+
+
+def static_member(compiler: PythonCompiler, owner: object, name: str) -> Value:
     builder = compiler.builder
-    try:
-        value = getattr(owner, name)
-    except AttributeError:
+    value = getattr(owner, name, ABSENT)
+    if value is ABSENT:
+        builder.assume(owner, name, ABSENT)
         title = getattr(owner, "__name__", repr(owner))
-        if isinstance(owner, ModuleType) and title.startswith("torch"):
-            builder.refuse(f"unknown operator `{title}.{name}`", "Check its name and namespace.")
-        builder.refuse(f"`{title}` has no attribute `{name}`")
+        if isinstance(owner, ModuleType) and title.partition(".")[0] == "torch":
+            message = f"unknown operator `{title}.{name}`"
+            return builder.mistake(message, AttributeError, "Check its name and namespace.")
+        return builder.mistake(f"`{title}` has no attribute `{name}`", AttributeError)
     if isinstance(value, MethodType) and is_identified(value.__self__):
+        builder.assume(owner, f"{name}.__func__", value.__func__)
         return builder.constant(value)
     # The settings in `torch.backends` are properties of subclasses of the module type.
-    package = owner.__name__.partition(".")[0] if type(owner) is ModuleType else ""
-    never_changes = package in _CONSTANT_PACKAGES or isinstance(owner, EnumType)
+    module = owner.__name__ if type(owner) is ModuleType else ""
+    never_changes = module in _CONSTANT_MODULES or isinstance(owner, EnumType)
     return _stored(compiler, owner, name, value, never_changes)
 
 
-def imported(compiler: PythonCompiler, name: str) -> ModuleType:
+def imported(compiler: PythonCompiler, name: str, member: str = "") -> Value:
+    """A module, or what `from name import member` gives."""
+    builder, package = compiler.builder, compiler.dialect.python.__globals__.get("__package__")
     try:
-        return importlib.import_module(name, compiler.dialect.python.__globals__.get("__package__"))
+        module = importlib.import_module(name, package)
+        if member and not hasattr(module, member):
+            importlib.import_module(f"{module.__name__}.{member}")
     except ImportError as error:
-        compiler.builder.refuse(str(error))
+        return builder.mistake(str(error), type(error))
+    except Exception as error:  # Python must be the one to raise it, if it gets here.
+        builder.refuse(f"importing `{name}` raises {error!r}")
+    return static_member(compiler, module, member) if member else builder.constant(module)
 
 
 def callee_of(compiler: PythonCompiler, node: ast.expr) -> object:

@@ -88,6 +88,7 @@ def _call_inherited(
     )
     if (member := class_member(cls, name)) is MISSING:
         return builder.raise_error(f"there is no attribute {name}", AttributeError)
+    _assume_member(builder, cls, name, member)
     return _call_member(builder, cls, member, this, args, named, None)
 
 
@@ -97,7 +98,7 @@ def _call_tensor(
     if name == "__iter__":
         return this
     if name in members.PROTOCOLS:
-        return builder.emit(members.PROTOCOLS[name], this, *args)
+        return _protocol(builder, name, this, args)
     if members.is_operator_method(name):
         return members.tensor_method(builder, this, name, args, named)
     if name == "type" and len(args) == 1 and not named:
@@ -112,6 +113,22 @@ def _call_tensor(
         lower = call_python if name.endswith("_hook") else call_known
         return lower(builder, method, [this, *args], named)
     return call_python(builder, _call_by_name, [this, builder.constant(name), *args], named)
+
+
+def _protocol(builder: Builder, name: str, this: Value, args: Sequence[Value]) -> Value:
+    result = builder.emit(members.PROTOCOLS[name], this, *args)
+    return builder.constant(None) if name in ("__setitem__", "__delitem__") else result
+
+
+def _assume_member(builder: Builder, cls: type, name: str, member: object) -> None:
+    """Looking it up on `cls` at each call also finds one that a subclass is given later."""
+    if name.startswith("super("):
+        name = name.rpartition(".")[2]
+        cls = next(base for base in cls.__mro__ if vars(base).get(name) is member)
+    if isinstance(member, classmethod):
+        builder.assume(cls, f"{name}.__func__", member.__func__)
+    elif (found := getattr(cls, name, None)) is getattr(cls, name, None):
+        builder.assume(cls, name, found, is_guarded=member is not _MODULE_CALL)
 
 
 def _call_by_name(receiver: object, name: str, /, *args: object, **kwargs: object) -> object:
@@ -129,6 +146,8 @@ def _call_object(
     own: Function | None,
 ) -> Value:
     member = class_member(cls, name)
+    if isinstance(member, FunctionType | staticmethod | classmethod | Compiled):
+        _assume_member(builder, cls, name, member)
     if isinstance(member, Compiled):
         member = vars(member).get("_lampwork_target", member)
     is_python = isinstance(member, FunctionType | staticmethod | classmethod | Function)
@@ -137,7 +156,7 @@ def _call_object(
         if name == "__iter__":
             return builder.operator("aten::keys", this) if container == "Dict" else this
         if name in members.PROTOCOLS:
-            return builder.emit(members.PROTOCOLS[name], this, *args)
+            return _protocol(builder, name, this, args)
         if name in members.CONTAINER_METHODS[container] and "key" not in named:
             return members.container_method(builder, this, name, args, named)
         if name == "numel" and cls.__name__ == "Size":
@@ -188,6 +207,7 @@ _PROTOCOL_FUNCTIONS: dict[str, Any] = {
     "__len__": len,
     "__getitem__": operator.getitem,
     "__setitem__": operator.setitem,
+    "__delitem__": operator.delitem,
     "__contains__": operator.contains,
 }
 
@@ -207,6 +227,9 @@ def _call_member(
         return call_known(builder, member.__func__, args, named)
     if isinstance(member, classmethod):
         return call_known(builder, member.__func__, [builder.constant(cls), *args], named)
+    if own and isinstance(member, FunctionType) and own.origin:
+        builder.assume(member, "__code__", member.__code__, function_origin(member) is Origin.USER)
+        own = own if own.origin is member.__code__ else None
     return call_known(builder, own or member, [this, *args], named)
 
 
@@ -278,7 +301,10 @@ def attribute(builder: Builder, receiver: Any, this: Value, name: str) -> Value 
     member = class_member(type(receiver), name)
     if isinstance(member, property) and isinstance(member.fget, FunctionType):
         is_data = function_origin(member.fget) is Origin.RUNTIME and not is_super
-        return None if is_data else call_known(builder, member.fget, [this])
+        if is_data:
+            return None
+        _assume_member(builder, type(receiver), name, member)
+        return call_known(builder, member.fget, [this])
     is_method = isinstance(member, FunctionType | staticmethod | classmethod)
     if is_method or (callable(member) and isinstance(receiver, tuple(_CONTAINERS))):
         return None if name == "__class__" else builder.bound_method(this, name)

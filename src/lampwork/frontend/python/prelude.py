@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.nn.modules import module as modules
 
+from lampwork.hosts.torch import internals
+
 
 def total(items: Any, start: Any = 0) -> Any:
     for item in items:
@@ -105,6 +107,15 @@ def assert_true(condition: Any, message: Any) -> None:
     assert condition, message
 
 
+def is_all_true(verdicts: torch.Tensor) -> torch.Tensor:
+    return verdicts.all()
+
+
+def unwrap_optional(value: object) -> object:
+    assert value is not None, "Unwrapping null optional"
+    return value
+
+
 def default_dtype() -> Any:
     return torch.empty([0]).dtype
 
@@ -118,8 +129,8 @@ def einsum(equation: Any, *operands: Any) -> Any:
     if not isinstance(equation, str):
         return einsum_of_sublists(equation, *operands)
     if len(operands) == 1 and isinstance(operands[0], (list, tuple)):
-        return torch._VF.einsum(equation, list(operands[0]))
-    return torch._VF.einsum(equation, list(operands))
+        return internals.einsum(equation, list(operands[0]))
+    return internals.einsum(equation, list(operands))
 
 
 def einsum_of_sublists(*args: Any) -> Any:

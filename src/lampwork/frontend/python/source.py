@@ -15,6 +15,7 @@ from functools import lru_cache, partial
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from lampwork.errors import CompileError, Source
 from lampwork.frontend.constants import is_definition, is_immutable
@@ -23,42 +24,42 @@ from lampwork.frontend.lowering.compiler import Text
 from lampwork.frontend.lowering.function import Default, Function
 from lampwork.frontend.lowering.syntax import Definition
 from lampwork.hosts.torch.constants import constant_form
+from lampwork.hosts.torch.internals import TENSOR_PROGRAMS
 from lampwork.ir.graph import Graph, Value
 
-# The parts of torch that are tensor programs. The rest configures things, and runs in Python.
-_TORCH_PROGRAMS = (
-    "torch.nn.",
-    "torch.functional",
-    "torch._tensor",
-    "torch._jit_internal",
-    "torch.backends.mha",
-)
 _PRELUDES = tuple(
     f"lampwork.frontend.python.prelude{topic}" for topic in ("", "_attention", "_control")
 )
-_FUNCTIONS_KEPT = 4096
-_PATHS = sysconfig.get_paths()
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class Origin(Enum):
-    USER = auto()  # Compiled, or refused.
-    LIBRARY = auto()  # Compiled where it can be, and otherwise called.
-    RUNTIME = auto()  # Always called.
+    """Code is compiled alike wherever it is from, unless it is the runtime's."""
+
+    USER = auto()
+    LIBRARY = auto()  # Of a package with a version. Its classes' other methods stay Python's.
+    RUNTIME = auto()  # Always called, and never compiled.
 
 
 def origin_of(module: str | None) -> Origin:
     module = module or ""
     package = module.partition(".")[0]
     if package == "torch":
-        compiled = module.startswith(_TORCH_PROGRAMS) and module != "torch.nn.modules.module"
+        compiled = module.startswith(TENSOR_PROGRAMS) and module != "torch.nn.modules.module"
         return Origin.LIBRARY if compiled else Origin.RUNTIME
     if module in _PRELUDES:
         return Origin.LIBRARY
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    if package in ("numpy", "lampwork") or file.startswith(_PATHS["purelib"]):
-        return Origin.RUNTIME if package in ("numpy", "lampwork") else Origin.LIBRARY
-    is_standard = not file or file.startswith(_PATHS["stdlib"])
-    return Origin.RUNTIME if package in sys.stdlib_module_names and is_standard else Origin.USER
+    variables = getattr(sys.modules.get(package), "__dict__", {})
+    file = variables.get("__file__") or _STANDARD_LIBRARY
+    is_standard = package in sys.stdlib_module_names and file.startswith(_STANDARD_LIBRARY)
+    if is_standard or package in ("numpy", "lampwork"):
+        return Origin.RUNTIME
+    return Origin.LIBRARY if "__version__" in variables and "__path__" in variables else Origin.USER
+
+
+def is_torchs(function: FunctionType) -> bool:
+    """Whether it is torch's own code, or a restatement of that."""
+    return home_of(function).startswith(("torch.", "lampwork."))
 
 
 def home_of(function: FunctionType) -> str:
@@ -74,6 +75,14 @@ class Globals:
 
     def __repr__(self) -> str:
         return f"<globals of {self.__dict__.get('__name__')}>"
+
+
+_globals: WeakValueDictionary[int, Globals] = WeakValueDictionary()
+
+
+def globals_of(function: FunctionType) -> Globals:
+    """One for each module, so that what several functions assume of it is tested once."""
+    return _globals.setdefault(id(function.__globals__), Globals(function.__globals__))
 
 
 def fixed_or_read(builder: Builder, value: object) -> Value:
@@ -96,48 +105,34 @@ def with_defaults(signature: inspect.Signature) -> inspect.Signature:
     return signature.replace(parameters=parameters)
 
 
-def new_function(function: FunctionType) -> Function:
+def new_function(function: FunctionType, is_entry: bool = False) -> Function:
     from lampwork.frontend.python.dialect import compile_function
 
     inner, grad_mode = _without_grad_decorator(function)
     signature = with_defaults(inspect.signature(inner, follow_wrapped=False))
+    # A twin, so that the result does not keep alive the key that it is cached under.
+    parts = inner.__code__, inner.__globals__, inner.__name__, None, inner.__closure__
+    inner = inner if is_torchs(inner) else FunctionType(*parts)
 
     def build(graph: Graph) -> None:
         definition, text = _parse(inner)
-        has_location = home_of(inner) not in _PRELUDES
-        compile_function(
-            graph, inner, result, definition, text if has_location else None, grad_mode
-        )
+        located = None if home_of(inner) in _PRELUDES else text
+        compile_function(graph, inner, result, definition, located, grad_mode, is_entry)
 
     result = Function(inner.__name__, signature, build)
+    result.origin = function.__code__
     return result
 
 
-_library_function = lru_cache(_FUNCTIONS_KEPT)(new_function)
-_user_function = lru_cache(_FUNCTIONS_KEPT)(new_function)
-# What the graphs of libraries' functions have taken for constants: the holder, the name, the value.
-_fixed: dict[tuple[int, str], tuple[object, str, object]] = {}
-
-
-def note_fixed(holder: object, name: str, value: object) -> None:
-    _fixed[id(vars(holder)) if isinstance(holder, Globals) else id(holder), name] = (
-        holder,
-        name,
-        value,
-    )
-
-
-def forget_stale_functions() -> None:
-    """The user's may all have been redefined, and a library's only if it has been patched."""
-    _user_function.cache_clear()
-    if any(getattr(owner, name, None) is not value for owner, name, value in [*_fixed.values()]):
-        _library_function.cache_clear()
-        _fixed.clear()
+_functions: WeakKeyDictionary[FunctionType, Function] = WeakKeyDictionary()
 
 
 def function_of(function: FunctionType) -> Function:
-    is_users = function_origin(function) is Origin.USER
-    return (_user_function if is_users else _library_function)(function)
+    """Reloading a module in a notebook puts new code in its old functions."""
+    compiled = _functions.get(function)
+    if compiled is None or compiled.origin is not function.__code__:
+        compiled = _functions[function] = new_function(function)
+    return compiled
 
 
 def function_origin(function: FunctionType) -> Origin:
@@ -189,8 +184,7 @@ def _refuse_if_edited(function: FunctionType, lines: Sequence[str]) -> None:
     code, names = function.__code__, function.__globals__
     is_plain = type(names.get("__loader__")) is SourceFileLoader
     is_at_home = is_plain and names.get("__file__") == code.co_filename
-    is_users = is_at_home and origin_of(home_of(function)) is Origin.USER
-    if is_users and code not in _code_objects("".join(lines)):
+    if is_at_home and not is_torchs(function) and code not in _code_objects("".join(lines)):
         raise CompileError(
             f"the file that defines `{code.co_name}` has changed since it was imported",
             Source(code.co_filename, code.co_firstlineno),
@@ -198,7 +192,7 @@ def _refuse_if_edited(function: FunctionType, lines: Sequence[str]) -> None:
         )
 
 
-@lru_cache(16)
+@lru_cache(64)
 def _code_objects(source: str) -> list[CodeType]:
     with warnings.catch_warnings(action="ignore"):  # Importing it has given them already.
         found = [compile(source, "<source>", "exec", dont_inherit=True)]

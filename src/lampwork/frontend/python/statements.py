@@ -16,7 +16,7 @@ from lampwork.frontend.lowering.expressions import condition
 from lampwork.frontend.lowering.statements import enter_object
 from lampwork.frontend.python.calls import call_python
 from lampwork.frontend.python.definitions import define
-from lampwork.frontend.python.names import callee_of, imported, read_name, static_member
+from lampwork.frontend.python.names import callee_of, imported, read_name
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import STR
 
@@ -39,11 +39,11 @@ def lower(compiler: PythonCompiler, node: ast.stmt) -> None:
             for alias in aliases:
                 name = alias.name if alias.asname else alias.name.partition(".")[0]
                 imported(compiler, alias.name)
-                scope.write(alias.asname or name, builder.constant(imported(compiler, name)))
+                scope.write(alias.asname or name, imported(compiler, name))
         case ast.ImportFrom(module, aliases, level):
-            found = imported(compiler, "." * level + (module or ""))
             for alias in aliases:
-                scope.write(alias.asname or alias.name, static_member(compiler, found, alias.name))
+                found = imported(compiler, "." * level + (module or ""), alias.name)
+                scope.write(alias.asname or alias.name, found)
         case ast.FunctionDef():
             define(compiler, node)
         case ast.Nonlocal(names):

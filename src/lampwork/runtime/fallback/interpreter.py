@@ -15,6 +15,7 @@ from lampwork.frontend.lowering.function import Function
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.hosts.torch import values
 from lampwork.hosts.torch.values import is_tensor, to_torch
+from lampwork.ir.assumptions import current
 from lampwork.ir.declared_types import believed_inputs, checked_arguments
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ir.kinds import Kind
@@ -115,6 +116,7 @@ class Interpreter:
                 return self.run_graph(graph, args) if graph else self.get_attribute(args[0], name)
             case Kind.CALL_FUNCTION:
                 graph = node.attributes["graph"]
+                graph = current(graph, graph.assumptions.describes(args, is_tensor))
                 if graph.overridable and (
                     call := _overrides().of_function(graph.overridable, args)
                 ):

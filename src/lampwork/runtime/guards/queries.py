@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Sequence, Set
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.hosts.torch.constants import constant_form, from_torch
 from lampwork.hosts.torch.loaded import assigns_ordinarily, is_module, is_parameter, is_torch_loaded
 from lampwork.hosts.torch.values import is_tensor
+from lampwork.ir.assumptions import ABSENT, current
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Var
 from lampwork.ir.graph import Graph
@@ -295,8 +297,20 @@ class Inputs(Shown):
 
     resolve_call, resolve_attribute = staticmethod(resolve_call), staticmethod(resolve_attribute)
 
+    current = staticmethod(current)
+
     def depend_on(self, graph: Graph) -> None:
         self.graphs[graph] = None
+        code = self.code
+        for holder, path, value, is_guarded in graph.assumptions.bindings.values():
+            if not is_guarded:
+                continue
+            if value is ABSENT:
+                test = f"not {code.call(hasattr, code.constant(holder), code.constant(path[0]))}"
+            else:
+                found = reduce(code.attribute, path, code.constant(holder))
+                test = f"{found} is {code.constant(value)}"
+            self._ask(test, partial(self.expect, test))
 
     def new_program(self) -> Program:
         from lampwork.ir.loops.program import Program

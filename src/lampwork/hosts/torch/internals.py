@@ -1,0 +1,28 @@
+"""The private functions and modules of torch that the front end recognises or stands in for."""
+
+from __future__ import annotations
+
+import torch
+from torch.nn.utils import rnn
+
+# The parts of torch that are tensor programs. The rest configures things, and runs in Python.
+TENSOR_PROGRAMS = (
+    "torch.nn.",
+    "torch.functional",
+    "torch.distributions.",
+    "torch._tensor",
+    "torch._jit_internal",
+    "torch.backends.mha",
+)
+
+TensorBase = torch._C.TensorBase
+tracing_state = torch._C._get_tracing_state
+check = torch._check
+assert_true = torch._assert
+is_all_true = torch._is_all_true
+infer_size = torch._C._infer_size
+unwrap_optional = torch.jit._unwrap_optional
+einsum = torch._VF.einsum
+fused_attention = torch._native_multi_head_attention
+fused_encoder_layer = torch._transformer_encoder_layer_fwd
+packed_sequence_fields = rnn._packed_sequence_init_args
