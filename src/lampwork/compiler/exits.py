@@ -24,8 +24,10 @@ from lampwork.runtime.variants import Exits, filled, located_error
 def exits_of(outcomes: Sequence[Outcome], host: Host, is_public: bool) -> Exits:
     """A public variant returns what the user sees, and any other a tuple of the outputs."""
     code, body, writes = PythonCode("exit_"), [], []
-    for number, outcome in sorted(enumerate(outcomes), key=lambda x: x[1].failure is not None):
-        finisher = _Finisher(code, host, outcome, is_public)
+    for number, outcome in sorted(
+        enumerate(outcomes), key=lambda x: bool(x[1].failure or x[1].call)
+    ):
+        finisher = Finisher(code, host, outcome, is_public)
         finisher.assign()
         assignments = code.take_lines()
         finisher.leave()
@@ -35,13 +37,16 @@ def exits_of(outcomes: Sequence[Outcome], host: Host, is_public: bool) -> Exits:
     return Exits(body, writes, code.globals)
 
 
-class _Finisher:
+class Finisher:
     """Writes the code that rebuilds Python values from one exit's results."""
 
     def __init__(self, code: PythonCode, host: Host, outcome: Outcome, is_public: bool) -> None:
         self.code, self.host = code, host
         self.outcome, self.is_public = outcome, is_public
         self.names = {leaf_key(leaf): f"r[{n}]" for n, leaf in enumerate(outcome.leaves, 1)}
+        if outcome.call is not None:  # The callee has seen these very objects.
+            lent = enumerate(outcome.call.operands.leaves, 1)
+            self.names |= {leaf_key(x): f"calls.row[{n}]" for n, x in lent if isinstance(x, Tensor)}
 
     def assign(self) -> None:
         code, outcome = self.code, self.outcome
@@ -79,6 +84,10 @@ class _Finisher:
             cls, source = code.constant(failure.error), code.constant(outcome.source)
             error = code.call(located_error, cls, self.expression(failure.text, True), source)
             code.lines.append(f"raise {error}")
+            return
+        if outcome.call is not None:
+            site, live = code.constant(outcome.call.site), self.expression(outcome.value, False)
+            code.lines.append(f"return calls.leave({site}, {live})")
             return
         results = outcome.value
         if self.is_public and len(results) < 2:

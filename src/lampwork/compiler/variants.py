@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,14 +12,24 @@ from lampwork.compiler.autograd.setting import autograd_of
 from lampwork.compiler.driver import compile_native, exposed_buffers, written_parameters
 from lampwork.compiler.exits import exits_of
 from lampwork.errors import located
+from lampwork.ir.expr import Var
 from lampwork.ir.fragment import Fragment
-from lampwork.ir.loops.program import Program, Update, walk
+from lampwork.ir.loops.buffers import Buffer
+from lampwork.ir.loops.program import Call, Program, Update, While, walk
+from lampwork.loops.aliases import Aliases
 from lampwork.ops.symbolic.host_objects import HostObject
 from lampwork.ops.symbolic.values import parts
+from lampwork.passes.specialising import Specialised
 from lampwork.runtime.cache.variants import Transcript
 from lampwork.runtime.guards.arguments import Parameter
 from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.variants import Variant, native_variant
+
+if TYPE_CHECKING:
+    from lampwork.runtime.fallback.host_calls import Resume
+
+# A guard takes about 25 ns, and leaving native code and entering it again about 5 us.
+_MOST_GUARDS_REPEATED, _USUAL_TRIPS = 2000, 10
 
 
 def build_variant(
@@ -30,6 +40,7 @@ def build_variant(
     branches: bool,
     is_public: bool,
     region_of: Callable[[Fragment], Any],
+    resume: Resume,
 ) -> Variant | None:
     """None if `inputs` has turned out stale. Raises NotNative."""
     caller: Any = transcript or inputs
@@ -37,10 +48,17 @@ def build_variant(
     done = specialise_with_gradients(fragment, shown, caller, branches, autograd)
     written = written_parameters(done.program, inputs)
     caller.guard_written_tensors([*map(inputs.parameters.index, written)])
-    values = [(outcome.value, [*outcome.made.values()]) for outcome in done.outcomes]
+    calls = [outcome.call for outcome in done.outcomes if outcome.call]
+    if _checks_too_often(done, inputs):
+        return None
+    values = [(o.value, [*o.made.values()]) for o in done.outcomes if not o.call]
     assigned = [(o.stored, [*o.made.values()]) for o in done.outcomes if o.stored]
+    lent = [(call.operands.value, [*call.operands.made.values()]) for call in calls]
     caller.let_out(_outsiders(values), is_public)
-    caller.let_out([*exposed_buffers(done.program, inputs), *_outsiders(assigned)], True)
+    caller.let_out([*exposed_buffers(done.program, inputs), *_outsiders([assigned, lent])], True)
+    live = [(o.value, [*o.made.values()]) for o in done.outcomes if o.call]
+    if live:
+        caller.let_out(_outsiders(live), False)
     caller.pin(inputs.geometry.fixed_by(done.program.guards))
     caller.conclude()
     if inputs.is_stale:
@@ -48,18 +66,56 @@ def build_variant(
             transcript.keep(None)
         return None
     _check_writable(done.program, written)
+    start = [_prepare_calls(done, inputs, len(shown), resume)] if calls else []
     routine, native = compile_native(done.program, inputs)
     if isinstance(done, Differentiated):
         from lampwork.compiler.autograd.nodes import attached
 
         native = attached(native, done, region_of)
-    exits = exits_of(done.outcomes, inputs.host, is_public)
+    exits = exits_of(done.outcomes, inputs.host, is_public)._replace(before=start)
     if transcript and not isinstance(done, Differentiated):  # Backward graphs cannot be stored.
         transcript.keep((routine, exits))
     variant = native_variant(inputs, len(shown), native.call, routine.written, exits)
+    variant.calls = [call.site.refusal for call in calls]
     if transcript is None:
         variant.graph, variant.native = done.graph, native
     return variant
+
+
+def _checks_too_often(done: Specialised, inputs: Inputs) -> bool:
+    """All the guards are run again after each call of Python. Where that would cost more than to
+    leave native code at each, those nodes are given up."""
+    opaque = {
+        n for n, outcome in enumerate(done.outcomes) if outcome.call and outcome.call.site.is_opaque
+    }
+    loops = (s for s in walk(done.program.body) if isinstance(s, While)) if opaque else ()
+    repeated = {s.code for loop in loops for s in walk(loop.body) if isinstance(s, Call)}
+    count = len(opaque) + _USUAL_TRIPS * len(opaque & repeated)
+    if count <= 2 or count * len(inputs.code.lines) <= _MOST_GUARDS_REPEATED:
+        return False
+    for outcome in done.outcomes:
+        if outcome.call and outcome.call.site.is_opaque and inputs.profile:
+            inputs.profile.give_up(outcome.call.site.node)
+    return True
+
+
+def _prepare_calls(done: Specialised, inputs: Inputs, count: int, resume: Resume) -> str:
+    """Give the program its handle on the host, and return the line that makes that."""
+    from lampwork.compiler.host_calls import CALLS, start_of_calls
+
+    statements = list(walk(done.program.body))
+    calls = [statement for statement in statements if isinstance(statement, Call)]
+    aliases = Aliases(Program(body=done.program.body), through_host=False)
+    changed = {aliases.group(s.buffer) for s in statements if isinstance(s, Update)}
+    written = {
+        call.code
+        for call in calls
+        if any(isinstance(x, Buffer) and aliases.group(x) in changed for x in call.targets)
+    }
+    line = start_of_calls(done.outcomes, written, inputs, count, resume)
+    assert isinstance(calls[0].handle, Var)
+    inputs.parameters.append(Parameter(calls[0].handle, f"id({CALLS})", 0))
+    return line
 
 
 def _outsiders(values: list[Any]) -> list[HostObject]:

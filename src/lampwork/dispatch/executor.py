@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 from weakref import WeakMethod
 
-from lampwork.dispatch.regions import Region, Watchers
-from lampwork.hosts.numpy.foreign import adopted
+from lampwork.dispatch.regions import Fallbacks, Region, Watchers
 from lampwork.ir.fragment import Fragment
 from lampwork.ir.graph import Graph
+from lampwork.runtime.fallback.profile import Profile
 from lampwork.runtime.variants import observe, observed
 from lampwork.runtime.weights.ownership import PrivateWeights
+
+if TYPE_CHECKING:
+    from lampwork.dispatch.mixed import Mixed
 
 __all__ = ["Executor", "observed"]
 
@@ -38,9 +42,11 @@ class Executor:
     ) -> None:
         """`resolve` gives the graph again, when a method that it calls has been replaced."""
         self.graph, self.weights, self._resolve = graph, weights, resolve
-        self._watchers = Watchers(_weakly(self._forget_regions), _weakly(self._forget_variants))
+        self._watchers = Watchers(
+            *map(_weakly, (self._forget_regions, self._forget_variants, self._forget_call))
+        )
         self._parts: dict[Any, Region | None] = {}
-        self._mixed: Any = None
+        self._fallbacks = Fallbacks(Profile(), lambda *state: self._mixed.resume(*state))
         self._forget_regions()
 
     def afresh(self) -> Executor:
@@ -50,6 +56,7 @@ class Executor:
         return other
 
     def learn_from(self, other: Executor) -> None:
+        self._fallbacks.profile.learn_from(other._fallbacks.profile)
         if other._whole is not None:
             self._region().learn_from(other._whole)
 
@@ -64,6 +71,9 @@ class Executor:
             region.variants = []
         self.call = self.dispatch
 
+    def _forget_call(self) -> None:
+        self.call = self.dispatch
+
     def dispatch(self, *args: Any) -> Any:
         if len(args) != len(self.graph.inputs):
             raise TypeError(f"expected {len(self.graph.inputs)} arguments, but got {len(args)}")
@@ -76,11 +86,13 @@ class Executor:
             if region is not self._whole or not region.holds(variant):
                 self.call = self.dispatch
             return result
-        if self._mixed is None:
-            from lampwork.dispatch.mixed import Mixed
-
-            self._mixed = Mixed(self.weights, self._watchers, self._parts)
         return self._mixed.run_in_parts(self.graph, variant, adopted(args))
+
+    @cached_property
+    def _mixed(self) -> Mixed:
+        from lampwork.dispatch.mixed import Mixed
+
+        return Mixed(self.weights, self._watchers, self._parts, self._fallbacks)
 
     def _region(self) -> Region:
         if self._resolve and not self.graph.assumptions.bindings_hold():
@@ -88,7 +100,13 @@ class Executor:
             self._forget_regions()
         if (region := self._whole) is None:
             self.graph.watchers[self._watchers.of_graphs] = None
-            region = Region(Fragment.of(self.graph), self.weights, self._watchers, is_public=True)
+            region = Region(
+                Fragment.of(self.graph),
+                self.weights,
+                self._watchers,
+                is_public=True,
+                fallbacks=self._fallbacks,
+            )
             self._whole = region
         return region
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -16,15 +16,16 @@ from typing import Any
 
 from lampwork.autodiff import NeedsAutograd
 from lampwork.compiler.autograd.setting import call_with_autograd
-from lampwork.dispatch.regions import Region, Watchers
+from lampwork.dispatch.learning import Learner
+from lampwork.dispatch.plain import Plain
+from lampwork.dispatch.regions import Fallbacks, Region, Watchers
 from lampwork.errors import CompileError, Source
-from lampwork.hosts.torch.values import is_tensor
 from lampwork.ir.fragment import Fragment
 from lampwork.ir.graph import Block, Graph, Node
 from lampwork.ir.kinds import Kind
-from lampwork.ops.builtins.table import find_builtin
 from lampwork.ops.symbolic.emission import FEW
-from lampwork.ops.symbolic.host_objects import NeedsTorch
+from lampwork.ops.symbolic.host_calls import Site
+from lampwork.ops.symbolic.host_objects import NeedsProfile, NeedsTorch
 from lampwork.runtime.arrays import host_of
 from lampwork.runtime.fallback.interpreter import Environment, Interpreter
 from lampwork.runtime.fallback.stand_ins import call_with_stand_ins
@@ -53,48 +54,18 @@ def _reached_from(source: Source | None, variant: Variant) -> Variant:
     return replace(variant, caller=variant.caller.called_from(source) if variant.caller else source)
 
 
-class _Plain(Interpreter):
-    """The interpreter, telling private weights what it takes from them."""
-
-    def __init__(self, weights: PrivateWeights | None) -> None:
-        self.weights = weights
-
-    def run_node(self, node: Node, env: Environment) -> None:
-        if self.weights is not None and node.kind.startswith(("aten::", "py::")):
-            args = [env[value] for value in node.inputs]
-            # It may run a method of the user's, such as `__getitem__`.
-            if (builtin := find_builtin(node.kind, args, is_tensor)) and builtin.effect:
-                self.weights.hand_out(args)
-        super().run_node(node, env)
-
-    def get_attribute(self, owner: Any, name: str) -> Any:
-        value = super().get_attribute(owner, name)
-        if self.weights is not None:
-            self.weights.hand_out(value, into_objects=False)
-        return value
-
-    def set_attribute(self, owner: Any, name: str, value: Any) -> None:
-        if self.weights is not None:
-            self.weights.note_write(owner, name)
-            self.weights.hand_out(value)
-        super().set_attribute(owner, name, value)
-
-    def call_python(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
-        if self.weights is not None:
-            self.weights.hand_out((args, kwargs))
-        return super().call_python(function, args, kwargs)
-
-
-class Mixed(_Plain):
+class Mixed(Plain):
     """Runs as much of each block natively as it can."""
 
     def __init__(
-        self, weights: PrivateWeights | None, watchers: Watchers, regions: dict[Any, Region | None]
+        self,
+        weights: PrivateWeights | None,
+        watchers: Watchers,
+        regions: dict[Any, Region | None],
+        fallbacks: Fallbacks,
     ) -> None:
         super().__init__(weights)
-        self.plain, self._watchers = _Plain(weights), watchers
+        self.plain, self._watchers, self._fallbacks = Plain(weights), watchers, fallbacks
         # By first node, end and greatest length, or by an operator that is compiled alone.
         # None where it is quicker to interpret them all.
         self.regions = regions
@@ -107,16 +78,24 @@ class Mixed(_Plain):
         if isinstance(variant.refusal, NeedsAutograd):
             observe(variant)
             return call_with_autograd(self.plain, graph, args, variant.refusal)
-        walker: Interpreter = self
-        if isinstance(variant.refusal, NeedsTorch):
-            observe(variant)
-            walker = self.plain
+        walker = self._walker_for(variant) or self
         without_grad = host_of(args) is Host.NUMPY and "torch" in sys.modules
         with sys.modules["torch"].no_grad() if without_grad else nullcontext():
             result = walker.call(graph, args)
         if self.weights is not None:
             self.weights.hand_out(result)
         return result
+
+    def _walker_for(self, variant: Variant) -> Interpreter | None:
+        """What runs all that a variant has refused, if it is no use compiling parts of that."""
+        if not isinstance(variant.refusal, (NeedsTorch, NeedsProfile)):
+            return None
+        observe(variant)
+        is_learning = isinstance(variant.refusal, NeedsProfile)
+        return Learner(self._fallbacks.profile, self) if is_learning else self.plain
+
+    def resume(self, site: Site, operands: Sequence[Any], result: Any, live: Sequence[Any]) -> Any:
+        return Learner(self._fallbacks.profile, self).resume(site, operands, result, live)
 
     def run_block(self, block: Block, env: Environment) -> None:
         block.graph.watchers[self._watchers.of_graphs] = None
@@ -153,9 +132,8 @@ class Mixed(_Plain):
                 observe(variant)
                 env.update(zip(fragment.outputs, results, strict=True))
                 first, most = fragment.nodes[-1].next, min(2 * most, sys.maxsize)
-            elif isinstance(variant.refusal, NeedsTorch):
-                observe(variant)
-                return _interpret(self.plain, first, end, env)
+            elif (walker := self._walker_for(variant)) is not None:
+                return _interpret(walker, first, end, env)
             else:
                 obstacle: Node = variant.refusal.node or first
                 self._run_between(first, obstacle, env)
@@ -171,7 +149,9 @@ class Mixed(_Plain):
                 ahead = itertools.islice(_between(first, end), most)
                 nodes = list(itertools.takewhile(lambda n: not _walks_sequence(n, env), ahead))
                 fragment = Fragment.of_nodes(nodes)
-                region = Region(fragment, self.weights, self._watchers, patience=_PATIENCE)
+                region = Region(
+                    fragment, self.weights, self._watchers, False, _PATIENCE, self._fallbacks
+                )
             return self.regions.setdefault((first, end, most), region)
 
     def _run_obstacle(self, node: Node, region: Region, variant: Variant, env: Environment) -> None:
@@ -180,12 +160,16 @@ class Mixed(_Plain):
         try:
             self.run_node(node, env)
         except Exception as error:
-            # The verdict may be owed to a bad argument, and must not slow the good ones.
-            region.discard(variant)
+            variant.has_raised_at_first |= not variant.has_run
             if isinstance(error, CompileError) and refusal.culprit is node:
                 error.add_note(f"It is not native because {refusal}.")
             raise
+        else:
+            # The verdict may be owed to a bad argument, and must not slow the good ones.
+            if variant.has_raised_at_first:
+                region.discard(variant)
         finally:
+            variant.has_run = True
             # A refusal further in names the cause better, if there is one.
             inner = (observed.get() or [])[start:]
             if inner and (variants := observed.get()):

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence, Set
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lampwork.errors import NotNative
 from lampwork.frontend.lowering.function import COMPILING
+from lampwork.hosts.torch.values import to_torch
 from lampwork.ir.fragment import Fragment
 from lampwork.ir.types import TensorType
+from lampwork.ops.symbolic.host_objects import NeedsProfile
 from lampwork.runtime.arrays import Unguardable
 from lampwork.runtime.cache.variants import MISSING, Transcript, is_watched
 from lampwork.runtime.guards.queries import Inputs
@@ -20,6 +22,11 @@ from lampwork.runtime.variants import Variant, native_variant, refused_variant, 
 from lampwork.runtime.weights.ownership import PrivateWeights
 from lampwork.runtime.weights.paging import release_compiler_memory
 from lampwork.system.gc_tuning import rare_collections
+
+if TYPE_CHECKING:
+    from lampwork.ops.symbolic.host_calls import Site
+    from lampwork.runtime.fallback.host_calls import Resume, Row
+    from lampwork.runtime.fallback.profile import Profile
 
 MOST_VARIANTS = 64
 # How often a call compiles again because other threads have changed the state meanwhile.
@@ -34,10 +41,19 @@ os.register_at_fork(
 
 
 class Watchers(NamedTuple):
-    """What to call when a graph that was compiled is edited, or a weight stops being constant."""
+    """What to call when a graph that was compiled is edited, when a weight stops being constant,
+    and when a variant of the whole call is dropped."""
 
     of_graphs: Callable[[], None]
     of_weights: Callable[[], None]
+    of_calls: Callable[[], None]
+
+
+class Fallbacks(NamedTuple):
+    """What native code needs in order to call a node that has no native form."""
+
+    profile: Profile
+    resume: Resume
 
 
 class Region:
@@ -48,12 +64,13 @@ class Region:
         watchers: Watchers,
         is_public: bool = False,
         patience: Patience = USUAL_PATIENCE,
+        fallbacks: Fallbacks | None = None,
     ) -> None:
         self.fragment, self.weights, self.is_public = fragment, weights, is_public
         self.history = History(patience)
         # Native ones first. The list is replaced and never changed, so calls need no lock.
         self.variants: list[tuple[Variant, Callable[..., Any]]] = []
-        self._watchers = watchers
+        self._watchers, self._fallbacks = watchers, fallbacks
         self._branches = False
         for position, value in enumerate(fragment.inputs):
             sizes = (value.type.sizes if isinstance(value.type, TensorType) else None) or ()
@@ -98,15 +115,16 @@ class Region:
         with COMPILING, rare_collections():
             variant, widenings = None, self.history.widenings
             pinned: Set[int] = frozenset()
+            profile = self._fallbacks.profile if self._fallbacks else None
             while variant is None:
-                inputs = Inputs(self.history, self.weights, args, pinned)
+                inputs = Inputs(self.history, self.weights, args, pinned, profile)
                 variant = self._compile(inputs, args, widenings, anew)
                 pinned = inputs.geometry.pinned
             for graph in inputs.graphs:
                 graph.watchers[self._watchers.of_graphs] = None
             if self.weights is not None:
                 self.weights.watchers[self._watchers.of_weights] = None
-            if isinstance(variant.refusal, Unguardable):
+            if isinstance(variant.refusal, (Unguardable, NeedsProfile)):
                 return variant
             newest = [(variant, variant.entry(_miss)), *self.variants[: MOST_VARIANTS - 1]]
             self.variants = sorted(newest, key=lambda pair: pair[0].refusal is not None)
@@ -137,9 +155,25 @@ class Region:
             from lampwork.compiler.variants import build_variant
 
             region_of = partial(Region, weights=None, watchers=self._watchers)
-            return build_variant(self.fragment, shown, inputs, transcript, *choices, region_of)
+            return build_variant(
+                self.fragment, shown, inputs, transcript, *choices, region_of, self._resume
+            )
         except NotNative as refusal:
             return None if inputs.is_stale else refused_variant(inputs, len(args), refusal)
+
+    def _resume(self, site: Site, operands: Row, result: Any, live: Row) -> Any:
+        """Native code has left after a call. It is compiled again for what that has shown."""
+        assert self._fallbacks is not None
+        self._fallbacks.profile.note_surprise(site.node)
+        with COMPILING:
+            self.variants = [x for x in self.variants if site.refusal not in x[0].calls]
+        if not self.is_public:
+            return self._fallbacks.resume(site, operands, result, live)
+        self._watchers.of_calls()
+        outputs = to_torch(self._fallbacks.resume(site, operands, result, live))
+        if self.weights is not None:
+            self.weights.hand_out(outputs)
+        return outputs[0] if len(outputs) == 1 else outputs or None
 
 
 def _miss(*_: Any) -> Any:

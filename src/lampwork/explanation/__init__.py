@@ -10,6 +10,7 @@ import numpy as np
 from lampwork.dispatch.executor import Executor, observed
 from lampwork.explanation.report import Report
 from lampwork.ir.graph import Graph
+from lampwork.ops.symbolic.host_objects import NeedsProfile
 from lampwork.runtime.snapshot import undoing_changes
 from lampwork.runtime.variants import Variant, timing
 
@@ -30,8 +31,13 @@ def _run(executor: Executor, arguments: list[Any]) -> Report:
     timing.set(True)
     best: dict[Graph | None, np.ndarray] = {}
     for _ in range(_TIMED_RUNS):
+        start = len(variants)
         with undoing_changes(arguments):
             executor.dispatch(*arguments)
+        # A call that only finds out what its fallbacks return is not what later calls are like.
+        if not start and any(isinstance(variant.refusal, NeedsProfile) for variant in variants):
+            variants.clear()
+            continue
         for graph, spent in {v.graph: v.native.nanoseconds for v in variants if v.native}.items():
             best[graph] = np.minimum(best.get(graph, spent), spent)
             spent[:] = 0

@@ -32,6 +32,7 @@ class Kind:
     CALL_FUNCTION: Final = "prim::CallFunction"
     CALL_METHOD: Final = "prim::CallMethod"
     PYTHON_OP: Final = "prim::PythonOp"  # A callee that runs in Python.
+    HOST_CALL: Final = "py::host_call"  # A fallback inside native code. The specialiser writes it.
     APPLY: Final = "py::apply"  # A call with `*` or `**` arguments.
     MERGE_KEYWORDS: Final = "py::merge_keywords"
     PRINT: Final = "prim::Print"
@@ -116,3 +117,13 @@ class Kind:
     IS_FLOATING_DTYPE: Final = "py::is_floating_dtype"
     IS_COMPLEX_DTYPE: Final = "py::is_complex_dtype"
     IS_AUTOCAST_ENABLED: Final = "py::is_autocast_enabled"
+
+
+# These change the sizes, the strides or the flags of the tensor object that they are given.
+RESHAPERS = frozenset(
+    f"aten::{name}_"
+    for name in (
+        "resize", "resize_as", "set", "squeeze", "unsqueeze", "t", "transpose", "swapaxes",
+        "swapdims", "as_strided", "detach", "requires_grad",
+    )
+)  # fmt: skip

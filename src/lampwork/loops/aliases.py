@@ -47,10 +47,9 @@ def lent_by(call: Call) -> Iterator[Holder]:
 
 
 def _reached_by_host(program: Program) -> list[Holder]:
-    """A `Call` may keep what it is lent, and may return that or any memory of the caller's.
-    A body without its parameters is being asked only about the program's own references."""
+    """A `Call` may keep what it is lent, and may return that or any memory of the caller's."""
     calls = [statement for statement in walk(program.body) if isinstance(statement, Call)]
-    if not calls or not program.parameters:
+    if not calls:
         return []
     given = (*program.parameters, *(target for call in calls for target in call.targets))
     buffers = [x for x in given if isinstance(x, Buffer)]
@@ -60,10 +59,12 @@ def _reached_by_host(program: Program) -> list[Holder]:
 class Aliases:
     """Buffers that ever meet at a join, in a list or as overlapping arguments form one group."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, through_host: bool = True) -> None:
+        """Without `through_host`, what a `Call` may do with memory is left out."""
         self._leader: dict[Holder, Holder] = {}
         pairs = [pair for statement in walk(program.body) for pair in flows(statement)]
-        pairs += [(held, HOST_MEMORY) for held in _reached_by_host(program)]
+        if through_host:
+            pairs += [(held, HOST_MEMORY) for held in _reached_by_host(program)]
         for a, b in (*pairs, *program.overlapping):
             self._leader.setdefault(a, a)
             self._leader.setdefault(b, b)
@@ -96,6 +97,6 @@ class Aliases:
 
 def written_arguments(program: Program) -> list[Buffer]:
     """The parameters that the program may write, directly or through a reference."""
-    aliases = Aliases(Program(body=program.body))
+    aliases = Aliases(Program(body=program.body), through_host=False)
     groups = {aliases.group(s.buffer) for s in walk(program.body) if isinstance(s, Update)}
     return [x for x in program.parameters if isinstance(x, Buffer) and aliases.group(x) in groups]

@@ -14,7 +14,7 @@ from lampwork.passes.edits import insert
 # In a graph with one of these, detaching shows in the results themselves.
 _READS_GRADIENTS = {
     *aten("grad backward is_leaf requires_grad_ retain_grad"),
-    *(Kind.GRAD, Kind.REQUIRES_GRAD, Kind.PYTHON_OP),
+    *(Kind.GRAD, Kind.REQUIRES_GRAD, Kind.PYTHON_OP, Kind.HOST_CALL),
 }
 
 

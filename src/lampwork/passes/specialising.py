@@ -16,7 +16,7 @@ from lampwork.errors import NotNative
 from lampwork.ir.fragment import Fragment
 from lampwork.ir.graph import Graph
 from lampwork.ir.loops.program import Program
-from lampwork.ops.symbolic.host_objects import NeedsTorch
+from lampwork.ops.symbolic.host_objects import NeedsProfile, NeedsTorch
 from lampwork.ops.symbolic.values import Caller, Outcome
 from lampwork.passes.pipeline import optimise
 from lampwork.specialise.declared import require_declared_types
@@ -42,17 +42,18 @@ def specialise(
     has_gradients: bool = True,
 ) -> Specialised:
     """Raises NotNative, whose `node` is the one of the fragment's that is in the way."""
-    choices = Choices(branches, has_gradients=has_gradients, pieces=True)
+    choices = Choices(branches, has_gradients=has_gradients, pieces=True, calls=has_gradients)
     while True:
         try:
             first = _evaluate(fragment, args, caller, choices)
             break
         except NotNative as error:
             is_last = not choices.made_pieces and not (choices.made_any and choices.lists)
-            if isinstance(error, NeedsTorch) or is_last:
+            if isinstance(error, (NeedsTorch, NeedsProfile)) or is_last:
                 raise
             keeps = choices.made_pieces  # Those are given up first, and then the rest.
             choices = Choices(branches and keeps, lists=keeps, has_gradients=has_gradients)
+            choices.calls = has_gradients
     graph, state = first.recorder.graph, first
     if optimise(graph):
         # What a pass made of it may not be native, though the original is.

@@ -44,6 +44,10 @@ class PythonCode:
         slow = self.call(setattr, owner, self.constant(name), value)
         self.lines.append(f"{owner}.{name} = {value}" if _is_spellable(name) else slow)
 
+    def keyword(self, name: str, value: str) -> str:
+        """A keyword argument."""
+        return f"{name}={value}" if _is_spellable(name) else f"**{{{self.constant(name)}: {value}}}"
+
     def take_lines(self) -> list[str]:
         lines, self.lines = self.lines, []
         return lines

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 
 Function = Callable[..., Any]
 
-# While this is set, each variant that is run is appended to it.
+# While this is set, each variant that is run is appended to it, and then a refusal for each
+# fallback that its native code calls.
 observed: ContextVar[list[Variant] | None] = ContextVar("observed", default=None)
 # While this is set, new variants time each of their kernels.
 timing = ContextVar("timing", default=False)
@@ -38,6 +39,7 @@ class Exits(NamedTuple):
     lines: list[str]
     writes: list[str]  # The same, but only as far as assigning attributes.
     globals: dict[str, Any]
+    before: Sequence[str] = ()  # The lines that come before the call.
 
 
 @dataclass(frozen=True)
@@ -64,11 +66,13 @@ class Variant:
     native: Native | None = None
     caller: Source | None = None  # For `explain`: the interpreted calls that led here.
     updates_state: bool = False  # Another thread's call may change what its guards test.
+    calls: Sequence[NotNative] = ()  # The fallbacks that its native code calls.
+    has_run = has_raised_at_first = False  # Of the node that it refuses.
 
 
 def observe(variant: Variant) -> None:
     if (variants := observed.get()) is not None:
-        variants.append(variant)
+        variants += [variant, *(Variant(variant.entry, refusal) for refusal in variant.calls)]
 
 
 def _entry(
@@ -103,6 +107,12 @@ def _take_turns_early(code: PythonCode, guards: list[str], owners: Sequence[str]
         guards.insert(next(found, 0), f"if not {code.call(turns.take, 'turn', name)}: continue")
 
 
+def guarded_function(code: PythonCode, count: int, result: str) -> Function:
+    """A function that gives `result` if the guards written so far hold, and otherwise None."""
+    function: Function = _entry(code, count, code.lines, [f"return {result}"])(lambda *_: None)
+    return function
+
+
 def refused_variant(inputs: Inputs, count: int, refusal: NotNative) -> Variant:
     # The frames that raised it hold the arguments, which a variant must not keep alive.
     refusal.__traceback__ = refusal.__cause__ = refusal.__context__ = None
@@ -135,7 +145,12 @@ def native_variant(
     # A call that is interrupted, or runs out of memory, may have written already.
     failed = [*after, f"r = vars(e).pop({code.constant(INTERRUPTED_RESULTS)}, None)"]
     failed += ["if r is None: raise", *exits.writes, "raise"]
-    body += [f"try: {call}", "except BaseException as e:", *(f" {x}" for x in failed)]
+    body += [
+        *exits.before,
+        f"try: {call}",
+        "except BaseException as e:",
+        *(f" {x}" for x in failed),
+    ]
     body += ["if r is None: break", *after]
     owners, is_update = inputs.changed_objects()
     if is_update:

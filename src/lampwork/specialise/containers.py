@@ -86,6 +86,14 @@ def require_steady_values(values: Sequence[Any]) -> None:
         raise NeverNative("it needs a string or a tuple that keeps changing")
 
 
+def _builtin_for(kind: str, args: Sequence[Any]) -> Builtin | None:
+    return find_builtin(kind, list(map(_screened, args)), lambda x: isinstance(x, Tensor))
+
+
+def is_tensor_operator(kind: str, args: Sequence[Any]) -> bool:
+    return _builtin_for(kind, args) is None
+
+
 def run_builtin(
     state: State, node: Node, args: list[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Any, list[Any]]:
@@ -106,8 +114,7 @@ def run_builtin(
         return args[0], args
     elif (answer := _ask_caller(state, kind, args)) is not NOT_BUILTIN:
         return answer, args
-    builtin = find_builtin(kind, list(map(_screened, args)), lambda x: isinstance(x, Tensor))
-    if builtin is None:
+    if (builtin := _builtin_for(kind, args)) is None:
         return NOT_BUILTIN, args
     if kind == "aten::format" and _is_run_time_text(args):
         return Text(args[0], tuple(list(x) if isinstance(x, list) else x for x in args[1:])), args

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter, OrderedDict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
-from lampwork.errors import GuardFailed, NotNative, Source
+from lampwork.errors import GuardFailed, NotNative
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.program import Exit, walk
@@ -33,7 +33,9 @@ from lampwork.specialise.containers import (
 )
 from lampwork.specialise.contents import CONTENTS
 from lampwork.specialise.declared import require_declared_types
+from lampwork.specialise.frames import Context, Environment, Frame, Liveness
 from lampwork.specialise.heap import assign_attribute, make_container, opened, read_attribute
+from lampwork.specialise.host_calls import call_host, emit_call
 from lampwork.specialise.list_slices import slice_of_list
 from lampwork.specialise.lists import native_list
 from lampwork.specialise.loops import loop
@@ -43,7 +45,7 @@ from lampwork.specialise.pieces import run_on_pieces
 from lampwork.specialise.state import Diverged, State
 from lampwork.specialise.walks import counted, has_item
 
-Environment = dict[Value, Any]
+__all__ = ["Environment", "Evaluator"]
 
 _MOST_NESTED_CALLS = 128
 # Inlining, unrolling and retrying multiply. This bounds them all, and so keeps compiling linear.
@@ -54,34 +56,14 @@ _MOST_RECURSIVE_CALLS = 256
 _GRAD_SWITCHES = ("no_grad", "enable_grad", "set_grad_enabled")
 
 
-@dataclass(frozen=True, slots=True)
-class _Context:
-    """The calls that have been inlined to reach a node."""
-
-    calls: Source | None = None
-    depth: int = 0
-    is_in_trace: bool = False
-    graphs: frozenset[Graph] = frozenset()
-
-
-@dataclass(slots=True)
-class _Frame:
-    """A block that is being run, and how far it has got."""
-
-    nodes: Sequence[Node]
-    outputs: Sequence[Value]
-    env: Environment
-    context: _Context
-    position: int = 0
-
-
 class Evaluator:
     def __init__(self, state: State) -> None:
         self.state, self.recorder = state, state.recorder
-        self.context = _Context()
-        self.frames: list[_Frame] = []
+        self.context = Context()
+        self.frames: list[Frame] = []
         self.runs: Counter[Block] = Counter()
         self.recursive_calls = 0
+        self.liveness = Liveness()
 
     def run_fragment(
         self, nodes: Sequence[Node], outputs: Sequence[Value], env: Environment
@@ -89,7 +71,7 @@ class Evaluator:
         """Write the whole program. A NotNative says which of `nodes` is in the way."""
         try:
             with self.state.trace.active(), suppress(Diverged):
-                self.leave(self._run(_Frame(nodes, outputs, env, self.context)))
+                self.leave(self._run(Frame(nodes, outputs, env, self.context)))
         except (NotNative, RecursionError) as cause:
             error = cause if isinstance(cause, NotNative) else NotNative("it nests too deeply")
             error.node = error.node or self.state.top_node
@@ -103,9 +85,9 @@ class Evaluator:
         if self.runs[block] > _MOST_COPIES_OF_A_NODE:
             raise NeverNative("it would have to be inlined or unrolled too many times")
         env.update(zip(block.inputs, args, strict=True))
-        return self._run(_Frame(block.nodes(), block.outputs, env, self.context))
+        return self._run(Frame(block.nodes(), block.outputs, env, self.context))
 
-    def _run(self, frame: _Frame) -> list[Any]:
+    def _run(self, frame: Frame) -> list[Any]:
         self.frames.append(frame)
         try:
             while frame.position < len(frame.nodes):
@@ -163,6 +145,8 @@ class Evaluator:
                 return [has_item(state, node, [*args, *kwargs.values()], env, self._apply)]
             case Kind.LIST_UNPACK | Kind.TUPLE_UNPACK:
                 return self._unpack(node, args[0])
+            case Kind.HOST_CALL:
+                return emit_call(state, node.attributes["site"], *args).leaves
         result = self._result(node, args, kwargs)
         is_unseen = isinstance(result, (list, dict)) and not state.has_seen(result)
         if is_unseen and not any(result is part for part in parts(args)):
@@ -209,8 +193,9 @@ class Evaluator:
                 return self._inline(node.attributes["function"].graph, args, is_trace=True)
             case Kind.PYTHON_OP:
                 name = getattr(node.attributes["function"], "__qualname__", "a function")
-                reason = node.attributes.get("reason")
-                raise NeverNative(f"it calls {name} in Python" + (f": {reason}" if reason else ""))
+                reason = f": {why}" if (why := node.attributes.get("reason")) else ""
+                refusal = NeverNative(f"it calls {name} in Python{reason}")
+                return self._fall_back(node, [*args, *kwargs.values()], refusal)
             case Kind.EARLY_RETURN:
                 self.leave(args)
             case Kind.RAISE:
@@ -239,11 +224,22 @@ class Evaluator:
             return found
         if is_misread(node, [*args, *kwargs.values()], lambda x: isinstance(x, (Tensor, Complex))):
             raise NeverNative("it is given no tensor to work on")
-        return self._operator(node, args, kwargs)
+        if not state.choices.calls:
+            return self._operator(node, args, kwargs)
+        try:
+            with state.attempt():
+                return self._operator(node, args, kwargs)
+        except NotNative as refusal:
+            return self._fall_back(node, [*args, *kwargs.values()], refusal)
+
+    def _fall_back(self, node: Node, operands: Sequence[Any], refusal: NotNative) -> Any:
+        if not self.state.choices.calls or node is not self.frames[-1].node:
+            raise refusal
+        return call_host(self.state, self.frames, self.liveness, operands, refusal)
 
     def _run_ours(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
         env = dict(zip(graph.inputs, args, strict=True))
-        return self._run(_Frame(graph.nodes(), graph.outputs, env, self.context))
+        return self._run(Frame(graph.nodes(), graph.outputs, env, self.context))
 
     def _apply(self, kind: str, *args: Any) -> Any:
         return self._operator(Node(kind), list(args), {})
@@ -274,7 +270,7 @@ class Evaluator:
                 raise NeverNative("it recurses too many times to inline")
         self.state.caller.depend_on(graph)
         require_declared_types(graph, args)
-        self.context = _Context(
+        self.context = Context(
             self.recorder.source,
             outer.depth + 1,
             outer.is_in_trace or is_trace,

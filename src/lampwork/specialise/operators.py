@@ -15,17 +15,15 @@ from lampwork.ops.symbolic.layout import is_dense
 from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.scalars import same
 from lampwork.ops.symbolic.tensor import Tensor
-from lampwork.ops.symbolic.values import leaves
+from lampwork.ops.symbolic.values import Abstract, leaves
 from lampwork.ops.toolkit.arguments import equal_shapes
 from lampwork.ops.toolkit.mutation import write_result
 from lampwork.specialise.state import State
 
 
 def run_operator(state: State, kind: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    for leaf in leaves((args, kwargs)):
-        x = leaf.element if isinstance(leaf, NativeList) else leaf
-        if isinstance(x, Tensor) and _needs_gradients(state, x):
-            raise NeedsTorch("gradients are computed by torch's operators")
+    if needs_gradients(state, (args, kwargs)):
+        raise NeedsTorch("gradients are computed by torch's operators")
     if not table.overloads(kind):
         raise NeverNative("it has no native form")
     if isinstance(kwargs.get("out"), Tensor):
@@ -55,8 +53,10 @@ def _run_into(kind: str, args: Sequence[Any], /, out: Tensor, **kwargs: Any) -> 
     return write_result(out, result, *arguments)
 
 
-def _needs_gradients(state: State, x: Tensor) -> bool:
-    return bool(x.grad_sources) and state.grad_enabled() and state.caller.requires_grad(x)
+def needs_gradients(state: State, operands: Abstract) -> bool:
+    items = (x.element if isinstance(x, NativeList) else x for x in leaves(operands))
+    sourced = (x for x in items if isinstance(x, Tensor) and x.grad_sources)
+    return any(state.grad_enabled() and state.caller.requires_grad(x) for x in sourced)
 
 
 def _as_owner(x: Any, made: set[Buffer]) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
@@ -64,6 +64,7 @@ class Choices:
     has_gradients: bool = True  # False for a graph already shown to need none.
     pieces: bool = False  # Make a native list of a tensor's pieces, if their number varies.
     guards_pieces: bool = True  # But not if it is a constant, or has not yet broken a guard.
+    calls: bool = False  # Call the host for a node that has no native form, instead of refusing it.
     made_any: bool = False
     made_pieces: bool = False
     guarded_pieces: bool = False
@@ -104,6 +105,7 @@ class State:
         self.first_values: dict[Attribute, Abstract] = {}  # What each held when the call began.
         self.edited_dicts: dict[HostObject, set[object]] = {}  # With all the keys they have had.
         self.first_serial = next_serial()
+        self.call_handle = Var("calls", entry=True)  # A parameter, if the program has a `Call`.
         # Until the program sets it, it is the caller's.
         self.grad_mode = None if choices.has_gradients else False
         self.top_node: Node | None = None  # The fragment's own node that is being run.
@@ -221,7 +223,7 @@ class State:
         if isinstance(owner, HostObject) or owner in self._escaped:
             self._record_writes([(owner, name), *self._escape(value)])
 
-    def _reachable(self, value: Abstract) -> dict[Local, dict[str, Abstract]]:
+    def reachable(self, value: Abstract) -> dict[Local, dict[str, Abstract]]:
         """Each object of the program's own that `value` leads to, with its attributes."""
         found: dict[Local, dict[str, Abstract]] = {}
         pending = [value]
@@ -233,7 +235,7 @@ class State:
         return found
 
     def _escape(self, value: Abstract) -> list[Attribute]:
-        reachable = self._reachable(value)
+        reachable = self.reachable(value)
         self._escaped.update(reachable)
         return [(owner, name) for owner, attributes in reachable.items() for name in attributes]
 
@@ -297,8 +299,7 @@ class State:
         mode = self.grad_mode
         if self.choices.has_gradients and mode is not None and mode != self.caller.grad_enabled():
             self.refuse(self.grad_setter, "it changes the grad mode")
-        if self.grad_setter is not None and self.caller.grad_enabled():
-            self._check_no_detached_views((results, list(self.attributes.values())))
+        self.check_views(results)
         self.let_out(results)
         self.recorder.add_return(results)
         emit(self.exit(results))
@@ -307,15 +308,17 @@ class State:
     def let_out(self, value: Abstract) -> None:
         """Record what the objects in `value` hold, for an exit that is about to take it."""
         published = len(self._published)
-        reachable = self._reachable(value)
+        reachable = self.reachable(value)
         self._record_writes([(owner, name) for owner in reachable for name in reachable[owner]])
         self.check_may_leave(value)
         while len(self._published) > published:
             self._published.popitem()
 
-    def _check_no_detached_views(self, value: Any) -> None:
+    def check_views(self, value: Abstract) -> None:
         """Views are rebuilt after the call, too late to keep autograd from recording them."""
-        for leaf in leaves(value):
+        if self.grad_setter is None or not self.caller.grad_enabled():
+            return
+        for leaf in leaves((value, list(self.attributes.values()))):
             x: Any = leaf.element if isinstance(leaf, NativeList) else leaf
             is_view = isinstance(x, Tensor) and not same(x.role, Role.OWNER)
             if is_view and self.caller.requires_grad(x):
@@ -327,16 +330,25 @@ class State:
     def exit(self, value: Any, failure: Failure | None = None) -> Exit:
         if self.managers:
             self.refuse(self.managers[0], "its `__exit__` may have to see an error")
-        writes, edits = self._callers_changes()
+        self.outcomes.append(outcome := self.outcome(value, failure, *self._callers_changes()))
+        return Exit(len(self.outcomes) - 1, list(map(result_of, outcome.leaves)))
+
+    def outcome(
+        self,
+        value: Abstract,
+        failure: Failure | None = None,
+        writes: Sequence[tuple[HostObject, str, Abstract]] = (),
+        edits: Sequence[Edit] = (),
+    ) -> Outcome:
+        """All that the host needs in order to make Python objects of these."""
         stored = [write[2] for write in writes], [edit.arguments for edit in edits]
-        reachable = self._reachable((value, stored))
+        reachable = self.reachable((value, stored))
         # Another path may go on to change the lists.
         value, held = copied((value, list(reachable.values())), {})
         made = {owner: _made(attributes) for owner, attributes in zip(reachable, held, strict=True)}
         found = leaves((value, stored, list(made.values()), failure and failure.text))
         kept = list({leaf_key(leaf): leaf for leaf in found}.values())
-        self.outcomes.append(Outcome(value, writes, failure, self.trace.source, kept, edits, made))
-        return Exit(len(self.outcomes) - 1, list(map(_result, kept)))
+        return Outcome(value, [*writes], failure, self.trace.source, kept, [*edits], made)
 
     def _callers_changes(self) -> tuple[list[tuple[HostObject, str, Abstract]], list[Edit]]:
         writes, edits = [], []
@@ -370,7 +382,7 @@ def _respellings(test: Expr) -> list[Expr]:
     return [low <= high, high - low >= 0, *[low < high, high - low > 0] * is_strict]
 
 
-def _result(leaf: Leaf) -> Result:
+def result_of(leaf: Leaf) -> Result:
     if isinstance(leaf, Sym):
         return leaf.expr
     if isinstance(leaf, Tensor):

@@ -167,7 +167,7 @@ class _Declarations:
         raise NotNative("it depends on an object that only a call can show")
 
     attribute = will_write = registers = contents = length = holds = item = _unknown
-    has_attribute = will_edit = keeps_attribute = _unknown
+    has_attribute = will_edit = keeps_attribute = results_seen = wants_profile = _unknown
     resolve_call, resolve_attribute = staticmethod(resolve_call), staticmethod(resolve_attribute)
 
     def identical(self, a: object, b: object) -> bool:

@@ -111,12 +111,17 @@ def can_run(kind: str) -> bool:
 def run(kind: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     args = [arg if isinstance(arg, torch.Tensor) else to_operand(arg) for arg in args]
     kwargs = {name: to_operand(value) for name, value in kwargs.items()} if kwargs else kwargs
+    return runner(kind, args, kwargs)(*args, **kwargs)
+
+
+def runner(kind: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner:
+    """The function that runs an operator on torch's values of these types."""
     if direct := _DIRECT.get(kind):
-        return direct(*args, **kwargs)
+        return direct
     if len(args) <= 2 and not kwargs and kind in _PYTHON_OPERATORS:
-        return _PYTHON_OPERATORS[kind](*args)
+        return _PYTHON_OPERATORS[kind]
     named = tuple((name, _kind_of(value)) for name, value in kwargs.items())
-    return _plan(kind, tuple(map(_kind_of, args)), named)(*args, **kwargs)
+    return _plan(kind, tuple(map(_kind_of, args)), named)
 
 
 def _kind_of(value: Any) -> Any:

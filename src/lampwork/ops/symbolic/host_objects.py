@@ -10,6 +10,7 @@ from typing import Any
 from lampwork.errors import NotNative
 from lampwork.ir.expr import next_serial
 from lampwork.ir.graph import Node
+from lampwork.ops.builtins.containers import Size
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,6 +50,10 @@ class NeedsTorch(NeverNative):
     """The whole graph must run on torch's operators, so it is no use compiling parts of it."""
 
 
+class NeedsProfile(NeverNative):
+    """A fallback can be called from native code once the interpreter has seen what it returns."""
+
+
 class OperatorResults(tuple[Any, ...]):
     """What `x.max(dim)` and the like give. The user gets torch's class of the same name."""
 
@@ -58,3 +63,10 @@ class OperatorResults(tuple[Any, ...]):
 @cache
 def results_class(operator: str, names: tuple[str, ...]) -> Any:
     return type(operator, (namedtuple(operator, names), OperatorResults), {"__slots__": ()})
+
+
+def record_class(kind: Any) -> Any:
+    """Our class for a tuple of this one. torch's own cannot hold symbols."""
+    if kind.__module__ == "torch":
+        return Size
+    return results_class(kind.__name__, kind.__match_args__) if hasattr(kind, "n_fields") else kind

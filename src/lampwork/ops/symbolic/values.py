@@ -14,9 +14,10 @@ from lampwork.errors import Source
 from lampwork.ir import containers
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Var
-from lampwork.ir.graph import Graph
+from lampwork.ir.graph import Graph, Node
 from lampwork.ir.loops.program import Program
 from lampwork.ops.symbolic.emission import Failure, Text
+from lampwork.ops.symbolic.host_calls import Sample, Site
 from lampwork.ops.symbolic.host_objects import HostObject, Local
 from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.scalars import Sym
@@ -60,6 +61,12 @@ class Caller(Protocol):
     def identical(self, a: HostObject | Tensor, b: HostObject | Tensor) -> bool: ...
     def grad_enabled(self) -> bool: ...
     def requires_grad(self, tensor: Tensor) -> bool: ...
+    def results_seen(self, node: Node) -> Sequence[Sample] | None:
+        """What a node has given when it was interpreted. None if native code may not call it."""
+
+    def wants_profile(self, node: Node, is_certain: bool) -> bool:
+        """Whether to interpret this call and so get a sample. It `is_certain` to reach the node."""
+
     def default_dtype(self) -> DType: ...
     def has_torch(self) -> bool: ...
     def resolve_call(
@@ -88,6 +95,11 @@ class Made(NamedTuple):
     contents: Abstract  # A list or a dict, if it is one.
 
 
+class HostCall(NamedTuple):
+    site: Site
+    operands: Outcome  # Its value is a tuple of them.
+
+
 @dataclass
 class Outcome:
     """What one exit of the program means. `leaves` are its results, in order."""
@@ -99,6 +111,7 @@ class Outcome:
     leaves: list[Leaf] = field(default_factory=list)
     edits: list[Edit] = field(default_factory=list)
     made: dict[Local, Made] = field(default_factory=dict)
+    call: HostCall | None = None  # If the interpreter takes over, `value` is what it needs.
 
     @property
     def stored(self) -> list[Abstract]:

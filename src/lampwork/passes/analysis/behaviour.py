@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from lampwork.ir.graph import Node, Value
-from lampwork.ir.kinds import Kind
+from lampwork.ir.kinds import RESHAPERS, Kind
 from lampwork.ir.literals import is_array
 from lampwork.ir.schema import Schema, kind_of_constant
 from lampwork.ir.types import ANY, BOOL, FLOAT, INT, SCALAR, TENSOR, NamedType, TensorType, Type
@@ -52,7 +52,7 @@ _BY_KIND = {
     **dict.fromkeys((*UNPACKS, Kind.UNCHECKED_CAST), PASSES_ON),
     **dict.fromkeys(("aten::__getitem__", Kind.TUPLE_INDEX), PASSES_ON),
     **dict.fromkeys((Kind.RAISE, Kind.PRINT, "aten::warn"), Behaviour(effect=True)),
-    **dict.fromkeys((Kind.PYTHON_OP, Kind.ENTER, Kind.EXIT), _MODE_SWITCH),
+    **dict.fromkeys((Kind.PYTHON_OP, Kind.HOST_CALL, Kind.ENTER, Kind.EXIT), _MODE_SWITCH),
     **dict.fromkeys((Kind.ENTER_AUTOCAST, Kind.EXIT_AUTOCAST), _MODE_SWITCH),
     **dict.fromkeys(IDENTITY_TESTS, Behaviour(compares=True, number=BOOL)),
     **dict.fromkeys(aten("len Int IntImplicit __range_length"), Behaviour(number=INT)),
@@ -70,10 +70,6 @@ _ONLY_MOVE_ITEMS = aten("append insert extend list slice add add_ mul copy") | {
 _EMPTY_CONTAINERS = aten("list dict") | {Kind.DICT_CONSTRUCT}
 _RANDOM_FACTORIES = aten("rand randn randint randperm rand_like randn_like randint_like")
 _RANDOM_FILLS = aten("normal_ uniform_ bernoulli_ random_ exponential_")
-_RESHAPERS = aten(
-    "resize_ resize_as_ set_ squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ as_strided_"
-    " detach_ requires_grad_"
-)
 # With one of these set, an operator draws or updates statistics, which no signature admits.
 _SWITCHES = frozenset({"train", "training", "use_input_stats", "dropout_p", "max_norm", "inplace"})
 _NUMBER_TYPES = {"int": INT, "float": FLOAT, "bool": BOOL, "Scalar": SCALAR}
@@ -169,7 +165,7 @@ def _operator_behaviour(
         for operator in overloads(kind)
         if (bound := operator.schema.bind(arguments[:count], named, lambda a: a.kind)) is not None
     ]
-    if fitting and kind not in _RESHAPERS and (not sketches or sketches[0][0] != ANY.name):
+    if fitting and kind not in RESHAPERS and (not sketches or sketches[0][0] != ANY.name):
         numbers = {behaviour.number for behaviour in fitting}
         return Behaviour(
             shared=tuple({position for one in fitting for position in one.shared}),
@@ -182,7 +178,7 @@ def _operator_behaviour(
     if kind in _RANDOM_FILLS:
         return Behaviour(shared=(0,), written=(0,), effect=True)
     keeps_shape = any(o.schema.parameters[0].written for o in overloads(kind) if sketches)
-    reshapes = kind in _RESHAPERS or "out" in keywords or (kind.endswith("_") and not keeps_shape)
+    reshapes = kind in RESHAPERS or "out" in keywords or (kind.endswith("_") and not keeps_shape)
     # TorchScript prints `out` by position, after the arguments of the plain form.
     out_by_position = bool(overloads(kind)) and len(sketches) > 1 and sketches[-1][0] == "Tensor"
     return Behaviour(opaque=True, reshapes=reshapes or (out_by_position and not fitting))

@@ -72,7 +72,7 @@ class Interpreter:
             self.run_block(block, env)
             env.update(zip(node.outputs, [env[value] for value in block.outputs], strict=True))
         elif kind == Kind.LOOP:
-            self._run_loop(node, env)
+            self.run_steps(node, env, 0, [env[value] for value in node.inputs[1:]])
         else:
             try:
                 result = self._evaluate(node, env)
@@ -84,10 +84,11 @@ class Interpreter:
                 add_location(error, node.source)
                 raise
 
-    def _run_loop(self, node: Node, env: Environment) -> None:
+    def run_steps(self, node: Node, env: Environment, first: int, state: Sequence[Any]) -> None:
+        """Run a loop from its step `first`, given its condition and what it carries."""
         (body,) = node.blocks
-        trips, go_on, *carried = (env[value] for value in node.inputs)
-        for counter in range(trips):
+        go_on, *carried = state
+        for counter in range(first, env[node.inputs[0]]):
             if not go_on:
                 break
             env.update(zip(body.inputs, (counter, *carried), strict=True))
@@ -102,7 +103,7 @@ class Interpreter:
             args, kwargs = split_arguments(node, env.__getitem__)
         else:
             args = [env[value] for value in node.inputs]
-        if kind not in _STRUCTURAL:
+        if kind not in STRUCTURAL:
             if is_misread(node, [*args, *kwargs.values()], is_tensor):
                 return self._call_as_written(node, args, kwargs)
             if node.written_as != "function" and (builtin := find_builtin(kind, args, is_tensor)):
@@ -228,7 +229,7 @@ class Interpreter:
         return call
 
 
-_STRUCTURAL = frozenset(
+STRUCTURAL = frozenset(
     {
         Kind.GET_ATTR, Kind.SET_ATTR, Kind.CALL_FUNCTION, Kind.CALL_METHOD,
         Kind.LIST_CONSTRUCT, Kind.TUPLE_CONSTRUCT, Kind.LIST_UNPACK, Kind.TUPLE_UNPACK,

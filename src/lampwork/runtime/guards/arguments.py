@@ -17,9 +17,8 @@ from lampwork.hosts.torch.values import is_tensor
 from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.expr import INDEX, Var, const
 from lampwork.ir.loops.buffers import Buffer, Origin
-from lampwork.ops.builtins.containers import Size
 from lampwork.ops.symbolic.emission import FEW, require
-from lampwork.ops.symbolic.host_objects import HostObject, NeedsTorch, is_changing, results_class
+from lampwork.ops.symbolic.host_objects import HostObject, NeedsTorch, is_changing, record_class
 from lampwork.ops.symbolic.scalars import Sym
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.runtime import arrays
@@ -76,6 +75,10 @@ class Shown:
         if self.host is Host.TORCH:
             self.expect(arrays.guard_modes(self.code))
         return [self._show(arg, Access(f"a{n}", n)) for n, arg in enumerate(args)]
+
+    def names_read(self) -> list[str]:
+        """What the guards call each tensor, number and object that they find."""
+        return [*(parameter.name for parameter in self.parameters), *self._names.values()]
 
     def expect(self, test: str) -> None:
         self.code.lines.append(f"if not ({test}): break")
@@ -183,11 +186,7 @@ class Shown:
         items = [
             self._child(item, access, n, f"{name}[{n}]", fixed) for n, item in enumerate(record)
         ]
-        if kind.__module__ == "torch":
-            kind = Size
-        elif hasattr(kind, "n_fields"):
-            kind = results_class(kind.__name__, kind.__match_args__)
-        return tuple.__new__(kind, items)
+        return tuple.__new__(record_class(kind), items)
 
     def _show_number(self, number: float, access: Access) -> Any:
         self._expect_type(number, access)

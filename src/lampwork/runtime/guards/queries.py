@@ -18,7 +18,7 @@ from lampwork.hosts.torch.values import is_tensor
 from lampwork.ir.assumptions import ABSENT, current
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Var
-from lampwork.ir.graph import Graph
+from lampwork.ir.graph import Graph, Node
 from lampwork.ir.loops.buffers import Buffer, Origin, Role
 from lampwork.ops.symbolic.emission import require
 from lampwork.ops.symbolic.host_objects import (
@@ -38,6 +38,8 @@ from lampwork.runtime.weights.ownership import PrivateWeights
 
 if TYPE_CHECKING:
     from lampwork.ir.loops.program import Program
+    from lampwork.ops.symbolic.host_calls import Sample
+    from lampwork.runtime.fallback.profile import Profile
 
 _ATTRIBUTE_TABLES = ("_parameters", "_buffers", "_modules")
 _MODULE_TABLES = (*_ATTRIBUTE_TABLES, "_forward_hooks", "_forward_pre_hooks")
@@ -50,8 +52,11 @@ class Inputs(Shown):
         weights: PrivateWeights | None,
         args: Sequence[Any],
         pinned: Set[int] = frozenset(),
+        profile: Profile | None = None,
     ) -> None:
         super().__init__(history, weights, args, pinned)
+        # A fallback is lent torch's tensors, which a call on NumPy arrays does not make.
+        self.profile = profile if self.host is Host.TORCH else None
         self.graphs: dict[Graph, None] = {}
         self.required_grad: dict[Buffer | Var, bool] = {}  # For the native call to check.
         self.is_stale = False  # What was shown as a constant is none, or the other way about.
@@ -286,6 +291,12 @@ class Inputs(Shown):
             self.required_grad[source.symbol] = answer
             self.kind_guards.append(f"{test} is {answer}")
         return answer
+
+    def results_seen(self, node: Node) -> Sequence[Sample] | None:
+        return self.profile.samples(node) if self.profile else None
+
+    def wants_profile(self, node: Node, is_certain: bool) -> bool:
+        return self.profile is not None and self.profile.wants_run(node, is_certain)
 
     def default_dtype(self) -> DType:
         if not is_torch_loaded():
