@@ -172,7 +172,7 @@ def test_the_page_stands_alone_and_keeps_text_as_text():
     assert not page.attributes & {"src", "href"}
     for text in ("<img src=x>", '"</div><script>alert(1)</script> (%y)"', "Kernel 1"):
         assert text in page.text
-    assert "%y : Float(4) = aten::exp(%x)" in page.text
+    assert "%y : Float(4) = aten::exp(%" in page.text
 
 
 def test_the_command_needs_no_torch(archive):

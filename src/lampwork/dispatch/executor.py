@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakMethod
 
 from lampwork.dispatch.regions import Fallbacks, Region, Watchers
+from lampwork.hosts.numpy.foreign import adopted
 from lampwork.ir.fragment import Fragment
 from lampwork.ir.graph import Graph
 from lampwork.runtime.fallback.profile import Profile
-from lampwork.runtime.variants import observe, observed
+from lampwork.runtime.variants import Variant, observe, observed
 from lampwork.runtime.weights.ownership import PrivateWeights
 
 if TYPE_CHECKING:
@@ -110,6 +111,10 @@ class Executor:
             self._whole = region
         return region
 
+    def compile(self, *args: Any) -> Variant:
+        """The variant for these arguments, compiled anew and not run."""
+        return self._region().compile(args, anew=True)
+
     def graph_for(self, *args: Any) -> Graph:
         """The graph as compiled for these arguments; as written, if not all of it is native."""
-        return self._region().compile(args, anew=True).graph or self.graph
+        return self.compile(*args).graph or self.graph

@@ -10,9 +10,10 @@ import numpy as np
 from lampwork.dispatch.executor import Executor, observed
 from lampwork.explanation.report import Report
 from lampwork.ir.graph import Graph
+from lampwork.ir.kinds import PRINTERS, Kind
 from lampwork.ops.symbolic.host_objects import NeedsProfile
 from lampwork.runtime.snapshot import undoing_changes
-from lampwork.runtime.variants import Variant, timing
+from lampwork.runtime.variants import Variant, observe, timing
 
 _TIMED_RUNS = 3
 
@@ -30,14 +31,15 @@ def _run(executor: Executor, arguments: list[Any]) -> Report:
     observed.set(variants)
     timing.set(True)
     best: dict[Graph | None, np.ndarray] = {}
-    for _ in range(_TIMED_RUNS):
-        start = len(variants)
+    for run in range(_TIMED_RUNS):
         with undoing_changes(arguments):
             executor.dispatch(*arguments)
         # A call that only finds out what its fallbacks return is not what later calls are like.
-        if not start and any(isinstance(variant.refusal, NeedsProfile) for variant in variants):
+        if not run and any(isinstance(variant.refusal, NeedsProfile) for variant in variants):
             variants.clear()
-            continue
+            if not _has_visible_calls(whole := executor.compile(*arguments)):
+                continue
+            observe(whole)
         for graph, spent in {v.graph: v.native.nanoseconds for v in variants if v.native}.items():
             best[graph] = np.minimum(best.get(graph, spent), spent)
             spent[:] = 0
@@ -45,3 +47,7 @@ def _run(executor: Executor, arguments: list[Any]) -> Report:
         if any(variant.refusal for variant in variants):
             break
     return Report(variants, best)
+
+
+def _has_visible_calls(variant: Variant) -> bool:
+    return any(call.culprit.kind in (Kind.PYTHON_OP, *PRINTERS) for call in variant.calls)

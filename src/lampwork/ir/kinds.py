@@ -127,3 +127,4 @@ RESHAPERS = frozenset(
         "swapdims", "as_strided", "detach", "requires_grad",
     )
 )  # fmt: skip
+PRINTERS = (Kind.PRINT, "aten::warn")

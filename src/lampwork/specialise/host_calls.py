@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from lampwork.errors import NotNative
-from lampwork.ir.kinds import RESHAPERS, Kind
+from lampwork.ir.kinds import PRINTERS, RESHAPERS, Kind
 from lampwork.ir.loops.buffers import Origin
 from lampwork.ir.loops.program import Call, If, TensorResult
 from lampwork.ops.builtins.objects import Bound, HasGraph
@@ -37,7 +37,6 @@ from lampwork.specialise.operators import needs_gradients
 from lampwork.specialise.predictions import fitting, predict
 from lampwork.specialise.state import Diverged, State, result_of
 
-_PRINTERS = (Kind.PRINT, "aten::warn")
 # These act on a tensor's history, which a tensor that native code has computed does not have.
 _NEED_HISTORIES = ("aten::grad", "aten::backward", "aten::retain_grad")
 
@@ -58,7 +57,7 @@ def call_host(
     refusal.__traceback__ = refusal.__context__ = None
     try:
         with state.attempt():
-            if node.kind != Kind.PYTHON_OP and node.kind not in _PRINTERS:
+            if node.kind != Kind.PYTHON_OP and node.kind not in PRINTERS:
                 operands = [opened(state, operand, deep=True) for operand in operands]
             site = _site(state, frames, liveness, operands, refusal)
             live = tuple(
@@ -91,7 +90,7 @@ def _suits_a_call(
             return False
         if has_choices and any(isinstance(x, NativeList) for x in leaves(operands)):
             return False
-    if node.kind == Kind.PYTHON_OP or node.kind in _PRINTERS:
+    if node.kind == Kind.PYTHON_OP or node.kind in PRINTERS:
         return not any(isinstance(x, (Bound, HasGraph)) for x in parts(operands))
     is_excluded = node.kind in RESHAPERS or node.kind in _NEED_HISTORIES or "out" in node.keywords
     positional = operands[: len(operands) - len(node.keywords)]
@@ -111,7 +110,7 @@ def _site(
     if samples is None or needs_gradients(state, operands):
         raise refusal
     prediction: Prediction | None = Prediction(ConstantForm(type(None), None), ())
-    if is_used := node.kind not in _PRINTERS and any(value.uses for value in node.outputs):
+    if is_used := node.kind not in PRINTERS and any(value.uses for value in node.outputs):
         samples = [sample for sample in samples if sample.grad_enabled == state.grad_enabled()]
         if samples := fitting(samples, operands):
             prediction = predict(samples, operands)
@@ -124,11 +123,11 @@ def _site(
     has_tensors = any(isinstance(leaf, Tensor) for leaf in leaves(operands))
     # An operator that neither takes a tensor nor gives anything is there to change some setting.
     is_setter = not (is_used or has_tensors)
-    is_opaque = has_objects if node.kind in _PRINTERS else node.kind == Kind.PYTHON_OP or is_setter
+    is_opaque = has_objects if node.kind in PRINTERS else node.kind == Kind.PYTHON_OP or is_setter
     # An operator that is given somewhere to put its result may resize that.
     forms = forms_in(prediction.form) if prediction and is_used else ()
     is_in_place = not is_used or any(isinstance(form, OperandForm) for form in forms)
-    may_resize = is_opaque or (is_in_place and has_tensors and node.kind not in _PRINTERS)
+    may_resize = is_opaque or (is_in_place and has_tensors and node.kind not in PRINTERS)
     positions = [liveness.position(frame) for frame in reversed(frames)]
     return Site(refusal, positions, prediction, is_used, state.grad_mode, is_opaque, may_resize)
 
@@ -139,7 +138,7 @@ def emit_call(state: State, site: Site, operands: tuple[Abstract, ...], live: Ab
         _require_nothing_hidden(state, operands, live)
     state.check_views((operands, live))
     state.let_out((operands, live))
-    node = state.recorder.add(Kind.HOST_CALL, [operands, live], site=site)
+    node = state.recorder.add(Kind.HOST_CALL, [operands, live], to=site.node.kind, site=site)
     lent = state.outcome(operands)
     for leaf in lent.leaves:
         if isinstance(leaf, Tensor):
