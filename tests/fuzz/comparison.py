@@ -17,7 +17,7 @@ from fuzz.reference import Bounded, Rounding, Unjudged
 from numpy.lib.array_utils import byte_bounds
 from vector_widths import vectors_of
 
-from lampwork.loops import chunking
+from lampwork.loops.cpu import chunking
 
 ROUNDED_RUNS = 12
 # Our error may be this many times the greatest that those runs show.

@@ -23,7 +23,7 @@ from lampwork.errors import NotNative
 from lampwork.hosts.torch.values import to_torch
 from lampwork.ir.expr import as_expr
 from lampwork.ir.fragment import Fragment
-from lampwork.ops.symbolic.emission import is_guardable
+from lampwork.ir.hints import is_guardable
 from lampwork.ops.symbolic.layout import typical
 from lampwork.passes.specialising import specialise
 from lampwork.runtime.guards.queries import Inputs

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import lampwork as lw
-from lampwork.loops import winograd
+from lampwork.loops.cpu import winograd
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from lampwork.ir.expr import (
     select,
 )
 from lampwork.ir.loops.buffers import loads_in
-from lampwork.loops.simplify import MOST_NARROW_POSITION
+from lampwork.loops.cpu.simplify import MOST_NARROW_POSITION
 
 State = tuple[Expr, ...]
 

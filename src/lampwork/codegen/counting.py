@@ -18,7 +18,7 @@ from lampwork.codegen.builder import (
     Value,
     constant,
 )
-from lampwork.loops.memory import SMALL_BYTES
+from lampwork.ir.loops.program import SMALL_BYTES
 
 _FIRST_CAPACITY_BYTES = 512
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -36,14 +37,15 @@ from lampwork.ir.loops.program import (
     ListAction,
     ListEdit,
     ListRead,
+    Program,
     Release,
     Sort,
     Statement,
     While,
+    constants_read,
     walk,
 )
-from lampwork.loops.cost import TASK_WORK
-from lampwork.loops.lower import Lowered
+from lampwork.loops.analysis.cost import TASK_WORK
 
 # A loop asks whether to stop after about a millisecond's work. An empty step counts for a little.
 _POLL_WORK, _STEP_WORK = 100 * TASK_WORK, 50
@@ -55,34 +57,41 @@ class Generated:
     result_words: int
 
 
-def generate(lowered: Lowered, target: Target, timed: bool = False) -> Generated:
+def generate(program: Program, target: Target, timed: bool = False) -> Generated:
     """Timed code takes one more constant: the nanoseconds spent in each of `timed_statements`."""
     kernels = KernelTable(Module(), target)
-    result_words = _Driver(kernels, ENTRY, lowered, timed).result_words
+    result_words = _Driver(kernels, ENTRY, program, constants_read(program), timed).result_words
     return Generated(kernels.module.text(), result_words)
 
 
-def timed_statements(lowered: Lowered) -> list[Kernel | Sort]:
-    return [s for s in walk(lowered.program.body) if isinstance(s, (Kernel, Sort))]
+def timed_statements(program: Program) -> list[Kernel | Sort]:
+    return [s for s in walk(program.body) if isinstance(s, (Kernel, Sort))]
 
 
-def add_entry(kernels: KernelTable, name: str, lowered: Lowered) -> int:
+def add_entry(
+    kernels: KernelTable, name: str, program: Program, constants: Sequence[Buffer]
+) -> int:
     """Add a program to the table's module, and say how many words of results it may write."""
-    return _Driver(kernels, name, lowered).result_words
+    return _Driver(kernels, name, program, constants).result_words
 
 
 class _Driver(Frame):
     def __init__(
-        self, kernels: KernelTable, name: str, lowered: Lowered, timed: bool = False
+        self,
+        kernels: KernelTable,
+        name: str,
+        program: Program,
+        constants: Sequence[Buffer],
+        timed: bool = False,
     ) -> None:
-        super().__init__(kernels.module, kernels.target, name, lowered)
+        super().__init__(kernels.module, kernels.target, name, program, constants)
         self.kernels = kernels
         self.timers: dict[Statement, int] = {
-            s: n for n, s in enumerate(timed_statements(lowered) * timed)
+            s: n for n, s in enumerate(timed_statements(program) * timed)
         }
         self.result_words, self.loop_depth = 1, 0
         self.spent = self.f.variable(I64)
-        self.block(lowered.program.body)
+        self.block(program.body)
         self.close()
 
     def block(self, block: list[Statement]) -> None:
@@ -139,16 +148,19 @@ class _Driver(Frame):
             for x in emitted.operands
         ]
         if self.loop_depth:
-            self.spent.set(f.add(self.spent.get(), self.evaluator.value(kernel.work)))
+            self.spent.set(f.add(self.spent.get(), self.evaluator.value(kernel.scheduled.work)))
         if emitted.task is None:
             f.call(emitted.name, VOID, *operands)
             return
         steps, end = prod(step_counts(kernel), start=ONE), f.label()
-        with f.when(self.evaluator.value(kernel.work < 2 * TASK_WORK)), self.evaluator.scope():
+        with (
+            f.when(self.evaluator.value(kernel.scheduled.work < 2 * TASK_WORK)),
+            self.evaluator.scope(),
+        ):
             f.call(emitted.name, VOID, 0, self.evaluator.value(steps), *operands)
             f.jump(end)
         with self.evaluator.scope():
-            self.share(emitted.task, operands, steps, kernel.work)
+            self.share(emitted.task, operands, steps, kernel.scheduled.work)
         f.place(end)
 
     def loop(self, loop: While) -> None:

@@ -38,7 +38,7 @@ from lampwork.ir.expr import (
 )
 from lampwork.ir.loops.buffers import Access, Buffer, Load, loads_among
 from lampwork.ir.loops.program import TINY
-from lampwork.loops.affine import clamped_run, constant_step
+from lampwork.loops.analysis.affine import clamped_run, constant_step
 
 LoopRunner = Callable[["Evaluator", list[Binder]], list[Value]]
 
@@ -241,7 +241,7 @@ class Evaluator:
 
     def _load_clamped(self, base: Value, address: Expr, dtype: DType, lanes: Lanes) -> Value | None:
         """Such are the rows of a packed panel, when the last panel is not full."""
-        has_masks = self.target.vector_bytes >= (32 if dtype.itemsize >= 4 else 64)
+        has_masks = self.target.machine.has_masked_loads(dtype)
         if lanes.mask or not has_masks or not (found := clamped_run(address, lanes.axis)):
             return None
         function, (run, stop) = self.function, found

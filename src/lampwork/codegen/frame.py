@@ -29,9 +29,16 @@ from lampwork.codegen.target import Target
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, Var, cast, const
 from lampwork.ir.loops.buffers import Buffer, Origin
-from lampwork.ir.loops.program import Define, ListEdit, ListRef, Program, Span, Word, walk
-from lampwork.loops.lower import Lowered
-from lampwork.loops.memory import SMALL_BYTES
+from lampwork.ir.loops.program import (
+    SMALL_BYTES,
+    Define,
+    ListEdit,
+    ListRef,
+    Program,
+    Span,
+    Word,
+    walk,
+)
 
 _MOST_STACK_ARENA = 32 * 1024
 _MOST_BYTES = 1 << 56
@@ -53,11 +60,18 @@ class _Slot:
 class Frame:
     """Opens the function, and checks its guards. Whatever it still holds at the end is released."""
 
-    def __init__(self, module: Module, target: Target, name: str, lowered: Lowered) -> None:
-        self.module, self.target, self.plan = module, target, lowered.plan
+    def __init__(
+        self,
+        module: Module,
+        target: Target,
+        name: str,
+        program: Program,
+        constants: Sequence[Buffer],
+    ) -> None:
+        self.module, self.target, self.plan = module, target, program.plan
         self.f = f = Function(module, name, I32, [PTR] * 4, exported=True)
         self.context, self.constants, self.arguments, self.results = f.parameters
-        self.constant_numbers = {buffer: n for n, buffer in enumerate(lowered.constants)}
+        self.constant_numbers = {buffer: n for n, buffer in enumerate(constants)}
         self.evaluator = Evaluator(f, target, lambda v: self.variable(v).get(), self.pointer)
         self.variables: dict[Var, Variable] = {}
         self.descriptors: dict[Buffer, Value] = {}
@@ -69,7 +83,6 @@ class Frame:
         self.done, self.exhausted = f.label(), f.label()
         self.steps = 0
 
-        program = lowered.program
         self.enter(program, self.arguments)
         for statement in walk(program.body):
             if isinstance(statement, ListEdit) and statement.items not in self.lists:

@@ -8,9 +8,10 @@ from dataclasses import fields
 from lampwork.ir.expr import Binder, Expr, Var, post_order
 from lampwork.ir.loops.buffers import Buffer
 from lampwork.ir.loops.program import Kernel, Store
+from lampwork.ir.loops.schedule import CpuSchedule
 
-# The rest of a kernel is for its caller and for `explain`.
-_EMITTED = [f.name for f in fields(Kernel) if f.name not in ("sources", "unfused", "work")]
+# The rest of a kernel is emitted. These are for its caller and for `explain`.
+_NOT_EMITTED = ("sources", "unfused", "work")
 
 
 class Outline:
@@ -19,7 +20,7 @@ class Outline:
     def __init__(self, kernel: Kernel) -> None:
         self.numbers: dict[Expr | Buffer, int] = {}
         self._descriptions: list[Hashable] = []
-        whole = self._form([getattr(kernel, name) for name in _EMITTED])
+        whole = self._form(kernel)
         self.key = (whole, *self._descriptions)
 
     def _form(self, thing: object) -> Hashable:
@@ -32,8 +33,9 @@ class Outline:
                 return tuple(map(self._form, thing))
             case dict():
                 return self._form(list(thing.items()))
-            case Store():
-                return self._form((thing.buffer, thing.address, thing.value))
+            case Kernel() | CpuSchedule() | Store():
+                names = (field.name for field in fields(thing) if field.name not in _NOT_EMITTED)
+                return self._form([getattr(thing, name) for name in names])
             case float():
                 return thing.hex()  # The two zeros are equal as numbers.
         return thing

@@ -51,8 +51,12 @@ class KernelTable:
         return replace(known[0], operands=[things[number] for number in known[1]])
 
     def _write(self, kernel: Kernel) -> Emitted:
-        is_parallel = kernel.parallel > 0
-        is_brief = not kernel.axes and not kernel.lanes and kernel.work.high <= _MOST_INLINED_WORK
+        is_parallel = kernel.scheduled.parallel > 0
+        is_brief = (
+            not kernel.axes
+            and not kernel.scheduled.lanes
+            and kernel.scheduled.work.high <= _MOST_INLINED_WORK
+        )
         inlining = "alwaysinline" if is_brief else "noinline"
         function = Function(
             self.module, "kernel", VOID, [I64, I64] * is_parallel, attributes=inlining
@@ -66,9 +70,9 @@ class KernelTable:
             return operands[thing]
 
         evaluator = Evaluator(
-            function, self.target, operand, operand, partial(run_loops, kernel.lanes)
+            function, self.target, operand, operand, partial(run_loops, kernel.scheduled.lanes)
         )
-        evaluator.prefetches = kernel.prefetches
+        evaluator.prefetches = kernel.scheduled.prefetches
         for variable in kernel.axes:
             if variable.extent.low < 1:
                 with function.when(evaluator.value(variable.extent < 1)):
@@ -95,8 +99,8 @@ class KernelTable:
 
 def step_counts(kernel: Kernel) -> list[Expr]:
     """How many steps each of the axes that threads share has."""
-    widths = [kernel.lanes.get(variable, 1) for variable in kernel.axes]
-    pairs = zip(kernel.axes[: kernel.parallel], widths, strict=False)
+    widths = [kernel.scheduled.lanes.get(variable, 1) for variable in kernel.axes]
+    pairs = zip(kernel.axes[: kernel.scheduled.parallel], widths, strict=False)
     return [(variable.extent + (width - 1)) // width for variable, width in pairs]
 
 
@@ -142,12 +146,12 @@ def _nest(
         _store(kernel, evaluator)
         return
     variable = kernel.axes[depth]
-    count, part = kernel.lanes.get(variable, 1), None
+    count, part = kernel.scheduled.lanes.get(variable, 1), None
     evaluator.hoist(kernel.roots())
     for x in post_order(kernel.roots()) if variable in kernel.ordered else ():
         if isinstance(x, Running) and x.args[1] is variable:
             evaluator.running[x] = f.variable(evaluator.widened(neutral(x.combines, x.dtype)))
-    if depth < kernel.parallel:
+    if depth < kernel.scheduled.parallel:
         extent = evaluator.value(variable.extent)
         start = f.mul(edges[0].places[0], count)
         stop = f.intrinsic("smin", f.mul(f.add(edges[1].places[0], 1), count), extent)
@@ -155,13 +159,13 @@ def _nest(
 
     def inner() -> None:
         inside: list[_Edge] = []
-        if depth + 1 < kernel.parallel:
+        if depth + 1 < kernel.scheduled.parallel:
             lanes = evaluator.lanes
             first = lanes.first if lanes and lanes.axis is variable else evaluator.value(variable)
             inside = [edge.inside(f, f.binary("udiv", first, count)) for edge in edges]
         _nest(kernel, evaluator, inside, depth + 1)
 
-    tile_start = kernel.tile_start if variable in kernel.lanes else None
+    tile_start = kernel.scheduled.tile_start if variable in kernel.scheduled.lanes else None
     evaluator.loop(variable, variable.extent, count, inner, part, tile_start)
 
 

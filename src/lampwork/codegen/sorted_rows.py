@@ -11,7 +11,7 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, minimum, select
 from lampwork.ir.loops.buffers import Buffer, Origin
 from lampwork.ir.loops.program import Sort
-from lampwork.loops.cost import TASK_WORK
+from lampwork.loops.analysis.cost import TASK_WORK
 
 Share = Callable[[Value, list[Value], Expr, Expr], None]
 

@@ -5,8 +5,14 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import TYPE_CHECKING
 
 import llvmlite.binding as llvm
+
+# A warm start needs a target, and must not import the compiler.
+if TYPE_CHECKING:
+    from lampwork.loops.cpu.machine import Machine
+    from lampwork.loops.pipeline import Pass
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,19 @@ class Target:
     @property
     def multiplies_bfloat16(self) -> bool:
         return ("avx512bf16" if self.is_x86 else "bf16") in self.features
+
+    @property
+    def machine(self) -> Machine:
+        from lampwork.loops.cpu.machine import Machine
+
+        return Machine(self.vector_bytes, self.vector_registers, self.multiplies_bfloat16)
+
+    @property
+    def loop_passes(self) -> tuple[Pass, ...]:
+        """What lowers a loop program for this target, in order."""
+        from lampwork.loops.cpu.pipeline import cpu_passes
+
+        return cpu_passes(self.machine)
 
 
 _V3 = "sse3 ssse3 sse4.1 sse4.2 popcnt avx avx2 bmi bmi2 f16c fma lzcnt movbe"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from lampwork.codegen.builder import Module
@@ -9,26 +11,24 @@ from lampwork.codegen.entry_point import add_entry, generate, timed_statements
 from lampwork.codegen.kernel_keys import Outline
 from lampwork.codegen.kernels import KernelTable
 from lampwork.codegen.target import Target, host_target
-from lampwork.ir.loops.buffers import Buffer, Origin
+from lampwork.ir.loops.buffers import Buffer
 from lampwork.ir.loops.program import (
     Exit,
     Kernel,
     Place,
     Program,
     Sort,
+    Statement,
     Update,
     While,
     buffers_written,
+    constants_read,
     walk,
     words_of,
 )
-from lampwork.loops.aliases import written_arguments
-from lampwork.loops.cost import TASK_WORK
-from lampwork.loops.lower import Lowered, lower
-from lampwork.loops.memory import MemoryPlan
-from lampwork.loops.overlaps import guard_overlaps
-from lampwork.loops.vectorise import Machine
-from lampwork.ops.symbolic.emission import Trace
+from lampwork.loops.analysis.aliases import written_arguments
+from lampwork.loops.analysis.cost import TASK_WORK
+from lampwork.loops.pipeline import run_passes
 from lampwork.runtime.guards.arguments import Parameter
 from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.native.jit import compile_text
@@ -56,59 +56,53 @@ def written_parameters(program: Program, inputs: Inputs) -> list[Parameter]:
     return [parameter for parameter in inputs.parameters if parameter.symbol in written]
 
 
-def lower_for(target: Target, program: Program, inputs: Inputs) -> tuple[Lowered, Preparation]:
-    """The scheduled program, and how to fold and pack its constants for `target`."""
+def lower_for(target: Target, program: Program, inputs: Inputs) -> Preparation:
+    """Lower the program in place. Returns how to fold and pack its constants for `target`."""
     program.parameters = [parameter.symbol for parameter in inputs.parameters]
     program.guards += inputs.geometry.guards
-    guard_overlaps(program)
-    with Trace(None, program).active():  # type: ignore[arg-type]
-        machine = Machine(target.vector_bytes, target.vector_registers, target.multiplies_bfloat16)
-        lowered = lower(program, machine)
-    return lowered, _preparation(lowered, inputs)
+    run_passes(program, target.loop_passes)
+    return _preparation(program, inputs)
 
 
 def compile_native(program: Program, inputs: Inputs) -> tuple[Routine, Native]:
     target, written = host_target(), written_parameters(program, inputs)
-    lowered, preparation = lower_for(target, program, inputs)
-    generated = generate(lowered, target, timing.get())
+    preparation = lower_for(target, program, inputs)
+    generated = generate(program, target, timing.get())
     code, positions = compile_text(generated.text), [*map(inputs.parameters.index, written)]
     routine = Routine(code, preparation, generated.result_words, _may_be_long(program), positions)
-    nanoseconds = np.zeros(len(timed_statements(lowered)), np.int64)
+    nanoseconds = np.zeros(len(timed_statements(program)), np.int64)
     call = load_routine(routine, inputs, nanoseconds)
-    return routine, Native(call, lowered, generated.text, nanoseconds)
+    return routine, Native(call, program, generated.text, nanoseconds)
 
 
-def _preparation(lowered: Lowered, inputs: Inputs) -> Preparation:
+def _preparation(program: Program, inputs: Inputs) -> Preparation:
     """An entry point for each form of kernel, which takes all its operands as constants."""
     numbers = {buffer: n for n, buffer in enumerate(inputs.constants)}
     sizes: dict[int, int] = {}
     steps, code = [], None
-    if (once := lowered.preparation) is not None:
-        table = KernelTable(Module(), host_target())
-        entries: dict[object, tuple[str, bytes]] = {}
-        for kernel in (s for s in once.program.body if isinstance(s, Kernel)):
-            for buffer in buffers_written(kernel):
-                buffer.origin = Origin.CONSTANT
-                number = numbers.setdefault(buffer, len(numbers))
-                sizes[number] = buffer.size.integer * buffer.dtype.itemsize
-            outline = Outline(kernel)
-            operands = [x for x in outline.numbers if isinstance(x, Buffer) and x in numbers]
-            if outline.key not in entries:
-                entries[outline.key] = f"step{len(entries)}", digest(repr(outline.key))
-                alone = Lowered(
-                    Program(body=[kernel, Exit(0, [])]), once.aliases, MemoryPlan(), operands
-                )
-                add_entry(table, entries[outline.key][0], alone)
-            written = [numbers[buffer] for buffer in buffers_written(kernel)]
-            steps.append(Step(*entries[outline.key], [numbers[x] for x in operands], written))
-        code = compile_text(table.module.text(), quick=_work(once.program) < _MOST_QUICK_WORK)
-    return Preparation([numbers[buffer] for buffer in lowered.constants], sizes, steps, code)
+    table = KernelTable(Module(), host_target())
+    entries: dict[object, tuple[str, bytes]] = {}
+    for kernel in program.preparation:
+        for buffer in buffers_written(kernel):
+            number = numbers.setdefault(buffer, len(numbers))
+            sizes[number] = buffer.size.integer * buffer.dtype.itemsize
+        outline = Outline(kernel)
+        operands = [x for x in outline.numbers if isinstance(x, Buffer) and x in numbers]
+        if outline.key not in entries:
+            entries[outline.key] = f"step{len(entries)}", digest(repr(outline.key))
+            add_entry(table, entries[outline.key][0], Program(body=[kernel, Exit(0, [])]), operands)
+        written = [numbers[buffer] for buffer in buffers_written(kernel)]
+        steps.append(Step(*entries[outline.key], [numbers[x] for x in operands], written))
+    if steps:
+        is_quick = _work(program.preparation) < _MOST_QUICK_WORK
+        code = compile_text(table.module.text(), quick=is_quick)
+    return Preparation([numbers[buffer] for buffer in constants_read(program)], sizes, steps, code)
 
 
 def _may_be_long(program: Program) -> bool:
     repeats = any(isinstance(s, (While, Sort)) for s in walk(program.body))
-    return repeats or _work(program) > 10 * TASK_WORK
+    return repeats or _work(walk(program.body)) > 10 * TASK_WORK
 
 
-def _work(program: Program) -> int:
-    return sum(s.work.high for s in walk(program.body) if isinstance(s, Kernel))
+def _work(statements: Iterable[Statement]) -> int:
+    return sum(s.scheduled.work.high for s in statements if isinstance(s, Kernel))

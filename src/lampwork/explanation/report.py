@@ -16,9 +16,8 @@ from lampwork.codegen.target import host_target
 from lampwork.errors import NotNative, Source
 from lampwork.ir.graph import Graph
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.printer import print_block
-from lampwork.ir.loops.program import Define, Kernel, Release, Sort, walk
-from lampwork.loops.lower import Lowered
+from lampwork.ir.loops.printer import print_block, print_program, summary_of
+from lampwork.ir.loops.program import Define, Kernel, Program, Release, Sort, walk
 from lampwork.runtime.native import jit
 from lampwork.runtime.variants import Variant
 
@@ -86,7 +85,7 @@ class KernelReport:
 
     @property
     def heading(self) -> str:
-        return self.loops.partition("\n")[0].replace(":  #", ";").removesuffix(":")
+        return summary_of(self.statement)
 
     def __str__(self) -> str:
         lines = [f"{self.seconds * 1e6:,.1f} us, {self.heading}"]
@@ -130,7 +129,7 @@ class Report:
 
     @property
     def loops(self) -> str:
-        return "\n\n".join(print_block(lowered.program.body) for lowered in self._programs)
+        return "\n".join(print_program(lowered) for lowered in self._programs)
 
     @cached_property
     def _texts(self) -> list[str]:
@@ -174,11 +173,11 @@ def _kernel_report(statement: Kernel | Sort, seconds: float, caller: Source | No
     return KernelReport(list(lines.values()), unfused, seconds, statement)
 
 
-def _temporary_bytes(lowered: Lowered) -> int:
+def _temporary_bytes(lowered: Program) -> int:
     """The arena, and the most counted memory held at once that is not a result."""
     plan, total, most = lowered.plan, 0, 0
     held: dict[object, int] = {}
-    for statement in walk(lowered.program.body):
+    for statement in walk(lowered.body):
         if isinstance(statement, Release):
             total -= held.pop(statement.held, 0)
         elif isinstance(statement, Define):

@@ -32,6 +32,7 @@ from lampwork.export.samples import ScalarSample, atoms, record_words, width
 from lampwork.export.variants import Variant, assignments, sample_after
 from lampwork.ir.dtypes import DType
 from lampwork.ir.loops.buffers import Role
+from lampwork.ir.loops.program import constants_read
 from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.scalars import Sym
 from lampwork.ops.symbolic.tensor import Tensor
@@ -110,7 +111,9 @@ class _Dispatcher:
     def attempt(self, variant: Variant) -> None:
         f, library, miss = self.f, self.instance.library, self.f.label()
         name = f"run.{len(library.functions)}"
-        result_words = add_entry(self.kernels, name, variant.lowered)
+        result_words = add_entry(
+            self.kernels, name, variant.lowered, constants_read(variant.lowered)
+        )
         constants = library.table(f"{name}.constants", list(map(library.array, variant.constants)))
         for (record, position), word in variant.expected.items():
             f.jump_unless(

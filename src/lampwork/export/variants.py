@@ -23,7 +23,7 @@ from lampwork.ir.expr import INDEX, Expr, Var, as_expr, const, substitute
 from lampwork.ir.graph import Graph
 from lampwork.ir.hints import TYPICAL_SIZE, exact_hint
 from lampwork.ir.loops.buffers import Buffer
-from lampwork.loops.lower import Lowered
+from lampwork.ir.loops.program import Program
 from lampwork.ops.symbolic.emission import require
 from lampwork.ops.symbolic.host_objects import HostObject, Local
 from lampwork.ops.symbolic.scalars import Sym
@@ -45,7 +45,7 @@ class Variant:
     parameters: list[Parameter]
     written: list[Parameter]
     outcomes: list[Outcome]
-    lowered: Lowered
+    lowered: Program
     constants: list[np.ndarray]
 
     def bind(self, words: Words) -> Values | None:
@@ -71,7 +71,7 @@ class Variant:
         if any(substitute(x, values) is not actual for x, actual in pairs):
             return None
         # A guard that cannot be evaluated is on addresses, and tensors are taken to be apart.
-        holds = all(_evaluate(guard, values, True) for guard in self.lowered.program.guards)
+        holds = all(_evaluate(guard, values, True) for guard in self.lowered.guards)
         return values if holds else None
 
 
@@ -103,9 +103,11 @@ def compile_variant(
             attribute.form_number(sample_after(value, {}))
     done.program.guards += inputs.distinct
     written = written_parameters(done.program, inputs)
-    lowered, preparation = lower_for(target, done.program, inputs)
+    preparation = lower_for(target, done.program, inputs)
     constants = constants_for(preparation, inputs)
-    return Variant(inputs.expected, inputs.parameters, written, done.outcomes, lowered, constants)
+    return Variant(
+        inputs.expected, inputs.parameters, written, done.outcomes, done.program, constants
+    )
 
 
 def assignments(outcome: Outcome, layout: Layout) -> dict[Attribute, Any]:

@@ -8,6 +8,11 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Const, Expr, Number, Op, Var, const, post_order, rebuild
 
 
+def is_guardable(x: Expr) -> bool:
+    """Whether `x` depends only on the sizes and numbers that the call is given."""
+    return all(variable.entry for variable in x.free)
+
+
 def exact_hint(x: Expr) -> Number:
     """The value of `x` when each variable has its hint."""
     values: dict[Expr, Const] = {}

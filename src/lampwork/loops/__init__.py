@@ -1,1 +1,1 @@
-"""Fusion, loop order, tiling and the memory plan."""
+"""The passes over the loop program. Those at the top suit any target; `cpu/` has the rest."""

@@ -22,6 +22,7 @@ from lampwork.ir.loops.program import (
     ListEdit,
     Piece,
     Place,
+    Program,
     Result,
     Sort,
     Statement,
@@ -31,8 +32,7 @@ from lampwork.ir.loops.program import (
     buffers_read,
     nested_blocks,
 )
-from lampwork.loops.affine import (
-    assume,
+from lampwork.loops.analysis.affine import (
     coefficient,
     delinearise,
     is_packed,
@@ -40,11 +40,16 @@ from lampwork.loops.affine import (
     memory_order,
     packed_strides,
 )
-from lampwork.loops.aliases import Aliases
-from lampwork.loops.cost import points
+from lampwork.loops.analysis.aliases import Aliases
+from lampwork.loops.analysis.assumptions import assume
+from lampwork.loops.analysis.cost import points
 
 
-def forward_stores(
+def forward_stores(program: Program) -> None:
+    program.body = _forwarded(program.body, Aliases(program))
+
+
+def _forwarded(
     block: list[Statement], aliases: Aliases, outer: dict[Buffer, Buffer] | None = None
 ) -> list[Statement]:
     renamed = dict(outer or {})
@@ -76,7 +81,6 @@ def forward_stores(
                 contents = _whole(update)
             if contents:
                 renamed[buffer] = contents[-1].buffer
-                aliases.inherit(renamed[buffer], buffer)
                 if buffer not in private:
                     unwritten[buffer] = contents[-1]
                 result += contents
@@ -102,7 +106,7 @@ def forward_stores(
             shareable = shareable - handed_on if handed_on else shareable
         statement = _rename(statement, renamed)
         for nested in nested_blocks(statement):
-            nested[:] = forward_stores(nested, aliases, renamed)
+            nested[:] = _forwarded(nested, aliases, renamed)
         result.append(statement)
     write_back(list(unwritten))
     return result
@@ -184,7 +188,8 @@ def _part(update: Update) -> list[Define]:
                 pieces.insert(position, Piece(tuple(axes), load(buffer, old)))
         axes[dim], starts[dim] = axis(buffer.shape[dim]), ZERO
         shape = tuple(variable.extent for variable in axes)
-        wider = Buffer(Origin.TEMPORARY, buffer.dtype, shape, packed_strides(shape, order))
+        strides = packed_strides(shape, order)
+        wider = Buffer(Origin.TEMPORARY, buffer.dtype, shape, strides, device=buffer.device)
         defines.append(
             Define(_successor(buffer) if dim == partial[-1] else wider, pieces, dim, update.source)
         )

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from math import ceil, prod
-from typing import Any
 
 from lampwork.ir.expr import (
     ONE,
@@ -24,7 +23,7 @@ from lampwork.ir.expr import (
 from lampwork.ir.hints import hint
 from lampwork.ir.loops.buffers import Buffer, Origin
 from lampwork.ir.loops.program import TINY, Define, Kernel, Statement, Store, Update, nested_blocks
-from lampwork.loops.affine import coefficient, memory_order
+from lampwork.loops.analysis.affine import coefficient, memory_order
 
 MOST_STORES = 32
 
@@ -44,8 +43,10 @@ def replace_kernels(
 def substituted(kernel: Kernel, axes: Iterable[Var], values: dict[Var, Expr]) -> Kernel:
     """The same stores over other axes."""
     stores = kernel.with_roots(substitute_all(kernel.roots(), values)) if values else kernel.stores
-    own: dict[str, Any] = {"sources": list(kernel.sources), "lanes": dict(kernel.lanes)}
-    return replace(kernel, axes=tuple(axes), stores=list(stores), **own)
+    schedule = kernel.schedule and kernel.schedule.copy()
+    return replace(
+        kernel, axes=tuple(axes), stores=[*stores], sources=[*kernel.sources], schedule=schedule
+    )
 
 
 def replace_parts(kernel: Kernel, parts: Mapping[Expr, Expr]) -> None:
@@ -94,9 +95,10 @@ def temporary(
     elements: Sequence[tuple[Expr, Expr]],
     reader: Kernel,
     why: str,
+    once: bool,
 ) -> tuple[Buffer, list[Statement]]:
     """A buffer for `reader`, and the statements that store these values at these addresses."""
-    buffer = Buffer(Origin.TEMPORARY, elements[0][1].dtype, (size,), (ONE,))
+    buffer = Buffer(Origin.TEMPORARY, elements[0][1].dtype, (size,), (ONE,), is_precomputed=once)
     stores = [Store(buffer, *element) for element in elements]
     return buffer, [Define(buffer, []), Kernel(tuple(axes), stores, (), list(reader.sources), why)]
 

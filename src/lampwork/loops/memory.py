@@ -8,11 +8,11 @@ counted, and is allocated when its definition is reached.
 from __future__ import annotations
 
 from bisect import insort
-from dataclasses import dataclass, field
 
 from lampwork.ir.hints import hint
 from lampwork.ir.loops.buffers import Buffer, Origin
 from lampwork.ir.loops.program import (
+    SMALL_BYTES,
     Assign,
     Call,
     Define,
@@ -20,7 +20,9 @@ from lampwork.ir.loops.program import (
     ListEdit,
     ListRead,
     ListResult,
+    MemoryPlan,
     Place,
+    Program,
     Release,
     Statement,
     While,
@@ -30,35 +32,23 @@ from lampwork.ir.loops.program import (
     walk,
     words_of,
 )
-from lampwork.loops.aliases import Holder, flows, lent_by
+from lampwork.loops.analysis.aliases import Holder, flows, lent_by
 
 ALIGNMENT = 64
 # A larger temporary is allocated when it is reached, which it may never be.
 _MOST_PLANNED_BYTES = 1 << 30
-# Filling more than this takes ten times as long as allocating it.
-SMALL_BYTES = 8 * 1024
 # A temporary up to this many times larger in the call being compiled may well be small in others.
 _SHRINKAGE = 8
 
 
-@dataclass
-class MemoryPlan:
-    offsets: dict[Buffer, int] = field(default_factory=dict)
-    reserves: dict[Buffer, int] = field(default_factory=dict)  # Offsets of `SMALL_BYTES` each.
-    arena_bytes: int = 0
-    # Counted, and made on every trip of a loop, which can use an earlier trip's memory again.
-    recycled: set[Buffer] = field(default_factory=set)
-    # Probably returned, or lent to the host, which therefore allocates them as tensors of its own.
-    results: set[Buffer] = field(default_factory=set)
-
-
-def plan_memory(block: list[Statement]) -> MemoryPlan:
+def plan_memory(program: Program) -> None:
     """Insert a `Release` after each last use, and lay out the arena."""
+    block = program.body
     _Lifetimes(block).release(block)
     statements = list(walk(block))
     referred = {w.buffer for s in statements for w in words_of(s) if isinstance(w, Place)}
     looped = {s for loop in statements if isinstance(loop, While) for s in walk(loop.body)}
-    plan = MemoryPlan(results=_results(block, looped) | _lent(statements))
+    program.plan = plan = MemoryPlan(results=_results(block, looped) | _lent(statements))
     taken: list[tuple[int, int]] = []
     spans: dict[Holder, tuple[int, int]] = {}
     for statement in statements:
@@ -86,7 +76,6 @@ def plan_memory(block: list[Statement]) -> MemoryPlan:
         places[buffer], spans[buffer] = start, (start, start + size)
         plan.arena_bytes = max(plan.arena_bytes, start + size)
         insort(taken, spans[buffer])
-    return plan
 
 
 def _mentions(statement: Statement) -> list[Holder]:

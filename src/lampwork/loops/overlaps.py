@@ -13,7 +13,7 @@ from itertools import product
 from lampwork.ir.expr import ZERO, maximum, minimum
 from lampwork.ir.loops.buffers import Buffer, address_of
 from lampwork.ir.loops.program import Program, Span
-from lampwork.loops.aliases import Aliases, written_arguments
+from lampwork.loops.analysis.aliases import Aliases, written_arguments
 
 # Up to this many pairs are tested one by one, which is quicker than sorting their addresses.
 _MOST_PAIRS = 128

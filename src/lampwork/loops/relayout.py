@@ -14,19 +14,25 @@ from lampwork.ir.loops.buffers import Buffer, Load, load, loads_in
 from lampwork.ir.loops.program import (
     Define,
     Piece,
-    Statement,
+    Program,
     Update,
     buffers_read,
     buffers_written,
     walk,
     words_of,
 )
-from lampwork.loops.affine import delinearise, linearise, memory_order, packed_strides, typical_step
-from lampwork.loops.cost import points
+from lampwork.loops.analysis.affine import (
+    delinearise,
+    linearise,
+    memory_order,
+    packed_strides,
+    typical_step,
+)
+from lampwork.loops.analysis.cost import points
 
 
-def relayout(block: list[Statement]) -> None:
-    statements = list(walk(block))
+def relayout(program: Program) -> None:
+    statements = list(walk(program.body))
     if not any(isinstance(s, Define) and s.preferred for s in statements):
         return
     fixed: set[Buffer] = set()

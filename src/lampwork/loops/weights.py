@@ -7,6 +7,7 @@ from lampwork.ir.loops.program import (
     Define,
     Kernel,
     Place,
+    Program,
     Statement,
     Update,
     buffers_read,
@@ -14,7 +15,7 @@ from lampwork.ir.loops.program import (
     walk,
     words_of,
 )
-from lampwork.loops.cost import straight_cost
+from lampwork.loops.analysis.cost import straight_cost
 
 # What needs no weight at all is kept too, if it is as costly as a sine: a window, or twiddles.
 _LEAST_TABLE_COST = 20
@@ -22,13 +23,12 @@ _LEAST_TABLE_COST = 20
 _MOST_TABLE_ELEMENTS = 1 << 20
 
 
-def constant_buffers(block: list[Statement]) -> set[Buffer]:
-    """The temporaries that hold the same on every call, and that only this program sees."""
-    statements = list(walk(block))
+def mark_constants(program: Program) -> None:
+    """Mark the temporaries that hold the same on every call, and that only this program sees."""
+    statements = list(walk(program.body))
     changeable = {s.buffer for s in statements if isinstance(s, Update)}
     changeable |= {w.buffer for s in statements for w in words_of(s) if isinstance(w, Place)}
     fixed: dict[Buffer, dict[Buffer, None]] = {}  # Each with what it reads.
-    constant: set[Buffer] = set()
     for define in statements:
         if not isinstance(define, Define) or not define.pieces or define.buffer in changeable:
             continue
@@ -36,7 +36,7 @@ def constant_buffers(block: list[Statement]) -> set[Buffer]:
         if all(b.origin is Origin.CONSTANT or b in fixed for b in reads) and _needs_no_context(
             define
         ):
-            weighs = any(b.origin is Origin.CONSTANT or b in constant for b in reads)
+            weighs = any(b.origin is Origin.CONSTANT or b.is_precomputed for b in reads)
             sources = sum(b.size.integer for b in reads)
             if define.buffer.size.integer <= max(_MOST_TABLE_ELEMENTS, sources):
                 fixed[define.buffer] = reads
@@ -44,11 +44,10 @@ def constant_buffers(block: list[Statement]) -> set[Buffer]:
                     weighs
                     or straight_cost(piece.body for piece in define.pieces) >= _LEAST_TABLE_COST
                 ):
-                    constant.add(define.buffer)
+                    define.buffer.is_precomputed = True
     for buffer in reversed(fixed):
-        if buffer in constant:
-            constant.update(source for source in fixed[buffer] if source in fixed)
-    return constant
+        for source in fixed[buffer] if buffer.is_precomputed else ():
+            source.is_precomputed = source in fixed
 
 
 def _needs_no_context(define: Define) -> bool:
@@ -61,18 +60,25 @@ def _needs_no_context(define: Define) -> bool:
     )
 
 
-def take_constant_kernels(block: list[Statement], constant: set[Buffer]) -> list[Statement]:
-    """Remove the kernels that write constant buffers, and return them in order."""
-    taken: list[Statement] = []
+def take_constants(program: Program) -> None:
+    """Move the kernels that write marked temporaries, now constants, into the preparation."""
+    taken = _take(program.body)
+    is_needed = any(b.is_precomputed for s in walk(program.body) for b in buffers_read(s))
+    if is_needed:
+        program.preparation += taken
+    for buffer in (store.buffer for kernel in taken for store in kernel.stores):
+        buffer.origin, buffer.is_precomputed = Origin.CONSTANT, False
+
+
+def _take(block: list[Statement]) -> list[Kernel]:
+    taken: list[Kernel] = []
     kept: list[Statement] = []
     for statement in block:
         for nested in nested_blocks(statement):
-            taken += take_constant_kernels(nested, constant)
-        if (isinstance(statement, Kernel) and statement.stores[0].buffer in constant) or (
-            isinstance(statement, Define) and statement.buffer in constant
-        ):
+            taken += _take(nested)
+        if isinstance(statement, Kernel) and statement.is_precomputed:
             taken.append(statement)
-        else:
+        elif not (isinstance(statement, Define) and statement.buffer.is_precomputed):
             kept.append(statement)
     block[:] = kept
     return taken

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +21,7 @@ from lampwork.passes.peepholes import peephole
 from lampwork.passes.shapes import fixup_missing_shape_info, propagate_shapes
 from lampwork.passes.subexpressions import eliminate_common_subexpressions
 from lampwork.passes.unrolling import unroll_loops
+from lampwork.system.debugging import dumped_passes, is_verifying
 
 Pass = Callable[..., bool]
 
@@ -89,14 +89,13 @@ def _name_of(function: Pass) -> str:
 
 def _run(function: Pass, graph: Graph, **options: Any) -> bool:
     name = _name_of(function)
-    wanted = os.environ.get("LAMPWORK_DUMP", "").replace(",", " ").split()
-    dumps = any(SYNONYMS.get(word, word) in (name, "all") for word in wanted)
+    dumps = any(SYNONYMS.get(word, word) in (name, "all") for word in dumped_passes())
     if dumps:
         print(f"# Before {name}\n{graph}", file=sys.stderr)
     changed = function(graph, **options)
     if dumps:
         print(f"# After {name}{'' if changed else ' (unchanged)'}\n{graph}", file=sys.stderr)
-    if os.environ.get("LAMPWORK_VERIFY", "0") not in ("", "0"):
+    if is_verifying():
         try:
             verify(graph)
         except InvalidGraph as error:

@@ -22,7 +22,7 @@ from lampwork.runtime.python_code import PythonCode
 from lampwork.runtime.routines import Call
 
 if TYPE_CHECKING:
-    from lampwork.loops.lower import Lowered
+    from lampwork.ir.loops.program import Program
 
 Function = Callable[..., Any]
 
@@ -47,7 +47,7 @@ class Native:
     """A loaded program, with the stages that it came from."""
 
     call: Call
-    lowered: Lowered
+    lowered: Program
     text: str
     nanoseconds: np.ndarray  # So far, in each kernel, if it was compiled while `timing`.
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from lampwork.ir.expr import BOOL, as_expr
 from lampwork.ir.graph import Node
+from lampwork.ir.hints import is_guardable
 from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.program import If
-from lampwork.ops.symbolic.emission import decided, emit, is_guardable
+from lampwork.ops.symbolic.emission import decided, emit
 from lampwork.ops.symbolic.joins import Join, Mismatch
 from lampwork.ops.symbolic.scalars import Sym, choose, is_scalar, scalar_dtype
 from lampwork.specialise.merging import (

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from lampwork.errors import NotNative
+from lampwork.ir.hints import is_guardable
 from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.program import ListAction
-from lampwork.ops.symbolic.emission import NeedsConstant, is_guardable
+from lampwork.ops.symbolic.emission import NeedsConstant
 from lampwork.ops.symbolic.lists import NativeList, checked_position
 from lampwork.ops.symbolic.scalars import Sym, choose, greatest, is_scalar, least
 from lampwork.ops.symbolic.table import kind_of

@@ -11,7 +11,7 @@ from lampwork.errors import NotNative
 from lampwork.ir import types
 from lampwork.ir.expr import BOOL, FALSE, INDEX, Var, as_expr, next_serial
 from lampwork.ir.graph import Node
-from lampwork.ir.hints import TYPICAL_SIZE
+from lampwork.ir.hints import TYPICAL_SIZE, is_guardable
 from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.program import Assign, If, While
 from lampwork.ops.symbolic.emission import (
@@ -21,7 +21,6 @@ from lampwork.ops.symbolic.emission import (
     Text,
     decided,
     emit,
-    is_guardable,
     require_steady,
 )
 from lampwork.ops.symbolic.host_objects import HostObject, NeverNative

@@ -10,12 +10,12 @@ from typing import Any
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, INDEX, Expr, Op, Var, apply, cast, fits
 from lampwork.ir.graph import Node
-from lampwork.ir.hints import hint
+from lampwork.ir.hints import hint, is_guardable
 from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.program import Assign
 from lampwork.ops.builtins.objects import Bound
 from lampwork.ops.builtins.scalars import WRAPPING
-from lampwork.ops.symbolic.emission import check, emit, is_guardable, require
+from lampwork.ops.symbolic.emission import check, emit, require
 from lampwork.ops.symbolic.scalars import (
     FLOAT,
     INT_LIMIT,

@@ -12,10 +12,10 @@ from typing import Any
 
 from lampwork.ir.expr import as_expr
 from lampwork.ir.graph import Graph
+from lampwork.ir.hints import is_guardable
 from lampwork.ir.kinds import Kind
 from lampwork.ir.parser import parse_ir
 from lampwork.ops.symbolic import table
-from lampwork.ops.symbolic.emission import is_guardable
 from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.scalars import Sym
 from lampwork.ops.symbolic.tensor import Tensor

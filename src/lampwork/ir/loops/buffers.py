@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from math import prod
 from typing import Self
 
-from lampwork.ir.dtypes import DType
+from lampwork.ir.dtypes import CPU, Device, DType
 from lampwork.ir.expr import INDEX, ONE, Args, Expr, Op, Var, interned, post_order
 
 
@@ -28,10 +28,17 @@ class Buffer:
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]
     shared: bool = False  # Whether a reference may stand for it.
+    device: Device = CPU
+    is_precomputed: bool = False  # A temporary that depends only on constants.
+    name: str = ""  # From the text that it was parsed from.
 
     @property
     def size(self) -> Expr:
         return prod(self.shape, start=ONE)
+
+
+def row_major_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:
+    return tuple(prod(shape[dim + 1 :], start=ONE) for dim in range(len(shape)))
 
 
 class Access(Expr):

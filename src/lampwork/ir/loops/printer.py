@@ -1,12 +1,15 @@
-"""The loop program as text, for `explain` and for debugging."""
+"""The loop program as text, which `parser.py` reads back. docs/loop-ir.md has the grammar."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Iterable, Iterator, Sequence
 
-from lampwork.ir.expr import Binder, Const, Expr, Op, Polynomial, Reduce, Var, post_order
-from lampwork.ir.loops.buffers import Access, Buffer, Load
+from lampwork.ir.dtypes import CPU
+from lampwork.ir.expr import INDEX, Expr, Var
+from lampwork.ir.expr.typing_rules import name_of
+from lampwork.ir.loops.buffers import Buffer, Origin, row_major_strides
+from lampwork.ir.loops.expression_printer import ExpressionPrinter, number_text
 from lampwork.ir.loops.program import (
     Assign,
     Call,
@@ -18,146 +21,243 @@ from lampwork.ir.loops.program import (
     ListRead,
     ListRef,
     ListResult,
+    MemoryPlan,
     Place,
+    Program,
     Release,
+    Result,
     Sort,
     Statement,
+    Store,
     TensorResult,
     Update,
     While,
 )
-
-_INFIX = {
-    Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.FLOORDIV: "//", Op.MOD: "%", Op.AND: "&",
-    Op.OR: "|", Op.XOR: "^", Op.SHL: "<<", Op.SHR: ">>", Op.LT: "<", Op.LE: "<=", Op.EQ: "==",
-}  # fmt: skip
-_LONGEST_INLINE = 60
+from lampwork.ir.loops.schedule import CpuSchedule
 
 
-class _Printer:
-    def __init__(self) -> None:
-        self.names: dict[object, str] = {}
-        self.counts: Counter[str] = Counter()
-
-    def name(self, thing: object) -> str:
-        if thing not in self.names:
-            stem = "list" if isinstance(thing, ListRef) else "v"
-            if isinstance(thing, Buffer):
-                stem = thing.origin.name.lower()
-            elif isinstance(thing, Var):
-                stem = thing.name
-            self.names[thing] = f"{stem}{self.counts[stem]}"
-            self.counts[stem] += 1
-        return self.names[thing]
-
-    def expressions(self, roots: Iterable[Expr]) -> tuple[list[str], list[str]]:
-        """Lines that name each long subexpression, and the text of each root."""
-        roots, lines = list(roots), []
-        text: dict[Expr, str] = {}
-        for x in post_order(roots):
-            text[x] = self.one(x, [text[arg] for arg in x.args])
-            if len(text[x]) > _LONGEST_INLINE and x not in roots:
-                lines.append(f"{self.name(x)} = {text[x]}")
-                text[x] = self.name(x)
-        return lines, [text[root] for root in roots]
-
-    def inline(self, x: Expr) -> str:
-        lines, (text,) = self.expressions([x])
-        return f"{text} where {'; '.join(lines)}" if lines else text
-
-    def one(self, x: Expr, args: list[str]) -> str:
-        match x:
-            case Const():
-                return f"{x.value:.8g}" if isinstance(x.value, float) else str(x.value)
-            case Var():
-                return self.name(x)
-            case Polynomial():
-                atoms = dict(zip(x.args, args, strict=True))
-                terms = [
-                    "*".join([str(k)] * (k != 1 or not monomial) + [atoms[a] for a in monomial])
-                    for monomial, k in x.summands
-                ]
-                return f"({' + '.join(terms)})"
-            case Load():
-                return f"{self.name(x.buffer)}[{args[0]}]"
-            case Access():
-                return f"&{self.name(x.buffer)}"
-            case Binder():
-                loops = zip(x.axes, args[1:], strict=True)
-                ranges = ", ".join(f"{self.name(k)} < {extent}" for k, extent in loops)
-                return f"{x.kind if isinstance(x, Reduce) else x.op}({ranges}: {args[0]})"
-            case Expr(op=Op.CAST):
-                return f"{x.dtype.name.lower()}({args[0]})"
-        if x.op in _INFIX:
-            return f"({args[0]} {_INFIX[x.op]} {args[1]})"
-        return f"{x.op}({', '.join(args)})"
-
-    def word(self, word: object) -> str:
-        match word:
-            case Expr():
-                return self.inline(word)
-            case Place():
-                return f"{self.name(word.buffer)} + {self.inline(word.offset)}"
-            case TensorResult():
-                return f"{self.word(word.place)} as [{self.words(word.shape)}]"
-            case ListResult():
-                return self.name(word.items)
-        return self.name(word)
-
-    def words(self, words: Iterable[object]) -> str:
-        return ", ".join(map(self.word, words))
-
-    def loops(self, axes: Iterable[Var]) -> str:
-        return ", ".join(f"{self.name(a)} < {self.inline(a.extent)}" for a in axes) or "one point"
-
-    def block(self, block: list[Statement]) -> Iterator[str]:
-        for statement in block:
-            yield from (f"  {line}" for line in self.statement(statement))
-
-    def statement(self, s: Statement) -> Iterator[str]:
-        match s:
-            case Kernel():
-                notes = [f"{lanes} lanes of {self.name(a)}" for a, lanes in s.lanes.items()]
-                notes += [f"threads share {self.words(s.axes[: s.parallel])}"] * bool(s.parallel)
-                yield f"for {self.loops(s.axes)}:" + (f"  # {', '.join(notes)}" if notes else "")
-                lines, roots = self.expressions(s.roots())
-                yield from (f"  {line}" for line in lines)
-                for n, store in enumerate(s.stores):
-                    yield f"  {self.name(store.buffer)}[{roots[2 * n]}] = {roots[2 * n + 1]}"
-            case Define():
-                yield f"{self.name(s.buffer)} = {s.buffer.dtype}[{self.words(s.buffer.shape)}]"
-                yield from (f"  for {self.loops(p.axes)}: {self.inline(p.body)}" for p in s.pieces)
-            case Update():
-                target = f"{self.name(s.buffer)}[{self.inline(s.address)}]"
-                yield f"for {self.loops(s.axes)}: {target} = {self.inline(s.value)}"
-            case Sort():
-                yield f"{self.name(s.order)} = order of {self.name(s.keys)}"
-            case Assign() if s.targets:
-                yield f"{self.words(s.targets)} = {self.words(s.words)}"
-            case If():
-                yield f"if {self.inline(s.condition)}:"
-                yield from self.block(s.then)
-                yield from ["else:", *self.block(s.otherwise)] if s.otherwise else ()
-            case While():
-                yield f"while {self.inline(s.condition)}:"
-                yield from self.block(s.body)
-            case ListEdit():
-                yield f"{self.name(s.items)}.{s.action}({self.words([s.index, *s.words])})"
-            case ListRead():
-                part = "length" if s.index is None else f"at({self.inline(s.index)})"
-                yield f"{self.words(s.targets)} = {self.name(s.items)}.{part}"
-            case Exit():
-                yield f"exit {s.code}: {self.words(s.results)}"
-            case Call():
-                yield f"{self.words(s.targets)} = host call {s.code}({self.words(s.operands)})"
-            case Release():
-                yield f"release {self.name(s.held)}"
-
-
-def print_expr(x: Expr) -> str:
-    return _Printer().inline(x)
+def print_program(program: Program) -> str:
+    return "".join(f"{line}\n" for line in _Printer(program.plan).program(program))
 
 
 def print_block(block: list[Statement]) -> str:
-    printer = _Printer()
-    return "\n".join(line for statement in block for line in printer.statement(statement))
+    """Statements alone, without the declarations that parsing them would need."""
+    return "\n".join(_Printer(MemoryPlan()).block(block))
+
+
+def summary_of(statement: Kernel | Sort) -> str:
+    """One line on a statement's loops, with the names that `print_block` gives them."""
+    printer = _Printer(MemoryPlan())
+    lines = list(printer.block([statement]))
+    if isinstance(statement, Sort):
+        return lines[-1]
+    loops = printer.header(statement.axes)[1:-1] or "one point"
+    schedule, name = statement.schedule or CpuSchedule(), printer.name
+    notes = [f"{count} lanes of {name(variable)}" for variable, count in schedule.lanes.items()]
+    if schedule.parallel:
+        notes.append(f"threads share {printer.names_of(statement.axes[: schedule.parallel])}")
+    return f"for {loops}; {', '.join(notes)}" if notes else f"for {loops}"
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _flags(**flags: bool) -> str:
+    return "".join(f" {word}" for word, is_set in flags.items() if is_set)
+
+
+class _Printer(ExpressionPrinter):
+    def __init__(self, plan: MemoryPlan) -> None:
+        super().__init__()
+        self.plan = plan
+
+    def program(self, program: Program) -> Iterator[str]:
+        entry = list(self.entry(program))
+        if program.preparation:
+            entry += ["prepare {", *_indented(self.block(program.preparation)), "}"]
+        body = list(self.block(program.body))
+        # Only now is it known what there is to declare. Buffers name more variables still.
+        declared = (Origin.CONSTANT, Origin.REFERENCE)
+        things: list[str] = []
+        for thing, name in sorted(self.names.items(), key=_in_natural_order):
+            if isinstance(thing, Buffer) and thing.origin in declared:
+                self.start_statement()
+                things += self.line(f"{thing.origin.name.lower()} {self.buffer(thing)}")
+            elif isinstance(thing, ListRef):
+                things.append(f"list {name} width {thing.width}")
+        yield "program"
+        for thing, _ in sorted(self.names.items(), key=_in_natural_order):
+            if isinstance(thing, Var) and thing not in self.axes:
+                yield self.variable(thing)
+        yield from (*things, *entry, *body)
+
+    def entry(self, program: Program) -> Iterator[str]:
+        for parameter in program.parameters:
+            self.start_statement()
+            if isinstance(parameter, Var):
+                yield f"scalar {self.name(parameter)}"
+            else:
+                yield from self.line(f"argument {self.buffer(parameter)}")
+        for pair in program.overlapping:
+            yield f"overlap ({self.names_of(pair)})"
+        for guard in program.guards:
+            self.start_statement()
+            yield from self.line(f"guard {self.expression(guard)}")
+        for span in program.disjoint:
+            self.start_statement()
+            ends = f"{self.expression(span.start)} to {self.expression(span.end)}"
+            yield from self.line(f"disjoint {ends}{_flags(written=span.is_written)}")
+        if program.plan.arena_bytes:
+            yield f"arena {program.plan.arena_bytes}"
+
+    def line(self, text: str) -> list[str]:
+        """The line, after the declarations that it needs."""
+        return [*self.take_lines(), text]
+
+    def names_of(self, things: Iterable[Var | Buffer]) -> str:
+        return ", ".join(map(self.name, things))
+
+    def values(self, values: Iterable[Result | Place]) -> str:
+        return ", ".join(map(self.value, values))
+
+    def value(self, value: Result | Place) -> str:
+        match value:
+            case Place():
+                return f"&{self.name(value.buffer)}[{self.expression(value.offset)}]"
+            case TensorResult():
+                where = self.values([value.place, value.role])
+                return f"tensor({where}, {self.geometry(value.shape, value.strides)})"
+            case ListResult():
+                rank = "" if value.rank is None else f", {value.rank}"
+                return f"list({self.name(value.items)}, {name_of(value.dtype)}{rank})"
+        return self.expression(value)
+
+    def geometry(self, shape: Sequence[Expr], strides: Sequence[Expr]) -> str:
+        text = f"[{self.values(shape)}]"
+        is_usual = tuple(strides) == row_major_strides(shape)
+        return text if is_usual else f"{text} strides [{self.values(strides)}]"
+
+    def variable(self, x: Var) -> str:
+        text = f"var {self.name(x)}: {name_of(x.dtype)}"
+        if (x.low, x.high) != INDEX.limits:
+            text += f" in [{x.low}, {x.high}]"
+        if x.hint:
+            text += f" hint {number_text(x.hint, x.dtype)}"
+        return text + _flags(entry=x.entry)
+
+    def buffer(self, x: Buffer) -> str:
+        text = f"{self.name(x)}: {name_of(x.dtype)}{self.geometry(x.shape, x.strides)}"
+        device = "" if x.device == CPU else f" on {x.device}"
+        return text + device + _flags(shared=x.shared, precomputed=x.is_precomputed)
+
+    def header(self, axes: Sequence[Var], ordered: Sequence[Var] = ()) -> str:
+        text = f"({', '.join(self.range_of(variable, axes) for variable in axes)})"
+        return f"{text} ordered ({self.names_of(ordered)})" if ordered else text
+
+    def block(self, block: Iterable[Statement]) -> Iterator[str]:
+        for statement in block:
+            self.start_statement()
+            yield from self.statement(statement)
+
+    def statement(self, s: Statement) -> list[str]:
+        match s:
+            case Define():
+                return self.define(s)
+            case Kernel():
+                return self.kernel(s)
+            case Update():
+                head = f"update {self.header(s.axes, s.ordered)}{_flags(unshared=s.unshared)} {{"
+                lines = self.line(head)
+                return [*lines, *self.stores([Store(s.buffer, s.address, s.value)]), "}"]
+            case If():
+                lines = self.line(f"if {self.expression(s.condition)} {{")
+                lines += _indented(self.block(s.then))
+                if s.otherwise:
+                    lines += ["} else {", *_indented(self.block(s.otherwise))]
+                return [*lines, "}"]
+            case While():
+                head = self.expression(s.condition) + _flags(interruptible=s.is_interruptible)
+                head += "" if s.stopped is None else f" stops {self.name(s.stopped)}"
+                return [*self.line(f"while {head} {{"), *_indented(self.block(s.body)), "}"]
+        return self.line(self.simple(s))
+
+    def simple(self, s: Sort | Assign | ListEdit | ListRead | Exit | Call | Release) -> str:
+        match s:
+            case Sort():
+                sizes = f"rows {self.expression(s.rows)} length {self.expression(s.length)}"
+                count = "" if s.count is None else f" count {self.expression(s.count)}"
+                return f"sort {self.name(s.keys)} into {self.name(s.order)} {sizes}{count}"
+            case Assign():
+                pairs = zip(s.targets, s.words, strict=True)
+                return f"set ({', '.join(f'{self.name(a)} = {self.value(b)}' for a, b in pairs)})"
+            case ListEdit():
+                element = f"{self.name(s.items)}[{self.expression(s.index)}]"
+                return f"edit {s.action} {element} ({self.values(s.words)})"
+            case ListRead():
+                part = " length" if s.index is None else f"[{self.expression(s.index)}]"
+                return f"read {self.name(s.items)}{part} into ({self.names_of(s.targets)})"
+            case Exit():
+                return f"exit {s.code} ({self.values(s.results)})"
+            case Call():
+                text = f"call {s.code} of {self.expression(s.handle)}"
+                text += f" with ({self.values(s.operands)}) into ({self.names_of(s.targets)})"
+                text += _flags(writes=s.writes, opaque=s.is_opaque)
+                return f"{text} watching ({self.values(s.watched)})" if s.watched else text
+        return f"release {self.name(s.held)}"
+
+    def define(self, s: Define) -> list[str]:
+        text, buffer, plan = f"define {self.buffer(s.buffer)}", s.buffer, self.plan
+        if (s.shape, s.strides) != (buffer.shape, buffer.strides):
+            text += f" as {self.geometry(s.shape, s.strides)}"
+        if s.dim:
+            text += f" along {s.dim}"
+        if s.preferred:
+            text += f" prefer {list(s.preferred)}"
+        for word, offsets in (("at", plan.offsets), ("reserving", plan.reserves)):
+            text += f" {word} {offsets[buffer]}" if buffer in offsets else ""
+        text += _flags(recycled=buffer in plan.recycled, result=buffer in plan.results)
+        lines = self.line(text)
+        for piece in s.pieces:
+            lines += _indented(self.line(f"for {self.header(piece.axes)} {{"))
+            body = self.line(self.expression(piece.body))
+            if len(body) == 1:
+                lines[-1] += f" {body[0]} }}"
+            else:
+                lines += _indented([*_indented(body), "}"])
+        return lines
+
+    def stores(self, stores: Iterable[Store]) -> list[str]:
+        lines = []
+        for store in stores:
+            element = f"{self.name(store.buffer)}[{self.expression(store.address)}]"
+            lines += self.line(f"{element} = {self.expression(store.value)}")
+        return _indented(lines)
+
+    def kernel(self, s: Kernel) -> list[str]:
+        lines = self.line(
+            f"kernel {self.header(s.axes, s.ordered)}{_flags(packing=s.is_packing)} {{"
+        )
+        lines += self.stores(s.stores)
+        if s.unfused:
+            lines.append(f"  unfused {json.dumps(s.unfused)}")
+        if s.schedule is not None:
+            lines += _indented(self.line(self.schedule(s.schedule)))
+        return [*lines, "}"]
+
+    def schedule(self, s: CpuSchedule) -> str:
+        text = "schedule cpu"
+        if s.lanes:
+            text += f" lanes ({', '.join(f'{self.declared(a)}: {n}' for a, n in s.lanes.items())})"
+        if s.parallel:
+            text += f" parallel {s.parallel}"
+        if s.tile_start is not None:
+            text += f" tile {self.declared(s.tile_start)}"
+        if s.prefetches:
+            text += f" prefetch ({self.values(s.prefetches)})"
+        return f"{text} work {self.expression(s.work)}"
+
+
+def _in_natural_order(item: tuple[object, str]) -> tuple[str, int, str]:
+    name = item[1]
+    return name.rstrip("0123456789"), len(name), name

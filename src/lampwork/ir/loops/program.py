@@ -12,8 +12,9 @@ from enum import StrEnum, auto
 
 from lampwork.errors import Source
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import ONE, Expr, Var, post_order
-from lampwork.ir.loops.buffers import Access, Buffer, Load, Origin
+from lampwork.ir.expr import Expr, Var, post_order
+from lampwork.ir.loops.buffers import Access, Buffer, Origin
+from lampwork.ir.loops.schedule import CpuSchedule
 
 # A constant dim up to this long (xyz, a box) is unrolled, so that a long one gets the vectors.
 TINY = 4
@@ -21,6 +22,8 @@ TINY = 4
 MOST_ROW_BYTES = 32 * 1024
 # A kernel's rows live on the stack, which for a thread of a C program may be only 128 KiB.
 MOST_KERNEL_ROW_BYTES = 64 * 1024
+# Filling more than this takes ten times as long as allocating it.
+SMALL_BYTES = 8 * 1024
 
 
 @dataclass(eq=False, slots=True)
@@ -28,6 +31,7 @@ class ListRef:
     """A growable list, held natively."""
 
     width: int = 0  # Words to an element; fixed by the first element stored.
+    name: str = ""  # From the text that it was parsed from.
 
 
 @dataclass(frozen=True, slots=True)
@@ -216,6 +220,7 @@ class Store:
 @dataclass(eq=False, slots=True)
 class Kernel:
     """One loop nest, outermost axis first. At each point every load precedes every store.
+    `ordered` is as in an `Update`. How it is run is a matter for its `schedule`.
 
     Any subexpression is evaluated in the outermost loop that it can be, so a reduction that depends
     only on the leading axes runs once for each row.
@@ -227,12 +232,17 @@ class Kernel:
     sources: list[Source] = field(default_factory=list)
     unfused: str = ""  # Why its result is written to memory and not fused into what reads it.
     is_packing: bool = False  # It only copies an operand into the order that another reads it in.
-    # The schedule. `lanes` holds the vectorised axes: one of `axes` at most, and reductions' own.
-    lanes: dict[Var, int] = field(default_factory=dict)
-    tile_start: Var | None = None  # The first index of the widest step along the vector axis.
-    parallel: int = 0  # How many of the leading axes threads share, as one range of steps.
-    prefetches: list[Load] = field(default_factory=list)  # Loads, of no value and at any address.
-    work: Expr = ONE  # Roughly, operations on single elements.
+    schedule: CpuSchedule | None = None
+
+    @property
+    def scheduled(self) -> CpuSchedule:
+        """The schedule, for code that runs only once there is one."""
+        assert self.schedule is not None, "the kernel has not been scheduled"
+        return self.schedule
+
+    @property
+    def is_precomputed(self) -> bool:
+        return self.stores[0].buffer.is_precomputed
 
     def roots(self) -> list[Expr]:
         return [x for store in self.stores for x in (store.address, store.value)]
@@ -274,6 +284,26 @@ class Span:
 
 
 @dataclass(eq=False, slots=True)
+class MemoryPlan:
+    """Where temporaries live. One that it does not list is allocated when it is defined."""
+
+    offsets: dict[Buffer, int] = field(default_factory=dict)
+    reserves: dict[Buffer, int] = field(default_factory=dict)  # Offsets of `SMALL_BYTES` each.
+    arena_bytes: int = 0
+    # Counted, and made on every trip of a loop, which can use an earlier trip's memory again.
+    recycled: set[Buffer] = field(default_factory=set)
+    # Probably returned, or lent to the host, which therefore allocates them as tensors of its own.
+    results: set[Buffer] = field(default_factory=set)
+
+    def bytes_of(self, buffer: Buffer) -> range | None:
+        """The part of the arena that the buffer has, if any."""
+        if (start := self.offsets.get(buffer)) is not None:
+            return range(start, start + buffer.size.high * buffer.dtype.itemsize)
+        start = self.reserves.get(buffer)
+        return None if start is None else range(start, start + SMALL_BYTES)
+
+
+@dataclass(eq=False, slots=True)
 class Program:
     """One specialisation. It runs only if all of its `guards` hold, and no written span of
     `disjoint` meets another. The `overlapping` arguments may share memory."""
@@ -283,6 +313,9 @@ class Program:
     body: list[Statement] = field(default_factory=list)
     overlapping: list[tuple[Buffer, Buffer]] = field(default_factory=list)
     disjoint: list[Span] = field(default_factory=list)
+    # Run once beforehand, to fill the constants that are computed from weights.
+    preparation: list[Kernel] = field(default_factory=list)
+    plan: MemoryPlan = field(default_factory=MemoryPlan)
 
 
 def nested_blocks(statement: object) -> list[list[Statement]]:
@@ -345,3 +378,9 @@ def buffers_written(statement: Statement) -> list[Buffer]:
         case Call() if statement.writes:
             return [HOST_MEMORY]
     return []
+
+
+def constants_read(program: Program) -> list[Buffer]:
+    """In the order that the entry point takes them."""
+    used = (buffer for statement in walk(program.body) for buffer in buffers_read(statement))
+    return list(dict.fromkeys(buffer for buffer in used if buffer.origin is Origin.CONSTANT))

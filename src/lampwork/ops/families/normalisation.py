@@ -11,10 +11,11 @@ import numpy as np
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Op, Reduction, apply, as_expr
+from lampwork.ir.hints import is_guardable
 from lampwork.ops import derivatives
 from lampwork.ops.families.reductions import count_over, fold
 from lampwork.ops.families.selection import where
-from lampwork.ops.symbolic.emission import check, decided, is_guardable, require
+from lampwork.ops.symbolic.emission import check, decided, require
 from lampwork.ops.symbolic.layout import Sizes, is_dense, suggested_order
 from lampwork.ops.symbolic.primitives import blank
 from lampwork.ops.symbolic.scalars import Scalar, Size

@@ -27,7 +27,7 @@ from lampwork.ir.expr import (
     as_expr,
     const,
 )
-from lampwork.ir.hints import exact_hint
+from lampwork.ir.hints import exact_hint, is_guardable
 
 # A warm start uses symbols but writes no statement, and importing those takes a tenth of its time.
 if TYPE_CHECKING:
@@ -134,10 +134,6 @@ def emit(statement: Statement) -> None:
 
 def default_dtype() -> DType:
     return current().host.default_dtype()
-
-
-def is_guardable(x: Expr) -> bool:
-    return all(variable.entry for variable in x.free)
 
 
 def settle(x: Expr) -> Number:

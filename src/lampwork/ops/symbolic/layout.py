@@ -12,8 +12,8 @@ from typing import Any
 
 from lampwork.ir.dtypes import MemoryFormat
 from lampwork.ir.expr import as_expr, terms
-from lampwork.ir.hints import hint
-from lampwork.ops.symbolic.emission import is_guardable, proven, require
+from lampwork.ir.hints import hint, is_guardable
+from lampwork.ops.symbolic.emission import proven, require
 from lampwork.ops.symbolic.scalars import Size, all_of, same
 
 Order = tuple[int, ...]  # Dims, from the outermost in memory to the innermost.

@@ -13,7 +13,8 @@ import numpy as np
 
 from lampwork.ir.dtypes import Device, DType, Layout
 from lampwork.ir.expr import BOOL, INDEX, Expr, as_expr, cast
-from lampwork.ops.symbolic.emission import check, decided, is_guardable, proven, require
+from lampwork.ir.hints import is_guardable
+from lampwork.ops.symbolic.emission import check, decided, proven, require
 from lampwork.ops.symbolic.layout import Sizes
 from lampwork.ops.symbolic.scalars import (
     MAX_SIZE,

@@ -12,7 +12,6 @@ entries before it stopped fitting, and holds the questions from there on.
 from __future__ import annotations
 
 import marshal
-import os
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
@@ -31,6 +30,7 @@ from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.native.jit import toolchain
 from lampwork.runtime.native.support import support_library
 from lampwork.system import disk_cache, source_stamp
+from lampwork.system.debugging import dumped_passes, is_verifying
 
 MISSING: Any = object()
 _THEMSELVES = ATOMS | {bool, float, HostObject, Local}
@@ -38,11 +38,7 @@ _THEMSELVES = ATOMS | {bool, float, HostObject, Local}
 
 def is_watched() -> bool:
     """Whether the user has asked to see the passes at work."""
-    return _is_on("LAMPWORK_DUMP")
-
-
-def _is_on(variable: str) -> bool:
-    return os.environ.get(variable, "0") not in ("", "0")
+    return dumped_passes() not in ([], ["0"])
 
 
 def _surroundings(inputs: Inputs) -> Any:
@@ -54,7 +50,7 @@ def _surroundings(inputs: Inputs) -> Any:
         torch_settings(),
         support_library().float_mode(),
         inputs.host.name,
-        _is_on("LAMPWORK_VERIFY"),  # Whoever verifies takes only code that has been verified.
+        is_verifying(),  # Whoever verifies takes only code that has been verified.
     )
 
 

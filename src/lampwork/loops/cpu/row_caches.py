@@ -10,16 +10,22 @@ from functools import reduce
 from operator import and_
 
 from lampwork.ir.expr import Expr, Op, Row, rewrite, row, substitute
-from lampwork.ir.loops.program import MOST_KERNEL_ROW_BYTES, Kernel
-from lampwork.loops.affine import assume
-from lampwork.loops.cost import binders
+from lampwork.ir.loops.program import MOST_KERNEL_ROW_BYTES, Kernel, Program, Statement
+from lampwork.loops.analysis.assumptions import assume
+from lampwork.loops.analysis.cost import binders
+from lampwork.loops.kernels import replace_kernels
 
 
-def bound_rows(kernel: Kernel) -> None:
+def bound_rows(program: Program) -> None:
+    program.body = replace_kernels(program.body, _bounded)
+
+
+def _bounded(kernel: Kernel) -> list[Statement]:
     # Each round changes the rows that read the last ones, so they are found afresh.
     while sum(x.bytes for x in _rows(kernel)) > MOST_KERNEL_ROW_BYTES:
         if not _share_room(kernel):
             _uncache_last(kernel)
+    return [kernel]
 
 
 def _rows(kernel: Kernel) -> list[Row]:

@@ -20,11 +20,12 @@ from lampwork.ir.expr import (
 from lampwork.ir.hints import hint
 from lampwork.ir.loops.buffers import Load, loads_in
 from lampwork.ir.loops.program import MOST_ROW_BYTES, Kernel
-from lampwork.loops.affine import assume, axes_of, coefficient, constant_step, memory_order
-from lampwork.loops.cost import TASK_WORK, is_tiny, points
+from lampwork.loops.analysis.affine import axes_of, coefficient, constant_step, memory_order
+from lampwork.loops.analysis.assumptions import assume
+from lampwork.loops.analysis.cost import TASK_WORK, is_tiny, points
+from lampwork.loops.fusion.nest import MOST_OPERATIONS, Nest
+from lampwork.loops.fusion.producers import Producer
 from lampwork.loops.kernels import MOST_STORES, piece_starts, split, substituted, unroll
-from lampwork.loops.nest import MOST_OPERATIONS, Nest
-from lampwork.loops.producers import Producer
 
 # Writing an element and reading it back costs about as much as this many operations.
 ROUND_TRIP = 4

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
 
+from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, INDEX, Binder, Expr, Op, Var, post_order
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Buffer, Load, loads_among
+from lampwork.ir.loops.buffers import Load, loads_among
 from lampwork.ir.loops.program import TINY, Kernel
-from lampwork.loops.affine import clamped_run, constant_step, typical_step
-from lampwork.loops.cost import FAR_BYTES, binders, operation_cost, points, straight_cost
-from lampwork.loops.packing import can_pack, is_fixed, reuse
+from lampwork.loops.analysis.affine import clamped_run, constant_step, typical_step
+from lampwork.loops.analysis.cost import FAR_BYTES, binders, operation_cost, points, straight_cost
+from lampwork.loops.cpu.machine import Machine
+from lampwork.loops.cpu.packing import can_pack, is_fixed, reuse
 
 # Cycles, roughly: for an element loaded or stored alone, and for combining a vector's lanes.
 _GATHER = 1.0
@@ -25,13 +27,6 @@ _MOST_ACROSS = 6
 _TILE_ROWS = 6
 # Rows that lie a power of two apart share a set of the cache, which has eight ways for them all.
 _MOST_STREAMS = 4
-
-
-@dataclass(frozen=True, slots=True)
-class Machine:
-    vector_bytes: int
-    vector_registers: int
-    multiplies_bfloat16: bool = False
 
 
 @dataclass(eq=False)
@@ -74,10 +69,8 @@ def grouped(reductions: list[Binder]) -> list[Group]:
 
 
 class Vectoriser:
-    def __init__(
-        self, kernel: Kernel, machine: Machine, constant: set[Buffer], packs: bool
-    ) -> None:
-        self.kernel, self.constant, self.packs = kernel, constant, packs
+    def __init__(self, kernel: Kernel, machine: Machine, packs: bool) -> None:
+        self.kernel, self.machine, self.packs = kernel, machine, packs
         found = binders(kernel.roots())
         self.groups = grouped(found)
         self.parts = list(post_order(kernel.roots()))
@@ -94,11 +87,10 @@ class Vectoriser:
         sizes = Counter(
             max(x.dtype.itemsize, 4) for x in self.parts if x.args and x.dtype not in (INDEX, BOOL)
         )
-        self._has_masks = machine.vector_bytes > 16
         self.width = machine.vector_bytes // (8 if sizes[8] > sizes[4] else 4)
 
     def can_pack(self, read: Load) -> bool:
-        return self.packs and can_pack(read, self.kernel, self.constant, self.shortened)
+        return self.packs and can_pack(read, self.kernel, self.shortened)
 
     def lanes(self, registers: int, variable: Var) -> int:
         """So many registers' worth, but no more than the extent needs or the cache can serve."""
@@ -125,7 +117,8 @@ class Vectoriser:
         inner = frozenset(variable for group in self.groups for variable in group.axes)
         outside = [x for x in self.parts if x.free.isdisjoint(inner) and self._is_innermost(x)]
         stores = sum(
-            self._access(store.address, vector, is_load=False) for store in self.kernel.stores
+            self._access(store.address, store.value.dtype, vector, is_load=False)
+            for store in self.kernel.stores
         )
         total = points(self.kernel.axes) * (self._pointwise(outside, vector) + stores)
         if any(x.op is Op.RUNNING and x.dtype.is_floating for x in outside):
@@ -163,12 +156,10 @@ class Vectoriser:
         cost = len(group.members) * self._share(vector) / rate
         for read in (x for x in group.loads if vector in x.free):
             uses, packable = max(reuse(read, self.kernel), 1), self.can_pack(read)
-            cost += self._access(read.address, vector, packable) / min(uses, _TILE_ROWS) / 2
-            if (
-                packable
-                and not is_fixed(read, self.constant)
-                and constant_step(read.address, vector) != 1
-            ):
+            cost += (
+                self._access(read.address, read.dtype, vector, packable) / min(uses, _TILE_ROWS) / 2
+            )
+            if packable and not is_fixed(read) and constant_step(read.address, vector) != 1:
                 cost += _GATHER / uses
         return cost
 
@@ -181,14 +172,20 @@ class Vectoriser:
         return ceil(extent / self.width) / extent
 
     def _access(
-        self, address: Expr, vector: Var | None, packable: bool = False, is_load: bool = True
+        self,
+        address: Expr,
+        dtype: DType,
+        vector: Var | None,
+        packable: bool = False,
+        is_load: bool = True,
     ) -> float:
         step = 0 if vector is None else constant_step(address, vector)
         if step in (0, 1) or packable:
             return self._share(vector) * (0.5 if step in (0, 1) else 0.55)
         if step is not None and -1 <= step <= TINY:
             return self._share(vector) * max(step, 1)
-        if is_load and vector is not None and self._has_masks and clamped_run(address, vector):
+        has_masks = is_load and self.machine.has_masked_loads(dtype)
+        if has_masks and vector is not None and clamped_run(address, vector):
             return self._share(vector)
         if not is_load and step is not None and step * 4 % FAR_BYTES == 0:
             return _CONFLICT * self._share(vector) * self.width
@@ -203,9 +200,9 @@ class Vectoriser:
     def _pointwise(self, parts: list[Expr], vector: Var | None) -> float:
         loads = [x for x in parts if x.op in (Op.LOAD, Op.ELEMENT)]
         memory = sum(
-            self._access(x.address, vector, self.can_pack(x))
+            self._access(x.address, x.dtype, vector, self.can_pack(x))
             if isinstance(x, Load)
-            else self._access(x.args[1], vector)
+            else self._access(x.args[1], x.dtype, vector)
             for x in loads
         )
         arithmetic = sum(map(operation_cost, parts)) - len(loads)

@@ -5,20 +5,26 @@ from __future__ import annotations
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import INDEX, ONE, Expr, Op, cast, post_order
 from lampwork.ir.loops.buffers import Buffer, Origin, load
-from lampwork.ir.loops.program import Define, Kernel, Statement, Store
-from lampwork.loops.affine import axes_of
-from lampwork.loops.cost import binders, points, straight_cost
-from lampwork.loops.kernels import replace_parts
-from lampwork.loops.packing import LEAST_REUSE
+from lampwork.ir.loops.program import Define, Kernel, Program, Statement, Store
+from lampwork.loops.analysis.affine import axes_of
+from lampwork.loops.analysis.cost import binders, points, straight_cost
+from lampwork.loops.cpu.packing import LEAST_REUSE
+from lampwork.loops.kernels import replace_kernels, replace_parts
 
 # Cheaper formulas are as quick to repeat as to look up.
 _LEAST_COST = 5
 
 
-def tabulate(kernel: Kernel) -> list[Statement]:
+def tabulate(program: Program) -> None:
+    program.body = replace_kernels(program.body, lambda kernel: [*_tables(kernel), kernel])
+
+
+def _tables(kernel: Kernel) -> list[Statement]:
     """Statements to run first. Fusion leaves such work only inside one operator's own formula, as
     the source columns and weights of a resize are."""
-    if len(kernel.axes) < 2 or kernel.ordered or points(kernel.axes[:-1]) < LEAST_REUSE:
+    if kernel.is_precomputed or kernel.ordered:
+        return []
+    if len(kernel.axes) < 2 or points(kernel.axes[:-1]) < LEAST_REUSE:
         return []
     last = kernel.axes[-1]
 

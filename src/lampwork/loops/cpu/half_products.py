@@ -26,28 +26,26 @@ from lampwork.ir.expr import (
     substitute,
     widening_dot,
 )
-from lampwork.ir.loops.buffers import Buffer, Load, load, loads_among
-from lampwork.ir.loops.program import Kernel, Statement
-from lampwork.loops.affine import axes_of, linearise, packed_strides, typical_step
-from lampwork.loops.cost import binders
+from lampwork.ir.loops.buffers import Load, load, loads_among
+from lampwork.ir.loops.program import Kernel, Program, Statement
+from lampwork.loops.analysis.affine import axes_of, linearise, packed_strides, typical_step
+from lampwork.loops.analysis.cost import binders
+from lampwork.loops.cpu.machine import Machine
+from lampwork.loops.cpu.packing import can_pack, is_fixed
 from lampwork.loops.kernels import replace_kernels, replace_parts, temporary
-from lampwork.loops.packing import can_pack, is_fixed
-from lampwork.loops.vectorise import Machine
 
 _HALF_BITS = 16
 
 
-def convert_half_operands(
-    block: list[Statement], machine: Machine, constant: set[Buffer]
-) -> list[Statement]:
+def convert_half_operands(program: Program, machine: Machine) -> None:
     def converted(kernel: Kernel) -> list[Statement]:
-        copier = _Copier(kernel, constant, [])
+        copier = _Copier(kernel, [])
         products = [x for x in binders(kernel.roots()) if _is_half_product(x, kernel)]
-        if products and kernel.stores[0].buffer not in constant:
+        if products and not kernel.is_precomputed:
             replace_parts(kernel, {x: copier.converted(x, machine) for x in products})
         return [*copier.before, kernel]
 
-    return replace_kernels(block, converted)
+    program.body = replace_kernels(program.body, converted)
 
 
 def _is_half_product(x: Binder, kernel: Kernel) -> bool:
@@ -66,14 +64,13 @@ def _is_half_product(x: Binder, kernel: Kernel) -> bool:
 @dataclass
 class _Copier:
     kernel: Kernel
-    constant: set[Buffer]
     before: list[Statement]
 
     def converted(self, total: Binder, machine: Machine) -> Expr:
         operands = total.body.args
         reads = loads_among(x.args[0] for x in operands)
-        fixed = [is_fixed(read, self.constant) for read in reads]
-        worthwhile = [can_pack(read, self.kernel, self.constant, set()) for read in reads]
+        fixed = [is_fixed(read) for read in reads]
+        worthwhile = [can_pack(read, self.kernel, set()) for read in reads]
         data = reads[fixed[0]]
         *outer, last = sorted(total.axes, key=lambda a: -typical_step(data.address, a))
         are_bfloat16 = all(read.dtype is DType.BFLOAT16 for read in reads)
@@ -105,9 +102,8 @@ class _Copier:
         address = linearise(axes, packed_strides(shape, range(len(axes))))
         why = "it is a half-precision operand, converted once for a product"
         size = prod(shape, start=ONE)
-        buffer, statements = temporary(axes, size, [(address, value)], self.kernel, why)
+        buffer, statements = temporary(axes, size, [(address, value)], self.kernel, why, once)
         self.before += statements
-        self.constant.update([buffer] * once)
         return load(buffer, address)
 
 

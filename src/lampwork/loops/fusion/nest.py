@@ -7,7 +7,7 @@ from collections import defaultdict
 from lampwork.ir.expr import Binder, Const, Expr, Polynomial, Var, post_order, rebuild
 from lampwork.ir.loops.buffers import Buffer, Load
 from lampwork.ir.loops.program import Kernel
-from lampwork.loops.cost import Trips
+from lampwork.loops.analysis.cost import Trips
 
 # Past this many operations a kernel spills registers, and compiles slower than two would.
 MOST_OPERATIONS = 600

@@ -6,18 +6,18 @@ from math import prod
 
 from lampwork.ir.expr import ONE, Expr, Var, minimum
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Buffer, Load
-from lampwork.ir.loops.program import TINY, Define, Kernel, Statement
-from lampwork.loops.affine import assume, axes_of, constant_step, typical_step
-from lampwork.loops.cost import FAR_BYTES, TASK_WORK, binders, points, straight_cost
+from lampwork.ir.loops.buffers import Load
+from lampwork.ir.loops.program import TINY, Define, Kernel, Program, Statement
+from lampwork.ir.loops.schedule import CpuSchedule
+from lampwork.loops.analysis.affine import axes_of, constant_step, typical_step
+from lampwork.loops.analysis.assumptions import assume
+from lampwork.loops.analysis.cost import FAR_BYTES, TASK_WORK, binders, points, straight_cost
+from lampwork.loops.cpu.machine import Machine
+from lampwork.loops.cpu.packing import LEAST_REUSE, is_fixed, pack, reuse
+from lampwork.loops.cpu.simplify import merge_reduction_axes
+from lampwork.loops.cpu.tiling import apply_tile, choose_tile, shared_axes
+from lampwork.loops.cpu.vectorise import Group, Vectoriser
 from lampwork.loops.kernels import MOST_STORES, blocks, replace_kernels, substituted
-from lampwork.loops.long_reductions import split_long_reductions
-from lampwork.loops.packing import LEAST_REUSE, is_fixed, pack, reuse
-from lampwork.loops.row_caches import bound_rows
-from lampwork.loops.simplify import merge_reduction_axes, simplify
-from lampwork.loops.tables import tabulate
-from lampwork.loops.tiling import apply_tile, choose_tile, shared_axes
-from lampwork.loops.vectorise import Group, Machine, Vectoriser
 
 # Enough independent steps for 64 threads to balance.
 _ENOUGH_STEPS = 256
@@ -28,37 +28,29 @@ _MOST_SQUARED_COST = 12
 _LONG_COLUMN = 128
 
 
-def schedule(block: list[Statement], machine: Machine, constant: set[Buffer]) -> list[Statement]:
-    def scheduled(kernel: Kernel) -> list[Statement]:
-        kernel = simplify(kernel)
-        bound_rows(kernel)
-        once = kernel.stores[0].buffer in constant
-        before = [] if once else [*tabulate(kernel), *split_long_reductions(kernel)]
-        return replace_kernels(
-            [*before, kernel], lambda part: _schedule(part, machine, constant, packs=not once)
-        )
-
-    return replace_kernels(block, scheduled)
+def schedule(program: Program, machine: Machine) -> None:
+    program.body = replace_kernels(
+        program.body, lambda kernel: _schedule(kernel, machine, packs=not kernel.is_precomputed)
+    )
 
 
-def _schedule(
-    kernel: Kernel, machine: Machine, constant: set[Buffer], packs: bool
-) -> list[Statement]:
-    vectoriser = Vectoriser(kernel, machine, constant, packs)
+def _schedule(kernel: Kernel, machine: Machine, packs: bool) -> list[Statement]:
+    kernel.schedule = CpuSchedule()
+    vectoriser = Vectoriser(kernel, machine, packs)
     vector, own = vectoriser.choose()
     has_window = any(group.contracts and len(group.axes) > 1 for group in vectoriser.groups)
     if has_window and vector not in (None, *kernel.axes[-1:]) and not vectoriser.serial:
         # Which operand can be packed to suit the other is only known now.
         kernel.axes = tuple(sorted(kernel.axes, key=lambda variable: variable is vector))
         merge_reduction_axes(kernel)
-        vectoriser = Vectoriser(kernel, machine, constant, packs)
+        vectoriser = Vectoriser(kernel, machine, packs)
         vector, own = vectoriser.choose()
-    kernel.work = _work(kernel, vectoriser)
+    kernel.scheduled.work = _work(kernel, vectoriser)
     along = [group for group in vectoriser.groups if group not in own and vector in group.free]
     across = [group for group in own if vector in group.free]
     for group in own:
         registers = 1 if group in across else _registers(group.cost, len(group.members))
-        kernel.lanes[group.axes[-1]] = vectoriser.lanes(registers, group.axes[-1])
+        kernel.scheduled.lanes[group.axes[-1]] = vectoriser.lanes(registers, group.axes[-1])
     tile = None
     if vector is not None:
         if across:
@@ -70,7 +62,7 @@ def _schedule(
             registers = min(_registers(group.cost, len(group.members)) for group in along)
         else:
             registers = _registers(straight_cost(kernel.roots()), len(kernel.stores))
-        kernel.lanes[vector] = vectoriser.lanes(registers, vector)
+        kernel.scheduled.lanes[vector] = vectoriser.lanes(registers, vector)
     before, panels = _pack_operands(kernel, vector, own, vectoriser, machine)
     if vector is not None and not vectoriser.serial:
         if tile is not None:
@@ -82,7 +74,7 @@ def _schedule(
             kernel.axes = (*(a for a in kernel.axes if a not in shared), *shared)
         elif not vectoriser.groups:
             kernel = _block_transposed(kernel, vector, vectoriser)
-    kernel.parallel = _parallel_axes(kernel)
+    kernel.scheduled.parallel = _parallel_axes(kernel)
     return [*before, kernel]
 
 
@@ -109,10 +101,10 @@ def _pack_operands(
             if not _is_costly_to_broadcast(read, kernel, apart):
                 continue
             along = next(a for a in reversed(order) if a in read.free)
-        fixed = is_fixed(read, vectoriser.constant)
+        fixed = is_fixed(read)
         # A panel is worth having even if its rows are contiguous: they would lie pages apart.
         panel = along is vector and not read.free.isdisjoint(contracted)
-        panel = panel and kernel.lanes[along] < hint(along.extent)
+        panel = panel and kernel.scheduled.lanes[along] < hint(along.extent)
         often = fixed or apart >= FAR_BYTES or reuse(read, kernel) >= 4 * LEAST_REUSE
         if constant_step(read.address, along) != 1 or (panel and often):
             wanted.setdefault((along, read.buffer, fixed, *axes_of(read)), (along, []))[1].append(
@@ -122,12 +114,10 @@ def _pack_operands(
     panels = []
     for along, reads in wanted.values():
         copy, packed = pack(kernel, reads, along, order)
-        if is_fixed(reads[0], vectoriser.constant):
-            vectoriser.constant.add(packed.buffer)
-        if kernel.tile_start is not None and kernel.tile_start in packed.free:
+        if kernel.scheduled.tile_start in packed.free:
             panels.append(packed)
         before.append(Define(packed.buffer, []))
-        before += _schedule(copy, machine, vectoriser.constant, packs=False)
+        before += _schedule(copy, machine, packs=False)
     return before, panels
 
 
@@ -168,7 +158,7 @@ def _block_transposed(kernel: Kernel, vector: Var, vectoriser: Vectoriser) -> Ke
     copies = [substituted(kernel, axes, {inner: start + row}) for row in range(rows)]
     copies[0].stores = [store for copy in copies for store in copy.stores]
     if rows > 1:
-        copies[0].lanes[vector] = min(copies[0].lanes[vector], 2 * side)
+        copies[0].scheduled.lanes[vector] = min(copies[0].scheduled.lanes[vector], 2 * side)
     return copies[0]
 
 
@@ -187,7 +177,7 @@ def _work(kernel: Kernel, vectoriser: Vectoriser) -> Expr:
 
 def _parallel_axes(kernel: Kernel) -> int:
     """Threads share the leading axes, down to any that a row's reductions would be repeated for."""
-    if kernel.work.high < 2 * TASK_WORK:
+    if kernel.scheduled.work.high < 2 * TASK_WORK:
         return 0
     loops, steps = binders(kernel.roots()), 1
     for depth, variable in enumerate(kernel.axes):
@@ -199,5 +189,5 @@ def _parallel_axes(kernel: Kernel) -> int:
             or axes_of(variable.extent)
         ):
             return depth
-        steps *= max(variable.extent.low // kernel.lanes.get(variable, 1), 1)
+        steps *= max(variable.extent.low // kernel.scheduled.lanes.get(variable, 1), 1)
     return len(kernel.axes)

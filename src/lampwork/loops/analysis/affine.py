@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from lampwork.errors import NotNative
 from lampwork.ir.expr import (
     ONE,
     ZERO,
@@ -22,16 +21,8 @@ from lampwork.ir.expr import (
     rebuild,
     terms,
 )
-from lampwork.ir.hints import exact_hint, hint
-from lampwork.ops.symbolic.emission import is_guardable, settle
-
-
-def assume(condition: Expr) -> bool:
-    """Whether the condition is proved, or holds for this call and is now guarded."""
-    try:
-        return is_guardable(condition) and bool(exact_hint(condition) and settle(condition))
-    except NotNative:
-        return False
+from lampwork.ir.hints import hint
+from lampwork.loops.analysis.assumptions import assume
 
 
 def axes_of(x: Expr) -> list[Var]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from lampwork.ir.expr import ZERO
+from lampwork.ir.hints import is_guardable
 from lampwork.ir.loops.buffers import Buffer
 from lampwork.ir.loops.program import (
     Assign,
@@ -11,6 +12,7 @@ from lampwork.ir.loops.program import (
     If,
     Kernel,
     ListRead,
+    Program,
     Statement,
     While,
     buffers_read,
@@ -18,15 +20,18 @@ from lampwork.ir.loops.program import (
     nested_blocks,
     walk,
 )
-from lampwork.loops.aliases import Aliases
-from lampwork.ops.symbolic.emission import is_guardable
+from lampwork.loops.analysis.aliases import Aliases
 
 
-def hoist_packing(block: list[Statement], aliases: Aliases) -> list[Statement]:
+def hoist_packing(program: Program) -> None:
+    program.body = _hoisted(program.body, Aliases(program))
+
+
+def _hoisted(block: list[Statement], aliases: Aliases) -> list[Statement]:
     result: list[Statement] = []
     for statement in block:
         for nested in nested_blocks(statement):
-            nested[:] = hoist_packing(nested, aliases)
+            nested[:] = _hoisted(nested, aliases)
         if isinstance(statement, While) and any(map(_is_packing, statement.body)):
             result += _take_invariant(statement, aliases)
         result.append(statement)

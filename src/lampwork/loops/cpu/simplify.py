@@ -27,9 +27,8 @@ from lampwork.ir.expr import (
     substitute_all,
 )
 from lampwork.ir.loops.buffers import Load, load, loads_among, loads_in
-from lampwork.ir.loops.program import TINY, Kernel
-from lampwork.loops.affine import (
-    assume,
+from lampwork.ir.loops.program import TINY, Kernel, Program
+from lampwork.loops.analysis.affine import (
     axes_of,
     coefficient,
     constant_step,
@@ -38,8 +37,16 @@ from lampwork.loops.affine import (
     typical_step,
     within,
 )
-from lampwork.loops.cost import TASK_WORK, binders, is_tiny, operation_cost, points, straight_cost
-from lampwork.loops.kernels import MOST_STORES, substituted, unroll
+from lampwork.loops.analysis.assumptions import assume
+from lampwork.loops.analysis.cost import (
+    TASK_WORK,
+    binders,
+    is_tiny,
+    operation_cost,
+    points,
+    straight_cost,
+)
+from lampwork.loops.kernels import MOST_STORES, replace_kernels, substituted, unroll
 
 # The lanes of a masked tail count on past the end, and must fit as well.
 MOST_NARROW_POSITION = 2**31 - 64
@@ -51,7 +58,11 @@ _REROLLED = (Reduction.SUM, Reduction.PROD, Reduction.MAX, Reduction.MIN)
 Axes = tuple[Var, ...]
 
 
-def simplify(kernel: Kernel) -> Kernel:
+def simplify(program: Program) -> None:
+    program.body = replace_kernels(program.body, lambda kernel: [_simplified(kernel)])
+
+
+def _simplified(kernel: Kernel) -> Kernel:
     kernel.stores = kernel.with_roots(rewrite(kernel.roots(), lambda x: _clamped(_rerolled(x))))
     _bound_positions(kernel)
     merge_reduction_axes(kernel)

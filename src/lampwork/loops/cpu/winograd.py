@@ -34,9 +34,12 @@ from lampwork.ir.expr import (
 )
 from lampwork.ir.hints import hint
 from lampwork.ir.loops.buffers import Buffer, Load, load, loads_among
-from lampwork.ir.loops.program import Assign, If, Kernel, Statement
-from lampwork.loops.affine import axes_of, coefficient, typical_step
-from lampwork.loops.cost import LINE_BYTES, binders, points
+from lampwork.ir.loops.program import Assign, If, Kernel, Program, Statement
+from lampwork.loops.analysis.affine import axes_of, coefficient, typical_step
+from lampwork.loops.analysis.cost import LINE_BYTES, binders, points
+from lampwork.loops.cpu.machine import Machine
+from lampwork.loops.cpu.packing import is_fixed
+from lampwork.loops.cpu.slices import Slices
 from lampwork.loops.kernels import (
     MOST_STORES,
     flatten,
@@ -46,9 +49,6 @@ from lampwork.loops.kernels import (
     temporary,
     unflatten,
 )
-from lampwork.loops.packing import is_fixed
-from lampwork.loops.slices import Slices
-from lampwork.loops.vectorise import Machine
 
 # Above what networks compute, and below the usual marks for missing data, such as -9999.
 _MOST_MAGNITUDE = 8192
@@ -115,19 +115,17 @@ class _Convolution:
         return list(product(range(side), repeat=len(self.taps)))
 
 
-def filter_minimally(
-    block: list[Statement], machine: Machine, constant: set[Buffer]
-) -> list[Statement]:
+def filter_minimally(program: Program, machine: Machine) -> None:
     def filtered(kernel: Kernel) -> list[Statement]:
-        found = _recognise(kernel, constant)
-        is_worthwhile = found is not None and _pays(found, machine, constant)
-        return _Rewriter(found, constant).run() if found and is_worthwhile else [kernel]
+        found = _recognise(kernel)
+        is_worthwhile = found is not None and _pays(found, machine)
+        return _Rewriter(found).run() if found and is_worthwhile else [kernel]
 
-    return replace_kernels(block, filtered)
+    program.body = replace_kernels(program.body, filtered)
 
 
-def _recognise(kernel: Kernel, constant: set[Buffer]) -> _Convolution | None:
-    if kernel.ordered or kernel.stores[0].buffer in constant:
+def _recognise(kernel: Kernel) -> _Convolution | None:
+    if kernel.ordered or kernel.is_precomputed:
         return None
     found = binders(kernel.roots())
     if not found or any(not x.contracts or not x.dtype.is_floating for x in found):
@@ -152,7 +150,7 @@ def _recognise(kernel: Kernel, constant: set[Buffer]) -> _Convolution | None:
     return None
 
 
-def _pays(found: _Convolution, machine: Machine, constant: set[Buffer]) -> bool:
+def _pays(found: _Convolution, machine: Machine) -> bool:
     depth, channels = points(found.depth), points(found.channels)
     tiles, planes = prod(map(hint, found.tile_counts)), len(found.box(4))
     if not found.depth or not found.channels:
@@ -160,16 +158,16 @@ def _pays(found: _Convolution, machine: Machine, constant: set[Buffer]) -> bool:
     is_strided = typical_step(found.data.address, found.depth[-1]) != 1
     rate = 2 * machine.vector_bytes / found.total.dtype.itemsize
     plain = points(found.kernel.axes) * points(found.total.axes) / rate
-    weighing = _STREAM if is_fixed(found.filter, constant) else _TRANSFORM + _GATHER
+    weighing = _STREAM if is_fixed(found.filter) else _TRANSFORM + _GATHER
     cycles = depth * channels * (tiles / rate + weighing)
     cycles += tiles * ((depth + channels) * _TRANSFORM + depth * _GATHER * is_strided)
     return planes * cycles < plain
 
 
 class _Rewriter:
-    def __init__(self, found: _Convolution, constant: set[Buffer]) -> None:
-        self.found, self.constant = found, constant
-        self.is_fixed = is_fixed(found.filter, constant)
+    def __init__(self, found: _Convolution) -> None:
+        self.found = found
+        self.is_fixed = is_fixed(found.filter)
         self.planes, self.dims = len(found.box(4)), len(found.taps)
         self.k, self.depth = flatten(found.depth)
         self.c, self.channels = flatten(found.channels)
@@ -209,9 +207,8 @@ class _Rewriter:
     ) -> Buffer:
         """Add a temporary to `block`, with a kernel that stores these values at these addresses."""
         why = "it is a step of a convolution by Winograd's method"
-        buffer, statements = temporary(axes, size, elements, self.found.kernel, why)
+        buffer, statements = temporary(axes, size, elements, self.found.kernel, why, once)
         block += statements
-        self.constant.update([buffer] * once)
         return buffer
 
     def plain(self) -> list[Statement]:

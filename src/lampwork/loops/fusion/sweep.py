@@ -16,14 +16,15 @@ from lampwork.ir.loops.buffers import Buffer, Load, load, loads_in
 from lampwork.ir.loops.program import (
     Define,
     Kernel,
+    Program,
     Statement,
     Update,
     buffers_read,
     buffers_written,
     nested_blocks,
 )
-from lampwork.loops.aliases import Aliases
-from lampwork.loops.inlining import (
+from lampwork.loops.analysis.aliases import Aliases
+from lampwork.loops.fusion.inlining import (
     ROUND_TRIP,
     Refusal,
     cut,
@@ -32,16 +33,20 @@ from lampwork.loops.inlining import (
     rows,
     worth_repeating,
 )
+from lampwork.loops.fusion.nest import MOST_OPERATIONS, Nest
+from lampwork.loops.fusion.producers import Producer, find_producers
 from lampwork.loops.kernels import MOST_STORES, aligned, extents, kernels_of, replace_parts
-from lampwork.loops.nest import MOST_OPERATIONS, Nest
-from lampwork.loops.producers import Producer, find_producers
 
 _MOST_PIECES = 16
 
 
+def fuse(program: Program) -> None:
+    program.body = Sweep(Aliases(program)).run(program.body)
+
+
 class Sweep:
-    def __init__(self, aliases: Aliases, constant: set[Buffer]) -> None:
-        self.aliases, self.constant = aliases, constant
+    def __init__(self, aliases: Aliases) -> None:
+        self.aliases = aliases
         self.later: list[Nest | Statement] = []  # Last first.
         self.readers: dict[Buffer, dict[Nest, None]] = defaultdict(dict)
         self.pinned: dict[Buffer, str] = {}
@@ -82,7 +87,7 @@ class Sweep:
     def add_barrier(self, statement: Statement, position: int) -> None:
         read, written = buffers_read(statement), dict.fromkeys(buffers_written(statement))
         for nested in nested_blocks(statement):
-            inner = Sweep(self.aliases, self.constant)
+            inner = Sweep(self.aliases)
             nested[:] = inner.run(nested)
             read, written = read | inner.read, written | inner.written
         reason = _PINNED_BY.get(type(statement).__name__, "it is needed outside this block")
@@ -123,9 +128,6 @@ class Sweep:
     def consumers(self, buffer: Buffer) -> list[Nest]:
         return [n for n in self.readers[buffer] if n.parts == [n] and n.reads.get(buffer)]
 
-    def is_constant(self, kernel: Kernel) -> bool:
-        return kernel.stores[0].buffer in self.constant
-
     def join(self, kernel: Kernel, memory: object, nest: Nest) -> bool:
         """Put `kernel` at the start of the following nest, if no point needs another's work."""
         if nest.parts != [nest] or kernel.ordered or nest.kernel.ordered:
@@ -135,7 +137,7 @@ class Sweep:
         if len(kernel.stores) + len(nest.kernel.stores) > MOST_STORES:
             return False
         first = Nest(aligned(kernel, nest.kernel), nest.position, {memory})
-        if self.is_constant(kernel) != self.is_constant(nest.kernel):
+        if kernel.is_precomputed != nest.kernel.is_precomputed:
             return False
         if first.has_loops and (first.contracts or nest.contracts or not nest.has_loops):
             return False
@@ -194,8 +196,8 @@ class Sweep:
             raise Refusal("the kernel that reads it is as large as a kernel may be")
         if nest.kernel.ordered and producer.cost > ROUND_TRIP:
             raise Refusal("the loop that reads it runs in order, without vectors")
-        is_constant = producer.define.buffer in self.constant
-        if is_constant and producer.reads and not self.is_constant(nest.kernel):
+        is_constant = producer.define.buffer.is_precomputed
+        if is_constant and producer.reads and not nest.kernel.is_precomputed:
             raise Refusal("it depends only on weights, so it is computed once")
         for buffer in producer.reads:
             if self.written_at(buffer) < nest.position:

@@ -6,7 +6,7 @@ few queries at a time, and the whole matrix never exists.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from lampwork.ir.expr import Expr, Var, axis, rewrite
@@ -15,6 +15,7 @@ from lampwork.ir.loops.buffers import Buffer, Load, Origin, load, loads_among, l
 from lampwork.ir.loops.program import (
     Define,
     Kernel,
+    Program,
     Statement,
     Store,
     buffers_read,
@@ -22,16 +23,16 @@ from lampwork.ir.loops.program import (
     nested_blocks,
     walk,
 )
-from lampwork.loops.affine import (
-    assume,
+from lampwork.loops.analysis.affine import (
     coefficient,
     delinearise,
     is_packed,
     linearise,
     packed_strides,
 )
+from lampwork.loops.analysis.assumptions import assume
+from lampwork.loops.cpu.slices import Slices
 from lampwork.loops.kernels import substituted, without_unit_axes
-from lampwork.loops.slices import Slices
 
 # A slice stays in the last-level cache, and is still work enough to share among threads.
 _SLICE_BYTES = 2 << 20
@@ -48,9 +49,11 @@ class _Chain:
     end: int = 0
 
 
-def chunk_chains(
-    block: list[Statement], constant: Container[Buffer] = (), blank: Iterable[Buffer] = ()
-) -> list[Statement]:
+def chunk_chains(program: Program) -> None:
+    program.body = _chunked(program.body)
+
+
+def _chunked(block: list[Statement], blank: Iterable[Buffer] = ()) -> list[Statement]:
     """`blank` are temporaries, defined outside the block, that nothing has read yet."""
     is_worth_looking = any(map(_is_large, block))
     last_use = {
@@ -63,13 +66,9 @@ def chunk_chains(
     position = 0
     while position < len(block):
         for nested in nested_blocks(block[position]):
-            nested[:] = chunk_chains(nested, constant)
+            nested[:] = _chunked(nested)
         chain = _chain_from(block, position, last_use, set(blank))
-        if (
-            chain is not None
-            and chain.kernels[0].stores[0].buffer not in constant
-            and (sliced := _sliced(chain))
-        ):
+        if chain is not None and not chain.kernels[0].is_precomputed and (sliced := _sliced(chain)):
             result += sliced
             position = chain.end
         else:
@@ -207,4 +206,4 @@ def _sliced(chain: _Chain) -> list[Statement]:
         body.append(without_unit_axes(substituted(part, axes, {along[kernel]: cut.start + own})))
     results = [store.buffer for kernel in chain.kernels for store in kernel.stores]
     before = [s for s in chain.before if not (isinstance(s, Define) and s.buffer in slices)]
-    return [*before, *cut.loop(chunk_chains(body, blank=results))]
+    return [*before, *cut.loop(_chunked(body, blank=results))]

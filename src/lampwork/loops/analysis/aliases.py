@@ -10,6 +10,7 @@ from lampwork.ir.loops.program import (
     Assign,
     Call,
     Define,
+    Kernel,
     ListEdit,
     ListRead,
     ListRef,
@@ -19,6 +20,7 @@ from lampwork.ir.loops.program import (
     Statement,
     TensorResult,
     Update,
+    buffers_written,
     walk,
 )
 
@@ -70,11 +72,6 @@ class Aliases:
             self._leader.setdefault(b, b)
             self._leader[self.group(a)] = self.group(b)
 
-    def inherit(self, successor: Buffer, buffer: Buffer) -> None:
-        """Note that `successor` is handed on wherever `buffer` would have been."""
-        if not self.is_alone(buffer):
-            self._leader[successor] = self.group(buffer)
-
     def group(self, holder: Holder) -> Holder:
         while (leader := self._leader.get(holder, holder)) is not holder:
             self._leader[holder] = self._leader[leader]
@@ -98,5 +95,6 @@ class Aliases:
 def written_arguments(program: Program) -> list[Buffer]:
     """The parameters that the program may write, directly or through a reference."""
     aliases = Aliases(Program(body=program.body), through_host=False)
-    groups = {aliases.group(s.buffer) for s in walk(program.body) if isinstance(s, Update)}
+    writers = (s for s in walk(program.body) if isinstance(s, (Update, Kernel)))
+    groups = {aliases.group(buffer) for s in writers for buffer in buffers_written(s)}
     return [x for x in program.parameters if isinstance(x, Buffer) and aliases.group(x) in groups]

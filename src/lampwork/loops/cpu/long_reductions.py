@@ -24,11 +24,11 @@ from lampwork.ir.expr import (
 )
 from lampwork.ir.hints import hint
 from lampwork.ir.loops.buffers import Buffer, Origin, load, loads_in
-from lampwork.ir.loops.program import Define, Kernel, Statement, Store
-from lampwork.loops.affine import typical_step
-from lampwork.loops.cost import TASK_WORK, binders, points, straight_cost
-from lampwork.loops.kernels import replace_parts
-from lampwork.loops.vectorise import grouped
+from lampwork.ir.loops.program import Define, Kernel, Program, Statement, Store
+from lampwork.loops.analysis.affine import typical_step
+from lampwork.loops.analysis.cost import TASK_WORK, binders, points, straight_cost
+from lampwork.loops.cpu.vectorise import grouped
+from lampwork.loops.kernels import replace_kernels, replace_parts
 
 CHUNKS = 64
 # With more results than this, threads share those instead.
@@ -39,10 +39,14 @@ _CHUNK_MULTIPLE = 32
 _BAND, _FAR_BYTES, _LARGE_BYTES = 16, 1024, 6 << 20
 
 
-def split_long_reductions(kernel: Kernel) -> list[Statement]:
+def split_long_reductions(program: Program) -> None:
+    program.body = replace_kernels(program.body, lambda kernel: [*_partial_sums(kernel), kernel])
+
+
+def _partial_sums(kernel: Kernel) -> list[Statement]:
     """Statements to run first, which leave partial results for `kernel` to combine."""
     found = binders(kernel.roots())
-    if kernel.ordered or not found:
+    if kernel.is_precomputed or kernel.ordered or not found:
         return []
     is_few = points(kernel.axes) <= MOST_RESULTS
     before: list[Statement] = []

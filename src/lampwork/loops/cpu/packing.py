@@ -11,8 +11,8 @@ from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, const, minimum, substit
 from lampwork.ir.hints import hint
 from lampwork.ir.loops.buffers import Buffer, Load, Origin, load, loads_in
 from lampwork.ir.loops.program import Kernel, Store
-from lampwork.loops.affine import axes_of, coefficient
-from lampwork.loops.cost import FAR_BYTES, LINE_BYTES, points
+from lampwork.loops.analysis.affine import axes_of, coefficient
+from lampwork.loops.analysis.cost import FAR_BYTES, LINE_BYTES, points
 from lampwork.loops.kernels import blocks, replace_parts, substituted
 
 # A strided copy costs about a cycle an element, which this many vector reads of it repay.
@@ -23,9 +23,9 @@ _MOST_GROWTH = 16
 _ROWS_AT_ONCE = 8
 
 
-def is_fixed(read: Load, constant: set[Buffer]) -> bool:
+def is_fixed(read: Load) -> bool:
     """Whether a load goes through the same elements of a weight on every call."""
-    weight = read.buffer.origin is Origin.CONSTANT or read.buffer in constant
+    weight = read.buffer.origin is Origin.CONSTANT or read.buffer.is_precomputed
     return weight and all(v.extent is not ZERO and v.extent.is_const for v in read.free)
 
 
@@ -33,13 +33,13 @@ def reuse(read: Load, kernel: Kernel) -> int:
     return points(variable for variable in kernel.axes if variable not in read.free)
 
 
-def can_pack(read: Load, kernel: Kernel, constant: set[Buffer], shortened: set[Var]) -> bool:
+def can_pack(read: Load, kernel: Kernel, shortened: set[Var]) -> bool:
     axes = axes_of(read)
     if kernel.ordered or not shortened.isdisjoint(axes) or loads_in(read.address):
         return False
     if any(coefficient(read.address, variable) is None for variable in axes):
         return False
-    worthwhile = is_fixed(read, constant) or reuse(read, kernel) >= LEAST_REUSE
+    worthwhile = is_fixed(read) or reuse(read, kernel) >= LEAST_REUSE
     return worthwhile and points(axes) <= _MOST_GROWTH * hint(read.buffer.size)
 
 
@@ -52,9 +52,10 @@ def pack(
     `along` becomes contiguous. If it is the kernel's own vector axis, the copy is in panels one
     tile wide, each of which the kernel then streams from start to end.
     """
+    schedule = kernel.scheduled
     others = [variable for variable in order if variable in reads[0].free and variable is not along]
     in_panels = along in kernel.axes and any(variable not in kernel.axes for variable in others)
-    width = const(kernel.lanes[along]) if in_panels else along.extent
+    width = const(schedule.lanes[along]) if in_panels else along.extent
     address, size = ZERO, width * len(reads)
     if not in_panels and size.is_const and size.integer * reads[0].dtype.itemsize % FAR_BYTES == 0:
         size = size + LINE_BYTES // reads[0].dtype.itemsize
@@ -62,12 +63,13 @@ def pack(
         address, size = address + variable * size, size * variable.extent
     lane, panel = axis(width), axis((along.extent + width - 1) // width if in_panels else ONE)
     buffer = Buffer(Origin.TEMPORARY, reads[0].dtype, (size * panel.extent,), (ONE,))
+    buffer.is_precomputed = is_fixed(reads[0])
     source: Expr = lane
     start, axes = ZERO, (*others, lane)
     if in_panels:
-        if kernel.tile_start is None:
-            kernel.tile_start = axis(along.extent, "tile")
-        start, axes = kernel.tile_start // width * (size - width), (panel, *axes)
+        if schedule.tile_start is None:
+            schedule.tile_start = axis(along.extent, "tile")
+        start, axes = schedule.tile_start // width * (size - width), (panel, *axes)
         source = minimum(panel * width + lane, along.extent - 1)
     copy = Kernel(axes, [], (), list(kernel.sources), "it is a copy laid out for vector loads")
     copy.is_packing = True

@@ -27,11 +27,12 @@ from lampwork.ir.expr import (
 from lampwork.ir.hints import hint
 from lampwork.ir.loops.buffers import Load, load
 from lampwork.ir.loops.program import Kernel
-from lampwork.loops.affine import axes_of, typical_step
-from lampwork.loops.cost import LINE_BYTES, RESIDENT_BYTES, binders, points
+from lampwork.loops.analysis.affine import axes_of, typical_step
+from lampwork.loops.analysis.cost import LINE_BYTES, RESIDENT_BYTES, binders, points
+from lampwork.loops.cpu.machine import Machine
+from lampwork.loops.cpu.packing import is_fixed
+from lampwork.loops.cpu.vectorise import Group, Vectoriser, grouped
 from lampwork.loops.kernels import MOST_STORES, blocks, replace_parts, substituted, unflatten
-from lampwork.loops.packing import is_fixed
-from lampwork.loops.vectorise import Group, Machine, Vectoriser, grouped
 
 # The rows of one block should stay in the second-level cache, beside two panels.
 _BLOCK_BYTES = 160 * 1024
@@ -93,9 +94,7 @@ def choose_tile(
         if wide * rows <= budget and wide // 2 < vectors
         if rows == 1 or wide * (rows * held + streams) < machine.vector_registers
     ]
-    weights = [
-        x for own in loads for x in own if vector in x.free and is_fixed(x, vectoriser.constant)
-    ]
+    weights = [x for own in loads for x in own if vector in x.free and is_fixed(x)]
     if sum(points(axes_of(x)) * x.dtype.itemsize for x in weights) > _MOST_REPACKED_BYTES:
         usual, _ = min(shapes, key=partial(cycles, factorial(_MOST_ROWS)))
         shapes = [shape for shape in shapes if shape[0] == usual]
@@ -111,7 +110,7 @@ def _interleave_sums(kernel: Kernel, tile: Tile) -> None:
         wanted = 2 * _LATENCY // (tile.vectors * tile.rows * len(group.members))
         ways = next((n for n in (4, 2) if n <= wanted and last.extent % n is ZERO), 1)
         are_whole = all(x.contracts and x.is_whole for x in group.members)
-        if ways > 1 and are_whole and last not in kernel.lanes:
+        if ways > 1 and are_whole and last not in kernel.scheduled.lanes:
             step = axis(last.extent // ways, "k")
             for x in group.members:
                 bodies = (substitute(x.body, {last: step * ways + n}) for n in range(ways))
@@ -149,7 +148,7 @@ def apply_tile(
     tiled = copies[0]
     tiled.stores = [store for copy in copies for store in copy.stores]
     if not resident and inner:  # A single pass is a plain stream, which the processor sees coming.
-        tiled.prefetches = [
+        tiled.scheduled.prefetches = [
             x for read in panels for x in _prefetches(tiled, vector, inner[0], read)
         ]
     return tiled
@@ -157,8 +156,8 @@ def apply_tile(
 
 def _prefetches(kernel: Kernel, vector: Var, tile: Var, read: Load) -> list[Load]:
     """The last tiles to run over a panel each fetch a share of the next, so memory is not idle."""
-    assert kernel.tile_start is not None
-    start, address = kernel.tile_start, read.address
+    start, address = kernel.scheduled.tile_start, read.address
+    assert start is not None
     inside = [
         variable
         for variable in address.free

@@ -1,0 +1,1 @@
+"""What passes ask about a program: addresses, aliases, costs, and what may be assumed."""

@@ -1,0 +1,36 @@
+"""The passes from a specialised program to one that `codegen/` can emit, in order."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from lampwork.loops.cpu.chunking import chunk_chains
+from lampwork.loops.cpu.half_products import convert_half_operands
+from lampwork.loops.cpu.invariants import hoist_packing
+from lampwork.loops.cpu.long_reductions import split_long_reductions
+from lampwork.loops.cpu.machine import Machine
+from lampwork.loops.cpu.row_caches import bound_rows
+from lampwork.loops.cpu.schedule import schedule
+from lampwork.loops.cpu.simplify import simplify
+from lampwork.loops.cpu.tables import tabulate
+from lampwork.loops.cpu.winograd import filter_minimally
+from lampwork.loops.memory import plan_memory
+from lampwork.loops.pipeline import COMMON_PASSES, Pass, Stage
+from lampwork.loops.weights import take_constants
+
+
+def cpu_passes(machine: Machine) -> tuple[Pass, ...]:
+    return (
+        *COMMON_PASSES,
+        Pass("winograd", Stage.FUSED, partial(filter_minimally, machine=machine)),
+        Pass("half_products", Stage.FUSED, partial(convert_half_operands, machine=machine)),
+        Pass("chunk_chains", Stage.FUSED, chunk_chains),
+        Pass("simplify", Stage.FUSED, simplify),
+        Pass("bound_rows", Stage.FUSED, bound_rows),
+        Pass("tabulate", Stage.FUSED, tabulate),
+        Pass("split_long_reductions", Stage.FUSED, split_long_reductions),
+        Pass("schedule", Stage.FUSED, partial(schedule, machine=machine)),
+        Pass("hoist_packing", Stage.SCHEDULED, hoist_packing),
+        Pass("take_constants", Stage.SCHEDULED, take_constants),
+        Pass("plan_memory", Stage.SCHEDULED, plan_memory),
+    )

@@ -1,0 +1,1 @@
+"""Turns definitions and updates into kernels, computing temporaries where they are read."""

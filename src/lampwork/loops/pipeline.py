@@ -1,0 +1,109 @@
+"""What a pass over the loop program is, how a list of them is run, and those for any target."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Iterable
+from enum import StrEnum
+from typing import NamedTuple
+
+from lampwork.ir.loops.printer import print_program
+from lampwork.ir.loops.program import Define, Kernel, Program, Release, Statement, Update, walk
+from lampwork.ir.loops.verify import InvalidProgram, verify
+from lampwork.loops.analysis.assumptions import guarding
+from lampwork.loops.forward_stores import forward_stores
+from lampwork.loops.fusion.sweep import fuse
+from lampwork.loops.overlaps import guard_overlaps
+from lampwork.loops.relayout import relayout
+from lampwork.loops.weights import mark_constants
+from lampwork.system.debugging import dumped_passes, is_verifying
+
+
+class Stage(StrEnum):
+    """How far a program has been lowered. Each value names what it then holds."""
+
+    WRITTEN = "definitions and updates"
+    FUSED = "kernels with no schedule"
+    SCHEDULED = "scheduled kernels"
+    PLANNED = "a memory plan"
+
+
+class Pass(NamedTuple):
+    """`run` changes a program in place. It is sound only for one at the stage that it `takes`."""
+
+    name: str
+    takes: Stage
+    run: Callable[[Program], None]
+
+
+# Every target's list starts with these. They leave kernels with no schedule.
+COMMON_PASSES = (
+    Pass("guard_overlaps", Stage.WRITTEN, guard_overlaps),
+    Pass("forward_stores", Stage.WRITTEN, forward_stores),
+    Pass("relayout", Stage.WRITTEN, relayout),
+    Pass("mark_constants", Stage.WRITTEN, mark_constants),
+    Pass("fuse", Stage.WRITTEN, fuse),
+)
+
+
+def run_passes(program: Program, passes: Iterable[Pass], checks: bool = False) -> dict[str, float]:
+    """Returns the seconds that each pass took.
+
+    With `checks`, or under LAMPWORK_VERIFY, it raises InvalidProgram if a pass is given a program
+    at another stage than its own, or leaves one that is not well formed.
+    """
+    wanted, checks = set(dumped_passes()), checks or is_verifying()
+    seconds: dict[str, float] = {}
+    if checks:
+        _verify(program, "before any pass")
+    with guarding(program):
+        for name, takes, run in passes:
+            if checks and (others := stages_in(program) - {takes}):
+                raise InvalidProgram(f"{name} takes {takes}, but the program has {min(others)}")
+            dumps = not wanted.isdisjoint({name, "loops", "all"})
+            before = print_program(program) if dumps else ""
+            start = time.perf_counter()
+            run(program)
+            seconds[name] = seconds.get(name, 0) + time.perf_counter() - start
+            if dumps:
+                _dump(name, before, print_program(program))
+            if checks:
+                _verify(program, f"after {name}")
+    if "times" in wanted:
+        print(times_text(seconds), file=sys.stderr)
+    return seconds
+
+
+def times_text(seconds: dict[str, float]) -> str:
+    return "\n".join(f"# {spent * 1e3:8.2f} ms  {name}" for name, spent in seconds.items())
+
+
+def stages_in(program: Program) -> set[Stage]:
+    stages = {stage for stage in map(_stage_of, walk(program.body)) if stage is not None}
+    return {Stage.PLANNED} if Stage.PLANNED in stages else stages
+
+
+def _stage_of(statement: Statement) -> Stage | None:
+    match statement:
+        case Update() | Define(pieces=[_, *_]):
+            return Stage.WRITTEN
+        case Kernel():
+            return Stage.FUSED if statement.schedule is None else Stage.SCHEDULED
+        case Release():
+            return Stage.PLANNED
+    return None
+
+
+def _dump(name: str, before: str, after: str) -> None:
+    if after == before:
+        print(f"# {name} changes nothing in\n{before}", file=sys.stderr)
+    else:
+        print(f"# Before {name}\n{before}\n# After {name}\n{after}", file=sys.stderr)
+
+
+def _verify(program: Program, when: str) -> None:
+    try:
+        verify(program)
+    except InvalidProgram as error:
+        raise InvalidProgram(f"{when}, {error.reason}", error.culprit) from None
