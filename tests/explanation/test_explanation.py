@@ -187,7 +187,7 @@ def test_the_command_needs_no_torch(archive):
 def test_the_command_shows_each_stage_of_a_graph(tmp_path):
     (file := tmp_path / "graph.ir").write_text(GRAPH)
     words = ["explain", str(file), "--graph", "--loops", "--llvm", "--assembly"]
-    checks = lw.testing.FileCheck().check("Kernel 1").check("graph(%x").check("for ")
+    checks = lw.testing.FileCheck().check("Kernel 1").check("graph(%x").check("kernel (")
     checks.check("define ").check("ret").run(CliRunner().invoke(app, words).output)
     refused = CliRunner().invoke(app, ["explain", str(file), "1"])
     assert refused.exit_code == 1 and "takes no arguments" in refused.output

@@ -157,7 +157,7 @@ def test_a_delayed_write_sees_this_step_of_its_loop():
 
 def test_a_table_that_needs_no_argument_is_computed_when_compiling():
     report = report_on(lambda x: x * (torch.arange(50) / 7).sin().square(), randn(3, 50))
-    assert "sin" not in report.loops
+    assert all("sin" not in kernel.loops for kernel in report.kernels)
 
 
 def test_weights_are_packed_before_a_loop_unless_it_changes_them():
@@ -170,7 +170,7 @@ def test_weights_are_packed_before_a_loop_unless_it_changes_them():
 
     for decay in (False, True):
         loops = report_on(program, randn(40, 48), randn(48, 48) / 9, decay).loops
-        assert ("argument1[" in loops.partition("while")[2]) == decay
+        assert ("arg1[" in loops.partition("while")[2]) == decay
 
 
 def test_a_row_picked_at_run_time_may_be_any_of_them():

@@ -160,12 +160,12 @@ def test_patches_that_become_tokens_keep_their_channels_together():
         return tokens - tokens.amax(-1, keepdim=True)
 
     args = integers(1, 3, 20, 28), integers(32, 3, 4, 4), integers(1, 1, 32)
-    assert "< 32:" in lw.explain(agree(embed, args), *args).kernels[-1].loops.splitlines()[0]
+    assert "< 32;" in lw.explain(agree(embed, args), *args).kernels[-1].heading
 
 
 def test_a_large_frozen_weight_has_the_same_panels_for_any_number_of_rows():
     frozen = lw.freeze(nn.Linear(384, 512).eval())
-    nests = [lw.explain(frozen, randn(rows, 384)).kernels[-1].loops for rows in (1, 37, 128)]
+    nests = [lw.explain(frozen, randn(rows, 384)).kernels[-1].heading for rows in (1, 37, 128)]
     assert len({re.search(r"(\d+) lanes", nest)[1] for nest in nests}) == 1
 
 

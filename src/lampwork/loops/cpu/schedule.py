@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import prod
 
-from lampwork.ir.expr import ONE, Expr, Var, minimum
+from lampwork.ir.expr import ONE, ZERO, Expr, Var, minimum, substitute
 from lampwork.ir.hints import hint
 from lampwork.ir.loops.buffers import Load
 from lampwork.ir.loops.program import TINY, Define, Kernel, Program, Statement
@@ -172,7 +172,8 @@ def _work(kernel: Kernel, vectoriser: Vectoriser) -> Expr:
         work = work + count([*outer, *group.axes]) * max(
             1 if group.contracts else group.cost, len(group.members)
         )
-    return work
+    # Where an extent varies along an outer axis, its first value stands for the rest.
+    return substitute(work, dict.fromkeys(axes_of(work), ZERO))
 
 
 def _parallel_axes(kernel: Kernel) -> int:
