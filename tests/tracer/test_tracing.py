@@ -237,10 +237,11 @@ def test_refuses_what_it_cannot_follow(function, advice):
         lw.trace(function, torch.ones(2))
 
 
-def test_refuses_torchscript_inside():
+def test_torchscript_callee_is_called_each_time():
     inner = torch.jit.script(by_rank)
-    with pytest.raises(lw.CompileError, match="TorchScript"):
-        lw.trace(lambda x: inner(x), torch.ones(2))
+    traced = lw.trace(lambda x: inner(x) + 1, torch.ones(2))
+    for x in (torch.randn(2), torch.randn(2, 3)):
+        assert_close(traced(x), by_rank(x) + 1)
 
 
 def test_errors_are_eagers_and_leave_nothing_patched():
@@ -463,19 +464,31 @@ def test_gradients_are_eagers_whatever_mode_it_was_traced_in():
         assert_close(*(torch.autograd.grad(f(x), x) for f in (traced, with_gradient_rules)))
 
 
-def test_other_threads_are_not_traced():
+def test_other_threads_are_neither_traced_nor_rewound():
     layer, results = nn.Linear(2, 2), []
-    thread = threading.Thread(target=lambda: results.append(len(layer(torch.ones(3, 2)))))
+    is_inside, is_done = threading.Lock(), threading.Lock()
+    is_inside.acquire(), is_done.acquire()
 
-    class Waits(nn.Module):
-        def forward(self, x):
-            if thread.ident is None:
-                thread.start()
-                thread.join()
-            return -x
+    def other():
+        with is_inside:
+            results.extend([len(layer(torch.ones(3, 2))), torch.rand(3)])
+        is_done.release()
 
-    assert "aten::linear" not in kinds(lw.trace(Waits(), torch.ones(2)).graph)
-    assert [(type(rows), rows) for rows in results] == [(int, 3)]
+    def waits(x):
+        x = F.dropout(x) + torch.randn(2) + torch.rand_like(x)
+        is_inside.release()
+        with is_done:
+            return x
+
+    torch.manual_seed(1)
+    expected = torch.rand(3), torch.rand(3)
+    torch.manual_seed(1)
+    (thread := threading.Thread(target=other)).start()
+    graph = lw.trace(waits, torch.ones(2)).graph
+    thread.join()
+    assert "aten::dropout" in kinds(graph) and "aten::linear" not in kinds(graph)
+    assert (type(results[0]), results[0]) == (int, 3)
+    assert_close((results[1], torch.rand(3)), expected)
 
 
 @pytest.mark.parametrize(

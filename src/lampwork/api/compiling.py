@@ -63,13 +63,15 @@ def compile(graph: Any) -> Any:
 def _refuse_elided(main: Graph) -> None:
     graphs, seen = [main], {main}
     for graph in graphs:
-        for node in graph.walk():
+        for node in list(graph.walk()):
             if _is_incomplete(node):
                 (text,) = print_nodes(graph, [node])
                 message = f"`{text}` cannot run: the text of a graph leaves out what it refers to"
                 raise CompileError(message, node.source, "Make that an input, or use lw.script.")
-            callee = node.attributes.get("graph")
-            if isinstance(callee, Graph) and callee not in seen:
+            callee: Any = node.attributes.get("graph")
+            if "saved_as" in node.attributes and any(map(_is_incomplete, callee.walk())):
+                node.remove()  # Like a file, a trace's text assumes nothing about this process.
+            elif isinstance(callee, Graph) and callee not in seen:
                 seen.add(callee)
                 graphs.append(callee)
 

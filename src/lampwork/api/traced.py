@@ -54,6 +54,8 @@ class TracedCalls(Function):
 
     def settled(self, is_method: bool) -> Function:
         """The traces made so far. A call that none of them holds for raises `GuardFailed`."""
+        for variants in self.variants.values():
+            variants.require_traces()
 
         def build(graph: Graph) -> None:
             builder = Builder(graph)

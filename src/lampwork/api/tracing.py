@@ -108,7 +108,7 @@ def _trace_call(
     if dynamic:
         variants.varying = _varying_dims(dynamic, variants.names, everything)
         variants.trace_other_sizes(everything)
-    variants.trace(everything)
+    variants.trace_example(everything)
 
 
 def _varying_dims(

@@ -3,104 +3,172 @@
 Sizes are not baked in: the program computes with numbers that record their own arithmetic. Whatever
 Python needs the value of (a comparison, a rank, a flag, a tensor's truth) becomes a guard, so a
 trace assumes nothing that the program did not ask.
+
+    operators   what it asks of torch
+    objects     the attributes, lists and dicts that it reads and writes
+    observer    the Python code that runs: globals, closures, classes and callees
+
+A run that depends on anything else, or does anything else, raises `Untraceable`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 
 import torch
 
 from lampwork.errors import CompileError
 from lampwork.frontend.lowering.function import COMPILING
+from lampwork.hosts.torch import tracing as host
+from lampwork.ir.containers import parts
 from lampwork.ir.types import ANY
 from lampwork.tracer.assemble import Trace
+from lampwork.tracer.numbers import is_number
+from lampwork.tracer.observer import NeedsPlainSizes, Observer
 from lampwork.tracer.operators import Bypasses
 from lampwork.tracer.patches import Patches
-from lampwork.tracer.tape import Memory, Tape
+from lampwork.tracer.tape import Memory, RunFailed, Tape, Untraceable
+from lampwork.tracer.variables import Variables
+
+_KEEP_IN_A_MODULE = "Keep such state in an object's attribute, a list, a dict or a tensor."
 
 
-def record(
-    program: Any,
-    method: str,
-    names: Sequence[str],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    memory: Memory,
-) -> Trace:
-    """Trace one call, and take back what it did. `names` are those of all its arguments."""
+@dataclass(frozen=True)
+class Call:
+    program: object
+    method: str
+    names: Sequence[str]  # Of all the arguments.
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+
+    def run(self) -> object:
+        return getattr(self.program, self.method)(*self.args, **self.kwargs)
+
+
+class _LibraryChanged(Exception):
+    """The run changed only a library's own state. If it filled a cache, the next one will not."""
+
+
+def record(call: Call, memory: Memory) -> Trace:
+    """Trace one call, and take back what it did."""
     with COMPILING:
         try:
-            return _record(program, method, names, args, kwargs, memory)
+            return _record_twice(call, memory)
         except CompileError:
             raise
-        except Exception:
-            if memory.has_plain_sizes:
-                raise
-        # Some code takes only true ints. If these do not help either, the error is the program's.
-        memory.has_plain_sizes = True
+        except (Exception, NeedsPlainSizes):
+            pass
+        # Some code takes only true ints.
+        had_plain_sizes, memory.has_plain_sizes = memory.has_plain_sizes, True
         try:
-            return _record(program, method, names, args, kwargs, memory)
-        except BaseException:
-            memory.has_plain_sizes = False
-            raise
+            return _record_twice(call, memory)
+        except BaseException as error:
+            memory.has_plain_sizes = had_plain_sizes
+            if isinstance(error, CompileError) or not isinstance(error, Exception):
+                raise
+            raise RunFailed(f"tracing it raised {type(error).__name__}: {error}", None) from None
 
 
-def _record(
-    program: Any,
-    method: str,
-    names: Sequence[str],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    memory: Memory,
-) -> Trace:
-    is_module = isinstance(program, torch.nn.Module)
-    label = getattr(program, "__name__", "forward") if method == "__call__" else method
-    tape, random_state = Tape(label, memory), torch.get_rng_state()
-    tape.changes.callback(torch.set_rng_state, random_state)
+def _record_twice(call: Call, memory: Memory) -> Trace:
+    with ExitStack() as library_changes:
+        try:
+            return _record(call, memory, library_changes)
+        except _LibraryChanged:
+            trace = _record(call, memory, None)
+            library_changes.pop_all()
+            return trace
+
+
+def _record(call: Call, memory: Memory, library_changes: ExitStack | None) -> Trace:
+    program, method = call.program, call.method
+    tape = Tape(getattr(program, "__name__", "forward") if method == "__call__" else method, memory)
     tape.changes.callback(torch.set_grad_enabled, torch.is_grad_enabled())
     with tape.changes, Patches(tape) as patches:
         objects = patches.objects
         patches.install()
-        tape.locate()
-        this = tape.graph.add_input(ANY, "self")
-        inputs = [tape.graph.add_input(ANY, name) for name in names]
-        if is_module or not callable(getattr(program, "__get__", None)):
-            objects.show(program, this, "self")
-        objects.follow_function(program)
-        given = _without_history([*args, *kwargs.values()])
-        shown = [
-            objects.show(arg, value, value.name, varies=True)
-            for arg, value in zip(given, inputs, strict=True)
-        ]
-        named = dict(zip(kwargs, shown[len(args) :], strict=True))
         try:
-            result = _run(patches, lambda: getattr(program, method)(*shown[: len(args)], **named))
-            tape.locate()
-            output = objects.value_of(result)
-            objects.keep_writes()
+            with tape.paused():
+                call = _shown(call, patches)
+            result = _run(call, patches)
+            with tape.paused():
+                tape.locate()
+                _check_effects(tape, library_changes)
+                tape.graph.set_outputs([objects.results.value_of(result)])
+                objects.keep_writes()
         finally:
-            for known in objects.changed_containers():
+            objects.note_unseen_writes()
+            changed = list(objects.changed_containers())
+            assigned = any(known.written for known in objects.known.values())
+            memory.last_run_wrote = tape.has_written or assigned or bool(changed)
+            for known in changed:
                 objects.take_back(known)
-        tape.graph.set_outputs([output])
-        is_random = not torch.equal(random_state, torch.get_rng_state())
-        return Trace(tape.graph, is_random, tape.needs_autocast_off)
+            for precondition in tape.preconditions.values():
+                if precondition.restore and not precondition.holds():
+                    precondition.restore()
+        return Trace(tape)
 
 
-def _run(patches: Patches, call: Callable[[], Any]) -> Any:
-    tape = patches.tape
-    with Bypasses(tape), patches.operators:
-        tape.is_recording = True
-        try:
-            return call()
-        finally:
-            tape.is_recording = False
-            if tape.refusal:
-                raise tape.refusal from None
+def _shown(call: Call, patches: Patches) -> Call:
+    """The same call, with its arguments tied to the inputs of the graph."""
+    tape, objects, program = patches.tape, patches.objects, call.program
+    tape.locate()
+    this = tape.graph.add_input(ANY, "self")
+    inputs = [tape.graph.add_input(ANY, name) for name in call.names]
+    if isinstance(program, torch.nn.Module) or not callable(getattr(program, "__get__", None)):
+        objects.show(program, this, "self")
+    else:
+        objects.hold(program, tape.graph.name, is_librarys=False)
+    for table in host.global_hook_tables():
+        if table:
+            objects.pins.pin(table, "the hooks on all modules", is_librarys=True)
+        else:
+            what = "the number of hooks on all modules"
+            tape.require(what, dict.__len__, (table,), is_librarys=True, is_about_code=True)
+    given = _without_history([*call.args, *call.kwargs.values()])
+    shown = [objects.show_argument(*pair) for pair in zip(given, inputs, strict=True)]
+    count = len(call.args)
+    named = dict(zip(call.kwargs, shown[count:], strict=True))
+    return replace(call, args=shown[:count], kwargs=named)
 
 
-def _without_history(args: Sequence[Any]) -> list[Any]:
+def _run(call: Call, patches: Patches) -> object:
+    tape, observer = patches.tape, Observer(Variables(patches.objects), patches.lifted)
+    tape.is_recording = True
+    try:
+        with Bypasses(tape), patches.operators, observer.watching():
+            return call.run()
+    finally:
+        tape.is_recording = False
+        if tape.refusal:
+            raise tape.refusal from None
+
+
+def _check_effects(tape: Tape, library_changes: ExitStack | None) -> None:
+    """Give up unless the graph does all that the run did. A library's changes may be set aside."""
+    if tape.caught:
+        raise tape.caught
+    tape.check_borrowed()
+    if tape.depends_on_autocast and host.is_autocast_on():
+        tape.give_up("it turns autocast off for a part, or asks about it")
+    if tape.protected_at and tape.has_written:
+        reason = "it changes state, and has an `except` clause for an operator's error"
+        raise Untraceable(reason, tape.protected_at)
+    broken = [each for each in tape.preconditions.values() if not each.holds()]
+    if not broken:
+        return
+    may_keep = all(each.is_librarys and each.restore for each in broken)
+    holds_number = any(map(is_number, parts([each.now() for each in broken])))
+    if library_changes is not None and may_keep and not holds_number:
+        for restore in filter(None, (each.restore for each in broken)):
+            library_changes.callback(restore)
+        tape.preconditions.clear()
+        raise _LibraryChanged
+    raise Untraceable(f"it changes {broken[0].what}", broken[0].source, _KEEP_IN_A_MODULE)
+
+
+def _without_history(args: Sequence[object]) -> list[object]:
     """A write to a tensor changes its autograd history, and that cannot be taken back."""
     computed = {id(x): x for x in args if isinstance(x, torch.Tensor) and not x.is_leaf}
     with torch.enable_grad():

@@ -15,8 +15,8 @@ from lampwork.frontend.lowering.builder import Builder
 from lampwork.ir.graph import Graph, Node, Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, BOOL, NONE, TENSOR, TensorType
-from lampwork.tracer.guards import describe, expect, lacks_hooks, test_of
-from lampwork.tracer.tape import COMMIT, GUARD, SAVE, SCRIPT_IT
+from lampwork.tracer.guards import AFTER_A_DRAW, describe, expect, lacks_hooks, test_of
+from lampwork.tracer.tape import COMMIT, DRAW, GUARD, SAVE, SCRIPT_IT, Tape
 
 # Emitted in case they were needed. None of them can be noticed, or fail where eager did not.
 _READS = frozenset({Kind.GET_ATTR, "aten::len", "aten::keys", Kind.TUPLE, "aten::__is__"})
@@ -26,8 +26,12 @@ _SCAFFOLDING = frozenset({"aten::size", "aten::dim", Kind.DTYPE, Kind.DEVICE})
 class Trace:
     """A finished tape. Two that have equal `steps` up to some point have done the same so far."""
 
-    def __init__(self, graph: Graph, is_random: bool, needs_autocast_off: bool) -> None:
-        self.graph, self.is_random, self.needs_autocast_off = graph, is_random, needs_autocast_off
+    def __init__(self, tape: Tape) -> None:
+        self.graph = graph = tape.graph
+        self.is_random, self.depends_on_autocast = tape.has_drawn, tape.depends_on_autocast
+        self.may_catch = tape.protected_at is not None
+        self.has_written = tape.has_written
+        self.preconditions = [each for each in tape.preconditions.values() if not each.is_in_graph]
         self.nodes = [node for node in graph.nodes() if node.kind != Kind.CONSTANT]
         self.nodes.append(graph.tail)
         self.numbers: dict[Value, Hashable] = {value: n for n, value in enumerate(graph.inputs)}
@@ -67,9 +71,10 @@ class _Path:
     values: dict[Hashable, Value]
     saved: list[tuple[Value, Value]] = field(default_factory=list)
     is_committed: bool = False
+    has_drawn: bool = False
 
     def fork(self) -> _Path:
-        return _Path(dict(self.values), list(self.saved), self.is_committed)
+        return _Path(dict(self.values), list(self.saved), self.is_committed, self.has_drawn)
 
 
 def assemble(traces: Sequence[Trace], varying: Mapping[int, Sequence[int]]) -> Graph:
@@ -125,6 +130,8 @@ class _Assembler(Builder):
                 self.spare.add(path.saved[-1][1].node)
             elif node.kind == COMMIT:
                 path.is_committed = True
+            elif node.kind == DRAW:
+                path.has_drawn = True
             elif node is not trace.graph.tail:
                 copy = node.copy_before(
                     self.block.tail, dict(zip(node.inputs, inputs, strict=True))
@@ -163,7 +170,7 @@ class _Assembler(Builder):
         return self.emit(kind, subject, expected, type=BOOL)
 
     def check(self, guard: Node, subject: Value, path: _Path) -> None:
-        if path.saved or path.is_committed:
+        if path.saved or path.is_committed or path.has_drawn:
             node = self.node(Kind.IF, self._test(guard, subject))
             node.add_block()
             with self.inside(node.add_block()):
@@ -177,6 +184,7 @@ class _Assembler(Builder):
         if path.is_committed:
             message += f", and it is too late in this call to trace again. {SCRIPT_IT}"
         else:
+            message += AFTER_A_DRAW * path.has_drawn
             for tensor, saved in reversed(path.saved):
                 self.emit("aten::copy_", tensor, saved, type=TENSOR)
         error = RuntimeError if path.is_committed else GuardFailed
@@ -187,9 +195,8 @@ def _reads_state(node: Node) -> bool:
     if node.kind == "aten::__getitem__":
         return not isinstance(node.inputs[0].type, TensorType)
     asks_for_attribute = node.kind == Kind.CALL_METHOD and node.attributes["name"] == "__hasattr__"
-    return (
-        node.kind in _READS or asks_for_attribute or node.attributes.get("graph") is lacks_hooks()
-    )
+    is_test = "saved_as" in node.attributes or node.attributes.get("graph") is lacks_hooks()
+    return node.kind in _READS or asks_for_attribute or is_test
 
 
 class _StateChecks:

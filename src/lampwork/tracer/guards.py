@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 
+import numpy as np
 import torch
 
 from lampwork.errors import GuardFailed
@@ -11,9 +12,13 @@ from lampwork.frontend.constants import is_immutable
 from lampwork.frontend.lowering.builder import Builder
 from lampwork.ir.graph import Graph, Node
 from lampwork.ir.kinds import Kind
-from lampwork.ir.types import ANY, BOOL, STR
+from lampwork.ir.types import ANY, BOOL, NONE, STR
+from lampwork.tracer.preconditions import Preconditions
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+OUTDATED = "something that the trace assumed has changed"
+AFTER_A_DRAW = ", and random numbers have been drawn"
 
 _NAMES = {
     Kind.ISINSTANCE: "expect_instance",
@@ -27,8 +32,8 @@ def test_of(guard: Node) -> str:
     """The builtin that compares a guard's input with what is expected of it."""
     expected = guard.attributes["expected"]
     if guard.attributes["of_type"]:
-        return Kind.ISINSTANCE if expected is torch.Tensor else Kind.HAS_TYPE
-    is_value = is_immutable(expected) or type(expected).__module__ == "numpy"
+        return Kind.ISINSTANCE if expected in (torch.Tensor, torch.Size) else Kind.HAS_TYPE
+    is_value = is_immutable(expected) or isinstance(expected, np.generic | range | frozenset)
     return Kind.HAS_VALUE if is_value else "aten::__is__"
 
 
@@ -59,3 +64,34 @@ def lacks_hooks() -> Graph:
     counts = [builder.emit("aten::len", builder.get_attribute(module, name)) for name in HOOKS]
     graph.set_outputs([builder.emit("aten::__not__", builder.emit(Kind.MAX, *counts), type=BOOL)])
     return graph
+
+
+@cache
+def has_own_attribute() -> Graph:
+    builder = Builder(graph := Graph("has_own_attribute"))
+    table = builder.get_attribute(graph.add_input(ANY, "owner"), "__dict__")
+    name = graph.add_input(STR, "name")
+    graph.set_outputs([builder.emit("aten::__contains__", table, name, type=BOOL)])
+    return graph
+
+
+@cache
+def count_attributes() -> Graph:
+    builder = Builder(graph := Graph("count_attributes"))
+    table = builder.get_attribute(graph.add_input(ANY, "owner"), "__dict__")
+    graph.set_outputs([builder.emit("aten::len", table)])
+    return graph
+
+
+def guard_preconditions(graph: Graph, preconditions: Preconditions) -> None:
+    """Make the graph begin by testing these, in place of any that it tests now."""
+    for node in list(graph.nodes()):
+        if getattr(node.attributes.get("graph"), "name", "") == "check_preconditions":
+            node.remove()
+    if preconditions.members:
+        builder = Builder(check := Graph("check_preconditions"))
+        hold = builder.get_attribute(builder.constant(preconditions), "hold")
+        operands = hold, builder.constant(True), builder.constant(OUTDATED)
+        builder.emit(Kind.CALL_FUNCTION, *operands, type=NONE, graph=expect(Kind.HAS_VALUE))
+        call = Node(Kind.CALL_FUNCTION, [], [NONE], None, graph=check, saved_as=None)
+        call.move_before(graph.head.next)

@@ -90,10 +90,16 @@ def _operation(kind: str, spelling: str, function: Callable[..., Any], swap: boo
             operands: tuple[Any, ...] = (self.settle(), *others)
             return function(*(operands[::-1] if swap else operands))
         operands, tape = (*others, self) if swap else (self, *others), self.tape
-        result = function(*map(actual, operands))
+        try:
+            result = function(*map(actual, operands))
+        except ArithmeticError:
+            for operand in filter(is_number, operands):
+                operand.settle()  # If the program catches this, it is for these values only.
+            raise
         if not tape.is_recording:
             return result
         tape.locate()
+        tape.may_raise()
         traced = [is_number(x) and x.tape is tape for x in operands]
         pairs = list(zip(operands, traced, strict=True))
         values = tuple(x.value if ours else tape.constant(actual(x)) for x, ours in pairs)

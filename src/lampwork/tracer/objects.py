@@ -6,13 +6,13 @@ found on the way are guarded. Writes are replayed at the end, after the last gua
 
 from __future__ import annotations
 
-import dis
+import itertools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from functools import partial
+from types import MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,19 +20,22 @@ import torch
 
 from lampwork.frontend.constants import is_definition, is_immutable
 from lampwork.frontend.lowering.function import Compiled
-from lampwork.frontend.python.source import Origin, home_of, origin_of
 from lampwork.hosts.torch.constants import constant_form
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import BOOL
-from lampwork.tracer.guards import HOOKS, lacks_hooks
-from lampwork.tracer.numbers import is_number, number
-from lampwork.tracer.tape import COMMIT, Tape
+from lampwork.tracer.guards import HOOKS, count_attributes, has_own_attribute, lacks_hooks
+from lampwork.tracer.numbers import Number, number
+from lampwork.tracer.pins import Pins, class_member, is_program_object, is_programs, stored
+from lampwork.tracer.preconditions import MISSING
+from lampwork.tracer.results import MOST_NESTED, Results, slots_of
+from lampwork.tracer.tape import Tape
 
-MISSING: Any = object()
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
-_MOST_NESTED = 100
-_IS_MUTABLE_CLASS = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+# An `is` whose operands are not known takes a guard for each pair of arguments.
+_MOST_COMPARED = 32
+
+Contents = list[object] | dict[object, object]
 
 
 @dataclass
@@ -40,8 +43,9 @@ class Known:
     real: Any
     value: Value
     path: str
-    contents: Any = None  # A copy of a list or dict as it was found.
-    read: dict[str, Any] = field(default_factory=dict)
+    contents: Contents | None = None  # A copy of a list or dict as it was found.
+    attributes: dict[str, object] | None = None  # Likewise of an object's `__dict__`.
+    read: dict[str, object] = field(default_factory=dict)
     written: dict[str, None] = field(default_factory=dict)
 
 
@@ -49,130 +53,186 @@ class Objects:
     def __init__(self, tape: Tape, watch_class: Callable[[type], None]) -> None:
         self.tape, self._watch_class = tape, watch_class
         self.known: dict[int, Known] = {}
-        self.made: dict[int, Any] = {}  # The modules that the run has constructed.
-        self._functions: set[FunctionType] = set()
-        self._built: dict[int, tuple[Any, Value | None]] = {}
+        self.arguments: dict[int, Known] = {}  # The arguments, and what their containers hold.
+        self.made: dict[int, object] = {}  # The modules that the run has constructed.
+        self.pins = Pins(tape, watch_class, self._guard_if_known)
+        self.results = Results(self)
 
-    def show(self, real: Any, value: Value, path: str, varies: bool = False, depth: int = 0) -> Any:
+    def show(
+        self, real: object, value: Value, path: str, varies: bool = False, depth: int = 0
+    ) -> object:
         """Tie `real` to `value`, with guards. With `varies`, numbers come back traced."""
         tape, kind = self.tape, type(real)
-        if depth > _MOST_NESTED:
-            tape.cannot(f"containers nested more than {_MOST_NESTED} deep", "")
-        if is_number(real):
+        if depth > MOST_NESTED:
+            tape.cannot(f"containers nested more than {MOST_NESTED} deep", "")
+        if isinstance(real, Number):
             return real
         if varies and kind in (int, float):
             tape.guard(value, kind, path, of_type=True)
             return number(tape, value, real, path)
-        is_container = isinstance(real, (list, dict)) or (isinstance(real, tuple) and len(real) > 0)
-        if not is_container and (is_immutable(real) or is_definition(real)):
-            tape.guard(value, real, path)
-            self.follow_function(real)
-            return real
-        if isinstance(real, np.generic):
-            tape.guard(value, real, path)
-            return real
+        is_container = isinstance(real, (list, dict, tuple)) and not (kind is tuple and not real)
         is_tensor = isinstance(real, torch.Tensor)
+        is_record = is_program_object(real) and not (is_immutable(real) or is_definition(real))
+        if not (is_container or is_tensor or is_record):
+            if kind is set:  # In a file, this test is made by value.
+                self._guard_object(value, real, path)
+            else:
+                tape.guard(value, real, path)
+            if not isinstance(real, np.generic):
+                self.hold(real, path, is_librarys=False)
+            return real
         known = self.known.get(id(real))
         if first := (tape.find(real) if is_tensor else known and known.value):
             tape.guard_test("aten::__is__", value, first, outcome=True, what=f"{path} is shared")
-        elif is_tensor:
+            return real
+        if id(real) in self.pins.pinned and not isinstance(real, tuple):
+            self._guard_object(value, real, path)
+        if is_tensor:
+            if torch.nn.parameter.is_lazy(real):
+                tape.give_up(f"{path} has no sizes until the module's first call")
             tape.guard(value, torch.Tensor, path, of_type=True)
             tape.bind(real, value, is_exposed=True)
             self.known[id(real)] = Known(real, value, path)
-        elif is_container or _is_program_object(real):
-            tape.guard(value, kind, path, of_type=True)
-            return self._show_inside(Known(real, value, path), varies, depth + 1)
-        else:
-            tape.guard(value, real, path)
-            self.follow_function(real)
-        return real
+            return real
+        tape.guard(value, kind, path, of_type=True)
+        return self._show_inside(Known(real, value, path), varies, depth + 1)
 
-    def _show_inside(self, known: Known, varies: bool, depth: int) -> Any:
+    def show_argument(self, real: object, value: Value) -> object:
+        start = len(self.known)
+        shown = self.show(real, value, value.name, varies=True)
+        for key, known in itertools.islice(self.known.items(), start, None):
+            self.arguments[key] = known
+            if isinstance(known.real, torch.Tensor):
+                self.tape.note_calls_memory(known.real)
+        return shown
+
+    def _show_inside(self, known: Known, varies: bool, depth: int) -> object:
         tape, real, value = self.tape, known.real, known.value
         if not isinstance(real, tuple):
             self.known[id(real)] = known
+        self.pins.meet_class(type(real))
         if isinstance(real, (list, tuple, dict)):
-            tape.guard(tape.emit("aten::len", value), len(real), f"len({known.path})")
-            if type(real) in (dict, OrderedDict) and real and all(map(is_immutable, real)):
-                keys = tape.emit(Kind.TUPLE, tape.emit("aten::keys", value))
-                tape.guard(keys, tuple(real), f"the keys of {known.path}")
-            elif isinstance(real, dict):
-                for held in map(tape.constant, map(constant_form, real)):
-                    what = f"a key is in {known.path}"
-                    tape.guard_test("aten::__contains__", value, held, outcome=True, what=what)
-            pairs = list(real.items() if isinstance(real, dict) else enumerate(real))
-            known.contents = dict(pairs) if isinstance(real, dict) else list(real)
-            varies = varies and type(real) is tuple
-            items = []
-            for key, item in pairs:
-                part = tape.emit("aten::__getitem__", value, tape.constant(constant_form(key)))
-                items.append(self.show(item, part, f"{known.path}[{key!r}]", varies, depth))
-            if varies:
+            items = self._show_items(known, varies and type(real) is tuple, depth)
+            if varies and type(real) is tuple:
                 return tuple(items)
         if type(real) is SimpleNamespace:  # Its class cannot be watched.
-            known.contents = dict(vars(real))
+            known.attributes = dict(vars(real))
+            self._guard_attribute_count(known)
             for name, item in vars(real).items():
-                self.show(
-                    item, tape.get_attribute(value, name), f"{known.path}.{name}", False, depth
-                )
-        elif _is_program_object(real) and not isinstance(real, (tuple, Compiled)):
+                part = tape.get_attribute(value, name)
+                self.show(item, part, f"{known.path}.{name}", False, depth)
+        elif is_program_object(real) and not isinstance(real, (tuple, Compiled)):
+            known.attributes = dict(vars(real)) if hasattr(real, "__dict__") else None
             self._watch_class(type(real))
+            if callable(real) and is_programs(type(real)):
+                self.pins.pin_member(type(real), "__call__")
         return real
 
-    def follow_function(self, function: Any) -> None:
-        """Tie down the globals and the captured variables of one of the user's functions."""
-        if isinstance(function, partial):
-            self._show_fixed((function.func, function.args, function.keywords), "partial")
-        if isinstance(function, MethodType):
-            self._show_fixed(function.__self__, "self")
-            function = function.__func__
-        if type(function) is not FunctionType or function in self._functions:
-            return
-        self._functions.add(function)
-        self.follow_function(getattr(function, "__wrapped__", None))
-        if origin_of(home_of(function)) is not Origin.USER:
-            return
-        tape, variables, code = self.tape, function.__globals__, function.__code__
-        for name in _globals_read(code):
-            if name in variables and is_definition(variables[name]):
-                self.follow_function(variables[name])
-            elif name in variables:
-                read = tape.emit("aten::__getitem__", tape.constant(variables), tape.constant(name))
-                self.show(variables[name], read, name)
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            try:
-                contents = cell.cell_contents
-            except ValueError:  # The variable has no value yet.
-                continue
-            self.show(contents, tape.get_attribute(tape.constant(cell), "cell_contents"), name)
+    def _show_items(self, known: Known, varies: bool, depth: int) -> list[object]:
+        tape, real, value = self.tape, known.real, known.value
+        tape.guard(tape.emit("aten::len", value), len(real), f"len({known.path})")
+        if type(real) in (dict, OrderedDict) and real and all(map(is_immutable, real)):
+            keys = tape.emit(Kind.TUPLE, tape.emit("aten::keys", value))
+            tape.guard(keys, tuple(real), f"the keys of {known.path}")
+        elif isinstance(real, dict):
+            for held in map(tape.constant, map(constant_form, real)):
+                what = f"a key is in {known.path}"
+                tape.guard_test("aten::__contains__", value, held, outcome=True, what=what)
+        pairs = list(real.items() if isinstance(real, dict) else enumerate(real))
+        known.contents = dict(pairs) if isinstance(real, dict) else list(real)
+        items = []
+        for key, item in pairs:
+            part = tape.emit("aten::__getitem__", value, tape.constant(constant_form(key)))
+            items.append(self.show(item, part, f"{known.path}[{key!r}]", varies, depth))
+        return items
 
-    def _show_fixed(self, real: Any, path: str) -> None:
-        if id(real) not in self.known:
-            self.show(real, self.tape.constant(real), path)
+    def hold(self, real: object, path: str, is_librarys: bool) -> None:
+        """The program has got this very object, and will get it at each call."""
+        is_data = isinstance(real, list | dict) or is_program_object(real)
+        if is_librarys or self.tape.is_committed or is_definition(real) or is_immutable(real):
+            self.pins.pin(real, path, is_librarys)
+        elif isinstance(real, MethodType) and is_program_object(real.__self__):
+            self.pins.pinned[id(real)] = real
+            self.pins.pin(real.__func__, path)
+            self._show_fixed(real.__self__, path)
+        elif isinstance(real, partial):
+            self.pins.pinned[id(real)] = real
+            self._show_fixed((real.func, real.args, real.keywords), path)
+        elif is_data:
+            self._show_fixed(real, path)
+        else:
+            self.pins.pin(real, path)
 
-    def find(self, owner: Any) -> Known | None:
+    def _show_fixed(self, real: object, path: str) -> None:
+        if not self._guard_if_known(real, path):
+            self.show(real, self.tape.fixed(real), path)
+
+    def _guard_if_known(self, real: object, path: str) -> bool:
+        """An object that some path has led to is now held by identity too."""
+        if known := self.known.get(id(real)):
+            self._guard_object(known.value, real, known.path)
+        return known is not None
+
+    def _guard_object(self, value: Value, real: object, path: str) -> None:
+        if value is not (fixed := self.tape.fixed(real)):
+            what = f"{path} is the same {type(real).__name__}"
+            self.tape.guard_test("aten::__is__", value, fixed, outcome=True, what=what)
+
+    def find(self, owner: object) -> Known | None:
         """A module that no path has led to, and that the run did not make, is a constant."""
         is_stray = id(owner) not in self.known and id(owner) not in self.made
         if is_stray and issubclass(type(owner), torch.nn.Module):
             self._show_fixed(owner, type(owner).__name__)
         return self.known.get(id(owner))
 
-    def read(self, known: Known, name: str, found: Any) -> Any:
+    def is_traced(self, real: object) -> bool:
+        """Whether another object may stand in its place in a later call."""
+        return id(real) in self.known or issubclass(type(real), torch.Tensor)
+
+    def guard_identity(self, first: object, second: object) -> None:
+        """The program asks whether these are one object. Either may be MISSING, for unknown."""
+        arguments = [known.real for known in self.arguments.values()]
+        if first is MISSING and second is MISSING and len(arguments) > _MOST_COMPARED:
+            self.tape.give_up("it asks whether two objects are the same, and may mean any of many")
+        sides = (arguments if side is MISSING else [side] for side in (first, second))
+        for a, b in itertools.product(*sides):
+            are_tensors = isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
+            if a is not b and (are_tensors or type(a) is type(b)):
+                values = map(self.results.value_of, (a, b))
+                self.tape.guard_test("aten::__is__", *values, outcome=False, what="they are one")
+
+    def read(self, known: Known, name: str, found: object) -> object:
         """`found` is the attribute's value, or MISSING."""
         if name in known.written:
             return found
         if name not in known.read:
-            known.read[name] = self._read(known, name, found)
-        return known.read[name] if is_number(known.read[name]) else found
+            with self.tape.paused():
+                self.tape.locate()
+                known.read[name] = self._read(known, name, found)
+        return known.read[name] if isinstance(known.read[name], Number) else found
 
-    def _read(self, known: Known, name: str, found: Any) -> Any:
+    def read_all(self, known: Known) -> None:
+        """The program has its `__dict__`, and may look at anything there."""
+        self._guard_attribute_count(known)
+        for name in slots_of(type(known.real)):
+            self._read_exactly(known, name, getattr(known.real, name, MISSING))
+        for name, before in (known.attributes or {}).items():
+            if stored(known.real, name) is before:
+                self._read_exactly(known, name, before)
+
+    def _read_exactly(self, known: Known, name: str, found: object) -> None:
+        if isinstance(shown := self.read(known, name, found), Number) and shown is not found:
+            self.tape.guard(shown.value, found, shown.what)
+
+    def _guard_attribute_count(self, known: Known) -> None:
+        if known.attributes is not None:
+            count, what = len(known.attributes), f"len(vars({known.path}))"
+            self.tape.guard_live(count_attributes(), known.value, expected=count, what=what)
+
+    def _read(self, known: Known, name: str, found: object) -> object:
         tape, memory, path = self.tape, self.tape.memory, f"{known.path}.{name}"
-        member = getattr(type(known.real), name, MISSING)
-        is_data = is_immutable(member) or member is MISSING or type(member) is MemberDescriptorType
-        if not is_data and name not in getattr(known.real, "__dict__", ()):
-            self.follow_function(member)
-            return found
-        tape.locate()
+        if self._is_inherited(known, name):
+            return None
         if name in HOOKS and self._lacks_hooks(known):
             value = tape.get_attribute(known.value, name)
             self.known[id(found)] = Known(found, value, path, contents={})
@@ -190,6 +250,32 @@ class Objects:
         value.name = name if name.isidentifier() else ""
         return self.show(found, value, path, path in memory.varying)
 
+    def _is_inherited(self, known: Known, name: str) -> bool:
+        """Pins the attribute if it is part of the class's code, or one of a library's tables."""
+        cls = type(known.real)
+        member = class_member(cls, name)
+        is_own = stored(known.real, name) is not MISSING and not isinstance(member, property)
+        if is_own or member is MISSING or type(member) is MemberDescriptorType:
+            return False
+        definer = next(base for base in cls.__mro__ if name in vars(base))
+        is_code = hasattr(type(member), "__get__") or is_definition(member)
+        if is_immutable(member) or (is_programs(definer) and not is_code):
+            return False
+        if definer is not torch.nn.Module:
+            self.pins.pin_member(cls, name)
+            if not hasattr(type(member), "__set__"):
+                self.guard_absent(known, name)
+        return True
+
+    def guard_absent(self, known: Known, name: str) -> None:
+        """The instance itself has nothing of this name, so its class is asked."""
+        if known.attributes is not None:
+            operands, what = (
+                (known.value, self.tape.constant(name)),
+                f"{name!r} in vars({known.path})",
+            )
+            self.tape.guard_live(has_own_attribute(), *operands, expected=False, what=what)
+
     def _lacks_hooks(self, known: Known) -> bool:
         """Every call of every module asks this, so it is one guard rather than a dozen."""
 
@@ -200,48 +286,56 @@ class Objects:
             return answer
 
         is_module = isinstance(known.real, torch.nn.Module)
-        return is_module and bool(self.tape.once((known.value, HOOKS), ask))
+        return is_module and self.tape.once((known.value, HOOKS), ask)
 
     def will_write(self, known: Known, name: str) -> None:
         real = known.real
-        if name in known.written or hasattr(getattr(type(real), name, None), "fset"):
+        if name in known.written:
             return
         known.written[name] = None
         if type(known.read.get(name)) in (int, float):
             self.tape.memory.varying.add(f"{known.path}.{name}")
-        if not hasattr(real, "__dict__"):
+        if known.attributes is None or type(class_member(type(real), name)) is MemberDescriptorType:
             self.tape.changes.callback(object.__setattr__, real, name, getattr(real, name, None))
             return
-        attributes = vars(real)
-        for table in (attributes, *(attributes[key] for key in _REGISTRIES if key in attributes)):
+        attributes, before = vars(real), known.attributes.get(name, MISSING)
+        self.tape.changes.callback(_put_back, attributes, name, before)
+        for table in (attributes[key] for key in _REGISTRIES if key in attributes):
             self.tape.changes.callback(_put_back, table, name, table.get(name, MISSING))
+
+    def note_unseen_writes(self) -> None:
+        """Those made through a `__dict__`, or by `object.__setattr__`."""
+        for known in list(self.known.values()):
+            before = known.attributes
+            if before is not None and not _same_contents(now := vars(known.real), before):
+                for name in before | now:
+                    if now.get(name, MISSING) is not before.get(name, MISSING):
+                        self.will_write(known, name)
 
     def changed_containers(self) -> Iterator[Known]:
         for known in list(self.known.values()):
-            now = vars(known.real) if type(known.real) is SimpleNamespace else known.real
-            if known.contents is not None and not _same_contents(now, known.contents):
+            if known.contents is not None and not _same_contents(known.real, known.contents):
                 yield known
 
     def keep_writes(self) -> None:
         """Emit the assignments made so far, and the changes to lists and dicts."""
-        tape, writes = self.tape, []
+        self.note_unseen_writes()
+        tape, writes, value_of = self.tape, [], self.results.value_of
         for known in list(self.known.values()):
             for name in known.written:
                 if not hasattr(known.real, name):
-                    tape.cannot(f"the deletion of {known.path}.{name}", "Assign None instead.")
-                writes.append((known.value, name, self.value_of(getattr(known.real, name))))
-            known.read = {k: v for k, v in known.read.items() if k not in known.written}
-            known.written = {}
+                    tape.give_up(f"it deletes {known.path}.{name}", "Assign None instead.")
+                writes.append((known.value, name, value_of(getattr(known.real, name))))
+            if known.written:
+                known.read = {k: v for k, v in known.read.items() if k not in known.written}
+                known.written = {}
+                _look_again(known)
         refills = []
         for known in self.changed_containers():
-            if type(known.real) is SimpleNamespace:
-                items = vars(known.real).items()
-                writes += [(known.value, name, self.value_of(item)) for name, item in items]
-            else:
-                refills.append((known, self._construct(known.real, 0)))
+            refills.append((known, self.results.construct(known.real)))
             self.take_back(known)
         if writes or refills:
-            tape.node(COMMIT)
+            tape.commit()
         for owner, name, value in writes:
             tape.node(Kind.SET_ATTR, owner, value, name=name)
         for known, contents in refills:
@@ -251,101 +345,34 @@ class Objects:
 
     def take_back(self, known: Known) -> None:
         """Have a list or dict restored when the run is undone."""
-        real = vars(known.real) if type(known.real) is SimpleNamespace else known.real
+        real = known.real
         self.tape.changes.callback(_refill, real, known.contents)
         known.contents = list(real) if isinstance(real, list) else dict(real)
-
-    def value_of(self, real: Any, depth: int = 0) -> Value:
-        """The value that stands for anything that the program holds."""
-        tape = self.tape
-        if is_number(real):
-            return real.value if real.tape is tape else tape.constant(real.actual)
-        if isinstance(real, torch.Tensor):
-            if (value := tape.find(real)) is None:
-                tape.bind(real, value := tape.constant(real), is_exposed=True)
-            return value
-        if id(real) in self.known and id(real) not in self._built:
-            return self.known[id(real)].value
-        if isinstance(real, np.generic) and real.dtype.kind in "biuf":
-            return tape.constant(real.item())
-        if isinstance(real, (tuple, slice)):
-            return self._construct(real, depth)
-        if isinstance(real, (list, dict)) or (_is_program_object(real) and not callable(real)):
-            return self._construct_once(real, depth)
-        return tape.constant(constant_form(real))
-
-    def operand(self, real: Any) -> Value:
-        """`value_of`, for an operator, which only looks at a list and does not keep it."""
-        if type(real) in (list, torch.Size):
-            return self.tape.list([self.operand(item) for item in real])
-        return self.value_of(real)
 
     def forget_state(self) -> None:
         """Code that was not followed has changed things, so what is read next is read again."""
         for known in self.known.values():
             known.read = {}
+            _look_again(known)
         for known in self.changed_containers():
             self.take_back(known)
 
-    def forget_built(self) -> None:
-        self._built.clear()
-
-    def _construct_once(self, real: Any, depth: int) -> Value:
-        if id(real) not in self._built:
-            self._built[id(real)] = real, None
-            self._built[id(real)] = real, self._construct(real, depth)
-        if (value := self._built[id(real)][1]) is None:
-            self.tape.cannot(f"a {type(real).__name__} that holds itself", "")
-        return value
-
-    def _construct(self, real: Any, depth: int) -> Value:
-        tape, kind = self.tape, type(real)
-        if depth > _MOST_NESTED:
-            tape.cannot(f"containers nested more than {_MOST_NESTED} deep", "")
-
-        def values(items: Any) -> list[Value]:
-            return [self.value_of(item, depth + 1) for item in items]
-
-        def table(mapping: Any) -> Value:
-            return tape.dict(values(mapping.keys()), values(mapping.values()))
-
-        if kind is slice:
-            return tape.emit(Kind.SLICE, *values((real.start, real.stop, real.step)))
-        if kind is torch.Size:
-            return tape.emit(Kind.SIZE, tape.list(values(real)))
-        if kind is tuple:
-            return tape.tuple(values(real))
-        if isinstance(real, tuple):
-            if hasattr(kind, "n_fields"):  # What `x.max(dim)` gives is not made as tuples are.
-                return tape.emit(Kind.PYTHON_OP, tape.tuple(values(real)), function=kind)
-            return tape.emit(Kind.NAMED_TUPLE, tape.constant(kind), *values(real))
-        items = tape.constant(None)
-        if isinstance(real, (list, dict)):
-            items = tape.list(values(real)) if isinstance(real, list) else table(real)
-            if kind in (list, dict) or id(real) in self.known:
-                return items
-        return tape.emit(Kind.OBJECT, tape.constant(kind), table(_attributes(real)), items)
-
-    def remember(self, real: Any, value: Value) -> None:
+    def remember(self, real: object, value: Value) -> None:
         """An immutable result that can be passed on whole, rather than built again."""
         self.known[id(real)] = Known(real, value, "a result")
 
 
-def _attributes(real: Any) -> dict[str, Any]:
-    members = (item for base in type(real).__mro__ for item in vars(base).items())
-    slots = [name for name, member in members if type(member) is MemberDescriptorType]
-    filled = {name: getattr(real, name) for name in slots if hasattr(real, name)}
-    return getattr(real, "__dict__", {}) | {k: v for k, v in filled.items() if k != "__dict__"}
+def registered(module: object, name: str) -> object:
+    """The parameter, buffer or submodule of this name, or MISSING."""
+    for registry in _REGISTRIES:
+        if isinstance(table := stored(module, registry), dict) and name in table:
+            return table[name]
+    return MISSING
 
 
-def _is_program_object(real: object) -> bool:
-    """Whether it holds a program's data in attributes, and is not a service such as a logger."""
-    kind = type(real)
-    if kind is SimpleNamespace or isinstance(real, (torch.nn.Module, Compiled)):
-        return True
-    is_record = kind.__module__ == "argparse" or origin_of(kind.__module__) is not Origin.RUNTIME
-    is_plain = kind.__new__ is object.__new__ or isinstance(real, (list, dict))
-    return is_record and is_plain and bool(kind.__flags__ & _IS_MUTABLE_CLASS)
+def _look_again(known: Known) -> None:
+    if known.attributes is not None:
+        known.attributes = dict(vars(known.real))
 
 
 def _same_contents(now: Any, before: Any) -> bool:
@@ -354,20 +381,13 @@ def _same_contents(now: Any, before: Any) -> bool:
     return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
-def _put_back(table: dict[str, Any], name: str, value: Any) -> None:
+def _put_back(table: dict[str, object], name: str, value: object) -> None:
     if value is MISSING:
         table.pop(name, None)
     else:
         table[name] = value
 
 
-def _refill(container: Any, contents: Any) -> None:
+def _refill(container: Any, contents: Contents | None) -> None:
     container.clear()
-    (container.extend if isinstance(container, list) else container.update)(contents)
-
-
-@lru_cache(1024)
-def _globals_read(code: CodeType) -> tuple[str, ...]:
-    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    inner = (_globals_read(item) for item in code.co_consts if isinstance(item, CodeType))
-    return tuple(dict.fromkeys([*names, *(name for found in inner for name in found)]))
+    (container.extend if isinstance(container, list) else container.update)(contents or ())

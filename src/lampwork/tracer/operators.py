@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
-from types import FunctionType
-from typing import Any
+from types import FrameType, FunctionType
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from lampwork.frontend.python import members
-from lampwork.frontend.python.source import Origin, home_of, origin_of
 from lampwork.frontend.torch_calls import emit_call, operator_of
 from lampwork.hosts.torch import tracing as host
 from lampwork.hosts.torch.constants import constant_form
-from lampwork.hosts.torch.schemas import packet, schemas
+from lampwork.hosts.torch.schemas import schemas
+from lampwork.ir.containers import parts
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import INT, TENSOR
-from lampwork.tracer.numbers import actual, number
+from lampwork.tracer.numbers import Number, actual, number
 from lampwork.tracer.objects import Objects
-from lampwork.tracer.tape import COMMIT, SAVE, Tape
+from lampwork.tracer.observer import Unpatched
+from lampwork.tracer.purity import Author, author_of, module_of
+from lampwork.tracer.randomness import may_draw
+from lampwork.tracer.tape import Tape, Untraceable, is_borrowed
 
 # What these give cannot be tied to the tensor again.
 _ESCAPES = frozenset(
@@ -40,14 +47,24 @@ _MAY_RETURN_ARGUMENT = (
     "aten::sum_to_size",
 )
 _KEEP_STATISTICS = ("aten::batch_norm", "aten::instance_norm", "aten::native_batch_norm")
+_ON_NUMBERS: dict[object, Callable[..., object]] = {
+    torch.sym_int: math.trunc,
+    torch.sym_float: lambda number: number * 1.0,
+    torch.sym_max: max,
+    torch.sym_min: min,
+    torch.sym_not: lambda truth: not truth,
+}
+_FROM_DATA = ("aten::tensor", "aten::as_tensor", "aten::asarray")
+# These modules lie between the caller of a tensor's method and a mode.
+_DISPATCHERS = ("lampwork.", "torch.overrides", "torch._tensor", "numpy")
 
 Emit = Callable[[Sequence[Value], Mapping[str, Value]], Value]
 
 
 class Operators(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, tape: Tape, objects: Objects) -> None:
+    def __init__(self, objects: Objects, unpatched: Unpatched) -> None:
         super().__init__()
-        self.tape, self.objects = tape, objects
+        self.tape, self.objects, self._unpatched = objects.tape, objects, unpatched
         self.is_grad_switched = False
         self._entered: list[Any] = []
 
@@ -56,11 +73,15 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
     ) -> Any:
         tape, kwargs = self.tape, kwargs or {}
         if not tape.is_recording:
-            return function(*args, **kwargs)
+            return _call_plainly(function, args, kwargs)
         name = getattr(function, "__name__", "")
         if name in _ESCAPES:
             spelled = f"{function.__self__.__name__} = " if name == "__set__" else name
-            tape.cannot(f"`.{spelled}` on a tensor", "Use torch's operators, or do it outside.")
+            self._refuse(f"`.{spelled}` on a tensor", "Use torch's operators, or do it outside.")
+        if name == "retain_grad":
+            tape.give_up("it calls `retain_grad`, and a graph has no tensors but its results")
+        if function in _ON_NUMBERS and all(isinstance(arg, int | float) for arg in args):
+            return _ON_NUMBERS[function](*args)
         if name == "__deepcopy__":
             with self:
                 return _as_leaf(args[0].detach().clone(), args[0].requires_grad)
@@ -77,23 +98,33 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
                 return function(*args, **kwargs)
             if name == "__get__":
                 return self._attribute(function, args[0])
+            tape.may_raise()
             try:
                 return self._call(function, name, args, kwargs)
             except (RuntimeError, IndexError, ValueError):
                 # If the program goes on, it is because of sizes or data that no guard has tested.
-                tape.guard(tape.constant(False), True, f"{name} raised, and the error was caught")
+                tape.caught = Untraceable(f"{name} raised, and the error was caught", tape.source)
                 raise
+
+    def _refuse(self, what: str, remedy: str) -> NoReturn:
+        """The user can mend their own code, but not a library's."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame.f_globals.get("__name__", "").startswith(_DISPATCHERS):
+            frame = frame.f_back
+        if frame and author_of(frame.f_globals.get("__name__", "")) is Author.PROGRAM:
+            self.tape.cannot(what, remedy)
+        self.tape.give_up(f"a library uses {what}")
 
     def _is_written_in_python(self, function: Any) -> bool:
         """A method that defers to its base class comes here twice, under one name."""
         is_new = type(function) is FunctionType and function not in self._entered[-1:]
-        is_program = is_new and origin_of(home_of(function)) is not Origin.RUNTIME
+        is_program = is_new and author_of(module_of(function)) is not Author.PLATFORM
         return is_program and function.__name__ not in _FOR_PEOPLE and not operator_of(function)
 
     def _attribute(self, getter: Any, tensor: Any) -> Any:
         tape, descriptor = self.tape, getter.__self__
         name = getattr(descriptor, "__name__", None) or descriptor.fget.__name__
-        this, result = self.objects.value_of(tensor), getter(tensor)
+        this, result = self.objects.results.value_of(tensor), getter(tensor)
         if name == "shape":
             return self._shape(tensor)
         if name not in members.TENSOR_ATTRIBUTES:
@@ -107,13 +138,13 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
         return result
 
     def size(self, tensor: Any, dim: int) -> Any:
-        tape, this = self.tape, self.objects.value_of(tensor)
+        tape, this = self.tape, self.objects.results.value_of(tensor)
         size, what = tensor.size(dim), f"{_name(this)}.size({dim})"
         value = tape.once((this, dim), lambda: tape.emit("aten::size", this, tape.constant(dim)))
         return number(tape, value, size, what)
 
     def _shape(self, tensor: Any) -> Any:
-        tape, this = self.tape, self.objects.value_of(tensor)
+        tape, this = self.tape, self.objects.results.value_of(tensor)
         rank = tape.once((this, "ndim"), lambda: tape.emit("aten::dim", this, type=INT))
         tape.guard(rank, tensor.dim(), f"{_name(this)}.ndim")
         return torch.Size([self.size(tensor, dim) for dim in range(tensor.dim())])
@@ -123,9 +154,9 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
         if name == "size" and not kwargs and all(type(dim) is int for dim in args[1:]):
             return self.size(*args) if args[1:] else self._shape(args[0])
         if name in ("__float__", "__complex__"):
-            tape.cannot("float() of a tensor", "Write `.item()`, whose result it can follow.")
+            self._refuse("float() of a tensor", "Write `.item()`, whose result it can follow.")
         if name in _CONVERSIONS:
-            result, this = function(*args), self.objects.value_of(args[0])
+            result, this = function(*args), self.objects.results.value_of(args[0])
             tape.guard(tape.emit(_CONVERSIONS[name], this), result, f"the value of {_name(this)}")
             return result
         emit = partial(emit_call, tape, function)
@@ -134,7 +165,15 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
         written = list(_tensors(_written(kind, args, kwargs)))
         for tensor in written:
             self._before_write(tensor, kind)
-        result = function(*map(actual, args), **{k: actual(v) for k, v in kwargs.items()})
+        with tape.drawing() if may_draw(kind) else nullcontext():
+            result = _call_plainly(function, args, kwargs)
+        if kind in _FROM_DATA and any(isinstance(x, np.ndarray) for x in parts([args, kwargs])):
+            if any(isinstance(x, Number | torch.Tensor) for x in parts([args, kwargs])):
+                tape.give_up("it makes one tensor from both NumPy arrays and traced values")
+            if result.requires_grad:
+                tape.give_up("it makes a tensor that requires grad from a NumPy array")
+            tape.bind_made(result)
+            return result
         value = self._emit(emit, args, kwargs)
         if _changes_shape(kind):
             tape.forget_answers()
@@ -147,7 +186,7 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
         return self._result(result, value, operands, _may_alias(kind))
 
     def _emit(self, emit: Emit, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Value:
-        operand = self.objects.operand
+        operand = self.objects.results.operand
         return emit([operand(arg) for arg in args], {k: operand(v) for k, v in kwargs.items()})
 
     def _result(self, result: Any, value: Value, operands: Sequence[Any], may_alias: bool) -> Any:
@@ -166,16 +205,16 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
             return number(tape, value, result, what)
         if not hasattr(result, "n_fields"):
             tape.guard(tape.emit("aten::len", value), len(result), f"the length of {what}")
-        parts = tape.node(Kind.TUPLE_UNPACK, value)
+        unpack = tape.node(Kind.TUPLE_UNPACK, value)
         items = [
-            self._result(item, parts.add_output(TENSOR), operands, may_alias) for item in result
+            self._result(item, unpack.add_output(TENSOR), operands, may_alias) for item in result
         ]
         if hasattr(result := type(result)(items), "n_fields"):
             self.objects.remember(result, value)
         return result
 
     def _before_write(self, tensor: Any, kind: str) -> None:
-        tape, value = self.tape, self.objects.value_of(tensor)
+        tape, value = self.tape, self.objects.results.value_of(tensor)
         if kind == "aten::requires_grad_":
             if tensor.is_leaf:
                 tape.changes.callback(tensor.requires_grad_, tensor.requires_grad)
@@ -185,8 +224,10 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
                 tape.cannot(f"`{kind}` on {self.objects.known[id(tensor)].path}", remedy)
         elif value in tape.exposed:
             is_untracked = self.is_grad_switched or (tensor.is_leaf and tensor.requires_grad)
-            tape.node(SAVE, tape.emit("aten::detach", value) if is_untracked else value)
+            tape.save(tape.emit("aten::detach", value) if is_untracked else value)
             tape.changes.save(tensor)
+        elif is_borrowed(tensor):
+            tape.give_up("it writes to a tensor that shares its memory with a NumPy array")
 
     def opaque(
         self, emit: Emit, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -194,14 +235,16 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
         """A call that is kept whole. It may change anything that it can reach."""
         tape, objects = self.tape, self.objects
         objects.keep_writes()
-        objects.forget_built()
+        objects.results.forget_built()
         value = self._emit(emit, args, kwargs)
-        objects.forget_built()
+        objects.results.forget_built()
         args, kwargs = list(map(actual, args)), {k: actual(v) for k, v in kwargs.items()}
         has_changed = tape.changes.watch([args, kwargs])
-        result = function(*args, **kwargs)
+        tape.may_raise()
+        with self._unpatched(), tape.drawing():
+            result = function(*args, **kwargs)
         if has_changed():
-            tape.node(COMMIT)
+            tape.commit()
             tape.forget_answers()
             objects.forget_state()
         return objects.show(self._distinct(result), value, "a call's result", varies=True)
@@ -225,19 +268,26 @@ class Bypasses(host.DispatchMode):
     ) -> Any:
         tape, kwargs = self.tape, kwargs or {}
         with tape.paused(), host.without_function_modes():
-            result = operator(*args, **kwargs)
             if operator is torch.ops.aten.lift_fresh.default:
+                result = operator(*args, **kwargs)
                 tape.locate()
                 tape.bind_made(result)
             elif operator is torch.ops.aten.empty.memory_format:
+                result = operator(*args, **kwargs)
                 sizes, dtype = tape.constant(tuple(result.shape)), constant_form(result.dtype)
                 named = {"dtype": tape.constant(dtype), "device": tape.constant(str(result.device))}
                 tape.bind(result, tape.emit("aten::empty", sizes, named=named), is_exposed=False)
             else:
                 name = host.name_of_overload(operator)
-                what = f"`{name}`, which is run by TorchScript or other C++ code"
-                tape.cannot(what, "Use lw.script or lw.load for that part, or a custom operator.")
+                remedy = "Use lw.script or lw.load for that part, or a custom operator."
+                tape.give_up(f"`{name}` is run by C++ code that a trace cannot follow", remedy)
             return result
+
+
+def _call_plainly(
+    function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]
+) -> Any:
+    return function(*map(actual, args), **{k: actual(v) for k, v in kwargs.items()})
 
 
 def _as_leaf(tensor: Any, requires_grad: bool) -> Any:
@@ -281,9 +331,7 @@ def _is_in_place(kind: str) -> bool:
 
 @cache
 def _changes_shape(kind: str) -> bool:
-    overloads = packet(kind)
-    names = overloads.overloads() if overloads else ()
-    return any(torch.Tag.inplace_view in getattr(overloads, name).tags for name in names)
+    return host.has_tag(kind, torch.Tag.inplace_view)
 
 
 @cache

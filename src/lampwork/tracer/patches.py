@@ -9,22 +9,29 @@ import builtins
 import operator
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from types import MemberDescriptorType
 
 import torch
 
-from lampwork.api import callables
+from lampwork.frontend.lowering.builder import Keywords
 from lampwork.frontend.lowering.function import Compiled
 from lampwork.hosts.torch import tracing as host
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import BOOL
-from lampwork.tracer.objects import MISSING, Objects
+from lampwork.tracer.objects import Objects, registered
 from lampwork.tracer.operators import Operators, variable
+from lampwork.tracer.pins import class_member, put_back
+from lampwork.tracer.preconditions import MISSING
 from lampwork.tracer.tape import Tape
+
+# These give all of an object's attributes at once, as copying it needs.
+_WHOLE_STATE = ("__dict__", "__getstate__", "__reduce__", "__reduce_ex__")
+
+Original = Callable[..., object]
 
 
 class GradMode(int):
@@ -37,7 +44,8 @@ class Patches(ExitStack):
     def __init__(self, tape: Tape) -> None:
         super().__init__()
         self.tape, self.objects = tape, Objects(tape, self.watch_class)
-        self.operators = Operators(tape, self.objects)
+        self.operators = Operators(self.objects, self.lifted)
+        self._patches: list[tuple[object, str, object, object]] = []  # With the old and the new.
         self._thread = threading.get_ident()
         self._watched: set[type] = set()
         self._outer_modes: list[Value] = []
@@ -75,34 +83,55 @@ class Patches(ExitStack):
                 self._replace(cls, "register_buffer", self._write)
 
     def _watch_compiled_calls(self) -> None:
-        slot = vars(callables.Callable)["__call__"]
+        def watch(cls: type) -> None:
+            slot = vars(cls)["__call__"]
 
-        def find(callee: Any) -> Any:
-            return self._stand_in(slot.__get__(callee), partial(self._call_compiled, callee))
+            def find(callee: object) -> Callable[..., object]:
+                return self._stand_in(slot.__get__(callee), partial(self._call_compiled, callee))
 
-        self._set(callables.Callable, "__call__", property(find, slot.__set__))
+            self._set(cls, "__call__", property(find, getattr(slot, "__set__", None)))
 
-    def _replace(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
+        for cls in (*Compiled.__subclasses__(), host.TORCHSCRIPT_FUNCTION):
+            if "__call__" in vars(cls):
+                watch(cls)
+        self._replace(host.TORCHSCRIPT_METHOD, "__call__", self._call_torchscript_method)
+
+    def _call_torchscript_method(self, *args: object, **kwargs: object) -> None:
+        remedy = "Compile that module with lw.script, or read its file with lw.load."
+        self.tape.give_up("it calls a TorchScript module, whose state a trace cannot see", remedy)
+
+    def _replace(self, owner: object, name: str, handler: Original) -> None:
         self._set(owner, name, self._stand_in(getattr(owner, name), handler))
 
-    def _set(self, owner: Any, name: str, value: Any) -> None:
-        if name in vars(owner):
-            self.callback(setattr, owner, name, vars(owner)[name])
-        else:
-            self.callback(delattr, owner, name)
+    def _set(self, owner: object, name: str, value: object) -> None:
+        original = vars(owner).get(name, MISSING)
+        self.callback(put_back, owner, name, original)
+        self._patches.append((owner, name, original, value))
         setattr(owner, name, value)
 
-    def _stand_in(self, original: Any, handler: Callable[..., Any]) -> Any:
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """For code that may keep what it finds, as an import or a compiler does."""
+        patches = list(self._patches)
+        for owner, name, original, _ in reversed(patches):
+            put_back(owner, name, original)
+        try:
+            yield
+        finally:
+            for owner, name, _, stand_in in patches:
+                setattr(owner, name, stand_in)
+
+    def _stand_in(self, original: Original, handler: Original) -> Original:
         tape, thread, get_thread = self.tape, self._thread, threading.get_ident
 
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
+        def stand_in(*args: object, **kwargs: object) -> object:
             if tape.is_recording and get_thread() == thread:
                 return handler(original, *args, **kwargs)
             return original(*args, **kwargs)
 
         return stand_in
 
-    def _len(self, original: Any, value: Any) -> Any:
+    def _len(self, original: Original, value: object) -> object:
         if not issubclass(type(value), torch.Tensor):
             return original(value)
         with self.tape.paused():
@@ -110,18 +139,18 @@ class Patches(ExitStack):
             self.tape.locate()
             return self.operators.size(value, 0)
 
-    def _is_grad_enabled(self, original: Any) -> Any:
+    def _is_grad_enabled(self, original: Original) -> object:
         tape = self.tape
         tape.locate()
         value = tape.emit("aten::is_grad_enabled", type=BOOL)
         if sys._getframe(2).f_globals is vars(torch.autograd.grad_mode):
-            mode = GradMode(original())
+            mode = GradMode(bool(original()))
             mode.value = value
             return mode
         tape.guard(value, original(), "torch.is_grad_enabled()")
         return original()
 
-    def _set_grad_enabled(self, original: Any, mode: Any) -> None:
+    def _set_grad_enabled(self, original: Original, mode: int) -> None:
         tape = self.tape
         with tape.paused():
             tape.locate()
@@ -130,94 +159,134 @@ class Patches(ExitStack):
             self.operators.is_grad_switched = not isinstance(mode, GradMode)
             original(bool(mode))
 
-    def _enter_inference_mode(self, original: Any, manager: Any) -> None:
+    def _enter_inference_mode(self, original: Original, manager: torch.inference_mode) -> None:
         """To a graph it is a grad mode. Its results are ordinary tensors, which can do more."""
         self._outer_modes.append(self.tape.emit("aten::is_grad_enabled", type=BOOL))
         self.tape.node("aten::set_grad_enabled", self.tape.constant(not manager.mode))
         self.operators.is_grad_switched = True
         original(manager)
 
-    def _exit_inference_mode(self, original: Any, *args: Any) -> None:
+    def _exit_inference_mode(self, original: Original, *args: object) -> None:
         self.tape.node("aten::set_grad_enabled", self._outer_modes.pop())
         self.operators.is_grad_switched = False
         original(*args)
 
-    def _enter_autocast(self, original: Any, manager: Any) -> Any:
+    def _enter_autocast(self, original: Original, manager: torch.autocast) -> object:
         """Turning it off where it is off, as numerically delicate layers do, changes nothing."""
         if manager._enabled or host.is_autocast_on():
-            self.tape.cannot("a change of autocast", "Set it outside the call.")
-        self.tape.needs_autocast_off = True
+            self.tape.give_up("it turns autocast on or off", "Set it outside the call.")
+        self.tape.depends_on_autocast = True
         return original(manager)
 
-    def _initialise(self, original: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+    def _initialise(
+        self, original: Original, module: object, *args: object, **kwargs: object
+    ) -> None:
         self.objects.made[id(module)] = module
         original(module, *args, **kwargs)
 
-    def _call_compiled(self, callee: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_compiled(
+        self, callee: object, _: object, /, *args: object, **kwargs: object
+    ) -> object:
         tape = self.tape
 
-        def emit(values: Any, named: Any) -> Value:
+        def emit(values: Sequence[Value], named: Keywords) -> Value:
             return tape.call_method(values[0], "__call__", *values[1:], named=named)
 
         with tape.paused():
             tape.locate()
             return self.operators.opaque(emit, operator.call, [callee, *args], kwargs)
 
-    def _apply(self, original: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
+    def _apply(
+        self,
+        original: Original,
+        cls: type[torch.autograd.Function],
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         """A function with a backward of its own is kept whole if gradients may be wanted."""
         if not torch.is_grad_enabled():
             return original(cls, *args, **kwargs)
         tape, constants = self.tape, self.tape.memory.constants
-        function = constants.setdefault(cls, partial(_apply_function, cls))
+        function = constants.setdefault(id(cls), partial(_apply_function, cls))
 
-        def emit(values: Any, named: Any) -> Value:
+        def emit(values: Sequence[Value], named: Keywords) -> Value:
             return tape.emit(Kind.PYTHON_OP, *values, named=named, function=function)
 
         with tape.paused():
             return self.operators.opaque(emit, function, args, kwargs)
 
-    def _get(self, original: Any, owner: Any, name: str) -> Any:
-        if name.startswith("__") or name == "_compiled_call_impl" or _is_compiled(owner):
+    def _get(self, original: Callable[[object, str], object], owner: object, name: str) -> object:
+        is_special = name.startswith("__") and name not in _WHOLE_STATE
+        if is_special or name == "_compiled_call_impl" or issubclass(type(owner), Compiled):
             return original(owner, name)
+        if name in _WHOLE_STATE:
+            if sys._getframe(2).f_globals is not vars(torch.nn.modules.module):
+                self._read_all(owner)
+            return original(owner, name)
+        failure = None
         try:
             found = original(owner, name)
-        except AttributeError:
-            found = MISSING
-            if fallback := getattr(type(owner), "__getattr__", None):
-                if fallback is not torch.nn.Module.__getattr__ and not _is_registered(owner, name):
-                    raise  # What its `__getattr__` reads is seen in its turn.
-                found = _registered(owner, name)
+        except AttributeError as error:
+            failure, found = error, MISSING
         self.tape.is_recording = False
         try:
-            if known := self.objects.find(owner):
-                found = self.objects.read(known, name, found)
+            found = self._read(owner, name, found)
         finally:
             self.tape.is_recording = True
-        return original(owner, name) if found is MISSING else found
+        if found is MISSING and failure:
+            raise failure
+        return found
 
-    def _write(self, original: Any, owner: Any, name: str, *args: Any, **kwargs: Any) -> None:
-        with self.tape.paused():
-            if known := self.objects.find(owner):
-                self.objects.will_write(known, name)
-        if isinstance(owner, torch.nn.Module):
+    def _read(self, owner: object, name: str, found: object) -> object:
+        objects, fallback = self.objects, class_member(type(owner), "__getattr__")
+        if found is MISSING and issubclass(type(owner), torch.nn.Module):
+            found = registered(owner, name)
+        if known := objects.find(owner):
+            if found is not MISSING or fallback in (MISSING, torch.nn.Module.__getattr__):
+                return objects.read(known, name, found)
+            objects.guard_absent(known, name)  # What its `__getattr__` reads is seen in its turn.
+        elif id(owner) in objects.pins.watched:
             with self.tape.paused():
-                original(owner, name, *args, **kwargs)
-        else:
-            original(owner, name, *args, **kwargs)
+                self.tape.locate()
+                objects.pins.touch(owner, name)
+        return found
+
+    def _read_all(self, owner: object) -> None:
+        objects = self.objects
+        with self.tape.paused():
+            self.tape.locate()
+            if known := objects.find(owner):
+                objects.read_all(known)
+            elif id(owner) in objects.pins.watched:
+                objects.pins.pin(vars(owner), *objects.pins.watched[id(owner)])
+
+    def _write(
+        self,
+        original: Callable[..., None],
+        owner: object,
+        name: str,
+        /,
+        *args: object,
+        **kwargs: object,
+    ) -> None:
+        objects = self.objects
+        with self.tape.paused():
+            self.tape.locate()
+            member = class_member(type(owner), name)
+            is_computed = hasattr(member, "__set__") and type(member) is not MemberDescriptorType
+            if is_computed:
+                objects.pins.pin_member(type(owner), name)
+            elif known := objects.find(owner):
+                objects.will_write(known, name)
+            elif id(owner) in objects.pins.watched:
+                objects.pins.touch(owner, name)
+            if isinstance(owner, torch.nn.Module) and not is_computed:
+                return original(owner, name, *args, **kwargs)
+        # What a property's setter does is seen in its turn.
+        original(owner, name, *args, **kwargs)
 
 
-def _apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _apply_function(
+    cls: type[torch.autograd.Function], /, *args: object, **kwargs: object
+) -> object:
     return cls.apply(*args, **kwargs)
-
-
-def _is_compiled(owner: object) -> bool:
-    return issubclass(type(owner), Compiled)
-
-
-def _registered(module: Any, name: str) -> Any:
-    tables = (vars(module).get(table, ()) for table in ("_parameters", "_buffers", "_modules"))
-    return next((table[name] for table in tables if name in table), MISSING)
-
-
-def _is_registered(owner: Any, name: str) -> bool:
-    return issubclass(type(owner), torch.nn.Module) and _registered(owner, name) is not MISSING

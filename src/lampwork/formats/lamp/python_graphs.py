@@ -185,6 +185,8 @@ class _Rewriter(Builder):
         if kind in _ATTRIBUTE_NODES and _holds_variables(known[0]):
             return self._use_variable(kind, known[0], facts["name"], node.inputs[1:])
         match kind, known:
+            case Kind.CALL_FUNCTION, _ if "saved_as" in facts:
+                return self.constant(facts["saved_as"])  # It asks what cannot change in a file.
             case Kind.CALL_FUNCTION, _:
                 return self._call(current(facts["graph"]), node)
             case Kind.PYTHON_OP, _ if "traced" in facts:
@@ -205,12 +207,12 @@ class _Rewriter(Builder):
             ):
                 self._translator.mention(cls.detail)
                 return self._get_attribute(node.inputs[1], cls.detail)
-            case "aten::__getitem__", [{"__builtins__": _} as variables, str(name)]:
-                return self._use_variable(Kind.GET_ATTR, Globals(variables), name, ())
             case "aten::__is__" | "aten::__isnot__", _ if any(map(_is_member, known)):
                 # The caller's own enum has members that are equal to the file's, and no more.
                 test = "aten::eq" if kind == "aten::__is__" else "aten::ne"
                 return self.operator(test, *map(self._read, node.inputs))
+            case "aten::__is__", [_, set()]:  # A file holds a set as a value.
+                return self.operator("aten::eq", *map(self._read, node.inputs))
             case Kind.ISINSTANCE, [_, classes] if _has_tensor_subclass(classes):
                 return cannot(self, "it tests for a subclass of Tensor")
         is_kept = is_allowed(kind) or kind.startswith(("py::archive_", Kind.STR_FORMAT))

@@ -8,12 +8,15 @@ from contextlib import AbstractContextManager, contextmanager
 from types import FunctionType
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from lampwork.hosts.torch.schemas import packet
 
 _OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 # The owner and the name of the function through which every change of the grad mode goes.
 GRAD_SWITCH = (torch._C, "_set_grad_enabled")
+TORCHSCRIPT_FUNCTION, TORCHSCRIPT_METHOD = torch.ScriptFunction, torch.ScriptMethod
 
 
 class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
@@ -25,6 +28,19 @@ class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
 def without_dispatch_modes() -> AbstractContextManager[object]:
     manager: AbstractContextManager[object] = torch._C._DisableTorchDispatch()
     return manager
+
+
+@contextmanager
+def with_only_dispatch_mode(mode: DispatchMode) -> Iterator[None]:
+    """It holds even inside `without_dispatch_modes`."""
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with (
+        exclude(keys.Python, False),
+        exclude(keys.PythonTLSSnapshot, False),
+        _disable_current_modes(),
+        mode,
+    ):
+        yield
 
 
 def without_function_modes() -> AbstractContextManager[object]:
@@ -40,6 +56,11 @@ def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     return bool(torch._C._is_alias_of(first, second))
 
 
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    with without_function_modes():
+        return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that it is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
@@ -47,6 +68,19 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def version_of(tensor: torch.Tensor) -> int:
     return int(tensor._version)
+
+
+def global_hook_tables() -> list[dict[int, object]]:
+    """Where the hooks are kept that apply to the calls of every module."""
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    return [getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
+
+
+def has_tag(kind: str, tag: torch.Tag) -> bool:
+    """Whether any overload of the operator has it."""
+    overloads = packet(kind)
+    names = overloads.overloads() if overloads else ()
+    return any(tag in getattr(overloads, name).tags for name in names)
 
 
 def name_of_overload(overload: torch._ops.OpOverload) -> str:
