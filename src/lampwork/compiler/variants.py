@@ -16,7 +16,7 @@ from lampwork.ir.expr import Var
 from lampwork.ir.fragment import Fragment
 from lampwork.ir.loops.buffers import Buffer
 from lampwork.ir.loops.program import Call, Program, Update, While, walk
-from lampwork.loops.aliases import Aliases
+from lampwork.loops.analysis.aliases import Aliases
 from lampwork.ops.symbolic.host_objects import HostObject
 from lampwork.ops.symbolic.values import parts
 from lampwork.passes.specialising import Specialised
