@@ -175,3 +175,18 @@ def test_forward_mode_inside_a_compiled_function():
 
     x = torch.randn(3)
     assert_close(torch.compile(program, backend="lampwork")(x), program(x))
+
+
+@pytest.mark.parametrize("compiler", [lw.script, lambda m: lw.trace(m, torch.ones(2, 4))])
+def test_dynamo_breaks_its_graph_at_a_compiled_program(compiler):
+    inner, x, graphs = nn.Linear(4, 4), torch.randn(2, 4), []
+    outer = nn.Sequential(nn.Tanh(), compiler(inner))
+
+    def noting(module, _):
+        graphs.append(module)
+        return module
+
+    found = torch.compile(lambda x: outer(x) * 2, backend=noting)(x)
+    assert_close(found, inner(x.tanh()) * 2)
+    assert "Lampwork" in found.grad_fn.next_functions[0][0].name()
+    assert not any("linear" in graph.code for graph in graphs)

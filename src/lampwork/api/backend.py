@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from lampwork.dispatch.executor import Executor
 from lampwork.errors import GuardFailed
 from lampwork.frontend.fx.importer import import_graph
+from lampwork.hosts.torch.dynamo import hidden_from_dynamo
 from lampwork.hosts.torch.fx import ExportedSignature
 from lampwork.hosts.torch.values import is_tensor, to_operand
 from lampwork.ir.graph import Graph
@@ -39,6 +40,7 @@ class CompiledExport:
         self._executor = Executor(self.graph)
         self._accepted: set[object] = set()
 
+    @hidden_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         executor, leaves = self.executor_for(args, kwargs)
         return self._signature.results(executor.call(*leaves))

@@ -12,6 +12,7 @@ from lampwork.dispatch.executor import Executor
 from lampwork.errors import CompileError
 from lampwork.frontend.lowering.function import Compiled, Function
 from lampwork.frontend.resolve import resolve_call
+from lampwork.hosts.torch.dynamo import hidden_from_dynamo, tell_dynamo
 from lampwork.hosts.torch.loaded import is_torch_loaded, load_torch
 from lampwork.ir.graph import Graph
 from lampwork.ir.kinds import Kind
@@ -43,7 +44,9 @@ class Callable(Compiled):
             _lampwork_executors={},
         )
         object.__setattr__(self, "__call__", self._lampwork_call)
+        tell_dynamo()
 
+    @hidden_from_dynamo
     def _lampwork_call(self, /, *args: Any, **kwargs: Any) -> Any:
         executor, everything = self.executor_for(args, kwargs)
         if not kwargs:
@@ -131,7 +134,9 @@ def _shortcut(count: int) -> Any:
         f"  return run(receiver, {listed})",
         " return call",
     ]
-    return code.define(lines, "shortcut")
+    shortcut = code.define(lines, "shortcut")
+    hidden_from_dynamo(shortcut(None, None, None))  # All that it makes share their code.
+    return shortcut
 
 
 def _assigned_by(method: Graph) -> Iterator[str]:

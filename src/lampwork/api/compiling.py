@@ -8,6 +8,7 @@ from typing import Any
 
 from lampwork.dispatch.executor import Executor
 from lampwork.errors import CompileError
+from lampwork.hosts.torch.dynamo import hidden_from_dynamo
 from lampwork.ir.containers import parts
 from lampwork.ir.declared_types import ArgumentError, checked_arguments
 from lampwork.ir.graph import Graph, Node
@@ -26,6 +27,7 @@ class CompiledGraph:
         self.graph = graph
         self._executor = Executor(graph)
 
+    @hidden_from_dynamo
     def __call__(self, *args: Any) -> Any:
         return self._executor.call(*self._checked(args))
 

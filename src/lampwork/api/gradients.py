@@ -8,6 +8,7 @@ from typing import Any
 from lampwork.api.scripting import script
 from lampwork.autodiff.writer import PRIVATE, Writer
 from lampwork.dispatch.executor import Executor
+from lampwork.hosts.torch.dynamo import hidden_from_dynamo
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY
@@ -26,6 +27,7 @@ class Gradient:
         self._argnums, self._positions, self._with_value = argnums, positions, with_value
         self._executors: dict[object, tuple[Executor, list[Any]]] = {}
 
+    @hidden_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         executor, everything = self.executor_for(args, kwargs)
         return executor.call(*everything)

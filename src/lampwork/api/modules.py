@@ -13,6 +13,7 @@ from lampwork.formats.classes import ArchiveModule
 from lampwork.frontend.lowering.builder import Builder, Keywords
 from lampwork.frontend.lowering.function import Function
 from lampwork.frontend.resolve import FROM_PYTHON
+from lampwork.hosts.torch.dynamo import hidden_from_dynamo
 from lampwork.hosts.torch.values import from_torch, to_torch
 from lampwork.ir.containers import map_parts
 from lampwork.ir.dtypes import DType
@@ -74,6 +75,7 @@ class CompiledModule(Callable):
     def original_name(self) -> str:
         return type(self._lampwork_receiver).__name__
 
+    @hidden_from_dynamo
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_lampwork_") or (name.startswith("__") and name.endswith("__")):
             raise AttributeError(name)

@@ -19,6 +19,7 @@ from lampwork.hosts.torch.autograd import (
     version_of,
     versions_of,
 )
+from lampwork.hosts.torch.dynamo import hidden_from_dynamo
 from lampwork.ops.symbolic.values import leaf_key, leaves
 from lampwork.passes.specialising import Fragment
 from lampwork.runtime.variants import Native
@@ -207,6 +208,7 @@ class Lampwork(torch.autograd.Function):  # type: ignore[misc]
         return node.outputs(row)
 
     @staticmethod
+    @hidden_from_dynamo
     def backward(context: Any, *cotangents: Any) -> Any:
         joint = context.node.joint
         gradients = context.node.gradients(context, cotangents)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,13 +12,17 @@ from torch.autograd import forward_ad
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from lampwork.ir.kinds import Kind
+
 # Functions that stand in FX graphs, with the kind of node that each is.
 PRIVATE_BUILTINS = {
-    torch._sym_sqrt: "aten::sqrt",
+    torch._C._autograd._get_data_attr: Kind.DATA,
     torch._C._set_grad_enabled: "aten::set_grad_enabled",
 }
 # By name, since they have moved between versions of torch.
-_DUAL_LEVELS: dict[str, Callable[..., object]] = {
+_PUBLIC_FORMS: dict[str, Callable[..., object]] = {
+    **{f"_sym_{name}": function for name, function in vars(math).items() if callable(function)},
+    # A graph turns forward mode on without telling Python, where native code looks for it.
     "_enter_dual_level": forward_ad.enter_dual_level,
     "_exit_dual_level": lambda level: forward_ad.exit_dual_level(level=level),
 }
@@ -34,9 +39,9 @@ def operator_name(target: object) -> str | None:
 
 
 def public_form(target: Callable[..., object]) -> Callable[..., object]:
-    """A graph turns forward mode on without telling Python, where native code looks for it."""
-    is_torchs = str(getattr(target, "__module__", "")).startswith("torch.")
-    return _DUAL_LEVELS.get(getattr(target, "__name__", ""), target) if is_torchs else target
+    """The documented function that does what a private one in a graph does."""
+    is_torchs = str(getattr(target, "__module__", "")).partition(".")[0] == "torch"
+    return _PUBLIC_FORMS.get(getattr(target, "__name__", ""), target) if is_torchs else target
 
 
 class ExportedSignature:
@@ -46,6 +51,7 @@ class ExportedSignature:
         self._module = module
         self._takes, self._gives = program.call_spec.in_spec, program.call_spec.out_spec
         count = self._takes.num_leaves
+        self._example = pytree.tree_unflatten(range(count), self._takes)
         self._is_flat = self._takes == pytree.tree_structure(((0,) * count, {}))
 
     def flattened(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
@@ -55,7 +61,7 @@ class ExportedSignature:
             return [*args]
         call = tuple(args), dict(kwargs)
         try:
-            return _leaves_like(self._takes, call)
+            return _leaves_like(self._example, call)
         except ValueError:
             given = pytree.tree_structure(call)
             raise TypeError(f"the program takes {self._takes}, but was given {given}") from None
@@ -72,20 +78,20 @@ class ExportedSignature:
         return pytree.tree_unflatten(leaves, self._gives)
 
 
-def _leaves_like(structure: pytree.TreeSpec, value: Any) -> list[object]:
-    """The leaves of `value`, with those of each dict in the order of the structure's keys."""
-    if structure.type is tuple and isinstance(value, torch.Size):
+def _leaves_like(example: object, value: Any) -> list[object]:
+    """The leaves of `value`, with those of each dict in the order of the example's keys."""
+    if type(example) is tuple and isinstance(value, torch.Size):
         value = tuple(value)
-    if structure.type is dict and isinstance(value, dict) and {*value} == {*structure.context}:
-        value = {key: value[key] for key in structure.context}
-    children, own = pytree.tree_flatten(value, is_leaf=lambda part: part is not value)
-    if (own.type, own.context, own.num_children) != (
-        structure.type, structure.context, structure.num_children,
-    ):  # fmt: skip
+    if type(example) is dict and isinstance(value, dict) and {*value} == {*example}:
+        value = {key: value[key] for key in example}
+    (wanted, kind), (children, own) = _opened(example), _opened(value)
+    if own != kind:
         raise ValueError
-    if structure.is_leaf():
+    if kind.is_leaf():
         return [value]
-    # torch 2.9 has only the attribute, which later releases deprecate.
-    inner = structure.children() if hasattr(structure, "children") else structure.children_specs
-    parts = map(_leaves_like, inner, children)
-    return [leaf for part in parts for leaf in part]
+    return [leaf for part in map(_leaves_like, wanted, children) for leaf in part]
+
+
+def _opened(value: object) -> tuple[list[object], pytree.TreeSpec]:
+    children, kind = pytree.tree_flatten(value, is_leaf=lambda part: part is not value)
+    return children, kind
