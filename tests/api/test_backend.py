@@ -1,4 +1,5 @@
 import copy
+import math
 
 import pytest
 import torch
@@ -190,3 +191,26 @@ def test_dynamo_breaks_its_graph_at_a_compiled_program(compiler):
     assert_close(found, inner(x.tanh()) * 2)
     assert "Lampwork" in found.grad_fn.next_functions[0][0].name()
     assert not any("linear" in graph.code for graph in graphs)
+
+
+def test_dynamic_floats_and_sizes_stay_native():
+    def program(x, p):
+        rows = x.shape[0]
+        return nn.functional.dropout(x, p) * torch.sym_ite(rows > 3, 2, 5) + math.log2(rows)
+
+    compiled = torch.compile(program, backend="lampwork", dynamic=True)
+    token = observed.set(variants := [])
+    for x in (torch.randn(3, 2), torch.randn(5, 2)):
+        assert_close(compiled(x, 0.0), program(x, 0.0))
+    observed.reset(token)
+    assert variants and not any(variant.refusal for variant in variants)
+
+
+@torch.no_grad()
+def test_decomposed_batch_norm_updates_its_statistics():
+    module, x = nn.BatchNorm1d(3), torch.randn(4, 3)
+    program = export(copy.deepcopy(module), (x,)).run_decompositions()
+    compiled = lw.compile(program)
+    assert_close(compiled(x), module(x))
+    assert_close(dict(program.state_dict), dict(module.state_dict()))
+    assert lw.explain(compiled, x).fallbacks == []

@@ -36,3 +36,14 @@ def test_a_row_at_a_singular_point(program, row):
     x = torch.linspace(-2, 2, 12, dtype=torch.float64).view(4, 3)
     x[1] = row
     check_gradients(program, [x.requires_grad_()])
+
+
+@pytest.mark.parametrize(
+    ("mode", "padding"), [("bilinear", "border"), ("bilinear", "reflection"), ("nearest", "zeros")]
+)
+def test_sampling_on_and_past_the_border(mode, padding):
+    def program(x, grid):
+        return F.grid_sample(x, grid, mode, padding, align_corners=True)
+
+    grid = torch.linspace(-2, 2, 17, dtype=torch.float64)[:16].view(1, 2, 4, 2)
+    check_gradients(program, [*leaves((1, 2, 3, 4)), grid.clone().requires_grad_()])

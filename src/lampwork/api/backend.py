@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 
 from lampwork.dispatch.executor import Executor
 from lampwork.errors import GuardFailed
+from lampwork.frontend.fx.dynamo_inputs import SimplerInputs
 from lampwork.frontend.fx.importer import import_graph
 from lampwork.hosts.torch.dynamo import hidden_from_dynamo
 from lampwork.hosts.torch.fx import ExportedSignature
@@ -26,8 +27,9 @@ def backend(
 
     The `settings` are its `mode` and `options`. They tune Inductor, and mean nothing here.
     """
-    executor = Executor(import_graph(module))
-    return lambda *args: executor.call(*args)
+    inputs = SimplerInputs.of(module)
+    executor = Executor(import_graph(module, inputs))
+    return inputs.adapted(module, lambda *args: executor.call(*args))
 
 
 class CompiledExport:

@@ -6,12 +6,14 @@ import operator
 import re
 from collections.abc import Callable, Sequence
 from inspect import Parameter, Signature
+from typing import Any
 
 import torch
 from torch import fx
 
 from lampwork.errors import Source
 from lampwork.frontend.fx import higher_order
+from lampwork.frontend.fx.dynamo_inputs import SimplerInputs, example_of
 from lampwork.frontend.lowering.builder import Builder, Keywords
 from lampwork.frontend.lowering.function import Function
 from lampwork.frontend.python import members, prelude
@@ -43,10 +45,10 @@ _NUMBER_TYPES = {
 }  # fmt: skip
 
 
-def import_graph(module: fx.GraphModule) -> Graph:
+def import_graph(module: fx.GraphModule, simpler: SimplerInputs | None = None) -> Graph:
     """Its inputs are the placeholders. The module's attributes are read at each call."""
     graph = Graph("forward")
-    _Importer(module, {}, graph).run()
+    _Importer(module, {}, graph).run(simpler)
     return graph
 
 
@@ -57,12 +59,23 @@ class _Importer:
         self.module, self.symbols, self.builder = module, symbols, Builder(graph)
         self.values: dict[fx.Node, Value] = {}
 
-    def run(self) -> None:
+    def _add_inputs(self, simpler: SimplerInputs) -> None:
         builder, values = self.builder, self.values
-        for node in self.module.graph.nodes:
-            if node.op == "placeholder":
+        for node in self.module.graph.find_nodes(op="placeholder"):
+            if node in simpler.floats:
+                values.update(dict.fromkeys(node.users, builder.graph.add_input(FLOAT, node.name)))
+            elif node not in simpler.sizes:
                 values[node] = builder.graph.add_input(_type_of(node, self.symbols), node.name)
-            elif node.op == "output":
+        for node, (tensor, dim) in simpler.sizes.items():
+            values[node] = builder.operator("aten::size", values[tensor], builder.constant(dim))
+
+    def run(self, simpler: SimplerInputs | None = None) -> None:
+        builder, values = self.builder, self.values
+        self._add_inputs(simpler or SimplerInputs())
+        for node in self.module.graph.nodes:
+            if node.op == "placeholder" or node in values:
+                continue
+            if node.op == "output":
                 builder.graph.set_outputs([self._value(node.args[0])])
             elif not _is_annotation(node) and self._subgraph(node) is None:
                 builder.source = _source_of(node) or builder.source
@@ -128,6 +141,8 @@ class _Importer:
         builder = self.builder
         if target in _BUILTINS:
             return builder.emit(_BUILTINS[target], *args)
+        if target is torch.sym_ite:
+            return builder.choose(builder.truth(args[0]), lambda: args[1], lambda: args[2])
         if operator_name(target) == "aten::_assert_scalar":
             return call_known(builder, prelude.check, args)
         return emit_call(builder, public_form(target), args, named)
@@ -146,7 +161,7 @@ def _is_annotation(node: fx.Node) -> bool:
 
 
 def _type_of(node: fx.Node, symbols: dict[str, int]) -> Type:
-    example = node.meta.get("val", node.meta.get("example_value"))
+    example: Any = example_of(node)
     if not isinstance(example, torch.Tensor):
         return _NUMBER_TYPES.get(type(example), ANY)
     return type_of_tensor(example, lambda size: symbols.setdefault(str(size), -2 - len(symbols)))

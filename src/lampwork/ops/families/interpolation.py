@@ -24,7 +24,7 @@ from lampwork.ir.expr import (
     select,
 )
 from lampwork.ops import derivatives
-from lampwork.ops.symbolic.emission import check, require
+from lampwork.ops.symbolic.emission import check, current, require
 from lampwork.ops.symbolic.layout import Sizes, suggested_order
 from lampwork.ops.symbolic.primitives import compute, reduce_over
 from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Size, greatest, least, wrap
@@ -235,7 +235,10 @@ def _folded_in(position: Expr, size: Size, padding: Size, aligned: bool, rank: i
         position = minimum(rest, span * 2 - rest) + start
     # Eager sends NaN to the first pixel of an image, but to the last voxel of a volume.
     for_nan = as_expr(0 if rank == 2 else size - 1, position.dtype)
-    return select(position.eq(position), minimum(maximum(position, 0), size - 1), for_nan)
+    inside = minimum(maximum(position, 0), size - 1)
+    if current().substitutes is not None:  # Eager gives a position on the border no slope.
+        inside = select((position > 0) & (position < size - 1), position, derivatives.held(inside))
+    return select(position.eq(position), inside, for_nan)
 
 
 @op(
@@ -297,3 +300,4 @@ _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d _upsamp
 _upsample_nearest_exact3d upsample_bicubic2d upsample_bilinear2d upsample_linear1d
 upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
 """)
+derivatives.declare("grid_sampler grid_sampler_2d grid_sampler_3d", once=True)

@@ -106,7 +106,10 @@ def is_signed(x: Tensor) -> bool:
     return x.dtype.is_signed
 
 
-@op("aten::is_contiguous(Tensor self, MemoryFormat memory_format=contiguous_format) -> bool")
+@op(
+    "aten::is_contiguous(Tensor self, MemoryFormat memory_format=contiguous_format) -> bool",
+    "aten::sym_is_contiguous",
+)
 def is_contiguous(x: Tensor, memory_format: MemoryFormat) -> Any:
     if memory_format is MemoryFormat.PRESERVE_FORMAT:
         memory_format = MemoryFormat.CONTIGUOUS_FORMAT

@@ -272,6 +272,18 @@ def batch_norm_in_training(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 @op(
+    "aten::_native_batch_norm_legit_functional(Tensor input, Tensor? weight, Tensor? bias,"
+    " Tensor running_mean, Tensor running_var, bool training, float momentum, float eps)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+)
+def batch_norm_without_writes(*arguments: Any) -> tuple[Tensor, ...]:
+    """It gives the new running statistics last."""
+    x, weight, bias, mean, variance, *options = arguments
+    mean, variance = mean.clone(), variance.clone()
+    return *native_batch_norm(x, weight, bias, mean, variance, *options), mean, variance
+
+
+@op(
     f"aten::instance_norm({_BATCH}, bool use_input_stats, float momentum, float eps,"
     " bool cudnn_enabled) -> Tensor"
 )
@@ -304,11 +316,11 @@ def instance_norm(
 
 
 derivatives.declare("group_norm layer_norm rms_norm")
-derivatives.declare("native_layer_norm", gives_statistics=True)
+derivatives.declare("native_group_norm native_layer_norm", gives_statistics=True)
 derivatives.declare(
     """
 _batch_norm_with_update _native_batch_norm_legit _native_batch_norm_legit_no_training batch_norm
-instance_norm native_batch_norm
+_native_batch_norm_legit_functional instance_norm native_batch_norm
 """,
     not_by="running_mean running_var",
     gives_statistics=True,
