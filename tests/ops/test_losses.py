@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from operator_cases import (
@@ -80,6 +81,25 @@ def test_values(program, arguments):
 )
 def test_errors(program, arguments):
     assert_same_error(program, arguments)
+
+
+@pytest.mark.parametrize("loss", [torch.kl_div, torch.ops.aten.kl_div, torch._C._nn.mse_loss])
+def test_a_reduction_left_unsaid_is_that_of_the_function_called(loss):
+    def program(a, b):
+        return loss(a, b)
+
+    arguments = SCORES, OTHERS.abs()
+    assert_same(program, arguments)
+    torch.testing.assert_close(lw.trace(program, arguments)(*arguments), program(*arguments))
+
+
+def test_a_loss_that_runs_on_torch_has_the_default_reduction_of_its_schema():
+    def program(a, labels):
+        return torch.ops.aten.multilabel_margin_loss(a, labels)
+
+    arguments = SCORES, torch.zeros(6, 5, dtype=torch.int64)
+    with torch.overrides.BaseTorchFunctionMode():
+        torch.testing.assert_close(lw.script(program)(*arguments), program(*arguments))
 
 
 def test_soft_margin_overflows_as_eager_does():

@@ -30,7 +30,12 @@ from lampwork.frontend.python.source import (
     with_defaults,
 )
 from lampwork.hosts.torch import internals
-from lampwork.hosts.torch.schemas import kind_of_callable, makes_tensors_of_numbers
+from lampwork.hosts.torch.schemas import (
+    NO_REDUCTION,
+    kind_of_callable,
+    makes_tensors_of_numbers,
+    omits_reduction,
+)
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import COND, Kind
 from lampwork.ir.types import ANY
@@ -53,6 +58,8 @@ def call_known(
     elif kind := kind_of_callable(callee):
         gives_tensor = isinstance(callee, BuiltinFunctionType) or makes_tensors_of_numbers(callee)
         written_as = "function" if gives_tensor else ""
+        if isinstance(callee, BuiltinFunctionType) and omits_reduction(kind, len(args), named):
+            named = {**named, "reduction": builder.constant(NO_REDUCTION)}
         result = members.torch_call(builder, kind, args, named, written_as)
     elif isinstance(callee, FunctionType):
         result = _call_function(builder, callee, args, named)

@@ -11,7 +11,14 @@ import torch
 
 from lampwork.hosts.torch import storages
 from lampwork.hosts.torch.constants import from_torch
-from lampwork.hosts.torch.schemas import operator_exists, packet, python_bindings, schemas
+from lampwork.hosts.torch.schemas import (
+    MEAN_REDUCTION,
+    omits_reduction,
+    operator_exists,
+    packet,
+    python_bindings,
+    schemas,
+)
 from lampwork.hosts.torch.values import to_operand, to_torch
 from lampwork.ir.dtypes import DType, Layout, MemoryFormat
 from lampwork.ir.kinds import Kind
@@ -148,6 +155,8 @@ def _plan(kind: str, args: tuple[Any, ...], named: tuple[tuple[str, Any], ...]) 
         candidates.append(packet(kind))
     gives_list = any(r.is_list for s in as_python[:1] or schemas(kind) for r in s.results)
     call = partial(_first_that_fits, candidates)
+    if omits_reduction(kind, len(args), dict(named)):
+        call = partial(call, reduction=MEAN_REDUCTION)
     return partial(_as_list, call) if gives_list else call
 
 

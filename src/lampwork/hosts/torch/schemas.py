@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from types import BuiltinFunctionType
@@ -14,6 +14,7 @@ from lampwork.ir.schema import Parameter, Schema, parse_schema
 from lampwork.ir.types import ANY, BOOL, FLOAT, INT, NONE, SCALAR, TENSOR, Type, list_of, tuple_of
 from lampwork.ops.builtins.table import builtin_named
 
+NO_REDUCTION, MEAN_REDUCTION = 0, 1
 _NAMESPACES = (
     torch._C._VariableFunctions,
     torch._C._nn,
@@ -80,6 +81,17 @@ def kind_of_callable(function: Any) -> str | None:
         kind = f"aten::{function.__name__}"
         return kind if operator_exists(kind) else None
     return None
+
+
+def omits_reduction(kind: str, count: int, keywords: Collection[str]) -> bool:
+    """Whether a call of a loss, with `count` positional arguments, leaves `reduction=Mean` unsaid.
+
+    The schema then means the mean, and so does a node. Torch's Python binding of the same operator
+    misreads that default as 0, so in eager `torch.kl_div(x, y)` reduces nothing.
+    """
+    later = (parameter for schema in schemas(kind) for parameter in schema.parameters[count:])
+    has_default = any(p.name == "reduction" and p.default == MEAN_REDUCTION for p in later)
+    return has_default and "reduction" not in keywords
 
 
 def makes_tensors_of_numbers(function: object) -> bool:
