@@ -1,4 +1,6 @@
+import pytest
 import torch
+from gradient_checks import check_gradients
 from operator_cases import (
     HALVES,
     INTEGERS,
@@ -44,3 +46,12 @@ def test_values(program, arguments):
 )
 def test_errors(program, arguments):
     assert_same_error(program, arguments)
+
+
+@pytest.mark.parametrize("dims", [(1,), (0, 1), ()])
+def test_a_nan_reaches_the_whole_gradient_of_its_row_in_amax(dims):
+    def program(x):
+        return x.amax(dims), x.amin(dims, keepdim=True), x.max()
+
+    x = torch.tensor([[1.0, torch.nan, 2.0], [3.0, 3.0, 0.0]], requires_grad=True)
+    check_gradients(program, [x], [x.detach().nan_to_num().requires_grad_()])

@@ -265,6 +265,15 @@ def _extreme_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, *along: Any
     return where(positions.eq(_with_dims(y[1], x, [dim])), _with_dims(g[0], x, [dim]), 0)
 
 
+@derivatives.pullback("amax amin")
+def _shared_extreme_pullback(
+    g: Cotangents, y: Sequence[Tensor], x: Tensor, dims: Dims, _: bool
+) -> Any:
+    """Ties share the gradient. Nothing equals a NaN, so as in eager all of its row gets 0 / 0."""
+    wins = widened(x).eq(_with_dims(y[0], x, dims))
+    return _with_dims(g[0], x, dims) / wins.sum(dims, True) * wins
+
+
 derivatives.declare(
     "aminmax max mean min nanmean nansum prod special_logsumexp sum sum_to_size trace"
 )
