@@ -43,6 +43,15 @@ def test_the_fast_path_of_attention_is_native(kwargs):
     assert check_module(module, ((X,) * 3, kwargs)) == (Kind.NATIVE, "")
 
 
+@pytest.mark.parametrize("compiler", [lw.script, lw.freeze])
+def test_the_items_of_a_compiled_container_can_be_replaced_and_deleted(compiler):
+    compiled = compiler(nn.Sequential(nn.ReLU(), nn.Tanh(), nn.Sigmoid()))
+    compiled(X)
+    compiled[0] = nn.Softsign()
+    del compiled[2]
+    torch.testing.assert_close(compiled(X), nn.Softsign()(X).tanh())
+
+
 @torch.no_grad()
 def test_an_encoder_gives_zeros_for_padding_as_eager_does():
     encoder = nn.TransformerEncoder(

@@ -21,7 +21,7 @@ _DELEGATED = (
     "_apply", "state_dict", "load_state_dict", "_load_from_state_dict", "register_buffer",
     "register_parameter", "add_module", "register_forward_hook", "register_forward_pre_hook",
     "register_backward_hook", "register_full_backward_hook", "register_full_backward_pre_hook",
-    "apply",
+    "apply", "__setitem__", "__delitem__",
 )  # fmt: skip
 
 
