@@ -97,7 +97,7 @@ def _observe(program, runner, way, is_backward, mode=nullcontext, uses_numpy=Fal
                 gradients = gradients_of(result, leaves)
         except Exception as error:
             result, seen.error = (), error
-        seen.facts["error"] = seen.error and (type(seen.error) if way.keeps_error_types else True)
+        seen.facts["error"] = seen.error and way.error_type(seen.error)
         values = [*_flatten(args, "argument"), *_flatten(result, "result")]
         values += _flatten(previous, "previous result")
         if program.kind == "module" and way.trains and runner.state is not None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from compiled_calls import define
 from conformance.gradients import gradients_of, parameters_of
-from conformance.verdicts import Verdict, agreed, noting_fallbacks
+from conformance.verdicts import Refused, Verdict, agreed, noting_fallbacks, summary
 from conformance.ways import WAYS, Follows
 from fuzz.state_features import FEATURES, PRELUDE, Reach
 
@@ -78,7 +78,9 @@ def write_program(random: Random) -> Program:
     def change():
         reach, template = random.choice(FEATURES[random.choice(features)].changes)
         text = re.sub(r"<(\w)>", lambda field: str(fillings[field[1]]()), template)
-        return Change(text, reach, reach is not Reach.SHARED and random.random() < 0.5)
+        # The compiled module has a `__dict__` of its own.
+        has_handle = reach is not Reach.SHARED and "vars(m)" not in text
+        return Change(text, reach, has_handle and random.random() < 0.5)
 
     features = tuple(random.sample(list(FEATURES), random.randint(1, 3)))
     reads = [random.choice(FEATURES[name].reads) for name in (*features, random.choice(features))]
@@ -160,5 +162,11 @@ def judge(program, way=WAYS["script"], is_backward=False) -> Verdict:
                     if reference.state is twin:
                         raise
                     continue  # TorchScript does not take it, or has left that part out.
-                _make(step, ours.state, original)
+                try:
+                    _make(step, ours.state, original)
+                except AttributeError as error:
+                    if reference.state is twin:
+                        raise
+                    # TorchScript lets one assign an attribute that the archive does not have.
+                    raise Refused(summary(error)) from None
     return agreed(fallbacks)

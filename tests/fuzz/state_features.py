@@ -44,6 +44,9 @@ def doubled(module, args, result): return result * 2
 def shifted(module, args): return args[0] + 1
 def plus_one(x): return x + 1
 def negated(x): return -x
+def scaling(by):
+    def scaled(x): return x * by
+    return scaled
 def tripled(self, x): return x * 3
 """
 
@@ -166,7 +169,7 @@ FEATURES = {
     "function": feature(
         "x = self.activation(x)",
         structure="""m.activation = torch.sin ;; m.activation = F.gelu ;; m.activation = negated
-            m.activation = lambda x: x * <f>""",
+            m.activation = scaling(<f>)""",
         in_init="self.activation = torch.tanh",
     ),
     "class": feature(

@@ -32,7 +32,7 @@ def jobs_of(
 ) -> Iterator[Job]:
     for name, direction, way in product(corpora, directions, ways):
         corpus = corpus_named(name)
-        can_run = {FORWARD: True, BACKWARD: WAYS[way].has_gradients, SECOND: way == "script"}
+        can_run = {FORWARD: True, BACKWARD: WAYS[way].has_torch, SECOND: way == "script"}
         for entry in (
             corpus.entries if can_run[direction] and direction in corpus.directions else ()
         ):

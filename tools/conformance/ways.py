@@ -44,17 +44,25 @@ class Way:
     meaning: str
     prepare: Callable[[Make, Example], Prepared]
     follows: Follows = Follows.NOTHING
-    has_gradients: bool = True
+    has_torch: bool = True  # And so gradients, and the classes of its errors.
     trains: bool = True  # Whether parameters get gradients too.
     keeps_error_types: bool = True
     # The same front end with torch's own backend. What fails there too is no fault of lampwork's.
     control: "Way | None" = None
 
+    def error_type(self, error: object) -> type:
+        """The class that this way has to raise for the reference's error."""
+        if not self.keeps_error_types:
+            return Exception
+        bases = type(error).__mro__
+        return next(cls for cls in bases if self.has_torch or cls.__module__ == "builtins")
+
     def check_errors(self, ours: object, theirs: object) -> None:
         """Given two results of which one at least is an error."""
-        expected = type(theirs) if self.keeps_error_types else Exception
-        if not (isinstance(theirs, Exception) and isinstance(ours, expected)):
+        expected = self.error_type(theirs)
+        if self.keeps_error_types or not isinstance(theirs, Exception):
             stop_if_refusal(ours)
+        if not (isinstance(theirs, Exception) and isinstance(ours, expected)):
             raise AssertionError(f"gave {ours!r:.400}; the reference gave {theirs!r:.400}")
 
 
@@ -198,7 +206,13 @@ def _export(make: Make, example: Example, is_core: bool) -> Prepared:
         program = program.run_decompositions() if is_core else program
         module = program.module()  # It shares its tensors with `program`.
         untouched = copy.deepcopy(module)
-    return Prepared(Runner(lw.compile(program), module), lambda: _runner(copy.deepcopy(untouched)))
+
+    def new_reference() -> Runner:
+        reference = copy.deepcopy(untouched)
+        reference.train = module.train  # It raises, and a copy loses that.
+        return _runner(reference)
+
+    return Prepared(Runner(lw.compile(program), module), new_reference)
 
 
 def _torchs(meaning: str, prepare: Callable[..., Prepared], **options: bool) -> Way:
@@ -215,7 +229,7 @@ WAYS = {
     "no-torch": _eagers(
         "A script, saved, and loaded by a process without torch",
         _lamp_without_torch,
-        has_gradients=False,
+        has_torch=False,
     ),
     "archive": _torchs("The archive of `torch.jit.script`", _archive, is_traced=False),
     "traced-archive": _torchs("The archive of `torch.jit.trace`", _archive, is_traced=True),

@@ -1,7 +1,6 @@
 """Turns the samples of `op_db` into calls to try."""
 
 import copy
-import fnmatch
 import inspect
 import itertools
 import linecache
@@ -37,8 +36,6 @@ VARIANTS = {
     "reference": "What `reference_inputs` adds to the samples",
     "edges": "Every pair of extreme values, and extreme Python numbers, for elementwise entries",
 }
-# Which of their results a NaN or an infinity reaches depends on the library that eager calls.
-FINITE_ONLY = ("fft.*fft", "stft")
 # Eager's compute modes disagree about infinite points. The mean that its norms also return is NaN
 # or infinite, depending on where in a vector the infinity falls.
 NO_INFINITIES = ("cdist", "native_layer_norm", "native_group_norm")
@@ -310,9 +307,7 @@ def with_special_values(entry: OpInfo, case: Case, dtype: torch.dtype) -> Iterat
     data = [n for n, x in enumerate(case.tensors) if is_plain(x) and x.dtype is dtype and x.numel()]
     if dtype.is_floating_point:
         kinds = [[math.nan], [math.inf], [-math.inf], [math.inf, -math.inf, math.nan], [0.0, -0.0]]
-        if any(fnmatch.fnmatchcase(entry.name, pattern) for pattern in FINITE_ONLY):
-            kinds = kinds[-1:]
-        elif entry.name in NO_INFINITIES:
+        if entry.name in NO_INFINITIES:
             kinds = [kinds[0], kinds[-1]]
     else:  # Later tensors of integers tend to be indices.
         data, kinds = (

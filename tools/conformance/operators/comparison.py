@@ -1,6 +1,7 @@
 """Whether a call did what the reference's did."""
 
 import copy
+import fnmatch
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -10,6 +11,7 @@ from torch.testing._internal.opinfo.core import OpInfo
 from torch.utils._pytree import tree_leaves
 
 from conformance.operators.cases import Case, is_elementwise, is_plain, strided
+from conformance.operators.factorisations import free_results, invariants
 
 # Torch does not say which of several equal elements these give the index of, unless `stable`.
 ANY_TIE = ("topk", "kthvalue", "median", "nanmedian", "sort", "argsort")
@@ -20,6 +22,9 @@ ANY_ZERO = (
     *("max", "min", "maximum", "minimum", "fmax", "fmin", "clamp_min", "clamp_max"),
     "nn.functional.softshrink",
 )
+# Which of their results a NaN or an infinity reaches, and whether it raises, depends on the
+# library that eager calls: its FFT, or its LAPACK.
+LIBRARY_ROUTINES = ("fft.*fft*", "*stft", "*qr", "linalg.eig*", "*svd*", "*_lowrank")
 # A result that is not close to eager's may be this many times further from the float64 answer
 # than rounding is seen to take it.
 ROUNDING_RATIO = 4
@@ -112,6 +117,7 @@ def pick_alike(x: torch.Tensor, ours: torch.Tensor, theirs: torch.Tensor) -> boo
 def compare(entry: OpInfo, case: Case, ours: Any, theirs: Any) -> None:
     """Raise AssertionError unless two attempts, of which neither raised, did the same."""
     actuals, expecteds = tree_leaves(ours), tree_leaves(theirs)
+    free = free_results(entry, len(tree_leaves(theirs[0])), len(expecteds))
     assert len(actuals) == len(expecteds), "gave another number of results"
     for position, (actual, expected) in enumerate(zip(actuals, expecteds, strict=True)):
         if not isinstance(expected, torch.Tensor):
@@ -125,7 +131,12 @@ def compare(entry: OpInfo, case: Case, ours: Any, theirs: Any) -> None:
             entry.name.endswith(("multi_margin_loss", "multilabel_margin_loss"))
             and not case.tensors[0].numel()
         )
-        if entry.has_nondeterministic_output or is_unwritten or expected.is_meta:
+        if (
+            entry.has_nondeterministic_output
+            or is_unwritten
+            or expected.is_meta
+            or position in free
+        ):
             continue
         is_index = entry.name in ANY_TIE and position == len(expecteds) - 1
         may_tie = is_index and expected.dtype is torch.int64 and "stable=True" not in case.text
@@ -139,7 +150,26 @@ def compare(entry: OpInfo, case: Case, ours: Any, theirs: Any) -> None:
         if is_elementwise(entry) and expected.is_floating_point() and entry.name not in ANY_ZERO:
             zeros = [x[(actual == 0) & (expected == 0)].signbit() for x in (actual, expected)]
             assert torch.equal(*zeros), "a zero has the other sign"
+    if free:
+        for actual, expected in zip(
+            *(invariants(entry, x[1]) for x in (ours, theirs)), strict=True
+        ):
+            # The error of a factorisation is relative to the whole matrix, and grows with it.
+            scale = expected.nan_to_num(0, 0, 0).abs().sum(-1).max() if expected.numel() else 0
+            slack = ROUNDING_RATIO * torch.finfo(expected.dtype).eps * expected.size(-1) * scale
+            torch.testing.assert_close(actual, expected, rtol=0, atol=float(slack), equal_nan=True)
     assert sharing(actuals) == sharing(expecteds), "its tensors alias otherwise than eager's"
+
+
+def both_show_bad_data(entry: OpInfo, case: Case, ours: Any, theirs: Any) -> bool:
+    """Whether a library routine was given NaNs or infinities, and neither result hides that."""
+
+    def is_bad(value: Any) -> bool:
+        tensors = filter(is_plain, tree_leaves(value))
+        return isinstance(value, Exception) or not all(x.isfinite().all() for x in tensors)
+
+    is_routine = any(fnmatch.fnmatchcase(entry.name, pattern) for pattern in LIBRARY_ROUTINES)
+    return is_routine and all(map(is_bad, (case.tensors, ours[1], theirs[1])))
 
 
 def eager_disagrees(

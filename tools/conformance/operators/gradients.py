@@ -14,6 +14,7 @@ from torch.testing._internal.opinfo.core import OpInfo
 
 from conformance.gradients import gradients_of, weights_like
 from conformance.operators.cases import Case
+from conformance.operators.factorisations import FREE_VECTORS, invariants
 from conformance.verdicts import Kind, Verdict, agreed, noting_fallbacks, torch_alone
 from conformance.ways import Way, tensors_in
 from lampwork.compiler.autograd.replay import Replay
@@ -23,8 +24,8 @@ EDGES = {
     "from 0 to 1": [0.0, 0.5, 1.0],
     "at ties": [-1.0, 1.0, 2.0],
 }
-# Torch does not say which of several equal elements these take.
-ANY_TIE = ("topk", "kthvalue", "sort", "msort")
+# Torch does not say which of several equal elements, or of their vectors, these take.
+ANY_TIE = ("topk", "kthvalue", "sort", "msort", "linalg.svdvals", "linalg.eigvalsh", *FREE_VECTORS)
 Tensors = Sequence[torch.Tensor]
 
 
@@ -46,13 +47,17 @@ def leaves_of(tensors: Tensors, fixed: Sequence[int]) -> tuple[torch.Tensor, ...
     )
 
 
-def gradients(function: Callable[..., Any], tensors: Tensors, fixed: Sequence[int]) -> Any:
+def gradients(
+    entry: OpInfo, function: Callable[..., Any], tensors: Tensors, fixed: Sequence[int]
+) -> Any:
     """Which results require grad, and the gradients of their weighted sum; or else the error."""
     inputs = leaves_of(tensors, fixed)
     torch.default_generator.manual_seed(0)
     try:
         results = tensors_in(function(*inputs))
-        found = gradients_of(results, [x for x in inputs if x.requires_grad])
+        found = gradients_of(
+            invariants(entry, results, for_gradients=True), [x for x in inputs if x.requires_grad]
+        )
     except Exception as error:
         return error
     return [y.requires_grad for y in results], found
@@ -103,10 +108,10 @@ def _check_by(
 
     def check(what: str, values: Tensors) -> Verdict:
         with torch_alone():
-            expected = gradients(reference.call, values, fixed)
+            expected = gradients(entry, reference.call, values, fixed)
         spy = mock.patch.object(Replay, "gradients", autospec=True, side_effect=Replay.gradients)
         with noting_fallbacks() as fallbacks, spy as replay:
-            actual = gradients(compiled.call, values, fixed)
+            actual = gradients(entry, compiled.call, values, fixed)
         fallbacks += ["its backward ran on torch"] * replay.called
         if is_second and isinstance(expected, Exception) and "is not implemented" in str(expected):
             if values is tensors and not isinstance(actual, Exception):

@@ -20,7 +20,13 @@ from conformance.operators.cases import (
     is_plain,
     with_special_values,
 )
-from conformance.operators.comparison import attempt, compare, copies_of, eager_disagrees
+from conformance.operators.comparison import (
+    attempt,
+    both_show_bad_data,
+    compare,
+    copies_of,
+    eager_disagrees,
+)
 from conformance.operators.gradients import check_gradients
 from conformance.verdicts import Kind, Verdict, agreed, noting_fallbacks, torch_alone
 from conformance.ways import Way
@@ -50,6 +56,8 @@ def check_case(
             theirs = attempt(reference.call, call.tensors)
         with noting_fallbacks() as fallbacks:
             ours = attempt(compiled.call, call.tensors)
+        if call.is_special and both_show_bad_data(entry, call, ours, theirs):
+            return agreed(fallbacks)
         if isinstance(ours[1], Exception) or isinstance(theirs[1], Exception):
             way.check_errors(ours[1], theirs[1])
             return Verdict(Kind.RAISED)
@@ -64,7 +72,8 @@ def check_case(
     if case.earlier:
         attempt(compiled.call, case.earlier)
     verdict = check(case)
-    for call in repeats() if verdict.kind is Kind.NATIVE else ():
+    # A program that needs torch is interpreted at its first call, and compiled at its second.
+    for call in repeats() if verdict.kind is Kind.NATIVE else [case]:
         check(call)
     return verdict
 
