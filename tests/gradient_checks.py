@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import lampwork as lw
-from lampwork.compiler.autograd.replay import Replay
+from lampwork.autograd.replay import Replay
 
 
 def leaves(*shapes, dtype=torch.float64):

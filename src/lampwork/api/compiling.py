@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from lampwork.dispatch.executor import Executor
 from lampwork.errors import CompileError
 from lampwork.hosts.torch.dynamo import hidden_from_dynamo
+from lampwork.hosts.torch.loaded import is_exported_program
 from lampwork.ir.containers import parts
 from lampwork.ir.declared_types import ArgumentError, checked_arguments
 from lampwork.ir.graph import Graph, Node
@@ -49,7 +49,7 @@ def compile(graph: Any) -> Any:
 
     Its inputs' types are checked; no other type is believed.
     """
-    if (export := sys.modules.get("torch.export")) and isinstance(graph, export.ExportedProgram):
+    if is_exported_program(graph):
         from lampwork.api.backend import CompiledExport
 
         return CompiledExport(graph)

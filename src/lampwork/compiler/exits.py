@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
-from lampwork.hosts.torch.values import to_operand, to_torch
+from lampwork.hosts.torch.loaded import is_torch_loaded
+from lampwork.hosts.torch.values import results_class, size_class, to_operand, to_torch
 from lampwork.ops.builtins.containers import Size
 from lampwork.ops.builtins.objects import ArchiveObject, Blueprint, build_object
 from lampwork.ops.symbolic.emission import Text
@@ -50,7 +50,7 @@ class Finisher:
 
     def assign(self) -> None:
         code, outcome = self.code, self.outcome
-        is_foreign = self.host is Host.NUMPY and "torch" in sys.modules
+        is_foreign = self.host is Host.NUMPY and is_torch_loaded()
 
         def stored(owner: HostObject, value: Abstract) -> str:
             new = self.expression(value, True)
@@ -131,10 +131,9 @@ class Finisher:
             return f"tuple.__new__({code.constant(type(value))}, ({items(value)}))"
         return code.constant(None if value is UNDEFINED else to_torch(value) if for_user else value)
 
-    def _torch_class(self, cls: type, for_user: bool) -> Any:
+    def _torch_class(self, cls: type, for_user: bool) -> type | None:
         if self.host is not Host.TORCH:
             return None
-        torch = sys.modules["torch"]
         if issubclass(cls, OperatorResults):
-            return getattr(torch.return_types, cls.__name__, None)
-        return torch.Size if cls is Size and for_user else None
+            return results_class(cls.__name__)
+        return size_class() if cls is Size and for_user else None

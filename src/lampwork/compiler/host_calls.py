@@ -8,6 +8,7 @@ from typing import Any
 
 from lampwork.compiler.exits import Finisher
 from lampwork.hosts.torch import operators
+from lampwork.hosts.torch.loaded import is_grad_enabled, set_grad_enabled
 from lampwork.hosts.torch.tensors import increment_versions
 from lampwork.ir.graph import Node
 from lampwork.ir.kinds import Kind
@@ -28,7 +29,6 @@ from lampwork.ops.symbolic.scalars import same
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.symbolic.values import Outcome, parts
 from lampwork.runtime.fallback.host_calls import CallTable, HostCalls, Resume, layouts
-from lampwork.runtime.fallback.interpreter import is_grad_enabled, set_grad_enabled
 from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.native.binding import Host
 from lampwork.runtime.python_code import PythonCode

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lampwork.autodiff import Differentiated, specialise_with_gradients
-from lampwork.compiler.autograd.setting import autograd_of
+from lampwork.autograd.setting import autograd_of
 from lampwork.compiler.driver import compile_native, exposed_buffers, written_parameters
 from lampwork.compiler.exits import exits_of
 from lampwork.errors import located
@@ -69,7 +69,7 @@ def build_variant(
     start = [_prepare_calls(done, inputs, len(shown), resume)] if calls else []
     routine, native = compile_native(done.program, inputs)
     if isinstance(done, Differentiated):
-        from lampwork.compiler.autograd.nodes import attached
+        from lampwork.autograd.nodes import attached
 
         native = attached(native, done, region_of)
     exits = exits_of(done.outcomes, inputs.host, is_public)._replace(before=start)

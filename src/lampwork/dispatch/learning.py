@@ -6,19 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from lampwork.dispatch.plain import Plain
+from lampwork.hosts.torch.loaded import is_grad_enabled, set_grad_enabled
 from lampwork.hosts.torch.values import is_tensor
 from lampwork.ir.graph import Block, Node
 from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.table import find_builtin
 from lampwork.ops.symbolic.host_calls import Position, Site
 from lampwork.runtime.fallback.container_dtypes import as_taken
-from lampwork.runtime.fallback.interpreter import (
-    STRUCTURAL,
-    Environment,
-    add_location,
-    is_grad_enabled,
-    set_grad_enabled,
-)
+from lampwork.runtime.fallback.interpreter import STRUCTURAL, Environment, add_location
 from lampwork.runtime.fallback.profile import Profile
 
 # About half a second's worth. A call that goes on for longer is in a loop, and should be compiled.

@@ -15,11 +15,12 @@ from functools import partial
 from typing import Any
 
 from lampwork.autodiff import NeedsAutograd
-from lampwork.compiler.autograd.setting import call_with_autograd
+from lampwork.autograd.setting import call_with_autograd
 from lampwork.dispatch.learning import Learner
 from lampwork.dispatch.plain import Plain
 from lampwork.dispatch.regions import Fallbacks, Region, Watchers
 from lampwork.errors import CompileError, Source
+from lampwork.hosts.torch.loaded import is_torch_loaded, without_gradients
 from lampwork.ir.fragment import Fragment
 from lampwork.ir.graph import Block, Graph, Node
 from lampwork.ir.kinds import Kind
@@ -79,8 +80,7 @@ class Mixed(Plain):
             observe(variant)
             return call_with_autograd(self.plain, graph, args, variant.refusal)
         walker = self._walker_for(variant) or self
-        without_grad = host_of(args) is Host.NUMPY and "torch" in sys.modules
-        with sys.modules["torch"].no_grad() if without_grad else nullcontext():
+        with without_gradients() if host_of(args) is Host.NUMPY else nullcontext():
             result = walker.call(graph, args)
         if self.weights is not None:
             self.weights.hand_out(result)
@@ -103,7 +103,7 @@ class Mixed(Plain):
 
     def run_operator(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Without torch, one that needs a constant is compiled for each, however many there are."""
-        if "torch" not in sys.modules:
+        if not is_torch_loaded():
             if node.kind == "aten::tolist" and args[0].dtype.kind in "bif":
                 return args[0].tolist()
             if (region := self.regions.get(node)) is None:

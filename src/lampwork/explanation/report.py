@@ -14,6 +14,7 @@ import numpy as np
 from lampwork.codegen.entry_point import generate, timed_statements
 from lampwork.codegen.target import host_target
 from lampwork.errors import NotNative, Source
+from lampwork.hosts.torch.loaded import loaded_torch
 from lampwork.ir.graph import Graph
 from lampwork.ir.hints import hint
 from lampwork.ir.loops.printer import print_block, print_program, summary_of
@@ -33,7 +34,7 @@ def users_line(source: Source, caller: Source | None = None) -> Source:
 
 
 def _is_library(path: PurePath) -> bool:
-    modules = (sys.modules.get(name) for name in ("torch", "lampwork"))
+    modules = loaded_torch(), sys.modules["lampwork"]
     packages = (PurePath(module.__path__[0]) for module in modules if module)
     in_archive = ("__torch__", "torch") in pairwise(path.parts)
     return in_archive or any(map(path.is_relative_to, packages))

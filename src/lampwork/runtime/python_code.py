@@ -52,7 +52,7 @@ class PythonCode:
         lines, self.lines = self.lines, []
         return lines
 
-    def call(self, function: Callable[..., Any], *args: str) -> str:
+    def call(self, function: Callable[..., object], *args: str) -> str:
         return f"{self.constant(function)}({', '.join(args)})"
 
     def define(self, lines: list[str], name: str) -> Any:

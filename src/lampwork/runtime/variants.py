@@ -38,7 +38,7 @@ class Exits(NamedTuple):
 
     lines: list[str]
     writes: list[str]  # The same, but only as far as assigning attributes.
-    globals: dict[str, Any]
+    globals: dict[str, object]
     before: Sequence[str] = ()  # The lines that come before the call.
 
 
@@ -162,7 +162,7 @@ def native_variant(
     return Variant(entry, updates_state=is_update)
 
 
-def filled(template: str, *arguments: Any) -> str:
+def filled(template: str, *arguments: object) -> str:
     first, *pieces = template.split("{}")
     parts = (format(argument) + piece for argument, piece in zip(arguments, pieces, strict=False))
     return first + "".join(parts)

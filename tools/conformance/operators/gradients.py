@@ -17,7 +17,7 @@ from conformance.operators.cases import Case
 from conformance.operators.factorisations import FREE_VECTORS, invariants
 from conformance.verdicts import Kind, Verdict, agreed, noting_fallbacks, torch_alone
 from conformance.ways import Way, tensors_in
-from lampwork.compiler.autograd.replay import Replay
+from lampwork.autograd.replay import Replay
 
 EDGES = {
     "at edges": [-3.0, -1.0, -0.5, 0.0, 0.0, 0.5, 1.0, 1.0, 2.0, 3.0, 6.0],

@@ -6,9 +6,8 @@ While torch is not loaded, none of its objects or settings can exist.
 from __future__ import annotations
 
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib import import_module
-from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -35,7 +34,9 @@ def is_torch_loaded() -> bool:
 
 def load_torch() -> bool:
     """Import torch if it is installed, and say whether it is."""
-    return is_torch_loaded() or bool(find_spec("torch") and import_module("torch"))
+    with suppress(ImportError):
+        import_module("torch")
+    return is_torch_loaded()
 
 
 def is_torch_tensor(value: object) -> bool:
@@ -59,6 +60,21 @@ def assigns_ordinarily(cls: type) -> bool:
     return cls.__setattr__ in (object.__setattr__, torch and torch.nn.Module.__setattr__)
 
 
+def is_grad_enabled() -> bool:
+    torch = loaded_torch()
+    return torch is not None and bool(torch.is_grad_enabled())
+
+
+def set_grad_enabled(mode: bool) -> None:
+    if torch := loaded_torch():
+        torch.set_grad_enabled(mode)
+
+
+def with_gradients() -> AbstractContextManager[object]:
+    torch = loaded_torch()
+    return torch.enable_grad() if torch else nullcontext()
+
+
 def without_gradients() -> AbstractContextManager[object]:
     torch = loaded_torch()
     return torch.no_grad() if torch else nullcontext()
@@ -74,6 +90,16 @@ def default_dtype() -> DType:
     if not (torch := loaded_torch()):
         return DType.FLOAT32
     return DType[str(torch.get_default_dtype()).removeprefix("torch.").upper()]
+
+
+def is_operator(value: object) -> bool:
+    """Whether it is one of `torch.ops`, or a namespace of them."""
+    return type(value).__module__ == "torch._ops"
+
+
+def is_tensor_metaclass(cls: type) -> bool:
+    """Whether it is the class of `torch.Tensor`, or of `nn.Parameter`."""
+    return cls.__module__ in ("torch._C", "torch.nn.parameter")
 
 
 def is_exported_program(value: object) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -16,6 +16,15 @@ PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 increment_versions: Callable[[Iterable[torch.Tensor]], None] = getattr(
     torch._C, "_increment_version", torch.autograd.graph.increment_version
 )
+
+
+def is_of_subclass(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and type(value) not in PLAIN_CLASSES
+
+
+def is_overridden(operands: Sequence[object]) -> bool:
+    """Whether a subclass among them, or a function mode, has a say in what functions do."""
+    return bool(torch.overrides.has_torch_function(operands))
 
 
 def has_storage(tensor: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lampwork.hosts.torch import constants
-from lampwork.hosts.torch.loaded import TorchTensor, is_torch_tensor
+from lampwork.hosts.torch.loaded import TorchTensor, is_torch_loaded, is_torch_tensor
 from lampwork.ir.containers import map_parts, parts
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ops.builtins.containers import Size
@@ -27,7 +27,7 @@ def from_torch(value: Any) -> Any:
 
 def to_torch(value: Any) -> Any:
     """The reverse of `from_torch`, with shapes as `torch.Size`. Arrays are left alone."""
-    return map_parts(value, _leaf_to_torch) if "torch" in sys.modules else value
+    return map_parts(value, _leaf_to_torch) if is_torch_loaded() else value
 
 
 def to_operand(value: Any) -> Any:
@@ -37,7 +37,17 @@ def to_operand(value: Any) -> Any:
 
 def to_numpy(value: Any) -> Any:
     """Each torch tensor as a NumPy array that shares its memory."""
-    return map_parts(value, _leaf_to_numpy) if "torch" in sys.modules else value
+    return map_parts(value, _leaf_to_numpy) if is_torch_loaded() else value
+
+
+def results_class(operator: str) -> type | None:
+    """The named tuple in which one of torch's operators gives its results."""
+    return getattr(sys.modules["torch"].return_types, operator, None)
+
+
+def size_class() -> type:
+    cls: type = sys.modules["torch"].Size
+    return cls
 
 
 def holds_array(value: object) -> bool:
@@ -68,7 +78,7 @@ def _leaf_to_torch(value: Any) -> Any:
     return value
 
 
-def _leaf_to_operand(value: Any) -> Any:
+def _leaf_to_operand(value: object) -> object:
     if not isinstance(value, np.ndarray):
         return _leaf_to_torch(value)
     if not is_shareable(value):

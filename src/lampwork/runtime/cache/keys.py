@@ -16,11 +16,12 @@ from functools import reduce
 from importlib import import_module
 from operator import attrgetter
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeAlias
 
 from lampwork.errors import Source
 from lampwork.frontend.constants import is_identified
 from lampwork.hosts.torch.constants import from_torch
+from lampwork.hosts.torch.loaded import is_tensor_metaclass
 from lampwork.hosts.torch.values import to_torch
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ir.expr import Expr, Var
@@ -33,6 +34,9 @@ from lampwork.ops.symbolic.host_objects import HostObject, OperatorResults, resu
 from lampwork.ops.symbolic.scalars import Sym
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.system.disk_cache import digest
+
+# Numbers, texts and bytes, in tuples and lists: what `digest` takes.
+Description: TypeAlias = object
 
 ATOMS = frozenset({type(None), int, str, bytes})  # Equal ones cannot be told apart.
 _ENUMS = (DType, Layout, MemoryFormat)
@@ -53,11 +57,11 @@ class Unkeyable(Exception):
 
 class Catalogue:
     def __init__(self) -> None:
-        self._objects: list[Any] = []
+        self._objects: list[object] = []
         self._numbers: dict[int, int] = {}
         self._described: set[int] = set()
         self._behaviours: dict[type, bytes] = {}
-        self._digests: dict[int, tuple[Any, bytes]] = {}
+        self._digests: dict[int, tuple[object, bytes]] = {}
 
     def __contains__(self, value: object) -> bool:
         return id(value) in self._numbers
@@ -68,7 +72,7 @@ class Catalogue:
             self._objects.append(value)
         return number
 
-    def _by_value(self, value: Any, inner: Callable[[Any], Any]) -> Any:
+    def _by_value(self, value: Any, inner: Callable[[Any], Description]) -> Description:
         """None for what is not plain data. `inner` speaks of its parts."""
         kind = type(value)
         if kind is bool:
@@ -85,7 +89,7 @@ class Catalogue:
             return "fields", kind.__name__, *(inner(getattr(value, f.name)) for f in fields(kind))
         return ("ellipsis",) if value is ... else None
 
-    def _mention(self, value: Any) -> Any:
+    def _mention(self, value: object) -> Description:
         """Of an object in a graph, only which it is: the specialiser has to ask for the rest."""
         if type(value) in ATOMS:
             return value
@@ -95,14 +99,14 @@ class Catalogue:
             return ("digest", self._digests[id(value)][1])
         return self._by_value(value, self._mention) or ("object", self._number(value))
 
-    def describe_code(self, code: Graph | Fragment) -> Any:
+    def describe_code(self, code: Graph | Fragment) -> Description:
         numbers: dict[Value, int] = {}
         mention = self._mention
 
-        def defined(values: Iterable[Value]) -> list[Any]:
+        def defined(values: Iterable[Value]) -> list[Description]:
             return [(numbers.setdefault(x, len(numbers)), mention(x.type)) for x in values]
 
-        def step(node: Node) -> Any:
+        def step(node: Node) -> Description:
             if node.kind == "aten::hash":
                 raise Unkeyable("hashes differ from process to process")
             _require(node.kind != "grad::call", "a pullback holds its operator's constants")
@@ -113,14 +117,14 @@ class Catalogue:
             operands = [numbers[value] for value in node.inputs]
             return facts, operands, [*map(block, node.blocks)], defined(node.outputs)
 
-        def block(part: Block | Fragment) -> Any:
+        def block(part: Block | Fragment) -> Description:
             inputs, nodes = part.inputs, part.nodes() if isinstance(part, Block) else part.nodes
             return defined(inputs), [*map(step, nodes)], [numbers[x] for x in part.outputs]
 
         whole = code if isinstance(code, Graph) else code.whole
         return whole and whole.believes_inputs, block(code)
 
-    def describe(self, value: Any) -> Any:
+    def describe(self, value: Any) -> Description:
         """`value` is as the specialiser sees it."""
         kind, describe = type(value), self.describe
         if kind in ATOMS:
@@ -136,19 +140,18 @@ class Catalogue:
         if isinstance(value, Expr) and not isinstance(value, Var):
             return "expr", str(value.op), *map(describe, (value.dtype, value.args, value.payload))
         if isinstance(value, type) and type(value) not in (type, EnumType):
-            is_torchs = type(value).__module__ in ("torch._C", "torch.nn.parameter")
-            _require(is_torchs, "a metaclass decides what is an instance")
+            _require(is_tensor_metaclass(type(value)), "a metaclass decides what is an instance")
         return self._once(value, self._describe_object)
 
-    def _once(self, value: Any, describe: Callable[[Any], Any]) -> Any:
+    def _once(self, value: Any, describe: Callable[[Any], Description]) -> Description:
         number = self._number(value)
         if number in self._described:
             return "object", number
         self._described.add(number)
         return "object", number, describe(value)
 
-    def _describe_object(self, value: Any) -> Any:
-        facts: Any
+    def _describe_object(self, value: Any) -> Description:
+        facts: object
         if isinstance(value, type):
             return self._describe_class(value)
         if isinstance(value, HostObject):
@@ -171,7 +174,7 @@ class Catalogue:
             facts = type(value).__name__, getattr(value, "__name__", None)
         return self.describe(facts)
 
-    def _describe_class(self, cls: type) -> Any:
+    def _describe_class(self, cls: type) -> Description:
         names = cls.__module__, cls.__qualname__, cls.__name__
         bases = [self._once(base, self._describe_class) for base in cls.__bases__]
         if not cls.__flags__ & _IS_HEAP_TYPE:
@@ -186,7 +189,7 @@ class Catalogue:
             facts += [self.describe(member) for member in cls.__members__.values()]  # type: ignore[var-annotated]
         return names, bases, members, facts
 
-    def _data_class(self, cls: type) -> Any:
+    def _data_class(self, cls: type) -> Description:
         """Builtins are folded on its instances, which would run any code that it has."""
         if cls not in self._behaviours:
             members = [pair for base in cls.__mro__ for pair in vars(base).items()]
@@ -202,7 +205,7 @@ class Catalogue:
         if value in self:
             return "object", self._number(value)
         if (plain := self._by_value(value, refer)) is not None:
-            return plain  # type: ignore[no-any-return]
+            return plain
         if kind is dict:
             return "dict", *map(refer, value.items())
         if kind is HostObject and value.handle is None:
@@ -248,11 +251,11 @@ def _is_only_searched(node: Node) -> bool:
     return all(user.kind == "aten::__contains__" and not n for user, n in node.output.uses)
 
 
-def _code_of(member: Any) -> Any:
+def _code_of(member: object) -> object:
     return getattr(member, "fget", None) or getattr(member, "__func__", member)
 
 
-def _choice(member: Any) -> str:
+def _choice(member: object) -> str:
     """Which of Python's own functions a class has taken, or which option, such as a flag's
     boundary."""
     if isinstance(member, Enum):
@@ -260,7 +263,7 @@ def _choice(member: Any) -> str:
     return str(getattr(_code_of(member), "__qualname__", ""))
 
 
-def _is_pure(member: Any) -> bool:
+def _is_pure(member: object) -> bool:
     if isinstance(code := _code_of(member), FunctionType):
         home = code.__globals__.get("__name__", "")
         is_generated = "_tuple_new" in code.__globals__  # By `namedtuple`.
@@ -269,7 +272,7 @@ def _is_pure(member: Any) -> bool:
     return is_inert or type(code).__module__ in _PURE_PACKAGES
 
 
-def _named(module: str, name: str) -> Any:
+def _named(module: str, name: str) -> object:
     return reduce(getattr, name.split("."), import_module(module))
 
 

@@ -16,7 +16,7 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -32,7 +32,10 @@ from lampwork.runtime.native.support import support_library
 from lampwork.system import disk_cache, source_stamp
 from lampwork.system.debugging import dumped_passes, is_verifying
 
-MISSING: Any = object()
+if TYPE_CHECKING:
+    from lampwork.ir.loops.program import Program
+
+MISSING = object()
 _THEMSELVES = ATOMS | {bool, float, HostObject, Local}
 
 
@@ -41,7 +44,7 @@ def is_watched() -> bool:
     return dumped_passes() not in ([], ["0"])
 
 
-def _surroundings(inputs: Inputs) -> Any:
+def _surroundings(inputs: Inputs) -> tuple[object, ...]:
     return (
         source_stamp.STAMP,
         toolchain(),
@@ -57,7 +60,7 @@ def _surroundings(inputs: Inputs) -> Any:
 class Transcript:
     """Stands between the specialiser and `inputs`, and has the same methods."""
 
-    def __init__(self, inputs: Inputs, fragment: Fragment, *given: Any) -> None:
+    def __init__(self, inputs: Inputs, fragment: Fragment, *given: object) -> None:
         """`given` is all else that the specialiser is started with."""
         self._inputs, self._catalogue = inputs, Catalogue()
         self._asked: set[Hashable] = set()
@@ -88,7 +91,7 @@ class Transcript:
             self.obstacle = self.obstacle or Unkeyable("a question cannot be asked again")
         return self.obstacle is None and self._digest == digest
 
-    def keep(self, product: Any) -> None:
+    def keep(self, product: object) -> None:
         self._check_guards()
         if self.obstacle is None and source_stamp.is_unchanged():
             with suppress(Unkeyable, RecursionError):
@@ -99,7 +102,7 @@ class Transcript:
         if self._guards != len(self._inputs.code.lines):
             self.obstacle = self.obstacle or Unkeyable("a guard was written that nobody asked for")
 
-    def _note(self, question: Hashable, describe: Callable[[], Any]) -> None:
+    def _note(self, question: Hashable, describe: Callable[[], object]) -> None:
         try:
             self._digest = disk_cache.digest((self._digest, question, describe()))
         except (Unkeyable, RecursionError, ValueError) as error:
@@ -107,7 +110,7 @@ class Transcript:
         self._asked.add(question)
         self._steps.append((question, self._digest))
 
-    def _answer(self, question: Hashable, name: str, args: Sequence[Any]) -> Any:
+    def _answer(self, question: Hashable, name: str, args: Sequence[Any]) -> object:
         catalogue = self._catalogue
         try:
             answer = self._method(name)(*args)
@@ -126,13 +129,13 @@ class Transcript:
             self._note(question, lambda: [catalogue.describe(answer)])
         return answer
 
-    def _method(self, name: str) -> Any:
-        method = getattr(self._inputs, name.removesuffix(" of new"))
+    def _method(self, name: str) -> Callable[..., object]:
+        method: Callable[..., object] = getattr(self._inputs, name.removesuffix(" of new"))
         if name.endswith(" of new"):
             return lambda cls, *args: method(cls.__new__(cls), *args)
         return method
 
-    def _question(self, name: str, args: Sequence[Any]) -> Hashable:
+    def _question(self, name: str, args: Sequence[object]) -> Hashable:
         """None if there is no need to note it."""
         self._check_guards()
         if self.obstacle is None:
@@ -143,7 +146,7 @@ class Transcript:
                 self.obstacle = Unkeyable(str(error))
         return None
 
-    def _ask(self, name: str, *args: Any) -> Any:
+    def _ask(self, name: str, *args: object) -> Any:
         if (question := self._question(name, args)) is not None:
             return self._answer(question, name, args)
         try:
@@ -151,10 +154,10 @@ class Transcript:
         finally:
             self._guards = len(self._inputs.code.lines)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
         return partial(self._ask, name)
 
-    def _resolve(self, name: str, receiver: Any, *args: Any) -> Any:
+    def _resolve(self, name: str, receiver: object, *args: object) -> Any:
         """Of a receiver that the program has made, only the type matters."""
         kind: Any = type(receiver)
         if receiver in self._catalogue:
@@ -169,13 +172,13 @@ class Transcript:
             return self._ask(f"{name} of new", kind, *args)
         return self._ask(name, receiver, *args)
 
-    def resolve_call(self, receiver: Any, name: str, count: int, keywords: Sequence[str]) -> Any:
+    def resolve_call(self, receiver: object, name: str, count: int, keywords: Sequence[str]) -> Any:
         return self._resolve("resolve_call", receiver, name, count, keywords)
 
-    def resolve_attribute(self, receiver: Any, name: str) -> Any:
+    def resolve_attribute(self, receiver: object, name: str) -> Any:
         return self._resolve("resolve_attribute", receiver, name)
 
-    def constant(self, value: Any) -> Any:
+    def constant(self, value: object) -> Any:
         is_itself = type(value) in _THEMSELVES or is_set_of_names(value)
         return value if is_itself else self._ask("constant", value)
 
@@ -189,6 +192,6 @@ class Transcript:
             self._ask("source_requires_grad", source)
         return self._inputs.requires_grad(tensor)
 
-    def new_program(self) -> Any:
+    def new_program(self) -> Program:
         """What it starts with is part of the answer to `conclude`."""
         return self._inputs.new_program()

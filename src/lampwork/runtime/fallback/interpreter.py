@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -14,6 +13,7 @@ from lampwork.errors import CompileError, Source, located
 from lampwork.frontend.lowering.function import Function
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.hosts.torch import values
+from lampwork.hosts.torch.loaded import is_grad_enabled, is_module, load_torch, set_grad_enabled
 from lampwork.hosts.torch.values import is_tensor, to_torch
 from lampwork.ir.assumptions import current
 from lampwork.ir.declared_types import believed_inputs, checked_arguments
@@ -201,7 +201,7 @@ class Interpreter:
 
     def set_attribute(self, owner: Any, name: str, value: Any) -> None:
         value = value if isinstance(value, list | dict) else self._export(value)
-        if (torch := sys.modules.get("torch")) and isinstance(owner, torch.nn.Module):
+        if is_module(owner):
             value = value if isinstance(value, list | dict) else values.to_operand(value)
         is_frozen = getattr(getattr(type(owner), "__dataclass_params__", None), "frozen", False)
         is_field = is_frozen and name in owner.__dataclass_fields__
@@ -239,16 +239,6 @@ STRUCTURAL = frozenset(
 )  # fmt: skip
 
 
-def is_grad_enabled() -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.is_grad_enabled()
-
-
-def set_grad_enabled(mode: bool) -> None:
-    if torch := sys.modules.get("torch"):
-        torch.set_grad_enabled(mode)
-
-
 def add_location(error: BaseException, source: Source | None) -> None:
     """Put `source` in the error's text: as where it arose, or as one more caller of that place."""
     if source is None:
@@ -278,8 +268,4 @@ def _overrides() -> ModuleType:
 
 @cache
 def _torch_ops() -> ModuleType | None:
-    try:
-        importlib.import_module("torch")
-    except ImportError:
-        return None
-    return importlib.import_module("lampwork.hosts.torch.operators")
+    return importlib.import_module("lampwork.hosts.torch.operators") if load_torch() else None

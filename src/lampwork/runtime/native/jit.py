@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -46,7 +46,7 @@ class ObjectCode(NamedTuple):
 class Code:
     """Loaded machine code. Its addresses are valid for as long as this object lives."""
 
-    def __init__(self, linker: Any, library: Any) -> None:
+    def __init__(self, linker: llvm.LLJIT, library: llvm.ResourceTracker) -> None:
         self._library = library
         # At exit, another thread may still be running the code.
         weakref.finalize(self, _unload, linker, library).atexit = False
@@ -56,7 +56,7 @@ class Code:
         return int(self._library[name])
 
 
-def _unload(linker: Any, library: Any) -> None:
+def _unload(linker: llvm.LLJIT, library: llvm.ResourceTracker) -> None:
     library.close()
     linker.close()
 
@@ -111,7 +111,7 @@ def assembly(text: str, target: Target) -> str:
 
 
 @contextmanager
-def _optimised(text: str, target: Target) -> Iterator[Any]:
+def _optimised(text: str, target: Target) -> Iterator[llvm.ModuleRef]:
     _check_intrinsics(text, target)
     # A context never forgets a type or a constant, so each module has its own.
     with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
@@ -148,7 +148,7 @@ def _features(target: Target) -> str:
 
 
 @cache
-def _machine(target: Target, quick: bool = False) -> Any:
+def _machine(target: Target, quick: bool = False) -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()

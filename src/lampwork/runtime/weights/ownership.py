@@ -13,6 +13,7 @@ import numpy as np
 from lampwork.errors import NotNative
 from lampwork.frontend.constants import is_identified, is_immutable
 from lampwork.frontend.lowering.function import COMPILING, Compiled
+from lampwork.hosts.torch.loaded import HostTensor
 from lampwork.hosts.torch.values import is_tensor, to_numpy, to_operand
 from lampwork.runtime.arrays import describe
 from lampwork.runtime.weights.paging import Pages, Spill
@@ -125,7 +126,7 @@ def private_copy(root: object, memo: dict[int, Any]) -> PrivateWeights:
         return PrivateWeights(copy.deepcopy(root, memo), spill.pages)
 
 
-def _spilled(weight: Any, spill: Spill) -> Any:
+def _spilled(weight: HostTensor, spill: Spill) -> HostTensor | None:
     array = to_numpy(weight)
     dense = array.transpose(np.argsort(array.strides, kind="stable")[::-1])
     if not dense.flags.c_contiguous:
@@ -133,7 +134,7 @@ def _spilled(weight: Any, spill: Spill) -> Any:
     if (data := spill.copy_of(dense.reshape(-1).view(np.uint8))) is None:
         return None
     twin = np.ndarray(array.shape, array.dtype, data, 0, array.strides)
-    if weight is array:
+    if isinstance(weight, np.ndarray):
         return twin
     tensor = to_operand(twin)
     return tensor if type(weight) is type(tensor) else type(weight)(tensor, weight.requires_grad)

@@ -11,7 +11,7 @@ from weakref import ref
 import torch
 
 from lampwork.autodiff import Differentiated, Joint, View
-from lampwork.compiler.autograd.replay import Replay
+from lampwork.autograd.replay import Replay
 from lampwork.hosts.torch.autograd import (
     bare_apply,
     is_graph_retained,

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from importlib import import_module
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from lampwork.autodiff import Autograd, EagerSaves
 from lampwork.errors import CompileError, NotNative
+from lampwork.hosts.torch.loaded import load_torch, with_gradients
 from lampwork.hosts.torch.values import to_numpy, to_operand
 from lampwork.ir.graph import Graph
 from lampwork.ops.symbolic.host_objects import NeedsTorch
@@ -39,13 +38,14 @@ def autograd_of(inputs: Inputs, is_whole: bool) -> Autograd | None:
             inputs.expect(f"len({{{', '.join(ids)}}}) == {len(ids)}")
 
     def guard_outside_inference() -> None:
-        mode = import_module("torch").is_inference_mode_enabled
+        from lampwork.hosts.torch.modes import is_inference_mode_enabled as mode
+
         inputs.expect(f"{inputs.code.call(mode)} is {mode()}")
         if mode():
             raise NeedsTorch("it turns gradients on in inference mode")
 
     def saves(step: Step, tracked: Sequence[int]) -> EagerSaves | None:
-        from lampwork.compiler.autograd.eager_saves import saved_by_eager
+        from lampwork.autograd.eager_saves import saved_by_eager
 
         return saved_by_eager(step, tracked)
 
@@ -58,8 +58,8 @@ def call_with_autograd(
     walker: Interpreter, graph: Graph, args: Sequence[Any], refusal: NotNative
 ) -> Any:
     """Run a program that takes gradients on torch, though its caller passes NumPy arrays."""
-    if find_spec("torch") is None:
+    if not load_torch():
         remedy = "Install torch to run it."
         raise CompileError(f"this cannot run natively: {refusal}", refusal.source, remedy)
-    with import_module("torch").enable_grad():
+    with with_gradients():
         return to_numpy(walker.call(graph, to_operand(list(args))))
