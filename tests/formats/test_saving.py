@@ -196,9 +196,9 @@ class Holder(nn.Module):
 
 
 def calls_numpy(x):
-    if x.sum() > 0:
-        return np.sin(x)
-    return x
+    if x.dim() > 2:
+        raise ValueError(f"{type(x)} has too many dims")
+    return np.sin(x)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from functools import cache, cached_property, partial, update_wrapper
 from types import FunctionType, MethodType
 from typing import Any, Self
 
+from lampwork.api.examples import Example, example_of
 from lampwork.dispatch.executor import Executor
 from lampwork.errors import CompileError
 from lampwork.frontend.lowering.function import Compiled, Function
@@ -35,11 +36,13 @@ class Callable(Compiled):
     _lampwork_name: str
     _lampwork_weights: PrivateWeights | None
     _lampwork_executors: dict[object, Executor]
+    _lampwork_examples: dict[object, Example]  # The first call that each executor was given.
 
     def __init__(self, receiver: Any, name: str, weights: PrivateWeights | None) -> None:
         vars(self).update(
             _lampwork_receiver=receiver,
             _lampwork_name=name,
+            _lampwork_examples={},
             _lampwork_weights=weights,
             _lampwork_executors={},
         )
@@ -69,6 +72,7 @@ class Callable(Compiled):
             form = self._lampwork_name, len(args), tuple(kwargs)
             resolve = partial(resolve_call, receiver, *form, own)
             executors[key] = Executor(resolve(), self._lampwork_weights, resolve)
+            self._lampwork_examples[key] = example_of(args, kwargs)
         return executors[key], [receiver, *args, *kwargs.values()]
 
     def _lampwork_function(self) -> Function | None:
@@ -98,7 +102,7 @@ class Callable(Compiled):
         from lampwork.api.saving import to_bytes
 
         try:
-            return _from_bytes, (to_bytes(self), is_torch_loaded())
+            return _from_bytes, (to_bytes(self, is_whole=True), is_torch_loaded())
         except CompileError:
             if self._lampwork_is_from_file:
                 raise

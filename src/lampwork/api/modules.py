@@ -12,13 +12,17 @@ from lampwork.api.callables import Callable, ScriptMethod
 from lampwork.formats.classes import ArchiveModule
 from lampwork.frontend.lowering.builder import Builder, Keywords
 from lampwork.frontend.lowering.function import Function
-from lampwork.frontend.resolve import FROM_PYTHON
+from lampwork.frontend.torchscript import FROM_PYTHON
 from lampwork.hosts.torch.dynamo import hidden_from_dynamo
 from lampwork.hosts.torch.values import from_torch, to_torch
 from lampwork.ir.containers import map_parts
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Value
+from lampwork.ops.builtins.objects import is_special
 from lampwork.runtime.weights.ownership import PrivateWeights, private_copy
+
+# Copying and unpickling ask for these, and must not be given the program's own.
+_ABOUT_THE_WRAPPER = ("__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__")
 
 
 class CompiledModule(Callable):
@@ -77,10 +81,12 @@ class CompiledModule(Callable):
 
     @hidden_from_dynamo
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_lampwork_") or (name.startswith("__") and name.endswith("__")):
+        if name.startswith("_lampwork_") or name in _ABOUT_THE_WRAPPER:
             raise AttributeError(name)
         if method := self._lampwork_method(name):
             return method
+        if is_special(name):
+            raise AttributeError(name)
         if name == "save" and not hasattr(self._lampwork_receiver, name):
             return self._lampwork_save
         return self._lampwork_show(self._lampwork_read(name))
@@ -179,6 +185,29 @@ class LoadedModule(CompiledModule):
         if state.get("_flat_weights") and name in (names := state.get("_flat_weights_names", ())):
             pairs = zip(names, state["_flat_weights"], strict=True)
             super().__setattr__("_flat_weights", [value if n == name else w for n, w in pairs])
+
+    def _lampwork_call_special(self, name: str, *args: object) -> Any:
+        if (method := self._lampwork_method(name)) is None:
+            raise TypeError(f"'{self.original_name}' has no method {name}")
+        return self._lampwork_show(method(*args))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        length: int = self._lampwork_call_special("__len__")
+        return length
+
+    def __getitem__(self, key: object) -> Any:
+        return self._lampwork_call_special("__getitem__", key)
+
+    def __contains__(self, key: object) -> bool:
+        return bool(self._lampwork_call_special("__contains__", key))
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._lampwork_method("__iter__"):
+            return map(self.__getitem__, range(len(self)))
+        return map(self._lampwork_show, self._lampwork_call_special("__iter__"))
 
     def _lampwork_attributes(self, names: Sequence[str]) -> Attributes:
         return Attributes(self, [name for name in names if name in vars(self._lampwork_receiver)])

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 from lampwork.api.callables import Callable, ScriptMethod
 from lampwork.errors import CompileError
 from lampwork.formats.lamp import container
-from lampwork.formats.lamp.obstacles import refuse_obstacles
+from lampwork.formats.lamp.obstacles import Example, Names, refuse_obstacles
 from lampwork.formats.lamp.reader import Reader
 from lampwork.formats.lamp.writer import describe
 from lampwork.formats.tensors import Bytes, Tensors
@@ -21,7 +21,7 @@ from lampwork.system.atomic_files import write_files
 
 
 def save(
-    program: Any,
+    program: object,
     path_or_file: str | os.PathLike[str] | IO[bytes],
     _extra_files: Mapping[str, str | bytes] | None = None,
 ) -> None:
@@ -36,7 +36,10 @@ def save(
         path_or_file.write(content)
 
 
-def to_bytes(program: Any, extra_files: Mapping[str, str | bytes] | None = None) -> bytes:
+def to_bytes(
+    program: object, extra_files: Mapping[str, str | bytes] | None = None, is_whole: bool = False
+) -> bytes:
+    """With `is_whole`, even Python that may never be reached is refused."""
     if not isinstance(program, Callable):
         given = type(program).__name__
         raise TypeError(f"save takes what script, trace, freeze or load gives, not a {given}")
@@ -54,12 +57,11 @@ def to_bytes(program: Any, extra_files: Mapping[str, str | bytes] | None = None)
             raise CompileError("cannot save this program: it nests too deeply") from None
         copy = _read_back(description, storages)
         if not program._lampwork_is_from_file:
-            entries = ["__call__"] if isinstance(copy, Function) else _entries(methods)
-            refuse_obstacles(copy, entries, {"training", *_assigned(description["graphs"])})
+            refuse_obstacles(copy, _entries(program, copy, methods), _names(description), is_whole)
     return container.pack(description, storages, extra_files or {})
 
 
-def _read_back(description: dict[str, Any], storages: Sequence[Bytes]) -> Any:
+def _read_back(description: dict[str, Any], storages: Sequence[Bytes]) -> object:
     """No file is written that would not open."""
     text, named = json.dumps(description), {str(n): data for n, data in enumerate(storages)}
     try:
@@ -68,11 +70,30 @@ def _read_back(description: dict[str, Any], storages: Sequence[Bytes]) -> Any:
         raise CompileError(f"cannot save this program: {error}") from None
 
 
-def _entries(methods: dict[str, Function]) -> list[str]:
-    return [name for name in methods if name != "__call__"]
+def _entries(program: Callable, copy: object, methods: Collection[str]) -> dict[str, list[Example]]:
+    """The methods that must work, each with the calls that have been made of it."""
+    if isinstance(copy, Function):
+        return {"__call__": [*program._lampwork_examples.values()]}
+    entries: dict[str, list[Example]] = {}
+    for name in {"forward", *methods} & getattr(copy, "__methods__", {}).keys() - {"__call__"}:
+        if name in methods or not methods:
+            callers = [getattr(program, name), *[program] * (name == "forward")]
+            entries[name] = [
+                x for c in callers for x in getattr(c, "_lampwork_examples", {}).values()
+            ]
+    return dict(sorted(entries.items()))
 
 
-def _assigned(blocks: Sequence[Any]) -> set[str]:
+def _names(description: Mapping[str, Any]) -> Names:
+    assigned = _assigned(description["graphs"])
+    tables = ("methods", "getters", "constants", "attributes", "fields")
+    held = (
+        name for entry in description["values"] for key in tables for name in entry.get(key, ())
+    )
+    return Names(assigned, {*assigned, *held})
+
+
+def _assigned(blocks: Sequence[Mapping[str, Any]]) -> set[str]:
     nodes = [node for block in blocks for node in block["nodes"]]
     inner = [block for node in nodes for block in node.get("blocks", ())]
     names = {node["name"] for node in nodes if node["op"] == Kind.SET_ATTR}

@@ -12,6 +12,7 @@ from lampwork.api.modules import CompiledModule, LoadedModule
 from lampwork.errors import CompileError
 from lampwork.frontend.lowering.function import Function
 from lampwork.frontend.resolve import forget_resolved
+from lampwork.hosts.torch.torchscript import is_torchscript
 from lampwork.runtime.weights.ownership import private_copy
 from lampwork.system.gc_tuning import rare_collections
 
@@ -28,6 +29,10 @@ def script(program: Any) -> Any:
         return program
     import torch
 
+    from lampwork.api import torchscript
+
+    if is_torchscript(program):
+        return torchscript.compiled(program)
     # A class may have gained members since it was last looked at.
     forget_resolved()
     parts = program.modules() if isinstance(program, torch.nn.Module) else [program]
@@ -40,6 +45,8 @@ def script(program: Any) -> Any:
 
 def _prepared(program: Any) -> Any:
     """What it asks TorchScript to compile in its place. Its parents are copied, not changed."""
+    if is_torchscript(program):
+        return program
     if prepare := getattr(program, "__prepare_scriptable__", None):
         program = prepare()
     children = getattr(program, "_modules", {})

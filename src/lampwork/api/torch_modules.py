@@ -142,5 +142,5 @@ def frozen_copy(module: Any) -> PrivateWeights:
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
     weights = private_copy(module, computed)
-    weights.root.requires_grad_(False)
+    torch.nn.Module.requires_grad_(weights.root, False)  # A TorchScript module hides its own.
     return weights

@@ -8,6 +8,8 @@ from types import MethodType
 from typing import Any
 
 from lampwork.api.callables import Callable
+from lampwork.api.scripting import script
+from lampwork.hosts.torch.torchscript import is_torchscript
 from lampwork.hosts.torch.values import is_tensor
 from lampwork.system.gc_tuning import rare_collections
 
@@ -36,6 +38,8 @@ def trace(
     if isinstance(program, Callable):
         warnings.warn("it is compiled already, and is returned as it is", stacklevel=2)
         return program
+    if is_torchscript(program):  # It has its control flow, which a trace would lose.
+        return script(program)
     if isinstance(program, type) or not callable(program):
         given = "a class" if isinstance(program, type) else f"a {type(program).__name__}"
         raise TypeError(f"trace takes a function or an nn.Module instance, not {given}")

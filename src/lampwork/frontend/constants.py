@@ -7,6 +7,7 @@ from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, Modul
 
 from lampwork.frontend.lowering.function import Function
 from lampwork.hosts.torch.constants import from_torch
+from lampwork.hosts.torch.torchscript import is_torchscript
 from lampwork.ir.dtypes import Device
 from lampwork.ir.types import TensorType
 
@@ -16,7 +17,8 @@ _IMMUTABLE = (bool, int, float, complex, str, bytes, type(None), type(...), Enum
 
 def is_identified(value: object) -> bool:
     """Whether calling `value` depends on which object it is, and not only on its type."""
-    return isinstance(value, _IDENTIFIED) or type(value).__module__ == "torch._ops"
+    is_operator = type(value).__module__ == "torch._ops"
+    return isinstance(value, _IDENTIFIED) or is_operator or is_torchscript(value)
 
 
 def is_definition(value: object) -> bool:

@@ -15,6 +15,7 @@ from lampwork.frontend.lowering.dead_branches import holds_refusal
 from lampwork.frontend.lowering.function import Compiled
 from lampwork.frontend.python.names import type_of_example
 from lampwork.frontend.resolve import resolve_call
+from lampwork.hosts.torch.torchscript import is_torchscript
 from lampwork.ir.graph import Block, Graph, Node, Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, Type
@@ -22,6 +23,10 @@ from lampwork.ops.builtins.table import builtin_named
 
 # Enough to skip a branch that a flag or a missing submodule turns off.
 _TESTS = ("aten::Bool", "aten::__not__", "aten::__is__", "aten::__isnot__")
+
+
+def _is_compiled(module: object) -> bool:
+    return isinstance(module, Compiled) or is_torchscript(module)
 
 
 class CallFollower:
@@ -53,7 +58,7 @@ class CallFollower:
                 operands = [examples.get(value, self) for value in node.inputs]
                 if all(isinstance(operand, bool | None) for operand in operands):
                     examples[node.output] = test.function(*operands)
-            elif isinstance(first, torch.nn.Module) and not isinstance(first, Compiled):
+            elif isinstance(first, torch.nn.Module) and not _is_compiled(first):
                 try:
                     type = self._follow_use(node, first, examples)
                 except CompileError as error:
@@ -79,7 +84,7 @@ class CallFollower:
         return ANY
 
     def _follow_call(self, module: Any, name: str, count: int, keywords: tuple[str, ...]) -> Type:
-        if isinstance(module, Compiled):
+        if _is_compiled(module):
             return ANY
         graph = resolve_call(module, "forward" if name == "__call__" else name, count, keywords)
         self.follow(graph, module)

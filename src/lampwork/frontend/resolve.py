@@ -16,20 +16,20 @@ from typing import Any, cast
 
 import numpy as np
 
+from lampwork.frontend import torchscript
 from lampwork.frontend.constants import is_identified
 from lampwork.frontend.lowering.builder import Builder, Keywords
 from lampwork.frontend.lowering.function import COMPILING, Compiled, Function
 from lampwork.frontend.lowering.prune import prune
 from lampwork.frontend.lowering.result_types import name_of
+from lampwork.frontend.torchscript import FROM_PYTHON
+from lampwork.hosts.torch.torchscript import is_torchscript
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, NONE, TENSOR, TensorType
 from lampwork.ops.builtins.objects import ArchiveObject, Bound, declared_fields, is_special
 
-__all__ = ["FROM_PYTHON", "forget_resolved", "is_identified", "resolve_attribute", "resolve_call"]
-
-# Before the name of a method of a file's object, it says that the caller is Python's code.
-FROM_PYTHON = "from_python."
+__all__ = ["forget_resolved", "is_identified", "resolve_attribute", "resolve_call"]
 
 _GRAPHS_KEPT = 16384
 # Each entry holds its receiver's identity alive, so that the `id` in its key is not reused.
@@ -124,6 +124,10 @@ def _call(
         return _call_archive(builder, type(receiver), this, name, args, named, is_entry)
     if isinstance(receiver, Bound) and name == "__call__":
         return _call_bound(builder, receiver, builder.unpack(this, len(receiver)), args, named)
+    if is_torchscript(receiver) and (
+        made := torchscript.call(builder, receiver, name, args, named)
+    ):
+        return made
     from lampwork.frontend.python import objects
 
     return objects.call(builder, receiver, this, name, args, named, own)
@@ -216,6 +220,8 @@ def _attribute(builder: Builder, receiver: Any, this: Value, name: str) -> Value
         if isinstance(receiver, tuple | Enum) and callable(getattr(cls, name, None)):
             return builder.raise_error(f"a file may not use Python's method `{name}`", TypeError)
         return None
+    if is_torchscript(receiver):
+        return torchscript.attribute(builder, receiver, this, name)
     if is_identified(receiver):
         return None
     from lampwork.frontend.python import objects

@@ -76,6 +76,7 @@ class Kind:
     ISINSTANCE: Final = "prim::isinstance"
     HAS_TYPE: Final = "py::has_type"
     HAS_VALUE: Final = "py::has_value"
+    DECLARES: Final = "py::declares"  # Whether its class has this field, or a file's this method.
     UNCHECKED_CAST: Final = "prim::unchecked_cast"
     UNWRAP_OPTIONAL: Final = "prim::unchecked_unwrap_optional"
 
@@ -84,6 +85,7 @@ class Kind:
     MIN: Final = "prim::min"
     ABS: Final = "prim::abs"
     ROUND: Final = "py::round"
+    LIBRARY_CALL: Final = "py::library_call"  # Of a function of `math` or `cmath`, by name.
     WRAP_INT: Final = "prim::wrap_int"  # To 64 bits, as an archive's ints are.
     NUM_TO_TENSOR: Final = "prim::NumToTensor"
 

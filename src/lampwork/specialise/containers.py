@@ -43,7 +43,7 @@ from lampwork.specialise.state import State
 NOT_BUILTIN: Any = object()
 
 _LOOKUPS = ("aten::__getitem__", Kind.TUPLE_INDEX)
-_TYPE_TESTS = (Kind.ISINSTANCE, Kind.HAS_TYPE)
+_TYPE_TESTS = (Kind.ISINSTANCE, Kind.HAS_TYPE, Kind.DECLARES)
 _TRUTHS = ("aten::Bool", "aten::__not__")
 # These only move their arguments about, so an object of the caller's passes through unopened.
 _CARRIERS = frozenset(

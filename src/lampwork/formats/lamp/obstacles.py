@@ -1,28 +1,32 @@
-"""Finds whether a program can reach a place where its translation left something out.
+"""Finds whether a call of a saved program must come to a place that its translation left out.
 
-It follows calls on the program's own objects with unknown arguments, and skips a branch that
-their attributes turn off. What it cannot follow still raises, with its line, if it is ever run.
+It follows calls on the program's own objects, twice. With unknown arguments, a program is refused
+only if every path meets such an obstacle. With the arguments of a call that has been made, known
+by their shapes alone, it is refused if that call does. Any other obstacle raises, with its line,
+if it is ever reached.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from lampwork.errors import CompileError, Source
 from lampwork.frontend.lowering.builder import UNKNOWN
 from lampwork.frontend.lowering.function import Function
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
-from lampwork.ir.containers import parts
+from lampwork.ir.containers import map_leaves, parts
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ir.kinds import Kind
 from lampwork.ir.literals import is_array
 from lampwork.ops.builtins.iteration import walked_by
-from lampwork.ops.builtins.objects import ArchiveObject
-from lampwork.ops.builtins.table import find_builtin
+from lampwork.ops.builtins.objects import ArchiveObject, is_special
+from lampwork.ops.builtins.table import OPERATORS, find_builtin
 
 _MOST_STEPS, _MOST_TRIPS, _DEEPEST_CALLS = 2_000_000, 1024, 60
+# An operator takes up to a millisecond on shapes alone.
+_MOST_OPERATORS = 5000
 _REMEDY = "A file holds no Python. Rewrite this with torch's operators, or take it out."
 # These only look at the container, so its items may be unknown.
 _SHALLOW = frozenset(
@@ -31,47 +35,97 @@ _SHALLOW = frozenset(
         "aten::__getitem__", "aten::Bool", "aten::__is__", "aten::__isnot__", Kind.TUPLE_INDEX,
         Kind.ISINSTANCE, Kind.UNCHECKED_CAST, Kind.TUPLE, Kind.REVERSED, Kind.HAS_TYPE,
         Kind.HAS_ITEM, Kind.MERGE_KEYWORDS, Kind.ARCHIVE_OBJECT, Kind.ARCHIVE_CALLABLE,
-        Kind.ARCHIVE_OWNER, Kind.ZIP,
+        Kind.ARCHIVE_OWNER, Kind.ZIP, Kind.DECLARES,
     }
 )  # fmt: skip
-_TRUTH = frozenset({"__bool__", "__len__"})
 _CARRIERS = frozenset({Kind.NAMED_TUPLE, Kind.APPLY, Kind.DICT_CONSTRUCT})
+# The methods that a builtin may call on its first operand, in the order in which it looks for them.
+_OPERATOR_METHODS = {
+    **{kind: [f"__{kind.removeprefix('aten::').strip('_')}__"] for kind in OPERATORS},
+    **{f"aten::{name}": [f"__{name}__"] for name in ("len", "str", "hash")},
+    "aten::remainder": ["__mod__"],
+    "aten::Bool": ["__bool__", "__len__"],
+    "aten::div": ["__truediv__"],
+    "aten::__getitem__": ["__getitem__"],
+    "aten::__contains__": ["__contains__"],
+}
 
 Environment = dict[Value, Any]
+Example = tuple[Sequence[object], Mapping[str, object]]
 
 
-class _Raised(Exception):
-    """Control does not get past this point."""
+@dataclass(frozen=True)
+class Names:
+    """What a saved program's description says of its attributes and methods."""
+
+    assigned: Collection[str]
+    defined: Collection[str]
 
 
-def refuse_obstacles(root: Any, methods: Sequence[str], changing: Collection[str]) -> None:
-    """`changing` names the attributes whose present values say nothing about later calls."""
-    follower = _Follower(changing)
-    for name in methods:
-        function = root if isinstance(root, Function) else root.__methods__[name]
-        parameters = list(function.signature.parameters.values())[function is not root :]
-        count = sum(parameter.kind <= parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
-        keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
-        with suppress(_Raised):
-            if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
-                inputs = [root] * (function is not root) + [UNKNOWN] * len(parameters)
-                follower.call(function.graph, inputs, None)
-            graph = resolve_call(root, "__call__" if name == "forward" else name, count, keywords)
-            follower.call(graph, [root, *[UNKNOWN] * (count + len(keywords))], None)
+class _Stopped(Exception):
+    """Control does not get past this point, because of an obstacle or the program's own error."""
+
+    def __init__(self, obstacle: CompileError | None = None) -> None:
+        self.obstacle = obstacle
+
+
+def refuse_obstacles(
+    root: Any, entries: Mapping[str, Sequence[Example]], names: Names, is_whole: bool
+) -> None:
+    """`entries` are the methods that the user may call, each with the calls made of it so far.
+    With `is_whole`, an obstacle on any path is enough."""
+    for name, examples in entries.items():
+        follower = _Follower(names, {"training", *names.assigned})
+        follower.follow(*_any_call(root, name))
+        if is_whole and follower.passed:
+            raise follower.passed
+        for args, named in examples if follower.has_passed_a_need else ():
+            from lampwork.hosts.torch.shapes_only import without_data
+
+            graph = resolve_call(root, _called_as(name), len(args), tuple(named))
+            inputs = map_leaves([*args, *named.values()], without_data)
+            _Follower(names, set(), _MOST_OPERATORS).follow(graph, [root, *inputs])
+
+
+def _called_as(name: str) -> str:
+    return "__call__" if name == "forward" else name
+
+
+def _any_call(root: Any, name: str) -> tuple[Graph, list[object]]:
+    """A graph that makes a call with unknown arguments, and its inputs."""
+    function = root if isinstance(root, Function) else root.__methods__[name]
+    parameters = list(function.signature.parameters.values())[function is not root :]
+    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
+        return function.graph, [root] * (function is not root) + [UNKNOWN] * len(parameters)
+    count = sum(parameter.kind <= parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
+    keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+    graph = resolve_call(root, _called_as(name), count, keywords)
+    return graph, [root, *[UNKNOWN] * (count + len(keywords))]
 
 
 class _Follower:
-    def __init__(self, changing: Collection[str]) -> None:
-        self._changing = changing
+    def __init__(self, names: Names, changing: set[str], operators: int = 0) -> None:
+        """The present values of the `changing` attributes say nothing. So many tensor `operators`
+        may be run on shapes."""
+        self.passed: CompileError | None = None  # An obstacle on a path that may not be taken.
+        self.has_passed_a_need = False  # Whether some such path would otherwise have gone on.
+        self._names, self._changing, self._operators_left = names, changing, operators
         self._steps = 0
         self._active: list[tuple[object, ...]] = []
         self._callers: Source | None = None
-        self._changed: dict[int, Any] = {}  # Containers, which from then on are unknown.
+        self._changed: dict[int, object] = {}  # Containers, which from then on are unknown.
 
-    def call(self, graph: Graph, args: Sequence[Any], source: Source | None) -> Any:
+    def follow(self, graph: Graph, args: Sequence[object]) -> None:
+        try:
+            self._call(graph, args, None)
+        except _Stopped as stopped:
+            if stopped.obstacle:
+                raise stopped.obstacle from None
+
+    def _call(self, graph: Graph, args: Sequence[object], source: Source | None) -> object:
         key = (graph, *map(id, args))
         if key in self._active or len(self._active) > _DEEPEST_CALLS:
-            return UNKNOWN
+            return self._unfollowed()
         outer, self._callers = self._callers, self._place(source)
         self._active.append(key)
         try:
@@ -81,13 +135,19 @@ class _Follower:
             self._active.pop()
         return results[0] if len(results) == 1 else UNKNOWN
 
+    def _unfollowed(self) -> object:
+        """Code is run that may assign anything."""
+        self._changing.update(self._names.assigned)
+        return UNKNOWN
+
     def _place(self, source: Source | None) -> Source | None:
         return source.called_from(self._callers) if source else self._callers
 
     def _refuse(self, reason: str, node: Node) -> NoReturn:
-        raise CompileError(f"cannot save this program: {reason}", self._place(node.source), _REMEDY)
+        message = f"cannot save this program: {reason}"
+        raise _Stopped(CompileError(message, self._place(node.source), _REMEDY))
 
-    def _block(self, block: Block, args: Sequence[Any], env: Environment) -> list[Any]:
+    def _block(self, block: Block, args: Sequence[object], env: Environment) -> list[Any]:
         env.update(zip(block.inputs, args, strict=True))
         for node in block.nodes():
             self._steps += 1
@@ -96,10 +156,22 @@ class _Follower:
             env.update((v, results[n] if is_whole else UNKNOWN) for n, v in enumerate(node.outputs))
         return [env[value] for value in block.outputs]
 
-    def _current(self, value: Any) -> Any:
+    def _attempt(
+        self, block: Block, args: Sequence[object], env: Environment
+    ) -> list[Any] | _Stopped:
+        """Follow a block that may not run."""
+        try:
+            return self._block(block, args, env)
+        except _Stopped as stopped:
+            raises_anyway = any(n.kind == Kind.RAISE and not _is_obstacle(n) for n in block.nodes())
+            self.passed = self.passed or stopped.obstacle
+            self.has_passed_a_need |= bool(stopped.obstacle) and not raises_anyway
+            return stopped
+
+    def _current(self, value: object) -> Any:
         return UNKNOWN if id(value) in self._changed else value
 
-    def _node(self, node: Node, env: Environment) -> Sequence[Any]:
+    def _node(self, node: Node, env: Environment) -> Sequence[object]:
         args, named = split_arguments(node, lambda value: self._current(env[value]))
         facts = node.attributes
         match node.kind:
@@ -113,63 +185,74 @@ class _Follower:
                     trips = min(x if isinstance(x, int) else len(x) for x in columns)
                     args = [trips, True, *args[2:]]
                 return self._loop(node.blocks[0], args, env)
+            case Kind.RAISE if _is_obstacle(node):
+                self._refuse(args[0], node)
             case Kind.RAISE:
-                if args[1:] and args[1] is CompileError:
-                    self._refuse(args[0], node)
-                raise _Raised
+                raise _Stopped
             case Kind.CALL_FUNCTION:
-                return [self.call(facts["graph"], args, node.source)]
-            case Kind.CALL_METHOD if args[0] is not UNKNOWN:
-                graph = resolve_call(args[0], facts["name"], len(args) - 1, node.keywords)
-                return [self.call(graph, [*args, *named.values()], node.source)]
+                return [self._call(facts["graph"], args, node.source)]
+            case Kind.CALL_METHOD:
+                return [self._call_method(node, facts["name"], [*args, *named.values()])]
             case Kind.GET_ATTR if args[0] is not UNKNOWN:
                 return [self._attribute(node, args[0], facts["name"])]
+            case Kind.SET_ATTR:
+                self._changing.add(facts["name"])
+                return ()
             case Kind.CREATE_OBJECT if args[0] is not UNKNOWN:
                 return [object.__new__(args[0])]
             case Kind.LIST_CONSTRUCT | Kind.TUPLE_CONSTRUCT:
                 return [args if node.kind == Kind.LIST_CONSTRUCT else tuple(args)]
             case Kind.LIST_UNPACK | Kind.TUPLE_UNPACK:
                 return args[0] if isinstance(args[0], list | tuple) else ()
-        return [self._builtin(node, args, named)]
+        result = self._operator(node, args, named)
+        return result if len(node.outputs) > 1 and isinstance(result, list | tuple) else [result]
 
-    def _branch(self, node: Node, condition: Any, env: Environment) -> Sequence[Any]:
-        outcomes = []
-        for block in node.blocks if type(condition) is not bool else [node.blocks[not condition]]:
-            with suppress(_Raised):
-                outcomes.append(self._block(block, (), env))
-        if not outcomes:
-            raise _Raised
-        return [*map(_common, outcomes[0], outcomes[-1])]
+    def _call_method(self, node: Node, name: str, args: Sequence[object]) -> object:
+        if args[0] is UNKNOWN:
+            if name not in self._names.defined and not is_special(name):
+                self._refuse(f"it calls `{name}` of an object that is Python's", node)
+            return self._unfollowed()
+        graph = resolve_call(args[0], name, len(args) - len(node.keywords) - 1, node.keywords)
+        return self._call(graph, args, node.source)
 
-    def _loop(self, body: Block, args: Sequence[Any], env: Environment) -> Sequence[Any]:
+    def _branch(self, node: Node, condition: object, env: Environment) -> Sequence[object]:
+        if type(condition) is bool:
+            return self._block(node.blocks[not condition], (), env)
+        ends = [self._attempt(block, (), env) for block in node.blocks]
+        if outcomes := [end for end in ends if isinstance(end, list)]:
+            return [*map(_common, outcomes[0], outcomes[-1])]
+        raise max(
+            (end for end in ends if isinstance(end, _Stopped)), key=lambda e: bool(e.obstacle)
+        )
+
+    def _loop(self, body: Block, args: Sequence[Any], env: Environment) -> Sequence[object]:
         trips, go_on, *carried = args
-        if type(trips) is not int or trips > _MOST_TRIPS:
-            with suppress(_Raised):
-                self._block(body, [UNKNOWN] * len(body.inputs), env)
-            return ()
-        is_certain = True
-        for counter in range(trips):
-            if go_on is False:
-                break
-            is_certain &= go_on is True
-            try:
-                go_on, *carried = self._block(body, [counter, *carried], env)
-            except _Raised:
-                return ()
-        return carried if is_certain else ()
+        counter = 0
+        while type(trips) is int and counter < min(trips, _MOST_TRIPS) and go_on is True:
+            go_on, *carried = self._block(body, [counter, *carried], env)
+            counter += 1
+        if go_on is False or (type(trips) is int and counter >= trips):
+            return carried
+        self._unfollowed()
+        self._attempt(body, [UNKNOWN] * len(body.inputs), env)
+        return ()
 
-    def _attribute(self, node: Node, owner: Any, name: str) -> Any:
+    def _attribute(self, node: Node, owner: Any, name: str) -> object:
         if graph := resolve_attribute(owner, name):
-            return self.call(graph, [owner], node.source)
+            return self._call(graph, [owner], node.source)
         is_missing = isinstance(owner, ArchiveObject) and not hasattr(owner, name)
         if is_missing and "__getattr__" in owner.__methods__:
             self._refuse(f"it uses `{name}` of a {type(owner).__name__}, which is Python's", node)
-        return UNKNOWN if name in (*self._changing, "__dict__") else getattr(owner, name, UNKNOWN)
+        is_unknown = name in self._changing or name == "__dict__"
+        return UNKNOWN if is_unknown else getattr(owner, name, UNKNOWN)
 
-    def _builtin(self, node: Node, args: Sequence[Any], named: dict[str, Any]) -> Any:
+    def _operator(self, node: Node, args: Sequence[Any], named: dict[str, object]) -> object:
         kind = node.kind
-        if kind == "aten::Bool" and getattr(args[0], "__methods__", {}).keys() & _TRUTH:
-            return UNKNOWN
+        if args and isinstance(args[0], ArchiveObject):
+            for name in _OPERATOR_METHODS.get(kind, ()):
+                if name in args[0].__methods__:
+                    self._call_method(node, name, args)
+                    return UNKNOWN
         if kind == Kind.ISINSTANCE and args[0] is UNKNOWN and args[1] is slice:
             return False  # Or else any index into a subclass of `ModuleList` would be an obstacle.
         builtin = find_builtin(kind, args, is_array)
@@ -177,7 +260,12 @@ class _Follower:
             self._changed[id(args[0])] = args[0]
         needed = args[:1] if kind in _CARRIERS else [*args, *named.values()]
         is_open = kind in _SHALLOW or kind in _CARRIERS
-        if not builtin or builtin.mutates or builtin.effect or _has_unknown(needed, not is_open):
+        looked_at = needed if is_open else parts(needed)
+        if any(self._current(value) is UNKNOWN for value in looked_at):
+            return UNKNOWN
+        if not builtin:
+            return self._on_shapes(kind, args, named)
+        if builtin.mutates or builtin.effect:
             return UNKNOWN
         try:
             return builtin.function(*args, **named)
@@ -186,10 +274,19 @@ class _Follower:
                 self._refuse(f"it needs Python to use a {type(args[0]).__name__} in this way", node)
             return UNKNOWN
 
+    def _on_shapes(self, kind: str, args: Sequence[object], named: dict[str, object]) -> object:
+        if not self._operators_left:
+            return UNKNOWN
+        from lampwork.hosts.torch import shapes_only
 
-def _common(first: Any, second: Any) -> Any:
+        self._operators_left -= 1
+        return shapes_only.run(kind, args, named, UNKNOWN)
+
+
+def _is_obstacle(raising: Node) -> bool:
+    classes = (value.node.attributes.get("value") for value in raising.inputs[1:])
+    return any(isinstance(cls, type) and issubclass(cls, CompileError) for cls in classes)
+
+
+def _common(first: object, second: object) -> object:
     return first if first is second else UNKNOWN
-
-
-def _has_unknown(values: Sequence[Any], look_inside: bool) -> bool:
-    return any(part is UNKNOWN for part in (parts(values) if look_inside else values))

@@ -16,7 +16,8 @@ from typing import Any
 
 import torch
 
-from lampwork.errors import CompileError, LateCompileError
+from lampwork.errors import CompileError
+from lampwork.formats.lamp.substitutes import substitute_for
 from lampwork.formats.lamp.vocabulary import Operator, is_allowed
 from lampwork.frontend.constants import is_identified
 from lampwork.frontend.lowering.builder import UNKNOWN, Builder
@@ -26,6 +27,7 @@ from lampwork.frontend.python import members
 from lampwork.frontend.python.source import Globals
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.hosts.torch.schemas import schemas
+from lampwork.hosts.torch.torchscript import is_torchscript
 from lampwork.ir.assumptions import current
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
@@ -40,6 +42,11 @@ _BUILTIN_RECEIVERS: Sequence[tuple[Any, Any]] = (
 )  # fmt: skip
 _EVERY_SEQUENCES = ("__iter__", "__len__", "__getitem__", "__contains__", "__hasattr__")
 _ATTRIBUTE_NODES = (Kind.GET_ATTR, Kind.SET_ATTR)
+
+ANY_METHOD = Signature(
+    [Parameter("self", Parameter.POSITIONAL_ONLY), *ANY_ARGUMENTS.parameters.values()]
+)
+_MOST_UNPACKED = 4
 
 Arm = tuple[Any, Callable[[], Value]]
 
@@ -80,6 +87,7 @@ def operator_value(kind: str) -> Operator | None:
 class GraphTranslator(ABC):
     def __init__(self) -> None:
         self._callees: dict[object, Function] = {}
+        self._tensor_methods: dict[str, type[Bound]] = {}
 
     @abstractmethod
     def value(self, real: Any) -> Any:
@@ -124,6 +132,39 @@ class GraphTranslator(ABC):
         graph.believes_inputs = original.believes_inputs
         prune(graph)
 
+    def tensor_method(self, name: str) -> type[Bound]:
+        """The class of a tensor's method as a value, which is how a call with `*` finds it."""
+        if name not in self._tensor_methods:
+            operator = members.is_plain_method(name) and operator_value(f"aten::{name}")
+            method = operator or function_of(name, ANY_METHOD, partial(self._by_count, name))
+            self._tensor_methods[name] = new_bound_class("partial", method)
+        return self._tensor_methods[name]
+
+    def _by_count(
+        self, name: str, builder: Builder, this: Value, args: Value, named: Value
+    ) -> Value:
+        """What such a method does depends on how it is given its arguments."""
+
+        def refuse() -> Value:
+            return cannot(builder, f"it passes arguments to `{name}` that only Python can unpack")
+
+        def with_count(count: int) -> Value:
+            try:
+                graph = resolve_call(TENSOR, name, count)
+            except CompileError:
+                return refuse()
+            return self.call(builder, graph, [this, *builder.unpack(args, count)])
+
+        def from_count(count: int) -> Value:
+            if count > _MOST_UNPACKED:
+                return refuse()
+            fits = builder.operator(
+                "aten::eq", builder.emit("aten::len", args), builder.constant(count)
+            )
+            return builder.choose(fits, lambda: with_count(count), lambda: from_count(count + 1))
+
+        return builder.choose(builder.truth(named), refuse, lambda: from_count(0))
+
     def call(
         self, builder: Builder, callee: Graph, inputs: Sequence[Value], known: Sequence[Any] = ()
     ) -> Value:
@@ -159,7 +200,14 @@ class _Rewriter(Builder):
         return self.constant(self._translator.value(known))
 
     def _copy_node(self, node: Node) -> None:
-        if (result := self._replacement(node)) is not None:
+        last = self.block.tail.previous
+        try:
+            result = self._replacement(node)
+        except CompileError as error:  # A callee does not compile, which matters if it is reached.
+            while (made := self.block.tail.previous) is not last and made.kind != Kind.CONSTANT:
+                made.remove()
+            result = cannot(self, str(error))
+        if result is not None:
             results = [result] if len(node.outputs) == 1 else self._unpack_for(result, node)
             self._copies.update(zip(node.outputs, results, strict=True))
             return
@@ -191,8 +239,10 @@ class _Rewriter(Builder):
                 return self._call(current(facts["graph"]), node)
             case Kind.PYTHON_OP, _ if "traced" in facts:
                 return self._call(facts["function"].graph, node)
-            case Kind.PYTHON_OP, _ if "reason" in facts and self.block is not self.graph:
-                return self.raise_error(facts["reason"], LateCompileError)
+            case Kind.PYTHON_OP, _ if substitute := substitute_for(facts["function"]):
+                return substitute(self, *split_arguments(node, self._read))
+            case Kind.PYTHON_OP, _ if "reason" in facts:
+                return cannot(self, facts["reason"])
             case Kind.PYTHON_OP, _:
                 name = getattr(facts["function"], "__qualname__", "a function")
                 return cannot(
@@ -235,7 +285,8 @@ class _Rewriter(Builder):
         def resolved(example: Any) -> Graph:
             return resolve_call(example, name, len(args), node.keywords)
 
-        if is_identified(known := self.known(node.inputs[0])) and not isinstance(known, Function):
+        known = self.known(node.inputs[0])
+        if is_identified(known) and not (isinstance(known, Function) or is_torchscript(known)):
             return self._call(resolved(known), node)
         examples = [(cls, one) for cls, one in _BUILTIN_RECEIVERS if _has_method(cls, name)]
         examples = [(Size, Size())] * (name == "numel") + examples
@@ -245,9 +296,21 @@ class _Rewriter(Builder):
         # One that only Python can run is kept, for the sake of its message, where it is alone.
         native = {cls: graph for cls, graph in graphs.items() if not _calls_python(graph)}
         arms = [(cls, partial(self._call, g, node)) for cls, g in (native or graphs).items()]
-        return self._by_class(
-            receiver, arms, lambda: self.call_method(receiver, name, *args, named=named)
-        )
+        by_table = partial(self.call_method, receiver, name, *args, named=named)
+        if tuple not in dict(arms):
+            return self._by_class(receiver, arms, by_table)
+
+        # A record is a tuple, and may also have fields, and methods of its own.
+        def declares(member: Value) -> Value:
+            return self.emit(Kind.DECLARES, receiver, member)
+
+        def by_class() -> Value:
+            builtin = partial(self._by_class, receiver, arms, by_table)
+            if name != "__hasattr__":
+                return builtin()
+            return self.choose(declares(args[0]), lambda: self.constant(True), builtin)
+
+        return self.choose(declares(self.constant(name)), by_table, by_class)
 
     def _get_attribute(self, original: Value, name: str) -> Value:
         owner, arms = self._read(original), list[Arm]()
@@ -255,8 +318,8 @@ class _Rewriter(Builder):
             has_it = name in members.TENSOR_ATTRIBUTES if cls is TENSOR else name.startswith("is_")
             if has_it and (graph := resolve_attribute(example, name)):
                 arms.append((cls, partial(self._translator.call, self, graph, [owner])))
-        if members.is_plain_method(name) and (method := operator_value(f"aten::{name}")):
-            bound = self.constant(new_bound_class("partial", method))
+        if callable(getattr(torch.Tensor, name, None)) and original is not self._receiver:
+            bound = self.constant(self._translator.tensor_method(name))
             arms.append((TENSOR, lambda: self.emit(Kind.NAMED_TUPLE, bound, owner)))
         arms = [] if original is self._receiver else arms
         return self._by_class(owner, arms, lambda: self.get_attribute(owner, name))

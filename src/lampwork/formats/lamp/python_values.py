@@ -21,7 +21,9 @@ import torch
 from lampwork.errors import CompileError
 from lampwork.formats import classes
 from lampwork.formats.lamp import vocabulary
+from lampwork.formats.lamp.dataclass_methods import generated_method
 from lampwork.formats.lamp.python_graphs import (
+    ANY_METHOD,
     GraphTranslator,
     function_of,
     operator_value,
@@ -38,6 +40,7 @@ from lampwork.frontend.python.source import Globals, Origin, function_origin, or
 from lampwork.hosts.torch import storages
 from lampwork.hosts.torch.constants import from_torch
 from lampwork.hosts.torch.schemas import kind_of_callable
+from lampwork.hosts.torch.torchscript import is_torchscript
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
@@ -54,6 +57,7 @@ _NAMED = {id(value): value for value in vocabulary.NAMED.values()} | {
 }  # fmt: skip
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
+_REPLACED = "_lampwork_replaced_"
 _ALWAYS_WANTED = ("__call__", "__enter__", "__exit__", "forward")
 
 
@@ -130,6 +134,8 @@ class _Translator(GraphTranslator):
                 self.pending += self._untraced
                 self._untraced = None
             return self.value(target)
+        if is_torchscript(real):
+            return self._torchscript(real)
         if _is_plain_tensor(real) or isinstance(real, vocabulary.Operator):
             return real
         if isinstance(real, np.generic) and real.dtype.kind in "biuf":
@@ -160,6 +166,14 @@ class _Translator(GraphTranslator):
         kind = kind_of_callable(real) if callable(real) else None
         return (kind and operator_value(kind)) or self._object(real)
 
+    def _torchscript(self, live: object) -> object:
+        from lampwork.formats.torchscript.live import snapshot_of
+
+        try:
+            return snapshot_of(live)
+        except CompileError as error:
+            return refusing("TorchScript", str(error))
+
     def _fill(self, made: Any, real: Any) -> None:
         if isinstance(made, list):
             made.extend(map(self.value, real))
@@ -183,8 +197,13 @@ class _Translator(GraphTranslator):
         return function
 
     def _object(self, real: Any) -> Any:
-        cls, own = type(real), tuple(self._own.get(id(real), {}).items())
+        cls, methods = type(real), dict(self._own.get(id(real), {}))
         attributes = _attributes(real) if _is_open(cls) else {}
+        # A trace has seen what the instance has in the place of a method, and a script has not.
+        for name in [n for n in methods if n in attributes and type(methods[n]) is Function]:
+            attributes[_REPLACED + name] = attributes.pop(name)
+            methods[name] = _calling_attribute(_REPLACED + name, methods[name])
+        own = tuple(methods.items())
         shadowed = tuple(n for n in attributes if _is_method(class_member(cls, n)))
         form = _Form(shadowed=shadowed, own=own)
         if isinstance(real, torch.nn.Module):
@@ -245,7 +264,8 @@ class _Translator(GraphTranslator):
         for name in vocabulary.CONTAINER_METHODS if is_module else vocabulary.OPERATOR_METHODS:
             member = _operator_method(cls, name)
             if member is not MISSING:
-                saved.__methods__[name] = self._method(cls, member, name)
+                generated = generated_method(cls, member, saved)
+                saved.__methods__[name] = generated or self._method(cls, member, name)
         if not _is_open(cls) or (not is_module and hasattr(cls, "__getattr__")):
             saved.__methods__["__getattr__"] = refusing("", f"a {cls.__name__} cannot be saved")
         if is_module and all(type(function) is Function for _, function in form.own):
@@ -323,6 +343,16 @@ def _with_unused_receiver(function: Function) -> Function:
         return builder.emit(Kind.CALL_FUNCTION, *inputs, graph=function.graph)
 
     return function_of(function.name, signature, emit)
+
+
+def _calling_attribute(name: str, replaced: Function) -> Function:
+    """A method that passes its arguments on to what the instance holds under this name."""
+
+    def emit(builder: Builder, instance: Value, args: Value, named: Value) -> Value:
+        call = builder.emit(Kind.APPLY, builder.get_attribute(instance, name), args, named)
+        return builder.call_method(call, "__call__")
+
+    return function_of(replaced.name, ANY_METHOD, emit)
 
 
 def _constant(name: str, value: object) -> Function:

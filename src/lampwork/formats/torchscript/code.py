@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -42,6 +42,7 @@ class Code(Definitions):
         self._name, self._texts = name, texts
         self._parsed: dict[str, tuple[dict[str, ast.stmt], Text | None]] = {}
         self._found: dict[str, type | Function] = {}
+        self._annotations: dict[Function, list[ast.expr | None]] = {}
 
     def find_class(self, name: str) -> type:
         if not isinstance(found := self.find(name), type):
@@ -63,6 +64,23 @@ class Code(Definitions):
                     except (ValueError, TypeError) as error:
                         raise CompileError(f"cannot load {self._name}: {error}") from None
         return self._found.get(name)
+
+    def functions(self) -> Iterator[Function]:
+        """All that it defines, methods included."""
+        for module in self._texts.keys() - restated.MODULES.keys():
+            for name in self._parse(module)[0]:
+                found = self.find(f"{module}.{name}")
+                if isinstance(found, Function):
+                    yield found
+                yield from getattr(found, "__methods__", {}).values()
+
+    def exchanges_objects(self, function: Function) -> bool:
+        """Whether it takes or gives instances of its own classes, other than named tuples."""
+        nodes = (
+            node for syntax in self._annotations[function] if syntax for node in ast.walk(syntax)
+        )
+        named = (self.named_class(node) for node in nodes if isinstance(node, ast.Attribute))
+        return any(cls and not issubclass(cls, tuple) for cls in named)
 
     def _parse(self, module: str) -> tuple[dict[str, ast.stmt], Text | None]:
         if module not in self._parsed:
@@ -95,6 +113,7 @@ class Code(Definitions):
         signature = signature_of(definition, lambda syntax: Default(partial(default, syntax)))
         body: Function = Function(definition.name, signature, build)
         annotations = [parameter.annotation for parameter in parameters_of(definition)]
+        self._annotations[body] = [*annotations[bool(cls) :], definition.returns]
         if any(map(needs_conversion, annotations[bool(cls) :])):
             body.entry = Function(definition.name, signature, build_entry)
         return body

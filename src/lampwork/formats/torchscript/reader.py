@@ -31,15 +31,15 @@ def read_archive(
         return _read_flatbuffer(file.read(), name, device, extra_files)
     container = Container(file, name)
     with Spill(size, len(container.names())) as spill:
-        root = read_module(container, Tensors(device, spill))
+        code = Code(name, container.version, container.code())
+        root = read_module(container, code, Tensors(device, spill))
     for key in extra_files:
         if f"extra/{key}" in container:
             extra_files[key] = container.read(f"extra/{key}")
     return root, spill.pages
 
 
-def read_module(container: Container, tensors: Tensors, is_trusted: bool = False) -> ArchiveModule:
-    code = Code(container.name, container.version, container.code(), is_trusted)
+def read_module(container: Container, code: Code, tensors: Tensors) -> ArchiveModule:
     objects = Objects(code, tensors)
 
     def read(member: str) -> object:

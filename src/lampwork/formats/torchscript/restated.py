@@ -148,6 +148,26 @@ def new_autocast(device_type, dtype=None, enabled=True, cache_enabled=None):
   manager = __torch__.torch.amp.autocast_mode.autocast.__new__()
   manager.__init__(device_type, dtype, enabled)
   return manager
+def new_cpu_autocast(enabled=True, dtype=None, cache_enabled=None):
+  return lampwork.new_autocast("cpu", dtype, enabled)
+def new_cuda_autocast(enabled=True, dtype=None, cache_enabled=None):
+  return lampwork.new_autocast("cuda", dtype, enabled)
+def legacy_tensor(args, dtype, is_shape, device=None):
+  wanted = ops.prim.dtype(torch.zeros([0])) if dtype is None else dtype
+  if torch.ne(torch.len(args), 1) or isinstance(args[0], int):
+    return torch.zeros(args if torch.len(args) else [0], dtype=wanted)
+  if isinstance(args[0], Tensor):
+    if torch.ne(ops.prim.dtype(args[0]), wanted):
+      ops.prim.RaiseException("a tensor of another dtype was expected", "builtins.TypeError")
+    return torch.alias(args[0])
+  return torch.zeros(args[0], dtype=wanted) if is_shape else torch.tensor(args[0], dtype=wanted)
+class record_function:
+  def __enter__(self):
+    return self
+  def __exit__(self, exc_type, exc_value, traceback):
+    return None
+def new_record_function(name, args=None):
+  return lampwork.record_function.__new__()
 def record_function_enter(name, args=None):
   return name
 def record_function_enter_new(name, args=None):

@@ -36,6 +36,7 @@ from lampwork.hosts.torch.schemas import (
     makes_tensors_of_numbers,
     omits_reduction,
 )
+from lampwork.hosts.torch.torchscript import is_torchscript
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import COND, Kind
 from lampwork.ir.types import ANY
@@ -51,6 +52,8 @@ def call_known(
     if isinstance(callee, MethodType):
         receiver = fixed_or_read(builder, callee.__self__)
         return call_known(builder, callee.__func__, [receiver, *args], named)
+    if is_torchscript(callee):
+        return builder.call_method(builder.constant(callee), "__call__", *args, named=named)
     callee = restated(callee)
     result = None
     if lowering := _LOWERINGS.get(id(callee)):
@@ -179,7 +182,9 @@ def _construct_dataclass(
     builder: Builder, cls: Any, args: Sequence[Value], named: Keywords
 ) -> Value | None:
     fields = dataclasses.fields(cls)
-    if [*inspect.signature(cls).parameters] != [field.name for field in fields if field.init]:
+    given = inspect.signature(cls).parameters
+    only_for_init = [name for name in given if name not in {field.name for field in fields}]
+    if not set(only_for_init) <= cls.__dataclass_fields__.keys():
         return None
     factories = {f.name: f.default_factory for f in fields if callable(f.default_factory)}
     values = _bind_fields(builder, cls, args, named, factories)
@@ -188,7 +193,7 @@ def _construct_dataclass(
         value = values.get(name) or call_known(builder, factories[name], [])
         builder.node(Kind.SET_ATTR, instance, value, name=name)
     if hasattr(cls, "__post_init__"):
-        call_known(builder, cls.__post_init__, [instance])
+        call_known(builder, cls.__post_init__, [instance, *map(values.__getitem__, only_for_init)])
     return instance
 
 

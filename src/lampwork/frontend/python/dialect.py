@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from types import FunctionType
+from types import FunctionType, GenericAlias, UnionType
 
 import torch
 
@@ -100,6 +100,9 @@ class Python:
         statements.lower(compiler, node)
 
     def operator(self, compiler: PythonCompiler, kind: str, left: Value, right: Value) -> Value:
+        first, second = map(compiler.builder.known, (left, right))
+        if kind == "aten::__or__" and _is_type(first) and (second is None or _is_type(second)):
+            return compiler.builder.constant(first | second)
         operands = list_idioms.as_operands(compiler, kind, left, right)
         return compiler.builder.operator(kind, *operands)
 
@@ -176,3 +179,8 @@ def _free_value(python: FunctionType, bound: set[str], node: ast.expr) -> object
             module = _free_value(python, bound, owner)
             return getattr(module, name, None) if inspect.ismodule(module) else None
     return None
+
+
+def _is_type(value: object) -> bool:
+    """Whether `|` makes a union of it."""
+    return isinstance(value, type | GenericAlias | UnionType) or type(value).__module__ == "typing"

@@ -16,6 +16,7 @@ from lampwork.frontend.lowering.function import Compiled, Function
 from lampwork.frontend.python import members, prelude
 from lampwork.frontend.python.calls import call_known, call_python
 from lampwork.frontend.python.source import Origin, fixed_or_read, function_origin
+from lampwork.hosts.torch.torchscript import is_torchscript
 from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
@@ -48,7 +49,7 @@ def call(
         return _call_inherited(builder, receiver, this, name, args, named)
     if receiver is TENSOR:
         return _call_tensor(builder, this, name, args, named)
-    if is_identified(receiver):
+    if is_identified(receiver) and not (name == "__call__" and is_torchscript(receiver)):
         if name == "__call__":
             return call_known(builder, receiver, args, named)
         if name == "__iter__":

@@ -54,7 +54,9 @@ def origin_of(module: str | None) -> Origin:
     is_standard = package in sys.stdlib_module_names and file.startswith(_STANDARD_LIBRARY)
     if is_standard or package in ("numpy", "lampwork"):
         return Origin.RUNTIME
-    return Origin.LIBRARY if "__version__" in variables and "__path__" in variables else Origin.USER
+    # A package that imports lazily answers for names that are not among its variables.
+    is_released = "__path__" in variables and hasattr(sys.modules[package], "__version__")
+    return Origin.LIBRARY if is_released else Origin.USER
 
 
 def is_torchs(function: FunctionType) -> bool:

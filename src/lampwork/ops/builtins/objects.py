@@ -66,6 +66,9 @@ class ArchiveObject:
     __slots__ = ()
     __methods__: ClassVar[dict[str, Any]] = {}
     __getters__: ClassVar[dict[str, Any]] = {}
+    # For the twin of a live TorchScript module: the members that Python's code reaches through it.
+    __live_methods__: ClassVar[Collection[str]] = ()
+    __live_data__: ClassVar[Collection[str]] = ()
 
 
 class HasGraph:
@@ -215,6 +218,12 @@ def declared_fields(cls: type) -> Collection[str]:
     return ("start", "stop", "step") if cls is slice else getattr(cls, "__dataclass_fields__", ())
 
 
+def _declares(value: object, name: str) -> bool:
+    """Every object of a file's answers `__hasattr__`."""
+    is_method = isinstance(value, ArchiveObject) and name in (*value.__methods__, "__hasattr__")
+    return is_method or name in declared_fields(type(value))
+
+
 def use_member(kind: str, receiver: Any, *args: Any, **kwargs: Any) -> Any:
     """Do to an object what was written, where the front end took it for a tensor."""
     name = kind.partition("::")[2]
@@ -247,6 +256,7 @@ STRUCTURE: Table = {
     Kind.ENUM_NAME: operator.attrgetter("name"),
     Kind.ENUM_VALUE: operator.attrgetter("value"),
     Kind.HAS_TYPE: _has_type,
+    Kind.DECLARES: _declares,
     Kind.HAS_VALUE: _has_value,
     Kind.OBJECT: build_object,
     Kind.SLICE: slice,

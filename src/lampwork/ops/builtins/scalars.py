@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import math
 import operator
 from collections.abc import Callable
@@ -110,6 +111,17 @@ TENSOR_FIRST = frozenset(
     [*COMPARISONS, "aten::less", "aten::greater"]
     + [f"aten::{name}_equal" for name in ("not", "less", "greater")]
 )
+
+# What a saved program calls where the compiled one called Python.
+LIBRARY_FUNCTIONS: Table = {
+    f"{module.__name__}.{name}": function
+    for module in (math, cmath)
+    for name, function in vars(module).items()
+    if callable(function) and not name.startswith("_")
+}
+LIBRARY: Table = {
+    Kind.LIBRARY_CALL: lambda name, /, *args, **named: LIBRARY_FUNCTIONS[name](*args, **named)
+}
 
 EXTREMES: Table = {Kind.MIN: min, Kind.MAX: max}
 

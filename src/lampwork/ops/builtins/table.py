@@ -67,7 +67,7 @@ _TABLE = {
     **_entries(scalars.ARITHMETIC, _ALL),
     **_entries(scalars.AUGMENTED, _ALL, mutates=True),
     **_entries(scalars.COMPARISONS, _ALL, _ALL),
-    **_entries(scalars.EXTREMES, _NONE, _ALL),
+    **_entries(scalars.EXTREMES | scalars.LIBRARY, _NONE, _ALL),
     **_entries(torchscript_numbers.NUMBERS | torchscript_text.STRINGS, _NONE, _ALL),
     **_entries(torchscript_text.TEXT, _NONE, _ALL),
     **_entries(containers.READERS),
