@@ -56,3 +56,11 @@ def test_a_tensor_that_would_be_read_otherwise_than_in_eager_raises(program, pla
     torch.testing.assert_close(*(gradients(f, place, len) for f in (compiled, program)))
     with pytest.raises(RuntimeError, match="modified since the forward"):
         gradients(compiled, place, negate)
+
+
+def test_a_backward_with_a_history_notices_a_change():
+    x, w, scale = leaves((6, 8), (8, 8), (8,))
+    total = lw.script(scaled)(x, w, scale)
+    negate(scale)
+    with pytest.raises(RuntimeError, match="modified since the forward"):
+        torch.autograd.grad(total, x, create_graph=True)

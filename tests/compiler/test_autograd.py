@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from gradient_checks import check_gradients, leaves
 from torch import nn
 
 import lampwork as lw
+from lampwork.autograd.replay import Replay
 
 
 def layer(x, w):
@@ -281,3 +283,15 @@ def test_transforms_round_a_compiled_call(use):
     compiled, args = lw.script(layer), leaves((2, 3), (3, 3))
     compiled(*args)
     torch.testing.assert_close(use(compiled, *args), use(layer, *args))
+
+
+def test_a_gradient_penalty_is_native():
+    def penalised(module):
+        x = torch.linspace(-1, 1, 12, dtype=torch.float64).view(3, 4).requires_grad_()
+        y = module(x.sin())
+        (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum() + y.sum(), [x, *module.parameters()])
+
+    module = network()
+    with mock.patch.object(Replay, "gradients", None):
+        torch.testing.assert_close(penalised(lw.script(module)), penalised(module))

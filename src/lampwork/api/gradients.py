@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lampwork.api.scripting import script
+from lampwork.autodiff.differentiable import private_leaf
 from lampwork.autodiff.writer import PRIVATE, Writer
 from lampwork.dispatch.executor import Executor
 from lampwork.hosts.torch.dynamo import hidden_from_dynamo
@@ -70,10 +71,7 @@ class Gradient:
         mode = writer.emit("aten::is_grad_enabled")
         writer.node("aten::set_grad_enabled", True)
         for place in places:
-            # A copy keeps any history that the argument has, and leaves its own flag alone.
-            copy = writer.emit("aten::clone", args[place])
-            args[place] = writer.emit("aten::requires_grad_", copy)
-            args[place].node.attributes[PRIVATE] = 1
+            args[place] = private_leaf(args[place], writer)
         value = writer.emit(Kind.CALL_FUNCTION, *args, graph=inner)
         sources = [args[place] for place in places]
         found = writer.emit("aten::grad", [value], sources, None, True, mode, True)

@@ -67,6 +67,8 @@ class Joint:
     saved_memory: list[int]
     # Those that are inputs which only some outputs need: the input's position, and those outputs.
     saved_for_some: dict[int, tuple[int, list[int]]]
+    # Whether eager's backward may read a result, through which a higher order would then pass.
+    reads_result: bool
     is_freed: bool  # Whether eager would refuse a second backward, unless the graph is retained.
 
 

@@ -15,7 +15,7 @@ from lampwork.ops.symbolic.scalars import Scalar
 from lampwork.ops.symbolic.tensor import Tensor
 
 _MIXER = 0x2C1B3C6D  # Any odd number with bits spread throughout would do.
-_CHANGED = (
+CHANGED = (
     "one of the variables needed for gradient computation has been modified since the forward,"
     " through `.data` or shared memory. Change it after the backward, or pass a copy"
 )
@@ -27,7 +27,7 @@ def checksum(x: Value, writer: Writer) -> Value:
 
 def check_unchanged(x: Value, earlier: Value, writer: Writer) -> None:
     is_same = writer.emit("aten::eq", checksum(x, writer), earlier)
-    writer.node("aten::_assert_async", is_same, _CHANGED)
+    writer.node("aten::_assert_async", is_same, CHANGED)
 
 
 def _checksum(tensors: Sequence[Tensor], _: Sequence[Scalar]) -> list[Tensor]:

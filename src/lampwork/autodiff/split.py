@@ -118,6 +118,8 @@ class Split:
                 n for n, x in enumerate(saved) if x in only_viewed or self._visible.is_in_result(x)
             ],
             saved_for_some=self._saved_for_some(outputs, saved, visited),
+            reads_result=any(map(self._visible.is_in_result, watched.tensors))
+            or any(maker(y).blocks for y in self.results),
             is_freed=count > 0 or any(saves and saves.is_anything for saves in eagers),
         )
 

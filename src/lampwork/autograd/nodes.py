@@ -3,36 +3,53 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence, Sized
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from operator import attrgetter, itemgetter
 from typing import Any
 from weakref import ref
 
 import torch
 
-from lampwork.autodiff import Differentiated, Joint, View
-from lampwork.autograd.replay import Replay
+from lampwork.autodiff import ASKS, Differentiated, Joint, View
+from lampwork.autodiff.checksums import CHANGED
+from lampwork.autodiff.differentiable import differentiable_backward
+from lampwork.autograd.replay import Gradient, Replay
 from lampwork.hosts.torch.autograd import (
     bare_apply,
     is_graph_retained,
     on_hook,
+    outside_transforms,
     version_of,
     versions_of,
 )
 from lampwork.hosts.torch.dynamo import hidden_from_dynamo
+from lampwork.ir.graph import Graph
 from lampwork.ops.symbolic.values import leaf_key, leaves
 from lampwork.passes.specialising import Fragment
 from lampwork.runtime.variants import Native
 
 Call = Callable[..., Any]
-# Of one call: its inputs and their versions; its results, weakly, with theirs; and their hooks.
-Start = tuple[Sequence[Any], list[int], list[tuple["ref[torch.Tensor]", int]], dict[int, Sized]]
-RegionOf = Callable[[Fragment], Any]
+RegionOf = Callable[..., Any]
 
 
-def attached(native: Native, done: Differentiated, region_of: RegionOf) -> Native:
+@dataclass(slots=True)
+class Start:
+    """What the nodes of one call remember of it."""
+
+    args: Sequence[object]  # Of the native code.
+    inputs: Sequence[Any]  # Of the graph that is replayed.
+    versions: list[int]
+    results: list[tuple[ref[torch.Tensor], int]]  # Each with its version.
+    hooks: dict[int, Sized]  # For each result that has been given any.
+
+
+def attached(
+    native: Native, done: Differentiated, region_of: RegionOf, is_repeatable: bool
+) -> Native:
     """Takes the last result off the program's outcome, since the caller is not to see it."""
-    return replace(native, call=Attachment(done, region_of).around(native.call))
+    attachment = Attachment(done, region_of, native.call if is_repeatable else None)
+    return replace(native, call=attachment.around(native.call))
 
 
 def _getter(places: Sequence[int]) -> Call:
@@ -46,7 +63,7 @@ class Attachment:
     numbers that were folded, and some aliases, which are tensors without their histories.
     """
 
-    def __init__(self, done: Differentiated, region_of: RegionOf) -> None:
+    def __init__(self, done: Differentiated, region_of: RegionOf, repeat: Call | None) -> None:
         self.code, outcome = next((n, o) for n, o in enumerate(done.outcomes) if o.failure is None)
         *outcome.value, (results, flags, inputs, saved) = outcome.value
         outcome.value = tuple(outcome.value)
@@ -65,14 +82,31 @@ class Attachment:
         relayed = (joint.outputs[0] for joint in joints if joint.relays)
         self._relayed = {n: self._alias(self._targets[n]) for n in relayed}
         self._steps: list[Call] = []
+        asks = any(node.kind in ASKS for node in done.replay.walk())
         rows = iter(saved)
         for part in done.parts:
             if isinstance(part, View):
                 self._steps.append(_remaker(self.results[part.result], self.results[part.base]))
-            else:
-                region = part.backward and region_of(Fragment.of(part.backward))
-                places = self._outputs(part), self._sources(part), self._kept(part, next(rows))
-                self._steps.append(_Node(part, region, replay, *places).attach)
+                continue
+            places = list(map(self._place, next(rows)))
+            region = part.backward and region_of(Fragment.of(part.backward))
+            rows_read = self._outputs(part), self._sources(part), self._kept(part, places)
+            node = _Node(part, region, replay, *rows_read)
+            if not (asks or replay.cuts or part.reads_result):
+                node.with_history = cache(partial(_with_history, region_of, done.replay, part))
+            if repeat is not None:
+                node.saved_now = partial(self._saved_now, repeat, places[: part.saved_tensors])
+            self._steps.append(node.attach)
+
+    def _saved_now(
+        self, repeat: Call, places: Sequence[int], args: Sequence[object]
+    ) -> Sequence[torch.Tensor]:
+        """What the forward saves when it is run again, if it still takes these arguments."""
+        if (row := repeat(*args)) is None:
+            return ()
+        if row[0] != self.code:
+            raise RuntimeError(CHANGED)
+        return [row[n] for n in places]
 
     def _outputs(self, joint: Joint) -> list[int]:
         stand_ins = {} if joint.relays else self._relayed
@@ -84,10 +118,10 @@ class Attachment:
         # This stands for the leaves that the program made, which the caller cannot see.
         return sources or [self._new_place(torch.empty(0, device="cpu", requires_grad=True))]
 
-    def _kept(self, joint: Joint, saved: Sequence[Any]) -> list[int]:
+    def _kept(self, joint: Joint, saved: Sequence[int]) -> list[int]:
         """A node that held a result that leads back to it would never be freed, and one that held
         an input would see its `.data` assigned."""
-        places = list(map(self._place, saved))
+        places = [*saved]
         for n in joint.saved_memory:
             places[n] = self._alias(places[n])
         for n in joint.saved_for_some:  # `data` hides changes from torch, and we look for them.
@@ -111,8 +145,8 @@ class Attachment:
         targets_of = _getter(self._targets)
         flagged, unsure, aliased, steps = self.flagged, self._unsure, self._aliased, self._steps
 
-        def attach(row: list[Any]) -> list[Any]:
-            inputs, held = inputs_of(row), list[Any]()
+        def attach(row: list[Any], args: Sequence[object]) -> list[Any]:
+            inputs = inputs_of(row)
             for position in flagged:
                 inputs[position].requires_grad_()
             for place, flag, target in unsure:
@@ -120,19 +154,26 @@ class Attachment:
                 row[target] = y if row[flag] and not y.requires_grad else y.detach()
             for place, alias, make in aliased:
                 row[alias] = make(row[place])
-            start: Start = inputs, versions_of(inputs), held, {}
+            start = Start(args, inputs, versions_of(inputs), [], {})
             for step in steps:
                 step(row, start)
-            held += [(ref(y), version_of(y)) for y in targets_of(row)]
+            start.results = [(ref(y), version_of(y)) for y in targets_of(row)]
             return row
 
         finish = attach if torch.is_grad_enabled() else torch.enable_grad()(attach)
 
         def call_and_attach(*args: Any) -> Any:
             results = call(*args)
-            return results if results is None or results[0] != code else finish([*results, *spare])
+            if results is None or results[0] != code:
+                return results
+            return finish([*results, *spare], args)
 
         return call_and_attach
+
+
+def _with_history(region_of: RegionOf, forward: Graph, joint: Joint, given: tuple[int, ...]) -> Any:
+    graph = differentiable_backward(forward, [joint.outputs[k] for k in given], joint.inputs)
+    return region_of(Fragment.of(graph), is_public=True)
 
 
 def _remaker(place: int, base: int) -> Call:
@@ -164,6 +205,9 @@ class _Node:
         kept: list[int],
     ) -> None:
         self.joint, self.backward, self.replay = joint, backward, replay
+        # For `create_graph=True`, by the outputs that have a cotangent. It passes the results by.
+        self.with_history: Callable[[tuple[int, ...]], Any] | None = None
+        self.saved_now: Callable[[Sequence[object]], Sequence[torch.Tensor]] | None = None
         self.outputs, self.sources = _getter(outputs), _getter(sources)
         count = joint.saved_tensors
         self.tensors, self.numbers = _getter(kept[:count]), _getter(kept[count:])
@@ -171,29 +215,50 @@ class _Node:
     def attach(self, row: list[Any], start: Start) -> None:
         _apply((self, row, start), *self.sources(row))
 
-    def gradients(self, context: Any, cotangents: Sequence[Any]) -> Any:
+    def gradients(self, context: Any, cotangents: Sequence[Gradient]) -> Sequence[Gradient]:
         if self.backward is None:
             return [None]
         if all(g is None for g in cotangents):
             return [None] * (len(self.joint.inputs) + len(self.joint.results))
         saved = [*context.saved_tensors] if self.joint.is_freed else []
-        inputs, versions, held, hooks = context.start
+        start: Start = context.start
         for n, (position, readers) in self.joint.saved_for_some.items():
             if n not in self.joint.saved_memory:
-                saved[n] = inputs[position]
+                saved[n] = start.inputs[position]
             if any(cotangents[k] is not None for k in readers):
-                _check_unchanged([inputs[position]], [versions[position]])
-        # Saved values have no history of their own, so a higher order starts from the inputs again.
+                _check_unchanged([start.inputs[position]], [start.versions[position]])
         if not torch.is_grad_enabled():
             variant, results = self.backward.run((*cotangents, *saved, *context.numbers))
             if variant.refusal is None:
                 pairs = zip(results[::2], results[1::2], strict=True)
                 return [gradient if is_reached else None for gradient, is_reached in pairs]
-        _check_unchanged(inputs, versions)
-        alive = ((n, reference(), version) for n, (reference, version) in enumerate(held))
+        # Saved values have no history of their own, so a higher order starts from the inputs again.
+        self._check_inputs(start, saved)
+        return self._from_inputs(start, cotangents)
+
+    def _check_inputs(self, start: Start, saved: Sequence[torch.Tensor]) -> None:
+        """A change through `.data` has no version, but shows in what the forward would save."""
+        _check_unchanged(start.inputs, start.versions)
+        if self.saved_now is not None and saved:
+            with outside_transforms(), torch.no_grad():
+                if not all(map(_is_same, saved, self.saved_now(start.args))):
+                    raise RuntimeError(CHANGED)
+
+    def _from_inputs(self, start: Start, cotangents: Sequence[Gradient]) -> Sequence[Gradient]:
+        is_alike = self.replay.default_dtype == torch.get_default_dtype()
+        if self.with_history and torch.is_grad_enabled() and is_alike:
+            given = {k: g for k, g in enumerate(cotangents) if g is not None}
+            variant, found = self.with_history(tuple(given)).run((*start.inputs, *given.values()))
+            if variant.refusal is None:
+                return tuple(found)
+        alive = ((n, reference(), version) for n, (reference, version) in enumerate(start.results))
         results = {n: y for n, y, then in alive if y is not None and version_of(y) == then}
-        hooked = [n for n, functions in hooks.items() if functions]
-        return self.replay.gradients(self.joint, inputs, cotangents, results, hooked)
+        hooked = [n for n, functions in start.hooks.items() if functions]
+        return self.replay.gradients(self.joint, start.inputs, cotangents, results, hooked)
+
+
+def _is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a is b or torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
 class Lampwork(torch.autograd.Function):  # type: ignore[misc]
@@ -219,7 +284,7 @@ class Lampwork(torch.autograd.Function):  # type: ignore[misc]
 
 def _note_hooks(context: Any, position: int, functions: Sized) -> None:
     if context.start is not None:
-        context.start[-1][context.node.joint.outputs[position]] = functions
+        context.start.hooks[context.node.joint.outputs[position]] = functions
 
 
 on_hook(Lampwork, _note_hooks)

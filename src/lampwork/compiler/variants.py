@@ -71,7 +71,7 @@ def build_variant(
     if isinstance(done, Differentiated):
         from lampwork.autograd.nodes import attached
 
-        native = attached(native, done, region_of)
+        native = attached(native, done, region_of, is_repeatable=not written)
     exits = exits_of(done.outcomes, inputs.host, is_public)._replace(before=start)
     if transcript and not isinstance(done, Differentiated):  # Backward graphs cannot be stored.
         transcript.keep((routine, exits))
