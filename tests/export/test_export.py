@@ -343,11 +343,11 @@ def test_a_size_that_shapes_the_code_is_reported(link):
 
 
 def test_what_needs_the_interpreter_is_refused_with_its_line():
-    def inverse(x):
-        return torch.linalg.matrix_exp(x)
+    def factors(x):
+        return torch.linalg.ldl_factor(x)
 
-    with pytest.raises(lw.CompileError, match=r"(?s)matrix_exp.*test_export.py:\d+.*interpreter"):
-        export_object(lw.script(inverse), [forward(floats(3, 3))])
+    with pytest.raises(lw.CompileError, match=r"(?s)ldl_factor.*test_export.py:\d+.*interpreter"):
+        export_object(lw.script(factors), [forward(floats(3, 3))])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,5 @@
 import torch
-from operator_cases import cases, randn
+from operator_cases import assert_same, cases, randn
 from structural_cases import assert_same_on_each
 
 
@@ -19,3 +19,14 @@ from structural_cases import assert_same_on_each
 )
 def test_as_eager(program, arguments):
     assert_same_on_each(program, arguments)
+
+
+@cases(
+    (lambda x: (x.histc(7), x.histc(4, -1, 1), x[:1].histc(3)), randn(99).round(decimals=1)),
+    (
+        lambda x: (x.mode(), x.mode(0, True).values),
+        torch.tensor([[3, 1, 1, 3, 2], [4, 2, 4, 0, 4]]),
+    ),
+)
+def test_histograms_and_modes(program, arguments):
+    assert_same(program, arguments)

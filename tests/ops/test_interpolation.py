@@ -1,4 +1,7 @@
+import pytest
+import torch
 import torch.nn.functional as F
+from gradient_checks import check_gradients
 from operator_cases import (
     assert_same,
     cases,
@@ -42,3 +45,13 @@ def resize(x, mode, corners):
 )
 def test_values(program, arguments):
     assert_same(program, arguments)
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_gradients_of_sampling_on_pixels_and_borders(padding):
+    def sample(x, grid):
+        return F.grid_sample(x, grid, padding_mode=padding, align_corners=True)
+
+    steps = torch.tensor([-3, -1.2, -1, 0, 0.3, 1, 3], dtype=torch.float64)
+    grid = torch.cartesian_prod(steps, steps).view(1, 7, 7, 2)
+    check_gradients(sample, [randn(1, 2, 5, 5).double().requires_grad_(), grid.requires_grad_()])

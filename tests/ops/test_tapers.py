@@ -9,6 +9,7 @@ def every_window(n: int, periodic: bool):
         torch.hamming_window(n, periodic, 0.6, 0.4),
         torch.blackman_window(n, periodic),
         torch.bartlett_window(n, periodic),
+        torch.kaiser_window(n, periodic, 8.5),
     )
 
 

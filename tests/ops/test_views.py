@@ -1,4 +1,4 @@
-from operator_cases import cases, randn
+from operator_cases import assert_same, cases, randn
 from structural_cases import EXTREMES, assert_same_on_each, ints
 
 BOUNDS = (-7, -2, 0, 3, 5, *EXTREMES)
@@ -36,3 +36,13 @@ BOUNDS = (-7, -2, 0, 3, 5, *EXTREMES)
 )
 def test_as_eager(program, arguments):
     assert_same_on_each(program, arguments)
+
+
+def frames(x):
+    doubled = (x.t() * 2)[1:]
+    doubled.as_strided((2,), (5,)).add_(1)
+    return x.as_strided((4, 5), (3, 1)), doubled.as_strided((3, 4), (2, 3)) + 1
+
+
+def test_as_strided_reads_and_writes_memory_as_eager_lays_it_out():
+    assert_same(frames, [randn(3, 6)])

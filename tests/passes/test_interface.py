@@ -97,10 +97,10 @@ def test_trimming_stays_valid_to_the_end():
 def test_what_is_not_compilable_is_named_with_its_line():
     @lw.script
     def function(x):
-        return torch.linalg.eigvalsh(x * 2) + 1
+        return torch.special.airy_ai(x * 2) + 1
 
     lw.passes.annotate_input_shapes(function.graph, [torch.ones(3, 3)])
     verdict = lw.passes.is_graph_compilable(function.graph)
     assert not verdict
     (reason,) = verdict.reasons
-    FileCheck().check("test_interface.py:").check("linalg_eigvalsh").check("x * 2").run(reason)
+    FileCheck().check("test_interface.py:").check("special_airy_ai").check("x * 2").run(reason)

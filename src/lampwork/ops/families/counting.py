@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from functools import reduce
 from itertools import pairwise
+from typing import Any
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, TRUE, Expr, Reduction, cast, maximum, minimum
+from lampwork.ir.expr import (
+    BOOL,
+    INDEX,
+    TRUE,
+    Expr,
+    Op,
+    Reduction,
+    as_expr,
+    cast,
+    maximum,
+    minimum,
+    select,
+)
 from lampwork.ops import derivatives
 from lampwork.ops.families.factories import factory, filled
 from lampwork.ops.families.gathering import index_select, nonzero
@@ -16,16 +30,17 @@ from lampwork.ops.families.reshaping import copied_as
 from lampwork.ops.families.scattering import index_add_, index_copy_
 from lampwork.ops.families.sorting import sort
 from lampwork.ops.symbolic.emission import check, require
-from lampwork.ops.symbolic.primitives import compute, read_scalar, reduce_over
-from lampwork.ops.symbolic.scalars import MAX_SIZE, Scalar, Size, greatest, least
+from lampwork.ops.symbolic.primitives import compute, cumulative, read_scalar, reduce_over
+from lampwork.ops.symbolic.scalars import MAX_SIZE, Scalar, Size, choose, greatest, least
 from lampwork.ops.symbolic.table import op
-from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.symbolic.tensor import Tensor, replaced, wrap_dim
 from lampwork.ops.toolkit.arguments import checked_shape, equal_shapes
-from lampwork.ops.toolkit.positions import INDEX_TYPES, true_positions
+from lampwork.ops.toolkit.positions import INDEX_TYPES, position_at, true_positions
 from lampwork.ops.toolkit.promotion import working_type
 
 Triple = tuple[Tensor, Tensor, Tensor]
 _EXTRAS = "bool return_inverse=False, bool return_counts=False"
+_EXTREMES = Reduction.MIN, Reduction.MAX
 _MOST_COMBINED = 8  # The grid of all candidates has this many dims.
 
 
@@ -81,6 +96,52 @@ def bincount(x: Tensor, weights: Tensor | None, fewest: Size) -> Tensor:
         weights = weights if weights.dtype is DType.FLOAT32 else weights.to(DType.FLOAT64)
     totals = filled(checked_shape([greatest(highest + 1, fewest)]), 0, weights.dtype)
     return index_add_(totals, 0, bins, weights, 1)
+
+
+@op("aten::histc(Tensor self, int bins=100, Scalar min=0, Scalar max=0) -> Tensor")
+def histc(x: Tensor, bins: Size, first: Scalar, last: Scalar) -> Any:
+    dtype = x.dtype
+    require(dtype in (DType.FLOAT32, DType.FLOAT64), f"it has no native form for {dtype}")
+    check(bins > 0, RuntimeError, "there must be more than {} bins", bins)
+    if first == last and x.count > 0:
+        first, last = (read_scalar(reduce_over(kind, x.shape, x.at)) for kind in _EXTREMES)
+    margin = choose(first == last, 1, 0)
+    first, last = first - margin, last + margin
+    is_range = (first < last) & (abs(first) < math.inf) & (abs(last) < math.inf)
+    check(is_range, RuntimeError, "[{}, {}] is not a finite range", first, last)
+    low, high, flat = as_expr(first, dtype), as_expr(last, dtype), copied_as(x, (x.count,))
+
+    def bin_of(i: Expr) -> Expr:
+        """One more bin takes what lies outside."""
+        value = flat.at(i)
+        is_inside = (value >= low) & (value <= high)
+        place = select(is_inside, (value - low) * bins / (high - low), 0)
+        return select(is_inside, minimum(maximum(cast(place, INDEX), 0), bins - 1), bins)
+
+    totals = filled(checked_shape([bins + 1]), 0, DType.INT64)
+    index_add_(totals, 0, compute(flat.shape, bin_of), filled(flat.shape, 1, DType.INT64), 1)
+    return totals.narrow(0, 0, bins).to(dtype)
+
+
+@op("aten::mode(Tensor self, int dim=-1, bool keepdim=False) -> (Tensor values, Tensor indices)")
+def mode(x: Tensor, dim: Size, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """The least of the commonest values, and the last place that holds it."""
+    dim = wrap_dim(dim, x.rank)
+    if x.rank == 0:
+        return compute((), x.at), filled((), 0, DType.INT64)
+    check(x.shape[dim] > 0, IndexError, "dim {} is empty, and has no element to pick", dim)
+    values, order = sort(x, dim, False)
+
+    def start_of_run(*point: Expr) -> Expr:
+        before = replaced(point, dim, maximum(point[dim] - 1, 0))
+        own, other = (cast(values.at(*at), working_type(x.dtype)) for at in (point, before))
+        return cast(select(own.eq(other), 0, point[dim]), DType.INT64)
+
+    starts = cumulative(Op.MAX, x.shape, dim, start_of_run, DType.INT64)
+    lengths = compute(x.shape, lambda *point: point[dim] - position_at(starts, *point))
+    end = lengths.argmax(dim, True)
+    value, index = (y.gather(dim, end) for y in (values, order))
+    return (value, index) if keepdim else (value.squeeze(dim), index.squeeze(dim))
 
 
 @op("aten::nonzero_static(Tensor self, *, int size, int fill_value=-1) -> Tensor")

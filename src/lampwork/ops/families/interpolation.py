@@ -295,6 +295,7 @@ for _rank in (2, 3):
     )(partial(_grid_sampler_of_rank, _rank))
 
 
+derivatives.declare("grid_sampler grid_sampler_2d grid_sampler_3d", once=True)
 derivatives.declare("""
 _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d _upsample_nearest_exact2d
 _upsample_nearest_exact3d upsample_bicubic2d upsample_bilinear2d upsample_linear1d

@@ -9,6 +9,7 @@ from typing import Any
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, Op, apply, as_expr, cast, select
 from lampwork.ops.families.factories import factory
+from lampwork.ops.families.special_functions import i0
 from lampwork.ops.symbolic.emission import default_dtype, require
 from lampwork.ops.symbolic.primitives import compute
 from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Size, greatest
@@ -38,7 +39,13 @@ def _raised_cosine(t: Expr, alpha: Scalar = 0.5, beta: Scalar = 0.5) -> Expr:
     return apply(Op.COS, t * (2 * math.pi)) * -beta + alpha
 
 
+def _kaiser(t: Expr, beta: Scalar) -> Expr:
+    peak = as_expr(beta, FLOAT)
+    return i0(peak * apply(Op.SQRT, abs(1 - (2 * t - 1) * (2 * t - 1)))) / i0(peak)
+
+
 _define("hann", "", _raised_cosine)
 _define("hamming", ", float alpha=0.54, float beta=0.46", _raised_cosine)
 _define("blackman", "", lambda t: _raised_cosine(t, 0.42) - _raised_cosine(2 * t, 0, 0.08))
+_define("kaiser", ", float beta=12.0", _kaiser)
 _define("bartlett", "", lambda t: 1 - abs(2 * t - 1))

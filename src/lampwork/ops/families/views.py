@@ -5,18 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lampwork.ir.expr import as_expr
+from lampwork.ir.loops.buffers import Origin
 from lampwork.ir.schema import parse_schema
 from lampwork.ops import derivatives
-from lampwork.ops.symbolic.emission import check, proven
-from lampwork.ops.symbolic.layout import Sizes
+from lampwork.ops.symbolic.emission import check, proven, require
+from lampwork.ops.symbolic.layout import Sizes, is_dense
 from lampwork.ops.symbolic.primitives import compute
-from lampwork.ops.symbolic.scalars import Size, choose, greatest, least, same
+from lampwork.ops.symbolic.scalars import (
+    Size,
+    all_of,
+    check_no_overflow,
+    choose,
+    greatest,
+    least,
+    same,
+)
 from lampwork.ops.symbolic.table import Definition, op
 from lampwork.ops.symbolic.tensor import Tensor, replaced, wrap_dim, wrap_dims
 from lampwork.ops.toolkit.arguments import (
     checked_position,
     checked_shape,
     clamped_bound,
+    is_empty,
     known_size,
     larger,
     pick,
@@ -61,6 +72,26 @@ def alias(x: Tensor) -> Tensor:
 @view_op("aten::detach(Tensor(a) self) -> Tensor(a)", "prim::data")
 def detach(x: Tensor) -> Tensor:
     return x.restride(x.shape, x.strides, detach=True)
+
+
+@view_op(
+    "aten::as_strided(Tensor(a) self, int[] size, int[] stride, int? storage_offset=None)"
+    " -> Tensor(a)"
+)
+def as_strided(x: Tensor, sizes: Sizes, strides: Sizes, offset: Size | None) -> Tensor:
+    """Of the caller's storage, only the part that an argument covers is known."""
+    check(len(sizes) == len(strides), RuntimeError, "each size needs one stride")
+    buffer, shape = x.buffer, checked_shape(sizes)
+    whole = Tensor.of(buffer)
+    is_known = buffer.origin is not Origin.REFERENCE and is_dense(whole.shape, whole.strides)
+    require(is_known, "it may reach memory that the tensor does not cover")
+    require(offset is None, "where its storage begins is not known")
+    check(all_of(step >= 0 for step in strides), RuntimeError, "strides cannot be negative")
+    reach: Any = sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+    check_no_overflow(as_expr(x.offset + reach))
+    is_inside = (x.offset + reach < whole.count) | is_empty(shape)
+    require(is_inside, "it reaches memory that the tensor does not cover")
+    return x.restride(shape, map(known_size, strides))
 
 
 @view_op("aten::permute(Tensor(a) self, int[] dims) -> Tensor(a)")

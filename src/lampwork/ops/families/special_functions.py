@@ -1,0 +1,255 @@
+"""The special functions of statistics: the gamma family, the normal distribution, and Bessel's I.
+
+Each is a series where that converges quickly, and an asymptotic expansion beyond.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import cache, partial, reduce
+from typing import Any
+
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import Expr, Op, Reduction, apply, cast, const, maximum, minimum, select
+from lampwork.ops import derivatives
+from lampwork.ops.derivatives import Cotangents
+from lampwork.ops.families.transcendental import erf, erfc, exp, log, log1p, sin
+from lampwork.ops.symbolic.emission import check, require
+from lampwork.ops.symbolic.primitives import read_size, reduce_over
+from lampwork.ops.symbolic.scalars import Scalar, Size
+from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.elementwise import FLOATING, TO_FLOAT, elementwise, map_elements
+
+DOUBLE = DType.FLOAT64
+Formula = Callable[[Expr], Expr]
+
+# From here on, eight terms of an expansion in Bernoulli numbers are exact in float64.
+_FAR, _BERNOULLI_TERMS = 10, 8
+_ROOT_HALF = math.sqrt(0.5)
+
+
+def _function(*names: str) -> Callable[[Formula], Formula]:
+    first, *aliases = (f"aten::{name}" for name in names)
+    return elementwise(f"{first}(Tensor self) -> Tensor", TO_FLOAT, *aliases)
+
+
+def _slope(names: str) -> Callable[[Callable[[Expr, Expr], Expr]], None]:
+    """Declare a function's derivative, as a formula of its argument and its value."""
+
+    def define(slope: Callable[[Expr, Expr], Expr]) -> None:
+        def pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor) -> Tensor:
+            return map_elements(lambda g, x, y: g * slope(x, y), FLOATING, g[0], x, y[0])
+
+        derivatives.pullback(names)(pullback)
+        derivatives.declare(names, once=True, in_place=False)
+
+    return define
+
+
+def _horner(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """Lowest power first."""
+    terms = [const(c, x.dtype) for c in reversed(coefficients)]
+    return reduce(lambda total, c: apply(Op.FMA, total, x, c), terms)
+
+
+@cache
+def _bernoulli(n: int) -> Fraction:
+    if n == 0:
+        return Fraction(1)
+    return -sum((math.comb(n + 1, k) * _bernoulli(k) for k in range(n)), Fraction()) / (n + 1)
+
+
+def _is_whole(x: Expr) -> Expr:
+    return apply(Op.FLOOR, x).eq(x)
+
+
+def _angle(x: Expr) -> Expr:
+    """`pi * x`, less whole half turns, which are taken off exactly."""
+    return (x - apply(Op.ROUND, x)) * math.pi
+
+
+@_function("digamma", "special_digamma", "special_psi")
+def digamma(given: Expr) -> Expr:
+    x = cast(given, DOUBLE)
+    z = select(x < 0, 1 - x, x)
+    # The reciprocals that move z up are summed as one fraction, to divide once.
+    near = minimum(z, _FAR)
+    top, bottom = const(1, DOUBLE), near
+    for step in range(1, _FAR):
+        top, bottom = top * (near + step) + bottom, bottom * (near + step)
+    far = select(z < _FAR, z + _FAR, z)
+    terms = [float(_bernoulli(2 * k) / (2 * k)) for k in range(1, _BERNOULLI_TERMS)]
+    inverse = 1 / far
+    tail = _horner(inverse * inverse, [0, *terms])
+    value = log(far) - 0.5 * inverse - tail - select(z < _FAR, top / bottom, 0)
+    reflected = select(_is_whole(x), math.nan, value - math.pi / apply(Op.TAN, _angle(x)))
+    return cast(select(x < 0, reflected, value), given.dtype)
+
+
+def _zeta_tail(s: Expr, q: Expr, power: Expr) -> Expr:
+    """The sum of `(q + k) ** -s` by Euler and Maclaurin's formula, given its first term."""
+    total, term = q / (s - 1) + 0.5, s / q
+    for k in range(1, _BERNOULLI_TERMS + 1):
+        total = total + term * float(_bernoulli(2 * k) / math.factorial(2 * k))
+        term = term * ((s + (2 * k - 1)) / q) * ((s + 2 * k) / q)
+    return select(power.eq(0), 0, power * total)
+
+
+def trigamma(given: Expr) -> Expr:
+    x = cast(given, DOUBLE)
+    z = select(x < 0.5, 1 - x, x)
+    value = _zeta_tail(const(2, DOUBLE), z + _FAR, 1 / ((z + _FAR) * (z + _FAR)))
+    for step in reversed(range(_FAR)):
+        value = value + 1 / ((z + step) * (z + step))
+    # As in eager, the angle is rounded first, so a negative pole is only very large.
+    sine = cast(sin(given * math.pi), DOUBLE)
+    return cast(select(x < 0.5, math.pi**2 / (sine * sine) - value, value), given.dtype)
+
+
+def _terms_needed(q: Tensor | Scalar) -> Size:
+    """How many terms take every element that is no pole far enough for the expansion."""
+    if not isinstance(q, Tensor):
+        require(isinstance(q, int | float) and q > 0, "its offset is a number that may be negative")
+        return _FAR
+
+    def needed(*point: Expr) -> Expr:
+        x = cast(q.at(*point), DOUBLE)
+        return cast(select((x < 0) & ~_is_whole(x), -x, 0), DType.INT64)
+
+    return read_size(maximum(reduce_over(Reduction.MAX, q.shape, needed), 0) + _FAR + 1)
+
+
+def _hurwitz(count: Size, s: Expr, q: Expr) -> Expr:
+    s, q = cast(s, DOUBLE), cast(q, DOUBLE)
+    head = reduce_over(Reduction.SUM, [count], lambda k: apply(Op.POW, q + cast(k, DOUBLE), -s))
+    value = head + _zeta_tail(s, q + count, apply(Op.POW, q + count, -s))
+    value = select(
+        q <= 0, select(_is_whole(q), math.inf, select(_is_whole(s), value, math.nan)), value
+    )
+    return select(s.eq(1), math.inf, select((s < 1) | q.eq(math.inf), math.nan, value))
+
+
+@op("aten::special_zeta(Operand self, Operand other) -> Tensor")
+def zeta(s: Tensor | Scalar, q: Tensor | Scalar) -> Tensor:
+    return map_elements(partial(_hurwitz, _terms_needed(q)), TO_FLOAT, s, q)
+
+
+@op("aten::polygamma(int n, Tensor self) -> Tensor", "aten::special_polygamma")
+def polygamma(order: Size, x: Tensor) -> Tensor:
+    check(order >= 0, RuntimeError, "polygamma has no order {}", order)
+    if order <= 1:
+        return map_elements(trigamma if order else digamma, TO_FLOAT, x)
+    require(order <= 32, "its order is too high for the expansion")
+    count, n = _terms_needed(x), int(order)
+    factor = float((-1) ** (n + 1) * math.factorial(n))
+    return map_elements(lambda q: _hurwitz(count, const(n + 1, DOUBLE), q) * factor, TO_FLOAT, x)
+
+
+@derivatives.pullback("polygamma special_polygamma")
+def _polygamma_pullback(g: Cotangents, _: Any, order: Size, x: Tensor) -> dict[str, Tensor]:
+    return {"self": g[0] * polygamma(order + 1, x)}
+
+
+derivatives.declare("polygamma special_polygamma", once=True)
+_slope("lgamma special_gammaln")(lambda x, _: digamma(x))
+_slope("digamma special_digamma special_psi")(lambda x, _: trigamma(x))
+
+
+def _quantile(tail: Expr, centre: Expr) -> Expr:
+    """The positive `x` with this mass of the normal distribution above it, and `centre` within.
+    Both are given, since each loses its digits where the other is small."""
+    t = apply(Op.SQRT, log(tail) * -2)
+    # Hastings's estimate is right to 4.5e-4, and each of Halley's steps triples the digits.
+    estimate = t - _horner(t, [2.515517, 0.802853, 0.010328]) / _horner(
+        t, [1, 1.432788, 0.189269, 0.001308]
+    )
+    x = select(centre < 0.01, centre * math.sqrt(math.pi / 2), estimate)
+    for _ in range(2 if tail.dtype is DOUBLE else 1):
+        z = x * _ROOT_HALF
+        excess = select(centre < 0.5, (centre - erf(z)) * 0.5, erfc(z) * 0.5 - tail)
+        root = exp(x * x * 0.25)  # Its square may overflow.
+        step = excess * root * root * math.sqrt(2 * math.pi)
+        x = x + step / (1 - 0.5 * x * step)
+    return select(tail.eq(0), math.inf, x)
+
+
+@_function("erfinv", "special_erfinv")
+def erfinv(y: Expr) -> Expr:
+    return apply(Op.COPYSIGN, _quantile((1 - abs(y)) * 0.5, abs(y)) * _ROOT_HALF, y)
+
+
+@_function("special_ndtri")
+def ndtri(p: Expr) -> Expr:
+    return apply(Op.COPYSIGN, _quantile(minimum(p, 1 - p), abs(2 * p - 1)), p - 0.5)
+
+
+@_function("special_erfcx")
+def erfcx(given: Expr) -> Expr:
+    x = maximum(cast(given, DOUBLE), -27)  # It has overflowed by then.
+    # The square of a float32 is exact, so the exponent's rounding is not magnified.
+    high = cast(cast(x, DType.FLOAT32), DOUBLE)
+    near = exp(high * high) * erfc(x)
+    if given.dtype is DOUBLE:
+        near = near * exp((x - high) * (x + high))
+    odd_products = [float(math.prod(range(1, 2 * k, 2))) for k in range(8)]
+    far = _horner(-0.5 / (x * x), odd_products) / x / math.sqrt(math.pi)
+    return cast(select(x > 25, far, near), given.dtype)
+
+
+@_function("special_log_ndtr")
+def log_ndtr(x: Expr) -> Expr:
+    z = x * _ROOT_HALF
+    return select(x < -1, log(erfcx(-z) * 0.5) - z * z, log1p(erfc(z) * -0.5))
+
+
+_slope("erfinv special_erfinv")(lambda _, y: exp(y * y) * (math.sqrt(math.pi) / 2))
+_slope("special_ndtri")(lambda _, y: exp(y * y * 0.5) * math.sqrt(2 * math.pi))
+_slope("special_erfcx")(lambda x, y: 2 * x * y - 2 / math.sqrt(math.pi))
+_slope("special_log_ndtr")(lambda x, y: exp(-(y + x * x * 0.5)) / math.sqrt(2 * math.pi))
+
+# Where the power series gives way to the expansion, and the terms that each needs there.
+_BESSEL_TERMS = {DType.FLOAT32: (10, 19, 9), DOUBLE: (20, 36, 24)}
+
+
+def bessel_i(order: int, is_scaled: bool, x: Expr) -> Expr:
+    """The modified Bessel function of order 0 or 1, which if scaled is divided by `exp(|x|)`."""
+    limit, near_terms, far_terms = _BESSEL_TERMS[x.dtype]
+    size, unit = abs(x), limit / 2
+    # In units of the limit, so that no coefficient underflows.
+    series = [
+        unit ** (2 * k) / (math.factorial(k) * math.factorial(k + order)) for k in range(near_terms)
+    ]
+    near = _horner((size / limit) * (size / limit), series) * (size * 0.5 if order else 1)
+    expansion = [1.0]
+    for k in range(1, far_terms):
+        expansion.append(expansion[-1] * ((2 * k - 1) ** 2 - 4 * order**2) / (8 * k))
+    far = _horner(1 / size, expansion) / (apply(Op.SQRT, size) * math.sqrt(2 * math.pi))
+    if is_scaled:
+        value = select(size < limit, near * exp(-size), far)
+    else:
+        value = select(size < limit, near, far * exp(size))
+    return apply(Op.COPYSIGN, value, x) if order else value
+
+
+i0 = _function("i0", "special_i0", "special_modified_bessel_i0")(partial(bessel_i, 0, False))
+i1 = _function("special_i1", "special_modified_bessel_i1")(partial(bessel_i, 1, False))
+i0e = _function("special_i0e")(partial(bessel_i, 0, True))
+i1e = _function("special_i1e")(partial(bessel_i, 1, True))
+
+
+def _sign(x: Expr) -> Expr:
+    return cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
+
+
+_slope("i0 special_i0")(lambda x, _: i1(x))
+_slope("special_i0e")(lambda x, y: i1e(x) - _sign(x) * y)
+_slope("special_i1")(lambda x, y: select(x.eq(0), 0.5, i0(x) - y / x))
+_slope("special_i1e")(lambda x, y: select(x.eq(0), 0.5, i0e(x) - y * _sign(x) - y / x))
+
+
+@_function("special_spherical_bessel_j0")
+def spherical_bessel_j0(x: Expr) -> Expr:
+    return select(x.eq(0), 1, select(abs(x).eq(math.inf), 0, sin(x) / x))
