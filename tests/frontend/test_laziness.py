@@ -259,7 +259,8 @@ def test_exit_sees_an_error_in_native_code():
 
 def test_suppressing_an_error_is_refused():
     def f(x, n):
-        with contextlib.suppress(IndexError):
+        manager = contextlib.suppress(IndexError)
+        with manager:
             x = x[n]
         return x
 

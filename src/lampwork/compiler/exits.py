@@ -18,7 +18,7 @@ from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.symbolic.values import Abstract, Made, Outcome, leaf_key
 from lampwork.runtime.native.binding import Host
 from lampwork.runtime.python_code import PythonCode
-from lampwork.runtime.variants import Exits, filled, located_error
+from lampwork.runtime.variants import Exits, filled, late_error, located_error
 
 
 def exits_of(outcomes: Sequence[Outcome], host: Host, is_public: bool) -> Exits:
@@ -82,7 +82,10 @@ class Finisher:
         code, outcome = self.code, self.outcome
         if (failure := outcome.failure) is not None:
             cls, source = code.constant(failure.error), code.constant(outcome.source)
-            error = code.call(located_error, cls, self.expression(failure.text, True), source)
+            if failure.maker is None:
+                error = code.call(located_error, cls, self.expression(failure.text, True), source)
+            else:
+                error = code.call(late_error, cls, self.expression(failure.maker, False), source)
             code.lines.append(f"raise {error}")
             return
         if outcome.call is not None:

@@ -13,7 +13,8 @@ from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.table import find_builtin
 from lampwork.ops.symbolic.host_calls import Position, Site
 from lampwork.runtime.fallback.container_dtypes import as_taken
-from lampwork.runtime.fallback.interpreter import STRUCTURAL, Environment, add_location
+from lampwork.runtime.fallback.errors import add_location
+from lampwork.runtime.fallback.interpreter import STRUCTURAL, Environment
 from lampwork.runtime.fallback.profile import Profile
 
 # About half a second's worth. A call that goes on for longer is in a loop, and should be compiled.

@@ -23,7 +23,8 @@ def is_untraced(outcome: Outcome) -> bool:
 def failure_pieces(outcome: Outcome) -> list[str | Sym]:
     assert outcome.failure is not None
     place = f"\n{located('', outcome.source)}" if outcome.source else ""
-    return [f"{outcome.failure.error.__name__}: ", *_pieces(outcome.failure.text), place]
+    text = _pieces(outcome.failure.text) if outcome.failure.maker is None else ()
+    return [f"{outcome.failure.error.__name__}: ", *text, place]
 
 
 def describe_failure(outcome: Outcome) -> str:

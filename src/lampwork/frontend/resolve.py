@@ -24,6 +24,7 @@ from lampwork.frontend.lowering.prune import prune
 from lampwork.frontend.lowering.result_types import name_of
 from lampwork.frontend.torchscript import FROM_PYTHON
 from lampwork.hosts.torch.torchscript import is_torchscript
+from lampwork.ir.containers import is_disguised_tuple
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, NONE, TENSOR, TensorType
@@ -208,7 +209,9 @@ def _attribute(builder: Builder, receiver: Any, this: Value, name: str) -> Value
         if name.startswith("_lampwork_"):
             return None
         return builder.get_attribute(builder.get_attribute(this, "_lampwork_target"), name)
-    if name in (fields := [*declared_fields(cls)] if receiver is not TENSOR else []):
+    if not is_disguised_tuple(receiver) and name in (
+        fields := [*declared_fields(cls)] if receiver is not TENSOR else []
+    ):
         if not isinstance(receiver, tuple):
             return None
         return builder.emit(Kind.TUPLE_INDEX, this, builder.constant(fields.index(name)))

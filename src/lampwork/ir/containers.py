@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
+
+_SEQUENCE_METHODS = ("__len__", "__iter__", "__getitem__", "__contains__")
 
 Children = Callable[[Any], Sequence[Any]]
 
@@ -13,12 +15,24 @@ Children = Callable[[Any], Sequence[Any]]
 def children(value: object) -> Sequence[Any]:
     """What a container holds directly, with a dict's keys before its values. A leaf holds none."""
     if isinstance(value, (list, tuple)):
-        return value
+        return () if is_disguised_tuple(value) else value
     if isinstance(value, dict):
         return [*value, *value.values()]
     if isinstance(value, slice):
         return value.start, value.stop, value.step
     return [*value] if isinstance(value, frozenset) else ()
+
+
+def is_disguised_tuple(value: object) -> bool:
+    """Whether it is of a subclass of `tuple` that has its own idea of its length or its items.
+    Such a one is an object, which only its own methods may look into."""
+    return isinstance(value, tuple) and is_disguised_tuple_class(type(value))
+
+
+def is_disguised_tuple_class(cls: type) -> bool:
+    if cls is tuple or cls.__module__.startswith("lampwork."):
+        return False
+    return any(isinstance(getattr(cls, name), FunctionType) for name in _SEQUENCE_METHODS)
 
 
 def rebuilt(container: Any, items: Sequence[Any]) -> Any:
@@ -59,7 +73,7 @@ def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
     """A copy of the lists, tuples and dicts in `value`, with all but keys converted, in order."""
     if isinstance(value, dict):
         return {key: map_leaves(item, convert) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, (list, tuple)) and not is_disguised_tuple(value):
         return rebuilt(value, [map_leaves(item, convert) for item in value])
     return convert(value)
 
@@ -73,6 +87,7 @@ def map_parts(value: Any, convert: Callable[[Any], Any]) -> Any:
 
 def copied(value: Any, copies: dict[int, Any]) -> Any:
     """`value` with lists and dicts of its own, shared within it as they were."""
-    if id(value) not in copies and isinstance(value, (list, tuple, dict)):
+    is_container = isinstance(value, (list, tuple, dict)) and not is_disguised_tuple(value)
+    if is_container and id(value) not in copies:
         copies[id(value)] = rebuilt(value, [copied(item, copies) for item in children(value)])
     return copies.get(id(value), value)

@@ -25,6 +25,9 @@ class Kind:
     LOOP: Final = "prim::Loop"
     EARLY_RETURN: Final = "prim::ReturnStmt"  # Only the specialiser writes it.
     RAISE: Final = "prim::RaiseException"
+    # Calls a function. It gives the position of the class of error that it caught, or -1; that
+    # error; and the result.
+    ATTEMPT: Final = "py::attempt"
     ENTER: Final = "prim::Enter"
     EXIT: Final = "prim::Exit"
 
@@ -62,6 +65,7 @@ class Kind:
     UNPACK_STARRED: Final = "py::unpack_starred"
     NAMED_TUPLE: Final = "py::record"
     TUPLE: Final = "py::tuple"
+    FROZENSET: Final = "py::frozenset"
     SIZE: Final = "py::Size"
     SLICE: Final = "py::slice"
     RANGE: Final = "py::range"

@@ -16,6 +16,7 @@ from lampwork.errors import NotNative, Source
 from lampwork.ir.graph import Graph
 from lampwork.runtime import turns
 from lampwork.runtime.arrays import check_apart
+from lampwork.runtime.fallback.errors import add_location, made_error
 from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.native.binding import Host
 from lampwork.runtime.python_code import PythonCode
@@ -169,8 +170,14 @@ def filled(template: str, *arguments: object) -> str:
 
 
 def located_error(cls: type[BaseException], message: str, source: Source | None) -> BaseException:
-    from lampwork.runtime.fallback.interpreter import add_location
-
     error = cls(message)
+    add_location(error, source)
+    return error
+
+
+def late_error(cls: type[BaseException], make: object, source: Source | None) -> BaseException:
+    from lampwork.runtime.fallback.interpreter import Interpreter
+
+    error = made_error(cls, lambda: Interpreter().call_method(make, "__call__", (), {}))
     add_location(error, source)
     return error

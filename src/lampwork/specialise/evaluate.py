@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NoReturn
 
 from lampwork.errors import GuardFailed, NotNative
@@ -14,7 +15,7 @@ from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.program import Exit, walk
 from lampwork.ir.types import TENSOR
-from lampwork.ops.builtins.objects import ArchiveObject, Blueprint
+from lampwork.ops.builtins.objects import ArchiveObject, Blueprint, Bound
 from lampwork.ops.builtins.table import exception_class, is_misread
 from lampwork.ops.symbolic.complex import Complex
 from lampwork.ops.symbolic.emission import Failure, Text, emit, require
@@ -33,6 +34,7 @@ from lampwork.specialise.containers import (
 )
 from lampwork.specialise.contents import CONTENTS
 from lampwork.specialise.declared import require_declared_types
+from lampwork.specialise.errors import Catcher, Caught, catching, check_uncaught
 from lampwork.specialise.frames import Context, Environment, Frame, Liveness
 from lampwork.specialise.heap import assign_attribute, make_container, opened, read_attribute
 from lampwork.specialise.host_calls import call_host, emit_call
@@ -42,6 +44,12 @@ from lampwork.specialise.loops import loop
 from lampwork.specialise.merging import Finish
 from lampwork.specialise.operators import run_operator
 from lampwork.specialise.pieces import run_on_pieces
+from lampwork.specialise.python_objects import (
+    attribute_taken_for_tensors,
+    has_setter,
+    may_ask,
+    special_method,
+)
 from lampwork.specialise.state import Diverged, State
 from lampwork.specialise.walks import counted, has_item
 
@@ -54,6 +62,7 @@ _MOST_COPIES_OF_A_NODE = 1 << 13
 _MOST_RECURSIVE_CALLS = 256
 # An archive's copies of torch's context managers. An error restores the grad mode without them.
 _GRAD_SWITCHES = ("no_grad", "enable_grad", "set_grad_enabled")
+NO_KEYWORDS: Mapping[str, Any] = MappingProxyType({})
 
 
 class Evaluator:
@@ -102,7 +111,8 @@ class Evaluator:
     def _finisher(self) -> Finish | None:
         """What follows a node inside a loop includes the later steps, and cannot be copied."""
         enclosing = (frame.nodes[frame.position] for frame in self.frames[:-1])
-        return None if any(node.kind == Kind.LOOP for node in enclosing) else self._finish
+        is_in_loop = any(node.kind == Kind.LOOP for node in enclosing)
+        return None if is_in_loop or self.state.catchers else self._finish
 
     def _finish(self, values: Sequence[Any]) -> NoReturn:
         """Run all that follows the present node, and leave the frames as they were."""
@@ -129,7 +139,9 @@ class Evaluator:
             error.blame(node, source)
             raise
         except PythonError as certain:
-            self._raise(str(certain.error), type(certain.error))
+            cause = certain.error
+            is_text = len(cause.args) == 1 and isinstance(cause.args[0], str)
+            self._raise(cause.args[0] if is_text else str(cause), type(cause))
 
     def _outputs(
         self, node: Node, args: list[Any], kwargs: dict[str, Any], env: Environment
@@ -145,6 +157,8 @@ class Evaluator:
                 return [has_item(state, node, [*args, *kwargs.values()], env, self._apply)]
             case Kind.LIST_UNPACK | Kind.TUPLE_UNPACK:
                 return self._unpack(node, args[0])
+            case Kind.ATTEMPT:
+                return self._attempt(node, *args)
             case Kind.HOST_CALL:
                 return emit_call(state, node.attributes["site"], *args).leaves
         result = self._result(node, args, kwargs)
@@ -174,11 +188,11 @@ class Evaluator:
                 fits = graph.assumptions.describes([*map(stand_in, args)], _is_tensor_type)
                 return self._inline(state.caller.current(graph, fits), args)
             case Kind.CALL_METHOD:
-                name, count = node.attributes["name"], len(args) - 1
-                graph = state.caller.resolve_call(stand_in(args[0]), name, count, tuple(kwargs))
-                return self._call_method(name, graph, [*args, *kwargs.values()])
+                return self._call_method(node.attributes["name"], args, kwargs)
             case Kind.GET_ATTR:
                 return self._get_attribute(args[0], node.attributes["name"])
+            case Kind.SET_ATTR if has_setter(args[0], node.attributes["name"]):
+                return self._call_method(f"{node.attributes['name']}=", args)
             case Kind.SET_ATTR:
                 return assign_attribute(state, args[0], node.attributes["name"], args[1])
             case Kind.CREATE_OBJECT:
@@ -191,8 +205,14 @@ class Evaluator:
             case Kind.PYTHON_OP if "traced" in node.attributes:
                 # Only where its guards hold: if one can fail, it must be called, to trace again.
                 return self._inline(node.attributes["function"].graph, args, is_trace=True)
+            case Kind.PYTHON_OP if may_ask(state, node, [*args, *kwargs.values()]):
+                function, named = node.attributes["function"], tuple(kwargs)
+                return self.recorder.adopt(
+                    state.caller.ask(function, named, *args, *kwargs.values())
+                )
             case Kind.PYTHON_OP:
                 name = getattr(node.attributes["function"], "__qualname__", "a function")
+                name = node.attributes.get("title", name)
                 reason = f": {why}" if (why := node.attributes.get("reason")) else ""
                 refusal = NeverNative(f"it calls {name} in Python{reason}")
                 return self._fall_back(node, [*args, *kwargs.values()], refusal)
@@ -216,6 +236,13 @@ class Evaluator:
                 return list(rows) if node.kind == "aten::list" else tuple(rows)
             case Kind.REQUIRES_GRAD if isinstance(args[0], Tensor):
                 return state.caller.requires_grad(args[0])
+        if name := attribute_taken_for_tensors(node, args):
+            return self._get_attribute(args[0], name)
+        if method := special_method(node, args):
+            result = self._call_method(*method, kwargs)
+            is_declined = stand_in(result) is NotImplemented
+            require(not is_declined, "an object's own operator declines its operand")
+            return result
         if (found := run_on_pieces(state, node.kind, args, kwargs, self._run_ours)) is not None:
             return found
         if (
@@ -233,7 +260,7 @@ class Evaluator:
             return self._fall_back(node, [*args, *kwargs.values()], refusal)
 
     def _fall_back(self, node: Node, operands: Sequence[Any], refusal: NotNative) -> Any:
-        if not self.state.choices.calls or node is not self.frames[-1].node:
+        if not self.state.choices.calls or self.state.catchers or node is not self.frames[-1].node:
             raise refusal
         return call_host(self.state, self.frames, self.liveness, operands, refusal)
 
@@ -244,10 +271,14 @@ class Evaluator:
     def _apply(self, kind: str, *args: Any) -> Any:
         return self._operator(Node(kind), list(args), {})
 
-    def _call_method(self, name: str, graph: Graph, args: Sequence[Any]) -> Any:
+    def _call_method(
+        self, name: str, args: Sequence[Any], named: Mapping[str, Any] = NO_KEYWORDS
+    ) -> Any:
         """Only the interpreter calls `__exit__` on an error, so it must see the whole of any `with`
         that native code could leave half way."""
         state, receiver = self.state, stand_in(args[0])
+        graph = state.caller.resolve_call(receiver, name, len(args) - 1, tuple(named))
+        args = [*args, *named.values()]
         if isinstance(receiver, ArchiveObject) and type(receiver).__name__ in _GRAD_SWITCHES:
             return self._inline(graph, args)
         if name == "__exit__":
@@ -281,12 +312,49 @@ class Evaluator:
         finally:
             self.context = outer
 
+    def _attempt(self, node: Node, body: Any, classes: Any, *args: Any) -> list[Any]:
+        state = self.state
+        are_known = all(isinstance(x, (type, tuple)) for x in parts(classes))
+        require(are_known, "an `except` names what is not a class")
+        is_error_read = bool(node.outputs[1].uses)
+        catcher = Catcher(classes, None if is_error_read else state.trace.block)
+        grad_mode, managers = state.grad_mode, state.managers
+        try:
+            with catching(state.catchers, catcher):
+                return [-1, None, self._call_method("__call__", [body, *args])]
+        except Caught as caught:
+            if caught.catcher is not catcher:
+                raise
+            require(state.managers == managers, "an `__exit__` has to see an error")
+            state.grad_mode = grad_mode
+            return [caught.handler, None, None]
+
+    def _message(self, make: Bound) -> Any:
+        """Its text if native code can make that, and otherwise the function, to call on leaving."""
+        state, source = self.state, self.recorder.source
+        attributes = dict(state.attributes)
+        try:
+            with state.attempt(), catching(state.catchers, Catcher([BaseException], None)):
+                message = self._call_method("__call__", [make])
+                require(isinstance(message, (str, Text)), "it is not a text")
+                return message
+        except NotNative:
+            state.attributes = attributes
+            return (make,)
+        finally:
+            state.trace.source = self.recorder.source = source
+
     def _raise(self, message: Any, error: type[BaseException]) -> NoReturn:
+        check_uncaught(self.state.catchers, error, self.state.trace.block)
+        message = self._message(message) if isinstance(message, Bound) else message
         if self.context.is_in_trace and error is GuardFailed:
             raise NotNative(f"{message}, which may not hold")
-        require(isinstance(message, (str, Text)), "its message is not a string")
+        is_late = type(message) is tuple and len(message) == 1 and isinstance(message[0], Bound)
+        require(is_late or isinstance(message, (str, Text)), "its message is not a string")
         self.recorder.add(Kind.RAISE, [message, error])
-        text = message if isinstance(message, Text) else Text("{}", (message,))
+        text = (
+            message if isinstance(message, Text) else Text("{}", message if is_late else (message,))
+        )
         emit(self.state.exit_for(Failure(error, text)))
         raise Diverged
 
@@ -330,6 +398,8 @@ class Evaluator:
                 kwargs = {name: opened(state, arg, deep=True) for name, arg in kwargs.items()}
                 result = run_operator(state, node.kind, args, kwargs)
         except Failure as certain:
+            is_alone = len(trace.block) == start  # Or else an earlier check may fail first.
+            check_uncaught(state.catchers, certain.error, trace.block if is_alone else None)
             failure, result = certain, None
         if isinstance(result, Complex):
             state.complex_maker = state.complex_maker or state.top_node

@@ -132,7 +132,7 @@ def assign_attribute(state: State, owner: Abstract, name: str, value: Abstract) 
 
 def _check_class_allows(state: State, owner: Local, name: str) -> None:
     cls: Any = type(owner.value)
-    is_property = hasattr(getattr(cls, name, None), "fset")
+    is_property = hasattr(inspect.getattr_static(cls, name, None), "fset")
     is_field = is_dataclass(cls) and name in cls.__dataclass_fields__
     is_initialised = is_field and (owner, name) not in state.attributes
     require(cls.__dictoffset__ or hasattr(cls, name), "its class has no slot for it")

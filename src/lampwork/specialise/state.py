@@ -37,6 +37,7 @@ from lampwork.ops.symbolic.values import (
     parts,
 )
 from lampwork.specialise.contents import APPENDED, CONTENTS, Keys, changes, packed, unpacked
+from lampwork.specialise.errors import Catcher, check_uncaught
 from lampwork.specialise.recorder import Names, Recorder
 
 Attribute = tuple[Owner, str]
@@ -112,6 +113,7 @@ class State:
         self.grad_setter: Node | None = None  # The last of those to set the grad mode.
         self.complex_maker: Node | None = None  # The first of those to make a complex tensor.
         self.managers: tuple[Node | None, ...] = ()  # Those that entered a `with` not yet left.
+        self.catchers: list[Catcher] = []  # Each `try` that is open, outermost first.
         self.fewest_trips = math.inf  # Among the enclosing loops that are being kept.
         self.copies = 1  # How often the enclosing short loops repeat this code.
         self._splits = 0
@@ -325,6 +327,7 @@ class State:
                 raise NeedsTorch("it returns a view, made without grad, of what requires grad")
 
     def exit_for(self, failure: Failure) -> Exit:
+        check_uncaught(self.catchers, failure.error, None)
         return self.exit(None, failure)
 
     def exit(self, value: Any, failure: Failure | None = None) -> Exit:
@@ -342,7 +345,7 @@ class State:
     ) -> Outcome:
         """All that the host needs in order to make Python objects of these."""
         stored = [write[2] for write in writes], [edit.arguments for edit in edits]
-        reachable = self.reachable((value, stored))
+        reachable = self.reachable((value, stored, failure and failure.text))
         # Another path may go on to change the lists.
         value, held = copied((value, list(reachable.values())), {})
         made = {owner: _made(attributes) for owner, attributes in zip(reachable, held, strict=True)}

@@ -6,7 +6,7 @@ on stands for whatever its outputs declare, so that one refusal does not hide th
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -187,6 +187,9 @@ class _Declarations:
 
     def default_dtype(self) -> DType:
         return DType.FLOAT32
+
+    def ask(self, query: Callable[..., object], keywords: Sequence[str], *args: Any) -> Any:
+        raise NotNative("it calls a function in Python")
 
     def current(self, graph: Graph, believing: bool) -> Graph:
         return current(graph, believing)

@@ -39,6 +39,7 @@ from lampwork.ops.builtins.objects import Bound, is_special, new_bound_class
 # A class as `prim::isinstance` takes it, and a value for `resolve` to go by.
 _BUILTIN_RECEIVERS: Sequence[tuple[Any, Any]] = (
     (TENSOR, TENSOR), (list, []), (dict, {}), (str, ""), (tuple, ()), (range, range(0)),
+    (frozenset, frozenset()),
 )  # fmt: skip
 _EVERY_SEQUENCES = ("__iter__", "__len__", "__getitem__", "__contains__", "__hasattr__")
 _ATTRIBUTE_NODES = (Kind.GET_ATTR, Kind.SET_ATTR)
@@ -237,6 +238,8 @@ class _Rewriter(Builder):
                 return self.constant(facts["saved_as"])  # It asks what cannot change in a file.
             case Kind.CALL_FUNCTION, _:
                 return self._call(current(facts["graph"]), node)
+            case Kind.PYTHON_OP, _ if "saved_as" in facts:
+                return self.constant(facts["saved_as"])
             case Kind.PYTHON_OP, _ if "traced" in facts:
                 return self._call(facts["function"].graph, node)
             case Kind.PYTHON_OP, _ if substitute := substitute_for(facts["function"]):

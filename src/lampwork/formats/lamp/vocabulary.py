@@ -22,7 +22,7 @@ _CLASSES = (
     bool, int, float, complex, str, bytes, list, tuple, dict, set, frozenset, range, slice, object,
     type(None), OrderedDict, abc.Iterable, abc.Sequence, abc.Mapping, abc.Sized, numbers.Number,
     numbers.Real, numbers.Integral, Size, Device, DType, GuardFailed, CompileError,
-    LateCompileError,
+    LateCompileError, BaseException,
 )  # fmt: skip
 _ERRORS = [e for e in vars(builtins).values() if isinstance(e, type) and issubclass(e, Exception)]
 NAMED: dict[str, Any] = {
@@ -68,7 +68,7 @@ _PYTHON = frozenset(
         "merge_keywords", "object", "product", "range", "record", "repr", "reversed", "round",
         "slice", "tuple", "unpack_starred", "is_autocast_enabled", "zip",
         "zip_length", "enter_autocast", "exit_autocast", "storage_bytes", "clear_storage",
-        "library_call", "declares",
+        "library_call", "declares", "attempt", "frozenset",
     )
 )  # fmt: skip
 

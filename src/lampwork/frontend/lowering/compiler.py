@@ -106,12 +106,7 @@ class Compiler(Generic[D]):
 
 _EAGER = "Move it to a function marked @torch.jit.ignore, which runs in Python."
 _UNSUPPORTED = {
-    "Try": ("`try`", f"Test for the condition with `if`. Or: {_EAGER}"),
     "Yield": ("`yield`", "Build a list and return it."),
     "YieldFrom": ("`yield from`", "Build a list and return it."),
-    "Global": ("`global`", "Keep state in an attribute of a module."),
     "ClassDef": ("a class definition", "Define the class outside the function."),
-    "Match": ("`match`", "Use `if` and `elif`."),
-    "Set": ("a set", "Use a list, or the keys of a dict."),
-    "SetComp": ("a set", "Use a list, or the keys of a dict."),
 }

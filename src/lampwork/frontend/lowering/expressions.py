@@ -176,8 +176,6 @@ def _compare(
     builder = compiler.builder
     operator, operand = operators[0], operands[0]
     if isinstance(operator, ast.In | ast.NotIn):
-        if isinstance(operand, ast.Set):
-            operand = ast.copy_location(ast.Tuple(operand.elts), operand)
         right = compiler.expression(operand)
         if builder.has_builtin_type(right):
             result = builder.operator("aten::__contains__", right, left)

@@ -38,6 +38,7 @@ class Scope:
         self.variables: Variables = {SKIP: self.false, GO_ON: self.true, RETURNED: self.false}
         self.cells: dict[str, Value] = {}  # Those shared with closures, as lists of 0 or 1 item.
         self.captured: set[str] = set()  # Those that belong to a function around this one.
+        self.globals: set[str] = set()  # Those that are declared to be the module's.
         self.defers_refusals = False
         self.depth = 0  # How many blocks of statements are open.
         self.loops = 0  # How many of those are the bodies of loops.
@@ -241,7 +242,7 @@ class Scope:
         if any(isinstance(node, ast.Return) for node in syntax.own_nodes([statement])):
             initial |= {RETURNED: self.false, RESULT: self.builder.uninitialized()}
         for name, node in syntax.bindings([statement]):
-            if name not in self.cells:
+            if name not in self.cells and name not in self.globals:
                 initial[name] = (
                     initial.get(name) or self.variables.get(name) or self.builder.uninitialized()
                 )

@@ -25,10 +25,14 @@ def own_nodes(roots: Iterable[ast.AST]) -> Iterator[ast.AST]:
             pending += list(ast.iter_child_nodes(node))[::-1]
 
 
-def bindings(roots: Iterable[ast.AST]) -> Iterator[tuple[str, ast.stmt | ast.expr]]:
+def bindings(
+    roots: Iterable[ast.AST],
+) -> Iterator[tuple[str, ast.stmt | ast.expr | ast.ExceptHandler]]:
     for node in own_nodes(roots):
         match node:
             case ast.Name(name, ast.Store() | ast.Del()) | ast.FunctionDef(name):
+                yield name, node
+            case ast.ExceptHandler(_, str(name)):
                 yield name, node
             case ast.Import(aliases) | ast.ImportFrom(_, aliases):
                 yield from ((a.asname or a.name.partition(".")[0], node) for a in aliases)
@@ -77,14 +81,19 @@ def signature_of(definition: Definition, default: Callable[[ast.expr], object]) 
 def local_names(definition: Definition) -> set[str]:
     body = body_of(definition)
     names = {name for name, _ in bindings(body)} | {p.arg for p in parameters_of(definition)}
-    return names - _nonlocal_names(own_nodes(body))
+    return names - _nonlocal_names(own_nodes(body)) - global_names(definition)
+
+
+def global_names(definition: Definition) -> set[str]:
+    nodes = own_nodes(body_of(definition))
+    return {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
 
 
 def free_names(definition: Definition) -> list[str]:
     """Every name that it may take from the functions around it."""
     nodes = (node for statement in body_of(definition) for node in ast.walk(statement))
     names = {node.id for node in nodes if isinstance(node, ast.Name)}
-    return sorted(names - local_names(definition))
+    return sorted(names - local_names(definition) - global_names(definition))
 
 
 def shared_names(definition: Definition) -> set[str]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
+import logging
 import math
 import operator
 import warnings
@@ -156,8 +158,14 @@ def _set_grad_enabled(builder: Builder, mode: Value) -> Value:
     return builder.operator("aten::set_grad_enabled", builder.truth(mode))
 
 
-def _size(builder: Builder, items: Value) -> Value:
-    return builder.operator(Kind.SIZE, builder.operator("aten::list", builder.sequence(items)))
+def _size(builder: Builder, args: Sequence[Value], named: Keywords) -> Value | None:
+    items = _list(builder, args, named) if len(args) < 2 else None
+    return builder.operator(Kind.SIZE, items) if items else None
+
+
+def _is_tensor_like(builder: Builder, value: Value) -> Value:
+    has_hook = partial(_hasattr, builder, value, builder.constant("__torch_function__"))
+    return builder.choose(_is_tensor(builder, value), lambda: builder.constant(True), has_hook)
 
 
 def _as_tensor(kind: str) -> Lowering:
@@ -199,6 +207,8 @@ LOWERINGS: dict[Any, Lowering] = {
     reversed: positional(1, _reversed),
     iter: positional(1, lambda builder, items: _list(builder, [items], {})),
     itertools.repeat: positional(2, lambda b, item, n: b.operator("aten::mul", b.list([item]), n)),
+    frozenset: _over_items(Kind.FROZENSET),
+    type: positional(1, lambda builder, value: builder.get_attribute(value, "__class__")),
     list: _list,
     dict: _dict,
     OrderedDict: _ordered_dict,
@@ -212,7 +222,8 @@ LOWERINGS: dict[Any, Lowering] = {
     warnings.warn: _as("aten::warn", 1, 2, 3, keywords=("category", "stacklevel")),
     torch.is_tensor: positional(1, _is_tensor),
     torch.device: _device,
-    torch.Size: positional(1, _size),
+    torch.Size: _size,
+    torch.overrides.is_tensor_like: positional(1, _is_tensor_like),
     torch.finfo: _as(Kind.FINFO, 1),
     torch.iinfo: _as(Kind.IINFO, 1),
     torch.tensor: _as_tensor("aten::tensor"),
@@ -231,6 +242,12 @@ LOWERINGS: dict[Any, Lowering] = {
 }
 RESTATED: dict[Any, Any] = {
     sum: prelude.total,
+    callable: prelude.is_callable,
+    functools.reduce: prelude.reduced,
+    functools.cached_property.__get__: prelude.cached_value,
+    logging.Logger.debug: prelude.log_debug,
+    logging.Logger.info: prelude.log_info,
+    logging.Logger.warning: prelude.log_warning,
     any: prelude.any_true,
     all: prelude.all_true,
     zip: prelude.zipped,

@@ -20,6 +20,7 @@ from lampwork.frontend.python.attributes import member, owner_and_name, seems_te
 from lampwork.frontend.python.calls import call_known
 from lampwork.frontend.python.comprehensions import first_of, search, total
 from lampwork.frontend.python.names import callee_of
+from lampwork.frontend.python.queries import query
 from lampwork.frontend.python.source import home_of
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
@@ -116,6 +117,11 @@ def _special_form(compiler: PythonCompiler, callee: object, node: ast.Call) -> V
             return first_of(compiler, items, *rest)
         case [ast.GeneratorExp() as items, *rest] if callee is sum and len(rest) < 2:
             return None if node.keywords else total(compiler, items, *rest)
+        case [ast.Call(ast.Attribute(owner, "parameters" | "buffers" as name), [], []), *rest] if (
+            callee is next and callee_of(compiler, owner) is not super
+        ):
+            operands = compiler.expression(owner), builder.constant(name)
+            return query(builder, _first_member, [*operands, *map(compiler.expression, rest)])
         case [] if callee is torch.jit.is_scripting and _is_eager_only(compiler):
             return compiler.scope.false
         case _ if callee is super:
@@ -123,6 +129,11 @@ def _special_form(compiler: PythonCompiler, callee: object, node: ast.Call) -> V
         case _ if any(callee is reflective for reflective in (locals, globals, eval, exec)):
             builder.refuse("compiled code has no variables that Python could look at")
     return None
+
+
+def _first_member(module: object, name: str, *default: object) -> object:
+    """`next(module.parameters())`, by which code finds a module's dtype and device."""
+    return next(getattr(module, name)(), *default)
 
 
 def _is_eager_only(compiler: PythonCompiler) -> bool:

@@ -19,6 +19,7 @@ from lampwork.frontend.lowering.builder import NO_KEYWORDS, UNKNOWN, Builder, Ke
 from lampwork.frontend.lowering.function import ANY_ARGUMENTS, Default, Function
 from lampwork.frontend.python import members, prelude, prelude_control
 from lampwork.frontend.python.builtin_calls import LOWERINGS, RESTATED, Lowering, positional
+from lampwork.frontend.python.queries import is_query, query
 from lampwork.frontend.python.source import (
     Origin,
     fixed_or_read,
@@ -58,6 +59,8 @@ def call_known(
     result = None
     if lowering := _LOWERINGS.get(id(callee)):
         result = lowering(builder, args, named)
+    elif is_query(callee):
+        result = query(builder, callee, args, named)
     elif kind := kind_of_callable(callee):
         gives_tensor = isinstance(callee, BuiltinFunctionType) or makes_tensors_of_numbers(callee)
         written_as = "function" if gives_tensor else ""

@@ -14,6 +14,7 @@ from lampwork.frontend.lowering.builder import UNKNOWN
 from lampwork.frontend.lowering.function import Default, Function, captured_at
 from lampwork.frontend.lowering.result_types import annotated_type
 from lampwork.frontend.lowering.statements import finish
+from lampwork.frontend.python.exceptions import names_that_outlive_errors
 from lampwork.frontend.python.list_idioms import changed_as_lists
 from lampwork.frontend.python.names import is_local, read_name
 from lampwork.ir.graph import Graph, Value
@@ -33,13 +34,14 @@ def lower_definition(
     builder = compiler.builder
     dialect = compiler.dialect
     dialect.locals = syntax.local_names(definition)
+    compiler.scope.globals = syntax.global_names(definition)
     if not dialect.is_torchs:
         dialect.changed_as_lists = changed_as_lists(definition)
     if recursive := syntax.recursive_closure(definition):
         with compiler.at(recursive):
             builder.refuse("a nested function cannot be recursive", "Define it outside.")
     with compiler.at(definition):
-        for name in sorted(syntax.shared_names(definition)):
+        for name in sorted(syntax.shared_names(definition) | names_that_outlive_errors(definition)):
             compiler.scope.cells[name] = builder.list([])
         _add_parameters(compiler, definition)
         finish(compiler, body)
@@ -84,7 +86,7 @@ def define(compiler: PythonCompiler, node: ast.FunctionDef) -> None:
     value = closure(compiler, node)
     for decorator in reversed(node.decorator_list):
         value = compiler.builder.call_method(compiler.expression(decorator), "__call__", value)
-    compiler.scope.write(node.name, value)
+    compiler.dialect.bind(compiler, node.name, value)
 
 
 def closure(compiler: PythonCompiler, definition: syntax.Definition) -> Value:

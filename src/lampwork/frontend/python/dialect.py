@@ -29,10 +29,14 @@ from lampwork.frontend.python import (
     names,
     statements,
 )
+from lampwork.frontend.python.desugaring import desugar
 from lampwork.frontend.python.laziness import settle_laziness
 from lampwork.frontend.python.source import globals_of, is_torchs
+from lampwork.ir.dtypes import DType, Layout, MemoryFormat
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import Kind
+
+_CODES = (DType, Layout, MemoryFormat)
 
 
 class PythonBuilder(Builder):
@@ -47,12 +51,13 @@ class Python:
     def __init__(self, python: FunctionType, compiled: Function, is_entry: bool) -> None:
         """An entry is what the user asked to compile. Any other function may run in Python."""
         # Where free names are found. A nested function has those of the outermost one.
-        self.python, self.compiled, self.globals = python, compiled, globals_of(python)
+        self.python, self.compiled, self.globals = python, compiled, globals_of(python.__globals__)
         self.is_entry = is_entry
         self.is_torchs = is_torchs(python)
         self.is_nested = False
         self.locals: set[str] = set()
         self.loops: dict[ast.AST, ast.stmt] = {}  # What each comprehension was rewritten to.
+        self.handling: list[Value] = []  # The error of each open `except`.
         self.changed_as_lists: set[str] = set()
         self.is_script_only = False  # Eager never runs the lines that are being lowered.
 
@@ -103,11 +108,17 @@ class Python:
         first, second = map(compiler.builder.known, (left, right))
         if kind == "aten::__or__" and _is_type(first) and (second is None or _is_type(second)):
             return compiler.builder.constant(first | second)
+        if kind in ("aten::eq", "aten::ne") and _is_code_and_number(compiler, left, right):
+            return compiler.builder.constant(kind == "aten::ne")
         operands = list_idioms.as_operands(compiler, kind, left, right)
         return compiler.builder.operator(kind, *operands)
 
     def bind(self, compiler: PythonCompiler, name: str, value: Value) -> None:
-        compiler.scope.write(name, list_idioms.as_stored(compiler, name, value))
+        builder = compiler.builder
+        if name in compiler.scope.globals:
+            builder.node(Kind.SET_ATTR, builder.constant(self.globals), value, name=name)
+        else:
+            compiler.scope.write(name, list_idioms.as_stored(compiler, name, value))
 
     def member(self, compiler: PythonCompiler, owner: Value, name: str) -> Value:
         return attributes.member(compiler, owner, name)
@@ -135,6 +146,17 @@ class Python:
 PythonCompiler = Compiler[Python]
 
 
+def _is_code_and_number(compiler: PythonCompiler, *operands: Value) -> bool:
+    """A dtype or a layout is its number in TorchScript, and so in lines that only that runs."""
+    builder = compiler.builder
+    has_code = any(
+        x.node.kind in (Kind.DTYPE, Kind.LAYOUT) or isinstance(builder.known(x), _CODES)
+        for x in operands
+    )
+    has_number = any(type(builder.known(x)) in (int, bool) for x in operands)
+    return has_code and has_number and not compiler.dialect.is_script_only
+
+
 def compile_function(
     graph: Graph,
     python: FunctionType,
@@ -147,6 +169,7 @@ def compile_function(
     dialect = Python(python, compiled, is_entry)
     compiler = dialect.compiler(graph, text)
     resolve = partial(_free_value, python, _bound_names(definition))
+    desugar(definition, resolve)
     settle_laziness(definition, resolve, dialect.is_torchs)
     body = syntax.body_of(definition)
     if grad_mode is not None:
@@ -154,9 +177,7 @@ def compile_function(
         wrapped = ast.With([ast.withitem(ast.Call(manager, [], []))], body)
         body = [ast.fix_missing_locations(ast.copy_location(wrapped, definition))]
     # These change the meaning of the whole function, wherever they stand.
-    if any(
-        isinstance(node, ast.Yield | ast.YieldFrom | ast.Global) for node in syntax.own_nodes(body)
-    ):
+    if any(isinstance(node, ast.Yield | ast.YieldFrom) for node in syntax.own_nodes(body)):
         compiler.scope.defers_refusals = False
     definitions.lower_definition(compiler, definition, body)
     if dialect.is_torchs and "handle_torch_function" in python.__code__.co_names:

@@ -23,7 +23,20 @@ from lampwork.frontend.python import prelude
 VIEWS = ("keys", "values", "items")
 _LAZY_METHODS = (*VIEWS, "children", "named_children")
 _ITERATORS = (zip, enumerate, map, filter, reversed, iter)
-_CONSUMERS = (list, tuple, dict, OrderedDict, sorted, min, max, len, math.prod, torch.Size)
+_CONSUMERS = (
+    frozenset,
+    set,
+    list,
+    tuple,
+    dict,
+    OrderedDict,
+    sorted,
+    min,
+    max,
+    len,
+    math.prod,
+    torch.Size,
+)
 _SEARCHES = (any, all, next, sum)
 _ITEM = "_lampwork_item"
 

@@ -47,6 +47,7 @@ PROTOCOLS = {
 }  # fmt: skip
 _SEQUENCE_METHODS = ("index", "count")
 CONTAINER_METHODS = {
+    "Set": (),
     "Tuple": _SEQUENCE_METHODS,
     "str": (*STRING_METHODS, *_SEQUENCE_METHODS, "format"),
     "List": (

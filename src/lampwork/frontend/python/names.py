@@ -15,7 +15,7 @@ import torch
 from lampwork.frontend.constants import is_definition, is_identified, is_immutable
 from lampwork.frontend.lowering.builder import UNKNOWN
 from lampwork.frontend.lowering.function import Compiled, Function
-from lampwork.frontend.python.source import Origin, origin_of
+from lampwork.frontend.python.source import Origin, globals_of, origin_of
 from lampwork.hosts.torch.constants import constant_form
 from lampwork.ir.assumptions import ABSENT
 from lampwork.ir.graph import Value
@@ -33,6 +33,11 @@ def is_local(compiler: PythonCompiler, name: str) -> bool:
 
 def read_name(compiler: PythonCompiler, name: str) -> Value:
     scope = compiler.scope
+    if name in scope.globals:
+        builder = compiler.builder
+        return builder.guess(
+            builder.get_attribute(builder.constant(compiler.dialect.globals), name)
+        )
     if scope.holds(name):
         return scope.read(name)
     if name in compiler.dialect.locals:
@@ -102,6 +107,8 @@ def static_member(compiler: PythonCompiler, owner: object, name: str) -> Value:
     # The settings in `torch.backends` are properties of subclasses of the module type.
     module = owner.__name__ if type(owner) is ModuleType else ""
     never_changes = module in _CONSTANT_MODULES or isinstance(owner, EnumType)
+    if module and not never_changes and not is_definition(value) and name in vars(owner):
+        owner = globals_of(vars(owner))  # As the module's own functions reach it, and assign it.
     return _stored(compiler, owner, name, value, never_changes)
 
 

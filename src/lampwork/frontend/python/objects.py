@@ -8,15 +8,18 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
+import numpy as np
 import torch
 
 from lampwork.frontend.constants import is_identified
 from lampwork.frontend.lowering.builder import Builder, Keywords
 from lampwork.frontend.lowering.function import Compiled, Function
 from lampwork.frontend.python import members, prelude
-from lampwork.frontend.python.calls import call_known, call_python
+from lampwork.frontend.python.calls import call_known, call_python, compiled_form, restated
+from lampwork.frontend.python.queries import CACHED, query
 from lampwork.frontend.python.source import Origin, fixed_or_read, function_origin
 from lampwork.hosts.torch.torchscript import is_torchscript
+from lampwork.ir.containers import is_disguised_tuple_class
 from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
@@ -25,12 +28,22 @@ from lampwork.ops.builtins.iteration import Pulled
 from lampwork.ops.builtins.objects import new_bound_class
 
 MISSING: Any = object()
-_CONTAINERS = {list: "List", tuple: "Tuple", dict: "Dict", str: "str", range: "Tuple"}
+_CONTAINERS = {
+    list: "List",
+    tuple: "Tuple",
+    dict: "Dict",
+    str: "str",
+    range: "Tuple",
+    frozenset: "Set",
+}
 _DTYPE_PROPERTIES = {
     "is_floating_point": Kind.IS_FLOATING_DTYPE,
     "is_complex": Kind.IS_COMPLEX_DTYPE,
 }
 _LEFT_TO_TORCH = ("__enter__", "__exit__", "to_complex", "to_real")
+_SET_TESTS = ("__contains__", "__len__", "issubset", "issuperset", "isdisjoint")
+_TUPLE_READERS = ("__iter__", "__len__", "__getitem__", "__contains__", "index", "count")
+_CLASS_SLOT = vars(object)["__class__"]
 _MODULE_CALL = torch.nn.Module.__call__
 
 
@@ -45,6 +58,10 @@ def call(
 ) -> Value:
     if name == "__hasattr__":
         return _has_attribute(builder, receiver, this, args[0])
+    if name.endswith("="):  # The setter of a property.
+        setter = class_member(type(receiver), name[:-1])
+        _assume_member(builder, type(receiver), name[:-1], setter)
+        return call_known(builder, setter.fset, [this, *args])
     if name.startswith("super("):
         return _call_inherited(builder, receiver, this, name, args, named)
     if receiver is TENSOR:
@@ -90,6 +107,8 @@ def _call_inherited(
     if (member := class_member(cls, name)) is MISSING:
         return builder.raise_error(f"there is no attribute {name}", AttributeError)
     _assume_member(builder, cls, name, member)
+    if getattr(member, "__objclass__", None) is tuple and member.__name__ in _TUPLE_READERS:
+        return builder.call_method(_plain(builder, cls, this), member.__name__, *args)
     return _call_member(builder, cls, member, this, args, named, None)
 
 
@@ -114,6 +133,16 @@ def _call_tensor(
         lower = call_python if name.endswith("_hook") else call_known
         return lower(builder, method, [this, *args], named)
     return call_python(builder, _call_by_name, [this, builder.constant(name), *args], named)
+
+
+def _plain(builder: Builder, cls: type, this: Value) -> Value:
+    """The items that a subclass of `tuple` really holds, whatever its own methods say."""
+    is_disguised = issubclass(cls, tuple) and is_disguised_tuple_class(cls)
+    return query(builder, _items_of_tuple, [this]) if is_disguised else this
+
+
+def _items_of_tuple(value: tuple[object, ...]) -> tuple[object, ...]:
+    return tuple(tuple.__iter__(value))
 
 
 def _protocol(builder: Builder, name: str, this: Value, args: Sequence[Value]) -> Value:
@@ -154,6 +183,9 @@ def _call_object(
     is_python = isinstance(member, FunctionType | staticmethod | classmethod | Function)
     container = next((kind for base, kind in _CONTAINERS.items() if issubclass(cls, base)), None)
     if container and not (is_python and cls.__module__.partition(".")[0] != "lampwork"):
+        this = _plain(builder, cls, this) if name in _TUPLE_READERS else this
+        if name == "__iter__" and container == "Set":
+            return builder.operator("aten::list", this)
         if name == "__iter__":
             return builder.operator("aten::keys", this) if container == "Dict" else this
         if name in members.PROTOCOLS:
@@ -162,6 +194,11 @@ def _call_object(
             return members.container_method(builder, this, name, args, named)
         if name == "numel" and cls.__name__ == "Size":
             return builder.emit(Kind.PRODUCT, this)
+    if name in _SET_TESTS and cls in (set, frozenset):
+        return query(builder, getattr(cls, name), [this, *args])
+    if isinstance(member, CACHED) or (name == "__call__" and issubclass(cls, (CACHED, np.ufunc))):
+        operands = [this, builder.constant(name), *args]
+        return query(builder, _call_by_name, operands, named, may_act=True)
     if name == "__iter__":
         if not is_python or issubclass(cls, Iterator):
             return call_python(builder, Pulled, [this])
@@ -172,7 +209,9 @@ def _call_object(
         if name != "__call__" and (member is MISSING or not callable(member)):
             callee = builder.get_attribute(this, name)
             return builder.call_method(callee, "__call__", *args, named=named)
-        return call_python(builder, _call_by_name, [this, builder.constant(name), *args], named)
+        result = call_python(builder, _call_by_name, [this, builder.constant(name), *args], named)
+        result.node.attributes["title"] = f"{cls.__name__}.{name}"
+        return result
 
     def by_class() -> Value:
         is_own_call = name == "__call__" and member is not _MODULE_CALL
@@ -270,12 +309,12 @@ def _has_attribute(builder: Builder, receiver: Any, this: Value, name: Value) ->
     cls = torch.Tensor if receiver is TENSOR else type(receiver)
     fallback = class_member(cls, "__getattr__")
     is_module = fallback is torch.nn.Module.__getattr__
-    if (
-        is_identified(receiver)
-        or (hasattr(cls, "__slots__") and not issubclass(cls, tuple))
-        or (fallback is not MISSING and not is_module)
+    if is_identified(receiver):
+        return query(builder, hasattr, [this, name])
+    if (hasattr(cls, "__slots__") and cls.__slots__ != () and not issubclass(cls, tuple)) or (
+        fallback is not MISSING and not is_module
     ):
-        return call_python(builder, hasattr, [this, name])
+        return query(builder, hasattr, [this, name])
 
     def on_instance() -> Value:
         if receiver is TENSOR:
@@ -289,6 +328,28 @@ def _has_attribute(builder: Builder, receiver: Any, this: Value, name: Value) ->
     return builder.choose(on_class, lambda: builder.constant(True), on_instance)
 
 
+def _class_of(builder: Builder, cls: type, this: Value) -> Value | None:
+    if cls.__module__.startswith("lampwork."):  # It stands for something of torch's or Python's.
+        return call_python(builder, type, [this])
+    return builder.constant(cls) if class_member(cls, "__class__") is _CLASS_SLOT else None
+
+
+def _through_descriptor(
+    builder: Builder, cls: type, this: Value, name: str, member: Any
+) -> Value | None:
+    """Such as a lazy property, which the instance's own attribute hides once it has one."""
+    get = restated(type(member).__get__)
+    if compiled_form(get) is None or hasattr(type(member), "__set__") or not cls.__dictoffset__:
+        return None
+
+    def computed() -> Value:
+        return call_known(
+            builder, get, [fixed_or_read(builder, member), this, builder.constant(cls)]
+        )
+
+    return _unless_overridden(builder, this, name, lambda value: value, computed)
+
+
 def attribute(builder: Builder, receiver: Any, this: Value, name: str) -> Value | None:
     if receiver is TENSOR:
         if name in members.TENSOR_ATTRIBUTES:
@@ -298,6 +359,8 @@ def attribute(builder: Builder, receiver: Any, this: Value, name: str) -> Value 
         return call_python(builder, getattr, [this, builder.constant(name)])
     if isinstance(receiver, DType) and name in _DTYPE_PROPERTIES:
         return builder.emit(_DTYPE_PROPERTIES[name], this)
+    if name == "__class__":
+        return _class_of(builder, type(receiver), this)
     is_super = name.startswith("super(")
     member = class_member(type(receiver), name)
     if isinstance(member, property) and isinstance(member.fget, FunctionType):
@@ -306,7 +369,9 @@ def attribute(builder: Builder, receiver: Any, this: Value, name: str) -> Value 
             return None
         _assume_member(builder, type(receiver), name, member)
         return call_known(builder, member.fget, [this])
+    if isinstance(getattr(type(member), "__get__", None), FunctionType) and not is_super:
+        return _through_descriptor(builder, type(receiver), this, name, member)
     is_method = isinstance(member, FunctionType | staticmethod | classmethod)
     if is_method or (callable(member) and isinstance(receiver, tuple(_CONTAINERS))):
-        return None if name == "__class__" else builder.bound_method(this, name)
+        return builder.bound_method(this, name)
     return fixed_or_read(builder, member) if is_super and member is not MISSING else None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -105,6 +107,47 @@ def check(condition: Any, message: Any = "Expected cond to be True, but got Fals
 
 def assert_true(condition: Any, message: Any) -> None:
     assert condition, message
+
+
+def is_callable(value: object) -> bool:
+    if isinstance(value, (FunctionType, MethodType, torch.nn.Module)):
+        return True
+    return not isinstance(value, torch.Tensor) and hasattr(value, "__call__")  # noqa: B004
+
+
+def reduced(function: Any, iterable: Any, *first: Any) -> Any:
+    items = [*first, *iterable]
+    if not items:
+        raise TypeError("reduce() of empty iterable with no initial value")
+    result = items[0]
+    for item in items[1:]:
+        result = function(result, item)
+    return result
+
+
+def cached_value(member: Any, owner: object, cls: type) -> object:
+    value = member.func(owner)
+    setattr(owner, member.attrname, value)
+    return value
+
+
+def log_debug(logger: logging.Logger, /, *args: Any, **kwargs: Any) -> None:
+    if logger.isEnabledFor(10):
+        log_in_python(logger, "debug", args, kwargs)
+
+
+def log_info(logger: logging.Logger, /, *args: Any, **kwargs: Any) -> None:
+    if logger.isEnabledFor(20):
+        log_in_python(logger, "info", args, kwargs)
+
+
+def log_warning(logger: logging.Logger, /, *args: Any, **kwargs: Any) -> None:
+    if logger.isEnabledFor(30):
+        log_in_python(logger, "warning", args, kwargs)
+
+
+def log_in_python(logger: logging.Logger, level: str, args: Any, kwargs: Any) -> None:
+    getattr(logging.Logger, level)(logger, *args, **kwargs)
 
 
 def is_all_true(verdicts: torch.Tensor) -> torch.Tensor:
@@ -322,6 +365,7 @@ class Chain(Layers):
 
 
 refresh_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
+log_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
 view_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
 slice_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
 grad_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]

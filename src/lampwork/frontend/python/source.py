@@ -49,14 +49,13 @@ def origin_of(module: str | None) -> Origin:
         return Origin.LIBRARY if compiled else Origin.RUNTIME
     if module in _PRELUDES:
         return Origin.LIBRARY
-    variables = getattr(sys.modules.get(package), "__dict__", {})
-    file = variables.get("__file__") or _STANDARD_LIBRARY
+    top = sys.modules.get(package)
+    file = getattr(top, "__file__", None) or _STANDARD_LIBRARY
     is_standard = package in sys.stdlib_module_names and file.startswith(_STANDARD_LIBRARY)
     if is_standard or package in ("numpy", "lampwork"):
         return Origin.RUNTIME
-    # A package that imports lazily answers for names that are not among its variables.
-    is_released = "__path__" in variables and hasattr(sys.modules[package], "__version__")
-    return Origin.LIBRARY if is_released else Origin.USER
+    is_library = hasattr(top, "__path__") and hasattr(top, "__version__")
+    return Origin.LIBRARY if is_library else Origin.USER
 
 
 def is_torchs(function: FunctionType) -> bool:
@@ -82,9 +81,9 @@ class Globals:
 _globals: WeakValueDictionary[int, Globals] = WeakValueDictionary()
 
 
-def globals_of(function: FunctionType) -> Globals:
+def globals_of(variables: dict[str, object]) -> Globals:
     """One for each module, so that what several functions assume of it is tested once."""
-    return _globals.setdefault(id(function.__globals__), Globals(function.__globals__))
+    return _globals.setdefault(id(variables), Globals(variables))
 
 
 def fixed_or_read(builder: Builder, value: object) -> Value:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ast
-import inspect
-from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -14,11 +12,10 @@ from lampwork.frontend.lowering import statements
 from lampwork.frontend.lowering.compiler import Entered
 from lampwork.frontend.lowering.expressions import condition
 from lampwork.frontend.lowering.statements import enter_object
+from lampwork.frontend.python import exceptions
 from lampwork.frontend.python.calls import call_python
 from lampwork.frontend.python.definitions import define
 from lampwork.frontend.python.names import callee_of, imported, read_name
-from lampwork.ir.kinds import Kind
-from lampwork.ir.types import STR
 
 if TYPE_CHECKING:
     from lampwork.frontend.python.dialect import PythonCompiler
@@ -27,10 +24,14 @@ if TYPE_CHECKING:
 def lower(compiler: PythonCompiler, node: ast.stmt) -> None:
     builder, scope = compiler.builder, compiler.scope
     match node:
-        case ast.Raise(ast.expr() as error):
-            _raise(compiler, error)
+        case ast.Raise():
+            exceptions.raise_statement(compiler, node)
+        case ast.Try():
+            exceptions.try_statement(compiler, node)
+        case ast.Global():
+            pass
         case ast.Assert(test, message):
-            fail = partial(_raise_class, compiler, AssertionError, [message] if message else [])
+            fail = partial(exceptions.raise_with_message, compiler, AssertionError, message)
             scope.branch(condition(compiler, test), lambda: None, fail)
         case ast.Delete(targets):
             for target in targets:
@@ -39,11 +40,11 @@ def lower(compiler: PythonCompiler, node: ast.stmt) -> None:
             for alias in aliases:
                 name = alias.name if alias.asname else alias.name.partition(".")[0]
                 imported(compiler, alias.name)
-                scope.write(alias.asname or name, imported(compiler, name))
+                compiler.dialect.bind(compiler, alias.asname or name, imported(compiler, name))
         case ast.ImportFrom(module, aliases, level):
             for alias in aliases:
                 found = imported(compiler, "." * level + (module or ""), alias.name)
-                scope.write(alias.asname or alias.name, found)
+                compiler.dialect.bind(compiler, alias.asname or alias.name, found)
         case ast.FunctionDef():
             define(compiler, node)
         case ast.Nonlocal(names):
@@ -56,7 +57,7 @@ def lower(compiler: PythonCompiler, node: ast.stmt) -> None:
 def _delete(compiler: PythonCompiler, target: ast.expr) -> None:
     builder, scope = compiler.builder, compiler.scope
     match target:
-        case ast.Name(name):
+        case ast.Name(name) if name not in scope.globals:
             read_name(compiler, name)
             if name in scope.cells:
                 builder.operator("aten::Delete", scope.cells[name], builder.constant(0))
@@ -65,32 +66,11 @@ def _delete(compiler: PythonCompiler, target: ast.expr) -> None:
             builder.operator(
                 "aten::Delete", compiler.expression(container), compiler.expression(index)
             )
+        case ast.Attribute(owner, name):
+            named = builder.constant(compiler.dialect.mangled(name))
+            call_python(builder, delattr, [compiler.expression(owner), named])
         case _:
             compiler.unsupported(target)
-
-
-def _raise(compiler: PythonCompiler, error: ast.expr) -> None:
-    builder = compiler.builder
-    call = error if isinstance(error, ast.Call) else ast.Call(error, [], [])
-    cls = builder.known(compiler.expression(call.func))
-    takes_message = isinstance(cls, type) and not inspect.isfunction(
-        inspect.getattr_static(cls, "__init__")
-    )
-    if takes_message and issubclass(cls, BaseException) and len(call.args) <= 1:
-        _raise_class(compiler, cls, call.args)
-    else:
-        call_python(builder, _raise_in_python, [compiler.expression(error)])
-        compiler.scope.leave_by_error()
-
-
-def _raise_class(compiler: PythonCompiler, cls: type, args: Sequence[ast.expr]) -> None:
-    builder = compiler.builder
-    message = compiler.expression(args[0]) if args else builder.constant("")
-    if not builder.is_sure(message, STR):
-        message = builder.operator("aten::str", message)
-    name = f"builtins.{cls.__name__}" if cls.__module__ == "builtins" else cls
-    builder.node(Kind.RAISE, message, builder.constant(name))
-    compiler.scope.leave_by_error()
 
 
 def enter(compiler: PythonCompiler, manager: ast.expr) -> Entered:
@@ -106,7 +86,3 @@ def enter(compiler: PythonCompiler, manager: ast.expr) -> Entered:
     previous = builder.operator("aten::is_grad_enabled")
     builder.operator("aten::set_grad_enabled", mode)
     return builder.constant(None), partial(builder.operator, "aten::set_grad_enabled", previous)
-
-
-def _raise_in_python(error: BaseException) -> None:
-    raise error

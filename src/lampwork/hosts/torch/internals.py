@@ -26,3 +26,6 @@ einsum = torch._VF.einsum
 fused_attention = torch._native_multi_head_attention
 fused_encoder_layer = torch._transformer_encoder_layer_fwd
 packed_sequence_fields = rnn._packed_sequence_init_args
+
+
+SETTINGS = (torch._C._are_functorch_transforms_active, torch._C._is_torch_function_enabled)

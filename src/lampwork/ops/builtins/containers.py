@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import operator
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from lampwork.errors import NotNative
+from lampwork.ir.containers import parts
 from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.scalars import Table
+from lampwork.ops.symbolic.scalars import Sym
 
 STRING_METHODS = (
     "capitalize", "center", "endswith", "expandtabs", "find", "isalnum", "isalpha", "isdecimal",
@@ -87,6 +90,13 @@ def _product(numbers: Any, start: Any = 1) -> Any:
     return start
 
 
+def _frozenset(items: Iterable[object] = ()) -> frozenset[object]:
+    items = tuple(items)
+    if any(isinstance(part, Sym) for part in parts(items)):
+        raise NotNative("it makes a set of numbers that are only known at run time")
+    return frozenset(items)
+
+
 def _zip_length(*lengths: Any) -> Any:
     if any(length != lengths[0] for length in lengths[1:]):
         raise ValueError("zip() arguments have different lengths")
@@ -146,6 +156,7 @@ SEARCHES: Table = {
     "aten::any": any,
     "aten::all": all,
     "aten::hash": hash,
+    Kind.FROZENSET: _frozenset,
     **_methods("index", "count"),
 }
 

@@ -52,6 +52,13 @@ class Failure(Exception):
         super().__init__(text.template)
         self.error, self.text = error, text
 
+    @property
+    def maker(self) -> object:
+        """The program's function that gives the error or its message, where native code cannot."""
+        return next(
+            (x for x in self.text.arguments[:1] if getattr(x, "how", "") == "partial"), None
+        )
+
 
 class NeedsConstant(NotNative):
     """Something that shapes the code depends on a number only known at run time."""

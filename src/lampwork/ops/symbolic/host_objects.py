@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from lampwork.errors import NotNative
+from lampwork.ir.containers import is_disguised_tuple
 from lampwork.ir.expr import next_serial
 from lampwork.ir.graph import Node
 from lampwork.ops.builtins.containers import Size
@@ -27,7 +28,8 @@ class HostObject:
 def is_changing(value: object) -> bool:
     """Whether it is a string or a tuple that has changed too often to be shown. It may be passed
     on and have its type tested, but no builtin gets it, and no container of ours holds it."""
-    return isinstance(value, HostObject) and isinstance(value.value, (str, tuple))
+    real = value.value if isinstance(value, HostObject) else None
+    return isinstance(real, (str, tuple)) and not is_disguised_tuple(real)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

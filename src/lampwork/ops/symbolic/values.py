@@ -6,7 +6,7 @@ lists and dicts of any of these, which exist only while compiling.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -73,6 +73,9 @@ class Caller(Protocol):
         self, receiver: Any, name: str, count: int, keywords: Sequence[str]
     ) -> Graph: ...
     def resolve_attribute(self, receiver: Any, name: str) -> Graph | None: ...
+    def ask(self, query: Callable[..., object], keywords: Sequence[str], *args: Any) -> Any:
+        """What a function that changes nothing gives for constants and the caller's objects."""
+
     def current(self, graph: Graph, believing: bool) -> Graph:
         """The graph of the same function as it is now defined."""
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from lampwork.hosts.torch import constants
 from lampwork.hosts.torch.values import from_torch, to_torch
-from lampwork.ir.containers import with_children
+from lampwork.ir.containers import children, with_children
 from lampwork.ir.dtypes import DType
 from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.table import Builtin
@@ -38,7 +38,7 @@ def as_taken(value: Any) -> Any:
     """Ours for torch's, in all but lists and dicts."""
     if not isinstance(value, tuple):
         return constants.from_torch(value)
-    return with_children(value, [*map(as_taken, value)])
+    return with_children(value, [*map(as_taken, children(value))])
 
 
 def call_builtin(

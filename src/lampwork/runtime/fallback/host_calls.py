@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from lampwork.ops.symbolic.host_calls import Site
-from lampwork.runtime.fallback.interpreter import add_location
+from lampwork.runtime.fallback.errors import add_location
 
 Row = tuple[Any, ...]
 # Interprets the rest of the program, given a site, its operands, its result and the live values.

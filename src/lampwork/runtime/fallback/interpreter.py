@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
-from lampwork.errors import CompileError, Source, located
+from lampwork.errors import CompileError, GuardFailed
 from lampwork.frontend.lowering.function import Function
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.hosts.torch import values
@@ -22,12 +21,12 @@ from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.objects import Bound, use_member
 from lampwork.ops.builtins.table import exception_class, find_builtin, is_misread
 from lampwork.runtime.fallback.container_dtypes import as_held, as_taken, call_builtin
+from lampwork.runtime.fallback.errors import add_location, made_error, remove_location
 
 Environment = dict[Value, Any]
 
 # The key under which an environment lists the context managers that it has entered.
 _ENTERED: Any = object()
-_CALLERS_SHOWN = 12
 
 
 class Interpreter:
@@ -144,12 +143,33 @@ class Interpreter:
             case Kind.PYTHON_OP:
                 return self.call_python(node.attributes["function"], args, kwargs)
             case Kind.RAISE:
-                raise exception_class(args[1] if len(args) > 1 else None)(args[0])
+                cls = exception_class(args[1] if len(args) > 1 else None)
+                raise made_error(cls, partial(self._message, args[0]))
+            case Kind.ATTEMPT:
+                return self._attempt(*args)
             case "aten::is_grad_enabled":
                 return is_grad_enabled()
             case "aten::set_grad_enabled":
                 set_grad_enabled(args[0])
         return None
+
+    def _message(self, message: object) -> object:
+        """It may be a function, which is in a tuple if the specialiser has given up on it."""
+        (make,) = message if type(message) is tuple and len(message) == 1 else (message,)
+        return self.call_method(make, "__call__", (), {}) if isinstance(make, Bound) else message
+
+    def _attempt(self, body: Function, classes: Sequence[Any], *args: Any) -> tuple[int, Any, Any]:
+        try:
+            return -1, None, self.run_graph(body.graph, args)
+        except BaseException as error:
+            # A refusal of ours is no error of the program's, so only a `finally` may see it.
+            is_ours = isinstance(error, CompileError | GuardFailed)
+            for position, cls in enumerate(classes):
+                if cls is BaseException or (isinstance(error, cls) and not is_ours):
+                    if cls is not BaseException:
+                        remove_location(error)
+                    return position, error, None
+            raise
 
     def _call_as_written(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if node.written_as == "method":
@@ -233,31 +253,10 @@ STRUCTURAL = frozenset(
     {
         Kind.GET_ATTR, Kind.SET_ATTR, Kind.CALL_FUNCTION, Kind.CALL_METHOD,
         Kind.LIST_CONSTRUCT, Kind.TUPLE_CONSTRUCT, Kind.LIST_UNPACK, Kind.TUPLE_UNPACK,
-        Kind.CREATE_OBJECT, Kind.PYTHON_OP, Kind.RAISE, Kind.UNINITIALIZED,
+        Kind.CREATE_OBJECT, Kind.PYTHON_OP, Kind.RAISE, Kind.ATTEMPT, Kind.UNINITIALIZED,
         "aten::is_grad_enabled", "aten::set_grad_enabled",
     }
 )  # fmt: skip
-
-
-def add_location(error: BaseException, source: Source | None) -> None:
-    """Put `source` in the error's text: as where it arose, or as one more caller of that place."""
-    if source is None:
-        return
-    single = len(error.args) == 1 and isinstance(error.args[0], str)
-    first = (error.args[0] if single else str(error), None, 0)
-    message, inner, depth = getattr(error, "_lampwork_location", first)
-    if depth < _CALLERS_SHOWN:
-        source = inner.called_from(source) if inner else source
-        with suppress(AttributeError):  # An exception class may forbid new attributes.
-            error._lampwork_location = (message, source, depth + 1)  # type: ignore[attr-defined]
-            error.args = (_Verbatim(located(message, source)),)
-
-
-class _Verbatim(str):
-    """KeyError shows its argument's `repr`, which would put the location on one line."""
-
-    __slots__ = ()
-    __repr__ = str.__str__
 
 
 @cache

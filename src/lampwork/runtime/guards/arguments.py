@@ -14,6 +14,7 @@ from lampwork.hosts.numpy import foreign
 from lampwork.hosts.torch.constants import constant_form, from_torch
 from lampwork.hosts.torch.loaded import is_torch_loaded
 from lampwork.hosts.torch.values import is_tensor
+from lampwork.ir.containers import is_disguised_tuple
 from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.expr import INDEX, Var, const
 from lampwork.ir.loops.buffers import Buffer, Origin
@@ -100,7 +101,7 @@ class Shown:
         code, name, kind = self.code, access.name, type(value)
         if kind in (tuple, str) and self._keeps_changing(value, access):
             return HostObject(value, access)
-        if isinstance(value, (tuple, slice)):
+        if isinstance(value, (tuple, slice)) and not is_disguised_tuple(value):
             record = self._show_record(value, access)
             items = (record.start, record.stop, record.step) if kind is slice else record
             require(kind is not slice or not any(map(is_changing, items)), "a slice keeps changing")

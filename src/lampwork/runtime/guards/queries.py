@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import OrderedDict
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from lampwork.frontend.constants import is_immutable
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.hosts.torch.constants import constant_form, from_torch
 from lampwork.hosts.torch.loaded import assigns_ordinarily, is_module, is_parameter, is_torch_loaded
-from lampwork.hosts.torch.values import is_tensor
+from lampwork.hosts.torch.values import is_tensor, to_torch
 from lampwork.ir.assumptions import ABSENT, current
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Var
@@ -127,7 +128,9 @@ class Inputs(Shown):
 
     def will_write(self, owner: HostObject, name: str) -> None:
         real, cls = owner.value, type(owner.value)
-        plain = assigns_ordinarily(cls) and not hasattr(getattr(cls, name, None), "fset")
+        plain = assigns_ordinarily(cls) and not hasattr(
+            inspect.getattr_static(cls, name, None), "fset"
+        )
         require(plain and not is_tensor(real), "the class decides how it is assigned")
         require(cls.__dictoffset__ or hasattr(cls, name), "its class has no slot for it")
         if self.weights is not None and self.weights.is_fixed(real, name):
@@ -307,6 +310,28 @@ class Inputs(Shown):
         return dtype
 
     resolve_call, resolve_attribute = staticmethod(resolve_call), staticmethod(resolve_attribute)
+
+    def ask(self, query: Callable[..., object], keywords: Sequence[str], *args: Any) -> Any:
+        def call(*operands: object) -> object:
+            count = len(operands) - len(keywords)
+            return query(*operands[:count], **dict(zip(keywords, operands[count:], strict=True)))
+
+        def read() -> Any:
+            try:
+                answer = call(*values)
+            except Exception as error:
+                raise NeverNative(f"it calls a function that raises {error!r}") from None
+            expression = self.code.call(call if keywords else query, *names)
+            return values, self._show(answer, Access(self.code.local(expression), key))
+
+        values = [x.value if isinstance(x, HostObject) else to_torch(x) for x in args]
+        accesses = [
+            self._access(x) if isinstance(x, HostObject) else self._fixed(value, repr(value))
+            for x, value in zip(args, values, strict=True)
+        ]
+        names = [access.name for access in accesses]
+        key = id(query), tuple(keywords), *(access.path for access in accesses)
+        return self._ask(key, read)[1]
 
     current = staticmethod(current)
 

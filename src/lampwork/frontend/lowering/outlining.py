@@ -1,0 +1,40 @@
+"""Moves the nodes of a block into a function of their own, for a node that decides when it runs."""
+
+from __future__ import annotations
+
+from inspect import Parameter, Signature
+
+from lampwork.frontend.lowering.builder import Builder
+from lampwork.frontend.lowering.function import Function
+from lampwork.frontend.lowering.prune import prune
+from lampwork.ir.graph import Block, Graph, Value
+from lampwork.ir.kinds import Kind
+
+
+def outlined(block: Block) -> tuple[Function, list[Value]]:
+    """A function that gives the block's one output, and its arguments. The block is left empty."""
+    nodes = list(block.walk())
+    blocks = [block, *(inner for node in nodes for inner in node.blocks)]
+    own = {*nodes, *(each.head for each in blocks)}
+    users = (*nodes, *(each.tail for each in blocks))
+    free = dict.fromkeys(x for user in users for x in user.inputs if x.node not in own)
+
+    graph, arguments = Graph(block.graph.name), []
+    builder, renamed = Builder(graph), {}
+    for value in free:
+        if value.node.kind == Kind.CONSTANT:
+            renamed[value] = builder.constant(builder.known(value))
+        else:
+            renamed[value] = graph.add_input(value.type, value.name)
+            arguments.append(value)
+    graph.fill_from(block, renamed)
+    prune(graph)
+    block.set_outputs(())
+    for node in reversed(block.nodes()):
+        node.remove()
+
+    names = (f"value_{position}" for position in range(len(arguments)))
+    signature = Signature([Parameter(name, Parameter.POSITIONAL_ONLY) for name in names])
+    function = Function(graph.name, signature, lambda _: None)
+    function.define(graph)
+    return function, arguments

@@ -1,0 +1,90 @@
+"""Where an operator or an assignment runs an object's own Python, and a call is a query."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from types import FunctionType
+
+from lampwork.ir.graph import Node
+from lampwork.ops.builtins.objects import SPELLED_AS_ATTRIBUTE, ArchiveObject, Bound
+from lampwork.ops.symbolic.emission import Text
+from lampwork.ops.symbolic.host_objects import HostObject, Local
+from lampwork.ops.symbolic.joins import UNDEFINED
+from lampwork.ops.symbolic.scalars import is_scalar
+from lampwork.ops.symbolic.values import Abstract, leaves, parts
+from lampwork.specialise.state import State
+
+_BINARY = {
+    "aten::add": "add", "aten::sub": "sub", "aten::mul": "mul", "aten::div": "truediv",
+    "aten::floordiv": "floordiv", "aten::remainder": "mod", "aten::pow": "pow",
+    "aten::matmul": "matmul", "aten::__and__": "and", "aten::__or__": "or", "aten::__xor__": "xor",
+}  # fmt: skip
+_REORDERED = ("where", "polygamma")
+_METHODS = {
+    **_BINARY,
+    **{f"aten::{name}": name for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "len")},
+    "aten::bitwise_not": "invert", "aten::__getitem__": "getitem", "aten::_set_item": "setitem",
+    "aten::Bool": "bool",
+}  # fmt: skip
+
+
+def special_method(node: Node, args: Sequence[Abstract]) -> tuple[str, list[Abstract]] | None:
+    """The method written in Python that an operator calls first, and its receiver and arguments."""
+    if node.method and node.kind == f"aten::{node.method}" and node.method not in _REORDERED:
+        # The front end took the receiver for a tensor.
+        return (node.method, [*args]) if _is_written(_class_of(args[0]), node.method) else None
+    name = _METHODS.get(node.kind)
+    if name is None or not args or node.written_as or node.method or node.keywords:
+        return None
+    first, last = _class_of(args[0]), _class_of(args[-1])
+    if node.kind in _BINARY and is_scalar(args[0]) and _is_written(last, f"__r{name}__"):
+        return f"__r{name}__", [args[1], args[0]]
+    # A subclass on the right has the first turn.
+    is_outranked = first and last and last is not first and issubclass(last, first)
+    return (
+        (f"__{name}__", [*args]) if _is_written(first, f"__{name}__") and not is_outranked else None
+    )
+
+
+def attribute_taken_for_tensors(node: Node, args: Sequence[Abstract]) -> str | None:
+    """The name in `x.shape` and its like, where `x` has turned out to be some other object."""
+    name = SPELLED_AS_ATTRIBUTE.get(node.kind)
+    cls = _class_of(args[0]) if name and len(args) == 1 and not node.method else None
+    return (
+        name
+        if cls and not hasattr(cls, "__torch_function__") and not hasattr(cls, "__array__")
+        else None
+    )
+
+
+def has_setter(owner: Abstract, name: str) -> bool:
+    cls = _class_of(owner)
+    member = inspect.getattr_static(cls, name, None) if cls else None
+    is_plain = type(member) is property and isinstance(member.fset, FunctionType)
+    # `nn.Module` would take a parameter or a module for itself.
+    return is_plain and inspect.getattr_static(cls, "__setattr__") is object.__setattr__
+
+
+def _class_of(value: Abstract) -> type | None:
+    is_object = isinstance(value, (HostObject, Local))
+    return type(value.value) if is_object and not isinstance(value.value, ArchiveObject) else None
+
+
+def _is_written(cls: type | None, name: str) -> bool:
+    method = inspect.getattr_static(cls, name, None) if cls else None
+    return isinstance(method, FunctionType) and not hasattr(cls, "__torch_function__")
+
+
+def may_ask(state: State, node: Node, args: Sequence[Abstract]) -> bool:
+    """Whether the guards can make this call of a query, and get the answer that it has here."""
+    if "query" not in node.attributes or leaves(args):
+        return False
+    if any(isinstance(x, (Local, Text, Bound)) or x is UNDEFINED for x in parts(args)):
+        return False
+    if any(isinstance(x, HostObject) for arg in args for x in parts(arg) if x is not arg):
+        return False
+    has_written = any(isinstance(owner, HostObject) for owner, _ in state.attributes)
+    if has_written and any(isinstance(arg, HostObject) for arg in args):
+        return False
+    return node.attributes["query"] == "always" or state.recorder.block is state.recorder.graph

@@ -1,0 +1,314 @@
+"""Python as libraries write it: errors, descriptors, subclasses of tuple, sets and `match`."""
+
+import contextlib
+import functools
+import io
+import logging
+import math
+
+import pytest
+import torch
+from compiled_calls import agree, assert_same
+from torch import distributions, nn
+
+import lampwork as lw
+
+X = torch.arange(6.0).view(2, 3) - 2
+TABLE, COUNT, LOG = {"a": 2}, 0, logging.getLogger(__name__)
+NATIVE = []
+
+
+def native(function):
+    NATIVE.append(function)
+    return function
+
+
+def reloaded(program):
+    lw.save(lw.script(program), file := io.BytesIO())
+    return lw.load(io.BytesIO(file.getvalue()))
+
+
+@native
+def nothing_is_raised(x, n):
+    try:
+        y = x * n
+        if n > 1:
+            return y
+    except ValueError:
+        y = x
+    else:
+        y = y + 1
+    finally:
+        x.add_(1)
+    return y, x
+
+
+@native
+def a_certain_error_is_caught(x, n):
+    stage = 0
+    try:
+        stage = 1
+        x = x.view(n, -1)
+        stage = 2 + [0, 1, 2][n]
+    except (KeyError, IndexError):
+        x = -x
+    except RuntimeError:
+        x = x + 1
+    return x, stage
+
+
+@native
+def an_optional_import(x, n):
+    try:
+        from no_such_package import fast
+    except ImportError:
+        fast = None
+    with contextlib.suppress(ZeroDivisionError):
+        x = x * (1 // (n - 1))
+    return x if fast is None else fast(x)
+
+
+@native
+def a_loop_leaves_through_finally(x, n):
+    steps = 0
+    for i in range(4):
+        try:
+            if i == 1:
+                continue
+            if i == n:
+                break
+            x = x + i
+        finally:
+            steps += 1
+    return x, steps
+
+
+class Point:
+    __match_args__ = ("x", "y")
+
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+
+@native
+def matching(x, n):
+    results = []
+    for subject in (n, "relu", (n, 1, 2), {"k": n, "j": 1}, Point(n, 0), None, 2.5, x):
+        match subject:
+            case int(1 | 2):
+                results.append("few")
+            case int(many) if many > 3:
+                results.append(many)
+            case str("relu"):
+                results.append(x.relu())
+            case [first, *others]:
+                results.append((first, others))
+            case {"k": value, **rest}:
+                results.append((value, len(rest)))
+            case Point(a, y=0):
+                results.append(a)
+            case None:
+                results.append("none")
+            case torch.Tensor(ndim=2) as tensor:
+                results.append(tensor + 1)
+            case _:
+                results.append("other")
+    return results
+
+
+@native
+def sets(x, n):
+    allowed = {"sum", "mean"} | {"max"}
+    ranks = {t.dim() for t in (x, x.T)}
+    return "max" in allowed, len(ranks), sorted(set([3, 1, 3]) - {1}), x.dtype in {torch.float32}  # noqa: C405
+
+
+@functools.cache
+def window(size):
+    return torch.hann_window(size)
+
+
+@native
+def asking(x, n):
+    LOG.debug("unseen %s", x)
+    is_special = x.layout == torch.sparse_csc or torch.are_deterministic_algorithms_enabled()
+    dtype = torch.get_autocast_dtype(x.device.type)
+    total = functools.reduce(lambda a, b: a + b, [x, x])
+    return is_special, dtype, total * window(3), math.comb(4, 2), callable(n), x.dtype == 6
+
+
+class Degree(tuple):
+    """Its length and its product are not those of a tuple."""
+
+    def __len__(self):
+        raise NotImplementedError
+
+    def __getitem__(self, index):
+        return super().__getitem__(index)
+
+    def __mul__(self, other):
+        return self[0] * other
+
+    @property
+    def dim(self):
+        return 2 * self[0] + 1
+
+
+DEGREES = (Degree((1, -1)), Degree((2, 1)))
+
+
+@native
+def a_subclass_of_tuple(x, n):
+    return x * sum(degree.dim for degree in DEGREES) + DEGREES[1] * n + sum(p for _, p in DEGREES)
+
+
+class Vector:
+    def __init__(self, data):
+        self.data = data
+
+    def __add__(self, other):
+        return type(self)(self.data + other.data)
+
+    def __rmul__(self, factor):
+        return self.__class__(self.data * factor)
+
+    @functools.cached_property
+    def norm(self):
+        return self.data.norm()
+
+    @property
+    def first(self):
+        return self.data[0]
+
+    @first.setter
+    def first(self, value):
+        self.data = torch.stack([value, self.data[1]])
+
+
+@native
+def operators_and_descriptors(x, n):
+    v = Vector(x) + n * Vector(x)
+    before = v.norm
+    v.first = v.first * 2
+    return before, v.norm, v.data, type(v).__name__
+
+
+@pytest.mark.parametrize("program", NATIVE)
+def test_it_is_native(program):
+    for n in (1, 2, 3, 4):
+        agree(program, (X, n))
+
+
+@pytest.mark.parametrize("program", [nothing_is_raised, a_certain_error_is_caught, sets])
+def test_it_can_be_saved(program):
+    loaded = reloaded(program)
+    for n in (1, 3, 4):
+        assert_same(loaded(X.clone(), n), program(X.clone(), n))
+
+
+def test_an_error_that_depends_on_data_is_caught():
+    def program(x, index, log):
+        y = x
+        try:
+            y = y + 1
+            x.mul_(2)
+            y = y[index]
+        except IndexError as error:
+            log.append(type(error).__name__)
+            if index.min() < 0:
+                raise
+        finally:
+            log.append("done")
+        return y
+
+    calls = [(X, torch.tensor([at]), []) for at in (1, 5, 0, -9)]
+    agree(program, *calls, native=None)
+
+
+class ShapeError(ValueError):
+    def __init__(self, message, *, worst):
+        super().__init__(message, 7)
+        self.worst = worst
+
+
+class Checked(nn.Module):
+    def forward(self, x):
+        if (x > 9).any():
+            raise ShapeError("too large", worst=x.max())
+        if (x < -9).any():
+            raise ValueError(f"{self.__class__.__name__} got a {type(x).__name__}: {x}")
+        return x + 1
+
+
+def test_an_error_is_made_in_python_only_if_it_is_raised():
+    compiled = agree(Checked(), (X,), (X * 9,), (X * -3,))
+    with pytest.raises(ShapeError) as caught:
+        compiled(X * 9)
+    assert (caught.value.args, caught.value.worst) == (("too large", 7), 27)
+    with pytest.raises(ValueError, match=r"Checked got a Tensor: tensor\(\[\[-12"):
+        compiled(X - 10)
+    loaded = reloaded(Checked())
+    assert_same(loaded(X), X + 1)
+    with pytest.raises(ValueError, match="test_library_python"):
+        loaded(X - 10)
+
+
+def test_an_error_keeps_its_cause_and_its_key():
+    def program(key):
+        try:
+            return TABLE[key]
+        except KeyError as error:
+            raise ValueError(error.args[0]) from error
+
+    with pytest.raises(ValueError, match="missing") as caught:
+        lw.script(program)("missing")
+    assert caught.value.__cause__.args == ("missing",)
+
+
+def test_a_global_is_assigned(monkeypatch):
+    def program(x):
+        global COUNT
+        COUNT += 1
+        return x * COUNT
+
+    monkeypatch.setitem(globals(), "COUNT", 0)
+    compiled = lw.script(program)
+    assert_same([compiled(X), compiled(X), COUNT], [X, X * 2, 2])
+
+
+def test_a_set_that_is_changed_is_pythons_own():
+    def program(n):
+        seen = {1}
+        seen.add(n)
+        return seen
+
+    agree(program, (2,), (3,), (2,), native=False)
+
+
+def test_a_setting_is_read_at_each_call():
+    compiled = lw.script(lambda x: x + torch.is_anomaly_enabled())
+    assert_same(compiled(X), X)
+    with torch.autograd.set_detect_anomaly(True):
+        assert_same(compiled(X), X + 1)
+
+
+def test_the_first_parameter_gives_the_dtype():
+    class Casting(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.to(next(self.parameters()).dtype))
+
+    model = Casting(3, 2).requires_grad_(False)
+    compiled = agree(model, (X.double(),))
+    assert_same(compiled.double()(X), model(X))
+
+
+def test_distributions_are_native_and_validate():
+    def program(x, scale):
+        normal = distributions.Independent(distributions.Normal(x, scale, validate_args=True), 1)
+        choice = distributions.Categorical(logits=x)
+        best = x.argmax(-1)
+        return normal.log_prob(x * 2), normal.entropy(), choice.log_prob(best), choice.entropy()
+
+    compiled = agree(program, (X, X.exp()), (X, -X.exp()))
+    with pytest.raises(ValueError, match="Expected parameter scale"):
+        compiled(X, -X.exp())
