@@ -5,12 +5,14 @@ Each scenario builds a program afresh, and gives it with a function that changes
 
 import collections
 import contextvars
+import copy
 import functools
 import io
 import os
 import sys
 import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -266,6 +268,52 @@ def hook_on_all_modules():
     return nn.Tanh(), lambda: register(lambda module, args, result: result + 1)
 
 
+@scenario
+def copied_object():
+    options = type("Options", (), {})()
+    options.gains = [2.0]
+    return lambda x: x * copy.deepcopy(options).gains[0], setting(options, "gains", [3.0])
+
+
+@scenario
+def descriptor_with_state():
+    gain = type("Gain", (), {"value": 2.0, "__get__": lambda self, *_: self.value})()
+    owner = type("Owner", (), {"gain": gain})()
+    return lambda x: x * owner.gain, setting(gain, "value", 3.0)
+
+
+@scenario
+def weak_reference():
+    options = type("Options", (), {"gain": 2.0})()
+    reference = weakref.ref(options)
+    return lambda x: x * reference().gain, setting(options, "gain", 3.0)
+
+
+@scenario
+def cache_that_is_cleared():
+    config = module_from("SCALE = 2.0")
+    gain = functools.cache(lambda: config.SCALE)
+    return lambda x: x * gain(), lambda: (setattr(config, "SCALE", 3.0), gain.cache_clear())
+
+
+@scenario
+def function_registered_later():
+    dispatch = functools.singledispatch(lambda x: x + 1)
+    return lambda x: dispatch(x), lambda: dispatch.register(torch.Tensor, lambda x: -x)
+
+
+@scenario
+def attribute_given_to_a_weight():
+    weight = torch.ones(3)
+    return lambda x: x * getattr(weight, "gain", 2.0), setting(weight, "gain", 3.0)
+
+
+@scenario
+def distribution():
+    normal = torch.distributions.Normal(torch.zeros(3), torch.ones(3), validate_args=False)
+    return lambda x: normal.log_prob(x), setting(normal, "loc", torch.ones(3))
+
+
 @pytest.fixture(autouse=True)
 def process_put_back(monkeypatch):
     monkeypatch.setattr(F, "softplus", F.softplus)
@@ -375,6 +423,12 @@ def test_arguments_that_become_one_object():
     assert_close(traced(X, X), X + 1)
     listed = lw.trace(lambda pair: pair[0] + (pair[0] is pair[1]), ([X, X.clone()],))
     assert_close(listed([X, X]), X + 1)
+
+
+def test_operator_that_returns_its_operand():
+    traced = lw.trace(lambda x: x + (x.float() is x), X.double())
+    assert_close(traced(X.double()), X.double())
+    assert_close(traced(X), X + 1)
 
 
 @pytest.mark.parametrize(

@@ -140,6 +140,11 @@ def by_numpy_on_sizes(x):
     return x.reshape(int(np.prod(x.shape))) * np.float32(2)
 
 
+def by_recomputed_scale(x):
+    line = x.reshape(1, 1, -1)
+    return F.interpolate(line, scale_factor=1.5, recompute_scale_factor=True)
+
+
 def by_older_spellings(x):
     return copy.deepcopy(torch.autograd.Variable(x)).add_(1) * x.data
 
@@ -155,7 +160,7 @@ def with_a_literal(x):
     [
         by_rank, by_dtype, by_isinstance, by_range, by_maths, by_unbinding, by_name,
         through_a_no_op, by_legacy_constructor, by_numpy_on_sizes, by_older_spellings,
-        with_a_literal,
+        with_a_literal, by_recomputed_scale,
     ],
 )  # fmt: skip
 def test_is_never_stale(function):
@@ -194,6 +199,19 @@ def test_branch_on_data_is_guarded():
     traced = lw.trace(function, torch.ones(3))
     for x in (torch.ones(3), -torch.ones(3), torch.rand(3), -torch.rand(3)):
         agrees(traced, function, x)
+
+
+def test_branch_on_a_random_number_takes_eagers_path():
+    def function(x):
+        return x + torch.rand(3) if torch.rand(()) < 0.5 else x
+
+    traced = lw.trace(function, x := torch.ones(3))
+    results = []
+    for each in (traced, function):
+        torch.manual_seed(0)
+        results.append([each(x) for _ in range(6)])
+    assert_close(*results)
+    assert not any("no trace" in each.reason for each in lw.explain(traced, x).fallbacks)
 
 
 def test_failed_guard_takes_back_earlier_writes():
@@ -504,6 +522,15 @@ def test_torchs_own_modules(build, shape):
     model = build().eval()
     traced = lw.trace(model, torch.randn(1, *shape))
     agrees(traced, model, torch.randn(3, *shape))
+
+
+def test_encoder_gives_zeros_for_trailing_padding():
+    layer = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+    encoder, x = nn.TransformerEncoder(layer, 1, nn.LayerNorm(4)).eval(), torch.randn(2, 3, 4)
+    masks = torch.tensor([[[0, 0, 1], [1, 1, 1]], [[0, 1, 0], [0, 0, 0]]], dtype=torch.bool)
+    traced = lw.trace(encoder, (x, None, masks[0]))
+    for mask in masks:
+        assert_close(traced(x, None, mask), encoder(x, None, mask))
 
 
 def test_weights_mapped_at_an_odd_address():

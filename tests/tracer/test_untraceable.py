@@ -174,6 +174,44 @@ def test_explain_names_the_line(program):
     assert "no trace holds" in fallback.reason and fallback.source.file == __file__
 
 
+class Marked(torch.Tensor):
+    pass
+
+
+def changes_an_array_under_a_tensor(x):
+    shared = torch.from_numpy(array := np.zeros(3, np.float32))
+    array[0] = 5
+    return x + shared
+
+
+@pytest.mark.parametrize(
+    "program",
+    [changes_an_array_under_a_tensor, lambda x: (x + 1).as_subclass(Marked).as_subclass(type(X))],
+)
+def test_memory_shared_behind_torchs_back(program):
+    assert_close(lw.trace(program, X)(X * 2), program(X * 2))
+
+
+def test_lazy_module_is_traced_once_it_has_sizes():
+    traced = lw.trace(model := nn.LazyLinear(2), X)
+    assert_close(traced(X), model(X))
+    assert lw.explain(traced, X).fallbacks == []
+
+
+def test_call_that_raises_keeps_its_writes_and_the_trace():
+    def program(x):
+        x.fill_(2)
+        return x.view(3) if x.dim() == 1 else x.view(5)
+
+    traced, x = lw.trace(program, X.clone()), torch.zeros(2, 2)
+    with pytest.raises(RuntimeError, match="invalid"):
+        traced(x)
+    with pytest.raises(TypeError):
+        traced(x, x)
+    assert_close(x, torch.full((2, 2), 2.0))
+    lw.save(traced, io.BytesIO())
+
+
 def test_retain_grad():
     def program(x):
         (y := x * x).retain_grad()

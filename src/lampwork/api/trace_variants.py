@@ -33,6 +33,7 @@ from lampwork.tracer.tape import SCRIPT_IT, Memory, RunFailed, Untraceable
 # Each new trace is compiled, so a program that never settles must stop being traced.
 MOST_TRACES = 16
 UNTRACED = "no call with these arguments has been traced"
+_RAISED = "an operator raised an error, which the program may catch"
 # A trace costs some tens of eager calls, so with this much between attempts they do not show.
 _GROWTH_OF_WAIT = 32
 
@@ -100,10 +101,14 @@ class Variants:
                 self._use(tuple(chosen))
             return is_new
 
+    def has_traces(self) -> bool:
+        """Whether any of them holds for the process as it is now."""
+        self._use_those_that_hold()
+        return bool(self._in_use)
+
     def require_traces(self) -> None:
         """Before its graph is taken for the whole program."""
-        self._use_those_that_hold()
-        if self._traces and not self._in_use:
+        if not self.has_traces() and self._traces:
             message = (
                 f"cannot save this trace: {self._what_changed()} has changed since it was made"
             )
@@ -133,12 +138,9 @@ class Variants:
             return self.dispatch(*args)
         try:
             return self._executor.call(*args)
-        except GuardFailed as failure:
-            reason = str(failure)
         except Exception as error:
-            if not self._may_be_caught(error):
+            if (reason := self._reason_to_go_on(error)) is None:
                 raise
-            reason = ""
         return self._trace_again(args, reason)
 
     def __call__(self, _: object, /, *args: object) -> object:
@@ -151,13 +153,16 @@ class Variants:
         holds, outcome = self._try(args)
         return outcome if holds else self._trace_again(args, str(outcome))
 
+    def compile(self, *args: object) -> Variant:
+        return self._executor.compile(*args)
+
     def graph_for(self, *args: object) -> Graph:
         with undoing_changes(args):
             self.dispatch(*args)
         return self._executor.graph_for(*args)
 
     def _try(self, args: Sequence[object]) -> tuple[bool, object]:
-        """True and the result, or False and the guard that failed, which is "" after an error."""
+        """True and the result, or False and the guard that failed."""
         if not self._in_use:
             return False, UNTRACED
         random_state = torch.get_rng_state() if self._is_random else None
@@ -166,28 +171,28 @@ class Variants:
         run = self._executor.call if explained is None else self._executor.dispatch
         try:
             return True, run(*args)
-        except GuardFailed as failure:
-            reason = str(failure)
         except Exception as error:
-            if not self._may_be_caught(error):
+            if (reason := self._reason_to_go_on(error)) is None:
                 raise
-            reason = ""
-        if random_state is not None and (AFTER_A_DRAW in reason or not reason):
+        if random_state is not None and (AFTER_A_DRAW in reason or reason == _RAISED):
             torch.set_rng_state(random_state)
         if explained:
             del explained[seen:]
         return False, reason
 
-    def _may_be_caught(self, error: Exception) -> bool:
-        """Whether Python might not raise this error of the graph's, which has changed nothing."""
+    def _reason_to_go_on(self, error: Exception) -> str | None:
+        """None if eager code would raise this error too, or if the call cannot be made again."""
+        if isinstance(error, GuardFailed):
+            return str(error)
+        if any(trace.has_written_early for trace in self._in_use):
+            return None
         if isinstance(error, AttributeError):  # The program may have asked `hasattr`.
-            return True
-        may_catch = any(trace.may_catch for trace in self._in_use)
-        return may_catch and not any(trace.has_written for trace in self._in_use)
+            return str(error)
+        return _RAISED if any(trace.may_catch for trace in self._in_use) else None
 
     def _trace_again(self, args: Sequence[object], reason: str) -> object:
-        if not reason:
-            return self._run_in_python(args, Untraceable("an operator raised an error", None))
+        if reason == _RAISED:
+            return self._run_in_python(args, Untraceable(reason, None))
         if self._traces and self._use_those_that_hold():
             return self.dispatch(*args)
         sort = reason, getattr(self.program, "training", None) is True, torch.is_grad_enabled()
@@ -200,7 +205,7 @@ class Variants:
             holds, outcome = self._try(args)
             if holds:
                 return outcome
-            cause = Untraceable(str(outcome or "an operator raised an error"), None)
+            cause = Untraceable(str(outcome), None)
         wait = max(setback.wait, 1) * _GROWTH_OF_WAIT if setback else 0
         result = self._run_in_python(args, cause)
         self._setbacks[sort] = _Setback(cause, wait)  # A call that raises says nothing of others.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from inspect import Parameter, Signature
 from typing import Any, Self
@@ -54,8 +55,9 @@ class TracedCalls(Function):
 
     def settled(self, is_method: bool) -> Function:
         """The traces made so far. A call that none of them holds for raises `GuardFailed`."""
-        for variants in self.variants.values():
-            variants.require_traces()
+        for examples in itertools.islice(self.variants.values(), 1):
+            examples.require_traces()
+        traced = [variants for variants in self.variants.values() if variants.has_traces()]
 
         def build(graph: Graph) -> None:
             builder = Builder(graph)
@@ -80,7 +82,7 @@ class TracedCalls(Function):
                 test = builder.operator("aten::eq", form, fits)
                 return builder.choose(test, lambda: run(first), lambda: choose(others))
 
-            graph.set_outputs([choose([*self.variants.values()])])
+            graph.set_outputs([choose(traced)])
 
         receiver = [Parameter("self", Parameter.POSITIONAL_ONLY)] * is_method
         return Function(

@@ -30,7 +30,7 @@ class Trace:
         self.graph = graph = tape.graph
         self.is_random, self.depends_on_autocast = tape.has_drawn, tape.depends_on_autocast
         self.may_catch = tape.protected_at is not None
-        self.has_written = tape.has_written
+        self.has_written_early = tape.has_written_early
         self.preconditions = [each for each in tape.preconditions.values() if not each.is_in_graph]
         self.nodes = [node for node in graph.nodes() if node.kind != Kind.CONSTANT]
         self.nodes.append(graph.tail)

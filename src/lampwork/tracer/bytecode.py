@@ -131,7 +131,7 @@ class _Reader:
         else:
             if found := self._consume(instruction):
                 note(*found)
-            self._give_operands(instruction)
+            self._give_operands(instruction, offset)
             loaded.clear()
 
     def _consume(
@@ -157,7 +157,7 @@ class _Reader:
                 self._is_in_type_test = False
         return None
 
-    def _give_operands(self, consumer: dis.Instruction) -> None:
+    def _give_operands(self, consumer: dis.Instruction, offset: int) -> None:
         """Tell the inspectors that have been loaded what is known of their arguments."""
         for position, (path, start) in enumerate(self.loaded):
             step = self.steps.get(start)
@@ -165,7 +165,9 @@ class _Reader:
                 continue
             rest = [operand for operand, _ in self.loaded[position + 1 :]]
             count = consumer.arg if consumer.opname == "CALL" else None
-            if count != len(rest):
+            if count == len(rest):  # At the call, the steps that load the operands have been seen.
+                self.steps[start], start = replace(step, action=Action.READ_GLOBAL), offset
+            else:
                 # The first argument is whole, unless the instruction is to use it as an operand.
                 is_whole = step.name in BY_NAME and count != len(rest) - 1
                 rest = rest[:1] if is_whole else []

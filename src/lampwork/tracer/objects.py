@@ -191,15 +191,20 @@ class Objects:
 
     def guard_identity(self, first: object, second: object) -> None:
         """The program asks whether these are one object. Either may be MISSING, for unknown."""
-        arguments = [known.real for known in self.arguments.values()]
-        if first is MISSING and second is MISSING and len(arguments) > _MOST_COMPARED:
+        if first is MISSING and second is MISSING and len(self.arguments) > _MOST_COMPARED:
             self.tape.give_up("it asks whether two objects are the same, and may mean any of many")
-        sides = (arguments if side is MISSING else [side] for side in (first, second))
-        for a, b in itertools.product(*sides):
-            are_tensors = isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
-            if a is not b and (are_tensors or type(a) is type(b)):
-                values = map(self.results.value_of, (a, b))
-                self.tape.guard_test("aten::__is__", *values, outcome=False, what="they are one")
+        # An unknown operand may be an argument, or what was just computed, as in `x.float() is x`.
+        candidates = [(_kind(known.real), known.value) for known in self.arguments.values()]
+        candidates += ((torch.Tensor, value) for value in self.tape.latest)
+        sides = (
+            candidates if side is MISSING else [(_kind(side), self.results.value_of(side))]
+            for side in (first, second)
+        )
+        for (kind, a), (other_kind, b) in itertools.product(*sides):
+            if a is not b and kind is other_kind:
+                self.tape.guard_test(
+                    "aten::__is__", a, b, outcome=False, what="they are one object"
+                )
 
     def read(self, known: Known, name: str, found: object) -> object:
         """`found` is the attribute's value, or MISSING."""
@@ -368,6 +373,10 @@ def registered(module: object, name: str) -> object:
         if isinstance(table := stored(module, registry), dict) and name in table:
             return table[name]
     return MISSING
+
+
+def _kind(real: object) -> type:
+    return torch.Tensor if isinstance(real, torch.Tensor) else type(real)
 
 
 def _look_again(known: Known) -> None:

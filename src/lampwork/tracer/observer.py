@@ -164,7 +164,8 @@ class Observer:
                 for cell in self.pins.cells.get(name, ()):
                     if contents_of(cell) is value and variables.is_new(cell, step):
                         yield partial(variables.touch_cell, cell, step, _author(frame))
-            case Action.COMPARE_IDENTITY:
+            # Torch's own modules ask this only to choose between equal ways to an answer.
+            case Action.COMPARE_IDENTITY if not _module(frame).startswith("torch."):
                 operands = [_peek(frame, path) for path in step.operands]
                 if all(x is MISSING or self.objects.is_traced(x) for x in operands):
                     yield partial(self.objects.guard_identity, *operands)
@@ -233,8 +234,12 @@ class Observer:
                 yield from self._attribute_uses(MISSING, Step(action, text))
 
 
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
 def _author(frame: FrameType) -> Author:
-    return author_of(frame.f_globals.get("__name__", ""))
+    return author_of(_module(frame))
 
 
 def _finds_modules(owner: object, name: str) -> bool:

@@ -196,6 +196,8 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
             if tape.find(result) is not None and result.layout is torch.strided:
                 # `x.float()` is `x` for some calls only, so the two must stay distinct.
                 result = torch.ops.aten.alias(result)
+            if may_alias:
+                tape.latest.append(value)
             tape.bind(result, value, any(tape.find(x) in tape.exposed for x in shared))
             return result
         what = f"the result of {value.node.kind.partition('::')[2]}"

@@ -22,6 +22,7 @@ from lampwork.hosts.torch import tracing as host
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import BOOL
+from lampwork.tracer.encoder import encode
 from lampwork.tracer.objects import Objects, registered
 from lampwork.tracer.operators import Operators, variable
 from lampwork.tracer.pins import class_member, put_back
@@ -63,6 +64,7 @@ class Patches(ExitStack):
         # Libraries then leave out the shortcuts that look at data, as they do for torch.export.
         self._replace(torch.compiler, "is_compiling", lambda original: True)
         self._replace(torch.nn.Module, "__init__", self._initialise)
+        self._replace(torch.nn.TransformerEncoder, "forward", partial(encode, self.tape))
         self._watch_compiled_calls()
         method = vars(torch.autograd.Function)["apply"]  # Written in Python or in C, by release.
 

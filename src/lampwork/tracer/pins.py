@@ -113,12 +113,13 @@ class Pins:
 
     def _pin_routine(self, routine: object, path: str) -> Iterator[object]:
         receiver = getattr(routine, "__self__", None)
-        is_bound = receiver is not None and not isinstance(receiver, ModuleType)
+        # A function written in C has a receiver too, but unlike a method it knows its module.
+        is_bound = receiver is not None and not getattr(routine, "__module__", None)
         if isinstance(receiver, type) and issubclass(receiver, torch.autograd.Function):
             self.tape.require_no_grad(f"`{path}` has a backward of its own")
         if isinstance(routine, MethodType):
             yield from (routine.__func__, receiver)
-        elif is_bound and not isinstance(routine, FunctionType) and module_of(routine) != "torch":
+        elif is_bound and not isinstance(receiver, ModuleType):
             yield receiver
         else:
             self._require_pure(routine, path)
@@ -126,8 +127,8 @@ class Pins:
                 self._meet_function(routine)
                 if module_of(routine) == "functools":  # A dispatcher, whose table may grow.
                     yield getattr(routine, "registry", None)
-        if not is_bound and callable(routine) and purity.reads_torch_setting(routine):
-            self._require_setting(routine, path)
+            if callable(routine) and purity.reads_torch_setting(routine):
+                self._require_setting(routine, path)
 
     def _require_setting(self, getter: Callable[..., object], path: str) -> None:
         if "autocast" in getter.__name__:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import sys
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -74,12 +75,14 @@ class Tape(Builder):
         self.preconditions: dict[Hashable, Precondition] = {}
         self.is_recording = False
         self.depends_on_autocast = False
+        self.has_written_early = False  # Before something that could raise.
         self.has_drawn = self.has_written = self.is_committed = False
         self.protected_at: Source | None = None  # An operator whose error the program may catch.
         self.caught: Untraceable | None = None  # If the run goes on, it has caught this error.
         self.refusal: BaseException | None = None  # Kept, since the program may catch it.
         self.exposed: set[Value] = set()  # Tensors whose memory may outlive the call.
         self.borrowed: list[tuple[torch.Tensor, bytes, Source | None]] = []  # As first seen.
+        self.latest: deque[Value] = deque(maxlen=2)  # Results that may be their operand itself.
         self._tensors: dict[int, tuple[ref[torch.Tensor], Value]] = {}
         self._storages: WeakValueDictionary[int, torch.UntypedStorage] = WeakValueDictionary()
         self._answers: dict[Hashable, object] = {}
@@ -103,6 +106,7 @@ class Tape(Builder):
 
     def may_raise(self) -> None:
         """The next node could raise in a later call, where an `except` clause might catch that."""
+        self.has_written_early = self.has_written
         frame: FrameType | None = sys._getframe(1)
         while frame and self.protected_at is None:
             if (module := frame.f_globals.get("__name__", "")) == __package__:
@@ -154,7 +158,7 @@ class Tape(Builder):
         self.guard(self.emit("aten::is_grad_enabled", type=BOOL), False, "torch.is_grad_enabled()")
 
     def save(self, tensor: Value) -> None:
-        self.has_written = True
+        self.has_written = self.has_written_early = True
         self.node(SAVE, tensor)
 
     def commit(self) -> None:
