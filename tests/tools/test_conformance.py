@@ -8,6 +8,8 @@ import pytest
 import torch
 from conformance.corpora import CORPORA, corpus_named, jobs_of
 from conformance.jobs import FORWARD, Job, Trial
+from conformance.operators.cases import Case
+from conformance.operators.rounding import is_rounding
 from conformance.results import Outcome, add_result, read_results
 from conformance.verdicts import Kind
 from conformance.ways import WAYS, Runner
@@ -57,6 +59,16 @@ def test_an_answer_that_is_slightly_off_is_noticed(job, monkeypatch):
     monkeypatch.setitem(WAYS, "script", replace(right, prepare=prepare))
     trials = islice(corpus_named(job.corpus).trials(job, 0), 3)  # A sample may be empty.
     assert any(trial.run("script").kind is Kind.WRONG for trial in trials)
+
+
+def test_cancellation_excuses_an_error_and_a_step_does_not():
+    def excuses(function, x, error):
+        expected = function(x.double()).float()
+        return is_rounding(Case("", function, [x]), expected + error, expected, -1)
+
+    terms = torch.tensor([1000.0, -1000.0] * 8 + [1.0])
+    assert excuses(torch.sum, terms, 1e-4) and not excuses(torch.sum, terms, 1e-2)
+    assert not excuses(torch.floor, torch.arange(1.0, 9.0), -1)
 
 
 def test_the_process_without_torch_keeps_aliases_and_writes():

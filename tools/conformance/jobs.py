@@ -32,7 +32,7 @@ class Trial(NamedTuple):
         if verdict.kind is Kind.WRONG and (control := way.control):
             theirs = verdict_of(lambda: self.check(control))
             if theirs.kind is Kind.WRONG:
-                return Verdict(Kind.NOT_APPLICABLE, f"torch's backend fails: {theirs.reason:.160}")
+                return Verdict(Kind.NOT_APPLICABLE, f"torch fails too: {theirs.reason:.160}")
         return verdict
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass, replace
@@ -60,6 +61,8 @@ class Way:
     def check_errors(self, ours: object, theirs: object) -> None:
         """Given two results of which one at least is an error."""
         expected = self.error_type(theirs)
+        if not self.keeps_error_types and re.match(r"derivative .* not implemented", str(theirs)):
+            raise NotApplicable("torch cannot differentiate what its own front end made")
         if self.keeps_error_types or not isinstance(theirs, Exception):
             stop_if_refusal(ours)
         if not (isinstance(theirs, Exception) and isinstance(ours, expected)):
@@ -175,10 +178,10 @@ def _backend(meaning: str, dynamic: bool | None) -> Way:
 # The reference of each of these is torch's own run of what its front end made.
 
 
-def _archive(make: Make, example: Example, is_traced: bool) -> Prepared:
-    def runner(module: Any) -> Runner:
+def _archive(make: Make, example: Example, is_traced: bool, load: Callable[..., Any]) -> Prepared:
+    def runner(module: Any, is_optimised: bool = False) -> Runner:
         def call(*args: Any, **kwargs: Any) -> Any:
-            with torch.jit.optimized_execution(False):
+            with torch.jit.optimized_execution(is_optimised):
                 return module(*tensors_in((args, kwargs))) if is_traced else module(*args, **kwargs)
 
         return Runner(call, getattr(module, "program", None) if is_traced else module)
@@ -191,7 +194,7 @@ def _archive(make: Make, example: Example, is_traced: bool) -> Prepared:
             made = torch.jit.script(make())
         torch.jit.save(made, file := io.BytesIO())
         torch.jit.load(io.BytesIO(data := file.getvalue()))
-    ours = runner(lw.load(io.BytesIO(data)))
+    ours = runner(load(io.BytesIO(data)), is_optimised=True)
     return Prepared(ours, lambda: runner(torch.jit.load(io.BytesIO(data))))
 
 
@@ -215,9 +218,18 @@ def _export(make: Make, example: Example, is_core: bool) -> Prepared:
     return Prepared(Runner(lw.compile(program), module), new_reference)
 
 
-def _torchs(meaning: str, prepare: Callable[..., Prepared], **options: bool) -> Way:
+def _torchs(meaning: str, prepare: Callable[..., Prepared], **options: Any) -> Way:
     """TorchScript gives every error one type, and an exported program has checks of its own."""
     return Way(meaning, partial(prepare, **options), keeps_error_types=False)
+
+
+def _archived(meaning: str, is_traced: bool) -> Way:
+    """The reference runs the code as written. TorchScript's optimiser may change the answer."""
+    ours, torchs = (
+        _torchs(meaning, _archive, is_traced=is_traced, load=load)
+        for load in (lw.load, torch.jit.load)
+    )
+    return replace(ours, control=torchs)
 
 
 WAYS = {
@@ -231,8 +243,8 @@ WAYS = {
         _lamp_without_torch,
         has_torch=False,
     ),
-    "archive": _torchs("The archive of `torch.jit.script`", _archive, is_traced=False),
-    "traced-archive": _torchs("The archive of `torch.jit.trace`", _archive, is_traced=True),
+    "archive": _archived("The archive of `torch.jit.script`", is_traced=False),
+    "traced-archive": _archived("The archive of `torch.jit.trace`", is_traced=True),
     "backend": _backend("`torch.compile`", dynamic=None),
     "dynamic-backend": _backend("`torch.compile` with `dynamic=True`", dynamic=True),
     "export": _torchs("`torch.export`, with dynamic sizes", _export, is_core=False),

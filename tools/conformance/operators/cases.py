@@ -133,6 +133,22 @@ def is_plain(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided
 
 
+def copies_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """They alias as the originals do."""
+    dense = iter(copy.deepcopy([x.detach() for x in tensors if is_plain(x)]))
+    return [next(dense) if is_plain(x) else x.clone() for x in tensors]
+
+
+def attempt(function: Callable[..., Any], tensors: list[torch.Tensor]) -> tuple[list[Any], Any]:
+    """Call on copies of the tensors. Gives those, and the result or the error."""
+    arguments = copies_of(tensors)
+    torch.default_generator.manual_seed(0)
+    try:
+        return arguments, function(*arguments)
+    except Exception as error:
+        return arguments, error
+
+
 def is_elementwise(entry: OpInfo) -> bool:
     return isinstance(entry, UnaryUfuncInfo | BinaryUfuncInfo)
 

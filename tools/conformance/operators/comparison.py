@@ -1,6 +1,5 @@
 """Whether a call did what the reference's did."""
 
-import copy
 import fnmatch
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,8 +9,9 @@ import torch
 from torch.testing._internal.opinfo.core import OpInfo
 from torch.utils._pytree import tree_leaves
 
-from conformance.operators.cases import Case, is_elementwise, is_plain, strided
+from conformance.operators.cases import Case, attempt, is_elementwise, is_plain, strided
 from conformance.operators.factorisations import free_results, invariants
+from conformance.operators.rounding import ROUNDING_RATIO, in_float64, is_rounding
 
 # Torch does not say which of several equal elements these give the index of, unless `stable`.
 ANY_TIE = ("topk", "kthvalue", "median", "nanmedian", "sort", "argsort")
@@ -25,26 +25,6 @@ ANY_ZERO = (
 # Which of their results a NaN or an infinity reaches, and whether it raises, depends on the
 # library that eager calls: its FFT, or its LAPACK.
 LIBRARY_ROUTINES = ("fft.*fft*", "*stft", "*qr", "linalg.eig*", "*svd*", "*_lowrank")
-# A result that is not close to eager's may be this many times further from the float64 answer
-# than rounding is seen to take it.
-ROUNDING_RATIO = 4
-NUDGED_RUNS = 8
-
-
-def copies_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """They alias as the originals do."""
-    dense = iter(copy.deepcopy([x.detach() for x in tensors if is_plain(x)]))
-    return [next(dense) if is_plain(x) else x.clone() for x in tensors]
-
-
-def attempt(function: Callable[..., Any], tensors: list[torch.Tensor]) -> tuple[list[Any], Any]:
-    """Call on copies of the tensors. Gives those, and the result or the error."""
-    arguments = copies_of(tensors)
-    torch.default_generator.manual_seed(0)
-    try:
-        return arguments, function(*arguments)
-    except Exception as error:
-        return arguments, error
 
 
 def sharing(values: list[Any]) -> list[tuple[int, int]]:
@@ -57,51 +37,6 @@ def sharing(values: list[Any]) -> list[tuple[int, int]]:
 def steps(x: torch.Tensor) -> list[int]:
     """The strides that are ever taken."""
     return [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
-
-
-def in_float64(case: Case, dice: torch.Generator | None = None) -> list[Any]:
-    """Eager's arguments and results. With `dice`, each float is first nudged by up to half of a
-    unit in its last place, as one rounding would."""
-
-    def widened(x: torch.Tensor) -> torch.Tensor:
-        if not x.is_floating_point():
-            return x
-        if dice is None or not is_plain(x):
-            return x.double()
-        noise = torch.rand(x.shape, dtype=torch.float64, generator=dice) - 0.5
-        return x.double() * (1 + noise * torch.finfo(x.dtype).eps)
-
-    program = case.make()
-    if isinstance(program, torch.nn.Module):
-        program._apply(widened)
-    return tree_leaves(attempt(program, list(map(widened, case.tensors))))
-
-
-def is_rounding(case: Case, actual: Any, expected: Any, position: int) -> bool:
-    """Whether a result is about as near to the float64 answer as eager's own is, or as the float64
-    answers for nudged inputs are. No float32 code can promise to be nearer than those.
-
-    The result is the leaf at `position`, counted from the end."""
-    dice = torch.Generator().manual_seed(0)
-    runs = [in_float64(case, dice if n else None) for n in range(1 + NUDGED_RUNS)]
-    exact, *nudged = (run[position] if len(run) >= -position else None for run in runs)
-    if not all(is_plain(x) and x.is_floating_point() for x in (actual, expected, exact)):
-        return False
-    if exact.shape != expected.shape:
-        return False
-    finite = expected.isfinite() & exact.isfinite()
-    specials = [x.masked_fill(finite, 0) for x in (actual, expected)]
-    if not finite.any() or not torch.allclose(*specials, equal_nan=True):
-        return False
-    ours, theirs, *moves = (
-        (x.double() - exact)[finite].abs().max()
-        for x in (actual, expected, *nudged)
-        if is_plain(x) and x.shape == exact.shape
-    )
-    last_place = torch.finfo(expected.dtype).eps * exact[finite].abs().max()
-    # The median, since a nudge that crosses a step of the function says nothing about rounding.
-    usual_move = torch.stack(moves).median().nan_to_num(0, 0) if moves else 0
-    return bool(ours <= ROUNDING_RATIO * max(theirs, last_place, usual_move))
 
 
 def pick_alike(x: torch.Tensor, ours: torch.Tensor, theirs: torch.Tensor) -> bool:

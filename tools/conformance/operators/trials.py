@@ -16,17 +16,13 @@ from conformance.operators.cases import (
     ENTRIES,
     VARIANTS,
     Case,
+    attempt,
     cases_of,
+    copies_of,
     is_plain,
     with_special_values,
 )
-from conformance.operators.comparison import (
-    attempt,
-    both_show_bad_data,
-    compare,
-    copies_of,
-    eager_disagrees,
-)
+from conformance.operators.comparison import both_show_bad_data, compare, eager_disagrees
 from conformance.operators.gradients import check_gradients
 from conformance.verdicts import Kind, Verdict, agreed, noting_fallbacks, torch_alone
 from conformance.ways import Way
