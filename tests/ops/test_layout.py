@@ -53,6 +53,14 @@ def test_a_channels_last_tensor_stays_so_when_data_cut_it():
     agree(f, [x, torch.tensor(2)])
 
 
+@pytest.mark.parametrize("cut", [lambda x, n: x.narrow(2, 0, n), lambda x, n: x[:, :, :n]])
+def test_a_dim_that_data_keep_at_one_breaks_no_tie(cut):
+    def f(x, kept):
+        return cut(x, int(kept)).clone().stride()
+
+    agree(f, [torch.ones(2, 1, 3, 2).permute(0, 3, 1, 2), torch.tensor(1)])
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_ldexp_lays_its_result_out_by_its_type(dtype):
     x, exponent = torch.ones(5, 1, 4, dtype=dtype), torch.ones(5, 4, 1, dtype=dtype)

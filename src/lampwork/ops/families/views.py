@@ -222,8 +222,9 @@ def narrow(x: Tensor, dim: Size, start: Size, length: Size) -> Tensor:
     message = "{} elements from {} on do not lie within a dim of size {}"
     check((-size <= start) & (start <= size), IndexError, message, length, start, size)
     first = choose(start < 0, start + size, start)
+    length = known_size(length)  # Before the check, so that what it proves is about the new size.
     check(length <= size - first, RuntimeError, message, length, start, size)
-    return window(x, dim, first, known_size(length))
+    return window(x, dim, first, length)
 
 
 @op("aten::narrow_copy(Tensor self, int dim, int start, int length) -> Tensor")

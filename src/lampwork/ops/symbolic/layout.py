@@ -103,7 +103,7 @@ def _sorted_by(shape: Sizes, steps: Sequence[list[int]]) -> Order:
             if step[inner] and step[outer]:
                 if step[inner] != step[outer]:
                     return step[inner] - step[outer]
-                if typical(shape[inner]) > typical(shape[outer]):
+                if _usual(shape[inner]) > _usual(shape[outer]):
                     return 1
         return 0
 
@@ -119,6 +119,11 @@ def _sorted_by(shape: Sizes, steps: Sequence[list[int]]) -> Order:
             elif verdict < 0:
                 break
     return tuple(reversed(dims))
+
+
+def _usual(size: Size) -> int:
+    """A size that data decide, and that is 0 or 1, has a layout to get right only when it is 1."""
+    return typical(size) if is_guardable(as_expr(size)) or not proven(size <= 1) else 1
 
 
 def _is_broadcast(own: Size, size: Size) -> bool:
