@@ -107,7 +107,7 @@ def _observe(program, runner, way, is_backward, mode=nullcontext, uses_numpy=Fal
         for leaf, (path, gradient) in zip(leaves, _gradients_named(gradients), strict=False):
             _record(seen, [(path, torch.zeros(leaf.shape, dtype=leaf.dtype).add_(gradient))])
         everything.append(seen)
-        previous = result
+        previous = result if way.has_torch else ()  # Another process sends copies.
     return everything
 
 

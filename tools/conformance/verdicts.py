@@ -44,7 +44,8 @@ def summary(error: BaseException, width: int = 160) -> str:
 
 def stop_if_refusal(error: object) -> None:
     error = getattr(error, "inner_exception", error)  # Dynamo wraps what a backend raises.
-    if isinstance(error, lw.CompileError | lw.GuardFailed):
+    is_barred = isinstance(error, TypeError) and str(error).startswith("a file may")
+    if is_barred or isinstance(error, lw.CompileError | lw.GuardFailed):
         raise Refused(summary(error))
 
 
