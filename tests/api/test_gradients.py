@@ -291,3 +291,25 @@ def test_one_result_may_be_differentiated_by_another():
 
     hidden, total = lw.script(program)(torch.randn(5, requires_grad=True))
     torch.testing.assert_close(torch.autograd.grad(total, hidden)[0], hidden.cos())
+
+
+@torch.jit.ignore
+def close_pairs(positions):
+    return (torch.cdist(positions, positions) < 2).fill_diagonal_(False).nonzero().T
+
+
+def test_forces_are_native_after_a_neighbour_list_in_python():
+    def forces(positions, stiffness):
+        positions = positions.detach().requires_grad_()
+        i, j = close_pairs(positions)
+        energy = (stiffness * (positions[i] - positions[j]).norm(dim=1).sin()).sum()
+        return energy, torch.autograd.grad([energy], [positions], create_graph=True)[0]
+
+    def observe(function):
+        energy, slope = function(positions, stiffness)
+        return slope, torch.autograd.grad(energy + slope.square().sum(), stiffness)
+
+    positions, stiffness = torch.randn(6, 3).double(), torch.ones(()).double().requires_grad_()
+    compiled = lw.script(forces)
+    torch.testing.assert_close(observe(compiled), observe(forces))
+    assert "aten::grad" not in str(lw.explain(compiled, positions, stiffness).fallbacks)

@@ -74,6 +74,8 @@ def _differentiate(
         with suppress(Restart):
             run = _Run(caller, setting, autograd)
             first = run.evaluate(fragment, args, choices)
+            if autograd is not None and not autograd.is_whole:
+                _check_asks_in_part(first)
             try:
                 return run.differentiate(first)
             except NeedsTorch:
@@ -158,8 +160,6 @@ class _Run:
             is_hidden = node.kind == UNTRACKED and node.inputs[0] in tracked
             refuse_unless(not is_hidden, node, "it changes a tensor that requires grad")
             refuse_unless(node.kind != UNREACHED, node, "data decide whether a gradient is None")
-            is_whole = autograd is None or autograd.is_whole
-            refuse_unless(is_whole or node.kind not in ASKS, node, "part of the call is not native")
         call = next((node for node in graph.walk() if node.kind == "aten::grad"), None)
         if call is not None:
             with taping.state.trace.active():
@@ -173,6 +173,26 @@ class _Run:
         done = specialise(fragment, taping.recorder.inputs, self.caller, True, has_gradients=False)
         done.program.guards += [guard for guards in self.guards for guard in guards]
         return done
+
+
+def _check_asks_in_part(taping: Taping) -> None:
+    """Between nodes that are not native, a gradient is compiled if all of its way lies here.
+
+    Cut into pieces it could be slower than eager's, so then torch takes it. But a leaf that has not
+    been used yet may be left to the interpreter, and its whole way may lie in a later part.
+    """
+    graph = taping.recorder.graph
+    if not (asks := [node for node in graph.walk() if node.kind in ASKS]):
+        return
+    reason = "part of the call is not native"
+    refuse_unless(not any(PRIVATE in node.attributes for node in asks), asks[0], reason)
+    if not any(node.kind == "aten::grad" for node in asks):
+        leaves = own_leaves(graph)
+        refuse_unless(active_values(graph, taping.steps, leaves) == {*leaves}, asks[0], reason)
+        error = NotNative("the gradient by this tensor is taken after a node that is not native")
+        error.blame(asks[0], asks[0].source)
+        error.node = taping.first_ask
+        raise error
 
 
 def _flagged(taping: Taping) -> list[Value]:

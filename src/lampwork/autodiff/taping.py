@@ -61,6 +61,7 @@ class Taping(Evaluator):
         self.samples: dict[Value, Tensor] = {}  # For what escapes, and `aten::grad` gives.
         self._trips: dict[Value | None, Any] = {}
         self._calls = 0
+        self.first_ask: Node | None = None  # The outermost node round the first of `ASKS`.
         if not state.choices.has_gradients:
             state.grad_mode = True
 
@@ -105,6 +106,7 @@ class Taping(Evaluator):
         if node.kind == Kind.LOOP and isinstance(args[0], Sym):
             self._trips[self.recorder.find(args[0])] = args[0]
         if node.kind in ASKS:
+            self.first_ask = self.first_ask or self.state.top_node
             self._require_only_name(args[1] if node.kind == "aten::grad" else args[0])
         if node.kind == "aten::requires_grad_" and isinstance(args[0], Tensor):
             self._set_requires_grad(node, *args, **kwargs)
