@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from lampwork.codegen.target import Target, host_target, named_target
 from lampwork.errors import CompileError
 from lampwork.ir.graph import Graph
 from lampwork.ir.parser import parse_ir
@@ -17,7 +18,8 @@ from lampwork.passes.pipeline import find_pass
 
 GraphFile = Annotated[Path, typer.Argument(help="A file of IR text, or - for standard input.")]
 OutputFile = Annotated[
-    Path | None, typer.Option("--output", "-o", help="Write the graph here, and not to the screen.")
+    Path | None,
+    typer.Option("--output", "-o", help="Write the result here, not to the screen."),
 ]
 
 
@@ -37,20 +39,32 @@ def without_traceback(command: Callable[..., None]) -> Callable[..., None]:
     return guarded
 
 
-def read_graph(file: Path) -> Graph:
+def read_text(file: Path) -> tuple[str, str]:
+    """The text of a file of IR, and what errors call the file."""
     try:
         if str(file) == "-":
-            return parse_ir(sys.stdin.read(), "<stdin>")
-        return parse_ir(file.read_text(encoding="utf-8"), str(file))
+            return sys.stdin.read(), "<stdin>"
+        return file.read_text(encoding="utf-8-sig"), str(file)
     except UnicodeDecodeError:
-        raise UsageError(f"{file} is not IR text; write `str(f.graph)` to a file") from None
+        raise UsageError(f"{file} is not IR text in UTF-8, such as `str(f.graph)`") from None
 
 
-def write_graph(graph: Graph, file: Path | None) -> None:
+def read_graph(file: Path) -> Graph:
+    return parse_ir(*read_text(file))
+
+
+def write_text(text: str, file: Path | None) -> None:
     if file is None:
-        typer.echo(str(graph), nl=False)
+        typer.echo(text, nl=False)
     else:
-        file.write_text(str(graph), encoding="utf-8")
+        file.write_text(text, encoding="utf-8")
+
+
+def target_named(name: str) -> Target:
+    try:
+        return host_target() if name == "native" else named_target(name)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
 
 
 def pass_names(text: str) -> list[str]:

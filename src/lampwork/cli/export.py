@@ -7,9 +7,9 @@ import typer
 
 import lampwork
 from lampwork.cli.arguments import MethodName, ModelFile, parse_arguments, split_call
-from lampwork.cli.common import UsageError
+from lampwork.cli.common import UsageError, target_named
 from lampwork.cli.output import check_writable, progress
-from lampwork.codegen.target import Target, host_target, named_target
+from lampwork.codegen.target import Target
 from lampwork.export import Signature, export_object, find_method
 from lampwork.export.header import FIRST_WORDS
 from lampwork.export.interface import identifier
@@ -82,14 +82,9 @@ def export(
     calls += map(split_call, call or ())
     if not calls:
         raise UsageError("name a call to compile, with --example x.npy or --call 'forward(x.npy)'")
-    _write_object(model, calls, output, name or identifier(output.stem, set()), _target(target))
-
-
-def _target(name: str) -> Target:
-    try:
-        return host_target() if name == "native" else named_target(name)
-    except ValueError as error:
-        raise UsageError(str(error)) from None
+    _write_object(
+        model, calls, output, name or identifier(output.stem, set()), target_named(target)
+    )
 
 
 def _write_object(

@@ -17,7 +17,7 @@ from lampwork.cli.common import (
     UsageError,
     pass_names,
     read_graph,
-    write_graph,
+    write_text,
 )
 from lampwork.cli.reducer import disagreement, reduce_graph
 from lampwork.errors import CompileError
@@ -63,7 +63,7 @@ def reduce(
             return False
 
     reduced = reduce_graph(graph, still_fails)
-    write_graph(reduced, output)
+    write_text(str(reduced), output)
     before, after = (len(list(each.walk())) for each in (graph, reduced))
     typer.echo(f"# {before} nodes reduced to {after}; {original}", err=True)
 
@@ -71,7 +71,7 @@ def reduce(
 def _failure(command: str, graph: Graph) -> str:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "candidate.ir")
-        write_graph(graph, path)
+        write_text(str(graph), path)
         quoted = shlex.quote(str(path))
         line = command.replace("{}", quoted) if "{}" in command else f"{command} {quoted}"
         done = subprocess.run(line, shell=True, stdin=subprocess.DEVNULL, capture_output=True)

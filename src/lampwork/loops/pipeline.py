@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -73,6 +73,13 @@ def run_passes(program: Program, passes: Iterable[Pass], checks: bool = False) -
     if "times" in wanted:
         print(times_text(seconds), file=sys.stderr)
     return seconds
+
+
+def remaining_passes(program: Program, passes: Sequence[Pass]) -> list[Pass]:
+    """Those of a target's passes that take the program's stage or a later one."""
+    stages = list(Stage)
+    now = min(map(stages.index, stages_in(program)), default=0)
+    return [each for each in passes if stages.index(each.takes) >= now]
 
 
 def times_text(seconds: dict[str, float]) -> str:

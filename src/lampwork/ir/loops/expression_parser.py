@@ -137,6 +137,8 @@ class ExpressionParser(Scanner):
         name = self.read(WORD, "an axis") if isinstance(known, Var) else self.new_name()
         self.expect("<")
         variable = axis(self.index(), name)
+        if variable.extent.is_const and variable.extent.low < 0:
+            self.fail("an extent cannot be negative", start)
         variable.low, variable.high = self.bounds() or (variable.low, variable.high)
         if not isinstance(known, Var):
             self.names[name] = known = variable

@@ -300,6 +300,7 @@ class _Verifier:
         return parts
 
     def kernel(self, kernel: Kernel) -> None:
+        _require(all(a.extent is not ZERO for a in kernel.axes), "a kernel has an empty axis")
         schedule = kernel.schedule
         given = [] if schedule is None or schedule.tile_start is None else [schedule.tile_start]
         parts = self.nest(kernel.axes, kernel.stores, kernel.ordered, given)
