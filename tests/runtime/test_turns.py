@@ -33,11 +33,19 @@ def in_threads(*calls):
             future.result()
 
 
-@pytest.mark.parametrize("compile", [lw.script, lw.freeze])
+@pytest.mark.parametrize("compile", [lw.script, lw.freeze, lambda module: lw.trace(module, X)])
 def test_no_update_is_lost(compile):
     module = compile(Counter())
     in_threads(lambda: module(X))
     assert (module.calls, module.is_odd, module.total) == (CALLS, False, CALLS)
+
+
+def test_explaining_undoes_only_its_own_call():
+    module = lw.script(Counter())
+    with ThreadPoolExecutor(1) as pool:
+        explained = pool.submit(lw.explain, module, X)
+        in_threads(lambda: module(X))
+    assert not explained.result().fallbacks and module.calls == CALLS
 
 
 def test_two_programs_share_a_child():

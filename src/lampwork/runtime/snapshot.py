@@ -10,6 +10,7 @@ import numpy as np
 
 from lampwork.hosts.numpy.foreign import as_array, is_foreign
 from lampwork.hosts.torch.loaded import is_torch_loaded, is_torch_tensor
+from lampwork.runtime.turns import holding
 from lampwork.runtime.weights.ownership import reachable
 
 
@@ -17,7 +18,7 @@ from lampwork.runtime.weights.ownership import reachable
 def undoing_changes(roots: object) -> Iterator[None]:
     """Afterwards the tensors, containers and objects in `roots` are as they were, and so is
     torch's random generator."""
-    with ExitStack() as stack:
+    with holding(reachable(roots)), ExitStack() as stack:
         if is_torch_loaded():
             from lampwork.hosts.torch.tensors import random_state_restorer
 

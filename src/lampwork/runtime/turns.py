@@ -14,6 +14,8 @@ from __future__ import annotations
 import os
 import sys
 import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import repeat
 from typing import NamedTuple
 
@@ -54,6 +56,17 @@ def take_late(turn: Turn, *owners: object) -> None:
     """For a call that has read nothing of theirs, and so need not start again."""
     while not all(map(take, repeat(turn), owners)):
         pass
+
+
+@contextmanager
+def holding(owners: Iterable[object]) -> Iterator[None]:
+    """For whoever will put these back as they were, which would undo other threads' updates too."""
+    turn = [threading.get_ident()]
+    try:
+        take_late(turn, *owners)
+        yield
+    finally:
+        end(turn)
 
 
 def end(turn: Turn) -> None:

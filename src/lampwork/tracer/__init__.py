@@ -24,6 +24,8 @@ from lampwork.frontend.lowering.function import COMPILING
 from lampwork.hosts.torch import tracing as host
 from lampwork.ir.containers import parts
 from lampwork.ir.types import ANY
+from lampwork.runtime.turns import holding
+from lampwork.runtime.weights.ownership import reachable
 from lampwork.tracer.assemble import Trace
 from lampwork.tracer.numbers import is_number
 from lampwork.tracer.observer import NeedsPlainSizes, Observer
@@ -53,7 +55,8 @@ class _LibraryChanged(Exception):
 
 def record(call: Call, memory: Memory) -> Trace:
     """Trace one call, and take back what it did."""
-    with COMPILING:
+    state = call.program, getattr(call.program, "__self__", None), call.args, call.kwargs
+    with COMPILING, holding(reachable(state)):
         try:
             return _record_twice(call, memory)
         except CompileError:
