@@ -3,6 +3,8 @@
 import gc
 import os
 import sys
+import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +13,6 @@ import torch
 import lampwork as lw
 from lampwork.codegen.support.interface import KEPT_RESULT_BYTES
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 SLACK = 16 << 20
 
 
@@ -20,6 +21,7 @@ def address_space():
         return int(file.read().split()[0]) * os.sysconf("SC_PAGESIZE")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("host", [np.asarray, torch.from_numpy])
 def test_dropped_results(host):
     compiled, x = lw.script(lambda x: x + 1), host(np.ones(10 << 20, np.float32))
@@ -31,3 +33,59 @@ def test_dropped_results(host):
     assert address_space() - before < KEPT_RESULT_BYTES + SLACK
     gc.collect()
     assert address_space() - before < SLACK
+
+
+def apply(x, function):
+    return function(x)
+
+
+def scale(weight, x):
+    return x * weight
+
+
+class Scale(torch.nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, x):
+        return x * self.weight
+
+
+def with_inner_closure(weight):
+    def outer(x):
+        return apply(x, lambda y: y * weight)
+
+    return outer
+
+
+def with_fallback(weight):
+    def outer(x):
+        return torch.linalg.eigvals(x.diag()).real * weight
+
+    return outer
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda weight: lambda x: x * weight,
+        lambda weight: lambda x, by=weight: x * by,
+        lambda weight: partial(scale, weight),
+        lambda weight: Scale(weight).forward,
+        with_inner_closure,
+        with_fallback,
+    ],
+)
+@pytest.mark.parametrize("compile", [lambda f: partial(lw.script(apply), function=f), lw.script])
+def test_what_a_function_has_captured(make, compile):
+    weight = torch.full((3,), 2.0)
+    function = make(weight)
+    if compile is lw.script and isinstance(function, partial):
+        function = (lambda inner: lambda x: inner(x))(function)
+    compiled, gone = compile(function), weakref.ref(weight)
+    for _ in range(3):
+        assert compiled(torch.ones(3)).tolist() == [2, 2, 2]
+    del weight, function, compiled
+    gc.collect()
+    assert gone() is None

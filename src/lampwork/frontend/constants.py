@@ -5,6 +5,7 @@ from __future__ import annotations
 from enum import Enum
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType
 
+from lampwork.hosts.torch.loaded import is_operator
 from lampwork.frontend.lowering.function import Function
 from lampwork.hosts.torch.constants import from_torch
 from lampwork.hosts.torch.torchscript import is_torchscript
@@ -17,8 +18,14 @@ _IMMUTABLE = (bool, int, float, complex, str, bytes, type(None), type(...), Enum
 
 def is_identified(value: object) -> bool:
     """Whether calling `value` depends on which object it is, and not only on its type."""
-    is_operator = type(value).__module__ == "torch._ops"
-    return isinstance(value, _IDENTIFIED) or is_operator or is_torchscript(value)
+    return isinstance(value, _IDENTIFIED) or is_operator(value) or is_torchscript(value)
+
+
+def is_closure(value: object) -> bool:
+    """Whether it is a function that may hold data, and that its module does not keep."""
+    if not isinstance(value, FunctionType) or value.__globals__.get(value.__name__) is value:
+        return False
+    return bool(value.__closure__ or value.__defaults__ or value.__kwdefaults__)
 
 
 def is_definition(value: object) -> bool:

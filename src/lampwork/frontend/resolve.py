@@ -7,34 +7,35 @@ read by nodes of the graph, where it can be guarded.
 
 from __future__ import annotations
 
-import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
+from functools import partial
 from types import FunctionType
 from typing import Any, cast
 
-import numpy as np
-
 from lampwork.frontend import torchscript
-from lampwork.frontend.constants import is_identified
+from lampwork.frontend.constants import is_closure, is_identified
 from lampwork.frontend.lowering.builder import Builder, Keywords
 from lampwork.frontend.lowering.function import COMPILING, Compiled, Function
 from lampwork.frontend.lowering.prune import prune
 from lampwork.frontend.lowering.result_types import name_of
 from lampwork.frontend.torchscript import FROM_PYTHON
 from lampwork.hosts.torch.torchscript import is_torchscript
+from lampwork.hosts.torch.values import is_tensor
 from lampwork.ir.containers import is_disguised_tuple
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, NONE, TENSOR, TensorType
 from lampwork.ops.builtins.objects import ArchiveObject, Bound, declared_fields, is_special
+from lampwork.system.weak_cache import WeakCache
 
-__all__ = ["forget_resolved", "is_identified", "resolve_attribute", "resolve_call"]
+__all__ = ["is_identified", "resolve_attribute", "resolve_call"]
 
 _GRAPHS_KEPT = 16384
 # Each entry holds its receiver's identity alive, so that the `id` in its key is not reused.
 _resolved: dict[tuple[object, ...], tuple[Graph | None, object]] = {}
+_resolved_closures: WeakCache[Graph] = WeakCache()
 forget_resolved = _resolved.clear
 
 
@@ -52,6 +53,9 @@ def resolve_call(
         named = {key: builder.guess(builder.graph.add_input(ANY, key)) for key in keywords}
         return _finish(builder, _call(builder, receiver, this, name, args, named, own))
 
+    if (closure := _closure_behind(receiver)) is not None:
+        key = weakref.ref(closure), name, count, tuple(keywords), own and weakref.ref(own)
+        return _cached_weakly(key, partial(build, receiver))
     graph = _cached(receiver, (name, count, tuple(keywords), own), build)
     assert graph is not None
     return graph
@@ -68,11 +72,29 @@ def resolve_attribute(receiver: Any, name: str) -> Graph | None:
     return _cached(receiver, (name,), build)
 
 
+def _closure_behind(receiver: object) -> object:
+    """What stands for it in a key, if its graph holds whatever some function has captured."""
+    if isinstance(receiver, Bound):
+        return type(receiver) if isinstance(receiver.detail, Function) else None
+    return receiver if isinstance(receiver, Function) or is_closure(receiver) else None
+
+
+def _cached_weakly(key: Hashable, build: Callable[[], Graph]) -> Graph:
+    def build_alone() -> Graph:
+        with COMPILING:
+            return build()
+
+    if (graph := _resolved_closures.get(key, build_alone)).assumptions.bindings_hold():
+        return graph
+    _resolved_closures.discard(key)
+    return _resolved_closures.get(key, build_alone)
+
+
 def _cached(
     receiver: Any, request: tuple[object, ...], build: Callable[[Any], Graph | None]
 ) -> Graph | None:
     identity: object = type(receiver)
-    if _is_tensor(receiver):
+    if isinstance(receiver, TensorType) or is_tensor(receiver):
         identity = receiver = TENSOR
     elif is_identified(receiver):
         identity = receiver
@@ -82,17 +104,10 @@ def _cached(
         with COMPILING:
             if len(_resolved) > _GRAPHS_KEPT:
                 _resolved.clear()
-            if type(identity) is FunctionType:  # A closure may be made for each call.
+            if type(identity) is FunctionType:  # A lambda may be made for each call.
                 identity = weakref.ref(identity, lambda _: _resolved.pop(key, None))
             entry = _resolved[key] = build(receiver), identity
     return entry[0]
-
-
-def _is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return isinstance(value, TensorType | np.ndarray) or bool(
-        torch and isinstance(value, torch.Tensor)
-    )
 
 
 def _adapter(name: str, receiver: object) -> tuple[Builder, Value]:

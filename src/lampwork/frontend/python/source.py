@@ -15,10 +15,10 @@ from functools import lru_cache, partial
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 from lampwork.errors import CompileError, Source
-from lampwork.frontend.constants import is_definition, is_immutable
+from lampwork.frontend.constants import is_closure, is_definition, is_immutable
 from lampwork.frontend.lowering.builder import Builder
 from lampwork.frontend.lowering.compiler import Text
 from lampwork.frontend.lowering.function import Default, Function
@@ -26,6 +26,7 @@ from lampwork.frontend.lowering.syntax import Definition
 from lampwork.hosts.torch.constants import constant_form
 from lampwork.hosts.torch.internals import TENSOR_PROGRAMS
 from lampwork.ir.graph import Graph, Value
+from lampwork.system.weak_cache import WeakCache
 
 _PRELUDES = tuple(
     f"lampwork.frontend.python.prelude{topic}" for topic in ("", "_attention", "_control")
@@ -126,10 +127,13 @@ def new_function(function: FunctionType, is_entry: bool = False) -> Function:
 
 
 _functions: WeakKeyDictionary[FunctionType, Function] = WeakKeyDictionary()
+_closures: WeakCache[Function] = WeakCache()
 
 
 def function_of(function: FunctionType) -> Function:
     """Reloading a module in a notebook puts new code in its old functions."""
+    if is_closure(function) and not is_torchs(function):
+        return _closures.get((ref(function), function.__code__), partial(new_function, function))
     compiled = _functions.get(function)
     if compiled is None or compiled.origin is not function.__code__:
         compiled = _functions[function] = new_function(function)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import warnings
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from enum import Enum
 from functools import cache
 from types import FunctionType, MethodType, UnionType
@@ -20,6 +20,7 @@ from lampwork.ir.types import TensorType
 from lampwork.ops import host_library
 from lampwork.ops.builtins.scalars import Table, wrap_int
 from lampwork.ops.symbolic.scalars import Sym
+from lampwork.system.weak_cache import WeakCache
 
 _PACKAGES_OPEN_TO_FILES = ("builtins", "collections", "lampwork", "numbers")
 
@@ -57,7 +58,14 @@ def new_bound_class(how: str, detail: object) -> type[Bound]:
     return type(how, (Bound,), {"__slots__": (), "how": how, "detail": detail})
 
 
-bound_class = cache(new_bound_class)
+_named_classes = cache(new_bound_class)
+_closure_classes: WeakCache[type[Bound]] = WeakCache()
+
+
+def bound_class(how: str, detail: Hashable) -> type[Bound]:
+    if how in ("closure", "partial"):  # The detail is a function, which may hold tensors.
+        return _closure_classes.get((how, id(detail)), lambda: new_bound_class(how, detail))
+    return _named_classes(how, detail)
 
 
 class ArchiveObject:

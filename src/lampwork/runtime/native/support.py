@@ -21,7 +21,7 @@ from lampwork.codegen.target import host_target
 from lampwork.hosts.numpy.connection import connect_numpy
 from lampwork.ir.dtypes import DType
 from lampwork.runtime.native.jit import ObjectCode, compile_text, link, toolchain
-from lampwork.system import cpython, disk_cache, source_stamp
+from lampwork.system import cpython, disk_cache, source_stamp, weak_cache
 
 if TYPE_CHECKING:
     from lampwork.hosts.torch.binding.connection import Connection
@@ -63,6 +63,7 @@ class SupportLibrary:
         procedure = ctypes.PYFUNCTYPE(None)
         os.register_at_fork(after_in_child=procedure(self.address("forget_workers")))
         self.at_full_collections(procedure(self.address("release_blocks")))
+        self.at_full_collections(weak_cache.release_recent)
 
     def torch(self) -> Connection:
         """Make the library ready for torch's tensors."""
