@@ -5,9 +5,9 @@ from __future__ import annotations
 from enum import Enum
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType
 
-from lampwork.hosts.torch.loaded import is_operator
 from lampwork.frontend.lowering.function import Function
 from lampwork.hosts.torch.constants import from_torch
+from lampwork.hosts.torch.loaded import is_operator
 from lampwork.hosts.torch.torchscript import is_torchscript
 from lampwork.ir.dtypes import Device
 from lampwork.ir.types import TensorType
