@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from lampwork.hosts.torch.values import holds_array, to_numpy, to_operand
 from lampwork.ir.graph import Graph
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY
+from lampwork.runtime import turns
 from lampwork.runtime.snapshot import undoing_changes
 from lampwork.runtime.variants import Variant
 from lampwork.runtime.weights.ownership import PrivateWeights
@@ -67,6 +69,7 @@ class Variants:
         self._executors: dict[tuple[Trace, ...], Executor] = {}
         self._setbacks: dict[Hashable, _Setback] = {}
         self._memory, self._attempts = Memory(), 0
+        self._assigns = False  # Whether any trace so far has set an attribute.
         self._use(())
 
     def _use(self, traces: tuple[Trace, ...], graph: Graph | None = None) -> None:
@@ -78,7 +81,9 @@ class Variants:
         self.graph = self._executor.graph
         self._is_random = any(trace.is_random for trace in traces)
         self._depends_on_autocast = any(trace.depends_on_autocast for trace in traces)
-        self._is_plain = bool(traces) and not (self._is_random or self._depends_on_autocast)
+        self._assigns |= any(node.kind == Kind.SET_ATTR for node in self.graph.walk())
+        needs_care = self._is_random or self._depends_on_autocast or self._assigns
+        self._is_plain = bool(traces) and not needs_care
 
     def _preconditions_of(self, traces: Sequence[Trace]) -> Preconditions:
         """Freezing fixes all of a library but its settings, so a call need not look at the rest."""
@@ -148,6 +153,17 @@ class Variants:
         return self.call(self.program, *args)
 
     def dispatch(self, *args: object) -> object:
+        if not self._assigns:
+            return self._dispatch(args)
+        # A graph assigns last of all, and Python may run in its place, so the call is one turn.
+        turn = [get_ident()]
+        try:
+            turns.take(turn, self.program)
+            return self._dispatch(args)
+        finally:
+            turns.end(turn)
+
+    def _dispatch(self, args: Sequence[object]) -> object:
         if self._depends_on_autocast and is_autocast_on():
             return self._run_in_python(args, Untraceable("it turns autocast off for a part", None))
         holds, outcome = self._try(args)
