@@ -347,3 +347,8 @@ def test_a_norm_with_a_zero_element(order):
         return x.norm(order) + torch.linalg.vector_norm(x, order)
 
     check_gradients(program, [torch.tensor([0.0, 1.0, -2.0], requires_grad=True)], native=order > 0)
+
+
+def test_a_spectral_norm_trains():
+    layer = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 4)).double()
+    check_gradients(layer, leaves((2, 3)))

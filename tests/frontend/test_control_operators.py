@@ -70,3 +70,11 @@ def test_results_and_gradients(cls, compiler, kind):
         torch.testing.assert_close(*found)
         assert lw.explain(compiled, *args).fallbacks == []
     assert kind is None or kind in {node.kind for node in compiled.graph_for(*args).walk()}
+
+
+def test_a_compiled_closure_is_not_handed_to_dynamo():
+    def program(x):
+        return scan(lambda total, row: (total + row, total * x[0]), torch.zeros(3), x)
+
+    with pytest.raises(lw.CompileError, match=r"(?s)`scan` reads.*test_control_operators.py:\d+"):
+        lw.script(program)(torch.ones(2, 3))

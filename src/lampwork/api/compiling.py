@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lampwork.dispatch.executor import Executor
@@ -28,17 +28,19 @@ class CompiledGraph:
         self._executor = Executor(graph)
 
     @hidden_from_dynamo
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> Any:
         return self._executor.call(*self._checked(args))
 
-    def graph_for(self, *args: Any) -> Graph:
+    def graph_for(self, *args: object) -> Graph:
         """The graph as optimised for these arguments."""
         return self._executor.graph_for(*self._checked(args))
 
-    def executor_for(self, args: Sequence[Any], kwargs: Any) -> tuple[Executor, list[Any]]:
+    def executor_for(
+        self, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> tuple[Executor, list[object]]:
         return self._executor, self._checked(args, **kwargs)
 
-    def _checked(self, args: Sequence[Any]) -> list[Any]:
+    def _checked(self, args: Sequence[object]) -> list[object]:
         if len(args) != (count := len(self.graph.inputs)):
             raise ArgumentError(f"the graph takes {count} arguments, but got {len(args)}")
         return checked_arguments(self.graph, args, range(count))

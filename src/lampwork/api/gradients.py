@@ -26,21 +26,21 @@ class Gradient:
             raise TypeError(f"argnums must be an int or a tuple of ints, not {argnums!r}")
         self.function = function if hasattr(function, "executor_for") else script(function)
         self._argnums, self._positions, self._with_value = argnums, positions, with_value
-        self._executors: dict[object, tuple[Executor, list[Any]]] = {}
+        self._executors: dict[object, tuple[Executor, list[object]]] = {}
 
     @hidden_from_dynamo
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         executor, everything = self.executor_for(args, kwargs)
         return executor.call(*everything)
 
-    def graph_for(self, /, *args: Any, **kwargs: Any) -> Graph:
+    def graph_for(self, /, *args: object, **kwargs: object) -> Graph:
         """The program and its gradient, as optimised for these arguments."""
         executor, everything = self.executor_for(args, kwargs)
         return executor.graph_for(*everything)
 
     def executor_for(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Executor, list[Any]]:
+        self, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> tuple[Executor, list[object]]:
         """The executor of this call, and the arguments of its graph."""
         key = (len(args), *kwargs)
         if key not in self._executors:
@@ -111,11 +111,11 @@ def _detached_unless(mode: Value, value: Value, writer: Writer) -> Value:
     return _choose(mode, value, "aten::detach", value, writer)
 
 
-def grad(function: Any, argnums: Argnums = 0) -> Gradient:
+def grad(function: object, argnums: Argnums = 0) -> Gradient:
     """The gradient of a function or module that returns one number, by some of its arguments."""
     return Gradient(function, argnums, with_value=False)
 
 
-def value_and_grad(function: Any, argnums: Argnums = 0) -> Gradient:
+def value_and_grad(function: object, argnums: Argnums = 0) -> Gradient:
     """Like `grad`, but a call gives the pair of the value and the gradient."""
     return Gradient(function, argnums, with_value=True)

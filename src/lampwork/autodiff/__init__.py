@@ -10,12 +10,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lampwork.errors import NotNative
 from lampwork.ir.graph import Graph
 from lampwork.ops.symbolic.host_objects import NeedsTorch
-from lampwork.ops.symbolic.values import Caller
+from lampwork.ops.symbolic.values import Abstract, Caller
 from lampwork.passes.specialising import Fragment, Specialised, specialise
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ class Differentiated(Specialised):
 
 def specialise_with_gradients(
     fragment: Fragment,
-    args: Sequence[Any],
+    args: Sequence[Abstract],
     caller: Caller,
     branches: bool,
     autograd: Autograd | None = None,

@@ -6,7 +6,7 @@ get each new version, by a copy that is marked as an effect and that nothing rea
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lampwork.autodiff.steps import Step, Steps, is_constructor, operands_of
@@ -36,6 +36,8 @@ from lampwork.ops.toolkit.mutation import check_writable, clone
 
 # The latest version of each tensor, and each view that has been taken of a version.
 Versions = dict[Value | tuple[Value, Value], Value]
+# Views of their first operand, which take only sizes from their second.
+_SHAPED_AS = ("aten::expand_as", "aten::view_as", "aten::reshape_as")
 _EXITS = (Kind.SET_ATTR, Kind.EARLY_RETURN)
 
 
@@ -126,7 +128,7 @@ class _Rewriter:
         view, parent = self.views[value]
         copies = {view.inputs[0]: self._latest(parent, versions, anchor)}
         refuse_unless(
-            view in self.steps and len(self.steps[view].tensors) == 1,
+            view in self.steps and (len(self.steps[view].tensors) == 1 or view.kind in _SHAPED_AS),
             view,
             "what it gives is changed in place",
         )
@@ -186,7 +188,13 @@ class _Rewriter:
         refuse_unless(is_plain, node, "it changes a tensor that may have another name")
 
     def _put_back(
-        self, view: Node, result: int, parent: Value, new: Value, writer: Writer, mode: Any
+        self,
+        view: Node,
+        result: int,
+        parent: Value,
+        new: Value,
+        writer: Writer,
+        mode: Mapping[str, Any],
     ) -> Value:
         """`parent` with `new` in place of a view of it."""
         step = self.steps[view]
@@ -219,7 +227,9 @@ def laid_out_like(sample: Tensor, value: Value, writer: Writer, **attributes: An
     return writer.call(LAY_OUT, lay_out, [value], **attributes)[0]
 
 
-def _without_writing(node: Node, step: Step, writer: Writer, mode: Any) -> list[Value]:
+def _without_writing(
+    node: Node, step: Step, writer: Writer, mode: Mapping[str, Any]
+) -> list[Value]:
     """Emit what a node computes, and give the new contents of each tensor that it changes."""
     twin = step.kind.removesuffix("_")
     if twin != step.kind and step.written == [0] and table.overloads(twin):

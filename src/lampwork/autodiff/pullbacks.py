@@ -10,21 +10,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
-from typing import Any
 
 from lampwork.autodiff.steps import Step
-from lampwork.ir.expr import BOOL, ONE, ZERO, as_expr, select
+from lampwork.ir.expr import BOOL, ONE, ZERO, Expr, as_expr, select
 from lampwork.ir.loops.buffers import Load
 from lampwork.ir.loops.program import Define, Statement, buffers_written
 from lampwork.ops.derivatives import PULLBACKS
 from lampwork.ops.derivatives.derived import derived_pullback
 from lampwork.ops.derivatives.transpose import prune
+from lampwork.ops.families.closures import Closure
 from lampwork.ops.symbolic import table
 from lampwork.ops.symbolic.emission import current, require
 from lampwork.ops.symbolic.layout import preserved_order
 from lampwork.ops.symbolic.primitives import blank, compute
 from lampwork.ops.symbolic.scalars import Scalar, same
 from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.symbolic.values import Abstract
 from lampwork.ops.toolkit.elementwise import converted
 
 
@@ -37,7 +38,7 @@ class Pullback:
     given: Sequence[int]  # The results that have one.
 
     @property
-    def samples(self) -> list[Any]:
+    def samples(self) -> list[Abstract]:
         return [*self.step.operands, *self.step.results]
 
     def trial(self) -> tuple[list[int], list[int]]:
@@ -55,13 +56,13 @@ class Pullback:
         pairs = zip(self.wanted, gradients, strict=True)
         return reads, [n for n, x in pairs if _is_copy(x, cotangents[0], block)]
 
-    def closure(self, reads: Sequence[int]) -> Any:
+    def closure(self, reads: Sequence[int]) -> Closure:
         """It takes the tensors read and the cotangents. Its numbers are the operator's own, among
         which the sizes of each other tensor stand in its place, and then any flags."""
 
         def pullback(tensors: Sequence[Tensor], numbers: Sequence[Scalar]) -> list[Tensor]:
             block, contents, rest = current().block, iter(tensors), iter(numbers)
-            start, values, blanks = len(block), list[Any](), set()
+            start, values, blanks = len(block), list[Abstract](), set()
             for n, x in enumerate(self.samples):
                 if n in reads or not isinstance(x, Tensor):
                     values.append(next(contents if n in reads else rest))
@@ -79,7 +80,7 @@ class Pullback:
 
         return pullback
 
-    def _gradients(self, values: Sequence[Any], given: Sequence[Tensor]) -> list[Tensor]:
+    def _gradients(self, values: Sequence[Abstract], given: Sequence[Tensor]) -> list[Tensor]:
         step, count = self.step, len(self.step.operands)
         operands, results = values[:count], values[count:]
         cotangents = list(map(dict(zip(self.given, given, strict=True)).get, range(len(results))))
@@ -101,7 +102,7 @@ def _like(x: Tensor, gradient: Tensor) -> Tensor:
     return converted(gradient, x.dtype, preserved_order(x.shape, x.strides))
 
 
-def _blank_like(x: Tensor, shape: Sequence[Any]) -> Tensor:
+def _blank_like(x: Tensor, shape: Sequence[Abstract]) -> Tensor:
     return blank(shape, x.dtype, preserved_order(x.shape, x.strides))
 
 
@@ -126,6 +127,6 @@ def _is_copy(x: Tensor, original: Tensor, statements: Sequence[Statement]) -> bo
     return False
 
 
-def _masked(x: Tensor, flag: Any) -> Tensor:
+def _masked(x: Tensor, flag: Expr) -> Tensor:
     order = preserved_order(x.shape, x.strides)
     return compute(x.shape, lambda *point: select(flag, x.at(*point), 0), order)

@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import Any
 
 from lampwork.autodiff import ASKS, Autograd, Differentiated, Joint, View
 from lampwork.autodiff.activity import active_values, own_leaves
@@ -31,7 +30,7 @@ from lampwork.ir.types import ANY, TensorType
 from lampwork.ops.symbolic.host_objects import NeedsTorch
 from lampwork.ops.symbolic.scalars import same
 from lampwork.ops.symbolic.tensor import Tensor
-from lampwork.ops.symbolic.values import Caller
+from lampwork.ops.symbolic.values import Abstract, Caller
 from lampwork.passes.specialising import Fragment, Specialised, specialise
 from lampwork.specialise.state import Choices, Restart, State
 
@@ -41,7 +40,7 @@ _MOST_PEELED = 16
 
 def differentiate(
     fragment: Fragment,
-    args: Sequence[Any],
+    args: Sequence[Abstract],
     caller: Caller,
     branches: bool,
     autograd: Autograd | None,
@@ -64,7 +63,7 @@ def differentiate(
 
 def _differentiate(
     fragment: Fragment,
-    args: Sequence[Any],
+    args: Sequence[Abstract],
     caller: Caller,
     choices: Choices,
     autograd: Autograd | None,
@@ -91,7 +90,7 @@ class _Run:
         self.caller, self.setting, self.autograd = caller, setting, autograd
         self.guards: list[list[Expr]] = []
 
-    def evaluate(self, fragment: Fragment, args: Sequence[Any], choices: Choices) -> Taping:
+    def evaluate(self, fragment: Fragment, args: Sequence[Abstract], choices: Choices) -> Taping:
         while True:
             state = State(self.caller, choices, fragment.name)
             pairs = zip(fragment.inputs, args, strict=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from lampwork.autodiff.writer import CALL
 from lampwork.ir.containers import copied, map_parts
@@ -19,7 +18,7 @@ from lampwork.ops.symbolic import table
 from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.scalars import Sym, same
 from lampwork.ops.symbolic.tensor import Tensor
-from lampwork.ops.symbolic.values import Leaf, leaves
+from lampwork.ops.symbolic.values import Abstract, Leaf, leaves
 
 _CONSTRUCTORS = (
     Kind.LIST_CONSTRUCT,
@@ -46,10 +45,10 @@ def operands_of(values: Sequence[Value]) -> list[Value]:
     return found
 
 
-def _refilled(value: Any, fresh: Iterator[Any]) -> Any:
+def _refilled(value: Abstract, fresh: Iterator[Abstract]) -> Abstract:
     """A copy with other operands, which later changes to the program's lists leave alone."""
 
-    def refill(part: Any) -> Any:
+    def refill(part: Abstract) -> Abstract:
         return next(fresh) if isinstance(part, (Tensor, Sym, NativeList)) else part
 
     return map_parts(copied(value, {}), refill)
@@ -59,7 +58,7 @@ def _alike(a: Tensor, b: Tensor) -> bool:
     return a.rank == b.rank and all(map(same, a.shape, b.shape))
 
 
-def anonymous(value: Any) -> Any:
+def anonymous(value: Abstract) -> Abstract:
     """With tensors that are each a new object, and that do not keep the caller's alive."""
     fresh = (
         replace(x, grad_sources=frozenset()) if isinstance(x, Tensor) else x for x in leaves(value)
@@ -72,8 +71,8 @@ class Step:
     """One call of a tensor operator, with the symbolic values that it was specialised for."""
 
     kind: str
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
+    args: Sequence[Abstract]
+    kwargs: Mapping[str, Abstract]
     results: Sequence[Tensor]
     outputs: Sequence[Value]  # The graph's name for each result.
     statements: Sequence[Statement]
@@ -88,11 +87,11 @@ class Step:
     def operands(self) -> list[Leaf]:
         return leaves((self.args, self.kwargs))
 
-    def bind(self, operands: Sequence[Any]) -> Any:
+    def bind(self, operands: Sequence[Abstract]) -> Abstract:
         """The positional and keyword arguments of the same call on other operands."""
         return _refilled((self.args, self.kwargs), iter(operands))
 
-    def run(self, *operands: Any) -> list[Tensor]:
+    def run(self, *operands: Abstract) -> list[Tensor]:
         args, kwargs = self.bind(operands)
         return [x for x in leaves(table.call(self.kind, *args, **kwargs)) if isinstance(x, Tensor)]
 

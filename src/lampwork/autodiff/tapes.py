@@ -6,7 +6,7 @@ The tapes are carried by the loop, so that whoever needs one depends on the loop
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from lampwork.autodiff.recall import Recall
 from lampwork.autodiff.steps import Steps
@@ -16,6 +16,7 @@ from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, INT, TENSOR, TensorType, list_of
 from lampwork.ops.symbolic.primitives import blank
 from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.symbolic.values import Abstract
 from lampwork.ops.toolkit.arguments import checked_shape
 
 
@@ -74,7 +75,7 @@ def _blank(shape: list[int | Value], like: Value, writer: Writer) -> Value:
     assert isinstance(like.type, TensorType) and like.type.dtype is not None
     dtype = like.type.dtype
 
-    def new_tape(_: Sequence[Tensor], sizes: Sequence[Any]) -> list[Tensor]:
+    def new_tape(_: Sequence[Tensor], sizes: Sequence[Abstract]) -> list[Tensor]:
         return [blank(checked_shape(sizes), dtype)]
 
     return writer.call("tape", new_tape, [], shape)[0]

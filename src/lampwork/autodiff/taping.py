@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from lampwork.autodiff import ASKS
 from lampwork.autodiff.activity import active_values, own_leaves
@@ -33,7 +33,7 @@ from lampwork.ops.symbolic.layout import preserved_order
 from lampwork.ops.symbolic.primitives import blank
 from lampwork.ops.symbolic.scalars import Sym
 from lampwork.ops.symbolic.tensor import Tensor
-from lampwork.ops.symbolic.values import leaves
+from lampwork.ops.symbolic.values import Abstract, leaves
 from lampwork.ops.toolkit.arguments import equal_shapes
 from lampwork.specialise.evaluate import Environment, Evaluator
 from lampwork.specialise.heap import opened
@@ -59,7 +59,7 @@ class Taping(Evaluator):
         self.setting = setting
         self.steps: Steps = {}
         self.samples: dict[Value, Tensor] = {}  # For what escapes, and `aten::grad` gives.
-        self._trips: dict[Value | None, Any] = {}
+        self._trips: dict[Value | None, Sym] = {}
         self._calls = 0
         self.first_ask: Node | None = None  # The outermost node round the first of `ASKS`.
         if not state.choices.has_gradients:
@@ -81,16 +81,16 @@ class Taping(Evaluator):
         with self.state.trace.active():
             return go_on is True and trips is not None and bool(decided(trips > 0))
 
-    def _is_tracked_by_caller(self, x: Any) -> bool:
+    def _is_tracked_by_caller(self, x: Abstract) -> bool:
         has_source = self.setting.has_autograd and isinstance(x, Tensor) and bool(x.grad_sources)
         return has_source and self.state.caller.requires_grad(x)
 
-    def _require_only_name(self, value: Any) -> None:
+    def _require_only_name(self, value: Abstract) -> None:
         """A gradient by a piece is the sum over all its uses, which may be under other names."""
         is_remade = any(id(x) in self.state.remade for x in leaves(value))
         require(not is_remade, "a gradient may be asked for by a piece of a tensor")
 
-    def leave(self, results: Sequence[Any]) -> NoReturn:
+    def leave(self, results: Sequence[Abstract]) -> NoReturn:
         for x in leaves((results, list(self.state.attributes.values()))):
             self._require_only_name(x)
             if isinstance(x, Tensor) and (value := self.recorder.find(x)) is not None:
@@ -98,8 +98,8 @@ class Taping(Evaluator):
         super().leave(results)
 
     def _outputs(
-        self, node: Node, args: list[Any], kwargs: dict[str, Any], env: Environment
-    ) -> Sequence[Any]:
+        self, node: Node, args: list[Abstract], kwargs: dict[str, Abstract], env: Environment
+    ) -> Sequence[Abstract]:
         if node.kind in MARKS:
             self.recorder.add(node.kind, args)
             return []
@@ -119,7 +119,9 @@ class Taping(Evaluator):
             return self._marked_branch(node, args, env)
         return super()._outputs(node, args, kwargs, env)
 
-    def _marked_branch(self, node: Node, args: list[Any], env: Environment) -> Sequence[Any]:
+    def _marked_branch(
+        self, node: Node, args: list[Abstract], env: Environment
+    ) -> Sequence[Abstract]:
         outputs = super()._outputs(node, args, {}, env)
         if isinstance(args[0], Sym):
             for user, _ in self.recorder.value(args[0]).uses:
@@ -127,13 +129,18 @@ class Taping(Evaluator):
                     user.written_as = COND
         return outputs
 
-    def _operator(self, node: Node, args: list[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _operator(
+        self, node: Node, args: list[Abstract], kwargs: Mapping[str, Abstract]
+    ) -> Abstract:
         if node.kind in _REWRITTEN and NO_GRAD not in node.attributes and self.state.grad_enabled():
             if node.kind in _MAX_POOLS:
                 return self._operator(Node(f"{node.kind}_with_indices"), args, kwargs)[0]
             opened_args = [opened(self.state, arg, deep=True) for arg in args]
             with suppress(Failure):  # The operator itself will raise it.
                 return self._inline(*expansion(node.kind, opened_args, kwargs))
+        is_tracked = NO_GRAD not in node.attributes and self.state.grad_enabled()
+        if isinstance(kwargs.get("out"), Tensor) and not is_tracked:
+            return self._into(node, args, **kwargs)
         state, block, statements = self.state, self.recorder.block, self.state.trace.block
         last, start = block.tail.previous, len(statements)
         mode, state.grad_mode = state.grad_mode, False
@@ -151,7 +158,6 @@ class Taping(Evaluator):
             return result
         refuse_unless(results[0].dtype.is_native, last, "it makes a complex tensor")
         refuse_unless(kwargs.get("out") is None, last, "it writes to `out`")
-        is_tracked = NO_GRAD not in node.attributes and state.grad_enabled()
         last.attributes.update(mode_of(is_tracked))
         last.attributes.update({EFFECT: 1} if EFFECT in node.attributes else {})
         self.steps[last] = Step(
@@ -165,11 +171,25 @@ class Taping(Evaluator):
         )
         return result
 
-    def _set_requires_grad(self, node: Node, x: Tensor, requires_grad: Any = True) -> None:
+    def _into(
+        self, node: Node, args: list[Abstract], /, out: Tensor, **kwargs: Abstract
+    ) -> Abstract:
+        """Without grad mode, `out=` is a copy of the result, if that is of the same kind."""
+        result = self._operator(node, args, kwargs)
+        fits = isinstance(result, Tensor) and result.dtype is out.dtype
+        is_apart = all(
+            x is out or x.buffer is not out.buffer for x in leaves(args) if isinstance(x, Tensor)
+        )
+        fits = fits and is_apart and bool(decided(equal_shapes(result.shape, out.shape)))
+        refuse_unless(fits, node, "it writes to `out`")
+        return self._operator(Node("aten::copy_", **mode_of(False)), [out, result], {})
+
+    def _set_requires_grad(self, node: Node, x: Tensor, requires_grad: object = True) -> None:
         if not requires_grad:
             self._clear_requires_grad(x)
             return
-        kept = self.recorder.add(node.kind, [x], **_privacy(node))
+        kept = self.recorder.add(node.kind, [x])
+        kept.attributes.update(_privacy(node))
         refuse_unless(x.dtype.is_floating, kept, "only floats can require grad")
         is_local = kept.inputs[0].node.block is self.recorder.block
         refuse_unless(is_local, kept, "a tensor comes to require grad on one path only")
@@ -202,12 +222,12 @@ class Taping(Evaluator):
     def _grad(
         self,
         node: Node,
-        outputs: Any,
-        inputs: Any,
-        grad_outputs: Any = None,
-        retain_graph: Any = None,
-        create_graph: Any = False,
-        allow_unused: Any = False,
+        outputs: Abstract,
+        inputs: Abstract,
+        grad_outputs: Abstract = None,
+        retain_graph: object = None,
+        create_graph: object = False,
+        allow_unused: object = False,
     ) -> list[Tensor | None]:
         is_valid = all(_are_tensors(items) for items in (outputs, inputs))
         refuse_unless(is_valid, node, "its outputs and inputs are not plain lists of tensors")
@@ -243,16 +263,16 @@ class Taping(Evaluator):
         return [gradients.get(n) for n in places]
 
 
-def _privacy(node: Node) -> dict[str, Any]:
+def _privacy(node: Node) -> dict[str, int]:
     return {PRIVATE: 1} if PRIVATE in node.attributes else {}
 
 
-def _are_tensors(items: Any) -> bool:
+def _are_tensors(items: Abstract) -> bool:
     is_sequence = isinstance(items, (list, tuple)) and len(items) > 0
     return is_sequence and all(isinstance(x, Tensor) for x in items)
 
 
-def _seeds(seed: Any, output: Tensor) -> bool:
+def _seeds(seed: Abstract, output: Tensor) -> bool:
     """Whether `seed` can be the cotangent of `output`."""
     if seed is None:
         return bool(decided(output.count == 1))

@@ -46,14 +46,14 @@ class Writer:
     anchor: Node
     source: Source | None = None
 
-    def node(self, kind: str, *args: Any, types: Sequence[Type] = (), **attributes: Any) -> Node:
+    def node(self, kind: str, *args: object, types: Sequence[Type] = (), **attributes: Any) -> Node:
         node = Node(kind, list(map(self.value, args)), types, self.source, (), **attributes)
         return node.move_before(self.anchor)
 
-    def emit(self, kind: str, *args: Any, type: Type = TENSOR, **attributes: Any) -> Value:
+    def emit(self, kind: str, *args: object, type: Type = TENSOR, **attributes: Any) -> Value:
         return self.node(kind, *args, types=[type], **attributes).output
 
-    def value(self, x: Any) -> Value:
+    def value(self, x: object) -> Value:
         if isinstance(x, Value):
             return x
         if isinstance(x, list):

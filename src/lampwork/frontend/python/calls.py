@@ -31,6 +31,7 @@ from lampwork.frontend.python.source import (
     with_defaults,
 )
 from lampwork.hosts.torch import internals
+from lampwork.hosts.torch.dynamo import traces_its_arguments
 from lampwork.hosts.torch.schemas import (
     NO_REDUCTION,
     kind_of_callable,
@@ -41,6 +42,7 @@ from lampwork.hosts.torch.torchscript import is_torchscript
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import COND, Kind
 from lampwork.ir.types import ANY
+from lampwork.ops.builtins.objects import Bound
 
 _refusals: WeakKeyDictionary[Function, str] = WeakKeyDictionary()
 
@@ -59,6 +61,8 @@ def call_known(
     result = None
     if lowering := _LOWERINGS.get(id(callee)):
         result = lowering(builder, args, named)
+    elif traces_its_arguments(callee):
+        _refuse_closures(builder, callee.__name__, [*args, *named.values()])
     elif is_query(callee):
         result = query(builder, callee, args, named)
     elif kind := kind_of_callable(callee):
@@ -76,6 +80,17 @@ def call_known(
         if callee.__objclass__ is internals.TensorBase and members.is_operator_method(name):
             result = members.tensor_method(builder, args[0], name, args[1:], named)
     return result or call_python(builder, callee, args, named)
+
+
+def _refuse_closures(builder: Builder, name: str, args: Sequence[Value]) -> None:
+    for value in args:
+        is_record = value.node.kind == Kind.NAMED_TUPLE
+        known = builder.known(value.node.inputs[0] if is_record else value)
+        if isinstance(known, Function) or (is_record and issubclass(known, Bound)):
+            builder.refuse(
+                f"`{name}` reads the Python of the function that it is given, and this has none",
+                "Define that function at the top of a module, or use torch.compile.",
+            )
 
 
 def restated(callee: Any) -> Any:

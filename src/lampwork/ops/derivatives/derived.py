@@ -11,6 +11,7 @@ from lampwork.ops.derivatives.transpose import Transpose
 from lampwork.ops.symbolic.emission import current
 from lampwork.ops.symbolic.layout import stride_order
 from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.symbolic.values import Abstract
 from lampwork.ops.toolkit.elementwise import converted
 from lampwork.ops.toolkit.mutation import clone
 
@@ -28,7 +29,7 @@ def _differentiating(substitutes: Mapping[str, Callable[..., Any]]) -> Iterator[
 def derived_pullback(
     kind: str,
     define: Callable[..., Sequence[Tensor]],
-    operands: Sequence[Any],
+    operands: Sequence[Abstract],
     wanted: Sequence[int],
     cotangents: Sequence[Tensor | None],
 ) -> list[Tensor]:

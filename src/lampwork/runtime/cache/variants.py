@@ -165,7 +165,7 @@ class Transcript:
         if kind in (list, dict, frozenset):
             receiver = kind()
         elif isinstance(receiver, tuple):
-            receiver = tuple.__new__(kind, [None] * len(receiver))
+            receiver = tuple.__new__(kind, [None] * tuple.__len__(receiver))
         elif kind is slice:
             receiver = slice(None)
         elif kind in self._catalogue and kind.__new__ in (object.__new__, dict.__new__):
