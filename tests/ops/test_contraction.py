@@ -44,3 +44,7 @@ def test_values(program, arguments):
 )
 def test_errors(program, arguments):
     assert_same_error(program, arguments)
+
+
+def test_the_power_minus_one_has_the_layout_of_an_inverse():
+    assert_same(lambda x: torch.linalg.matrix_power(x, -1), [randn(2, 2, 2) + 3 * torch.eye(2)])

@@ -103,3 +103,11 @@ def test_unused_vectors_do_not_spoil_the_gradient_of_equal_values():
     a = torch.eye(3, requires_grad=True)
     results = lw.script(lambda a: linalg.eigh(a))(a), linalg.eigh(a)
     torch.testing.assert_close(*(torch.autograd.grad(y[0].sum(), a) for y in results))
+
+
+def test_what_requires_grad_in_least_squares_and_a_pseudoinverse_is_as_in_eager():
+    a, cut_off = (x.requires_grad_() for x in (torch.eye(3, 2), torch.tensor(0.1)))
+    results = lw.script(lambda a: torch.linalg.lstsq(a, a * 2))(a)
+    assert [y.requires_grad for y in results] == [True, True, False, False]
+    with pytest.raises(RuntimeError, match="not differentiable"):
+        lw.script(lambda a, cut_off: torch.linalg.pinv(a, rtol=cut_off))(a, cut_off)

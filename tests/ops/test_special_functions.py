@@ -49,3 +49,15 @@ def test_gradients():
         return p.lgamma(), p.digamma(), p.polygamma(1), normal_tails(p), quantiles(p), bessel(p)
 
     check_gradients(everything, [randn(7, dtype=torch.float64).sigmoid().requires_grad_()])
+
+
+def test_the_bessel_function_of_order_one_gives_eagers_zeros():
+    def program(x):
+        return torch.special.i1(x), torch.special.i1e(x)
+
+    assert_same(program, [torch.tensor([-0.0, 0.0, -1.5])], signed_zeros=True)
+
+
+def test_zeta_of_two_numbers_raises_as_in_eager():
+    with pytest.raises(TypeError):
+        lw.script(lambda: torch.special.zeta(2, 3))()

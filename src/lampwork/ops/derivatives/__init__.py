@@ -34,6 +34,7 @@ class Traits:
     is_constant: bool = False  # It reads only the sizes and dtypes of its operands.
     by_first_only: bool = False  # That is so of all but the first.
     gives_statistics: bool = False  # Only its first result has a gradient.
+    constant_results: tuple[int, ...] = ()  # Or else the positions of those that have none.
     saves_result: bool = False  # Its backward raises if the result has been changed in place.
     is_norm: bool = False  # Its slope is zero where the root in it has none.
     once: bool = False  # Its second derivative, which is odd at some edge, is left to torch.
@@ -121,5 +122,5 @@ def is_declared(kind: str, parameters: Set[str]) -> bool:
 
 def depends_on(kind: str, result: int, operand: int) -> bool:
     traits = traits_of(kind)
-    is_statistic = traits.gives_statistics and result > 0
+    is_statistic = (traits.gives_statistics and result > 0) or result in traits.constant_results
     return not (traits.is_constant or is_statistic or (traits.by_first_only and operand > 0))

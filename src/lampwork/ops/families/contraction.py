@@ -228,7 +228,10 @@ def matrix_power(x: Tensor, n: Size) -> Tensor:
         require(current().substitutes is None, "eager leaves its operand without a gradient")
         return compute(x.shape, identity(x.dtype))
     if n < 0:
-        x, n = x.linalg_inv(), -n
+        inverse: Tensor = x.linalg_inv()
+        if n == -1:
+            return inverse
+        x, n = inverse, -n
     result = converted(x, x.dtype)
     for bit in bin(n)[3:]:
         result = matmul(result, result)

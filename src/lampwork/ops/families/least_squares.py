@@ -167,7 +167,7 @@ def least_squares(
 def _least_squares_pullback(
     g: Cotangents, y: Sequence[Tensor], a: Tensor, b: Tensor, _: Any, driver: str | None
 ) -> dict[str, Tensor]:
-    require(driver in (None, "gelsy"), "its residuals have a gradient too")
+    require(driver in (None, "gelsy") and g[0] is not None, "its residuals have a gradient too")
     is_vector = is_vector_side(a, b)
     cotangent, sides = (x.unsqueeze(-1) if is_vector else x for x in (g[0], b))
     p = pseudoinverse(a)
@@ -178,5 +178,5 @@ def _least_squares_pullback(
     }
 
 
-derivatives.declare("linalg_pinv pinverse", by_first_only=True, saves_result=True, once=True)
-derivatives.declare("linalg_lstsq", gives_statistics=True, once=True)
+derivatives.declare("linalg_pinv pinverse", not_by="atol rtol rcond", saves_result=True, once=True)
+derivatives.declare("linalg_lstsq", constant_results=(2, 3), once=True)

@@ -134,6 +134,7 @@ def _hurwitz(count: Size, s: Expr, q: Expr) -> Expr:
 
 @op("aten::special_zeta(Operand self, Operand other) -> Tensor")
 def zeta(s: Tensor | Scalar, q: Tensor | Scalar) -> Tensor:
+    require(isinstance(s, Tensor) or isinstance(q, Tensor), "neither operand is a tensor")
     return map_elements(partial(_hurwitz, _terms_needed(q)), TO_FLOAT, s, q)
 
 
@@ -231,7 +232,7 @@ def bessel_i(order: int, is_scaled: bool, x: Expr) -> Expr:
         value = select(size < limit, near * exp(-size), far)
     else:
         value = select(size < limit, near, far * exp(size))
-    return apply(Op.COPYSIGN, value, x) if order else value
+    return select(x < 0, -value, value) if order else value  # Of -0, eager gives +0.
 
 
 i0 = _function("i0", "special_i0", "special_modified_bessel_i0")(partial(bessel_i, 0, False))
