@@ -14,7 +14,7 @@ from conformance.operators.factorisations import free_results, invariants
 from conformance.operators.rounding import ROUNDING_RATIO, in_float64, is_rounding
 
 # Torch does not say which of several equal elements these give the index of, unless `stable`.
-ANY_TIE = ("topk", "kthvalue", "median", "nanmedian", "sort", "argsort")
+ANY_TIE = ("topk", "kthvalue", "median", "nanmedian", "sort", "argsort", "mode")
 # Eager leaves some of what these return unwritten.
 UNWRITTEN = ("resize_", "resize_as_")
 # Which zero these give depends on whether eager's loop is vectorised at that element.
@@ -24,7 +24,12 @@ ANY_ZERO = (
 )
 # Which of their results a NaN or an infinity reaches, and whether it raises, depends on the
 # library that eager calls: its FFT, or its LAPACK.
-LIBRARY_ROUTINES = ("fft.*fft*", "*stft", "*qr", "linalg.eig*", "*svd*", "*_lowrank")
+LIBRARY_ROUTINES = (
+    "fft.*fft*", "*stft", "*qr", "linalg.eig*", "*svd*", "*_lowrank", "linalg.lstsq", "*pinv*",
+    "lu*", "linalg.lu*", "*cholesky*", "linalg.householder_product",
+)  # fmt: skip
+# For a singular matrix, rounding decides whether these divide by zero or by nearly zero.
+RANK_SENSITIVE = ("linalg.cond", "linalg.lstsq")
 
 
 def sharing(values: list[Any]) -> list[tuple[int, int]]:
@@ -105,6 +110,20 @@ def both_show_bad_data(entry: OpInfo, case: Case, ours: Any, theirs: Any) -> boo
 
     is_routine = any(fnmatch.fnmatchcase(entry.name, pattern) for pattern in LIBRARY_ROUTINES)
     return is_routine and all(map(is_bad, (case.tensors, ours[1], theirs[1])))
+
+
+def has_no_one_answer(entry: OpInfo, case: Case) -> bool:
+    """Whether special values have made a call that eager does not define."""
+    x = case.tensors[0] if case.tensors else None
+    if entry.name == "mode":  # It sorts by `<`, which is no order among NaNs.
+        return bool(x.isnan().any())
+    if entry.name in ("linalg.pinv", "pinverse"):  # LAPACK reports a bad argument, and goes on.
+        return bool(x.isinf().any())
+    if entry.name == "linalg.cholesky_ex":  # It stops part of the way.
+        return bool(case.function(*case.tensors)[1].any())
+    if entry.name in RANK_SENSITIVE and x.numel() and x.isfinite().all():
+        return bool((torch.linalg.matrix_rank(x.double()) < min(x.shape[-2:])).any())
+    return False
 
 
 def eager_disagrees(

@@ -26,6 +26,8 @@ EDGES = {
 }
 # Torch does not say which of several equal elements, or of their vectors, these take.
 ANY_TIE = ("topk", "kthvalue", "sort", "msort", "linalg.svdvals", "linalg.eigvalsh", *FREE_VECTORS)
+# On other values than their own these fail without raising, and leave their results undefined.
+UNCHECKED = ("linalg.cholesky_ex",)
 Tensors = Sequence[torch.Tensor]
 
 
@@ -36,7 +38,7 @@ def drawn_from(values: list[float], x: torch.Tensor) -> torch.Tensor:
 
 
 def other_values(entry: OpInfo, tensors: Tensors) -> Iterator[tuple[str, Tensors]]:
-    for name, values in EDGES.items() if entry.name not in ANY_TIE else ():
+    for name, values in EDGES.items() if entry.name not in (*ANY_TIE, *UNCHECKED) else ():
         yield name, [drawn_from(values, x) for x in tensors]
 
 

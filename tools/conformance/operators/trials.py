@@ -22,7 +22,12 @@ from conformance.operators.cases import (
     is_plain,
     with_special_values,
 )
-from conformance.operators.comparison import both_show_bad_data, compare, eager_disagrees
+from conformance.operators.comparison import (
+    both_show_bad_data,
+    compare,
+    eager_disagrees,
+    has_no_one_answer,
+)
 from conformance.operators.gradients import check_gradients
 from conformance.verdicts import Kind, Verdict, agreed, noting_fallbacks, torch_alone
 from conformance.ways import Way
@@ -70,7 +75,8 @@ def check_case(
     verdict = check(case)
     # A program that needs torch is interpreted at its first call, and compiled at its second.
     for call in repeats() if verdict.kind is Kind.NATIVE else [case]:
-        check(call)
+        if not (call.is_special and has_no_one_answer(entry, call)):
+            check(call)
     return verdict
 
 
