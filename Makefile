@@ -7,7 +7,7 @@ TORCH = torch==2.13.0
 OTHER_TORCHES = 2.9.1 2.14.1 newest
 CONFORMANCE = PYTHONPATH=tools:tests $(BIN)/python -m conformance
 
-.PHONY: demo test test-torches lint bench conformance modules fuzz
+.PHONY: demo docs test test-torches lint bench conformance modules fuzz
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/find_speech.py
@@ -29,6 +29,9 @@ lint: .venv/ready
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/ready
+	$(BIN)/python tools/api_reference.py > docs/api.md
 
 bench: .venv/peers
 	cd benchmarks && ../$(BIN)/python compare.py $(ARGS)

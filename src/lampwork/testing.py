@@ -38,6 +38,7 @@ class FileCheck:
         return self
 
     def check(self, text: str) -> Self:
+        """Anywhere after the previous match."""
         return self._add("", text)
 
     def check_not(self, text: str) -> Self:
@@ -57,6 +58,7 @@ class FileCheck:
         return self._add("dag", text)
 
     def check_regex(self, pattern: str) -> Self:
+        """Like `check`, for a regular expression."""
         return self._add("regex", pattern)
 
     def check_count(self, text: str, count: int, exactly: bool = False) -> Self:

@@ -93,6 +93,7 @@ class Callable(Compiled):
         return executor.graph_for(*everything)
 
     def _lampwork_save(self, /, *args: Any, **kwargs: Any) -> None:
+        """The same as `lw.save(self, path_or_file)`."""
         from lampwork.api.saving import save
 
         save(self, *args, **kwargs)

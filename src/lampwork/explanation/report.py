@@ -120,6 +120,7 @@ class Report:
 
     @property
     def summary(self) -> str:
+        """One line: the kernels, their time, the fallbacks and the temporary memory."""
         kernels, fallbacks = (
             f"{len(x)} {name}{'s' * (len(x) != 1)}"
             for x, name in ((self.kernels, "kernel"), (self.fallbacks, "fallback"))
@@ -130,6 +131,7 @@ class Report:
 
     @property
     def loops(self) -> str:
+        """The finished loop program of each native region, as text."""
         return "\n".join(print_program(lowered) for lowered in self._programs)
 
     @cached_property
@@ -138,10 +140,12 @@ class Report:
 
     @cached_property
     def llvm(self) -> str:
+        """The LLVM IR, after LLVM's own passes."""
         return "\n".join(jit.optimised_ir(text, host_target()) for text in self._texts)
 
     @cached_property
     def assembly(self) -> str:
+        """The machine code for this processor."""
         return "\n".join(jit.assembly(text, host_target()) for text in self._texts)
 
     def html(self, title: str = "lampwork") -> str:
