@@ -46,8 +46,8 @@ def opt(
             typer.echo(times_text(seconds), err=True)
         write_text(print_program(program), output)
         return
-    names, graph = pass_names(passes), parse_ir(text, name)
-    for pass_name in names:
+    graph = parse_ir(text, name)
+    for pass_name in pass_names(passes):
         run_pass(pass_name, graph)
         verify(graph)
     write_text(str(graph), output)
