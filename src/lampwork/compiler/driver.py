@@ -65,10 +65,11 @@ def lower_for(target: Target, program: Program, inputs: Inputs) -> Preparation:
 
 
 def compile_native(program: Program, inputs: Inputs) -> tuple[Routine, Native]:
-    target, written = host_target(), written_parameters(program, inputs)
+    target, written = host_target(), {p.symbol for p in written_parameters(program, inputs)}
     preparation = lower_for(target, program, inputs)
     generated = generate(program, target, timing.get())
-    code, positions = compile_text(generated.text), [*map(inputs.parameters.index, written)]
+    code = compile_text(generated.text)
+    positions = [n for n, parameter in enumerate(inputs.parameters) if parameter.symbol in written]
     routine = Routine(code, preparation, generated.result_words, _may_be_long(program), positions)
     nanoseconds = np.zeros(len(timed_statements(program)), np.int64)
     call = load_routine(routine, inputs, nanoseconds)

@@ -25,10 +25,8 @@ from lampwork.ir.expr.nodes import (
     Polynomial,
     RunTimeNumber,
     Terms,
-    Var,
     apply,
     as_expr,
-    axis,
     below,
     bitcast,
     cast,
@@ -59,6 +57,7 @@ from lampwork.ir.expr.reductions import (
     widening_dot,
 )
 from lampwork.ir.expr.rewriting import post_order, rebuild, rewrite, substitute, substitute_all
+from lampwork.ir.expr.variables import Var, axis
 
 __all__ = [
     "BOOL",

@@ -7,7 +7,7 @@ import operator
 import struct
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import lru_cache
-from typing import ClassVar, Protocol, Self, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, ClassVar, Protocol, Self, TypeVar, TypeVarTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -15,7 +15,11 @@ import numpy as np
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr.folding import FLOAT_FOLDS, FOLDS
 from lampwork.ir.expr.operations import COMPARISONS, Op
+from lampwork.ir.expr.polynomials import add_product, divide_terms
 from lampwork.ir.expr.ranges import range_of, range_of_sum
+
+if TYPE_CHECKING:
+    from lampwork.ir.expr.variables import Var
 
 INDEX, BOOL = DType.INDEX, DType.BOOL
 Number = bool | int | float
@@ -199,39 +203,6 @@ class Polynomial(Expr):
     @property
     def payload(self) -> tuple[Hashable, ...]:
         return (self.summands,)
-
-
-class Var(Expr):
-    """A run-time scalar. `hint` is a typical value; for an `entry` variable, which comes from the
-    call's arguments and can be guarded, it is the value in the call being compiled."""
-
-    __slots__ = ("entry", "extent", "hint", "name")
-
-    def __init__(
-        self,
-        name: str,
-        dtype: DType = INDEX,
-        hint: Number = 0,
-        bounds: tuple[int, int] = INDEX.limits,
-        entry: bool = False,
-    ) -> None:
-        super().__init__(Op.VAR, dtype, ())
-        self.name = name
-        self.free = frozenset((self,))
-        self.low, self.high = bounds
-        self.hint, self.entry = hint, entry
-        self.extent: Expr = ZERO  # Only an axis has one.
-
-    def _range(self) -> tuple[int, int]:
-        return INDEX.limits
-
-
-def axis(extent: Operand, name: str = "i") -> Var:
-    """A loop variable that runs from 0 up to `extent`."""
-    extent = as_expr(extent, INDEX)
-    variable = Var(name, bounds=(0, max(min(extent.high, INDEX.limits[1]) - 1, 0)))
-    variable.extent = extent
-    return variable
 
 
 def next_serial() -> int:
@@ -418,16 +389,6 @@ def polynomial(summands: Mapping[Monomial, int]) -> Expr:
     return interned(Polynomial, Op.POLYNOMIAL, INDEX, atoms, tuple(kept))
 
 
-def add_product(total: Terms, a: Terms, b: Terms) -> Terms:
-    """Add the product of `a` and `b` to `total`."""
-    for left, p in a.items():
-        for right, q in b.items():
-            both = left + right
-            monomial = tuple(sorted(both, key=lambda atom: atom.serial)) if left and right else both
-            total[monomial] = total.get(monomial, 0) + p * q
-    return total
-
-
 def _multiply(a: Expr, b: Expr) -> Expr | None:
     left, right = terms(a), terms(b)
     degree = max(map(len, left), default=0) + max(map(len, right), default=0)
@@ -438,20 +399,7 @@ def _multiply(a: Expr, b: Expr) -> Expr | None:
 
 def divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """Some (q, r) with a = q * b + r, where q takes every term that `b` divides."""
-    divisor = terms(b)
-    quotient: Terms = {}
-    rest = terms(a)
-    lead, scale = next(iter(divisor.items()), ((), 0))
-    for monomial in list(rest) if scale else ():
-        atoms = list(monomial)
-        for atom in lead:
-            if atom not in atoms:
-                break
-            atoms.remove(atom)
-        else:
-            if rest[monomial] % scale == 0 or not monomial:
-                quotient[tuple(atoms)] = times = rest[monomial] // scale
-                add_product(rest, {tuple(atoms): -times}, divisor)
+    quotient, rest = divide_terms(terms(a), terms(b))
     return polynomial(quotient), polynomial(rest)
 
 

@@ -6,8 +6,9 @@ import math
 from collections.abc import Hashable, Iterable
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr.nodes import ZERO, Args, Expr, Var, apply, const, interned, make
+from lampwork.ir.expr.nodes import ZERO, Args, Expr, apply, const, interned, make
 from lampwork.ir.expr.operations import Op, Reduction
+from lampwork.ir.expr.variables import Var
 
 
 class Binder(Expr):

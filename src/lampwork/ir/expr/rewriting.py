@@ -9,8 +9,6 @@ from lampwork.ir.expr.nodes import (
     Expr,
     Polynomial,
     Terms,
-    Var,
-    add_product,
     apply,
     below,
     cast,
@@ -19,7 +17,9 @@ from lampwork.ir.expr.nodes import (
     terms,
 )
 from lampwork.ir.expr.operations import SIGNATURES, Op
+from lampwork.ir.expr.polynomials import add_product
 from lampwork.ir.expr.reductions import Reduce, Running, reduce, running
+from lampwork.ir.expr.variables import Var
 
 
 def rebuild(x: Expr, args: tuple[Expr, ...]) -> Expr:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Hashable, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -70,6 +71,8 @@ class Shown:
         self._objects: dict[int, tuple[Any, HostObject | Tensor]] = {}  # By id: real, abstract.
         self._names: dict[HostObject | Tensor, str] = {}
         self._spans: dict[Buffer, range] = {}
+        self._starts: list[int] = []  # Of those spans, each list sorted.
+        self._stops: list[int] = []
         self._answers: dict[Hashable, Any] = {}
 
     def start(self, args: Sequence[Any]) -> list[Any]:
@@ -235,6 +238,13 @@ class Shown:
 
     def _note_overlaps(self, buffer: Buffer, array: arrays.Array) -> None:
         if span := array.span:
-            met = (b for b, s in self._spans.items() if span.start < s.stop and s.start < span.stop)
-            self.overlapping += [(buffer, other) for other in met]
+            # Those that start before its end and do not end before its start. Usually none do.
+            if bisect_left(self._starts, span.stop) > bisect_right(self._stops, span.start):
+                self.overlapping += [
+                    (buffer, other)
+                    for other, known in self._spans.items()
+                    if span.start < known.stop and known.start < span.stop
+                ]
+            insort(self._starts, span.start)
+            insort(self._stops, span.stop)
             self._spans[buffer] = span

@@ -1,0 +1,40 @@
+"""Run-time scalars, and the axes of loops."""
+
+from __future__ import annotations
+
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr.nodes import INDEX, ZERO, Expr, Number, Operand, as_expr
+from lampwork.ir.expr.operations import Op
+
+
+class Var(Expr):
+    """A run-time scalar. `hint` is a typical value; for an `entry` variable, which comes from the
+    call's arguments and can be guarded, it is the value in the call being compiled."""
+
+    __slots__ = ("entry", "extent", "hint", "name")
+
+    def __init__(
+        self,
+        name: str,
+        dtype: DType = INDEX,
+        hint: Number = 0,
+        bounds: tuple[int, int] = INDEX.limits,
+        entry: bool = False,
+    ) -> None:
+        super().__init__(Op.VAR, dtype, ())
+        self.name = name
+        self.free = frozenset((self,))
+        self.low, self.high = bounds
+        self.hint, self.entry = hint, entry
+        self.extent: Expr = ZERO  # Only an axis has one.
+
+    def _range(self) -> tuple[int, int]:
+        return INDEX.limits
+
+
+def axis(extent: Operand, name: str = "i") -> Var:
+    """A loop variable that runs from 0 up to `extent`."""
+    extent = as_expr(extent, INDEX)
+    variable = Var(name, bounds=(0, max(min(extent.high, INDEX.limits[1]) - 1, 0)))
+    variable.extent = extent
+    return variable
