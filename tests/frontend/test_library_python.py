@@ -225,6 +225,31 @@ def test_an_error_that_depends_on_data_is_caught():
     agree(program, *calls, native=None)
 
 
+def test_a_handler_that_only_raises_leaves_the_body_native():
+    def lookup(x, index):
+        try:
+            return x[index].sin()
+        except IndexError as error:
+            if index.max() >= len(x):
+                raise ValueError(f"{int(index.max())} is too large") from error
+            raise
+
+    def program(x, index, log):
+        try:
+            return lookup(x * 2, index) + 1
+        finally:
+            log.append("done")
+
+    compiled = agree(program, *[(X, torch.tensor([at]), []) for at in (1, 5, -9, 0)])
+    with pytest.raises(ValueError, match="5 is too large"):
+        compiled(X, torch.tensor([5]), [])
+    x, index = X.clone().requires_grad_(), torch.tensor([1])
+    agree(lookup, (x, index), (x, index + 5), native=None)
+    slopes = [torch.autograd.grad(f(x, index).sum(), x) for f in (lw.script(lookup), lookup)]
+    assert_same(*slopes)
+    assert not lw.explain(lw.script(lookup), x, index).fallbacks
+
+
 class ShapeError(ValueError):
     def __init__(self, message, *, worst):
         super().__init__(message, 7)

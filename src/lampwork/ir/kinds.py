@@ -28,6 +28,9 @@ class Kind:
     # Calls a function. It gives the position of the class of error that it caught, or -1; that
     # error; and the result.
     ATTEMPT: Final = "py::attempt"
+    # Round a `try` whose handlers always raise. Only the specialiser writes them.
+    ENTER_TRY: Final = "py::enter_try"
+    EXIT_TRY: Final = "py::exit_try"
     ENTER: Final = "prim::Enter"
     EXIT: Final = "prim::Exit"
 

@@ -178,6 +178,6 @@ def located_error(cls: type[BaseException], message: str, source: Source | None)
 def late_error(cls: type[BaseException], make: object, source: Source | None) -> BaseException:
     from lampwork.runtime.fallback.interpreter import Interpreter
 
-    error = made_error(cls, lambda: Interpreter().call_method(make, "__call__", (), {}))
+    error = made_error(cls, lambda: Interpreter().message(make))
     add_location(error, source)
     return error

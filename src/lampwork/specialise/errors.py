@@ -1,7 +1,8 @@
 """Errors inside a `try`.
 
 An error that is certain is caught while specialising. Native code cannot go on from one that
-depends on data, so the interpreter runs that `try`, round a body that is native by itself.
+depends on data. If the handlers only raise, it leaves and Python runs them. Otherwise the
+interpreter runs that `try`, round a body that is native by itself.
 """
 
 from __future__ import annotations
@@ -9,9 +10,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from lampwork.errors import NotNative
 from lampwork.ir.loops.program import Statement
+from lampwork.ops.builtins.objects import bound_class
+from lampwork.ops.symbolic.emission import Failure, Text
 
 Classes = type[BaseException] | tuple[type[BaseException], ...]
 
@@ -22,6 +26,7 @@ class Catcher:
 
     classes: Sequence[Classes]  # Of each `except`.
     block: list[Statement] | None  # Where an error is certain. None if Python must make the error.
+    handler: object = None  # A function and its arguments, if every `except` ends by raising.
 
     def handler_of(self, error: type[BaseException]) -> int | None:
         """`BaseException` stands for a class that is not known."""
@@ -45,6 +50,15 @@ def catching(catchers: list[Catcher], catcher: Catcher) -> Iterator[None]:
         catchers.pop()
 
 
+def follow_marker(catchers: list[Catcher], args: Sequence[Any]) -> list[object]:
+    """In a graph that has been specialised before, a `try` is a node at each end of its body."""
+    if args:
+        catchers.append(Catcher(args[0], None, args[1]))
+    else:
+        catchers.pop()
+    return []
+
+
 def check_uncaught(
     catchers: Sequence[Catcher], error: type[BaseException], certain_in: list[Statement] | None
 ) -> None:
@@ -54,4 +68,18 @@ def check_uncaught(
             continue
         if certain_in is not None and certain_in is catcher.block and error is not BaseException:
             raise Caught(catcher, handler)
-        raise NotNative(f"a `try` may have to catch its {error.__name__}")
+        if catcher.handler is None:
+            raise NotNative(f"a `try` may have to catch its {error.__name__}")
+        error = BaseException
+
+
+def with_handlers(catchers: Sequence[Catcher], failure: Failure) -> Failure:
+    """The failure as it is to leave native code, with the handlers that Python then runs."""
+    check_uncaught(catchers, failure.error, None)
+    error = failure.error
+    for catcher in reversed(catchers):
+        if catcher.handler_of(error) is not None:
+            items = catcher.classes, catcher.handler, failure.error, failure.maker or failure.text
+            handled = bound_class("handled", None)(items)
+            failure, error = Failure(failure.error, Text("{}", (handled,))), BaseException
+    return failure

@@ -34,7 +34,7 @@ from lampwork.specialise.containers import (
 )
 from lampwork.specialise.contents import CONTENTS
 from lampwork.specialise.declared import require_declared_types
-from lampwork.specialise.errors import Catcher, Caught, catching, check_uncaught
+from lampwork.specialise.errors import Catcher, Caught, catching, check_uncaught, follow_marker
 from lampwork.specialise.frames import Context, Environment, Frame, Liveness
 from lampwork.specialise.heap import assign_attribute, make_container, opened, read_attribute
 from lampwork.specialise.host_calls import call_host, emit_call
@@ -159,6 +159,9 @@ class Evaluator:
                 return self._unpack(node, args[0])
             case Kind.ATTEMPT:
                 return self._attempt(node, *args)
+            case Kind.ENTER_TRY | Kind.EXIT_TRY:
+                self.recorder.add(node.kind, args)
+                return follow_marker(state.catchers, args)
             case Kind.HOST_CALL:
                 return emit_call(state, node.attributes["site"], *args).leaves
         result = self._result(node, args, kwargs)
@@ -312,22 +315,27 @@ class Evaluator:
         finally:
             self.context = outer
 
-    def _attempt(self, node: Node, body: Any, classes: Any, *args: Any) -> list[Any]:
+    def _attempt(self, node: Node, body: Any, classes: Any, handler: Any, *args: Any) -> list[Any]:
         state = self.state
         are_known = all(isinstance(x, (type, tuple)) for x in parts(classes))
         require(are_known, "an `except` names what is not a class")
         is_error_read = bool(node.outputs[1].uses)
-        catcher = Catcher(classes, None if is_error_read else state.trace.block)
+        catcher = Catcher(classes, None if is_error_read else state.trace.block, handler)
+        if handler is not None:
+            self.recorder.add(Kind.ENTER_TRY, [classes, handler])
         grad_mode, managers = state.grad_mode, state.managers
         try:
             with catching(state.catchers, catcher):
-                return [-1, None, self._call_method("__call__", [body, *args])]
+                results = [-1, None, self._call_method("__call__", [body, *args])]
         except Caught as caught:
             if caught.catcher is not catcher:
                 raise
             require(state.managers == managers, "an `__exit__` has to see an error")
             state.grad_mode = grad_mode
-            return [caught.handler, None, None]
+            results = [caught.handler, None, None]
+        if handler is not None:
+            self.recorder.add(Kind.EXIT_TRY, [])
+        return results
 
     def _message(self, make: Bound) -> Any:
         """Its text if native code can make that, and otherwise the function, to call on leaving."""

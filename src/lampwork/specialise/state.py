@@ -37,7 +37,7 @@ from lampwork.ops.symbolic.values import (
     parts,
 )
 from lampwork.specialise.contents import APPENDED, CONTENTS, Keys, changes, packed, unpacked
-from lampwork.specialise.errors import Catcher, check_uncaught
+from lampwork.specialise.errors import Catcher, with_handlers
 from lampwork.specialise.recorder import Names, Recorder
 
 Attribute = tuple[Owner, str]
@@ -186,7 +186,7 @@ class State:
     @contextmanager
     def path(self, block: Block, assuming: Expr = TRUE) -> Iterator[Path]:
         saved = self.attributes, self._path_start, self.grad_mode, self.fewest_trips
-        managers = self.managers
+        managers, catchers = self.managers, list(self.catchers)
         self.attributes, self._path_start = dict(self.attributes), next(self._clock)
         try:
             with self.trace.nested(assuming) as statements, self.recorder.inside(block) as names:
@@ -204,7 +204,7 @@ class State:
                     raise NotNative("it changes the grad mode on one path only")
         finally:
             self.attributes, self._path_start, self.grad_mode, self.fewest_trips = saved
-            self.managers = managers
+            self.managers, self.catchers[:] = managers, catchers
 
     def read_attribute(self, attributes: dict[Attribute, Abstract], key: Attribute) -> Abstract:
         owner, name = key
@@ -327,8 +327,7 @@ class State:
                 raise NeedsTorch("it returns a view, made without grad, of what requires grad")
 
     def exit_for(self, failure: Failure) -> Exit:
-        check_uncaught(self.catchers, failure.error, None)
-        return self.exit(None, failure)
+        return self.exit(None, with_handlers(self.catchers, failure))
 
     def exit(self, value: Any, failure: Failure | None = None) -> Exit:
         if self.managers:

@@ -95,7 +95,7 @@ def _refuse_closures(builder: Builder, name: str, args: Sequence[Value]) -> None
 
 def restated(callee: Any) -> Any:
     """The prelude's function that stands in for it, or else the callee itself."""
-    return _RESTATED.get(id(callee), callee)
+    return _RESTATED.get(id(callee)) or internals.without_script_if_tracing(callee)
 
 
 def call_python(
@@ -148,13 +148,18 @@ def modifier_of(function: object) -> str:
 
 
 def is_left_to_python(function: FunctionType) -> bool:
-    return modifier_of(function) in ("ignore", "unused", "_drop")
+    """A library marks as unused what TorchScript cannot compile, and calls it from code that was
+    never meant for TorchScript. So there the mark means nothing."""
+    modifier = modifier_of(function)
+    if modifier == "unused":
+        return is_torchs(function) or function_origin(function) is not Origin.LIBRARY
+    return modifier in ("ignore", "_drop")
 
 
 def _call_function(
     builder: Builder, function: FunctionType, args: Sequence[Value], named: Keywords
 ) -> Value | None:
-    if modifier_of(function) == "unused":
+    if modifier_of(function) == "unused" and is_left_to_python(function):
         message = f"`{function.__name__}` is marked @torch.jit.unused, and cannot be called"
         return builder.raise_error(message, RuntimeError)
     if function_origin(function) is Origin.USER and "<locals>" not in function.__qualname__:

@@ -180,7 +180,8 @@ def _attempt(
     """Lower `body`, and `handle` for an error of one of the classes, whose position it is given.
     The result says whether there was no error."""
     builder = compiler.builder
-    attempt = builder.node(Kind.ATTEMPT, builder.constant(None), builder.tuple(classes))
+    nothing, always_raises = builder.constant(None), False
+    attempt = builder.node(Kind.ATTEMPT, nothing, builder.tuple(classes), nothing)
     position, error, results = (attempt.add_output(type) for type in (INT, ANY, ANY))
     succeeded = builder.emit("aten::lt", position, builder.constant(0), type=BOOL)
 
@@ -191,9 +192,20 @@ def _attempt(
         finally:
             builder.refuses_mistakes = outer
 
+    def on_error() -> None:
+        nonlocal always_raises
+        handle(position, error)
+        always_raises = compiler.scope.has_raised
+
     # The body is lowered as one side of the branch, so that variables merge as they do anywhere.
-    compiler.scope.branch(succeeded, tolerantly, partial(handle, position, error))
-    _move_body(builder, succeeded.node.next, attempt, results)
+    compiler.scope.branch(succeeded, tolerantly, on_error)
+    branch = succeeded.node.next
+    _move_body(builder, branch, attempt, results)
+    if always_raises:  # So native code may leave first, and have Python run the handler.
+        function, arguments = outlined(branch.blocks[1], [position, error])
+        handler = builder.tuple([builder.constant(function), *arguments])
+        handler.node.move_before(attempt)
+        attempt.set_input(2, handler)
     return succeeded
 
 
@@ -203,7 +215,10 @@ def _move_body(builder: Builder, branch: Node, attempt: Node, results: Value) ->
     with builder.inside(side):
         side.set_outputs([builder.tuple(side.outputs)])
         function, arguments = outlined(side)
-        attempt.set_inputs([builder.constant(function), attempt.inputs[1], *arguments])
+        side.set_outputs(())
+        for node in reversed(side.nodes()):
+            node.remove()
+        attempt.set_inputs([builder.constant(function), *attempt.inputs[1:], *arguments])
         side.set_outputs(
             builder.emit(Kind.TUPLE_INDEX, results, builder.constant(at), type=type, fresh=True)
             for at, type in enumerate(types)

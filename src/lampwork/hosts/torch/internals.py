@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from types import FunctionType
+
 import torch
 from torch.nn.utils import rnn
 
@@ -29,3 +31,9 @@ packed_sequence_fields = rnn._packed_sequence_init_args
 
 
 SETTINGS = (torch._C._are_functorch_transforms_active, torch._C._is_torch_function_enabled)
+
+
+def without_script_if_tracing(callee: object) -> object:
+    """That decorator changes nothing unless TorchScript is tracing."""
+    is_wrapper = isinstance(callee, FunctionType) and "__script_if_tracing_wrapper" in vars(callee)
+    return vars(callee)["__original_fn"] if is_wrapper else callee

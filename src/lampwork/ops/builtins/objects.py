@@ -36,6 +36,8 @@ class Bound(tuple[Any, ...]):
         apply      detail: count, keywords  items: the callee and all its arguments
         attribute  detail: a name           items: the object to read it from
         assign     detail: a name           items: the object and the value
+        handled    detail: none             items: a `try`'s classes and handler, an error's class
+                                                   and message
     """
 
     __slots__ = ()
@@ -299,6 +301,8 @@ def _is_autocast_enabled(*device: Any) -> bool:
 
 EFFECTS: Table = {
     Kind.PRINT: print,
+    Kind.ENTER_TRY: lambda classes, handler: None,
+    Kind.EXIT_TRY: lambda: None,
     "aten::warn": _warn,
     Kind.IS_AUTOCAST_ENABLED: _is_autocast_enabled,
 }

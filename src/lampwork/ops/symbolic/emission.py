@@ -55,9 +55,8 @@ class Failure(Exception):
     @property
     def maker(self) -> object:
         """The program's function that gives the error or its message, where native code cannot."""
-        return next(
-            (x for x in self.text.arguments[:1] if getattr(x, "how", "") == "partial"), None
-        )
+        first = self.text.arguments[0] if self.text.arguments else None
+        return first if getattr(first, "how", "") in ("partial", "handled") else None
 
 
 class NeedsConstant(NotNative):

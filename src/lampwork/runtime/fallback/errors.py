@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self
 
-from lampwork.errors import CompileError, Source, located
+from lampwork.errors import CompileError, GuardFailed, Source, located
 
 _CALLERS_SHOWN = 12
 
@@ -39,6 +39,19 @@ def made_error(cls: type[BaseException], make: Callable[[], object]) -> BaseExce
     return made if isinstance(made, BaseException) else cls(made)
 
 
+def handler_of(error: BaseException, classes: Sequence[Any]) -> int | None:
+    """The position of the `except` that takes it, which is to see it as it was raised."""
+    # A refusal of ours is no error of the program's, so only a `finally` may see it.
+    is_ours = isinstance(error, CompileError | GuardFailed)
+    for position, cls in enumerate(classes):
+        if cls is BaseException:
+            return position
+        if isinstance(error, cls) and not is_ours:
+            _remove_location(error)
+            return position
+    return None
+
+
 def add_location(error: BaseException, source: Source | None) -> None:
     """Say where it arose, or name one more caller of that place. That goes in its text if it has
     only a text, and in a note if its arguments are data."""
@@ -49,7 +62,7 @@ def add_location(error: BaseException, source: Source | None) -> None:
         return
     source = inner.called_from(source) if inner else source
     with suppress(AttributeError):  # An exception class may forbid new attributes.
-        remove_location(error)
+        _remove_location(error)
         error._lampwork_location = (args, source, depth + 1)  # type: ignore[attr-defined]
         is_text = len(args) == 1 and isinstance(args[0], str)
         if is_text or (not args and type(error).__str__ is BaseException.__str__):
@@ -58,8 +71,7 @@ def add_location(error: BaseException, source: Source | None) -> None:
             error.add_note(source.render())
 
 
-def remove_location(error: BaseException) -> None:
-    """The program's own `except` sees the error as it was raised."""
+def _remove_location(error: BaseException) -> None:
     if location := vars(error).pop("_lampwork_location", None):
         error.args, source, _ = location
         with suppress(AttributeError, ValueError):

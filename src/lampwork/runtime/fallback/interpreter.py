@@ -8,7 +8,7 @@ from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
-from lampwork.errors import CompileError, GuardFailed
+from lampwork.errors import CompileError
 from lampwork.frontend.lowering.function import Function
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.hosts.torch import values
@@ -21,7 +21,7 @@ from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.objects import Bound, use_member
 from lampwork.ops.builtins.table import exception_class, find_builtin, is_misread
 from lampwork.runtime.fallback.container_dtypes import as_held, as_taken, call_builtin
-from lampwork.runtime.fallback.errors import add_location, made_error, remove_location
+from lampwork.runtime.fallback.errors import add_location, handler_of, made_error
 
 Environment = dict[Value, Any]
 
@@ -144,7 +144,7 @@ class Interpreter:
                 return self.call_python(node.attributes["function"], args, kwargs)
             case Kind.RAISE:
                 cls = exception_class(args[1] if len(args) > 1 else None)
-                raise made_error(cls, partial(self._message, args[0]))
+                raise made_error(cls, partial(self.message, args[0]))
             case Kind.ATTEMPT:
                 return self._attempt(*args)
             case "aten::is_grad_enabled":
@@ -153,23 +153,29 @@ class Interpreter:
                 set_grad_enabled(args[0])
         return None
 
-    def _message(self, message: object) -> object:
+    def message(self, message: object) -> object:
         """It may be a function, which is in a tuple if the specialiser has given up on it."""
         (make,) = message if type(message) is tuple and len(message) == 1 else (message,)
-        return self.call_method(make, "__call__", (), {}) if isinstance(make, Bound) else message
+        if not isinstance(make, Bound):
+            return message
+        if make.how != "handled":
+            return self.call_method(make, "__call__", (), {})
+        classes, (handler, *captured), cls, inner = make
+        error = made_error(cls, partial(self.message, inner))
+        try:
+            if (position := handler_of(error, classes)) is not None:
+                self.run_graph(handler.graph, [position, error, *captured])
+        except Exception as raised:
+            return raised
+        return error
 
-    def _attempt(self, body: Function, classes: Sequence[Any], *args: Any) -> tuple[int, Any, Any]:
+    def _attempt(self, body: Function, classes: Any, _: object, *args: Any) -> tuple[int, Any, Any]:
         try:
             return -1, None, self.run_graph(body.graph, args)
         except BaseException as error:
-            # A refusal of ours is no error of the program's, so only a `finally` may see it.
-            is_ours = isinstance(error, CompileError | GuardFailed)
-            for position, cls in enumerate(classes):
-                if cls is BaseException or (isinstance(error, cls) and not is_ours):
-                    if cls is not BaseException:
-                        remove_location(error)
-                    return position, error, None
-            raise
+            if (position := handler_of(error, classes)) is None:
+                raise
+            return position, error, None
 
     def _call_as_written(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if node.written_as == "method":
