@@ -5,6 +5,7 @@ import functools
 import io
 import logging
 import math
+import warnings
 
 import pytest
 import torch
@@ -325,6 +326,16 @@ def test_the_first_parameter_gives_the_dtype():
     model = Casting(3, 2).requires_grad_(False)
     compiled = agree(model, (X.double(),))
     assert_same(compiled.double()(X), model(X))
+
+
+def test_an_encoder_with_a_padding_mask_is_native():
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    model = nn.TransformerEncoder(layer, 1, nn.LayerNorm(4)).eval().requires_grad_(False)
+    masks = [[0, 0, 0], [0, 1, 1]], [[1, 1, 1], [0, 0, 1]], [[0, 1, 0], [0, 1, 1]]
+    x = torch.randn(2, 3, 4)
+    with warnings.catch_warnings(action="ignore"):  # Eager's nested tensors are a prototype.
+        agree(model, *[(x, None, torch.tensor(mask).bool()) for mask in masks])
 
 
 def test_distributions_are_native_and_validate():

@@ -189,8 +189,11 @@ def _screened(value: Any) -> Any:
 
 
 def _is_run_time_text(args: Sequence[Any]) -> bool:
-    is_opaque = any(isinstance(x, (Tensor, NativeList, HostObject, Local)) for x in parts(args))
-    return isinstance(args[0], str) and bool(leaves(args)) and not is_opaque
+    """Native code never changes a set, so one of the caller's may be formatted later."""
+    sets = [x for x in parts(args) if isinstance(x, HostObject) and type(x.value) is set]
+    others = (x for x in parts(args) if not any(x is one for one in sets))
+    is_opaque = any(isinstance(x, (Tensor, NativeList, HostObject, Local)) for x in others)
+    return isinstance(args[0], str) and bool(leaves(args) or sets) and not is_opaque
 
 
 def _inspected(kind: str, builtin: Builtin, args: Sequence[Any]) -> Sequence[Any]:

@@ -265,6 +265,7 @@ RESTATED: dict[Any, Any] = {
     torch.Tensor.new_tensor: prelude.new_tensor,
     internals.fused_attention: prelude_attention.attention,
     internals.fused_encoder_layer: prelude_attention.encoder_layer,
+    torch.nn.TransformerEncoder.forward: prelude_attention.encoder,
     torch.nn.Module.children: prelude.children,
     torch.nn.Module.named_children: prelude.named_children,
     torch.nn.Sequential.__getitem__: prelude.child_at,

@@ -122,6 +122,10 @@ def compiled_form(function: FunctionType) -> Function | None:
 
 def entry_form(function: FunctionType) -> Function | None:
     """What the user has asked to compile does so or raises, unless a decorator is in the way."""
+    if (stand_in := restated(function)) is not function:
+        copy = function_of(stand_in).private_copy()
+        copy.origin = function.__code__
+        return copy
     if isinstance(getattr(function, "__wrapped__", None), FunctionType) or is_torchs(function):
         compiled = compiled_form(function)
         return compiled.private_copy() if compiled else None

@@ -120,10 +120,13 @@ def try_statement(compiler: PythonCompiler, node: ast.Try) -> None:
         _raise_again(compiler, error)
 
     body = partial(_try_except, compiler, node) if node.handlers else _lowering(compiler, node.body)
+    before = dict(scope.variables)
     _attempt(compiler, body, [builder.constant(BaseException)], after_error)
     if not scope.has_raised:
         # It runs even if the body has returned or broken, which then takes its course.
         course = {name: scope.variables.get(name) for name in (SKIP, GO_ON, RETURNED, RESULT)}
+        if scope.variables[RETURNED] is scope.true:  # No variable was kept for what follows.
+            scope.variables = before
         scope.variables |= {SKIP: scope.false, GO_ON: scope.true, RETURNED: scope.false}
         block(compiler, node.finalbody)
         if not scope.has_raised:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from types import FunctionType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+
+from lampwork.frontend.python.prelude import has_class, has_forward_hooks
 
 
 def attention(
@@ -80,6 +83,51 @@ def encoder_layer(
     y = F.linear(y, weight_1, bias_1)
     x = F.linear(F.gelu(y) if use_gelu else y.relu(), weight_2, bias_2) + x
     return x if norm_first else F.layer_norm(x, [width], scale_2, shift_2, eps)
+
+
+def encoder(
+    self: Any, src: Any, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
+) -> Any:
+    """`TransformerEncoder.forward`. Where all padding comes last, that runs its layers on a nested
+    tensor, and so gives zeros for the padding. Here they run on the dense one."""
+    padding = src_key_padding_mask
+    if mask is not None or is_causal or not _would_nest(self, src, padding):
+        return _encoder_as_written(self, src, mask, padding, is_causal)
+    lengths = (~padding).sum(1, keepdim=True)
+    trailing = torch.arange(src.size(1)) >= lengths
+    dropped = trailing & (trailing == padding).all() if self.mask_check else trailing
+    padding = padding if self.mask_check else trailing
+    output = src.masked_fill(dropped[..., None], 0)
+    for layer in self.layers:
+        output = layer(output, src_mask=None, is_causal=False, src_key_padding_mask=padding)
+    output = output.masked_fill(dropped[..., None], 0)
+    return output if self.norm is None else self.norm(output)
+
+
+def _would_nest(encoder: Any, src: Any, padding: Any) -> Any:
+    """Whether torch is sure to, for some masks, with nothing but its own layers to see it."""
+    if padding is None or padding.dtype != torch.bool or src.dim() != 3 or not _is_ordinary(src):
+        return False
+    if not getattr(encoder, "use_nested_tensor", False) or padding.shape != src.shape[:2]:
+        return False
+    if not torch.backends.mha.get_fastpath_enabled() or not hasattr(encoder, "mask_check"):
+        return False
+    for layer in encoder.layers:
+        if layer.training or not has_class(layer, torch.nn.TransformerEncoderLayer):
+            return False
+        for part in descendants(layer):
+            if has_forward_hooks(part):
+                return False
+            if torch.is_grad_enabled() and any(
+                weight is not None and weight.requires_grad for weight in part._parameters.values()
+            ):
+                return False
+    return not (torch.is_grad_enabled() and src.requires_grad)
+
+
+# A copy, which is not taken for the method that `encoder` stands in for.
+_FORWARD = torch.nn.TransformerEncoder.forward
+_encoder_as_written = FunctionType(_FORWARD.__code__, _FORWARD.__globals__)
 
 
 def _is_ordinary(x: Any) -> Any:

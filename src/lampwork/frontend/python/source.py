@@ -111,10 +111,13 @@ def new_function(function: FunctionType, is_entry: bool = False) -> Function:
     from lampwork.frontend.python.dialect import compile_function
 
     inner, grad_mode = _without_grad_decorator(function)
-    signature = with_defaults(inspect.signature(inner, follow_wrapped=False))
-    # A twin, so that the result does not keep alive the key that it is cached under.
-    parts = inner.__code__, inner.__globals__, inner.__name__, None, inner.__closure__
-    inner = inner if is_torchs(inner) else FunctionType(*parts)
+    # A twin does not keep alive the key that the result is cached under, nor has it a decorator's
+    # idea of its signature.
+    parts = inner.__code__, inner.__globals__, inner.__name__, inner.__defaults__, inner.__closure__
+    twin = FunctionType(*parts)
+    twin.__kwdefaults__ = inner.__kwdefaults__
+    signature = with_defaults(inspect.signature(twin))
+    inner = inner if is_torchs(inner) else twin
 
     def build(graph: Graph) -> None:
         definition, text = _parse(inner)

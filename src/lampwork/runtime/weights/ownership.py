@@ -33,8 +33,10 @@ def reachable(root: object, into_objects: bool = True) -> Iterator[Any]:
         seen.add(id(value))
         if isinstance(value, dict):
             pending += value.values()
-        elif isinstance(value, (list, tuple)):
+        elif isinstance(value, list):
             pending += value
+        elif isinstance(value, tuple):
+            pending += tuple.__iter__(value)  # A subclass's own methods may say anything.
         elif not is_tensor(value):
             if not into_objects or isinstance(value, Compiled):
                 continue
