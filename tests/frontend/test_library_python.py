@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import io
 import logging
 import math
@@ -348,3 +349,41 @@ def test_distributions_are_native_and_validate():
     compiled = agree(program, (X, X.exp()), (X, -X.exp()))
     with pytest.raises(ValueError, match="Expected parameter scale"):
         compiled(X, -X.exp())
+
+
+class Chunked(nn.Module):
+    def step(self, x):
+        return x + 1
+
+    def forward(self, x):
+        return self.step(x) * len(inspect.signature(self.step).parameters)
+
+
+def test_a_method_has_its_own_signature():
+    agree(Chunked(), (X,))
+
+
+def test_python_can_call_a_closure_that_is_returned():
+    def program(x):
+        scale = x + 1
+        return [lambda y, by=2: y * scale * by]
+
+    assert_same(lw.script(program)(X)[0](X, by=3), program(X)[0](X, by=3))
+
+
+def test_results_and_tuples_keep_their_identity():
+    agree(lambda x: isinstance(x.max(0), torch.return_types.max), (X,))
+    agree(lambda x: isinstance(x.max(0), torch.return_types.min), (X,))
+
+    def program(x):
+        pair = (x + 1, 2)
+        items = [pair, (x + 1, 2)]
+        return [item is pair for item in items]
+
+    agree(program, (X,), native=None)
+
+
+def test_a_list_may_hold_itself():
+    items = [X]
+    items.append(items)
+    assert_same(lw.script(lambda items: items[1][1][0] + 1)(items), X + 1)

@@ -17,7 +17,7 @@ from lampwork.hosts.torch.dynamo import hidden_from_dynamo, tell_dynamo
 from lampwork.hosts.torch.loaded import is_torch_loaded, load_torch
 from lampwork.ir.graph import Graph
 from lampwork.ir.kinds import Kind
-from lampwork.ops.builtins.objects import bound_class
+from lampwork.ops.builtins.objects import Bound, bound_class
 from lampwork.runtime.python_code import PythonCode
 from lampwork.runtime.weights.ownership import PrivateWeights
 
@@ -121,6 +121,16 @@ class Callable(Compiled):
     @cached_property
     def _lampwork_shared_receiver(self) -> Any:
         return self._lampwork_share(self._lampwork_receiver)
+
+
+def _run_closure(closure: Bound, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    from lampwork.runtime.fallback.interpreter import Interpreter
+
+    graph = resolve_call(closure, "__call__", len(args), tuple(kwargs))
+    return Interpreter().call(graph, [closure, *args, *kwargs.values()])
+
+
+Bound.run = _run_closure
 
 
 @cache

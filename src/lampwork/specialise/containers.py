@@ -264,7 +264,8 @@ def _identical(state: State, a: Any, b: Any) -> Any:
     # The caller's tuples and strings are shown by value, and not as the objects that they are.
     kind, other = type(stand_in(a)), type(stand_in(b))
     by_value = kind is other and issubclass(kind, (tuple, str))
-    require(not by_value, "it asks whether two tuples or strings are one object")
+    if by_value:  # Between regions, each would be made anew.
+        raise NeedsTorch("it asks whether two tuples or strings are one object")
     if id(a) in state.remade and id(b) in state.remade:
         gap = a.offset - b.offset
         if not isinstance(gap, int) or gap == 0:  # Between regions, each would be a new object.

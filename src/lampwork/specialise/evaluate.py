@@ -45,6 +45,7 @@ from lampwork.specialise.merging import Finish
 from lampwork.specialise.operators import run_operator
 from lampwork.specialise.pieces import run_on_pieces
 from lampwork.specialise.python_objects import (
+    asked,
     attribute_taken_for_tensors,
     has_setter,
     may_ask,
@@ -209,10 +210,7 @@ class Evaluator:
                 # Only where its guards hold: if one can fail, it must be called, to trace again.
                 return self._inline(node.attributes["function"].graph, args, is_trace=True)
             case Kind.PYTHON_OP if may_ask(state, node, [*args, *kwargs.values()]):
-                function, named = node.attributes["function"], tuple(kwargs)
-                return self.recorder.adopt(
-                    state.caller.ask(function, named, *args, *kwargs.values())
-                )
+                return asked(state, node, [*args, *kwargs.values()])
             case Kind.PYTHON_OP:
                 name = getattr(node.attributes["function"], "__qualname__", "a function")
                 name = node.attributes.get("title", name)

@@ -76,10 +76,23 @@ def _is_written(cls: type | None, name: str) -> bool:
     return isinstance(method, FunctionType) and not hasattr(cls, "__torch_function__")
 
 
+def asked(state: State, node: Node, args: Sequence[Abstract]) -> Abstract:
+    """The answer to a query, for which `may_ask` holds."""
+    caller = state.caller
+    args = [caller.ask(getattr, (), x[0], x.detail) if _is_callers_method(x) else x for x in args]
+    return state.recorder.adopt(caller.ask(node.attributes["function"], node.keywords, *args))
+
+
+def _is_callers_method(value: Abstract) -> bool:
+    is_method = isinstance(value, Bound) and value.how == "method" and value.detail.isidentifier()
+    return is_method and isinstance(value[0], HostObject)
+
+
 def may_ask(state: State, node: Node, args: Sequence[Abstract]) -> bool:
     """Whether the guards can make this call of a query, and get the answer that it has here."""
     if "query" not in node.attributes or leaves(args):
         return False
+    args = [x[0] if _is_callers_method(x) else x for x in args]
     if any(isinstance(x, (Local, Text, Bound)) or x is UNDEFINED for x in parts(args)):
         return False
     if any(isinstance(x, HostObject) for arg in args for x in parts(arg) if x is not arg):

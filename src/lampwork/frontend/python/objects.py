@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType, MethodType
+from types import FunctionType, MappingProxyType, MethodType
 from typing import Any
 
 import numpy as np
@@ -204,7 +204,8 @@ def _call_object(
             return call_python(builder, Pulled, [this])
         return builder.sequence(_call_member(builder, cls, member, this, args, named, None))
     if name in members.PROTOCOLS and not is_python:
-        return call_python(builder, _PROTOCOL_FUNCTIONS[name], [this, *args])
+        lower = query if cls is MappingProxyType else call_python
+        return lower(builder, _PROTOCOL_FUNCTIONS[name], [this, *args])
     if not is_python:
         if name != "__call__" and (member is MISSING or not callable(member)):
             callee = builder.get_attribute(this, name)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import inspect
 import logging
 import math
 import os
@@ -34,7 +35,7 @@ _SETTINGS = (
 )  # fmt: skip
 _OTHERS = (
     os.getenv, os.environ.get.__func__, importlib.util.find_spec, logging.getLogger,  # type: ignore[attr-defined]
-    logging.Logger.isEnabledFor, issubclass, np.prod, np.max, np.min, np.sum,
+    logging.Logger.isEnabledFor, inspect.signature, issubclass, np.prod, np.max, np.min, np.sum,
     *(value for value in vars(math).values() if isinstance(value, BuiltinFunctionType)),
 )  # fmt: skip
 # Found by name, since importing their modules takes long.

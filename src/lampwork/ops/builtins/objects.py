@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import warnings
 from collections import OrderedDict
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from enum import Enum
 from functools import cache
 from types import FunctionType, MethodType, UnionType
@@ -19,6 +19,7 @@ from lampwork.ir.kinds import Kind
 from lampwork.ir.types import TensorType
 from lampwork.ops import host_library
 from lampwork.ops.builtins.scalars import Table, wrap_int
+from lampwork.ops.symbolic.host_objects import OperatorResults
 from lampwork.ops.symbolic.scalars import Sym
 from lampwork.system.weak_cache import WeakCache
 
@@ -43,7 +44,12 @@ class Bound(tuple[Any, ...]):
     __slots__ = ()
     how: ClassVar[str]
     detail: ClassVar[Any]
+    # Runs one that has been handed to Python. Only the layer that runs graphs can, so it sets this.
+    run: ClassVar[Callable[..., Any]]
     __hash__ = tuple.__hash__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return Bound.run(self, args, kwargs)
 
     def __bool__(self) -> bool:
         return True
@@ -136,6 +142,8 @@ def _isinstance(value: Any, classes: Any) -> bool:
         return classes in (type(value), object)
     if isinstance(value, classes):
         return True
+    if isinstance(value, OperatorResults) and classes.__module__ == "torch.return_types":
+        return bool(type(value).__name__ == classes.__name__)
     if original := getattr(type(value), "_lampwork_stands_for", None):
         return issubclass(original, classes)
     is_callers = not isinstance(value, ArchiveObject)

@@ -8,6 +8,8 @@ from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from lampwork.errors import CompileError
 from lampwork.frontend.lowering.function import Function
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
@@ -18,7 +20,7 @@ from lampwork.ir.assumptions import current
 from lampwork.ir.declared_types import believed_inputs, checked_arguments
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ir.kinds import Kind
-from lampwork.ops.builtins.objects import Bound, use_member
+from lampwork.ops.builtins.objects import ArchiveObject, Bound, use_member
 from lampwork.ops.builtins.table import exception_class, find_builtin, is_misread
 from lampwork.runtime.fallback.container_dtypes import as_held, as_taken, call_builtin
 from lampwork.runtime.fallback.errors import add_location, handler_of, made_error
@@ -246,6 +248,12 @@ class Interpreter:
         """A value as Python expects it: with torch's dtypes, and closures that can be called."""
         if not isinstance(value, Bound | Function):
             return to_torch(value)
+        if (
+            isinstance(value, Bound)
+            and value.how == "method"
+            and _is_pythons(value[0], value.detail)
+        ):
+            return getattr(to_torch(value[0]), value.detail)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             named = {name: as_taken(item) for name, item in kwargs.items()}
@@ -263,6 +271,10 @@ STRUCTURAL = frozenset(
         "aten::is_grad_enabled", "aten::set_grad_enabled",
     }
 )  # fmt: skip
+
+
+def _is_pythons(owner: object, method: str) -> bool:
+    return method.isidentifier() and not isinstance(owner, ArchiveObject | np.ndarray)
 
 
 @cache
