@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +15,13 @@ from lampwork.compiler.exits import exits_of
 from lampwork.errors import located
 from lampwork.ir.expr import Var
 from lampwork.ir.fragment import Fragment
+from lampwork.ir.hints import TYPICAL_SIZE
+from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.buffers import Buffer
 from lampwork.ir.loops.program import Call, Program, Update, While, walk
+from lampwork.ir.types import TensorType
 from lampwork.loops.analysis.aliases import Aliases
-from lampwork.ops.symbolic.host_objects import HostObject
+from lampwork.ops.symbolic.host_objects import HostObject, TooSmall
 from lampwork.ops.symbolic.values import parts
 from lampwork.passes.specialising import Specialised
 from lampwork.runtime.cache.variants import Transcript
@@ -30,6 +34,8 @@ if TYPE_CHECKING:
 
 # A guard takes about 25 ns, and leaving native code and entering it again about 5 us.
 _MOST_GUARDS_REPEATED, _USUAL_TRIPS = 2000, 10
+# In microseconds: a native call that joins autograd, an eager operator, and storing an element.
+_NODE_COST, _OPERATOR_COST, _ELEMENT_COST = 20, 2, 1e-4
 
 
 def build_variant(
@@ -41,11 +47,15 @@ def build_variant(
     is_public: bool,
     region_of: Callable[[Fragment], Any],
     resume: Resume,
+    may_decline: bool,
 ) -> Variant | None:
-    """None if `inputs` has turned out stale. Raises NotNative."""
+    """None if `inputs` has turned out stale. Raises NotNative. With `may_decline`, the nodes round
+    the fragment are interpreted, and so it may be too."""
     caller: Any = transcript or inputs
     autograd = autograd_of(inputs, is_public)
     done = specialise_with_gradients(fragment, shown, caller, branches, autograd)
+    if may_decline and isinstance(done, Differentiated) and _eager_cost(done) < _NODE_COST:
+        raise TooSmall("it does too little to repay a node of autograd's")
     written = written_parameters(done.program, inputs)
     caller.guard_written_tensors([*map(inputs.parameters.index, written)])
     calls = [outcome.call for outcome in done.outcomes if outcome.call]
@@ -80,6 +90,18 @@ def build_variant(
     if transcript is None:
         variant.graph, variant.native = done.graph, native
     return variant
+
+
+def _eager_cost(done: Differentiated) -> float:
+    """In microseconds, what eager would spend on the forward that native code does not."""
+    cost = 0.0
+    for node in done.replay.walk():
+        if node.kind == Kind.LOOP:
+            return math.inf
+        for made in (x.type for x in node.outputs if isinstance(x.type, TensorType)):
+            sizes = (size if size and size > 0 else TYPICAL_SIZE for size in made.sizes or ())
+            cost += _OPERATOR_COST + math.prod(sizes) * _ELEMENT_COST
+    return cost
 
 
 def _checks_too_often(done: Specialised, inputs: Inputs) -> bool:

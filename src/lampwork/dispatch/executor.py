@@ -11,6 +11,7 @@ from lampwork.dispatch.regions import Fallbacks, Region, Watchers
 from lampwork.hosts.numpy.foreign import adopted
 from lampwork.ir.fragment import Fragment
 from lampwork.ir.graph import Graph
+from lampwork.runtime.arrays import Unguardable
 from lampwork.runtime.fallback.profile import Profile
 from lampwork.runtime.variants import Variant, observe, observed
 from lampwork.runtime.weights.ownership import PrivateWeights
@@ -64,6 +65,8 @@ class Executor:
     def _forget_regions(self) -> None:
         self._whole: Region | None = None
         self._parts.clear()
+        if "_mixed" in vars(self):
+            self._mixed.forget()
         self.call: Callable[..., Any] = self.dispatch
 
     def _forget_variants(self) -> None:
@@ -87,7 +90,12 @@ class Executor:
             if region is not self._whole or not region.holds(variant):
                 self.call = self.dispatch
             return result
-        return self._mixed.run_in_parts(self.graph, variant, adopted(args))
+        result = self._mixed.run_in_parts(self.graph, variant, adopted(args))
+        # The guards of a refusal also let through calls that a native variant would take.
+        if isinstance(variant.refusal, Unguardable) or not region.has_native_variant:
+            shortcut = self._mixed.shortcut(self.graph, variant, args, self.dispatch)
+            self.call = shortcut if shortcut and region is self._whole else self.dispatch
+        return result
 
     @cached_property
     def _mixed(self) -> Mixed:

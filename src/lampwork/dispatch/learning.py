@@ -34,8 +34,8 @@ class Learner(Plain):
         run = super().run_block if self._blocks_left > 0 else self._faster.run_block
         run(block, env)
 
-    def _evaluate(self, node: Node, env: Environment) -> Any:
-        result = super()._evaluate(node, env)
+    def evaluate(self, node: Node, env: Environment) -> Any:
+        result = super().evaluate(node, env)
         operands = [env[value] for value in node.inputs]
         positional = operands[: len(operands) - len(node.keywords)]
         is_operator = node.kind not in STRUCTURAL and not find_builtin(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -16,23 +16,31 @@ from typing import Any
 
 from lampwork.autodiff import NeedsAutograd
 from lampwork.autograd.setting import call_with_autograd
+from lampwork.dispatch.fast import Fast
 from lampwork.dispatch.learning import Learner
-from lampwork.dispatch.plain import Plain
 from lampwork.dispatch.regions import Fallbacks, Region, Watchers
 from lampwork.errors import CompileError, Source
-from lampwork.hosts.torch.loaded import is_torch_loaded, without_gradients
+from lampwork.hosts.numpy.foreign import is_foreign
+from lampwork.hosts.torch.loaded import (
+    is_torch_loaded,
+    is_torch_tensor,
+    without_gradients,
+)
+from lampwork.hosts.torch.values import is_tensor, to_torch
 from lampwork.ir.fragment import Fragment
 from lampwork.ir.graph import Block, Graph, Node
 from lampwork.ir.kinds import Kind
 from lampwork.ops.symbolic.emission import FEW
 from lampwork.ops.symbolic.host_calls import Site
-from lampwork.ops.symbolic.host_objects import NeedsProfile, NeedsTorch
+from lampwork.ops.symbolic.host_objects import NeedsProfile, NeedsTorch, TooSmall
 from lampwork.runtime.arrays import host_of
+from lampwork.runtime.fallback.container_dtypes import as_taken
+from lampwork.runtime.fallback.generation import Delegated, Walked
 from lampwork.runtime.fallback.interpreter import Environment, Interpreter
 from lampwork.runtime.fallback.stand_ins import call_with_stand_ins
 from lampwork.runtime.guards.symbols import ENDLESS_PATIENCE, Patience
 from lampwork.runtime.native.binding import Host
-from lampwork.runtime.variants import Variant, observe, observed
+from lampwork.runtime.variants import Function, Variant, observe, observed
 from lampwork.runtime.weights.ownership import PrivateWeights
 
 # Nodes that are not worth compiling unless something else is compiled with them.
@@ -51,11 +59,15 @@ _LOOKAHEAD = 256
 _PATIENCE = Patience(lengths=1, texts=2, items=256)
 
 
+# A region that was native, a node that was not, or nodes that must be looked at anew each time.
+Step = Region | Walked | tuple[Node, Node]
+
+
 def _reached_from(source: Source | None, variant: Variant) -> Variant:
     return replace(variant, caller=variant.caller.called_from(source) if variant.caller else source)
 
 
-class Mixed(Plain):
+class Mixed(Fast):
     """Runs as much of each block natively as it can."""
 
     def __init__(
@@ -66,14 +78,41 @@ class Mixed(Plain):
         fallbacks: Fallbacks,
     ) -> None:
         super().__init__(weights)
-        self.plain, self._watchers, self._fallbacks = Plain(weights), watchers, fallbacks
+        self.plain, self._watchers, self._fallbacks = Fast(weights), watchers, fallbacks
         # By first node, end and greatest length, or by an operator that is compiled alone.
         # None where it is quicker to interpret them all.
         self.regions = regions
+        self._plans: dict[Block, list[Step]] = {}  # How each was last run.
+
+    def forget(self) -> None:
+        """Drop the plans, whose regions are gone."""
+        self._plans.clear()
+        for callee in list(self._callees.values()):
+            callee.forget()
 
     def run_in_parts(self, graph: Graph, variant: Variant, args: Sequence[Any]) -> Any:
         """Make a call that `variant` has refused."""
         return call_with_stand_ins(partial(self._run_in_parts, graph, variant), args)
+
+    def shortcut(
+        self, graph: Graph, variant: Variant, args: Sequence[Any], miss: Function
+    ) -> Function | None:
+        """What `run_in_parts` comes to for the calls that pass the variant's guards with arguments
+        of these types, if those need no converting. Other calls go to `miss`."""
+        refusal, types = variant.refusal, tuple(map(type, args))
+        if self.weights is not None or isinstance(refusal, (NeedsAutograd, NeedsProfile)):
+            return None
+        if not is_torch_loaded() or any(map(_may_need_converting, args)):
+            return None
+        callee = (self.plain if isinstance(refusal, NeedsTorch) else self).callee(graph)
+        guards = variant.entry(lambda *_: None)
+
+        def call(*args: Any) -> Any:
+            if tuple(map(type, args)) == types and guards(*args) and observed.get() is None:
+                return to_torch(callee.run(*args))
+            return miss(*args)
+
+        return call
 
     def _run_in_parts(self, graph: Graph, variant: Variant, args: Sequence[Any]) -> Any:
         if isinstance(variant.refusal, NeedsAutograd):
@@ -97,9 +136,38 @@ class Mixed(Plain):
     def resume(self, site: Site, operands: Sequence[Any], result: Any, live: Sequence[Any]) -> Any:
         return Learner(self._fallbacks.profile, self).resume(site, operands, result, live)
 
+    def run_graph(self, graph: Graph, args: Sequence[Any]) -> Any:
+        """Only a walk says which variants it runs."""
+        run = super().run_graph if observed.get() is None else self.walk_graph
+        return run(graph, args)
+
     def run_block(self, block: Block, env: Environment) -> None:
         block.graph.watchers[self._watchers.of_graphs] = None
-        self._run_between(block.head.next, block.tail, env)
+        plan = self._run_between(block.head.next, block.tail, env)
+        if self._plans.get(block) != plan:
+            self._plans[block] = plan
+            self.callee(block.graph).plan_changed()
+
+    def plan(self, block: Block) -> Iterable[Delegated | Walked]:
+        if (steps := self._plans.get(block)) is None:
+            return (
+                [_delegated(block.nodes(), partial(self.run_block, block))] if block.nodes() else []
+            )
+        return map(self._generated_step, steps)
+
+    def _generated_step(self, step: Step) -> Delegated | Walked:
+        if isinstance(step, Walked):
+            return step
+        if not isinstance(step, Region):
+            return _delegated(list(_between(*step)), partial(self._run_between, *step))
+        nodes = step.fragment.nodes
+        in_parts = _delegated(nodes, partial(self._run_between, nodes[0], nodes[-1].next))
+
+        def run(*args: Any) -> Any:
+            variant, results = step.run(args)
+            return in_parts.otherwise(*args) if variant.refusal else results
+
+        return in_parts._replace(holder=step, otherwise=run)
 
     def run_operator(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Without torch, one that needs a constant is compiled for each, however many there are."""
@@ -117,28 +185,38 @@ class Mixed(Plain):
                 return results[0] if len(results) == 1 else results
         return super().run_operator(node, args, kwargs)
 
-    def _run_between(self, first: Node, end: Node, env: Environment) -> None:
-        most = sys.maxsize
+    def _run_between(self, first: Node, end: Node, env: Environment) -> list[Step]:
+        """Run these nodes, and say how that was done."""
+        most, steps = sys.maxsize, list[Step]()
         while first is not end:
             if _walks_sequence(first, env):
-                self.run_node(first, env)
+                steps += _interpret(self, first, first.next, env)
                 first = first.next
                 continue
             if (region := self._region(first, end, most, env)) is None:
-                return _interpret(self, first, end, env)
+                return steps + _interpret(self, first, end, env)
             fragment = region.fragment
             variant, results = region.run([env[value] for value in fragment.inputs])
+            following = fragment.nodes[-1].next
             if variant.refusal is None:
                 observe(variant)
                 env.update(zip(fragment.outputs, results, strict=True))
-                first, most = fragment.nodes[-1].next, min(2 * most, sys.maxsize)
+                steps.append(region)
+                first, most = following, min(2 * most, sys.maxsize)
+            elif isinstance(variant.refusal, TooSmall):
+                steps += _interpret(self.plain, first, following, env)
+                first = following
             elif (walker := self._walker_for(variant)) is not None:
-                return _interpret(walker, first, end, env)
+                for node in _between(first, end):
+                    walker.run_node(node, env)
+                return [*steps, (first, end)]
             else:
                 obstacle: Node = variant.refusal.node or first
-                self._run_between(first, obstacle, env)
+                steps += self._run_between(first, obstacle, env)
                 self._run_obstacle(obstacle, region, variant, env)
+                steps.append(Walked(obstacle, self))
                 first, most = obstacle.next, _LOOKAHEAD
+        return steps
 
     def _region(self, first: Node, end: Node, most: int, env: Environment) -> Region | None:
         try:
@@ -178,6 +256,13 @@ class Mixed(Plain):
                 observe(variant)
 
 
+def _may_need_converting(argument: object) -> bool:
+    is_array = is_foreign(argument) or (is_tensor(argument) and not is_torch_tensor(argument))
+    return (
+        is_array or isinstance(argument, (list, tuple, dict)) or as_taken(argument) is not argument
+    )
+
+
 def _walks_sequence(node: Node, env: Environment) -> bool:
     """Whether a node is part of a loop over a long list or tuple that already exists. A region
     that held it would guard every item, and be compiled again for every index."""
@@ -196,6 +281,19 @@ def _between(node: Node, end: Node) -> Iterator[Node]:
         node = node.next
 
 
-def _interpret(walker: Interpreter, first: Node, end: Node, env: Environment) -> None:
-    for node in _between(first, end):
+def _interpret(walker: Fast, first: Node, end: Node, env: Environment) -> list[Step]:
+    nodes = list(_between(first, end))
+    for node in nodes:
         walker.run_node(node, env)
+    return [Walked(node, walker) for node in nodes]
+
+
+def _delegated(nodes: Sequence[Node], run: Callable[[Environment], object]) -> Delegated:
+    """For generated code, which has variables where `run` needs an environment."""
+    fragment = Fragment.of_nodes(nodes)
+
+    def call(*args: Any) -> list[Any]:
+        run(env := dict(zip(fragment.inputs, args, strict=True)))
+        return [env[value] for value in fragment.outputs]
+
+    return Delegated(fragment.inputs, fragment.outputs, None, call)

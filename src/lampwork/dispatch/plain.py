@@ -16,15 +16,15 @@ class Plain(Interpreter):
     """The interpreter, telling private weights what it takes from them."""
 
     def __init__(self, weights: PrivateWeights | None) -> None:
-        self.weights = weights
+        self.weights, self.has_private_weights = weights, weights is not None
 
-    def run_node(self, node: Node, env: Environment) -> None:
+    def evaluate(self, node: Node, env: Environment) -> Any:
         if self.weights is not None and node.kind.startswith(("aten::", "py::")):
             args = [env[value] for value in node.inputs]
             # It may run a method of the user's, such as `__getitem__`.
             if (builtin := find_builtin(node.kind, args, is_tensor)) and builtin.effect:
                 self.weights.hand_out(args)
-        super().run_node(node, env)
+        return super().evaluate(node, env)
 
     def get_attribute(self, owner: Any, name: str) -> Any:
         value = super().get_attribute(owner, name)

@@ -18,7 +18,14 @@ from lampwork.runtime.cache.variants import MISSING, Transcript, is_watched
 from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.guards.symbols import USUAL_PATIENCE, History, Patience
 from lampwork.runtime.routines import load_routine
-from lampwork.runtime.variants import Variant, native_variant, refused_variant, timing
+from lampwork.runtime.variants import (
+    MISS,
+    Function,
+    Variant,
+    native_variant,
+    refused_variant,
+    timing,
+)
 from lampwork.runtime.weights.ownership import PrivateWeights
 from lampwork.runtime.weights.paging import release_compiler_memory
 from lampwork.system.gc_tuning import rare_collections
@@ -31,7 +38,6 @@ if TYPE_CHECKING:
 MOST_VARIANTS = 64
 # How often a call compiles again because other threads have changed the state meanwhile.
 _MOST_RACES = 8
-MISS: Any = object()
 
 
 # A child process must not inherit the lock from a thread that it does not have.
@@ -69,7 +75,8 @@ class Region:
         self.fragment, self.weights, self.is_public = fragment, weights, is_public
         self.history = History(patience)
         # Native ones first. The list is replaced and never changed, so calls need no lock.
-        self.variants: list[tuple[Variant, Callable[..., Any]]] = []
+        self._variants: list[tuple[Variant, Function]] = []
+        self.latest: Function = _miss  # Of the native variant that last ran.
         self._watchers, self._fallbacks = watchers, fallbacks
         self._branches = False
         for position, value in enumerate(fragment.inputs):
@@ -78,6 +85,14 @@ class Region:
                 if size is None or size < 0:
                     self.history.declare_varying((position, len(sizes), dim))
 
+    @property
+    def variants(self) -> list[tuple[Variant, Function]]:
+        return self._variants
+
+    @variants.setter
+    def variants(self, variants: list[tuple[Variant, Function]]) -> None:
+        self._variants, self.latest = variants, _miss
+
     def learn_from(self, other: Region) -> None:
         self.history, self._branches = other.history.copy(), other._branches
 
@@ -85,9 +100,14 @@ class Region:
         """The variant that fits, and its result: for one that is not native, the variant again."""
         races = 0
         while True:
-            tried = self.variants
+            tried = self._variants
             for variant, function in tried:
                 if (result := function(*args)) is not MISS:
+                    if variant.refusal is None:
+                        self.latest = function
+                        # Looking only afterwards leaves another thread no gap to drop it in.
+                        if tried is not self._variants:
+                            self.latest = _miss
                     return variant, result
             with COMPILING:
                 if tried is not self.variants:  # Another thread may just have compiled it.
@@ -99,8 +119,14 @@ class Region:
                 return variant, result
             if not variant.updates_state or (races := races + 1) > _MOST_RACES:
                 self.discard(variant)
-                variant = Variant(variant.entry, Unguardable("native code cannot take an argument"))
+                variant = Variant(
+                    lambda miss: miss, Unguardable("native code cannot take an argument")
+                )
                 return variant, variant
+
+    @property
+    def has_native_variant(self) -> bool:
+        return any(variant.refusal is None for variant, _ in self._variants)
 
     def holds(self, variant: Variant) -> bool:
         return any(held is variant for held, _ in self.variants)
@@ -156,7 +182,14 @@ class Region:
 
             region_of = partial(Region, weights=None, watchers=self._watchers)
             return build_variant(
-                self.fragment, shown, inputs, transcript, *choices, region_of, self._resume
+                self.fragment,
+                shown,
+                inputs,
+                transcript,
+                *choices,
+                region_of,
+                self._resume,
+                not self.is_public and self._fallbacks is not None,
             )
         except NotNative as refusal:
             return None if inputs.is_stale else refused_variant(inputs, len(args), refusal)

@@ -39,6 +39,8 @@ class Array(NamedTuple):
 class Unguardable(NeedsTorch):
     """No guard can tell such a call from an ordinary one, so the verdict must not be kept."""
 
+    lasts: Callable[[], object] | None = None  # Whether its cause, a mode, is still there.
+
 
 def is_awkward(array: object) -> bool:
     """Whether it is a NumPy array of which native code can only take a copy."""
@@ -107,7 +109,9 @@ def guard_modes(code: PythonCode) -> str:
     from lampwork.hosts.torch import modes
 
     if reason := modes.active_mode():
-        raise Unguardable(reason)
+        refusal = Unguardable(reason)
+        refusal.lasts = modes.active_mode
+        raise refusal
     if modes.is_in_forward_mode():
         raise Unguardable("forward-mode differentiation is on")
     any_mode = code.call(support_library().torch().any_mode_is_active)

@@ -15,7 +15,7 @@ from lampwork.codegen.support.interface import INTERRUPTED_RESULTS
 from lampwork.errors import NotNative, Source
 from lampwork.ir.graph import Graph
 from lampwork.runtime import turns
-from lampwork.runtime.arrays import check_apart
+from lampwork.runtime.arrays import Unguardable, check_apart
 from lampwork.runtime.fallback.errors import add_location, made_error
 from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.native.binding import Host
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from lampwork.ir.loops.program import Program
 
 Function = Callable[..., Any]
+MISS: Any = object()  # What a region's function gives if a guard fails.
 
 # While this is set, each variant that is run is appended to it, and then a refusal for each
 # fallback that its native code calls.
@@ -118,6 +119,10 @@ def refused_variant(inputs: Inputs, count: int, refusal: NotNative) -> Variant:
     # The frames that raised it hold the arguments, which a variant must not keep alive.
     refusal.__traceback__ = refusal.__cause__ = refusal.__context__ = None
     code, variant = inputs.code, Variant(lambda miss: miss, refusal)
+    if isinstance(refusal, Unguardable):
+        if (lasts := refusal.lasts) is not None:
+            variant.entry = lambda miss: lambda *args: variant if lasts() else miss(*args)
+        return variant
     for test in inputs.kind_guards:
         inputs.expect(test)
     variant.entry = _entry(code, count, code.take_lines(), [f"return {code.constant(variant)}"])

@@ -12,8 +12,6 @@ import torch
 from lampwork.hosts.torch import storages
 from lampwork.hosts.torch.constants import from_torch
 from lampwork.hosts.torch.schemas import (
-    MEAN_REDUCTION,
-    omits_reduction,
     operator_exists,
     packet,
     python_bindings,
@@ -128,7 +126,8 @@ def runner(kind: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner:
     if len(args) <= 2 and not kwargs and kind in _PYTHON_OPERATORS:
         return _PYTHON_OPERATORS[kind]
     named = tuple((name, _kind_of(value)) for name, value in kwargs.items())
-    return _plan(kind, tuple(map(_kind_of, args)), named)
+    plan = _plan(kind, tuple(map(_kind_of, args)), named)
+    return plan.chosen or plan if isinstance(plan, _Candidates) else plan
 
 
 def _kind_of(value: Any) -> Any:
@@ -154,9 +153,7 @@ def _plan(kind: str, args: tuple[Any, ...], named: tuple[tuple[str, Any], ...]) 
     if fitting or not candidates or "bool" not in (*args, *dict(named).values()):
         candidates.append(packet(kind))
     gives_list = any(r.is_list for s in as_python[:1] or schemas(kind) for r in s.results)
-    call = partial(_first_that_fits, candidates)
-    if omits_reduction(kind, len(args), dict(named)):
-        call = partial(call, reduction=MEAN_REDUCTION)
+    call = _Candidates(candidates)
     return partial(_as_list, call) if gives_list else call
 
 
@@ -191,24 +188,30 @@ def _call_overload(schema: Schema, /, *args: Any, **kwargs: Any) -> Any:
     return overload(*positional, **values)
 
 
-def _first_that_fits(candidates: list[Runner], /, *args: Any, **kwargs: Any) -> Any:
+class _Candidates:
     """A function and a method of one name take different arguments: only the method spreads."""
-    refusal = None
-    for position, candidate in enumerate(tuple(candidates)):
-        try:
-            result = candidate(*args, **kwargs)
-        except TypeError as error:
-            refusal = refusal or error
-        except RuntimeError:
-            # `torch.ops` says that arguments do not fit with this type, and less clearly.
-            if refusal is None or not isinstance(candidate, torch._ops.OpOverloadPacket):
-                raise
-        else:
-            if position and not isinstance(candidate, torch._ops.OpOverloadPacket):
-                candidates[:] = [candidate, *(c for c in candidates if c is not candidate)]
-            return result
-    assert refusal is not None
-    raise refusal
+
+    def __init__(self, candidates: list[Runner]) -> None:
+        self._candidates = candidates
+        self.chosen: Runner | None = None  # Python's binding that has taken these types.
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        refusal = None
+        for candidate in [self.chosen, *self._candidates] if self.chosen else self._candidates:
+            is_packet = isinstance(candidate, torch._ops.OpOverloadPacket)
+            try:
+                result = candidate(*args, **kwargs)
+            except TypeError as error:
+                refusal = refusal or error
+            except RuntimeError:
+                # `torch.ops` says that arguments do not fit with this type, and less clearly.
+                if refusal is None or not is_packet:
+                    raise
+            else:
+                self.chosen = self.chosen if is_packet else candidate
+                return result
+        assert refusal is not None
+        raise refusal
 
 
 def _as_list(call: Runner, /, *args: Any, **kwargs: Any) -> Any:

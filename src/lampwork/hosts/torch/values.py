@@ -18,6 +18,17 @@ from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ops.builtins.containers import Size
 
 _ATOMS = frozenset({type(None), bool, int, float, str})
+_plain_types: set[type] = set(_ATOMS)  # torch's are added when the first of them is met.
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is a number, a string, None or an ordinary torch tensor, so never converted."""
+    kind = type(value)
+    if kind in _plain_types:
+        return True
+    if kind.__name__ in ("Tensor", "Parameter") and (torch := sys.modules.get("torch")):
+        _plain_types.update((torch.Tensor, torch.nn.Parameter))
+    return kind in _plain_types
 
 
 def from_torch(value: Any) -> Any:
@@ -27,12 +38,14 @@ def from_torch(value: Any) -> Any:
 
 def to_torch(value: Any) -> Any:
     """The reverse of `from_torch`, with shapes as `torch.Size`. Arrays are left alone."""
+    if is_plain(value):
+        return value
     return map_parts(value, _leaf_to_torch) if is_torch_loaded() else value
 
 
 def to_operand(value: Any) -> Any:
     """`to_torch`, and each NumPy array as a tensor that shares its memory."""
-    return map_parts(value, _leaf_to_operand)
+    return value if is_plain(value) else map_parts(value, _leaf_to_operand)
 
 
 def to_numpy(value: Any) -> Any:

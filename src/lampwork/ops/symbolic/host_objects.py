@@ -52,6 +52,10 @@ class NeedsTorch(NeverNative):
     """The whole graph must run on torch's operators, so it is no use compiling parts of it."""
 
 
+class TooSmall(NeedsTorch):
+    """Part of a graph could be native, but entering native code would cost more than it saves."""
+
+
 class NeedsProfile(NeverNative):
     """A fallback can be called from native code once the interpreter has seen what it returns."""
 

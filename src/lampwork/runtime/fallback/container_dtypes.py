@@ -6,14 +6,15 @@ torch's objects, and they become ours as they are taken out. A tuple may hold ei
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from lampwork.hosts.torch import constants
-from lampwork.hosts.torch.values import from_torch, to_torch
+from lampwork.hosts.torch.values import from_torch, is_plain, to_torch
 from lampwork.ir.containers import children, with_children
 from lampwork.ir.dtypes import DType
 from lampwork.ir.kinds import Kind
+from lampwork.ir.types import TensorType
 from lampwork.ops.builtins.table import Builtin
 
 _DTYPES = {int(dtype): dtype for dtype in DType if dtype is not DType.INDEX}
@@ -28,6 +29,9 @@ _FILLING = frozenset(
         Kind.REVERSED, Kind.UNPACK_STARRED,
     }
 )  # fmt: skip
+_BY_POSITION = ("aten::__getitem__", Kind.TUPLE_INDEX)
+# They give a bool or an int, and never look at an item.
+_VERDICTS = frozenset({"aten::len", "aten::Bool", "aten::__not__", Kind.HAS_TYPE})
 
 
 def as_held(value: Any) -> Any:
@@ -36,6 +40,8 @@ def as_held(value: Any) -> Any:
 
 def as_taken(value: Any) -> Any:
     """Ours for torch's, in all but lists and dicts."""
+    if type(value).__module__ != "torch" and not isinstance(value, tuple):
+        return value
     if not isinstance(value, tuple):
         return constants.from_torch(value)
     return with_children(value, [*map(as_taken, children(value))])
@@ -56,6 +62,33 @@ def call_builtin(
     ):
         args, kwargs = [*map(as_held, args)], {name: as_held(x) for name, x in kwargs.items()}
     return constants.from_torch(builtin.function(*args, **kwargs))
+
+
+def builtin_for_types(
+    kind: str, builtin: Builtin, args: Sequence[Any], are_others_fixed: bool
+) -> Callable[..., Any]:
+    """What `call_builtin` comes to for all arguments of these types. If `are_others_fixed`, only
+    the first is ever another value. An item that it gives still needs `as_taken`."""
+    function = builtin.function
+    if kind == Kind.ISINSTANCE and are_others_fixed and _is_ordinary_class(args[1]):
+        verdict = function(*args)
+        return lambda *_: verdict
+    if kind in _VERDICTS or all(map(is_plain, args)):
+        return function
+    is_by_plain_key = (
+        kind in _KEYED and len(args) == 2 and type(args[1]) is str and not builtin.mutates
+    )
+    is_by_position = kind in _BY_POSITION and isinstance(args[0], list | tuple)
+    if is_by_position or (is_by_plain_key and isinstance(args[0], dict | frozenset)):
+        return function
+    return lambda *args: call_builtin(kind, builtin, args, {})
+
+
+def _is_ordinary_class(classes: Any) -> bool:
+    """Whether a value's type says if it is an instance."""
+    if isinstance(classes, tuple):
+        return all(map(_is_ordinary_class, classes))
+    return type(classes) in (type, TensorType) or getattr(classes, "__name__", "") == "Tensor"
 
 
 def _key_in(keys: Collection[Any], key: Any, kind: str) -> Any:

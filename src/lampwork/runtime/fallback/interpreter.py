@@ -76,7 +76,7 @@ class Interpreter:
             self.run_steps(node, env, 0, [env[value] for value in node.inputs[1:]])
         else:
             try:
-                result = self._evaluate(node, env)
+                result = self.evaluate(node, env)
                 if len(node.outputs) == 1 and not kind.endswith("Unpack"):
                     env[node.outputs[0]] = result
                 elif node.outputs:
@@ -97,7 +97,7 @@ class Interpreter:
             go_on, *carried = [env[value] for value in body.outputs]
         env.update(zip(node.outputs, carried, strict=True))
 
-    def _evaluate(self, node: Node, env: Environment) -> Any:
+    def evaluate(self, node: Node, env: Environment) -> Any:
         kind = node.kind
         kwargs: Mapping[str, Any] = {}
         if node.keywords:

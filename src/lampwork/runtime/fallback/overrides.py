@@ -22,10 +22,18 @@ def of_method(node: Node, operands: Sequence[Any]) -> tuple[Callable[..., Any], 
 
 def of_function(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     """The function, its arguments and its keywords, given its graph's input for each parameter."""
-    spread = [item for x in inputs for item in (x if isinstance(x, list | tuple) else [x])]
-    if not is_overridden(spread):
+    if not _holds_overridden(inputs):
         return None
     signature = inspect.signature(function, follow_wrapped=False)
     call = signature.bind_partial()
     call.arguments = dict(zip(signature.parameters, map(to_operand, inputs), strict=True))
     return function, call.args, call.kwargs
+
+
+def _holds_overridden(inputs: Sequence[Any]) -> bool:
+    return is_overridden([y for x in inputs for y in (x if isinstance(x, list | tuple) else [x])])
+
+
+def override_test(inputs: Sequence[Any]) -> Callable[[Any], bool]:
+    """A test of whether `of_function` has anything to do, for inputs of these types."""
+    return _holds_overridden if any(isinstance(x, list | tuple) for x in inputs) else is_overridden

@@ -20,6 +20,7 @@ from lampwork.ir.assumptions import ABSENT, current
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Var
 from lampwork.ir.graph import Graph, Node
+from lampwork.ir.kinds import PRINTERS, Kind
 from lampwork.ir.loops.buffers import Buffer, Origin, Role
 from lampwork.ops.symbolic.emission import require
 from lampwork.ops.symbolic.host_objects import (
@@ -296,7 +297,11 @@ class Inputs(Shown):
         return answer
 
     def results_seen(self, node: Node) -> Sequence[Sample] | None:
-        return self.profile.samples(node) if self.profile else None
+        # Python can tell a NumPy array from the torch tensor that it would be lent as.
+        has_arrays = any(p.array and p.array.host is Host.NUMPY for p in self.parameters)
+        if self.profile is None or (has_arrays and node.kind in (Kind.PYTHON_OP, *PRINTERS)):
+            return None
+        return self.profile.samples(node)
 
     def wants_profile(self, node: Node, is_certain: bool) -> bool:
         return self.profile is not None and self.profile.wants_run(node, is_certain)
