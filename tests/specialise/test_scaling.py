@@ -82,3 +82,14 @@ def test_long_programs_take_linear_time(program):
 @pytest.mark.parametrize("program", [early_returns, chain, nest("2"), nest("int(y[0])")])
 def test_deep_nests_take_at_most_quadratic_time(program):
     assert growth(program, 7, 14) < 4.5
+
+
+def test_a_nest_of_sums_that_start_as_ints_is_not_exponential():
+    def sums(depth):
+        heads = [
+            (f"{' ' * n}s{n} = 0", f"{' ' * n}for _ in range(int(y[0])):") for n in range(depth)
+        ]
+        tails = [f"{' ' * (n + 1)}s{n} = s{n} + s{n + 1}" for n in reversed(range(depth))]
+        return [*sum(heads, ()), f"{' ' * depth}s{depth} = x * 2", *tails, "x = s0"]
+
+    assert growth(sums, 4, 7) < 4

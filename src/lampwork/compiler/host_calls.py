@@ -98,7 +98,7 @@ def _function(site: Site, lent: Outcome, found: Sequence[str], is_written: bool)
         tests.append(f"{CALLS}.finds_the_same()")
     lines.append(f"{CALLS}.result = result")
     lines += [f"if not ({' and '.join(tests)}): return None"] if tests else []
-    if is_written and site.is_opaque:  # Autograd may have saved one of them.
+    if is_written:  # Autograd may have saved one of them.
         lines.append(code.call(_note_writes, f"({_row(results)})"))
     return code.define(_definition([*lines, f"return ({_row(results)})"]), "call")
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -116,3 +117,14 @@ def guard_modes(code: PythonCode) -> str:
         raise Unguardable("forward-mode differentiation is on")
     any_mode = code.call(support_library().torch().any_mode_is_active)
     return f"not {any_mode} and {modes.outside_forward_mode(code.constant)}"
+
+
+def of_numbers(items: Sequence[object]) -> np.ndarray | None:
+    """None unless they are all floats, or all ints that fit in 64 bits."""
+    if not items or (kind := type(items[0])) not in (int, float):
+        return None
+    try:
+        is_uniform = operator.countOf(map(type, items), kind) == len(items)
+        return np.fromiter(items, np.dtype(kind), len(items)) if is_uniform else None
+    except OverflowError:
+        return None

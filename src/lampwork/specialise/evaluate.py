@@ -51,6 +51,7 @@ from lampwork.specialise.python_objects import (
     may_ask,
     special_method,
 )
+from lampwork.specialise.sequences import on_long_sequence
 from lampwork.specialise.state import Diverged, State
 from lampwork.specialise.walks import counted, has_item
 
@@ -395,6 +396,8 @@ class Evaluator:
         state, trace = self.state, self.state.trace
         is_set = node.kind == Kind.UNCHECKED_CAST or not any(x is UNDEFINED for x in args)
         require(is_set, "a value is unset")
+        if (found := on_long_sequence(state, node, args, self._apply)) is not None:
+            return found
         start, reliance = len(trace.block), trace.reliance
         failure, result = None, None
         try:

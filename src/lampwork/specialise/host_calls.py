@@ -35,6 +35,7 @@ from lampwork.specialise.frames import Frame, Liveness
 from lampwork.specialise.heap import opened
 from lampwork.specialise.operators import needs_gradients
 from lampwork.specialise.predictions import fitting, predict
+from lampwork.specialise.sequences import FetchItem, is_sequence_of_callers
 from lampwork.specialise.state import Diverged, State, result_of
 
 # These act on a tensor's history, which a tensor that native code has computed does not have.
@@ -58,7 +59,7 @@ def call_host(
     try:
         with state.attempt():
             if node.kind != Kind.PYTHON_OP and node.kind not in PRINTERS:
-                operands = [opened(state, operand, deep=True) for operand in operands]
+                operands = [_as_operand(state, operand) for operand in operands]
             site = _site(state, frames, liveness, operands, refusal)
             live = tuple(
                 tuple(frame.env[value] for value in position.live)
@@ -70,6 +71,12 @@ def call_host(
         raise
     except NotNative:
         raise refusal from None
+
+
+def _as_operand(state: State, value: Abstract) -> Abstract:
+    """An operator is given the caller's own list if that cannot be spelled out."""
+    is_whole = is_sequence_of_callers(state, value) and state.caller.length_varies(value)
+    return value if is_whole else opened(state, value, deep=True)
 
 
 def _suits_a_call(
@@ -90,6 +97,9 @@ def _suits_a_call(
             return False
         if has_choices and any(isinstance(x, NativeList) for x in leaves(operands)):
             return False
+    if isinstance(refusal, FetchItem):
+        state.caller.sample_items(node, operands[0])
+        return True
     if node.kind == Kind.PYTHON_OP or node.kind in PRINTERS:
         return not any(isinstance(x, (Bound, HasGraph)) for x in parts(operands))
     is_excluded = node.kind in RESHAPERS or node.kind in _NEED_HISTORIES or "out" in node.keywords

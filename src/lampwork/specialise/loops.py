@@ -24,7 +24,7 @@ from lampwork.ops.symbolic.emission import (
     require_steady,
 )
 from lampwork.ops.symbolic.host_objects import HostObject, NeverNative
-from lampwork.ops.symbolic.joins import UNDEFINED, Join, Mismatch
+from lampwork.ops.symbolic.joins import UNDEFINED, Join, Mismatch, describe
 from lampwork.ops.symbolic.layout import typical
 from lampwork.ops.symbolic.scalars import Sym, wrap
 from lampwork.specialise.merging import (
@@ -43,6 +43,8 @@ from lampwork.specialise.state import MOST_UNROLLED, Attribute, Path, State
 # of a nest. It is the innermost loops of one that gain most.
 _SHORT_LOOP, _MOST_SHORT_COPIES, _MOST_SHORT_DEPTH = 4, 64, 3
 _MOST_PEELED = 2
+# Each loop of a nest that has a step peeled off doubles the copies of the innermost body.
+_MOST_NESTED_PEELS = 3
 # Each round generalises something, and few things have many steps from exact to general.
 _MOST_ROUNDS = 12
 _ENDLESS = INDEX.limits[1]
@@ -53,6 +55,7 @@ def loop(
 ) -> list[Any]:
     trips, go_on, *carried = arguments
     copies, failures = state.copies, 0
+    peels, changes_type = state.nested_peels, False
     is_short = isinstance(trips, int) and trips <= min(_SHORT_LOOP, _MOST_SHORT_COPIES // copies)
     is_short = is_short and not _holds_loops(node, _MOST_SHORT_DEPTH)
     is_long = is_guardable(as_expr(trips)) and MOST_UNROLLED < typical(trips) < _ENDLESS
@@ -60,12 +63,20 @@ def loop(
         running = wrap(state.trace.simplify(as_expr(go_on, BOOL) & as_expr(step < trips, BOOL)))
         if running is False:
             return carried
-        if running is not True or not (is_short or failures > _MOST_PEELED):
+        start = node, step, tuple(map(describe, carried))
+        if running is True and start in state.peeled_steps:
+            failures, changes_type = failures + 1, True
+        elif running is not True or not (is_short or failures > _MOST_PEELED):
             try:
                 with state.attempt():
-                    return _KeptLoop(state, node, step, trips, [go_on, *carried]).write(run)
+                    results = _KeptLoop(state, node, step, trips, [go_on, *carried]).write(run)
+                state.stuck_loops.pop(node, None)
+                return results
             except NotNative as error:
                 failures += 1
+                changes_type = isinstance(error, Mismatch) and error.culprit is None
+                if changes_type and not is_long:
+                    state.peeled_steps.add(start)
                 if (known := decided(running)) is False:
                     return carried
                 is_curable = running is True or isinstance(error, NeedsConstant)
@@ -74,16 +85,29 @@ def loop(
                     raise
                 if known is None:
                     if not (finish and isinstance(error, Mismatch) and state.take_split()):
+                        _check_not_stuck(state, node, error)
                         raise
                     _finish_if_over(state, [step, trips, go_on], partial(finish, carried))
                 if step > FEW and isinstance(running, Sym) and is_guardable(running.expr):
                     require_steady(running.expr)
         state.copies = copies * trips if is_short else copies
+        state.nested_peels = peels + changes_type
         try:
+            if state.nested_peels > _MOST_NESTED_PEELS:
+                raise NeverNative("too many nested loops change the type of what they carry")
             go_on, *carried = run(node.blocks[0], [step, *carried])
         finally:
-            state.copies = copies
+            state.copies, state.nested_peels = copies, peels
     raise NotNative(f"the loop would have to be unrolled more than {MOST_UNROLLED} times")
+
+
+def _check_not_stuck(state: State, node: Node, error: NotNative) -> None:
+    """Each enclosing loop answers a mismatch by peeling a step and trying again."""
+    state.stuck_loops[node] += isinstance(error, Mismatch)
+    if state.stuck_loops[node] > _MOST_PEELED + 1:
+        refusal = NeverNative(*error.args)
+        refusal.blame(error.culprit, error.source)
+        raise refusal from error
 
 
 def _finish_if_over(state: State, progress: list[Any], finish: Callable[[], object]) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
@@ -116,6 +117,9 @@ class State:
         self.catchers: list[Catcher] = []  # Each `try` that is open, outermost first.
         self.fewest_trips = math.inf  # Among the enclosing loops that are being kept.
         self.copies = 1  # How often the enclosing short loops repeat this code.
+        self.nested_peels = 0  # How many enclosing loops are in a step peeled off for its types.
+        self.stuck_loops: Counter[Node] = Counter()  # How often in a row each could not be kept.
+        self.peeled_steps: set[Hashable] = set()  # Those from which a loop's types did not settle.
         self._splits = 0
         self.settled_loops: dict[Node, tuple[Join, list[Attribute], list[Any]]] = {}
         self.pieces: dict[NativeList, Pieces] = {}

@@ -53,6 +53,16 @@ class Caller(Protocol):
 
     def contents(self, container: HostObject) -> Any: ...
     def length(self, container: HostObject) -> int: ...
+    def length_varies(self, sequence: HostObject) -> bool:
+        """Whether it has had too many lengths for each to get its own code."""
+
+    def varying_length(self, sequence: HostObject) -> Sym: ...
+    def as_array(self, sequence: HostObject) -> Tensor | None:
+        """Its items, if they are all ints or all floats."""
+
+    def sample_items(self, lookup: Node, sequence: HostObject) -> None:
+        """Take its items for results that this node has been seen to give."""
+
     def may_fix(self, symbol: Var) -> bool:
         """Whether to compile for this one value of a symbol: not if there have been many."""
 

@@ -14,14 +14,20 @@ from lampwork.errors import CompileError
 from lampwork.frontend.lowering.function import Function
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.hosts.torch import values
-from lampwork.hosts.torch.loaded import is_grad_enabled, is_module, load_torch, set_grad_enabled
+from lampwork.hosts.torch.loaded import (
+    is_grad_enabled,
+    is_module,
+    is_torch_tensor,
+    load_torch,
+    set_grad_enabled,
+)
 from lampwork.hosts.torch.values import is_tensor, to_torch
 from lampwork.ir.assumptions import current
 from lampwork.ir.declared_types import believed_inputs, checked_arguments
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.objects import ArchiveObject, Bound, use_member
-from lampwork.ops.builtins.table import exception_class, find_builtin, is_misread
+from lampwork.ops.builtins.table import OPERATORS, exception_class, find_builtin, is_misread
 from lampwork.runtime.fallback.container_dtypes import as_held, as_taken, call_builtin
 from lampwork.runtime.fallback.errors import add_location, handler_of, made_error
 
@@ -222,7 +228,10 @@ class Interpreter:
             )
         if not torch_ops.can_run(node.kind):
             raise CompileError(f"unknown operator `{node.kind}`")
-        return torch_ops.run(node.kind, args, kwargs)
+        result = torch_ops.run(node.kind, args, kwargs)
+        # As in a native region, arithmetic on arrays alone gives an array.
+        are_arrays = node.kind in OPERATORS and not any(map(is_torch_tensor, args))
+        return values.to_numpy(result) if are_arrays else result
 
     def get_attribute(self, owner: Any, name: str) -> Any:
         return as_taken(getattr(owner, name))

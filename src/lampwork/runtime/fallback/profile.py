@@ -69,6 +69,11 @@ class Profile:
         if sample not in (earlier := self._samples.get(node, ())):
             self._samples[node] = (*earlier[-_MOST_SAMPLES:], sample)
 
+    def note_items(self, lookup: Node, items: Sequence[object], grad: bool) -> None:
+        for item in items[:_MOST_ITEMS]:
+            # An item's sizes have nothing to do with its position, and no size is negative.
+            self.note(lookup, (None, -1), item, grad)
+
 
 def _described(tensor: object) -> arrays.Array | None:
     try:

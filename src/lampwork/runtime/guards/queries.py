@@ -14,7 +14,13 @@ from lampwork.errors import NotNative
 from lampwork.frontend.constants import is_immutable
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.hosts.torch.constants import constant_form, from_torch
-from lampwork.hosts.torch.loaded import assigns_ordinarily, is_module, is_parameter, is_torch_loaded
+from lampwork.hosts.torch.loaded import (
+    assigns_ordinarily,
+    is_grad_enabled,
+    is_module,
+    is_parameter,
+    is_torch_loaded,
+)
 from lampwork.hosts.torch.values import is_tensor, to_torch
 from lampwork.ir.assumptions import ABSENT, current
 from lampwork.ir.dtypes import DType
@@ -22,7 +28,7 @@ from lampwork.ir.expr import Var
 from lampwork.ir.graph import Graph, Node
 from lampwork.ir.kinds import PRINTERS, Kind
 from lampwork.ir.loops.buffers import Buffer, Origin, Role
-from lampwork.ops.symbolic.emission import require
+from lampwork.ops.symbolic.emission import FEW, require
 from lampwork.ops.symbolic.host_objects import (
     HostObject,
     Local,
@@ -30,7 +36,7 @@ from lampwork.ops.symbolic.host_objects import (
     NeverNative,
     is_changing,
 )
-from lampwork.ops.symbolic.scalars import same
+from lampwork.ops.symbolic.scalars import MAX_SIZE, Sym, same
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.runtime import arrays
 from lampwork.runtime.guards.arguments import Access, Parameter, Shown
@@ -213,6 +219,40 @@ class Inputs(Shown):
     def _require_steady(self, container: HostObject) -> None:
         if self._keeps_changing(container.value, self._access(container)):
             raise NeverNative("the length or the keys of a list or dict keep changing")
+
+    def length_varies(self, sequence: HostObject) -> bool:
+        is_long = len(sequence.value) > FEW and not self._is_private(sequence)
+        return is_long and self._keeps_changing(sequence.value, self._access(sequence))
+
+    def varying_length(self, sequence: HostObject) -> Sym:
+        def read() -> Sym:
+            count, name = len(sequence.value), f"len({self._access(sequence).name})"
+            symbol = Var("length", hint=count, bounds=(FEW + 1, MAX_SIZE), entry=True)
+            self.parameters.append(Parameter(symbol, self.code.local(name), count))
+            self.geometry.keys[symbol] = self._access(sequence).path, "length"
+            return Sym(symbol)
+
+        length: Sym = self._ask((id(sequence.value), "length", None), read)
+        return length
+
+    def as_array(self, sequence: HostObject) -> Tensor | None:
+        def read() -> Tensor | None:
+            if (array := arrays.of_numbers(sequence.value)) is None:
+                return None
+            access = self._access(sequence)
+            path = access.path, "array"
+            if self.length_varies(sequence):
+                self.history.declare_varying((path, 1, 0))
+            name = self.code.local(self.code.call(arrays.of_numbers, access.name))
+            shown: Tensor = self._show(array, Access(name, path))
+            return shown
+
+        array: Tensor | None = self._ask((id(sequence.value), "array", None), read)
+        return array
+
+    def sample_items(self, lookup: Node, sequence: HostObject) -> None:
+        if self.profile is not None:
+            self.profile.note_items(lookup, sequence.value, is_grad_enabled())
 
     def length(self, container: HostObject) -> int:
         if not self._is_private(container):
