@@ -255,11 +255,24 @@ def test_refuses_what_it_cannot_follow(function, advice):
         lw.trace(function, torch.ones(2))
 
 
-def test_torchscript_callee_is_called_each_time():
-    inner = torch.jit.script(by_rank)
-    traced = lw.trace(lambda x: inner(x) + 1, torch.ones(2))
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        self.calls, self.total = 0, nn.Buffer(torch.zeros(2))
+
+    def forward(self, x):
+        self.calls += 1
+        self.total += x
+        return F.linear(self.total, self.weight) * self.calls
+
+
+def test_torchscript_callees_keep_their_control_flow_and_state():
+    inner, reference = torch.jit.script(by_rank), Counting()
+    counting = torch.jit.script(copy.deepcopy(reference))
+    traced = lw.trace(lambda x: counting(inner(x)) + counting.bias, torch.ones(2))
     for x in (torch.randn(2), torch.randn(2, 3)):
-        assert_close(traced(x), by_rank(x) + 1)
+        assert_close(traced(x), reference(by_rank(x)) + reference.bias)
+    assert counting.calls == 2 and lw.explain(traced, x).fallbacks == []
 
 
 def test_errors_are_eagers_and_leave_nothing_patched():

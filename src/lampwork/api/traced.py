@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from inspect import Parameter, Signature
 from typing import Any, Self
 
+import lampwork.api.torchscript  # noqa: F401  (It lets the tracer read TorchScript callees.)
 from lampwork.api.callables import Callable
 from lampwork.api.torch_modules import ScriptModule, frozen_copy
 from lampwork.api.trace_variants import UNTRACED, Variants

@@ -13,6 +13,7 @@ A run that depends on anything else, or does anything else, raises `Untraceable`
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -34,6 +35,22 @@ from lampwork.tracer.patches import Patches
 from lampwork.tracer.tape import Memory, RunFailed, Tape, Untraceable
 from lampwork.tracer.variables import Variables
 
+# The tracer's functions that make the program's own calls.
+_PASSING_ON = frozenset(
+    {
+        "run",
+        "_call",
+        "_call_plainly",
+        "opaque",
+        "size",
+        "_attribute",
+        "method",
+        "stand_in",
+        "_len",
+        "_get",
+        "_write",
+    }
+)
 _KEEP_IN_A_MODULE = "Keep such state in an object's attribute, a list, a dict or a tensor."
 
 
@@ -71,7 +88,15 @@ def record(call: Call, memory: Memory) -> Trace:
             memory.has_plain_sizes = had_plain_sizes
             if isinstance(error, CompileError) or not isinstance(error, Exception):
                 raise
-            raise RunFailed(f"tracing it raised {type(error).__name__}: {error}", None) from None
+            stop = RunFailed if _may_be_programs(error) else Untraceable
+            raise stop(f"tracing it raised {type(error).__name__}: {error}", None) from None
+
+
+def _may_be_programs(error: Exception) -> bool:
+    """False if it comes from the tracer's own work, and not from a call that it passed on."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_tracers = frame.f_globals.get("__name__", "").startswith("lampwork.tracer")
+    return not is_tracers or frame.f_code.co_name in _PASSING_ON
 
 
 def _record_twice(call: Call, memory: Memory) -> Trace:

@@ -7,10 +7,14 @@ from contextlib import ExitStack
 
 import torch
 
-from lampwork.frontend.lowering.function import Compiled
+from lampwork.frontend.lowering.function import Compiled, Function
+from lampwork.frontend.torchscript import twin_of
 from lampwork.hosts.torch import tracing as host
+from lampwork.ir.containers import parts
+from lampwork.ops.builtins.objects import ArchiveObject
 from lampwork.runtime.snapshot import undoer
 from lampwork.runtime.weights.ownership import reachable
+from lampwork.tracer.preconditions import is_same
 
 
 class Changes(ExitStack):
@@ -27,13 +31,38 @@ class Changes(ExitStack):
 
     def watch(self, roots: object) -> Callable[[], bool]:
         """Save all that `roots` holds. The function tells whether any of it has since changed."""
-        parts = list(_reachable_through_compiled(roots))
-        for part in parts:
+        live = [(twin, name, getattr(twin, name)) for twin, name in _torchscript_state(roots)]
+        for attribute in live:
+            self.callback(setattr, *attribute)
+        held = list(_reachable_through_compiled([roots, [value for *_, value in live]]))
+        for part in held:
             if id(part) not in self._watched:
                 self._watched[id(part)] = part
                 self.save(part)
-        before = list(map(_state, parts))
-        return lambda: any(not _same(old, _state(p)) for old, p in zip(before, parts, strict=True))
+        before = list(map(_state, held))
+
+        def has_changed() -> bool:
+            if any(not _same(old, _state(part)) for old, part in zip(before, held, strict=True)):
+                return True
+            # Each read of a live list gives a new copy, which the callee cannot have changed.
+            assignable = (each for each in live if not isinstance(each[2], list | dict))
+            return not all(is_same(getattr(twin, name), old) for twin, name, old in assignable)
+
+        return has_changed
+
+
+def _torchscript_state(roots: object) -> Iterator[tuple[ArchiveObject, str]]:
+    """The attributes of live TorchScript modules, which only their twins can list."""
+    pending: list[object] = [
+        twin_of(part) for part in parts(roots) if host.has_torchscript_state(part)
+    ]
+    while pending:
+        twin = pending.pop()
+        if isinstance(twin, Function):  # A method's graph has its module as a constant.
+            pending += (node.attributes.get("value") for node in twin.graph.nodes())
+        elif isinstance(twin, ArchiveObject):
+            yield from ((twin, name) for name in twin.__live_data__)
+            pending += vars(twin).values()
 
 
 def _reachable_through_compiled(roots: object) -> Iterator[object]:

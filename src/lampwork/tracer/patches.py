@@ -18,7 +18,9 @@ import torch
 
 from lampwork.frontend.lowering.builder import Keywords
 from lampwork.frontend.lowering.function import Compiled
+from lampwork.frontend.torchscript import twin_of
 from lampwork.hosts.torch import tracing as host
+from lampwork.hosts.torch.torchscript import is_torchscript
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import BOOL
@@ -91,16 +93,21 @@ class Patches(ExitStack):
             def find(callee: object) -> Callable[..., object]:
                 return self._stand_in(slot.__get__(callee), partial(self._call_compiled, callee))
 
-            self._set(cls, "__call__", property(find, getattr(slot, "__set__", None)))
+            self._set(cls, "__call__", property(find, slot.__set__))
 
-        for cls in (*Compiled.__subclasses__(), host.TORCHSCRIPT_FUNCTION):
+        for cls in Compiled.__subclasses__():
             if "__call__" in vars(cls):
                 watch(cls)
-        self._replace(host.TORCHSCRIPT_METHOD, "__call__", self._call_torchscript_method)
+        for cls in host.TORCHSCRIPT_CALLEES:
+            self._replace(cls, "__call__", self._call_torchscript)
 
-    def _call_torchscript_method(self, *args: object, **kwargs: object) -> None:
-        remedy = "Compile that module with lw.script, or read its file with lw.load."
-        self.tape.give_up("it calls a TorchScript module, whose state a trace cannot see", remedy)
+    def _call_torchscript(
+        self, original: Original, callee: object, /, *args: object, **kwargs: object
+    ) -> object:
+        with self.tape.paused(), self.lifted():
+            if host.has_torchscript_state(callee) and twin_of(callee) is None:
+                self.tape.give_up("it calls a TorchScript module whose state a trace cannot see")
+        return self._call_compiled(callee, original, *args, **kwargs)
 
     def _replace(self, owner: object, name: str, handler: Original) -> None:
         self._set(owner, name, self._stand_in(getattr(owner, name), handler))
@@ -241,6 +248,12 @@ class Patches(ExitStack):
 
     def _read(self, owner: object, name: str, found: object) -> object:
         objects, fallback = self.objects, class_member(type(owner), "__getattr__")
+        if is_torchscript(owner):
+            with self.tape.paused():
+                if not name.startswith("_") and not callable(getattr(owner, name, None)):
+                    what = f"`{name}` of a TorchScript module"
+                    self.tape.require(what, getattr, (owner, name, MISSING))
+            return found
         if found is MISSING and issubclass(type(owner), torch.nn.Module):
             found = registered(owner, name)
         if known := objects.find(owner):

@@ -16,7 +16,7 @@ _OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch
 
 # The owner and the name of the function through which every change of the grad mode goes.
 GRAD_SWITCH = (torch._C, "_set_grad_enabled")
-TORCHSCRIPT_FUNCTION, TORCHSCRIPT_METHOD = torch.ScriptFunction, torch.ScriptMethod
+TORCHSCRIPT_CALLEES = (torch.ScriptFunction, torch.ScriptMethod, torch.jit.ScriptModule)
 
 
 class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
@@ -74,6 +74,10 @@ def global_hook_tables() -> list[dict[int, object]]:
     """Where the hooks are kept that apply to the calls of every module."""
     kinds = ("forward_pre", "forward", "backward_pre", "backward")
     return [getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
+
+
+def has_torchscript_state(value: object) -> bool:
+    return isinstance(value, (torch.ScriptMethod, torch.jit.ScriptModule))
 
 
 def has_tag(kind: str, tag: torch.Tag) -> bool:
