@@ -8,6 +8,7 @@ import contextvars
 import copy
 import functools
 import io
+import logging
 import os
 import sys
 import threading
@@ -306,6 +307,12 @@ def function_registered_later():
 def attribute_given_to_a_weight():
     weight = torch.ones(3)
     return lambda x: x * getattr(weight, "gain", 2.0), setting(weight, "gain", 3.0)
+
+
+@scenario
+def logging_level():
+    log = logging.Logger("quiet", logging.ERROR)
+    return lambda x: x * 2 if log.getEffectiveLevel() < 20 else x, lambda: log.setLevel(10)
 
 
 @scenario

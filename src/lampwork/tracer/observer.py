@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -30,6 +31,8 @@ from lampwork.tracer.variables import NAMESPACES, Variables
 
 Hook = Callable[[FrameType, str, object], "Hook | None"]
 Unpatched = Callable[[], AbstractContextManager[object]]
+
+_LEVEL_QUERIES = (logging.Logger.isEnabledFor.__code__, logging.Logger.getEffectiveLevel.__code__)
 
 
 class NeedsPlainSizes(BaseException):
@@ -82,6 +85,8 @@ class Observer:
             # A module that is imported now must not keep any stand-in for good.
             (stack := ExitStack()).enter_context(self._unpatched())
             return stack
+        if code in _LEVEL_QUERIES:
+            self._use_logging_level(frame)
         if purity.is_for_people(module) or code.co_name == "__del__" or _prints(frame):
             return ExitStack()
         if purity.is_transform(module):
@@ -99,6 +104,14 @@ class Observer:
                 self.tape.locate()
                 self.variables.enter(code, author)
         return None
+
+    def _use_logging_level(self, frame: FrameType) -> None:
+        """Messages are left out, but what the program does for their sake is not."""
+        logger = frame.f_locals["self"]
+        self.tape.locate()
+        self.tape.require(
+            f"the level of {logger.name}", logging.Logger.getEffectiveLevel, (logger,)
+        )
 
     def _use_environment(self, frame: FrameType) -> None:
         if frame.f_code.co_name != "__getitem__":
