@@ -6,7 +6,7 @@ import io
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, cached_property, partial, update_wrapper
 from types import FunctionType, MethodType
-from typing import Any, Self
+from typing import Any, Self, TypeAlias, TypeVar
 
 from lampwork.api.examples import Example, example_of
 from lampwork.dispatch.executor import Executor
@@ -20,6 +20,9 @@ from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.objects import Bound, bound_class
 from lampwork.runtime.python_code import PythonCode
 from lampwork.runtime.weights.ownership import PrivateWeights
+
+T = TypeVar("T")
+Reduced: TypeAlias = str | tuple[object, ...]  # What `pickle` asks for.
 
 
 class Callable(Compiled):
@@ -38,7 +41,7 @@ class Callable(Compiled):
     _lampwork_executors: dict[object, Executor]
     _lampwork_examples: dict[object, Example]  # The first call that each executor was given.
 
-    def __init__(self, receiver: Any, name: str, weights: PrivateWeights | None) -> None:
+    def __init__(self, receiver: object, name: str, weights: PrivateWeights | None) -> None:
         vars(self).update(
             _lampwork_receiver=receiver,
             _lampwork_name=name,
@@ -50,7 +53,7 @@ class Callable(Compiled):
         tell_dynamo()
 
     @hidden_from_dynamo
-    def _lampwork_call(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _lampwork_call(self, /, *args: object, **kwargs: object) -> object:
         executor, everything = self.executor_for(args, kwargs)
         if not kwargs:
             call_again = _shortcut(len(args))(executor, everything[0], self._lampwork_call)
@@ -58,7 +61,7 @@ class Callable(Compiled):
         return executor.call(*everything)
 
     def executor_for(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> tuple[Executor, list[Any]]:
         """The executor of this call, and the arguments of its graph."""
         key = (len(args), *kwargs) if kwargs else len(args)
@@ -87,7 +90,7 @@ class Callable(Compiled):
             raise AttributeError("there is no compiled `forward`, and so no graph")
         return function.graph
 
-    def graph_for(self, /, *args: Any, **kwargs: Any) -> Graph:
+    def graph_for(self, /, *args: object, **kwargs: object) -> Graph:
         """The program as optimised for these arguments."""
         executor, everything = self.executor_for(args, kwargs)
         return executor.graph_for(*everything)
@@ -98,7 +101,7 @@ class Callable(Compiled):
 
         save(self, *args, **kwargs)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduced:
         """As the bytes of its file, so that it runs where its source is unknown."""
         from lampwork.api.saving import to_bytes
 
@@ -109,11 +112,11 @@ class Callable(Compiled):
                 raise
             return self._lampwork_reduce_to_python()
 
-    def _lampwork_reduce_to_python(self) -> Any:
+    def _lampwork_reduce_to_python(self) -> Reduced:
         """For one that calls into Python: the original is pickled, and compiled on arrival."""
         raise NotImplementedError
 
-    def _lampwork_share(self, value: object) -> Any:
+    def _lampwork_share(self, value: T) -> T:
         if self._lampwork_weights:
             self._lampwork_weights.hand_out(value)
         return value
@@ -164,7 +167,7 @@ def _assigned_by(method: Graph) -> Iterator[str]:
                 yield node.attributes["name"]
 
 
-def _from_bytes(content: bytes, with_torch: bool) -> Any:
+def _from_bytes(content: bytes, with_torch: bool) -> object:
     from lampwork.api.loading import load
 
     if with_torch:
@@ -183,7 +186,7 @@ class CompiledFunction(Callable):
         function: Function = self._lampwork_receiver
         return function
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Self | MethodType:
         return self if instance is None else MethodType(self, instance)
 
     def __copy__(self) -> Self:
@@ -212,7 +215,7 @@ class ScriptFunction(CompiledFunction):
         update_wrapper(self, python, updated=())
         super().__init__(function)
 
-    def _lampwork_reduce_to_python(self) -> Any:
+    def _lampwork_reduce_to_python(self) -> Reduced:
         from lampwork.api.scripting import script
 
         is_decorated = self.__wrapped__.__globals__.get(self.__qualname__) is self
@@ -232,7 +235,7 @@ class ScriptMethod(Callable):
     def _lampwork_target(self) -> object:  # type: ignore[override]
         return bound_class("method", self.__name__)((self._lampwork_shared_receiver,))
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduced:
         return getattr, (self.__self__, self.__name__)
 
     def __repr__(self) -> str:

@@ -7,6 +7,7 @@ from enum import Enum
 from functools import cache
 from typing import Any
 
+from lampwork.ir.containers import children, with_children
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 
 
@@ -20,10 +21,12 @@ def from_torch(value: Any) -> Any:
     return _our_enums().get(value, value) if kind.__name__ in _ENUMS else value
 
 
-def constant_form(value: object) -> object:
-    if isinstance(value, tuple | frozenset) and type(value) in (tuple, frozenset):
-        return type(value)(map(constant_form, value))
-    return from_torch(value)
+def constant_form(value: Any) -> Any:
+    """`from_torch`, inside tuples and frozen sets too. A list or dict may be the user's, and so
+    keeps torch's objects."""
+    if isinstance(value, (tuple, frozenset)):
+        return with_children(value, [*map(constant_form, children(value))])
+    return from_torch(value) if type(value).__module__ == "torch" else value
 
 
 _ENUMS: dict[str, type[Enum]] = {"dtype": DType, "layout": Layout, "memory_format": MemoryFormat}

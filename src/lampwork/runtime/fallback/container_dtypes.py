@@ -11,7 +11,6 @@ from typing import Any
 
 from lampwork.hosts.torch import constants
 from lampwork.hosts.torch.values import from_torch, is_plain, to_torch
-from lampwork.ir.containers import children, with_children
 from lampwork.ir.dtypes import DType
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import TensorType
@@ -38,13 +37,7 @@ def as_held(value: Any) -> Any:
     return value if isinstance(value, list | dict) else to_torch(value)
 
 
-def as_taken(value: Any) -> Any:
-    """Ours for torch's, in all but lists and dicts."""
-    if type(value).__module__ != "torch" and not isinstance(value, tuple):
-        return value
-    if not isinstance(value, tuple):
-        return constants.from_torch(value)
-    return with_children(value, [*map(as_taken, children(value))])
+as_taken = constants.constant_form
 
 
 def call_builtin(
