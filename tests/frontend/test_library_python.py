@@ -6,6 +6,7 @@ import inspect
 import io
 import logging
 import math
+import os
 import warnings
 
 import pytest
@@ -387,3 +388,23 @@ def test_a_list_may_hold_itself():
     items = [X]
     items.append(items)
     assert_same(lw.script(lambda items: items[1][1][0] + 1)(items), X + 1)
+
+
+class Generated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = torch.fx.symbolic_trace(nn.Sequential(nn.ReLU()))
+        self.inner.register_buffer("shift", X + 1)
+        self.register_buffer("scale_2", X * 2)
+
+    def forward(self, x):
+        buffers = dict(self.named_buffers())
+        x = x * float(os.environ.get("NO_SUCH_VARIABLE", "2"))
+        y = self.inner(x) * buffers[f"scale_{x.dim()}"] + buffers["inner.shift"]
+        return y, self.extra_repr.__func__.__name__
+
+
+def test_fx_modules_named_buffers_and_the_environment_are_native(monkeypatch):
+    compiled = agree(model := Generated(), (X,))
+    monkeypatch.setenv("NO_SUCH_VARIABLE", "5")
+    assert_same(compiled(X), model(X))

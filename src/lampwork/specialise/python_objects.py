@@ -98,6 +98,8 @@ def may_ask(state: State, node: Node, args: Sequence[Abstract]) -> bool:
     if any(isinstance(x, HostObject) for arg in args for x in parts(arg) if x is not arg):
         return False
     has_written = any(isinstance(owner, HostObject) for owner, _ in state.attributes)
-    if has_written and any(isinstance(arg, HostObject) for arg in args):
+    if has_written and any(
+        isinstance(x, HostObject) and not isinstance(x.value, tuple) for x in args
+    ):
         return False
     return node.attributes["query"] == "always" or state.recorder.block is state.recorder.graph

@@ -10,7 +10,7 @@ import math
 import operator
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -266,6 +266,9 @@ RESTATED: dict[Any, Any] = {
     internals.fused_attention: prelude_attention.attention,
     internals.fused_encoder_layer: prelude_attention.encoder_layer,
     torch.nn.TransformerEncoder.forward: prelude_attention.encoder,
+    Mapping.__contains__: prelude.mapping_contains,
+    Mapping.get: prelude.mapping_get,
+    torch.nn.Module.named_buffers: prelude.named_buffers,
     torch.nn.Module.children: prelude.children,
     torch.nn.Module.named_children: prelude.named_children,
     torch.nn.Sequential.__getitem__: prelude.child_at,

@@ -21,7 +21,7 @@ from lampwork.frontend.lowering import syntax
 from lampwork.frontend.python import prelude
 
 VIEWS = ("keys", "values", "items")
-_LAZY_METHODS = (*VIEWS, "children", "named_children")
+_LAZY_METHODS = (*VIEWS, "children", "named_children", "named_buffers")
 _ITERATORS = (zip, enumerate, map, filter, reversed, iter)
 _CONSUMERS = (
     frozenset,

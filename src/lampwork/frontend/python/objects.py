@@ -17,7 +17,8 @@ from lampwork.frontend.lowering.function import Compiled, Function
 from lampwork.frontend.python import members, prelude
 from lampwork.frontend.python.calls import call_known, call_python, compiled_form, restated
 from lampwork.frontend.python.queries import CACHED, query
-from lampwork.frontend.python.source import Origin, fixed_or_read, function_origin
+from lampwork.frontend.python.source import Origin, fixed_or_read, function_origin, origin_of
+from lampwork.hosts.torch import internals
 from lampwork.hosts.torch.torchscript import is_torchscript
 from lampwork.ir.containers import is_disguised_tuple_class
 from lampwork.ir.dtypes import Device, DType
@@ -25,7 +26,7 @@ from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import TENSOR
 from lampwork.ops.builtins.iteration import Pulled
-from lampwork.ops.builtins.objects import new_bound_class
+from lampwork.ops.builtins.objects import Bound, new_bound_class
 
 MISSING: Any = object()
 _CONTAINERS = {
@@ -176,6 +177,7 @@ def _call_object(
     own: Function | None,
 ) -> Value:
     member = class_member(cls, name)
+    member = _MODULE_CALL if internals.only_calls_module(cls, member) else member
     if isinstance(member, FunctionType | staticmethod | classmethod | Compiled):
         _assume_member(builder, cls, name, member)
     if isinstance(member, Compiled):
@@ -310,7 +312,7 @@ def _has_attribute(builder: Builder, receiver: Any, this: Value, name: Value) ->
     cls = torch.Tensor if receiver is TENSOR else type(receiver)
     fallback = class_member(cls, "__getattr__")
     is_module = fallback is torch.nn.Module.__getattr__
-    if is_identified(receiver):
+    if is_identified(receiver) or isinstance(receiver, Bound):
         return query(builder, hasattr, [this, name])
     if (hasattr(cls, "__slots__") and cls.__slots__ != () and not issubclass(cls, tuple)) or (
         fallback is not MISSING and not is_module
@@ -340,7 +342,8 @@ def _through_descriptor(
 ) -> Value | None:
     """Such as a lazy property, which the instance's own attribute hides once it has one."""
     get = restated(type(member).__get__)
-    if compiled_form(get) is None or hasattr(type(member), "__set__") or not cls.__dictoffset__:
+    is_programs = origin_of(cls.__module__) is not Origin.RUNTIME and cls.__dictoffset__
+    if not is_programs or hasattr(type(member), "__set__") or compiled_form(get) is None:
         return None
 
     def computed() -> Value:
@@ -362,6 +365,8 @@ def attribute(builder: Builder, receiver: Any, this: Value, name: str) -> Value 
         return builder.emit(_DTYPE_PROPERTIES[name], this)
     if name == "__class__":
         return _class_of(builder, type(receiver), this)
+    if isinstance(receiver, Bound):  # Python's own method or function is asked.
+        return query(builder, getattr, [this, builder.constant(name)])
     is_super = name.startswith("super(")
     member = class_member(type(receiver), name)
     if isinstance(member, property) and isinstance(member.fget, FunctionType):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -57,7 +58,7 @@ def rows_of(columns: Any, strict: Any) -> Any:
 def kept_view(owner: Any, name: Any) -> Any:
     """`owner.name()`, as Python's own view or iterator where compiled code would have a list."""
     is_table = isinstance(owner, (dict, torch.nn.ModuleDict, torch.nn.ParameterDict))
-    if is_table or (name.endswith("children") and isinstance(owner, torch.nn.Module)):
+    if is_table or (name.endswith(("children", "buffers")) and isinstance(owner, torch.nn.Module)):
         return view_in_python(owner, name)
     return getattr(owner, name)()
 
@@ -326,6 +327,40 @@ def named_children(module: Any) -> Any:
     return found
 
 
+def named_buffers(module: Any, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs:
+        return named_buffers_in_python(module, args, kwargs)
+    candidates = [(name, buffer) for name, buffer in module._buffers.items() if buffer is not None]
+    for prefix, child in named_children(module):
+        candidates += [(prefix + "." + name, buffer) for name, buffer in named_buffers(child)]
+    found: list[Any] = []
+    for name, buffer in candidates:
+        if not any(buffer is other for _, other in found):
+            found.append((name, buffer))
+    return found
+
+
+def named_buffers_in_python(module: Any, args: Any, kwargs: Any) -> Any:
+    return torch.nn.Module.named_buffers(module, *args, **kwargs)
+
+
+def mapping_contains(mapping: Any, key: object) -> bool:
+    try:
+        mapping[key]
+    except KeyError:
+        return False
+    return True
+
+
+def mapping_get(mapping: Any, key: Any, default: object = None) -> object:
+    if mapping is os.environ:
+        return os.getenv(key, default)
+    try:
+        return mapping[key]
+    except KeyError:
+        return default
+
+
 class Layers:
     """A slice of a `ModuleList`."""
 
@@ -366,6 +401,7 @@ class Chain(Layers):
 
 refresh_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
 log_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
+named_buffers_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
 view_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
 slice_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
 grad_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]

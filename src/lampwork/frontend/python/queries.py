@@ -34,7 +34,7 @@ _SETTINGS = (
     torch.can_cast, *internals.SETTINGS,
 )  # fmt: skip
 _OTHERS = (
-    os.getenv, os.environ.get.__func__, importlib.util.find_spec, logging.getLogger,  # type: ignore[attr-defined]
+    os.getenv, importlib.util.find_spec, logging.getLogger,
     logging.Logger.isEnabledFor, inspect.signature, issubclass, np.prod, np.max, np.min, np.sum,
     *(value for value in vars(math).values() if isinstance(value, BuiltinFunctionType)),
 )  # fmt: skip

@@ -37,3 +37,10 @@ def without_script_if_tracing(callee: object) -> object:
     """That decorator changes nothing unless TorchScript is tracing."""
     is_wrapper = isinstance(callee, FunctionType) and "__script_if_tracing_wrapper" in vars(callee)
     return vars(callee)["__original_fn"] if is_wrapper else callee
+
+
+def only_calls_module(cls: type, member: object) -> bool:
+    """Whether it is the `__call__` of an FX module, which adds only a note to errors."""
+    is_wrapper = getattr(member, "__qualname__", "").endswith("recompile.<locals>.call_wrapped")
+    wrapped = getattr(cls, "_wrapped_call", None) if is_wrapper else None
+    return wrapped is not None and wrapped.cls_call is None
