@@ -168,3 +168,29 @@ def test_an_instances_own_forward(bind):
 def test_exported_special_methods():
     loaded = reloaded(lw.script(Sized()))
     assert (len(loaded), loaded[2], list(loaded)) == (2, 6, [0, 3])
+
+
+def passed_on(method):
+    @functools.wraps(method)
+    def wrapper(*args, **kwargs):
+        return method(*args, **kwargs)
+
+    return wrapper
+
+
+class Decorated(nn.Module):
+    @passed_on
+    def __call__(self, x):
+        try:
+            return super().__call__(x)
+        except IndexError:
+            return x
+
+    def forward(self, x):
+        return x[3]
+
+
+def test_a_decorated_call_with_a_handler():
+    module = nn.Sequential(Decorated())
+    loaded = reloaded(lw.script(module))
+    assert_close([loaded(X), loaded(X[:2])], [module(X), module(X[:2])])

@@ -191,6 +191,8 @@ class _Follower:
                 raise _Stopped
             case Kind.CALL_FUNCTION:
                 return [self._call(facts["graph"], args, node.source)]
+            case Kind.ATTEMPT if isinstance(args[0], Function):
+                return self._try(args[0].graph, args[2:], node)
             case Kind.CALL_METHOD:
                 return [self._call_method(node, facts["name"], [*args, *named.values()])]
             case Kind.GET_ATTR if args[0] is not UNKNOWN:
@@ -206,6 +208,15 @@ class _Follower:
                 return args[0] if isinstance(args[0], list | tuple) else ()
         result = self._operator(node, args, named)
         return result if len(node.outputs) > 1 and isinstance(result, list | tuple) else [result]
+
+    def _try(self, body: Graph, args: Sequence[object], node: Node) -> Sequence[object]:
+        """A handler catches no obstacle. Whether an operator raises is not known."""
+        try:
+            return [UNKNOWN, UNKNOWN, self._call(body, args, node.source)]
+        except _Stopped as stopped:
+            if stopped.obstacle:
+                raise
+            return ()
 
     def _call_method(self, node: Node, name: str, args: Sequence[object]) -> object:
         if args[0] is UNKNOWN:

@@ -105,8 +105,12 @@ class GraphTranslator(ABC):
     def translated(self, source: Function, is_method: bool = False, cls: Any = None) -> Function:
         """With `cls`, the function is given that class in place of its first argument."""
 
+        # A decorator's wrapper may take its receiver among `*args`.
+        kinds = [parameter.kind for parameter in source.signature.parameters.values()]
+        has_receiver = is_method and kinds[:1] != [Parameter.VAR_POSITIONAL]
+
         def build(graph: Graph) -> None:
-            self._translate(source.graph, {} if cls is None else {0: cls}, is_method, graph)
+            self._translate(source.graph, {} if cls is None else {0: cls}, has_receiver, graph)
 
         parameters = map(self._parameter, source.signature.parameters.values())
         function = Function(source.name, Signature([*parameters]), build)
