@@ -194,3 +194,34 @@ def test_a_decorated_call_with_a_handler():
     module = nn.Sequential(Decorated())
     loaded = reloaded(lw.script(module))
     assert_close([loaded(X), loaded(X[:2])], [module(X), module(X[:2])])
+
+
+class Order(tuple):
+    @property
+    def width(self):
+        return 2 * self[0] + 1
+
+    def __len__(self):
+        raise NotImplementedError
+
+
+class Orders(tuple):
+    def __getitem__(self, position):
+        return super().__getitem__(position - 1)
+
+
+class Scaling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.orders = Orders([Order([1, 4]), Order([2, 5])])
+
+    def forward(self, x):
+        for _, gain in self.orders:
+            x = x * gain
+        return x + self.orders[0].width + len(self.orders)
+
+
+def test_subclasses_of_tuple():
+    loaded = reloaded(lw.script(Scaling()))
+    assert_close(loaded(X), Scaling()(X))
+    assert not lw.explain(loaded, X).fallbacks

@@ -137,6 +137,16 @@ class GraphTranslator(ABC):
         graph.believes_inputs = original.believes_inputs
         prune(graph)
 
+    def tuple_method(self, name: str) -> Function:
+        """A method that a subclass of `tuple` inherits. It works on the bare items."""
+
+        def emit(builder: Builder, this: Value, *args: Value) -> Value:
+            graph = resolve_call((), name, len(args))
+            return self.call(builder, graph, [builder.emit(Kind.TUPLE, this), *args])
+
+        names = ["self"] if name in ("__iter__", "__len__") else ["self", "item"]
+        return function_of(name, positional(*names), emit)
+
     def tensor_method(self, name: str) -> type[Bound]:
         """The class of a tensor's method as a value, which is how a call with `*` finds it."""
         if name not in self._tensor_methods:

@@ -153,8 +153,8 @@ class _Translator(GraphTranslator):
         if isinstance(real, Bound) and real.how == "method":
             owner = self.value(real[0])
             return self._bound(self._method_of(type(real[0]), type(owner), real.detail), real[0])
-        if isinstance(real, Bound) or (isinstance(real, tuple) and _fields(cls)):
-            return tuple.__new__(self.value(cls), map(self.value, real))
+        if isinstance(real, tuple) and not isinstance(real, Enum):
+            return tuple.__new__(self.value(cls), map(self.value, tuple.__iter__(real)))
         if isinstance(real, Enum) and not isinstance(real, Flag):
             return self.value(cls)[real.name]
         if isinstance(real, MethodType):
@@ -249,7 +249,7 @@ class _Translator(GraphTranslator):
         if issubclass(cls, Enum) and not issubclass(cls, Flag):
             members = {key: self.value(member.value) for key, member in cls.__members__.items()}
             return classes.enum_class(name, MODULE, members, classes.enum_kind(cls))
-        if issubclass(cls, tuple) and _fields(cls):
+        if issubclass(cls, tuple):
             return classes.record_class(name, MODULE, _fields(cls))
         parents = cls.__bases__ if form == _Form() else [cls]
         bases = [self._class(base, _Form()) for base in parents if base is not object]
@@ -300,18 +300,22 @@ class _Translator(GraphTranslator):
                 saved.__getters__[name] = _constant(name, self.value(member))
 
     def _method(self, cls: type, member: Any, name: str) -> Function:
-        key = member, cls if isinstance(member, classmethod) else None
+        key = member, cls if isinstance(member, classmethod) else issubclass(cls, tuple)
         if key not in self._methods:
             if isinstance(member, staticmethod):
                 method = _with_unused_receiver(self._function(member.__func__))
             elif isinstance(member, classmethod):
                 method = self._function(member.__func__, cls=cls)
+            elif getattr(member, "__objclass__", None) is tuple:
+                method = self.tuple_method(member.__name__)
             elif member is object.__init__:
                 method = _constant(name, None)
             else:
                 member = prelude.call_partial if member is functools.partial.__call__ else member
                 target = member._lampwork_target if isinstance(member, Compiled) else member
-                method = self._function(target, is_method=isinstance(member, FunctionType))
+                # A record's own methods may use it as a tuple, so it is not just an object.
+                is_of_object = isinstance(member, FunctionType) and not issubclass(cls, tuple)
+                method = self._function(target, is_method=is_of_object)
             self._methods[key] = method
         return self._methods[key]
 
@@ -377,7 +381,9 @@ def _hooks_of(module: Any) -> str:
 def _operator_method(cls: type, name: str) -> Any:
     """MISSING where the class that stands for it in the file already behaves alike."""
     member = class_member(cls, name)
-    if issubclass(cls, tuple | Enum) and (_fields(cls) or not issubclass(cls, tuple | Flag)):
+    if issubclass(cls, tuple) and not _fields(cls):
+        return member if isinstance(member, FunctionType) else MISSING
+    if issubclass(cls, tuple | Enum) and not issubclass(cls, Flag):
         return member if _is_users(member) and member.__closure__ is None else MISSING
     if name == "__str__" and member is object.__str__:
         member, name = class_member(cls, "__repr__"), "__repr__"

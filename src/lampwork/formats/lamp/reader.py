@@ -231,7 +231,11 @@ def _connect(cls: Any, run: Run) -> None:
     for name, getter in cls.__getters__.items() if not issubclass(cls, Enum | tuple) else ():
         setter = partial(run, cls.__setters__[name]) if name in cls.__setters__ else None
         setattr(cls, name, property(partial(run, getter), setter))
-    for name in cls.__methods__.keys() & vocabulary.OPERATOR_METHODS:
+    operators = cls.__methods__.keys() & vocabulary.OPERATOR_METHODS
+    if issubclass(cls, tuple) and not cls._fields:
+        # Whatever walks a tuple must find its items. The file's code still gets the methods.
+        operators -= {*vocabulary.CONTAINER_METHODS}
+    for name in operators:
         setattr(cls, name, partialmethod(call, cls.__methods__[name]))
 
 
