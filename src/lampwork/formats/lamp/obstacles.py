@@ -192,7 +192,7 @@ class _Follower:
             case Kind.CALL_FUNCTION:
                 return [self._call(facts["graph"], args, node.source)]
             case Kind.ATTEMPT if isinstance(args[0], Function):
-                return self._try(args[0].graph, args[2:], node)
+                return self._try(args[0].graph, args[3:], node)
             case Kind.CALL_METHOD:
                 return [self._call_method(node, facts["name"], [*args, *named.values()])]
             case Kind.GET_ATTR if args[0] is not UNKNOWN:
