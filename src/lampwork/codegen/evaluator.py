@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 
 from lampwork.codegen import access, bfloat16
 from lampwork.codegen.access import Lanes
@@ -58,7 +58,9 @@ class Evaluator:
     ) -> None:
         self.function, self.target = function, target
         self._variable, self.pointer, self._binder = variable, pointer, binder
-        self.known: ChainMap[Expr, Value] = ChainMap()
+        self.known: dict[Expr, Value] = {}  # Those of the outer scopes first.
+        self._outer = 0  # How many are theirs.
+        self._hidden: dict[Expr, Value] = {}  # The values that this scope has replaced.
         self.open: frozenset[Var] = frozenset()  # The axes of the enclosing loops.
         self.lanes: Lanes | None = None
         self.prefetches: Sequence[Load] = ()
@@ -68,15 +70,28 @@ class Evaluator:
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Code that may not run: what it computes is forgotten afterwards."""
-        saved = self.known, self.open, self.lanes, self._first_lane
-        self.known, self._first_lane = self.known.new_child(), dict(self._first_lane)
+        saved = self._outer, self._hidden, self.open, self.lanes, self._first_lane
+        self._outer, self._hidden, self._first_lane = len(self.known), {}, dict(self._first_lane)
         try:
             yield
         finally:
-            self.known, self.open, self.lanes, self._first_lane = saved
+            self.known.update(self._hidden)
+            while len(self.known) > self._outer:
+                self.known.popitem()
+            self._outer, self._hidden, self.open, self.lanes, self._first_lane = saved
+
+    def known_in_scope(self) -> list[Expr]:
+        """What the innermost scope has computed."""
+        return list(islice(self.known, self._outer, None))
+
+    def remember(self, x: Expr, value: Value) -> None:
+        """Give `x` this value until the end of the scope, even if it had one."""
+        if x in self.known:
+            self._hidden.setdefault(x, self.known[x])
+        self.known[x] = value
 
     def bind(self, variable: Var, value: Value) -> None:
-        self.known[variable] = value
+        self.remember(variable, value)
         self.open |= {variable}
 
     def is_vector(self, x: Expr) -> bool:
@@ -91,9 +106,9 @@ class Evaluator:
         neighbours = self._neighbours(parts)
         for x in parts:
             if x in neighbours and x not in self.known:
-                self.known.update(
-                    zip(neighbours[x], self._load_neighbours(neighbours[x]), strict=True)
-                )
+                run = neighbours[x]
+                for read, value in zip(run, self._load_neighbours(run), strict=True):
+                    self.remember(read, value)
             if x not in self.known:
                 self.known[x] = self._emit(x)
         return [self.known[root] for root in roots]

@@ -67,8 +67,8 @@ def _reductions(group: Sequence[Expr]) -> list[Reduce]:
 @contextmanager
 def _earlier_tiles_aside(evaluator: Evaluator) -> Iterator[None]:
     """Keep finished products in memory, or LLVM may spill a running sum to make room for them."""
-    function, known = evaluator.function, evaluator.known.maps[0]
-    products = [x for x in known if isinstance(x, Reduce) and x.contracts]
+    function, known = evaluator.function, evaluator.known
+    products = [x for x in evaluator.known_in_scope() if isinstance(x, Reduce) and x.contracts]
     aside = {x: replace(function.variable(known[x]), stays_in_memory=True) for x in products}
     yield
     known.update((x, variable.get()) for x, variable in aside.items())

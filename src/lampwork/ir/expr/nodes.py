@@ -280,6 +280,7 @@ def apply(op: Op, *operands: Operand) -> Expr:
     return _apply(op, *args)
 
 
+_SCALINGS, _DIVISIONS = (Op.MUL, Op.DIV), (Op.FLOORDIV, Op.MOD)
 _ON_BOOLS = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}
 
 
@@ -292,14 +293,14 @@ def _apply(op: Op, *args: Expr) -> Expr:
     result = BOOL if op in COMPARISONS else dtype
     known = [arg.value for arg in args if isinstance(arg, Const)]
     if dtype.is_floating:
-        if known and op in (Op.MUL, Op.DIV) and _is_one(args[1]):
+        if known and op in _SCALINGS and _is_one(args[1]):
             return args[0]
         if known and op is Op.MUL and _is_one(args[0]):
             return args[1]
         if op in FLOAT_FOLDS and len(known) == len(args):
             with np.errstate(all="ignore"):
                 return const(FLOAT_FOLDS[op](*map(dtype.numpy.type, known)).item(), result)
-    elif len(known) == len(args) and (op not in (Op.FLOORDIV, Op.MOD) or known[1]):
+    elif len(known) == len(args) and (op not in _DIVISIONS or known[1]):
         fold = operator.not_ if op is Op.NOT and dtype is BOOL else FOLDS[op]
         return const(fold(*known), result)
     elif dtype is INDEX and op in _INDEX_RULES:
