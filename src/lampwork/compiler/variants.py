@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -51,7 +51,7 @@ def build_variant(
 ) -> Variant | None:
     """None if `inputs` has turned out stale. Raises NotNative. With `may_decline`, the nodes round
     the fragment are interpreted, and so it may be too."""
-    caller: Any = transcript or inputs
+    caller = cast(Inputs, transcript or inputs)  # A transcript has the same methods.
     autograd = autograd_of(inputs, is_public)
     done = specialise_with_gradients(fragment, shown, caller, branches, autograd)
     if may_decline and isinstance(done, Differentiated) and _eager_cost(done) < _NODE_COST:

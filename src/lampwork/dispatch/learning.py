@@ -16,6 +16,7 @@ from lampwork.runtime.fallback.container_dtypes import as_taken
 from lampwork.runtime.fallback.errors import add_location
 from lampwork.runtime.fallback.interpreter import STRUCTURAL, Environment
 from lampwork.runtime.fallback.profile import Profile
+from lampwork.specialise.frames import returned, spread
 
 # About half a second's worth. A call that goes on for longer is in a loop, and should be compiled.
 _MOST_BLOCKS = 20_000
@@ -83,7 +84,11 @@ class Learner(Plain):
             else:
                 is_call = not node.blocks and not is_innermost
                 env.update(
-                    zip(node.outputs, _returned(node, values) if is_call else values, strict=True)
+                    zip(
+                        node.outputs,
+                        spread(node, returned(values)) if is_call else values,
+                        strict=True,
+                    )
                 )
             while node is not position.last:
                 self.run_node(node := node.next, env)
@@ -91,9 +96,3 @@ class Learner(Plain):
             self._unwind(env, error)
             raise
         return [env[value] for value in position.outputs]
-
-
-def _returned(call: Node, outputs: list[Any]) -> list[Any]:
-    """The values of a call's node, given its graph's outputs."""
-    result = outputs[0] if len(outputs) == 1 else tuple(outputs) or None
-    return [result] * len(call.outputs) if len(call.outputs) < 2 else list(result or ())

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from lampwork.ir.expr import BOOL, as_expr
 from lampwork.ir.graph import Node
 from lampwork.ir.hints import is_guardable
@@ -12,6 +10,7 @@ from lampwork.ir.loops.program import If
 from lampwork.ops.symbolic.emission import decided, emit
 from lampwork.ops.symbolic.joins import Join, Mismatch
 from lampwork.ops.symbolic.scalars import Sym, choose, is_scalar, scalar_dtype
+from lampwork.ops.symbolic.values import Abstract
 from lampwork.specialise.merging import (
     Finish,
     Run,
@@ -25,7 +24,9 @@ from lampwork.specialise.merging import (
 from lampwork.specialise.state import Path, State
 
 
-def branch(state: State, node: Node, condition: Any, run: Run, finish: Finish | None) -> list[Any]:
+def branch(
+    state: State, node: Node, condition: Abstract, run: Run, finish: Finish | None
+) -> list[Abstract]:
     """Sides that give values of different types must not meet. The condition then becomes a guard
     if it can, and otherwise one side goes on to the end through its own copy of what follows."""
     if isinstance(condition, Sym):
@@ -41,7 +42,7 @@ def branch(state: State, node: Node, condition: Any, run: Run, finish: Finish | 
 
 def _keep_or_part(
     state: State, node: Node, condition: Sym, run: Run, finish: Finish | None
-) -> list[Any] | bool:
+) -> list[Abstract] | bool:
     try:
         with state.attempt():
             return _keep(state, node, condition, run, None)
@@ -57,7 +58,7 @@ def _keep_or_part(
 
 def _keep(
     state: State, node: Node, condition: Sym, run: Run, finish: Finish | None
-) -> list[Any] | bool:
+) -> list[Abstract] | bool:
     """The outputs; or, if only one side gets past the branch and is still to be run, which."""
     recorder, test = state.recorder, as_expr(condition, BOOL)
     kept = recorder.add(Kind.IF, [condition])
@@ -85,7 +86,7 @@ def _keep(
     return _merge(state, kept, condition, (second, first) if side else (first, second))
 
 
-def _merge(state: State, kept: Node, condition: Sym, paths: tuple[Path, Path]) -> list[Any]:
+def _merge(state: State, kept: Node, condition: Sym, paths: tuple[Path, Path]) -> list[Abstract]:
     keys = changed_attributes(state.attributes, *paths)
     start = min(path.first_serial for path in paths)
     a, b = (

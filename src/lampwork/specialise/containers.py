@@ -25,7 +25,7 @@ from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.scalars import Sym, check_no_overflow, is_scalar, negate, scalar_dtype
 from lampwork.ops.symbolic.table import kind_of
 from lampwork.ops.symbolic.tensor import Tensor
-from lampwork.ops.symbolic.values import leaves, parts
+from lampwork.ops.symbolic.values import Abstract, leaves, parts
 from lampwork.ops.toolkit.arguments import equal_shapes
 from lampwork.specialise import lists
 from lampwork.specialise.heap import (
@@ -68,7 +68,7 @@ class PythonError(Exception):
         self.error = error
 
 
-def stand_in(value: Any) -> Any:
+def stand_in(value: Abstract) -> Abstract:
     """A real value of the same type."""
     if isinstance(value, Tensor):
         return types.TENSOR
@@ -81,22 +81,22 @@ def stand_in(value: Any) -> Any:
     return "" if isinstance(value, Text) else value
 
 
-def require_steady_values(values: Sequence[Any]) -> None:
+def require_steady_values(values: Sequence[Abstract]) -> None:
     if any(map(is_changing, values)):
         raise NeverNative("it needs a string or a tuple that keeps changing")
 
 
-def _builtin_for(kind: str, args: Sequence[Any]) -> Builtin | None:
+def _builtin_for(kind: str, args: Sequence[Abstract]) -> Builtin | None:
     return find_builtin(kind, list(map(_screened, args)), lambda x: isinstance(x, Tensor))
 
 
-def is_tensor_operator(kind: str, args: Sequence[Any]) -> bool:
+def is_tensor_operator(kind: str, args: Sequence[Abstract]) -> bool:
     return _builtin_for(kind, args) is None
 
 
 def run_builtin(
-    state: State, node: Node, args: list[Any], kwargs: Mapping[str, Any]
-) -> tuple[Any, list[Any]]:
+    state: State, node: Node, args: list[Abstract], kwargs: Mapping[str, Abstract]
+) -> tuple[Abstract, list[Abstract]]:
     """The result, or NOT_BUILTIN for a tensor operator, and the arguments as they were used."""
     kind = node.kind
     if kind in ("aten::__is__", "aten::__isnot__"):
@@ -151,7 +151,7 @@ def run_builtin(
     return next((x for x, own in zip(args, used, strict=True) if own is result), result), used
 
 
-def _check_keys_differ(keys: Sequence[Any]) -> None:
+def _check_keys_differ(keys: Sequence[Abstract]) -> None:
     """Our dtypes, layouts and memory formats equal their numbers, as torch's do not."""
     kinds: dict[int, type] = {}
     numbered = (key for key in keys if isinstance(key, int))
@@ -160,8 +160,8 @@ def _check_keys_differ(keys: Sequence[Any]) -> None:
 
 
 def _apply(
-    state: State, kind: str, builtin: Builtin, args: list[Any], kwargs: Mapping[str, Any]
-) -> Any:
+    state: State, kind: str, builtin: Builtin, args: list[Abstract], kwargs: Mapping[str, Abstract]
+) -> Abstract:
     if args and isinstance(args[0], NativeList):
         return lists.on_native_list(kind, *args)
     named = () if kind == "aten::update" else parts([*kwargs.values()])
@@ -183,12 +183,12 @@ def _apply(
     return result
 
 
-def _screened(value: Any) -> Any:
+def _screened(value: Abstract) -> Abstract:
     is_object = isinstance(value, (HostObject, Local)) and not is_container(value)
     return value.value if is_object else value
 
 
-def _is_run_time_text(args: Sequence[Any]) -> bool:
+def _is_run_time_text(args: Sequence[Abstract]) -> bool:
     """Native code never changes a set, so one of the caller's may be formatted later."""
     sets = [x for x in parts(args) if isinstance(x, HostObject) and type(x.value) is set]
     others = (x for x in parts(args) if not any(x is one for one in sets))
@@ -196,7 +196,7 @@ def _is_run_time_text(args: Sequence[Any]) -> bool:
     return isinstance(args[0], str) and bool(leaves(args) or sets) and not is_opaque
 
 
-def _inspected(kind: str, builtin: Builtin, args: Sequence[Any]) -> Sequence[Any]:
+def _inspected(kind: str, builtin: Builtin, args: Sequence[Abstract]) -> Sequence[Abstract]:
     """The values on which the answer depends, so that no wrapper may stand for one."""
     if kind == Kind.APPLY:
         return ()
@@ -215,7 +215,7 @@ def _inspected(kind: str, builtin: Builtin, args: Sequence[Any]) -> Sequence[Any
     return list(parts([list(args[0]), *args[1:]] if is_by_key else args))
 
 
-def _plain(kind: str, *arguments: Any) -> Any:
+def _plain(kind: str, *arguments: Abstract) -> Abstract:
     builtin = find_builtin(kind, arguments, lambda _: False)
     if builtin is None or builtin.effect:
         raise NeverNative("only Python can do this")
@@ -234,7 +234,7 @@ def _folded(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
         raise NotNative("it cannot be done with these types") from None
 
 
-def _ask_caller(state: State, kind: str, args: Sequence[Any]) -> Any:
+def _ask_caller(state: State, kind: str, args: Sequence[Abstract]) -> Abstract:
     """The questions about an object of the caller's that need no guard on all that it holds."""
     if not args or not isinstance(outside := args[0], HostObject) or is_edited(state, outside):
         return NOT_BUILTIN
@@ -258,7 +258,7 @@ def _ask_caller(state: State, kind: str, args: Sequence[Any]) -> Any:
     return state.recorder.adopt(caller.item(outside, key), str(key))
 
 
-def _identical(state: State, a: Any, b: Any) -> Any:
+def _identical(state: State, a: Abstract, b: Abstract) -> Abstract:
     if a is b:
         return True
     # The caller's tuples and strings are shown by value, and not as the objects that they are.

@@ -7,7 +7,6 @@ makes the call, and raises.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from lampwork.ir.declared_types import believed_inputs, fits, tensor_fits
 from lampwork.ir.dtypes import CPU, DType
@@ -16,11 +15,12 @@ from lampwork.ir.types import BOOL, FLOAT, INT, TensorType, Type
 from lampwork.ops.symbolic.emission import require
 from lampwork.ops.symbolic.scalars import Sym
 from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.symbolic.values import Abstract
 
 _NUMBER_TYPES = {DType.INDEX: INT, DType.FLOAT64: FLOAT, DType.BOOL: BOOL}
 
 
-def require_declared_types(graph: Graph, args: Sequence[Any]) -> None:
+def require_declared_types(graph: Graph, args: Sequence[Abstract]) -> None:
     require(len(args) == len(graph.inputs), "its graph takes other arguments")
     symbols: dict[int, int] = {}
     for position in believed_inputs(graph):
@@ -29,9 +29,9 @@ def require_declared_types(graph: Graph, args: Sequence[Any]) -> None:
         require(is_declared, f"`{value.name}` does not have the type that its graph declares")
 
 
-def _has_type(argument: Any, declared: Type, symbols: dict[int, int]) -> bool:
+def _has_type(argument: Abstract, declared: Type, symbols: dict[int, int]) -> bool:
     if isinstance(argument, Tensor):
-        layout: Any = argument.shape, argument.strides
+        layout: Abstract = argument.shape, argument.strides
         actual = TensorType(argument.dtype, layout[0], layout[1], CPU)
         return isinstance(declared, TensorType) and tensor_fits(actual, declared, symbols)
     if isinstance(argument, Sym):

@@ -10,12 +10,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from lampwork.errors import NotNative
 from lampwork.ir.loops.program import Statement
 from lampwork.ops.builtins.objects import bound_class
 from lampwork.ops.symbolic.emission import Failure, Text
+from lampwork.ops.symbolic.values import Abstract
 
 Classes = type[BaseException] | tuple[type[BaseException], ...]
 
@@ -50,7 +50,7 @@ def catching(catchers: list[Catcher], catcher: Catcher) -> Iterator[None]:
         catchers.pop()
 
 
-def follow_marker(catchers: list[Catcher], args: Sequence[Any]) -> list[object]:
+def follow_marker(catchers: list[Catcher], args: Sequence[Abstract]) -> list[object]:
     """In a graph that has been specialised before, a `try` is a node at each end of its body."""
     if args:
         catchers.append(Catcher(args[0], None, args[1]))

@@ -8,12 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from lampwork.errors import GuardFailed, NotNative
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ir.kinds import Kind
-from lampwork.ir.loops.program import Exit, walk
 from lampwork.ir.types import TENSOR
 from lampwork.ops.builtins.objects import ArchiveObject, Blueprint, Bound
 from lampwork.ops.builtins.table import exception_class, is_misread
@@ -23,26 +22,24 @@ from lampwork.ops.symbolic.host_objects import HostObject, Local, NeverNative
 from lampwork.ops.symbolic.joins import UNDEFINED
 from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.tensor import Tensor
-from lampwork.ops.symbolic.values import leaves, parts
+from lampwork.ops.symbolic.values import Abstract, leaves, parts
 from lampwork.specialise.branches import branch
 from lampwork.specialise.containers import (
-    NOT_BUILTIN,
     PythonError,
     require_steady_values,
-    run_builtin,
     stand_in,
 )
 from lampwork.specialise.contents import CONTENTS
 from lampwork.specialise.declared import require_declared_types
 from lampwork.specialise.errors import Catcher, Caught, catching, check_uncaught, follow_marker
-from lampwork.specialise.frames import Context, Environment, Frame, Liveness
+from lampwork.specialise.frames import Context, Environment, Frame, Liveness, returned, spread
 from lampwork.specialise.heap import assign_attribute, make_container, opened, read_attribute
 from lampwork.specialise.host_calls import call_host, emit_call
 from lampwork.specialise.list_slices import slice_of_list
 from lampwork.specialise.lists import native_list
 from lampwork.specialise.loops import loop
 from lampwork.specialise.merging import Finish
-from lampwork.specialise.operators import run_operator
+from lampwork.specialise.operations import run_and_record
 from lampwork.specialise.pieces import run_on_pieces
 from lampwork.specialise.python_objects import (
     asked,
@@ -64,7 +61,7 @@ _MOST_COPIES_OF_A_NODE = 1 << 13
 _MOST_RECURSIVE_CALLS = 256
 # An archive's copies of torch's context managers. An error restores the grad mode without them.
 _GRAD_SWITCHES = ("no_grad", "enable_grad", "set_grad_enabled")
-NO_KEYWORDS: Mapping[str, Any] = MappingProxyType({})
+NO_KEYWORDS: Mapping[str, Abstract] = MappingProxyType({})
 
 
 class Evaluator:
@@ -88,17 +85,17 @@ class Evaluator:
             error.node = error.node or self.state.top_node
             raise error from None
 
-    def leave(self, results: Sequence[Any]) -> NoReturn:
+    def leave(self, results: Sequence[Abstract]) -> NoReturn:
         self.state.leave(tuple(results))
 
-    def run_block(self, block: Block, args: Sequence[Any], env: Environment) -> list[Any]:
+    def run_block(self, block: Block, args: Sequence[Abstract], env: Environment) -> list[Abstract]:
         self.runs[block] += 1
         if self.runs[block] > _MOST_COPIES_OF_A_NODE:
             raise NeverNative("it would have to be inlined or unrolled too many times")
         env.update(zip(block.inputs, args, strict=True))
         return self._run(Frame(block.nodes(), block.outputs, env, self.context))
 
-    def _run(self, frame: Frame) -> list[Any]:
+    def _run(self, frame: Frame) -> list[Abstract]:
         self.frames.append(frame)
         try:
             while frame.position < len(frame.nodes):
@@ -116,13 +113,13 @@ class Evaluator:
         is_in_loop = any(node.kind == Kind.LOOP for node in enclosing)
         return None if is_in_loop or self.state.catchers else self._finish
 
-    def _finish(self, values: Sequence[Any]) -> NoReturn:
+    def _finish(self, values: Sequence[Abstract]) -> NoReturn:
         """Run all that follows the present node, and leave the frames as they were."""
         frames, context, top_node = self.frames, self.context, self.state.top_node
         try:
             for depth, frame in reversed(list(enumerate(frames))):
                 node = frame.nodes[frame.position]
-                values = values if node.blocks else _spread(node, _returned(values))
+                values = values if node.blocks else spread(node, returned(values))
                 frame.env.update(zip(node.outputs, values, strict=True))
                 self.frames, self.context = frames[:depth], frame.context
                 values = self._run(replace(frame, position=frame.position + 1))
@@ -146,8 +143,8 @@ class Evaluator:
             self._raise(cause.args[0] if is_text else str(cause), type(cause))
 
     def _outputs(
-        self, node: Node, args: list[Any], kwargs: dict[str, Any], env: Environment
-    ) -> Sequence[Any]:
+        self, node: Node, args: list[Abstract], kwargs: dict[str, Abstract], env: Environment
+    ) -> Sequence[Abstract]:
         state, run = self.state, partial(self.run_block, env=env)
         match node.kind:
             case Kind.IF:
@@ -176,9 +173,9 @@ class Evaluator:
                 result = make_container(state, result)
             else:
                 state.note_made(result, node)
-        return _spread(node, result)
+        return spread(node, result)
 
-    def _result(self, node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def _result(self, node: Node, args: list[Abstract], kwargs: dict[str, Abstract]) -> Abstract:
         state = self.state
         match node.kind:
             case Kind.CONSTANT:
@@ -261,21 +258,21 @@ class Evaluator:
         except NotNative as refusal:
             return self._fall_back(node, [*args, *kwargs.values()], refusal)
 
-    def _fall_back(self, node: Node, operands: Sequence[Any], refusal: NotNative) -> Any:
+    def _fall_back(self, node: Node, operands: Sequence[Abstract], refusal: NotNative) -> Abstract:
         if not self.state.choices.calls or self.state.catchers or node is not self.frames[-1].node:
             raise refusal
         return call_host(self.state, self.frames, self.liveness, operands, refusal)
 
-    def _run_ours(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
+    def _run_ours(self, graph: Graph, args: Sequence[Abstract]) -> list[Abstract]:
         env = dict(zip(graph.inputs, args, strict=True))
         return self._run(Frame(graph.nodes(), graph.outputs, env, self.context))
 
-    def _apply(self, kind: str, *args: Any) -> Any:
+    def _apply(self, kind: str, *args: Abstract) -> Abstract:
         return self._operator(Node(kind), list(args), {})
 
     def _call_method(
-        self, name: str, args: Sequence[Any], named: Mapping[str, Any] = NO_KEYWORDS
-    ) -> Any:
+        self, name: str, args: Sequence[Abstract], named: Mapping[str, Abstract] = NO_KEYWORDS
+    ) -> Abstract:
         """Only the interpreter calls `__exit__` on an error, so it must see the whole of any `with`
         that native code could leave half way."""
         state, receiver = self.state, stand_in(args[0])
@@ -292,7 +289,7 @@ class Evaluator:
             state.managers += (state.top_node,)
         return result
 
-    def _inline(self, graph: Graph, args: Sequence[Any], is_trace: bool = False) -> Any:
+    def _inline(self, graph: Graph, args: Sequence[Abstract], is_trace: bool = False) -> Abstract:
         outer = self.context
         if outer.depth >= _MOST_NESTED_CALLS:
             raise NeverNative("its calls nest too deeply to inline")
@@ -310,11 +307,13 @@ class Evaluator:
             outer.graphs | {graph},
         )
         try:
-            return _returned(self.run_block(graph, args, {}))
+            return returned(self.run_block(graph, args, {}))
         finally:
             self.context = outer
 
-    def _attempt(self, node: Node, body: Any, classes: Any, handler: Any, *args: Any) -> list[Any]:
+    def _attempt(
+        self, node: Node, body: Abstract, classes: Abstract, handler: Abstract, *args: Abstract
+    ) -> list[Abstract]:
         state = self.state
         are_known = all(isinstance(x, (type, tuple)) for x in parts(classes))
         require(are_known, "an `except` names what is not a class")
@@ -336,7 +335,7 @@ class Evaluator:
             self.recorder.add(Kind.EXIT_TRY, [])
         return results
 
-    def _message(self, make: Bound) -> Any:
+    def _message(self, make: Bound) -> Abstract:
         """Its text if native code can make that, and otherwise the function, to call on leaving."""
         state, source = self.state, self.recorder.source
         attributes = dict(state.attributes)
@@ -351,7 +350,7 @@ class Evaluator:
         finally:
             state.trace.source = self.recorder.source = source
 
-    def _raise(self, message: Any, error: type[BaseException]) -> NoReturn:
+    def _raise(self, message: Abstract, error: type[BaseException]) -> NoReturn:
         check_uncaught(self.state.catchers, error, self.state.trace.block)
         message = self._message(message) if isinstance(message, Bound) else message
         if self.context.is_in_trace and error is GuardFailed:
@@ -365,7 +364,7 @@ class Evaluator:
         emit(self.state.exit_for(Failure(error, text)))
         raise Diverged
 
-    def _unpack(self, node: Node, sequence: Any) -> Sequence[Any]:
+    def _unpack(self, node: Node, sequence: Abstract) -> Sequence[Abstract]:
         if isinstance(sequence, Tensor) and sequence.rank:
             sequence = self._apply("aten::unbind", sequence)
         sequence = opened(self.state, sequence)
@@ -376,7 +375,7 @@ class Evaluator:
             self._raise(f"{excess} values to unpack (expected {wanted}, got {count})", ValueError)
         return list(sequence)
 
-    def _get_attribute(self, owner: Any, name: str) -> Any:
+    def _get_attribute(self, owner: Abstract, name: str) -> Abstract:
         state = self.state
         if (graph := state.caller.resolve_attribute(stand_in(owner), name)) is not None:
             return self._inline(graph, [owner])
@@ -391,56 +390,17 @@ class Evaluator:
             return state.note_made({key: x for key, x in own if key != CONTENTS}, None)
         return read_attribute(state, owner, name)
 
-    def _operator(self, node: Node, args: list[Any], kwargs: Mapping[str, Any]) -> Any:
-        """A builtin or a tensor operator. It is recorded if it does or makes anything."""
-        state, trace = self.state, self.state.trace
+    def _operator(
+        self, node: Node, args: list[Abstract], kwargs: Mapping[str, Abstract]
+    ) -> Abstract:
+        """A builtin or a tensor operator."""
+        state = self.state
         is_set = node.kind == Kind.UNCHECKED_CAST or not any(x is UNDEFINED for x in args)
         require(is_set, "a value is unset")
         if (found := on_long_sequence(state, node, args, self._apply)) is not None:
             return found
-        start, reliance = len(trace.block), trace.reliance
-        failure, result = None, None
-        try:
-            result, args = run_builtin(state, node, args, kwargs)
-            if result is NOT_BUILTIN:
-                args = [opened(state, arg, deep=True) for arg in args]
-                kwargs = {name: opened(state, arg, deep=True) for name, arg in kwargs.items()}
-                result = run_operator(state, node.kind, args, kwargs)
-        except Failure as certain:
-            is_alone = len(trace.block) == start  # Or else an earlier check may fail first.
-            check_uncaught(state.catchers, certain.error, trace.block if is_alone else None)
-            failure, result = certain, None
-        if isinstance(result, Complex):
-            state.complex_maker = state.complex_maker or state.top_node
-        written = trace.block[start:]
-        is_argument = any(result is arg for arg in args)
-        if failure or written or (not is_argument and self.recorder.is_new(result)):
-            kept = self.recorder.add(node.kind, args, kwargs)
-            may_exit = failure or any(isinstance(s, Exit) for s in walk(written))
-            # What is safe only behind an earlier check must not be hoisted in front of it.
-            kept.infallible = not may_exit and trace.reliance == reliance
-            names = [value.name for value in node.outputs] or [""]
-            is_spread = len(names) > 1 and isinstance(result, (list, tuple))
-            for part, name in zip((result or ()) if is_spread else [result], names, strict=False):
-                self.recorder.add_result(kept, part, name)
-        if failure:
-            emit(state.exit_for(failure))
-            raise Diverged
-        return result
+        return run_and_record(state, node, args, kwargs)
 
 
 def _is_tensor_type(example: object) -> bool:
     return example is TENSOR
-
-
-def _returned(results: Sequence[Any]) -> Any:
-    return results[0] if len(results) == 1 else tuple(results) or None
-
-
-def _spread(node: Node, result: Any) -> list[Any]:
-    """A value for each of the node's outputs."""
-    if len(node.outputs) < 2:
-        return [result] * len(node.outputs)
-    fits = isinstance(result, (list, tuple)) and len(result) == len(node.outputs)
-    require(fits, "it has other results")
-    return list(result)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from lampwork.errors import Source
 from lampwork.ir.graph import Graph, Node, Value
 from lampwork.ir.kinds import Kind
+from lampwork.ops.symbolic.emission import require
 from lampwork.ops.symbolic.host_calls import Position
 from lampwork.ops.symbolic.values import Abstract
 
@@ -81,3 +82,17 @@ def _free_in_blocks(node: Node) -> Iterator[Value]:
             inside += (block.head, *block.nodes(), block.tail)
     own = set(inside)
     return (value for inner in inside[1:] for value in inner.inputs if value.node not in own)
+
+
+def returned(results: Sequence[Abstract]) -> Abstract:
+    """What a call gives, given its graph's outputs."""
+    return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def spread(node: Node, result: Abstract) -> list[Abstract]:
+    """A value for each of the node's outputs."""
+    if len(node.outputs) < 2:
+        return [result] * len(node.outputs)
+    fits = isinstance(result, (list, tuple)) and len(result) == len(node.outputs)
+    require(fits, "it has other results")
+    return list(result)

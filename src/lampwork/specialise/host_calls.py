@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from lampwork.errors import NotNative
+from lampwork.ir.graph import Node
 from lampwork.ir.kinds import PRINTERS, RESHAPERS, Kind
 from lampwork.ir.loops.buffers import Origin
 from lampwork.ir.loops.program import Call, If, TensorResult
@@ -85,9 +86,8 @@ def _suits_a_call(
     node, choices = frames[-1].node, state.choices
     if isinstance(refusal, (NeedsTorch, Mismatch)) or refusal.culprit is not None:
         return False
-    # The interpreter can take over inside branches, loops and calls. A trace must check its guards.
-    enclosing = [frame.node for frame in frames[:-1] if frame.node.blocks]
-    if frames[-1].context.is_in_trace or any(x.kind not in (Kind.IF, Kind.LOOP) for x in enclosing):
+    enclosing = [frame.node for frame in frames[:-1]]
+    if not all(map(_can_resume_in, enclosing)):
         return False
     if not isinstance(refusal, NeverNative):
         # Unrolling, or guarding what was left open, may yet make it native.
@@ -106,6 +106,14 @@ def _suits_a_call(
     positional = operands[: len(operands) - len(node.keywords)]
     is_excluded |= node.kind.startswith("py::")
     return not is_excluded and is_tensor_operator(node.kind, positional)
+
+
+def _can_resume_in(node: Node) -> bool:
+    """Whether the interpreter, having finished the node's block or callee, has finished the node.
+    It has not for an operator that an object may decline, a `with`, or a trace and its guards."""
+    if node.kind == Kind.CALL_METHOD:
+        return node.attributes["name"] not in ("__enter__", "__exit__")
+    return node.kind in (Kind.IF, Kind.LOOP, Kind.CALL_FUNCTION, Kind.GET_ATTR, Kind.SET_ATTR)
 
 
 def _site(

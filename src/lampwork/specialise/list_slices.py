@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from lampwork.ir.kinds import Kind
 from lampwork.ops.symbolic.emission import decided, require
 from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.scalars import Size
 from lampwork.ops.symbolic.table import kind_of
+from lampwork.ops.symbolic.values import Abstract
 from lampwork.specialise.pieces import Run, own_graph
 from lampwork.specialise.state import State
 from lampwork.specialise.walks import Apply
@@ -31,7 +31,7 @@ _WHOLE = slice(None)
 
 
 def slice_of_list(
-    state: State, kind: str, args: Sequence[Any], run: Run, apply: Apply
+    state: State, kind: str, args: Sequence[Abstract], run: Run, apply: Apply
 ) -> NativeList | None:
     """The result of a node that makes one; None for any other."""
     if not args or not isinstance(items := args[0], NativeList):
@@ -63,7 +63,7 @@ def _indices(part: slice, length: Size, apply: Apply) -> tuple[Size, int, Size]:
     require(type(step) is int and step != 0, "its step is not a constant other than zero")
     low, high = (0, length) if step > 0 else (-1, apply("aten::sub", length, 1))
 
-    def clamped(bound: Any, default: Size) -> Any:
+    def clamped(bound: Abstract, default: Size) -> Abstract:
         if bound is None:
             return default
         is_from_end = decided(bound < 0) if kind_of(bound) == "int" else None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from lampwork.errors import NotNative
 from lampwork.ir.hints import is_guardable
@@ -14,13 +13,14 @@ from lampwork.ops.symbolic.lists import NativeList, checked_position
 from lampwork.ops.symbolic.scalars import Sym, choose, greatest, is_scalar, least
 from lampwork.ops.symbolic.table import kind_of
 from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.symbolic.values import Abstract
 from lampwork.ops.toolkit.spaced_views import are_evenly_spaced, view_at
 from lampwork.specialise.state import Restart, State
 
 _MOST_ITEMS_TO_CHOOSE_FROM = 256
 
 
-def native_list(state: State, items: Sequence[Any]) -> NativeList:
+def native_list(state: State, items: Sequence[Abstract]) -> NativeList:
     result = NativeList()
     for position, item in enumerate(items):
         result.write(ListAction.INSERT, position, item)
@@ -28,7 +28,7 @@ def native_list(state: State, items: Sequence[Any]) -> NativeList:
     return result
 
 
-def check_may_change(state: State, container: Any) -> None:
+def check_may_change(state: State, container: Abstract) -> None:
     """A list that run-time control flow changes must have been native from the start."""
     if state.is_on_this_path(container):
         return state.check_unpublished(container)
@@ -42,7 +42,7 @@ def check_may_change(state: State, container: Any) -> None:
     raise Restart
 
 
-def is_chosen_at_run_time(state: State, items: Any, index: Any) -> bool:
+def is_chosen_at_run_time(state: State, items: Abstract, index: Abstract) -> bool:
     """Whether `items[index]` should leave the index open, instead of asking for its value."""
     if not isinstance(items, (list, tuple)) or not isinstance(index, Sym):
         return False
@@ -53,7 +53,9 @@ def is_chosen_at_run_time(state: State, items: Any, index: Any) -> bool:
     return can_hold and kind_of(index) == "int" and not can_settle
 
 
-def chosen_item(state: State, items: Sequence[Any], index: Sym) -> tuple[Any, list[Any]]:
+def chosen_item(
+    state: State, items: Sequence[Abstract], index: Sym
+) -> tuple[Abstract, list[Abstract]]:
     """The item, and the arguments to record for it."""
     state.choices.made_any = True
     if are_evenly_spaced(items):
@@ -67,7 +69,7 @@ def chosen_item(state: State, items: Sequence[Any], index: Sym) -> tuple[Any, li
     return item, [items, index]
 
 
-def on_native_list(kind: str, items: NativeList, *args: Any) -> Any:
+def on_native_list(kind: str, items: NativeList, *args: Abstract) -> Abstract:
     match kind.partition("::")[2], args:
         case "len", ():
             return items.length()

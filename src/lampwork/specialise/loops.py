@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from lampwork.errors import NotNative
 from lampwork.ir import types
@@ -27,6 +26,7 @@ from lampwork.ops.symbolic.host_objects import HostObject, NeverNative
 from lampwork.ops.symbolic.joins import UNDEFINED, Join, Mismatch, describe
 from lampwork.ops.symbolic.layout import typical
 from lampwork.ops.symbolic.scalars import Sym, wrap
+from lampwork.ops.symbolic.values import Abstract
 from lampwork.specialise.merging import (
     Finish,
     Run,
@@ -51,8 +51,8 @@ _ENDLESS = INDEX.limits[1]
 
 
 def loop(
-    state: State, node: Node, arguments: Sequence[Any], run: Run, finish: Finish | None
-) -> list[Any]:
+    state: State, node: Node, arguments: Sequence[Abstract], run: Run, finish: Finish | None
+) -> list[Abstract]:
     trips, go_on, *carried = arguments
     copies, failures = state.copies, 0
     peels, changes_type = state.nested_peels, False
@@ -110,7 +110,7 @@ def _check_not_stuck(state: State, node: Node, error: NotNative) -> None:
         raise refusal from error
 
 
-def _finish_if_over(state: State, progress: list[Any], finish: Callable[[], object]) -> None:
+def _finish_if_over(state: State, progress: list[Abstract], finish: Callable[[], object]) -> None:
     """Data decide whether the next step runs, so peeling it takes a way out for if it does not."""
     recorder, (step, trips, go_on) = state.recorder, progress
     more = step < trips
@@ -138,7 +138,9 @@ class _KeptLoop:
     The body is run on `merged`, which is made more general until what follows is an instance of it.
     """
 
-    def __init__(self, state: State, node: Node, start: int, trips: Any, initial: list[Any]):
+    def __init__(
+        self, state: State, node: Node, start: int, trips: Abstract, initial: list[Abstract]
+    ):
         self.state, self.node, self.start, self.trips = state, node, start, trips
         self.count, self.initial, self.merged = len(initial), initial, list(initial)
         self.keys: list[Attribute] = []
@@ -146,7 +148,7 @@ class _KeptLoop:
         last = max(min(as_expr(trips).high, _ENDLESS) - 1, start)
         self.index = Var("step", hint=TYPICAL_SIZE, bounds=(start, last))
 
-    def write(self, run: Run) -> list[Any]:
+    def write(self, run: Run) -> list[Abstract]:
         state = self.state
         self._anticipate()
         for _ in range(_MOST_ROUNDS):
@@ -189,7 +191,7 @@ class _KeptLoop:
         self.initial.append(value_on(self.state, self.state.attributes, key, self.first_serial))
         self.merged.append(self.initial[-1])
 
-    def _assigned(self) -> dict[Attribute, Any]:
+    def _assigned(self) -> dict[Attribute, Abstract]:
         return dict(zip(self.keys, self.merged[self.count :], strict=True))
 
     def _run_body(self, kept: Node, run: Run) -> Path:
@@ -210,7 +212,7 @@ class _KeptLoop:
             path.values = run(self.node.blocks[0], [Sym(self.index), *self.merged[1 : self.count]])
         return path
 
-    def _following(self, path: Path) -> list[Any]:
+    def _following(self, path: Path) -> list[Abstract]:
         """What the next step starts from. A body that always raises leaves nothing to it."""
         if path.values is None:
             return [UNDEFINED] * len(self.merged)
@@ -238,7 +240,7 @@ class _KeptLoop:
         emit(While(condition, body, is_interruptible=True, stopped=stopped))
         return stopped
 
-    def _record(self, kept: Node, path: Path, following: list[Any]) -> None:
+    def _record(self, kept: Node, path: Path, following: list[Abstract]) -> None:
         recorder, trips, start = self.state.recorder, self.trips, self.start
         rows = unnamed(self.state, self.merged[1:], self.initial[1:], following[1:])
         with recorder.inside(path.block, path.names):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from lampwork.ir.expr import as_expr
 from lampwork.ir.loops.buffers import Buffer, Role
@@ -21,7 +20,9 @@ from lampwork.ops.toolkit.mutation import write_result
 from lampwork.specialise.state import State
 
 
-def run_operator(state: State, kind: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def run_operator(
+    state: State, kind: str, args: Sequence[Abstract], kwargs: Mapping[str, Abstract]
+) -> Abstract:
     if needs_gradients(state, (args, kwargs)):
         raise NeedsTorch("gradients are computed by torch's operators")
     if not table.overloads(kind):
@@ -44,7 +45,7 @@ def run_operator(state: State, kind: str, args: Sequence[Any], kwargs: Mapping[s
     return results_class(kind.partition("::")[2], names)(*result) if is_named else result
 
 
-def _run_into(kind: str, args: Sequence[Any], /, out: Tensor, **kwargs: Any) -> Tensor:
+def _run_into(kind: str, args: Sequence[Abstract], /, out: Tensor, **kwargs: Abstract) -> Tensor:
     operator, arguments = table.resolve(kind, args, kwargs)
     require(operator.elementwise, "only elementwise operators take `out` natively")
     result = operator.define(*arguments)
@@ -59,7 +60,7 @@ def needs_gradients(state: State, operands: Abstract) -> bool:
     return any(state.grad_enabled() and state.caller.requires_grad(x) for x in sourced)
 
 
-def _as_owner(x: Any, made: set[Buffer]) -> Any:
+def _as_owner(x: Abstract, made: set[Buffer]) -> Abstract:
     """A definition may end in a view of a tensor that it made itself. To its caller that is new."""
     if not isinstance(x, Tensor) or x.buffer not in made or same(x.role, Role.OWNER):
         return x

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any
 
 from lampwork.ir.expr import as_expr
 from lampwork.ir.graph import Graph
@@ -19,6 +18,7 @@ from lampwork.ops.symbolic import table
 from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.scalars import Sym
 from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.symbolic.values import Abstract
 from lampwork.specialise.state import Pieces, State
 
 _ALL = """
@@ -78,11 +78,11 @@ _STEPS = {
       %piece : Tensor = aten::slice(%x, %dim, %start, %end, %one)""",
     },
 }
-Run = Callable[[Graph, Sequence[Any]], list[Any]]
+Run = Callable[[Graph, Sequence[Abstract]], list[Abstract]]
 
 
 def run_on_pieces(
-    state: State, kind: str, args: Sequence[Any], kwargs: Mapping[str, Any], run: Run
+    state: State, kind: str, args: Sequence[Abstract], kwargs: Mapping[str, Abstract], run: Run
 ) -> NativeList | Tensor | None:
     """The result of a node that makes such pieces or reads one; None for any other."""
     if kind in ("aten::__getitem__", Kind.TUPLE_INDEX):
@@ -97,7 +97,7 @@ def run_on_pieces(
     return items
 
 
-def _piece(state: State, run: Run, items: Any, index: Any) -> Tensor | None:
+def _piece(state: State, run: Run, items: Abstract, index: Abstract) -> Tensor | None:
     pieces = state.pieces.get(items) if isinstance(items, NativeList) else None
     if not pieces or pieces.grad_mode != state.grad_mode or table.kind_of(index) != "int":
         return None
@@ -110,8 +110,8 @@ def _piece(state: State, run: Run, items: Any, index: Any) -> Tensor | None:
 
 
 def _operands(
-    state: State, kind: str, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> list[Any] | None:
+    state: State, kind: str, args: Sequence[Abstract], kwargs: Mapping[str, Abstract]
+) -> list[Abstract] | None:
     """The tensor, the dim and the length, if a guard on the number of pieces will not do."""
     is_wanted = state.choices.pieces and kind in _STEPS and args and isinstance(args[0], Tensor)
     if not is_wanted or not all(type(x) is int for x in (*args[1:], *kwargs.values())):

@@ -18,7 +18,7 @@ from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.scalars import Size, Sym
 from lampwork.ops.symbolic.table import kind_of
 from lampwork.ops.symbolic.tensor import Tensor
-from lampwork.ops.symbolic.values import Leaf, leaf_key, leaves
+from lampwork.ops.symbolic.values import Abstract, Leaf, leaf_key, leaves
 
 Names = dict[object, tuple[Leaf, Value]]
 
@@ -68,7 +68,7 @@ class Recorder:
     def name(self, leaf: Leaf, value: Value) -> None:
         self._scopes[-1][leaf_key(leaf)] = leaf, value
 
-    def adopt(self, value: Any, name: str = "") -> Any:
+    def adopt(self, value: Abstract, name: str = "") -> Abstract:
         """Make inputs of the tensors and numbers in something that comes from the caller."""
         for leaf in leaves(value):
             if leaf_key(leaf) not in self._scopes[0]:
@@ -80,8 +80,8 @@ class Recorder:
     def add(
         self,
         kind: str,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any] | None = None,
+        args: Sequence[Abstract],
+        kwargs: Mapping[str, Abstract] | None = None,
         **attributes: Any,
     ) -> Node:
         kwargs = kwargs or {}
@@ -89,14 +89,14 @@ class Recorder:
         inputs = [self.value(arg, made) for arg in (*args, *kwargs.values())]
         return self.block.append(Node(kind, inputs, (), self.source, tuple(kwargs), **attributes))
 
-    def add_return(self, results: Sequence[Any]) -> None:
+    def add_return(self, results: Sequence[Abstract]) -> None:
         if self.block is self.graph:
             made: dict[int, Value] = {}
             self.graph.set_outputs([self.value(result, made) for result in results])
         else:
             self.add(Kind.EARLY_RETURN, results)
 
-    def add_result(self, node: Node, result: Any, name: str = "") -> None:
+    def add_result(self, node: Node, result: Abstract, name: str = "") -> None:
         """Give `node` an output, and name what is new in it."""
         value = node.add_output(self.type_of(result), name)
         if isinstance(result, (Tensor, Sym, NativeList)):
@@ -111,10 +111,10 @@ class Recorder:
             for item in result:
                 self.add_result(unpack, item)
 
-    def is_new(self, result: Any) -> bool:
+    def is_new(self, result: Abstract) -> bool:
         return any(self.find(leaf) is None for leaf in leaves(result))
 
-    def value(self, x: Any, made: dict[int, Value] | None = None) -> Value:
+    def value(self, x: Abstract, made: dict[int, Value] | None = None) -> Value:
         """`x` as a value of the graph. `made` keeps one list from becoming two."""
         made = {} if made is None else made
         if isinstance(x, (Tensor, Sym, NativeList)):
@@ -135,7 +135,7 @@ class Recorder:
             made[id(x)] = self.block.append(node).output
         return made[id(x)]
 
-    def type_of(self, x: Any) -> types.Type:
+    def type_of(self, x: Abstract) -> types.Type:
         if isinstance(x, Tensor):
             strides = tuple(stride if isinstance(stride, int) else None for stride in x.strides)
             return types.TensorType(x.dtype, tuple(map(self._size, x.shape)), strides, CPU, False)
@@ -157,7 +157,7 @@ class Recorder:
         return self._symbols.setdefault(size.expr, -2 - len(self._symbols))
 
 
-def _construction(x: Any) -> tuple[str, Sequence[Any]]:
+def _construction(x: Abstract) -> tuple[str, Sequence[Abstract]]:
     """The node that builds a value and its inputs; no kind if a constant will do."""
     if x is UNDEFINED:
         return Kind.UNINITIALIZED, ()

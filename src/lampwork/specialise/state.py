@@ -82,8 +82,8 @@ class Path:
     statements: list[Statement]
     block: Block
     names: Names
-    attributes: dict[Attribute, Any] = field(default_factory=dict)
-    values: list[Any] | None = None  # None if control never gets to its end.
+    attributes: dict[Attribute, Abstract] = field(default_factory=dict)
+    values: list[Abstract] | None = None  # None if control never gets to its end.
     first_serial: int = field(default_factory=next_serial)
 
 
@@ -91,7 +91,7 @@ class Pieces(NamedTuple):
     """How to make again any item of a tuple that holds pieces of one tensor."""
 
     graph: Graph
-    operands: list[Any]
+    operands: list[Abstract]
     grad_mode: bool | None
     first: Size = 0
     step: int = 1
@@ -103,7 +103,7 @@ class State:
         self.trace = Trace(self, caller.new_program())
         self.recorder = Recorder(name)
         self.outcomes: list[Outcome] = []
-        self.attributes: dict[Attribute, Any] = {}  # Those that have been assigned.
+        self.attributes: dict[Attribute, Abstract] = {}  # Those that have been assigned.
         self.first_values: dict[Attribute, Abstract] = {}  # What each held when the call began.
         self.edited_dicts: dict[HostObject, set[object]] = {}  # With all the keys they have had.
         self.first_serial = next_serial()
@@ -121,7 +121,7 @@ class State:
         self.stuck_loops: Counter[Node] = Counter()  # How often in a row each could not be kept.
         self.peeled_steps: set[Hashable] = set()  # Those from which a loop's types did not settle.
         self._splits = 0
-        self.settled_loops: dict[Node, tuple[Join, list[Attribute], list[Any]]] = {}
+        self.settled_loops: dict[Node, tuple[Join, list[Attribute], list[Abstract]]] = {}
         self.pieces: dict[NativeList, Pieces] = {}
         # The views that stand for their items, by `id`. One item may have several.
         self.remade: dict[int, Tensor] = {}
@@ -130,7 +130,9 @@ class State:
         self._clock = itertools.count(1)
         self._path_start = -1
         self._made: dict[int, tuple[Abstract, int, Node | None]] = {}
-        self._published: dict[int, tuple[Any, Node | None]] = {}  # Those that the caller can see.
+        self._published: dict[
+            int, tuple[Abstract, Node | None]
+        ] = {}  # Those that the caller can see.
         self._escaped: set[Local] = set()
 
     @property
@@ -300,7 +302,7 @@ class State:
         error.blame(node, node.source if node else None)
         raise error
 
-    def leave(self, results: tuple[Any, ...]) -> NoReturn:
+    def leave(self, results: tuple[Abstract, ...]) -> NoReturn:
         """End the program, here and with these results."""
         mode = self.grad_mode
         if self.choices.has_gradients and mode is not None and mode != self.caller.grad_enabled():
@@ -325,7 +327,7 @@ class State:
         if self.grad_setter is None or not self.caller.grad_enabled():
             return
         for leaf in leaves((value, list(self.attributes.values()))):
-            x: Any = leaf.element if isinstance(leaf, NativeList) else leaf
+            x: Abstract = leaf.element if isinstance(leaf, NativeList) else leaf
             is_view = isinstance(x, Tensor) and not same(x.role, Role.OWNER)
             if is_view and self.caller.requires_grad(x):
                 raise NeedsTorch("it returns a view, made without grad, of what requires grad")
@@ -333,7 +335,7 @@ class State:
     def exit_for(self, failure: Failure) -> Exit:
         return self.exit(None, with_handlers(self.catchers, failure))
 
-    def exit(self, value: Any, failure: Failure | None = None) -> Exit:
+    def exit(self, value: Abstract, failure: Failure | None = None) -> Exit:
         if self.managers:
             self.refuse(self.managers[0], "its `__exit__` may have to see an error")
         self.outcomes.append(outcome := self.outcome(value, failure, *self._callers_changes()))

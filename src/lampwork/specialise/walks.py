@@ -13,6 +13,7 @@ from lampwork.ops.builtins.iteration import DICT_RESIZED, PLAIN_DICTS, paired, w
 from lampwork.ops.symbolic.emission import require
 from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.scalars import is_scalar, same
+from lampwork.ops.symbolic.values import Abstract
 from lampwork.specialise.containers import PythonError, stand_in
 from lampwork.specialise.state import Restart, State
 
@@ -21,8 +22,8 @@ Apply = Callable[..., Any]
 
 
 def counted(
-    state: State, loop: Node, args: Sequence[Any], env: dict[Any, Any], apply: Apply
-) -> Sequence[Any]:
+    state: State, loop: Node, args: Sequence[Abstract], env: dict[Abstract, Abstract], apply: Apply
+) -> Sequence[Abstract]:
     """The loop's arguments, with a count for its condition if that may do. `env` remembers so."""
     env[loop] = None
     columns = None if loop in state.choices.open_loops else walked_by(loop, env)
@@ -37,8 +38,8 @@ def counted(
 
 
 def has_item(
-    state: State, node: Node, args: Sequence[Any], env: dict[Any, Any], apply: Apply
-) -> Any:
+    state: State, node: Node, args: Sequence[Abstract], env: dict[Abstract, Abstract], apply: Apply
+) -> Abstract:
     *operands, position, is_strict = args
     columns = paired(operands)
     for number, (items, origin) in enumerate(columns):
@@ -59,7 +60,7 @@ def has_item(
     return reduce(partial(apply, "aten::__and__"), answers)
 
 
-def _reaches(items: Any, origin: Any, position: Any, apply: Apply) -> Any:
+def _reaches(items: Abstract, origin: Abstract, position: Abstract, apply: Apply) -> Abstract:
     is_within = apply("aten::lt", position, _length(items, apply))
     if not is_scalar(items) or origin is None:
         return is_within
@@ -77,11 +78,11 @@ def _continued_by(test: Node) -> Node | None:
     return node
 
 
-def _length(items: Any, apply: Apply) -> Any:
+def _length(items: Abstract, apply: Apply) -> Abstract:
     return items if is_scalar(items) else apply("aten::len", items)
 
 
-def _version(items: Any, origin: Any, apply: Apply) -> Any:
+def _version(items: Abstract, origin: Abstract, apply: Apply) -> Abstract:
     """A number that stays the same while the column's length does."""
     items = origin if is_scalar(items) and origin is not None else items
     return items.resizings if isinstance(items, NativeList) else _length(items, apply)

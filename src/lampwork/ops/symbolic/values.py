@@ -6,7 +6,7 @@ lists and dicts of any of these, which exist only while compiling.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -37,11 +37,18 @@ class Caller(Protocol):
     process, the specialiser may learn nothing in any other way, but what their classes declare.
     """
 
-    def constant(self, value: Any) -> Any: ...
-    def attribute(self, owner: HostObject, name: str) -> Any: ...
+    # Objects.
+    def constant(self, value: object) -> Abstract:
+        """The abstract value for one that a graph holds."""
+
+    def attribute(self, owner: HostObject, name: str) -> Abstract:
+        """What it held when the call began."""
+
     def has_attribute(self, owner: HostObject, name: str) -> bool: ...
-    def will_write(self, owner: HostObject, name: str) -> None: ...
-    def will_edit(self, container: HostObject) -> None: ...
+    def identical(self, a: HostObject | Tensor, b: HostObject | Tensor) -> bool: ...
+    def will_write(self, owner: HostObject, name: str) -> None:
+        """Raises NotNative if the class has its own way to assign it."""
+
     def keeps_attribute(self, mapping: HostObject, owner: HostObject, name: str) -> bool:
         """Whether this is the dict that an assignment to the attribute would change."""
 
@@ -51,8 +58,14 @@ class Caller(Protocol):
         """Whether `nn.Module` may do more with a value than store it, or refuse it. `is_tensor`
         holds for None too, and `given` is the value if it is a tensor of the caller's."""
 
-    def contents(self, container: HostObject) -> Any: ...
+    # Lists, tuples and dicts.
+    def contents(self, container: HostObject) -> list[Abstract] | dict[Any, Abstract]:
+        """A new list or dict of what it held when the call began. Every item is guarded."""
+
     def length(self, container: HostObject) -> int: ...
+    def holds(self, mapping: HostObject, key: Hashable) -> bool: ...
+    def item(self, mapping: HostObject, key: Hashable) -> Abstract: ...
+    def will_edit(self, container: HostObject) -> None: ...
     def length_varies(self, sequence: HostObject) -> bool:
         """Whether it has had too many lengths for each to get its own code."""
 
@@ -60,36 +73,42 @@ class Caller(Protocol):
     def as_array(self, sequence: HostObject) -> Tensor | None:
         """Its items, if they are all ints or all floats."""
 
-    def sample_items(self, lookup: Node, sequence: HostObject) -> None:
-        """Take its items for results that this node has been seen to give."""
-
+    # Symbols, and torch's settings.
     def may_fix(self, symbol: Var) -> bool:
         """Whether to compile for this one value of a symbol: not if there have been many."""
 
-    def holds(self, mapping: HostObject, key: Any) -> bool: ...
-    def item(self, mapping: HostObject, key: Any) -> Any: ...
-    def identical(self, a: HostObject | Tensor, b: HostObject | Tensor) -> bool: ...
     def grad_enabled(self) -> bool: ...
     def requires_grad(self, tensor: Tensor) -> bool: ...
+    def default_dtype(self) -> DType: ...
+    def has_torch(self) -> bool: ...
+    def ask(
+        self, query: Callable[..., object], keywords: Sequence[str], *args: Abstract
+    ) -> Abstract:
+        """What a function that changes nothing gives for constants and the caller's objects."""
+
+    # Host calls. These answers need no guard, since native code checks what it makes of them.
     def results_seen(self, node: Node) -> Sequence[Sample] | None:
         """What a node has given when it was interpreted. None if native code may not call it."""
 
     def wants_profile(self, node: Node, is_certain: bool) -> bool:
         """Whether to interpret this call and so get a sample. It `is_certain` to reach the node."""
 
-    def default_dtype(self) -> DType: ...
-    def has_torch(self) -> bool: ...
+    def sample_items(self, lookup: Node, sequence: HostObject) -> None:
+        """Take its items for results that this node has been seen to give."""
+
+    # Code. A receiver is a real value of the right type.
     def resolve_call(
-        self, receiver: Any, name: str, count: int, keywords: Sequence[str]
+        self, receiver: object, name: str, count: int, keywords: Sequence[str]
     ) -> Graph: ...
-    def resolve_attribute(self, receiver: Any, name: str) -> Graph | None: ...
-    def ask(self, query: Callable[..., object], keywords: Sequence[str], *args: Any) -> Any:
-        """What a function that changes nothing gives for constants and the caller's objects."""
+    def resolve_attribute(self, receiver: object, name: str) -> Graph | None:
+        """None if the attribute is plain data."""
 
     def current(self, graph: Graph, believing: bool) -> Graph:
         """The graph of the same function as it is now defined."""
 
-    def depend_on(self, graph: Graph) -> None: ...
+    def depend_on(self, graph: Graph) -> None:
+        """The graph is inlined, so an edit to it makes the code stale."""
+
     def new_program(self) -> Program: ...
 
 
