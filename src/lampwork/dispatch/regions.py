@@ -79,6 +79,7 @@ class Region:
         self.latest: Function = _miss  # Of the native variant that last ran.
         self._watchers, self._fallbacks = watchers, fallbacks
         self._branches = False
+        self._failures = self._compilations_to_skip = 0  # Of new code to take its own arguments.
         for position, value in enumerate(fragment.inputs):
             sizes = (value.type.sizes if isinstance(value.type, TensorType) else None) or ()
             for dim, size in enumerate(sizes):
@@ -112,6 +113,9 @@ class Region:
             with COMPILING:
                 if tried is not self.variants:  # Another thread may just have compiled it.
                     continue
+                if self._compilations_to_skip:
+                    self._compilations_to_skip -= 1
+                    return _untakeable()
                 variant = self.compile(args)
             if variant.refusal is not None:
                 return variant, variant
@@ -119,10 +123,10 @@ class Region:
                 return variant, result
             if not variant.updates_state or (races := races + 1) > _MOST_RACES:
                 self.discard(variant)
-                variant = Variant(
-                    lambda miss: miss, Unguardable("native code cannot take an argument")
-                )
-                return variant, variant
+                # It may be so on every call, so compiling is tried ever more rarely.
+                self._compilations_to_skip = 2**self._failures // 4
+                self._failures += 1
+                return _untakeable()
 
     @property
     def has_native_variant(self) -> bool:
@@ -207,6 +211,11 @@ class Region:
         if self.weights is not None:
             self.weights.hand_out(outputs)
         return outputs[0] if len(outputs) == 1 else outputs or None
+
+
+def _untakeable() -> tuple[Variant, Variant]:
+    variant = Variant(lambda miss: miss, Unguardable("native code cannot take an argument"))
+    return variant, variant
 
 
 def _miss(*_: Any) -> Any:
