@@ -22,8 +22,8 @@ from lampwork.system.gc_tuning import rare_collections
 
 def load(
     path_or_file: str | os.PathLike[str] | IO[bytes],
-    map_location: Any = None,
-    _extra_files: dict[str, Any] | None = None,
+    map_location: object = None,
+    _extra_files: dict[str, str | bytes] | None = None,
 ) -> Any:
     """Read a model. Its tensors are torch's if torch has been imported, and NumPy's otherwise.
 
@@ -41,7 +41,9 @@ def load(
 
 
 @rare_collections()
-def _load(file: IO[bytes], name: str, device: str | None, extra_files: dict[str, Any]) -> Any:
+def _load(
+    file: IO[bytes], name: str, device: str | None, extra_files: dict[str, str | bytes]
+) -> LoadedModule | LoadedFunction:
     start = file.tell()
     is_ours = lamp.is_safetensors(file.read(16))
     file.seek(start)
@@ -60,7 +62,9 @@ def _as_module(root: ArchiveModule, pages: Pages | None) -> LoadedModule:
     return TensorModule(root, PrivateWeights(root, pages))
 
 
-def _load_lamp(file: IO[bytes], name: str, device: str | None, extra_files: dict[str, Any]) -> Any:
+def _load_lamp(
+    file: IO[bytes], name: str, device: str | None, extra_files: dict[str, str | bytes]
+) -> LoadedModule | LoadedFunction:
     from lampwork.formats.lamp.reader import Reader
 
     weights: PrivateWeights | None = None
@@ -69,7 +73,7 @@ def _load_lamp(file: IO[bytes], name: str, device: str | None, extra_files: dict
     def compiled(function: Function) -> LoadedFunction:
         return LoadedFunction(function, weights)
 
-    def run(function: Function, *args: Any) -> Any:
+    def run(function: Function, *args: object) -> object:
         return from_torch(compiled(function)(*args))
 
     try:

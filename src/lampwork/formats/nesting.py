@@ -11,15 +11,15 @@ _VALUES_PER_BYTE, _FREE_VALUES = 16, 1_000_000
 
 
 class Allowance:
-    def __init__(self, size: int, parts_of: Callable[[Any], Collection[Any]]) -> None:
+    def __init__(self, size: int, parts_of: Callable[[object], Collection[object]]) -> None:
         """`size` is that of the data's description, in bytes."""
         self._values_left = _FREE_VALUES + _VALUES_PER_BYTE * size
         self._parts_of = parts_of
 
-    def check(self, level: Sequence[Any]) -> None:
+    def check(self, level: Sequence[object]) -> None:
         """Refuse what is cyclic, too deep, or too large as a tree."""
         for _ in range(DEEPEST_NESTING):
-            below: list[Any] = []
+            below: list[object] = []
             for value in level:
                 parts = self._parts_of(value)
                 self._values_left -= len(parts)

@@ -27,24 +27,24 @@ _FIELD_OF = {
 }  # fmt: skip
 
 
-def typed(value: Any, cls: type[Item]) -> Item:
+def typed(value: object, cls: type[Item]) -> Item:
     if type(value) is not cls:
         raise ValueError(f"it is malformed: a {type(value).__name__} stands for a {cls.__name__}")
     return value
 
 
-def names(value: Any) -> tuple[str, ...]:
+def names(value: object) -> tuple[str, ...]:
     return tuple(typed(name, str) for name in typed(value, list))
 
 
-def at(table: Sequence[Item], position: Any) -> Item:
-    if not 0 <= typed(position, int) < len(table):
+def at(table: Sequence[Item], position: object) -> Item:
+    if not 0 <= (index := typed(position, int)) < len(table):
         raise ValueError("it is malformed: something is used that is not defined")
-    return table[position]  # type: ignore[no-any-return]
+    return table[index]
 
 
 class Graphs:
-    def __init__(self, program: Any, value: Callable[[Any], Any]) -> None:
+    def __init__(self, program: Any, value: Callable[[object], object]) -> None:
         """`value` gives what a reference stands for."""
         self._value = value
         self._types = [Scanner(text, "a type").type() for text in names(program["types"])]
@@ -82,7 +82,7 @@ class Graphs:
                 raise ValueError(f"it is malformed: `{kind}` has blocks")
             values += [refuse_if_reached(builder, kind)] * len(entry["outputs"])
             return
-        facts = {}
+        facts: dict[str, Any] = {}
         if field := _FIELD_OF.get(kind):
             facts[field] = self._fact(field, entry[field])
         inputs = _uses(entry["inputs"], values)
@@ -113,7 +113,7 @@ class Graphs:
         result = guarded(self._builder, kind, inputs[:first_named], named)
         return self._builder.unpack(result, count) if count > 1 else [result] * count
 
-    def _fact(self, field: str, given: Any) -> Any:
+    def _fact(self, field: str, given: object) -> object:
         if field == "graph":
             return at(self.graphs, given)
         return self._value(given) if field == "value" else sys.intern(typed(given, str))
@@ -126,23 +126,23 @@ def _uses(positions: Any, values: Sequence[Value | None]) -> list[Value]:
     return used  # type: ignore[return-value]
 
 
-def _source(file: Any, line: Any, function: Any, text: Any, *span: Any) -> Source:
+def _source(file: object, line: object, function: object, text: object, *span: object) -> Source:
     start, end = (min(max(typed(column, int), 0), _LONGEST_UNDERLINE) for column in span)
     file, function, text = names([file, function, text])
     return Source(file, typed(line, int), function, text, start, end)
 
 
-def _callee(builder: Builder, name: Any, receiver: Value, *_: Value) -> Value:
+def _callee(builder: Builder, name: str | None, receiver: Value, *_: Value) -> Value:
     check = Kind.ARCHIVE_CALLABLE if name in (None, "__call__") else Kind.ARCHIVE_OBJECT
     return builder.emit(check, receiver, type=receiver.type)
 
 
-def _read_from(builder: Builder, name: Any, owner: Value, *computed: Value) -> Value:
-    name = computed[0] if name is None else builder.constant(name)
-    return builder.emit(Kind.ARCHIVE_OWNER, owner, name, type=owner.type)
+def _read_from(builder: Builder, name: str | None, owner: Value, *computed: Value) -> Value:
+    wanted = computed[0] if name is None else builder.constant(name)
+    return builder.emit(Kind.ARCHIVE_OWNER, owner, wanted, type=owner.type)
 
 
-def _assigned_to(builder: Builder, name: Any, owner: Value, *others: Value) -> Value:
+def _assigned_to(builder: Builder, name: str | None, owner: Value, *others: Value) -> Value:
     if name is None or is_special(name):
         owner = _read_from(builder, name, owner, *others)
     return builder.emit(Kind.ARCHIVE_OBJECT, owner, type=owner.type)

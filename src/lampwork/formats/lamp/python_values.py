@@ -12,7 +12,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
 from enum import Enum, Flag
 from inspect import Parameter
-from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace, UnionType
+from types import FunctionType, MethodType, UnionType
 from typing import Any
 
 import numpy as np
@@ -30,14 +30,24 @@ from lampwork.formats.lamp.python_graphs import (
     positional,
     refusing,
 )
+from lampwork.formats.lamp.python_members import (
+    attributes_of,
+    fields_of,
+    hooks_of,
+    is_method_member,
+    is_open,
+    is_plain_tensor,
+    is_third_partys,
+    is_users,
+    operator_method,
+)
 from lampwork.formats.lamp.reader import MODULE
 from lampwork.frontend.lowering.builder import Builder
 from lampwork.frontend.lowering.function import Compiled, Function
 from lampwork.frontend.python import prelude
 from lampwork.frontend.python.calls import compiled_form, restated
 from lampwork.frontend.python.objects import MISSING, class_member
-from lampwork.frontend.python.source import Globals, Origin, function_origin, origin_of
-from lampwork.hosts.torch import storages
+from lampwork.frontend.python.source import Globals
 from lampwork.hosts.torch.constants import from_torch
 from lampwork.hosts.torch.schemas import kind_of_callable
 from lampwork.hosts.torch.torchscript import is_torchscript
@@ -136,7 +146,7 @@ class _Translator(GraphTranslator):
             return self.value(target)
         if is_torchscript(real):
             return self._torchscript(real)
-        if _is_plain_tensor(real) or isinstance(real, vocabulary.Operator):
+        if is_plain_tensor(real) or isinstance(real, vocabulary.Operator):
             return real
         if isinstance(real, np.generic) and real.dtype.kind in "biuf":
             return real.item()
@@ -198,18 +208,18 @@ class _Translator(GraphTranslator):
 
     def _object(self, real: Any) -> Any:
         cls, methods = type(real), dict(self._own.get(id(real), {}))
-        attributes = _attributes(real) if _is_open(cls) else {}
+        attributes = attributes_of(real) if is_open(cls) else {}
         # A trace has seen what the instance has in the place of a method, and a script has not.
         for name in [n for n in methods if n in attributes and type(methods[n]) is Function]:
             attributes[_REPLACED + name] = attributes.pop(name)
             methods[name] = _calling_attribute(_REPLACED + name, methods[name])
         own = tuple(methods.items())
-        shadowed = tuple(n for n in attributes if _is_method(class_member(cls, n)))
+        shadowed = tuple(n for n in attributes if is_method_member(class_member(cls, n)))
         form = _Form(shadowed=shadowed, own=own)
         if isinstance(real, torch.nn.Module):
             registered = tuple(tuple(attributes[registry]) for registry in _REGISTRIES)
             transient = tuple(sorted(real._non_persistent_buffers_set))
-            form = _Form(registered, transient, _hooks_of(real), shadowed, own)
+            form = _Form(registered, transient, hooks_of(real), shadowed, own)
             for registry in _REGISTRIES:
                 attributes |= attributes.pop(registry)
             for name in attributes.get("_flat_weights_names", ()):  # Some may be properties.
@@ -250,7 +260,7 @@ class _Translator(GraphTranslator):
             members = {key: self.value(member.value) for key, member in cls.__members__.items()}
             return classes.enum_class(name, MODULE, members, classes.enum_kind(cls))
         if issubclass(cls, tuple):
-            return classes.record_class(name, MODULE, _fields(cls))
+            return classes.record_class(name, MODULE, fields_of(cls))
         parents = cls.__bases__ if form == _Form() else [cls]
         bases = [self._class(base, _Form()) for base in parents if base is not object]
         bases = [base for base in bases if issubclass(base, classes.ArchiveClass)]
@@ -262,15 +272,15 @@ class _Translator(GraphTranslator):
         """Those that are used without being named, and those that the user may call."""
         is_module = issubclass(cls, torch.nn.Module)
         for name in vocabulary.CONTAINER_METHODS if is_module else vocabulary.OPERATOR_METHODS:
-            member = _operator_method(cls, name)
+            member = operator_method(cls, name)
             if member is not MISSING:
                 generated = generated_method(cls, member, saved)
                 saved.__methods__[name] = generated or self._method(cls, member, name)
-        if not _is_open(cls) or (not is_module and hasattr(cls, "__getattr__")):
+        if not is_open(cls) or (not is_module and hasattr(cls, "__getattr__")):
             saved.__methods__["__getattr__"] = refusing("", f"a {cls.__name__} cannot be saved")
         if is_module and all(type(function) is Function for _, function in form.own):
             for name in dir(cls):
-                if not is_special(name) and _is_users(class_member(cls, name)):
+                if not is_special(name) and is_users(class_member(cls, name)):
                     self._add_member(cls, form, saved, name)
         for name, function in form.own:
             saved.__methods__[name] = self._function(function, is_method=True)
@@ -281,7 +291,7 @@ class _Translator(GraphTranslator):
             saved.__getters__[name] = _registry(name, form.registered[_REGISTRIES.index(name)])
         elif member is MISSING or name in saved.__methods__ or name in form.shadowed:
             pass
-        elif name == "forward" and self._untraced is not None and _is_third_partys(member):
+        elif name == "forward" and self._untraced is not None and is_third_partys(member):
             # A trace never calls it, and with all that it reaches it would double the program.
             self._untraced.append(functools.partial(self._add_member, cls, form, saved, name))
         elif member is torch.nn.Module.__call__:
@@ -291,7 +301,7 @@ class _Translator(GraphTranslator):
             saved.__getters__[name] = self._method(cls, member.fget, name)
             if member.fset:
                 saved.__setters__[name] = self._method(cls, member.fset, name)
-        elif _is_method(member) and (name in _ALWAYS_WANTED or not is_special(name)):
+        elif is_method_member(member) and (name in _ALWAYS_WANTED or not is_special(name)):
             saved.__methods__[name] = self._method(cls, member, name)
         elif not is_special(name) and not hasattr(type(member), "__get__"):
             if issubclass(saved, classes.ArchiveClass):
@@ -370,70 +380,3 @@ def _registry(registry: str, names: tuple[str, ...]) -> Function:
         return builder.keyword_dict({name: builder.get_attribute(module, name) for name in names})
 
     return function_of(registry, positional("self"), emit)
-
-
-def _hooks_of(module: Any) -> str:
-    if module._backward_hooks or module._backward_pre_hooks or prelude.has_hooks_for_python(module):
-        return "others"
-    return "forward" if prelude.has_forward_hooks(module) else ""
-
-
-def _operator_method(cls: type, name: str) -> Any:
-    """MISSING where the class that stands for it in the file already behaves alike."""
-    member = class_member(cls, name)
-    if issubclass(cls, tuple) and not _fields(cls):
-        return member if isinstance(member, FunctionType) else MISSING
-    if issubclass(cls, tuple | Enum) and not issubclass(cls, Flag):
-        return member if _is_users(member) and member.__closure__ is None else MISSING
-    if name == "__str__" and member is object.__str__:
-        member, name = class_member(cls, "__repr__"), "__repr__"
-    is_frozen = name == "__setattr__" and dataclasses.is_dataclass(cls)
-    is_ordinary = member is None or member is vars(object).get(name) or is_frozen
-    is_namespace = cls in (SimpleNamespace, functools.partial) and name == "__setattr__"
-    return MISSING if is_ordinary or is_namespace else member
-
-
-def _is_users(member: object) -> bool:
-    return isinstance(member, FunctionType) and function_origin(member) is Origin.USER
-
-
-def _is_third_partys(member: Any) -> bool:
-    is_librarys = isinstance(member, FunctionType) and function_origin(member) is Origin.LIBRARY
-    return is_librarys and not member.__module__.startswith("torch.")
-
-
-def _is_method(member: object) -> bool:
-    is_bound = callable(member) and hasattr(type(member), "__get__")
-    return is_bound or isinstance(member, classmethod)
-
-
-def _fields(cls: type) -> tuple[str, ...]:
-    return getattr(cls, "_fields", None) or getattr(cls, "__match_args__", ())
-
-
-def _is_plain_tensor(real: object) -> bool:
-    if isinstance(real, np.ndarray):
-        return DType.from_numpy(real.dtype) is not None
-    return storages.is_plain(real)
-
-
-def _is_open(cls: type) -> bool:
-    """Whether its instances are their attributes and no more. Any other is saved empty."""
-    if issubclass(cls, torch.nn.Module | SimpleNamespace | functools.partial | tuple | Enum):
-        return True
-    is_programs = origin_of(cls.__module__) is not Origin.RUNTIME or cls.__module__ == "argparse"
-    is_plain = cls.__new__ is object.__new__
-    return is_plain and (is_programs or cls.__module__ == prelude.__name__)
-
-
-def _attributes(real: Any) -> dict[str, Any]:
-    members = (item for base in type(real).__mro__ for item in vars(base).items())
-    slots = [name for name, member in members if type(member) is MemberDescriptorType]
-    found = {name: getattr(real, name) for name in slots if hasattr(real, name)}
-    found |= getattr(real, "__dict__", {})
-    if isinstance(real, torch.nn.RNNBase):  # See `prelude.flat_weights`.
-        pairs = zip(real._flat_weight_refs, real._flat_weights, strict=True)
-        is_edited = any(reference and reference() is not weight for reference, weight in pairs)
-        is_kept = is_edited and not real._weights_have_changed()
-        found |= {"_flat_weight_refs": [], "_flat_weights": real._flat_weights if is_kept else None}
-    return {name: value for name, value in found.items() if not is_special(name)}

@@ -69,7 +69,7 @@ class Reader:
                 _connect(cls, run)
         return root
 
-    def _value(self, reference: Any) -> Any:
+    def _value(self, reference: object) -> Any:
         if not isinstance(reference, list | dict):
             return reference
         (position,) = reference
@@ -82,10 +82,10 @@ class Reader:
             self._depth -= 1
         return self._made[position]
 
-    def _values(self, references: Any) -> list[Any]:
+    def _values(self, references: object) -> list[Any]:
         return [self._value(reference) for reference in typed(references, list)]
 
-    def _keys(self, references: Any) -> list[Any]:
+    def _keys(self, references: object) -> list[Any]:
         """Hashing a value walks all of it."""
         self._allowance.check(keys := self._values(references))
         return keys
@@ -95,12 +95,12 @@ class Reader:
             raise ValueError("an attribute has a name that is reserved")
         return {name: self._value(reference) for name, reference in table.items()}
 
-    def _instance_of(self, cls: Any, reference: Any) -> Any:
+    def _instance_of(self, cls: Any, reference: object) -> Any:
         if not isinstance(value := self._value(reference), cls):
             raise ValueError("it is malformed: a value is of the wrong kind")
         return value
 
-    def _subclass_of(self, base: Any, reference: Any) -> Any:
+    def _subclass_of(self, base: Any, reference: object) -> Any:
         if not issubclass(cls := self._instance_of(type, reference), base):
             raise ValueError("it is malformed: a class is of the wrong kind")
         return cls
@@ -249,7 +249,7 @@ def _computed_by(graph: Graph, builder: Builder, _: Sequence[Value]) -> Value:
     return builder.emit(Kind.CALL_FUNCTION, graph=graph)
 
 
-def _parts_of(value: Any) -> Collection[Any]:
+def _parts_of(value: object) -> Collection[object]:
     """Objects may refer to each other in a ring, but no module may be its own submodule."""
     if isinstance(value, ArchiveModule):
         return [part for part in vars(value).values() if isinstance(part, ArchiveModule)]

@@ -31,7 +31,11 @@ NAMED: dict[str, Any] = {
     "Ellipsis": ...,
     "NotImplemented": NotImplemented,
 }
-ENUMS: dict[str, Any] = {"dtype": DType, "layout": Layout, "memory_format": MemoryFormat}
+ENUMS: dict[str, type[DType | Layout | MemoryFormat]] = {
+    "dtype": DType,
+    "layout": Layout,
+    "memory_format": MemoryFormat,
+}
 SEQUENCES: dict[str, type] = {"tuple": tuple, "size": Size, "frozenset": frozenset}
 MAPPINGS: dict[str, type] = {"dict": dict, "ordered_dict": OrderedDict}
 

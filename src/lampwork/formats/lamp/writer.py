@@ -50,13 +50,13 @@ class _Writer:
         self.graphs: list[Entry] = []
         self.storages: list[Bytes] = []
         self.types: dict[str, int] = {}
-        self.lines: dict[tuple[Any, ...], int] = {}
-        self.pending: deque[tuple[int, Any]] = deque()
+        self.lines: dict[tuple[str | int, ...], int] = {}
+        self.pending: deque[tuple[int, object]] = deque()
         # Each holds its value alive, so that no `id` is reused.
         self._positions: dict[int, tuple[int, object]] = {}
         self._storage_positions: dict[object, int] = {}
 
-    def reference(self, value: Any) -> Any:
+    def reference(self, value: object) -> object:
         if type(value) in (type(None), bool, int, str) or (
             type(value) is float and math.isfinite(value)
         ):
@@ -67,10 +67,10 @@ class _Writer:
             self.values.append({})
         return [self._positions[id(value)][0]]
 
-    def _references(self, values: Iterable[Any]) -> list[Any]:
+    def _references(self, values: Iterable[object]) -> list[object]:
         return [self.reference(value) for value in values]
 
-    def _table(self, values: Mapping[str, Any]) -> Entry:
+    def _table(self, values: Mapping[str, object]) -> Entry:
         return {name: self.reference(value) for name, value in values.items()}
 
     def entry(self, value: Any) -> Entry:
@@ -162,8 +162,8 @@ class _Writer:
         nodes = [self._node(node, numbers) for node in block.nodes() if not _is_check(node)]
         return {"inputs": inputs, "nodes": nodes, "outputs": _uses(block.outputs, numbers)}
 
-    def _define(self, values: Iterable[Value], numbers: dict[Value, int]) -> list[Any]:
-        definitions = []
+    def _define(self, values: Iterable[Value], numbers: dict[Value, int]) -> list[list[int | str]]:
+        definitions: list[list[int | str]] = []
         for value in values:
             numbers[value] = len(numbers)
             type = self.types.setdefault(print_type(value.type), len(self.types))
