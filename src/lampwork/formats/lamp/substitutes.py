@@ -24,7 +24,9 @@ Substitute = Callable[[Builder, Sequence[Value], Keywords], Value]
 
 
 def substitute_for(callee: object) -> Substitute | None:
-    return _SUBSTITUTES.get(id(callee))
+    # Importing `torch.compile`'s machinery puts a wrapper in the place of this one.
+    original = torch.random.manual_seed if callee is torch.manual_seed else callee
+    return _SUBSTITUTES.get(id(original))
 
 
 def _operator(kind: str, builder: Builder, args: Sequence[Value], named: Keywords) -> Value:
@@ -65,7 +67,7 @@ _BY_CALLEE: dict[object, Substitute] = {
     **{cls: partial(_legacy_tensor, dtype) for cls, dtype in _LEGACY_CLASSES.items()},
     torch.Tensor: partial(_legacy_tensor, None),
     complex: partial(_operator, "aten::Complex"),
-    torch.manual_seed: partial(_operator, "aten::manual_seed"),
+    torch.random.manual_seed: partial(_operator, "aten::manual_seed"),
     torch.Generator: partial(_operator, "aten::Generator"),
     torch.autocast: partial(_restated, "new_autocast"),
     torch.cpu.amp.autocast: partial(_restated, "new_cpu_autocast"),
