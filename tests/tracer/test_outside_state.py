@@ -316,6 +316,16 @@ def logging_level():
 
 
 @scenario
+def attribute_under_another_name():
+    class Options:
+        def __getattribute__(self, name):
+            return super().__getattribute__("gain" if name == "factor" else name)
+
+    (options := Options()).gain = 2.0
+    return lambda x: x * options.factor, setting(options, "gain", 3.0)
+
+
+@scenario
 def distribution():
     normal = torch.distributions.Normal(torch.zeros(3), torch.ones(3), validate_args=False)
     return lambda x: normal.log_prob(x), setting(normal, "loc", torch.ones(3))
@@ -347,7 +357,14 @@ def test_follows_a_change_and_stays_native(build):
 
 @pytest.mark.parametrize(
     "build",
-    [config_module, class_level_dict, redefined_method, members_of_a_set, array_as_a_tensor],
+    [
+        config_module,
+        class_level_dict,
+        redefined_method,
+        members_of_a_set,
+        array_as_a_tensor,
+        attribute_under_another_name,
+    ],
     ids=lambda build: build.__name__,
 )
 def test_file_holds_things_as_they_were_saved(build):

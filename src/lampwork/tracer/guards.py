@@ -76,6 +76,13 @@ def has_own_attribute() -> Graph:
 
 
 @cache
+def read_attribute(name: str) -> Graph:
+    builder = Builder(graph := Graph("read_attribute"))
+    graph.set_outputs([builder.get_attribute(graph.add_input(ANY, "owner"), name)])
+    return graph
+
+
+@cache
 def count_attributes() -> Graph:
     builder = Builder(graph := Graph("count_attributes"))
     table = builder.get_attribute(graph.add_input(ANY, "owner"), "__dict__")

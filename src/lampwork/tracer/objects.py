@@ -24,7 +24,13 @@ from lampwork.hosts.torch.constants import constant_form
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import BOOL
-from lampwork.tracer.guards import HOOKS, count_attributes, has_own_attribute, lacks_hooks
+from lampwork.tracer.guards import (
+    HOOKS,
+    count_attributes,
+    has_own_attribute,
+    lacks_hooks,
+    read_attribute,
+)
 from lampwork.tracer.numbers import Number, number
 from lampwork.tracer.pins import Pins, class_member, is_program_object, is_programs, stored
 from lampwork.tracer.preconditions import MISSING
@@ -249,6 +255,11 @@ class Objects:
             tape.guard(exists, found is not MISSING, f"hasattr({known.path}, {name!r})")
         if found is MISSING:
             return found
+        if is_immutable(found) and _is_made_up(known.real, name):
+            tape.guard_live(
+                read_attribute(name), known.value, expected=constant_form(found), what=path
+            )
+            return found
         if type(found) in (int, float) and memory.numbers.setdefault(path, found) != found:
             memory.varying.add(path)
         value = tape.get_attribute(known.value, name)
@@ -373,6 +384,12 @@ def registered(module: object, name: str) -> object:
         if isinstance(table := stored(module, registry), dict) and name in table:
             return table[name]
     return MISSING
+
+
+def _is_made_up(owner: object, name: str) -> bool:
+    """Whether only the class's `__getattribute__` knows the name, which no file could ask."""
+    places = stored(owner, name), registered(owner, name), class_member(type(owner), name)
+    return all(place is MISSING for place in places)
 
 
 def _kind(real: object) -> type:
