@@ -408,3 +408,24 @@ def test_fx_modules_named_buffers_and_the_environment_are_native(monkeypatch):
     compiled = agree(model := Generated(), (X,))
     monkeypatch.setenv("NO_SUCH_VARIABLE", "5")
     assert_same(compiled(X), model(X))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_data_decide_the_size_of_a_resized_patch(mode):
+    def paste(patch, box):
+        size = int(box[1] - box[0])
+        patch = nn.functional.interpolate(patch, (size, 3), mode=mode)
+        canvas = torch.zeros(1, 1, 6, 3)
+        top = max(box[0], 0)
+        bottom = min(box[1], 6)
+        canvas[:, :, top:bottom] = patch[:, :, top - box[0] : bottom - box[0]]
+        return canvas
+
+    agree(paste, *[(X[None, None], torch.tensor(box)) for box in ([1, 3], [-2, 2], [3, 10])])
+
+
+def test_data_decide_a_scale_factor():
+    def scaled(x, by):
+        return nn.functional.interpolate(x, scale_factor=by.item(), mode="bilinear")
+
+    agree(scaled, *[(X[None, None], torch.tensor(by)) for by in (1.5, 2.0, 1.0)])

@@ -1,4 +1,4 @@
-"""Rewrites `match`, `contextlib.suppress` and sets in terms of other syntax."""
+"""Rewrites `match`, `contextlib.suppress`, sets and clamped bounds in terms of other syntax."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import contextlib
 from collections import abc
 from collections.abc import Callable, Sequence
 from typing import TypeVar
+
+from lampwork.frontend.python import prelude
 
 Resolve = Callable[[ast.expr], object]
 Syntax = TypeVar("Syntax", bound=ast.AST)
@@ -20,6 +22,7 @@ _SET_TESTS = ("issubset", "issuperset", "isdisjoint")
 def desugar(definition: ast.AST, resolve: Resolve) -> None:
     """`resolve` says what a name or a module's attribute stands for."""
     nodes = list(ast.walk(definition))
+    _clamp_bounds_as_ints(nodes, resolve)
     if any(isinstance(x, ast.Match | ast.With) or _is_set(x, resolve) for x in nodes):
         _Desugarer(nodes, resolve).generic_visit(definition)
 
@@ -121,6 +124,32 @@ class _Desugarer(ast.NodeTransformer):
             tests.append(_call(hasattr, subject, ast.Constant(name)))
             tests.append(self._test(inner, ast.Attribute(subject, name, ast.Load())))
         return _all(*tests)
+
+
+def _clamp_bounds_as_ints(nodes: Sequence[ast.AST], resolve: Resolve) -> None:
+    """In `start = max(box[0], 0)`, data decide whether `start` is a tensor or an int. If it only
+    goes into the bounds of slices, nothing can tell, and it may as well be an int."""
+    clamps = {}
+    for node in nodes:
+        match node:
+            case ast.Assign(
+                [ast.Name() as target], ast.Call(ast.Name() as callee, [_, _], []) as call
+            ):
+                if resolve(callee) is max or resolve(callee) is min:
+                    clamps[target] = call
+    if not clamps:
+        return
+    in_bounds = [x for x in nodes if isinstance(x, ast.Slice)]
+    terms: list[ast.AST | None] = [bound for x in in_bounds for bound in (x.lower, x.upper)]
+    for term in terms:
+        if isinstance(term, ast.BinOp) and isinstance(term.op, ast.Add | ast.Sub):
+            terms += (term.left, term.right)
+    for target, call in clamps.items():
+        uses = [
+            x for x in nodes if isinstance(x, ast.Name) and x.id == target.id and x is not target
+        ]
+        if uses and all(use in terms for use in uses):
+            call.args = [_located(_call(prelude.as_bound, arg), arg) for arg in call.args]
 
 
 def _capture(name: str | None, value: ast.expr) -> ast.expr | None:

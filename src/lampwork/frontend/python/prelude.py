@@ -151,6 +151,11 @@ def log_in_python(logger: logging.Logger, level: str, args: Any, kwargs: Any) ->
     getattr(logging.Logger, level)(logger, *args, **kwargs)
 
 
+def as_bound(value: Any) -> Any:
+    is_index = isinstance(value, torch.Tensor) and value.dtype == torch.int64 and value.dim() == 0
+    return int(value) if is_index else value
+
+
 def is_all_true(verdicts: torch.Tensor) -> torch.Tensor:
     return verdicts.all()
 

@@ -24,7 +24,7 @@ from lampwork.ir.expr import (
     select,
 )
 from lampwork.ops import derivatives
-from lampwork.ops.symbolic.emission import check, current, require
+from lampwork.ops.symbolic.emission import check, current, decided, require
 from lampwork.ops.symbolic.layout import Sizes, suggested_order
 from lampwork.ops.symbolic.primitives import compute, reduce_over
 from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Size, greatest, least, wrap
@@ -53,9 +53,11 @@ class Stretch:
         """The distance between outputs, rounded as eager rounds it."""
         if self.align_corners:
             return as_expr(self.old - 1, dtype) / as_expr(greatest(self.new - 1, 1), dtype)
-        if self.factor is not None and self.factor > 0:
-            return as_expr(1 / self.factor, dtype)
-        return as_expr(self.old, dtype) / as_expr(self.new, dtype)
+        by_sizes = as_expr(self.old, dtype) / as_expr(self.new, dtype)
+        if self.factor is None:
+            return by_sizes
+        factor = as_expr(self.factor, FLOAT)
+        return select(factor > 0, cast(1 / factor, dtype), by_sizes)
 
     def source(self, index: Expr, dtype: DType) -> Expr:
         position = cast(index, dtype)
@@ -94,7 +96,7 @@ def _cubic_taps(position: Expr) -> Taps:
 
 def _nearest(centred: bool, x: Tensor, dim: int, stretch: Stretch) -> Tensor:
     old, new, factor = stretch.old, stretch.new, stretch.factor
-    whole = next((times for times in (1, 2) if new == old * times), None)
+    whole = next((times for times in (1, 2) if decided(new == old * times)), None)
     agreed = x.dtype is not FLOAT if whole is None else factor is None or factor == whole
     require(agreed, "eager's kernels round the positions differently from each other")
 
@@ -111,8 +113,8 @@ def _nearest(centred: bool, x: Tensor, dim: int, stretch: Stretch) -> Tensor:
 def _blend(cubic: bool, x: Tensor, dim: int, stretch: Stretch) -> Tensor:
     floating_type(x)
     x = widened(x)
-    unchanged = not cubic and stretch.old == stretch.new
-    require(not unchanged or stretch.factor in (None, 1), "eager's kernels disagree on the scale")
+    if not cubic and stretch.factor is not None and decided(stretch.old == stretch.new):
+        require(stretch.factor == 1, "eager's kernels disagree on the scale")
 
     def element(*i: Expr) -> Expr:
         position = stretch.source(i[dim], x.dtype)
