@@ -14,6 +14,7 @@ from lampwork.errors import CompileError
 from lampwork.frontend.lowering.dead_branches import holds_refusal
 from lampwork.frontend.lowering.function import Compiled
 from lampwork.frontend.python.names import type_of_example
+from lampwork.frontend.python.source import Origin, origin_of
 from lampwork.frontend.resolve import resolve_call
 from lampwork.hosts.torch.torchscript import is_torchscript
 from lampwork.ir.graph import Block, Graph, Node, Value
@@ -49,6 +50,8 @@ class CallFollower:
             first = examples.get(node.inputs[0]) if node.inputs else None
             if node.kind == Kind.CONSTANT:
                 examples[node.output] = node.attributes.get("value")
+            elif "is_mistake" in node.attributes and _is_users_forward(block, examples):
+                raise CompileError(str(first), node.source)
             elif node.kind == Kind.IF and isinstance(first, bool):
                 self._follow_block(node.blocks[0 if first else 1], examples)
             elif node.blocks:
@@ -90,3 +93,10 @@ class CallFollower:
         self.follow(graph, module)
         callees = [node for node in graph.walk() if node.kind == Kind.CALL_FUNCTION]
         return callees[0].output.type if len(callees) == 1 else ANY
+
+
+def _is_users_forward(block: Block, examples: dict[Value, Any]) -> bool:
+    """Whether it is the whole of one, so that no call of the module could get past a mistake."""
+    if block is not block.graph or block.graph.name != "forward":
+        return False
+    return origin_of(type(examples[block.inputs[0]]).__module__) is Origin.USER

@@ -45,7 +45,9 @@ class Builder:
         """Code that is sure to raise `error` if it is reached, which it may never be."""
         if self.refuses_mistakes and self.source:
             self.refuse(message, remedy)
-        return self.raise_error(message, error)
+        result = self.raise_error(message, error)
+        result.node.previous.attributes["is_mistake"] = True
+        return result
 
     def assume(self, holder: object, path: str, value: object, is_guarded: bool = True) -> None:
         """The graph is right only while this attribute of `holder` is `value`."""
