@@ -4,7 +4,7 @@ from random import Random
 
 from conformance.verdicts import Kind
 from conformance.ways import WAYS
-from fuzz import containers, layouts
+from fuzz import containers, layouts, state
 from fuzz.corpus import FAMILIES, check_program
 from fuzz.programs import write_program
 from hypothesis import HealthCheck, Phase, given, settings
@@ -46,3 +46,9 @@ def test_random_uses_of_containers_agree_with_python():
 def test_random_operations_have_eagers_layouts_and_errors():
     for seed in range(6):
         assert layouts.judge(layouts.write_program(Random(seed))) == (Kind.NATIVE, "")
+
+
+def test_a_trace_sees_a_subclass_hide_an_attribute_of_its_base():
+    change = state.Change("Model.GAIN = -1.5", state.Reach.SHARED, is_by_handle=False)
+    program = state.Program(("class",), ("x = x + type(self).GAIN",), (), (2, change, 2))
+    assert state.judge(program, WAYS["trace"]).kind in RIGHT

@@ -14,7 +14,7 @@ import os
 import sys
 import threading
 import weakref
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import partial
@@ -195,11 +195,11 @@ class Pins:
             for name, member in vars(base).items():
                 for function in _functions_in(member):
                     self._members[function.__code__].append((base, name))
-                if not hasattr(type(member), "__get__") and not name.startswith("__"):
-                    self.holders[name].append(base)
-                elif hasattr(type(member), "__get__") and is_program_object(member):
+                if hasattr(type(member), "__get__") and is_program_object(member):
                     # A descriptor runs before its attribute is known to have been read.
                     self.pin(member, f"{base.__name__}.{name}", not is_programs(base))
+            for name in _data_names(base):
+                self.holders[name].append(base)
 
     def enter(self, code: CodeType) -> None:
         """Python may have found this code on a class unasked: an operator, say, or by `super()`."""
@@ -281,6 +281,14 @@ def _is_service(value: object) -> bool:
     if any(value is each for each in (sys.stdout, sys.stderr, sys.modules, os.environ, MISSING)):
         return True
     return any(purity.is_for_people(base.__module__) for base in type(value).__mro__)
+
+
+def _data_names(cls: type) -> Iterator[str]:
+    """Those that it inherits count too, since it may later be given one of its own."""
+    bases = [base for base in cls.__mro__ if author_of(module_of(base)) is not Author.PLATFORM]
+    for name, member in ChainMap(*map(dict, map(vars, bases))).items():
+        if not hasattr(type(member), "__get__") and not name.startswith("__"):
+            yield name
 
 
 def _functions_in(member: object) -> Iterator[FunctionType]:
