@@ -111,3 +111,8 @@ def test_what_requires_grad_in_least_squares_and_a_pseudoinverse_is_as_in_eager(
     assert [y.requires_grad for y in results] == [True, True, False, False]
     with pytest.raises(RuntimeError, match="not differentiable"):
         lw.script(lambda a, cut_off: torch.linalg.pinv(a, rtol=cut_off))(a, cut_off)
+
+
+def test_a_reflection_takes_a_negative_zero_for_positive():
+    x = torch.tensor([[-0.0, 1.0], [2.0, 3.0], [1.0, 1.0]])
+    assert lw.script(lambda x: torch.linalg.qr(x)[1])(x)[0, 0] < 0

@@ -61,7 +61,9 @@ def triangulate(sweep: Sweep, a: Matrix, dtype: DType) -> Reflections:
         def new_head(*b: Expr) -> Expr:
             old = x(*b, k, k)
             return select(
-                rest(*b).eq(0), old, -apply(Op.COPYSIGN, apply(Op.HYPOT, old, rest(*b)), old)
+                rest(*b).eq(0),
+                old,
+                apply(Op.HYPOT, old, rest(*b)) * select(old < 0, const(1, old.dtype), -1),
             )
 
         head = sweep.hold([], new_head)
