@@ -26,7 +26,7 @@ ANY_ZERO = (
 # library that eager calls: its FFT, or its LAPACK.
 LIBRARY_ROUTINES = (
     "fft.*fft*", "*stft", "*qr", "linalg.eig*", "*svd*", "*_lowrank", "linalg.lstsq", "*pinv*",
-    "lu*", "linalg.lu*", "*cholesky*", "linalg.householder_product",
+    "lu*", "linalg.lu*", "*cholesky*", "linalg.householder_product", "geqrf",
 )  # fmt: skip
 # For a singular matrix, rounding decides whether these divide by zero or by nearly zero.
 RANK_SENSITIVE = ("linalg.cond", "linalg.lstsq")
