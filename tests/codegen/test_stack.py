@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lampwork as lw
-from lampwork.codegen.builder import VOID, Module
+from lampwork.codegen.builder import I64, PTR, VOID, Module
 from lampwork.codegen.target import named_target
 from lampwork.ir.loops.program import MOST_KERNEL_ROW_BYTES
 from lampwork.runtime.native.jit import assembly
@@ -57,3 +57,14 @@ def test_a_large_frame_is_probed(cpu, probe):
         f.call("use", VOID, f.stack(40_000))
         f.leave()
     assert re.search(probe, assembly(module.text(), named_target(cpu)))
+
+
+def test_a_large_frame_is_made_before_any_register_is_live():
+    module = Module()
+    with module.define("large", VOID, PTR, exported=True) as f:
+        with f.when(f.compare("slt", size := f.load(I64, f.parameters[0]), 2)):
+            f.leave()
+        f.call("use", VOID, f.stack(40_000), size)
+        f.leave()
+    text = assembly(module.text(), named_target("x86-64"))
+    assert text.index("$4096, %rsp") < text.index("(%rdi)")

@@ -15,6 +15,10 @@ I1, I8, I32, I64, PTR, VOID = "i1", "i8", "i32", "i64", "ptr", "void"
 WORD = 8
 # A frame larger than a page touches each page in turn, so it cannot jump a stack's guard page.
 _ATTRIBUTES = 'nounwind "probe-stack"="inline-asm"'
+_PAGE_BYTES = 4096
+# LLVM may put off making a frame until after an early exit. On x86-64 the loop that probes it
+# then overwrites r11, though that may hold a value by then. A store to the frame keeps it first.
+_FRAME_AT_ENTRY = ("  %frame = alloca i8", "  store volatile i8 0, ptr %frame")
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,7 +129,9 @@ class Function:
     def text(self, name: str = "") -> str:
         linkage = "" if self.exported else "internal "
         head = f"define {linkage}{self.result} @{name or self.name}({', '.join(self.signature)})"
-        body = [*self._allocas, *self._lines, "  unreachable"]
+        is_large = sum(size for _, size in self._scratch.values()) > _PAGE_BYTES
+        first = _FRAME_AT_ENTRY if is_large or self.exported else ()
+        body = [*first, *self._allocas, *self._lines, "  unreachable"]
         return "\n".join([f"{head} {_ATTRIBUTES} {self.attributes} {{", *body, "}\n"])
 
     def emit(self, type: str, text: str) -> Value:
