@@ -67,6 +67,18 @@ _define_total("sum", Op.ADD)
 _define_total("prod", Op.MUL)
 
 
+@op("aten::linalg_vander(Tensor x, *, int? N=None) -> Tensor")
+def linalg_vander(x: Tensor, columns: Size | None) -> Tensor:
+    """The powers of each element from the 0th up, as running products."""
+    is_supported = x.dtype is not BOOL and not x.dtype.is_half
+    check(is_supported, RuntimeError, "cannot take the powers of a tensor of type {}", x.dtype)
+    shape = list(x.shape) or [1]
+    columns = shape[-1] if columns is None else columns
+    check(columns > 1, RuntimeError, "N must be greater than 1, but is {}", columns)
+    powers = x.unsqueeze(-1).expand([*shape, columns - 1]).cumprod(-1)
+    return cat([compute([*shape, 1], lambda *_: const(1, powers.dtype)), powers], -1)
+
+
 @op(
     "aten::diff(Tensor self, int n=1, int dim=-1, Tensor? prepend=None, Tensor? append=None)"
     " -> Tensor"
@@ -147,9 +159,17 @@ def _cumprod_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size, 
     return where(zeros.eq(0), quotients, where(is_first, at_first, 0))
 
 
+@derivatives.pullback("linalg_vander")
+def _vander_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, _: Size | None) -> Any:
+    powers = y[0].slice(-1, 1)
+    points = x.unsqueeze(-1).expand(list(powers.shape))
+    slopes = _cumprod_pullback([g[0].slice(-1, 1)], [powers], points, -1, None)
+    return slopes if slopes is NotImplemented else slopes.sum(-1).reshape(list(x.shape))
+
+
 @derivatives.pullback("cumsum")
 def _cumsum_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size, _: Any) -> Any:
     return g[0].flip([dim]).cumsum(dim).flip([dim]) if x.rank else g[0]
 
 
-derivatives.declare("cummax cummin cumprod cumsum diff")
+derivatives.declare("cummax cummin cumprod cumsum diff linalg_vander")
