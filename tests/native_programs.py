@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from lampwork.codegen.abi import ENTRY, Context, Descriptor, Status, Storage, Tag
 from lampwork.codegen.builder import I32, I64, NULL, PTR, VOID, WORD, Function, Module
 from lampwork.ir.dtypes import DType
-from lampwork.ir.loops.buffers import Role
+from lampwork.ir.expr.buffers import Role
 from lampwork.runtime.native.binding import Host, ScalarParameter, bind
 from lampwork.runtime.native.jit import load_code
 

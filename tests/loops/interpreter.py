@@ -21,7 +21,7 @@ from lampwork.ir.expr import (
     WideningDot,
     neutral,
 )
-from lampwork.ir.loops.buffers import Access, Load
+from lampwork.ir.expr.buffers import Access, Load
 from lampwork.ir.loops.program import (
     Assign,
     Define,

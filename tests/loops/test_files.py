@@ -16,7 +16,7 @@ from lampwork.codegen.entry_point import generate
 from lampwork.codegen.target import host_target, named_target
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Var
-from lampwork.ir.loops.buffers import Buffer, Origin
+from lampwork.ir.expr.buffers import Buffer, Origin
 from lampwork.ir.loops.parser import parse_program
 from lampwork.ir.loops.printer import print_program
 from lampwork.ir.loops.program import buffers_read, buffers_written, constants_read, walk

@@ -18,7 +18,7 @@ from lampwork.codegen.abi import ALIGNMENT, Context, Descriptor, Status, Tag
 from lampwork.codegen.builder import I32, I64, NULL, PTR, VOID, WORD, constant
 from lampwork.codegen.support.interface import ELEMENT_DTYPES
 from lampwork.ir.dtypes import DType
-from lampwork.ir.loops.buffers import Role
+from lampwork.ir.expr.buffers import Role
 from lampwork.runtime.native.binding import Host, ScalarParameter, TensorParameter
 
 FLOAT = DType.FLOAT32

@@ -19,9 +19,9 @@ from lampwork.autodiff.writer import (
     mode_of,
     refuse_unless,
 )
+from lampwork.ir.expr.buffers import Origin
 from lampwork.ir.graph import Graph, Node, Value
 from lampwork.ir.kinds import Kind
-from lampwork.ir.loops.buffers import Origin
 from lampwork.ir.loops.program import Program
 from lampwork.ir.types import TENSOR
 from lampwork.ops.derivatives import traits_of

@@ -13,7 +13,7 @@ from operator import or_
 
 from lampwork.autodiff.steps import Step
 from lampwork.ir.expr import BOOL, ONE, ZERO, Expr, as_expr, select
-from lampwork.ir.loops.buffers import Load
+from lampwork.ir.expr.buffers import Load
 from lampwork.ir.loops.program import Define, Statement, buffers_written
 from lampwork.ops.derivatives import PULLBACKS
 from lampwork.ops.derivatives.derived import derived_pullback

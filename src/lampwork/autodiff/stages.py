@@ -22,9 +22,9 @@ from lampwork.autodiff.taping import Setting, Taping
 from lampwork.autodiff.writer import MARKS, PRIVATE, UNREACHED, UNTRACKED, Writer, refuse_unless
 from lampwork.errors import NotNative
 from lampwork.ir.expr import Expr, const
+from lampwork.ir.expr.buffers import Origin, Role
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import Kind
-from lampwork.ir.loops.buffers import Origin, Role
 from lampwork.ir.loops.program import Exit, TensorResult, walk
 from lampwork.ir.types import ANY, TensorType
 from lampwork.ops.symbolic.host_objects import NeedsTorch

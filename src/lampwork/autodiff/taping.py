@@ -24,9 +24,9 @@ from lampwork.autodiff.writer import (
     mode_of,
     refuse_unless,
 )
+from lampwork.ir.expr.buffers import Origin
 from lampwork.ir.graph import Node, Value
 from lampwork.ir.kinds import COND, Kind
-from lampwork.ir.loops.buffers import Origin
 from lampwork.ops.symbolic import table
 from lampwork.ops.symbolic.emission import Failure, decided, require
 from lampwork.ops.symbolic.layout import preserved_order

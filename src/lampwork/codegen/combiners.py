@@ -21,7 +21,7 @@ from lampwork.ir.expr import (
     neutral,
     select,
 )
-from lampwork.ir.loops.buffers import loads_in
+from lampwork.ir.expr.buffers import loads_in
 from lampwork.loops.cpu.simplify import MOST_NARROW_POSITION
 
 State = tuple[Expr, ...]

@@ -26,7 +26,7 @@ from lampwork.codegen.kernels import KernelTable, step_counts
 from lampwork.codegen.sorted_rows import sort_rows
 from lampwork.codegen.target import Target
 from lampwork.ir.expr import ONE, Expr, Var, maximum, select
-from lampwork.ir.loops.buffers import Buffer
+from lampwork.ir.expr.buffers import Buffer
 from lampwork.ir.loops.program import (
     Assign,
     Call,

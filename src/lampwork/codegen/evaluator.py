@@ -36,7 +36,7 @@ from lampwork.ir.expr import (
     apply,
     post_order,
 )
-from lampwork.ir.loops.buffers import Access, Buffer, Load, loads_among
+from lampwork.ir.expr.buffers import Access, Buffer, Load, loads_among
 from lampwork.ir.loops.program import TINY
 from lampwork.loops.analysis.affine import clamped_run, constant_step
 

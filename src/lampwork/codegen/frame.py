@@ -28,7 +28,7 @@ from lampwork.codegen.scalar import register_type
 from lampwork.codegen.target import Target
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, Var, cast, const
-from lampwork.ir.loops.buffers import Buffer, Origin
+from lampwork.ir.expr.buffers import Buffer, Origin
 from lampwork.ir.loops.program import (
     SMALL_BYTES,
     Define,

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import fields
 
 from lampwork.ir.expr import Binder, Expr, Var, post_order
-from lampwork.ir.loops.buffers import Buffer
+from lampwork.ir.expr.buffers import Buffer
 from lampwork.ir.loops.program import Kernel, Store
 from lampwork.ir.loops.schedule import CpuSchedule
 

@@ -15,7 +15,7 @@ from lampwork.codegen.reductions import run_loops
 from lampwork.codegen.scalar import register_type
 from lampwork.codegen.target import Target
 from lampwork.ir.expr import ONE, ZERO, Expr, Running, Var, neutral, post_order
-from lampwork.ir.loops.buffers import Buffer, loads_in
+from lampwork.ir.expr.buffers import Buffer, loads_in
 from lampwork.ir.loops.program import Kernel
 
 # A kernel of one point that does this little costs less than calling it.

@@ -9,7 +9,7 @@ from lampwork.codegen.builder import Value, as_value
 from lampwork.codegen.scalar import emit_operation, memory_type
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, COMPARISONS, Expr, Op, Polynomial, polynomial, post_order, terms
-from lampwork.ir.loops.buffers import Load
+from lampwork.ir.expr.buffers import Load
 from lampwork.loops.analysis.affine import coefficient
 
 if TYPE_CHECKING:

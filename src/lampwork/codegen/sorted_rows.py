@@ -9,7 +9,7 @@ from lampwork.codegen.builder import I64, PTR, VOID, WORD, Module, Value
 from lampwork.codegen.frame import Frame
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, minimum, select
-from lampwork.ir.loops.buffers import Buffer, Origin
+from lampwork.ir.expr.buffers import Buffer, Origin
 from lampwork.ir.loops.program import Sort
 from lampwork.loops.analysis.cost import TASK_WORK
 

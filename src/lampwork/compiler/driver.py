@@ -11,7 +11,7 @@ from lampwork.codegen.entry_point import add_entry, generate, timed_statements
 from lampwork.codegen.kernel_keys import Outline
 from lampwork.codegen.kernels import KernelTable
 from lampwork.codegen.target import Target, host_target
-from lampwork.ir.loops.buffers import Buffer
+from lampwork.ir.expr.buffers import Buffer
 from lampwork.ir.loops.program import (
     Exit,
     Kernel,

@@ -7,7 +7,6 @@ from typing import Any
 
 from lampwork.hosts.torch.loaded import is_torch_loaded
 from lampwork.hosts.torch.values import results_class, size_class, to_operand, to_torch
-from lampwork.ops.builtins.containers import Size
 from lampwork.ops.builtins.objects import ArchiveObject, Blueprint, build_object
 from lampwork.ops.symbolic.emission import Text
 from lampwork.ops.symbolic.host_objects import HostObject, Local, OperatorResults
@@ -16,6 +15,7 @@ from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.scalars import Sym
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.symbolic.values import Abstract, Made, Outcome, leaf_key
+from lampwork.ops.torch_size import Size
 from lampwork.runtime.native.binding import Host
 from lampwork.runtime.python_code import PythonCode
 from lampwork.runtime.variants import Exits, filled, late_error, located_error

@@ -10,9 +10,9 @@ from lampwork.compiler.exits import Finisher
 from lampwork.hosts.torch import operators
 from lampwork.hosts.torch.loaded import is_grad_enabled, set_grad_enabled
 from lampwork.hosts.torch.tensors import increment_versions
+from lampwork.ir.expr.buffers import Role
 from lampwork.ir.graph import Node
 from lampwork.ir.kinds import Kind
-from lampwork.ir.loops.buffers import Role
 from lampwork.ops.builtins.table import builtin_named
 from lampwork.ops.symbolic.host_calls import (
     ConstantForm,

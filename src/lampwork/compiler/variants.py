@@ -14,10 +14,10 @@ from lampwork.compiler.driver import compile_native, exposed_buffers, written_pa
 from lampwork.compiler.exits import exits_of
 from lampwork.errors import located
 from lampwork.ir.expr import Var
+from lampwork.ir.expr.buffers import Buffer
 from lampwork.ir.fragment import Fragment
 from lampwork.ir.hints import TYPICAL_SIZE
 from lampwork.ir.kinds import Kind
-from lampwork.ir.loops.buffers import Buffer
 from lampwork.ir.loops.program import Call, Program, Update, While, walk
 from lampwork.ir.types import TensorType
 from lampwork.loops.analysis.aliases import Aliases

@@ -17,9 +17,9 @@ from lampwork.runtime.arrays import Unguardable
 from lampwork.runtime.cache.variants import MISSING, Transcript, is_watched
 from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.guards.symbols import USUAL_PATIENCE, History, Patience
+from lampwork.runtime.python_code import MISS
 from lampwork.runtime.routines import load_routine
 from lampwork.runtime.variants import (
-    MISS,
     Function,
     Variant,
     native_variant,

@@ -9,7 +9,7 @@ from typing import Any
 from lampwork.export.samples import FORM, ScalarSample, Shaped, with_offsets
 from lampwork.export.state import Attribute, Layout
 from lampwork.ir.expr import Expr, Var
-from lampwork.ir.loops.buffers import Buffer, Origin, address_of
+from lampwork.ir.expr.buffers import Buffer, Origin, address_of
 from lampwork.ops.symbolic.emission import require
 from lampwork.ops.symbolic.host_objects import HostObject, NeverNative
 from lampwork.ops.symbolic.scalars import Sym

@@ -31,7 +31,7 @@ from lampwork.export.messages import failure_pieces, is_untraced
 from lampwork.export.samples import ScalarSample, atoms, record_words, width
 from lampwork.export.variants import Variant, assignments, sample_after
 from lampwork.ir.dtypes import DType
-from lampwork.ir.loops.buffers import Role
+from lampwork.ir.expr.buffers import Role
 from lampwork.ir.loops.program import constants_read
 from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.scalars import Sym

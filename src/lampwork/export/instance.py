@@ -33,7 +33,7 @@ from lampwork.export.library import Code, Library, encoded
 from lampwork.export.samples import FORM, ScalarSample, Shaped, atoms, layout, record_words
 from lampwork.export.state import Attribute, Layout, describes, sample_of
 from lampwork.ir.dtypes import DType
-from lampwork.ir.loops.buffers import Role
+from lampwork.ir.expr.buffers import Role
 
 FUNCTIONS = ("create", "destroy", "set_threads", "error")
 

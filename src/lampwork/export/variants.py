@@ -20,9 +20,9 @@ from lampwork.export.state import Attribute, Layout
 from lampwork.ir.containers import map_leaves
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import INDEX, Expr, Var, as_expr, const, substitute
+from lampwork.ir.expr.buffers import Buffer
 from lampwork.ir.graph import Graph
 from lampwork.ir.hints import TYPICAL_SIZE, exact_hint
-from lampwork.ir.loops.buffers import Buffer
 from lampwork.ir.loops.program import Program
 from lampwork.ops.symbolic.emission import require
 from lampwork.ops.symbolic.host_objects import HostObject, Local

@@ -10,8 +10,8 @@ from dataclasses import replace
 from math import prod
 
 from lampwork.ir.expr import ONE, ZERO, Expr, axis, rewrite
+from lampwork.ir.expr.buffers import Access, Buffer, Origin, load
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Access, Buffer, Origin, load
 from lampwork.ir.loops.program import (
     TINY,
     Assign,

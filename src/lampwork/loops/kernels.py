@@ -20,8 +20,8 @@ from lampwork.ir.expr import (
     rebuild,
     substitute_all,
 )
+from lampwork.ir.expr.buffers import Buffer, Origin
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Buffer, Origin
 from lampwork.ir.loops.program import TINY, Define, Kernel, Statement, Store, Update, nested_blocks
 from lampwork.loops.analysis.affine import coefficient, memory_order
 

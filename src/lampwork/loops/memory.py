@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from bisect import insort
 
+from lampwork.ir.expr.buffers import Buffer, Origin
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Buffer, Origin
 from lampwork.ir.loops.program import (
     SMALL_BYTES,
     Assign,

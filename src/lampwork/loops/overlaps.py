@@ -11,7 +11,7 @@ from functools import reduce
 from itertools import product
 
 from lampwork.ir.expr import ZERO, maximum, minimum
-from lampwork.ir.loops.buffers import Buffer, address_of
+from lampwork.ir.expr.buffers import Buffer, address_of
 from lampwork.ir.loops.program import Program, Span
 from lampwork.loops.analysis.aliases import Aliases, written_arguments
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Container, Sequence
 
 from lampwork.ir.expr import ONE, Expr, rewrite
-from lampwork.ir.loops.buffers import Buffer, Load, load, loads_in
+from lampwork.ir.expr.buffers import Buffer, Load, load, loads_in
 from lampwork.ir.loops.program import (
     Define,
     Piece,

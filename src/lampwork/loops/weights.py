@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lampwork.ir.loops.buffers import Buffer, Origin, loads_in
+from lampwork.ir.expr.buffers import Buffer, Origin, loads_in
 from lampwork.ir.loops.program import (
     Define,
     Kernel,

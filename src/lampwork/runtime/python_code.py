@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 FILE_NAME = "<lampwork>"
+MISS: Any = object()  # What a region's function gives if a guard fails.
 
 
 def _is_spellable(name: str) -> bool:

@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from lampwork.ir.loops.program import Program
 
 Function = Callable[..., Any]
-MISS: Any = object()  # What a region's function gives if a guard fails.
 
 # While this is set, each variant that is run is appended to it, and then a refusal for each
 # fallback that its native code calls.

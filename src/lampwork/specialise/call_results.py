@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from lampwork.hosts.torch.constants import constant_form
 from lampwork.ir.expr import BOOL, FALSE, INDEX, TRUE, Expr, Var, as_expr
-from lampwork.ir.loops.buffers import Buffer, Origin
+from lampwork.ir.expr.buffers import Buffer, Origin
 from lampwork.ir.loops.program import Target
 from lampwork.ops.symbolic.host_calls import (
     ConstantForm,

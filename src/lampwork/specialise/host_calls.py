@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from lampwork.errors import NotNative
+from lampwork.ir.expr.buffers import Origin
 from lampwork.ir.graph import Node
 from lampwork.ir.kinds import PRINTERS, RESHAPERS, Kind
-from lampwork.ir.loops.buffers import Origin
 from lampwork.ir.loops.program import Call, If, TensorResult
 from lampwork.ops.builtins.objects import Bound, HasGraph
 from lampwork.ops.symbolic.emission import NeedsConstant, emit, require

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from lampwork.ir.expr import as_expr
-from lampwork.ir.loops.buffers import Buffer, Role
+from lampwork.ir.expr.buffers import Buffer, Role
 from lampwork.ir.loops.program import Define
 from lampwork.ops.symbolic import table
 from lampwork.ops.symbolic.emission import decided, require

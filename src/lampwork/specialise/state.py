@@ -14,9 +14,9 @@ from lampwork.errors import NotNative
 from lampwork.ir.containers import copied
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import TRUE, Expr, Op, Var, as_expr, next_serial
+from lampwork.ir.expr.buffers import Role
 from lampwork.ir.graph import Block, Graph, Node
 from lampwork.ir.kinds import Kind
-from lampwork.ir.loops.buffers import Role
 from lampwork.ir.loops.program import Exit, ListResult, Place, Result, Statement, TensorResult
 from lampwork.ops.symbolic.complex import Complex
 from lampwork.ops.symbolic.emission import Failure, Trace, emit

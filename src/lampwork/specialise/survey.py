@@ -17,11 +17,11 @@ from lampwork.hosts.torch.constants import from_torch
 from lampwork.ir.assumptions import current
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, INDEX, Var, as_expr
+from lampwork.ir.expr.buffers import Buffer, Origin
 from lampwork.ir.graph import Block, Graph, Node, Value
 from lampwork.ir.hints import TYPICAL_SIZE
 from lampwork.ir.kinds import Kind
 from lampwork.ir.literals import is_array, type_of_array
-from lampwork.ir.loops.buffers import Buffer, Origin
 from lampwork.ir.loops.program import Program
 from lampwork.ir.types import NamedType, TensorType, Type
 from lampwork.ops.builtins.table import builtin_named

@@ -27,7 +27,7 @@ from lampwork.codegen.support.records import (
     leave_if,
 )
 from lampwork.ir.dtypes import DType
-from lampwork.ir.loops.buffers import Role
+from lampwork.ir.expr.buffers import Role
 
 # Taking the GIL back from a busy thread costs its switch interval, 5 ms, so it is done rarely.
 POLL_NANOSECONDS = 50_000_000

@@ -20,7 +20,7 @@ from lampwork.codegen.support.records import (
     leave_if,
 )
 from lampwork.ir.dtypes import DType
-from lampwork.ir.loops.buffers import Role
+from lampwork.ir.expr.buffers import Role
 
 
 @dataclass(frozen=True)

@@ -33,8 +33,8 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, TENSOR
-from lampwork.ops.builtins.containers import Size
 from lampwork.ops.builtins.objects import Bound, is_special, new_bound_class
+from lampwork.ops.torch_size import Size
 
 # A class as `prim::isinstance` takes it, and a value for `resolve` to go by.
 _BUILTIN_RECEIVERS: Sequence[tuple[Any, Any]] = (

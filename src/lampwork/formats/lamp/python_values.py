@@ -55,8 +55,8 @@ from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import TENSOR
-from lampwork.ops.builtins.containers import Size
 from lampwork.ops.builtins.objects import ArchiveObject, Bound, is_special, new_bound_class
+from lampwork.ops.torch_size import Size
 
 _AS_THEY_ARE = (
     type(None), bool, int, float, complex, str, bytes, range, Device, DType, Layout, MemoryFormat,

@@ -17,8 +17,8 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.literals import DTYPES_BY_SPELLING
-from lampwork.ops.builtins.containers import Size
 from lampwork.ops.builtins.scalars import LIBRARY_FUNCTIONS
+from lampwork.ops.torch_size import Size
 
 Substitute = Callable[[Builder, Sequence[Value], Keywords], Value]
 

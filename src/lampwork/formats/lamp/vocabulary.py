@@ -16,7 +16,7 @@ from lampwork.frontend.lowering.function import ANY_ARGUMENTS, Function
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.types import TENSOR
-from lampwork.ops.builtins.containers import Size
+from lampwork.ops.torch_size import Size
 
 _CLASSES = (
     bool, int, float, complex, str, bytes, list, tuple, dict, set, frozenset, range, slice, object,

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
-from lampwork.ops.builtins.containers import Size
 from lampwork.ops.host_library import HostLibrary
+from lampwork.ops.torch_size import Size
 
 if TYPE_CHECKING:
     import torch

@@ -15,7 +15,7 @@ from lampwork.hosts.torch import constants
 from lampwork.hosts.torch.loaded import TorchTensor, is_torch_loaded, is_torch_tensor
 from lampwork.ir.containers import map_parts, parts
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
-from lampwork.ops.builtins.containers import Size
+from lampwork.ops.torch_size import Size
 
 _ATOMS = frozenset({type(None), bool, int, float, str})
 _plain_types: set[type] = set(_ATOMS)  # torch's are added when the first of them is met.

@@ -78,7 +78,7 @@ class Expr:
         raise TypeError("an expression has no truth value until the program runs")
 
     def __repr__(self) -> str:
-        from lampwork.ir.loops.expression_printer import print_expr
+        from lampwork.ir.expr.printer import print_expr
 
         return print_expr(self)
 

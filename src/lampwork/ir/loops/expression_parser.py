@@ -30,10 +30,10 @@ from lampwork.ir.expr import (
     select,
     widening_dot,
 )
+from lampwork.ir.expr.buffers import Buffer, address_of, load
+from lampwork.ir.expr.printer import COMPARISON, INFIX, Named
 from lampwork.ir.expr.reductions import WIDENED
 from lampwork.ir.expr.typing_rules import name_of, operand_fault
-from lampwork.ir.loops.buffers import Buffer, address_of, load
-from lampwork.ir.loops.expression_printer import COMPARISON, INFIX, Named
 from lampwork.ir.scanner import Scanner
 
 Thing = TypeVar("Thing")

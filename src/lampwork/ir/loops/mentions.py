@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from lampwork.ir.expr import Expr
-from lampwork.ir.loops.buffers import Buffer
+from lampwork.ir.expr.buffers import Buffer
 from lampwork.ir.loops.program import (
     Assign,
     Call,

@@ -9,7 +9,7 @@ from functools import partial
 
 from lampwork.ir.dtypes import CPU, Device
 from lampwork.ir.expr import INDEX, Const, Expr, Var
-from lampwork.ir.loops.buffers import Buffer, Load, Origin, row_major_strides
+from lampwork.ir.expr.buffers import Buffer, Load, Origin, row_major_strides
 from lampwork.ir.loops.expression_parser import ExpressionParser
 from lampwork.ir.loops.program import (
     Assign,

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from lampwork.ir.dtypes import CPU
 from lampwork.ir.expr import INDEX, Expr, Var
+from lampwork.ir.expr.buffers import Buffer, Origin, row_major_strides
+from lampwork.ir.expr.printer import ExpressionPrinter, number_text
 from lampwork.ir.expr.typing_rules import name_of
-from lampwork.ir.loops.buffers import Buffer, Origin, row_major_strides
-from lampwork.ir.loops.expression_printer import ExpressionPrinter, number_text
 from lampwork.ir.loops.program import (
     Assign,
     Call,

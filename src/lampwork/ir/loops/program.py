@@ -13,7 +13,7 @@ from enum import StrEnum, auto
 from lampwork.errors import Source
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, Var, post_order
-from lampwork.ir.loops.buffers import Access, Buffer, Origin
+from lampwork.ir.expr.buffers import Access, Buffer, Origin
 from lampwork.ir.loops.schedule import CpuSchedule
 
 # A constant dim up to this long (xyz, a box) is unrolled, so that a long one gets the vectors.

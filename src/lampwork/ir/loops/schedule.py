@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from lampwork.ir.expr import ONE, Expr, Var
-from lampwork.ir.loops.buffers import Load
+from lampwork.ir.expr.buffers import Load
 
 
 @dataclass(eq=False, slots=True)

@@ -22,8 +22,8 @@ from lampwork.ir.expr import (
     Var,
     post_order,
 )
+from lampwork.ir.expr.buffers import Access, Buffer, Load, Origin
 from lampwork.ir.expr.typing_rules import name_of, operand_fault
-from lampwork.ir.loops.buffers import Access, Buffer, Load, Origin
 from lampwork.ir.loops.mentions import Mention, inputs_of, targets_of
 from lampwork.ir.loops.printer import print_block
 from lampwork.ir.loops.program import (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from lampwork.ir.loops.buffers import Buffer
+from lampwork.ir.expr.buffers import Buffer
 from lampwork.ir.loops.program import (
     HOST_MEMORY,
     Assign,

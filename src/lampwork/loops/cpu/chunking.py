@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from lampwork.ir.expr import Expr, Var, axis, rewrite
+from lampwork.ir.expr.buffers import Buffer, Load, Origin, load, loads_among, loads_in
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Buffer, Load, Origin, load, loads_among, loads_in
 from lampwork.ir.loops.program import (
     Define,
     Kernel,

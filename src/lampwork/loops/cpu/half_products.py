@@ -26,7 +26,7 @@ from lampwork.ir.expr import (
     substitute,
     widening_dot,
 )
-from lampwork.ir.loops.buffers import Load, load, loads_among
+from lampwork.ir.expr.buffers import Load, load, loads_among
 from lampwork.ir.loops.program import Kernel, Program, Statement
 from lampwork.loops.analysis.affine import axes_of, linearise, packed_strides, typical_step
 from lampwork.loops.analysis.cost import binders

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from lampwork.ir.expr import ZERO
+from lampwork.ir.expr.buffers import Buffer
 from lampwork.ir.hints import is_guardable
-from lampwork.ir.loops.buffers import Buffer
 from lampwork.ir.loops.program import (
     Assign,
     Call,

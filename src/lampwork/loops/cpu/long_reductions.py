@@ -22,8 +22,8 @@ from lampwork.ir.expr import (
     reduce,
     substitute,
 )
+from lampwork.ir.expr.buffers import Buffer, Origin, load, loads_in
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Buffer, Origin, load, loads_in
 from lampwork.ir.loops.program import Define, Kernel, Program, Statement, Store
 from lampwork.loops.analysis.affine import typical_step
 from lampwork.loops.analysis.cost import TASK_WORK, binders, points, straight_cost

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lampwork.ir.expr import ONE, ZERO, Expr, Var, axis, const, minimum, substitute
+from lampwork.ir.expr.buffers import Buffer, Load, Origin, load, loads_in
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Buffer, Load, Origin, load, loads_in
 from lampwork.ir.loops.program import Kernel, Store
 from lampwork.loops.analysis.affine import axes_of, coefficient
 from lampwork.loops.analysis.cost import FAR_BYTES, LINE_BYTES, points

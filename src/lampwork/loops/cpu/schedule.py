@@ -5,8 +5,8 @@ from __future__ import annotations
 from math import prod
 
 from lampwork.ir.expr import ONE, ZERO, Expr, Var, minimum, substitute
+from lampwork.ir.expr.buffers import Load
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Load
 from lampwork.ir.loops.program import TINY, Define, Kernel, Program, Statement
 from lampwork.ir.loops.schedule import CpuSchedule
 from lampwork.loops.analysis.affine import axes_of, constant_step, typical_step

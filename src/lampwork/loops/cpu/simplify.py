@@ -26,7 +26,7 @@ from lampwork.ir.expr import (
     substitute,
     substitute_all,
 )
-from lampwork.ir.loops.buffers import Load, load, loads_among, loads_in
+from lampwork.ir.expr.buffers import Load, load, loads_among, loads_in
 from lampwork.ir.loops.program import TINY, Kernel, Program
 from lampwork.loops.analysis.affine import (
     axes_of,

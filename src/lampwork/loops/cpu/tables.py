@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import INDEX, ONE, Expr, Op, cast, post_order
-from lampwork.ir.loops.buffers import Buffer, Origin, load
+from lampwork.ir.expr.buffers import Buffer, Origin, load
 from lampwork.ir.loops.program import Define, Kernel, Program, Statement, Store
 from lampwork.loops.analysis.affine import axes_of
 from lampwork.loops.analysis.cost import binders, points, straight_cost

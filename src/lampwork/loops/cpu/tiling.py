@@ -24,8 +24,8 @@ from lampwork.ir.expr import (
     reduce,
     substitute,
 )
+from lampwork.ir.expr.buffers import Load, load
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Load, load
 from lampwork.ir.loops.program import Kernel
 from lampwork.loops.analysis.affine import axes_of, typical_step
 from lampwork.loops.analysis.cost import LINE_BYTES, RESIDENT_BYTES, binders, points

@@ -9,8 +9,8 @@ from math import ceil
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, INDEX, Binder, Expr, Op, Var, post_order
+from lampwork.ir.expr.buffers import Load, loads_among
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Load, loads_among
 from lampwork.ir.loops.program import TINY, Kernel
 from lampwork.loops.analysis.affine import clamped_run, constant_step, typical_step
 from lampwork.loops.analysis.cost import FAR_BYTES, binders, operation_cost, points, straight_cost

@@ -32,8 +32,8 @@ from lampwork.ir.expr import (
     select,
     substitute,
 )
+from lampwork.ir.expr.buffers import Buffer, Load, load, loads_among
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Buffer, Load, load, loads_among
 from lampwork.ir.loops.program import Assign, If, Kernel, Program, Statement
 from lampwork.loops.analysis.affine import axes_of, coefficient, typical_step
 from lampwork.loops.analysis.cost import LINE_BYTES, binders, points

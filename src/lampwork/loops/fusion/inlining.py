@@ -17,8 +17,8 @@ from lampwork.ir.expr import (
     row_element,
     substitute,
 )
+from lampwork.ir.expr.buffers import Load, loads_in
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Load, loads_in
 from lampwork.ir.loops.program import MOST_ROW_BYTES, Kernel
 from lampwork.loops.analysis.affine import axes_of, coefficient, constant_step, memory_order
 from lampwork.loops.analysis.assumptions import assume

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from lampwork.ir.expr import Binder, Const, Expr, Polynomial, Var, post_order, rebuild
-from lampwork.ir.loops.buffers import Buffer, Load
+from lampwork.ir.expr.buffers import Buffer, Load
 from lampwork.ir.loops.program import Kernel
 from lampwork.loops.analysis.cost import Trips
 

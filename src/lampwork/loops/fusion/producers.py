@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from lampwork.ir.expr import ZERO, Binder, Expr, Var, substitute
+from lampwork.ir.expr.buffers import Buffer
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Buffer
 from lampwork.ir.loops.program import Define, Statement, buffers_read
 from lampwork.loops.analysis.affine import delinearise, memory_order, merge_axes, within
 from lampwork.loops.analysis.cost import binders, points, straight_cost

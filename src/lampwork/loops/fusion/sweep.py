@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from lampwork.ir.expr import Expr
-from lampwork.ir.loops.buffers import Buffer, Load, load, loads_in
+from lampwork.ir.expr.buffers import Buffer, Load, load, loads_in
 from lampwork.ir.loops.program import (
     Define,
     Kernel,

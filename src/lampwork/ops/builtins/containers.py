@@ -12,6 +12,7 @@ from lampwork.ir.containers import parts
 from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.scalars import Table
 from lampwork.ops.symbolic.scalars import Sym
+from lampwork.ops.torch_size import Size
 
 STRING_METHODS = (
     "capitalize", "center", "endswith", "expandtabs", "find", "isalnum", "isalpha", "isdecimal",
@@ -20,30 +21,6 @@ STRING_METHODS = (
     "rjust", "rpartition", "rsplit", "rstrip", "split", "splitlines", "startswith", "strip",
     "swapcase", "title", "upper", "zfill",
 )  # fmt: skip
-
-
-class Size(tuple[Any, ...]):
-    """A tensor's shape as Python code sees it. It reaches the user as a `torch.Size`."""
-
-    __slots__ = ()
-
-    def __getitem__(self, index: Any) -> Any:
-        item = super().__getitem__(index)
-        return Size(item) if isinstance(index, slice) else item
-
-    def __add__(self, other: Any) -> Any:
-        return Size((*self, *other)) if isinstance(other, tuple) else NotImplemented
-
-    def __radd__(self, other: Any) -> Any:
-        return Size((*other, *self)) if isinstance(other, tuple) else NotImplemented
-
-    def __mul__(self, count: Any) -> Any:
-        return Size(super().__mul__(count))
-
-    __rmul__ = __mul__
-
-    def __repr__(self) -> str:
-        return f"torch.Size({list(self)})"
 
 
 def _methods(*names: str) -> Table:

@@ -12,7 +12,7 @@ from functools import reduce
 from operator import add
 
 from lampwork.ir.expr import Expr, Op, Reduce, apply, cast, post_order, select
-from lampwork.ir.loops.buffers import Load
+from lampwork.ir.expr.buffers import Load
 from lampwork.ops.symbolic.emission import require
 from lampwork.ops.toolkit.promotion import working_type
 

@@ -33,8 +33,8 @@ from lampwork.ir.expr import (
     substitute,
     terms,
 )
+from lampwork.ir.expr.buffers import Buffer, Load, load, loads_in
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.buffers import Buffer, Load, load, loads_in
 from lampwork.ir.loops.program import (
     Assign,
     Define,

@@ -6,7 +6,6 @@ from typing import Any
 
 from lampwork.ir.dtypes import CPU, DType, Layout, MemoryFormat
 from lampwork.ir.expr import BOOL, INDEX, cast
-from lampwork.ops.builtins.containers import Size as Shape
 from lampwork.ops.symbolic.emission import check, require
 from lampwork.ops.symbolic.layout import Sizes, format_order, lies_in_order
 from lampwork.ops.symbolic.primitives import read_scalar
@@ -15,6 +14,7 @@ from lampwork.ops.symbolic.table import op
 from lampwork.ops.symbolic.tensor import Tensor, wrap_dim
 from lampwork.ops.toolkit.arguments import equal_shapes
 from lampwork.ops.toolkit.promotion import category, promote_types, result_type
+from lampwork.ops.torch_size import Size as Shape
 
 _MOST_LISTED = 64  # Each element of a Python list is a variable of its own.
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lampwork.ir.expr import as_expr
-from lampwork.ir.loops.buffers import Origin
+from lampwork.ir.expr.buffers import Origin
 from lampwork.ir.schema import parse_schema
 from lampwork.ops import derivatives
 from lampwork.ops.symbolic.emission import check, proven, require

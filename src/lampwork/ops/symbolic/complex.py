@@ -13,7 +13,7 @@ from typing import NoReturn
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Operand, as_expr, select
-from lampwork.ir.loops.buffers import Buffer, Origin
+from lampwork.ir.expr.buffers import Buffer, Origin
 from lampwork.ops.symbolic.emission import require
 from lampwork.ops.symbolic.layout import Order, row_major
 from lampwork.ops.symbolic.primitives import Element, compute

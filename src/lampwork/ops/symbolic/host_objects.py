@@ -11,7 +11,7 @@ from lampwork.errors import NotNative
 from lampwork.ir.containers import is_disguised_tuple
 from lampwork.ir.expr import next_serial
 from lampwork.ir.graph import Node
-from lampwork.ops.builtins.containers import Size
+from lampwork.ops.torch_size import Size
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -11,8 +11,8 @@ from typing import Any
 
 from lampwork.errors import NotNative
 from lampwork.ir.expr import INDEX, Expr, Var, as_expr, next_serial, substitute
+from lampwork.ir.expr.buffers import Buffer, Origin
 from lampwork.ir.hints import TYPICAL_SIZE, hint
-from lampwork.ir.loops.buffers import Buffer, Origin
 from lampwork.ir.loops.program import Assign, Place, Target, Word
 from lampwork.ops.symbolic.layout import dense_strides, is_dense, stride_order, typical
 from lampwork.ops.symbolic.scalars import (

@@ -29,8 +29,8 @@ from lampwork.ir.expr import (
     running,
     select,
 )
+from lampwork.ir.expr.buffers import Buffer, Origin, load
 from lampwork.ir.hints import TYPICAL_SIZE
-from lampwork.ir.loops.buffers import Buffer, Origin, load
 from lampwork.ir.loops.program import TINY, Assign, Define, Piece, Sort, Update, While
 from lampwork.ops.symbolic.emission import check, current, emit, require
 from lampwork.ops.symbolic.layout import Order, Sizes, dense_strides, stride_order

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, Operand, as_expr, below
-from lampwork.ir.loops.buffers import Buffer, Role, load, loads_in
+from lampwork.ir.expr.buffers import Buffer, Role, load, loads_in
 from lampwork.ops.symbolic import table
 from lampwork.ops.symbolic.emission import fail
 from lampwork.ops.symbolic.scalars import Size, wrap

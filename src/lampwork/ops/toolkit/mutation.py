@@ -8,7 +8,7 @@ from typing import Any
 
 from lampwork.errors import NotNative
 from lampwork.ir.expr import as_expr
-from lampwork.ir.loops.buffers import Origin, address_of
+from lampwork.ir.expr.buffers import Origin, address_of
 from lampwork.ir.schema import Schema, parse_schema
 from lampwork.ops.symbolic.emission import check, current, decided
 from lampwork.ops.symbolic.joins import may_be_one

@@ -20,7 +20,7 @@ from lampwork.ir.expr import (
     running,
     select,
 )
-from lampwork.ir.loops.buffers import load
+from lampwork.ir.expr.buffers import load
 from lampwork.ops.symbolic.layout import Sizes, stride_order
 from lampwork.ops.symbolic.primitives import (
     blank,

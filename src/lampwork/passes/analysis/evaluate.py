@@ -14,18 +14,18 @@ from typing import Any
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import CPU, Device, DType
 from lampwork.ir.expr import Expr, Var, as_expr
+from lampwork.ir.expr.buffers import Buffer, Origin
 from lampwork.ir.hints import TYPICAL_SIZE
 from lampwork.ir.kinds import Kind
-from lampwork.ir.loops.buffers import Buffer, Origin
 from lampwork.ir.loops.program import Exit, walk
 from lampwork.ir.types import ANY, BOOL, FLOAT, INT, TensorType
-from lampwork.ops.builtins.containers import Size as Shape
 from lampwork.ops.builtins.table import find_builtin
 from lampwork.ops.symbolic import table
 from lampwork.ops.symbolic.emission import Failure, Trace
 from lampwork.ops.symbolic.layout import dense_strides, is_dense
 from lampwork.ops.symbolic.scalars import MAX_SIZE, Size, Sym
 from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.torch_size import Size as Shape
 from lampwork.passes.analysis.behaviour import aten
 from lampwork.passes.analysis.facts import (
     NEVER,

@@ -25,9 +25,9 @@ from lampwork.hosts.torch.loaded import is_tensor_metaclass
 from lampwork.hosts.torch.values import to_torch
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ir.expr import Expr, Var
+from lampwork.ir.expr.buffers import Buffer
 from lampwork.ir.fragment import Fragment
 from lampwork.ir.graph import Block, Graph, Node, Value
-from lampwork.ir.loops.buffers import Buffer
 from lampwork.ir.types import NamedType, TensorType
 from lampwork.ops.builtins.objects import Bound, bound_class
 from lampwork.ops.symbolic.host_objects import HostObject, OperatorResults, results_class

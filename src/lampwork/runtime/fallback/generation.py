@@ -23,8 +23,7 @@ from lampwork.runtime.fallback.sites import (
     take,
     taken_as_they_are,
 )
-from lampwork.runtime.python_code import PythonCode
-from lampwork.runtime.variants import MISS
+from lampwork.runtime.python_code import MISS, PythonCode
 
 
 class Delegated(NamedTuple):

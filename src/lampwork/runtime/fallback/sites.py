@@ -16,8 +16,8 @@ from lampwork.ir.assumptions import current
 from lampwork.ir.containers import children
 from lampwork.ir.graph import Graph, Node, Value
 from lampwork.ir.kinds import Kind
-from lampwork.ops.builtins.containers import Size
 from lampwork.ops.builtins.table import find_builtin, is_misread
+from lampwork.ops.torch_size import Size
 from lampwork.runtime.fallback.container_dtypes import as_taken, builtin_for_types
 from lampwork.runtime.fallback.interpreter import STRUCTURAL, Environment
 

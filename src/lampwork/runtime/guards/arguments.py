@@ -18,7 +18,7 @@ from lampwork.hosts.torch.values import is_tensor
 from lampwork.ir.containers import is_disguised_tuple
 from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.expr import INDEX, Var, const
-from lampwork.ir.loops.buffers import Buffer, Origin
+from lampwork.ir.expr.buffers import Buffer, Origin
 from lampwork.ops.symbolic.emission import FEW, require
 from lampwork.ops.symbolic.host_objects import HostObject, NeedsTorch, is_changing, record_class
 from lampwork.ops.symbolic.scalars import Sym

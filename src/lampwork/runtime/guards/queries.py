@@ -25,9 +25,9 @@ from lampwork.hosts.torch.values import is_tensor, to_torch
 from lampwork.ir.assumptions import ABSENT, current
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Var
+from lampwork.ir.expr.buffers import Buffer, Origin, Role
 from lampwork.ir.graph import Graph, Node
 from lampwork.ir.kinds import PRINTERS, Kind
-from lampwork.ir.loops.buffers import Buffer, Origin, Role
 from lampwork.ops.symbolic.emission import FEW, require
 from lampwork.ops.symbolic.host_objects import (
     HostObject,

@@ -18,7 +18,7 @@ from lampwork.hosts.torch.binding import loans, public
 from lampwork.hosts.torch.binding.interface import LINKS, OLDER_NAMES, SYMBOLS, Link, Symbol
 from lampwork.hosts.torch.binding.libraries import address_of, libraries
 from lampwork.ir.dtypes import DType
-from lampwork.ir.loops.buffers import Role
+from lampwork.ir.expr.buffers import Role
 from lampwork.system.cpython import word
 
 _WORD = ctypes.sizeof(ctypes.c_uint64)

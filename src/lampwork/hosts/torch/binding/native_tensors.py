@@ -41,7 +41,7 @@ from lampwork.hosts.torch.binding.native_calls import (
     linked,
     torch_function,
 )
-from lampwork.ir.loops.buffers import Role
+from lampwork.ir.expr.buffers import Role
 
 # From here on, reusing a dropped result's memory saves more in page faults than it costs in Python.
 LARGE_BYTES = 1 << 20

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from lampwork.hosts.torch.tensors import PLAIN_CLASSES
-from lampwork.ir.loops.buffers import Role
+from lampwork.ir.expr.buffers import Role
 
 _CPU = torch.device("cpu")
 

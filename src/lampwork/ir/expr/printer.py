@@ -6,7 +6,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Sequence
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import (
@@ -28,9 +28,8 @@ from lampwork.ir.expr import (
     axis,
     post_order,
 )
+from lampwork.ir.expr.buffers import Access, Buffer, Load, Origin
 from lampwork.ir.expr.typing_rules import name_of
-from lampwork.ir.loops.buffers import Access, Buffer, Load, Origin
-from lampwork.ir.loops.program import ListRef
 
 # Each operator, and how tightly it binds. The order is Python's.
 INFIX = {
@@ -48,7 +47,12 @@ _STEMS = {
     Origin.REFERENCE: "ref",
 }
 
-Named = Var | Buffer | ListRef
+
+class Named(Protocol):
+    """A variable, a buffer, or a list of the loop program."""
+
+    @property
+    def name(self) -> str: ...
 
 
 class _Text(NamedTuple):
