@@ -429,3 +429,16 @@ def test_data_decide_a_scale_factor():
         return nn.functional.interpolate(x, scale_factor=by.item(), mode="bilinear")
 
     agree(scaled, *[(X[None, None], torch.tensor(by)) for by in (1.5, 2.0, 1.0)])
+
+
+def test_a_null_context_and_dims_from_arange_are_native():
+    def guard(is_needed):
+        return torch.no_grad() if is_needed else contextlib.nullcontext(3)
+
+    def program(x, index):
+        with guard(False) as factor:
+            return x[index].sum(torch.arange(1, x.dim()).tolist()) * factor
+
+    agree(program, (X, torch.tensor([1])), (X, torch.tensor([7])))
+    index = torch.tensor([0])
+    assert_same(reloaded(program)(X, index), program(X, index))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -123,6 +124,14 @@ def _ordered_dict(builder: Builder, args: Sequence[Value], named: Keywords) -> V
     return builder.emit(Kind.OBJECT, builder.constant(OrderedDict), builder.keyword_dict({}), items)
 
 
+def _null_context(builder: Builder, args: Sequence[Value], named: Keywords) -> Value | None:
+    if named or len(args) > 1:
+        return None
+    manager = builder.emit(Kind.CREATE_OBJECT, builder.constant(contextlib.nullcontext))
+    builder.node(Kind.SET_ATTR, manager, *(args or [builder.constant(None)]), name="enter_result")
+    return manager
+
+
 def _setattr(builder: Builder, *args: Value) -> Value:
     return builder.call_method(builder.emit(Kind.ASSIGN, *args), "__call__")
 
@@ -209,6 +218,7 @@ LOWERINGS: dict[Any, Lowering] = {
     itertools.repeat: positional(2, lambda b, item, n: b.operator("aten::mul", b.list([item]), n)),
     frozenset: _over_items(Kind.FROZENSET),
     type: positional(1, lambda builder, value: builder.get_attribute(value, "__class__")),
+    contextlib.nullcontext: _null_context,
     list: _list,
     dict: _dict,
     OrderedDict: _ordered_dict,

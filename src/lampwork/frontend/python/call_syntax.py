@@ -66,6 +66,9 @@ def _call_method(
         return members.container_method(builder, receiver, name, args, named)
     if name == "modules" and home_of(compiler.dialect.python) == "torch.nn.modules.transformer":
         return call_known(builder, prelude_attention.descendants, [receiver])
+    maker = receiver.node
+    if name == "tolist" and maker.kind == "aten::arange" and not (receiver.name or maker.keywords):
+        return call_known(builder, prelude.counted, [receiver, *maker.inputs])
     if name == "wait" and not args and not named:
         return call_known(builder, prelude.waited, [receiver, builder.constant("wait")])
     if builder.is_sure(receiver, TENSOR) and name.isidentifier():

@@ -151,6 +151,13 @@ def log_in_python(logger: logging.Logger, level: str, args: Any, kwargs: Any) ->
     getattr(logging.Logger, level)(logger, *args, **kwargs)
 
 
+def counted(steps: torch.Tensor, *bounds: Any) -> list[Any]:
+    """`torch.arange(*bounds).tolist()`, which code uses for dims, without reading the tensor."""
+    if all(isinstance(bound, int) for bound in bounds):
+        return list(range(*bounds))
+    return list(steps.tolist())
+
+
 def as_bound(value: Any) -> Any:
     is_index = isinstance(value, torch.Tensor) and value.dtype == torch.int64 and value.dim() == 0
     return int(value) if is_index else value

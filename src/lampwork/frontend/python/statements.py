@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,11 +12,13 @@ import torch
 from lampwork.frontend.lowering import statements
 from lampwork.frontend.lowering.compiler import Entered
 from lampwork.frontend.lowering.expressions import condition
-from lampwork.frontend.lowering.statements import enter_object
 from lampwork.frontend.python import exceptions
 from lampwork.frontend.python.calls import call_python
 from lampwork.frontend.python.definitions import define
 from lampwork.frontend.python.names import callee_of, imported, read_name
+from lampwork.ir.graph import Value
+from lampwork.ir.kinds import Kind
+from lampwork.ir.types import BOOL
 
 if TYPE_CHECKING:
     from lampwork.frontend.python.dialect import PythonCompiler
@@ -82,7 +85,20 @@ def enter(compiler: PythonCompiler, manager: ast.expr) -> Entered:
         case ast.Call(args=[flag]), torch.set_grad_enabled:
             mode = condition(compiler, flag)
     if mode is None:
-        return enter_object(compiler, compiler.expression(manager))
+        return _enter_object(compiler, compiler.expression(manager))
     previous = builder.operator("aten::is_grad_enabled")
     builder.operator("aten::set_grad_enabled", mode)
     return builder.constant(None), partial(builder.operator, "aten::set_grad_enabled", previous)
+
+
+def _enter_object(compiler: PythonCompiler, manager: Value) -> Entered:
+    """A `nullcontext` is not entered, so that no `__exit__` has to see the errors of its block."""
+    builder, scope = compiler.builder, compiler.scope
+    is_null = builder.emit(Kind.HAS_TYPE, manager, builder.constant(nullcontext), type=BOOL)
+    value = scope.choose(
+        is_null,
+        lambda: builder.get_attribute(manager, "enter_result"),
+        lambda: builder.call_method(manager, "__enter__"),
+    )
+    end = partial(builder.call_method, manager, "__exit__", *[builder.constant(None)] * 3)
+    return value, partial(scope.branch, is_null, lambda: None, end)
