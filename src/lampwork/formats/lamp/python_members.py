@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from argparse import Namespace
+from contextlib import nullcontext
 from enum import Enum, Flag
 from types import FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
@@ -68,7 +70,7 @@ def is_open(cls: type) -> bool:
     """Whether its instances are their attributes and no more. Any other is saved empty."""
     if issubclass(cls, torch.nn.Module | SimpleNamespace | functools.partial | tuple | Enum):
         return True
-    is_programs = origin_of(cls.__module__) is not Origin.RUNTIME or cls.__module__ == "argparse"
+    is_programs = origin_of(cls.__module__) is not Origin.RUNTIME or cls in (Namespace, nullcontext)
     is_plain = cls.__new__ is object.__new__
     return is_plain and (is_programs or cls.__module__ == prelude.__name__)
 

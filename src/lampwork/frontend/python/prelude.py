@@ -154,7 +154,8 @@ def log_in_python(logger: logging.Logger, level: str, args: Any, kwargs: Any) ->
 def counted(steps: torch.Tensor, *bounds: Any) -> list[Any]:
     """`torch.arange(*bounds).tolist()`, which code uses for dims, without reading the tensor."""
     if all(isinstance(bound, int) for bound in bounds):
-        return list(range(*bounds))
+        start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+        return list(range(start, stop, step))
     return list(steps.tolist())
 
 
