@@ -230,7 +230,8 @@ class Interpreter:
             raise CompileError(f"unknown operator `{node.kind}`")
         result = torch_ops.run(node.kind, args, kwargs)
         # As in a native region, arithmetic on arrays alone gives an array.
-        are_arrays = node.kind in OPERATORS and not any(map(is_torch_tensor, args))
+        operands = (*args, *kwargs.values())
+        are_arrays = node.kind in OPERATORS and not any(map(is_torch_tensor, operands))
         return values.to_numpy(result) if are_arrays else result
 
     def get_attribute(self, owner: Any, name: str) -> Any:
