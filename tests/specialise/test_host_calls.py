@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import io
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -291,3 +293,48 @@ def test_nothing_is_kept_alive():
         del x
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+class Layered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(3, 5), nn.Linear(5, 4)])
+
+    def forward(self, x):
+        for layer in self.layers:
+            y = layer(x)
+            x = torch.special.bessel_j0(y) + torch.special.bessel_j1(layer.bias) + y
+        return x
+
+
+def saved(model):
+    lw.save(lw.script(model), file := io.BytesIO())
+    return lw.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "way",
+    [
+        lw.freeze,
+        saved,
+        lambda model: lw.trace(model, (X,)),
+        lambda model: torch.compile(model, backend="lampwork"),
+    ],
+    ids=["freeze", "saved", "trace", "backend"],
+)
+def test_every_way_in_calls_its_fallbacks(way, mode):
+    model = Layered().eval()
+    with torch.no_grad():
+        compiled = way(model)
+    with mode(), watching() as variants:
+        for _ in range(3):
+            torch.testing.assert_close(compiled(X), model(X))
+    assert any(variant.calls for variant in variants)
+
+
+def test_threads_each_have_their_own_call():
+    compiled = lw.script(sizes_follow_data)
+    inputs = [torch.linspace(-1, n % 7, 12) for n in range(200)]
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(compiled, inputs)), list(map(sizes_follow_data, inputs)))
