@@ -338,3 +338,27 @@ def test_threads_each_have_their_own_call():
     inputs = [torch.linspace(-1, n % 7, 12) for n in range(200)]
     with ThreadPoolExecutor(4) as pool:
         assert_same(list(pool.map(compiled, inputs)), list(map(sizes_follow_data, inputs)))
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(3, 3), nn.BatchNorm1d(3)
+        self.register_buffer("total", torch.zeros(3))
+
+    def forward(self, x):
+        y = ops.scaled(self.norm(self.linear(x)), 2.0)
+        self.total += y[0]
+        self.total[1] = 0
+        return y + self.total
+
+
+def test_the_interpreted_first_call_leaves_frozen_weights_constant():
+    model = Counting().eval()
+    frozen = lw.freeze(model)
+    with torch.no_grad():
+        for _ in range(4):
+            torch.testing.assert_close(frozen(X), model(X))
+        executor, arguments = frozen.executor_for((X,), {})
+        program = executor.compile(*arguments).native.lowered
+    assert len(program.parameters) == 3  # The input, the total and the handle on the host.

@@ -12,9 +12,10 @@ from lampwork.ir.graph import Block, Node
 from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.table import find_builtin
 from lampwork.ops.symbolic.host_calls import Position, Site
+from lampwork.passes.analysis.behaviour import behaviour_with
 from lampwork.runtime.fallback.container_dtypes import as_taken
 from lampwork.runtime.fallback.errors import add_location
-from lampwork.runtime.fallback.interpreter import STRUCTURAL, Environment
+from lampwork.runtime.fallback.interpreter import STRUCTURAL, Environment, Interpreter
 from lampwork.runtime.fallback.profile import Profile
 from lampwork.specialise.frames import returned, spread
 
@@ -23,7 +24,11 @@ _MOST_BLOCKS = 20_000
 
 
 class Learner(Plain):
-    """It serves one call. `faster` takes over if that is long."""
+    """It serves one call. `faster` takes over if that is long.
+
+    Private weights must stay constants for the code that is compiled next. So it hands out only
+    those that may be changed, and whoever goes on with its values must call `let_go`.
+    """
 
     def __init__(self, profile: Profile, faster: Plain) -> None:
         super().__init__(faster.weights)
@@ -32,18 +37,32 @@ class Learner(Plain):
 
     def run_block(self, block: Block, env: Environment) -> None:
         self._blocks_left -= 1
-        run = super().run_block if self._blocks_left > 0 else self._faster.run_block
-        run(block, env)
+        if self._blocks_left > 0:
+            return super().run_block(block, env)
+        self.let_go(env)
+        return self._faster.run_block(block, env)
+
+    def let_go(self, values: object) -> None:
+        if self.weights is not None:
+            self.weights.hand_out(values, into_objects=False)
+
+    def get_attribute(self, owner: Any, name: str) -> Any:
+        return Interpreter.get_attribute(self, owner, name)
 
     def evaluate(self, node: Node, env: Environment) -> Any:
-        result = super().evaluate(node, env)
         operands = [env[value] for value in node.inputs]
+        if node.kind in STRUCTURAL and node.kind != Kind.PYTHON_OP:
+            return super().evaluate(node, env)
         positional = operands[: len(operands) - len(node.keywords)]
-        is_operator = node.kind not in STRUCTURAL and not find_builtin(
-            node.kind, positional, is_tensor
-        )
-        if is_operator or node.kind == Kind.PYTHON_OP:
-            self._note(node, operands, result)
+        builtin = node.kind != Kind.PYTHON_OP and find_builtin(node.kind, positional, is_tensor)
+        if builtin:
+            self.let_go(operands if builtin.mutates else ())
+            return super().evaluate(node, env)
+        if self.weights is not None and node.kind.partition("::")[0] != "prim":
+            behaviour = behaviour_with(node, operands)
+            self.let_go(operands if behaviour.opaque else [operands[n] for n in behaviour.written])
+        result = super().evaluate(node, env)
+        self._note(node, operands, result)
         return result
 
     def _note(self, node: Node, operands: Sequence[Any], result: Any) -> None:
@@ -69,6 +88,7 @@ class Learner(Plain):
         except BaseException:
             set_grad_enabled(callers_mode)
             raise
+        self.let_go(values)
         return tuple(values)
 
     def _finish(

@@ -209,6 +209,8 @@ class Mixed(Fast):
             elif (walker := self._walker_for(variant)) is not None:
                 for node in _between(first, end):
                     walker.run_node(node, env)
+                if isinstance(walker, Learner):
+                    walker.let_go(env)
                 return [*steps, (first, end)]
             else:
                 obstacle: Node = variant.refusal.node or first

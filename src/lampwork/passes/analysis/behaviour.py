@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from lampwork.ir.graph import Node, Value
@@ -113,6 +114,26 @@ def behaviour_of(node: Node) -> Behaviour:
         compares = kind not in _ONLY_MOVE_ITEMS
         return Behaviour(everything, written, builtin.mutates, builtin.effect, compares=compares)
     return _operator_behaviour(kind, tuple(map(_sketch, node.inputs)), node.keywords)
+
+
+def behaviour_with(node: Node, operands: Sequence[object]) -> Behaviour:
+    """What a tensor operator does with these real operands."""
+    if node.kind in _BY_KIND and "out" not in node.keywords:
+        return _BY_KIND[node.kind]
+    found = _operator_behaviour(node.kind, tuple(map(_sketch_of_real, operands)), node.keywords)
+    # A norm's signature marks its statistics as written, but they are so only in training.
+    is_evaluating = node.kind.endswith("_norm") and not found.effect and "out" not in node.keywords
+    return replace(found, written=()) if is_evaluating else found
+
+
+def _sketch_of_real(operand: object) -> tuple[str, bool]:
+    if is_array(operand):
+        return "Tensor", False
+    if isinstance(operand, (list, tuple)):
+        kinds = {_sketch_of_real(item)[0] for item in operand}
+        return f"{kinds.pop() if len(kinds) == 1 else ANY.name}[]", False
+    kind = kind_of_constant(operand)
+    return (kind, not operand) if kind else (ANY.name, False)
 
 
 def _is_tensor_type(type: object) -> bool:
