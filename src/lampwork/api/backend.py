@@ -43,7 +43,7 @@ class CompiledExport:
         self._accepted: set[object] = set()
 
     @hidden_from_dynamo
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         executor, leaves = self.executor_for(args, kwargs)
         return self._signature.results(executor.call(*leaves))
 

@@ -46,7 +46,7 @@ class CompiledGraph:
         return checked_arguments(self.graph, args, range(count))
 
 
-def compile(graph: Any) -> Any:
+def compile(graph: object) -> Any:
     """A callable that runs a graph, or a program from `torch.export`.
 
     Its inputs' types are checked; no other type is believed.

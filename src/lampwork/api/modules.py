@@ -57,7 +57,7 @@ class CompiledModule(Callable):
         method = self._lampwork_method("forward")
         return method._lampwork_function() if method else None
 
-    def _lampwork_show(self, value: Any) -> Any:
+    def _lampwork_show(self, value: object) -> Any:
         if isinstance(value, Callable):
             return value
         if not self._lampwork_is_module(value):
@@ -91,7 +91,7 @@ class CompiledModule(Callable):
             return self._lampwork_save
         return self._lampwork_show(self._lampwork_read(name))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         self._lampwork_note_write(self._lampwork_receiver, name)
         setattr(self._lampwork_receiver, name, self._lampwork_share(value))
 
@@ -134,7 +134,7 @@ class Attributes(MutableMapping[str, Any]):
             raise KeyError(name)
         return self._module._lampwork_show(self._module._lampwork_read(name))
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         setattr(self._module, name, value)
 
     def __delitem__(self, name: str) -> None:

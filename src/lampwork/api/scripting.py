@@ -18,7 +18,7 @@ from lampwork.system.gc_tuning import rare_collections
 
 
 @rare_collections()
-def script(program: Any) -> Any:
+def script(program: object) -> Any:
     """Compile a function, an `nn.Module` or a class. It may be used as a decorator.
 
     A compiled module shares its parameters and attributes with the original. A class is checked
@@ -43,7 +43,7 @@ def script(program: Any) -> Any:
     return _script(_prepared(program))
 
 
-def _prepared(program: Any) -> Any:
+def _prepared(program: object) -> Any:
     """What it asks TorchScript to compile in its place. Its parents are copied, not changed."""
     if is_torchscript(program):
         return program
@@ -57,7 +57,7 @@ def _prepared(program: Any) -> Any:
     return program
 
 
-def _script(program: Any, is_whole: bool = False) -> Any:
+def _script(program: object, is_whole: bool = False) -> Any:
     """With `is_whole`, even a branch that may never be taken must compile."""
     import torch
 
@@ -126,7 +126,7 @@ def _script_class(cls: type) -> type:
 
 
 @rare_collections()
-def freeze(module: Any) -> Any:
+def freeze(module: object) -> Any:
     """A compiled copy of a module whose weights, being private, may be folded and packed.
 
     Its parameters do not require gradients. It keeps the module's mode, so call `eval()` first.

@@ -89,15 +89,15 @@ class ScriptModule(CompiledModule, torch.nn.Module):  # type: ignore[misc]
     def __iter__(self) -> Iterator[Any]:
         return map(self._lampwork_show, self._lampwork_receiver)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         return self._lampwork_show(self._lampwork_receiver[key])
 
-    def __contains__(self, key: Any) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._lampwork_receiver
 
 
 def _delegate(name: str) -> Any:
-    def method(self: ScriptModule, /, *args: Any, **kwargs: Any) -> Any:
+    def method(self: ScriptModule, /, *args: object, **kwargs: object) -> Any:
         module = self._lampwork_target
         result = getattr(module, name)(*args, **kwargs)
         return self if result is module else result
@@ -125,7 +125,7 @@ class TensorModule(LoadedModule, torch.nn.Module):  # type: ignore[misc]
             del bookkeeping[name]
         self.__dict__.update(bookkeeping)
 
-    def _lampwork_refuse_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _lampwork_refuse_hook(self, *args: object, **kwargs: object) -> NoReturn:
         raise RuntimeError("hooks cannot be added to a loaded module; wrap it in an nn.Module")
 
     register_forward_hook = register_forward_pre_hook = _lampwork_refuse_hook

@@ -94,7 +94,7 @@ class TracedCalls(Function):
 class _Traced(Callable):
     _lampwork_calls: TracedCalls
 
-    def executor_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def executor_for(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
         variants = self._lampwork_calls.for_call(len(args), tuple(kwargs))
         return variants, [self._lampwork_receiver, *args, *kwargs.values()]
 
@@ -179,11 +179,11 @@ class TracedModule(_Traced, ScriptModule):
         return super().__deepcopy__(memo)._lampwork_take_traces_of(self)
 
 
-def _traced_function(program: Any, method: str) -> TracedFunction:
+def _traced_function(program: object, method: str) -> TracedFunction:
     return TracedFunction(TracedCalls(program, method, None))
 
 
-def _traced_module(module: Any, is_frozen: bool, methods: Sequence[str]) -> TracedModule:
+def _traced_module(module: object, is_frozen: bool, methods: Sequence[str]) -> TracedModule:
     weights = frozen_copy(module) if is_frozen else None
     traced = TracedModule(weights.root if weights else module, weights)
     for name in methods:

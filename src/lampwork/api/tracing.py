@@ -20,13 +20,13 @@ _WITHOUT_EFFECT = frozenset({"check_trace", "check_tolerance", "strict", "optimi
 
 
 def trace(
-    program: Any,
-    example_inputs: Any = None,
+    program: object,
+    example_inputs: object = None,
     *,
     example_kwarg_inputs: Mapping[str, Any] | None = None,
     dynamic: Dynamic | None = None,
     check_inputs: Sequence[Any] | None = None,
-    **options: Any,
+    **options: object,
 ) -> Any:
     """Compile a function or an `nn.Module` by running it once on the examples.
 
@@ -93,7 +93,7 @@ def trace_module(
     return traced
 
 
-def _check_options(options: Mapping[str, Any]) -> None:
+def _check_options(options: Mapping[str, object]) -> None:
     if unknown := sorted(options.keys() - _WITHOUT_EFFECT):
         raise TypeError(f"trace has no option `{unknown[0]}`")
 

@@ -228,7 +228,7 @@ def laid_out_like(sample: Tensor, value: Value, writer: Writer, **attributes: An
 
 
 def _without_writing(
-    node: Node, step: Step, writer: Writer, mode: Mapping[str, Any]
+    node: Node, step: Step, writer: Writer, mode: Mapping[str, object]
 ) -> list[Value]:
     """Emit what a node computes, and give the new contents of each tensor that it changes."""
     twin = step.kind.removesuffix("_")

@@ -22,7 +22,9 @@ from lampwork.ops.symbolic.emission import current, require
 EXPANDED = frozenset({"aten::lstm_cell", *(f"aten::{name}" for name in STEPS)})
 
 
-def expansion(kind: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Graph, list[Any]]:
+def expansion(
+    kind: str, args: Sequence[object], kwargs: Mapping[str, object]
+) -> tuple[Graph, list[Any]]:
     """A graph that does what the call does, and its arguments."""
     operator, arguments = table.resolve(kind, args, kwargs)
     # The graph would broadcast what the operator refuses, so the operator's guards must stand.
@@ -64,11 +66,11 @@ class _Traced:
         return self.mul(other)
 
 
-def _call(writer: Writer, kind: str, *args: Any) -> _Traced:
+def _call(writer: Writer, kind: str, *args: object) -> _Traced:
     return _Traced(writer.emit(kind, *map(_untraced, args), type=ANY), writer)
 
 
-def _untraced(x: Any) -> Any:
+def _untraced(x: object) -> Any:
     if isinstance(x, list):
         return list(map(_untraced, x))
     return x.value if isinstance(x, _Traced) else x

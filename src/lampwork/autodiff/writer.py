@@ -46,11 +46,13 @@ class Writer:
     anchor: Node
     source: Source | None = None
 
-    def node(self, kind: str, *args: object, types: Sequence[Type] = (), **attributes: Any) -> Node:
+    def node(
+        self, kind: str, *args: object, types: Sequence[Type] = (), **attributes: object
+    ) -> Node:
         node = Node(kind, list(map(self.value, args)), types, self.source, (), **attributes)
         return node.move_before(self.anchor)
 
-    def emit(self, kind: str, *args: object, type: Type = TENSOR, **attributes: Any) -> Value:
+    def emit(self, kind: str, *args: object, type: Type = TENSOR, **attributes: object) -> Value:
         return self.node(kind, *args, types=[type], **attributes).output
 
     def value(self, x: object) -> Value:
@@ -67,7 +69,7 @@ class Writer:
         tensors: Sequence[Value],
         numbers: Sequence[Value | int] = (),
         count: int = 1,
-        **attributes: Any,
+        **attributes: object,
     ) -> list[Value]:
         closure.__name__ = closure.__qualname__ = name
         results = self.emit(CALL, [*tensors], [*numbers], closure, type=ANY, **attributes)

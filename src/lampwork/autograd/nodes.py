@@ -131,7 +131,7 @@ class Attachment:
     def _place(self, x: Any) -> int:
         return self._places[leaf_key(x)] if leaves(x) else self._new_place(x)
 
-    def _new_place(self, value: Any = None) -> int:
+    def _new_place(self, value: object = None) -> int:
         self._spare.append(value)
         return len(self._places) + len(self._spare)
 
@@ -162,7 +162,7 @@ class Attachment:
 
         finish = attach if torch.is_grad_enabled() else torch.enable_grad()(attach)
 
-        def call_and_attach(*args: Any) -> Any:
+        def call_and_attach(*args: object) -> Any:
             results = call(*args)
             if results is None or results[0] != code:
                 return results
@@ -265,7 +265,7 @@ class Lampwork(torch.autograd.Function):  # type: ignore[misc]
     """Its outputs have been computed already, and autograd gives those very tensors a history."""
 
     @staticmethod
-    def forward(context: Any, call: tuple[_Node, list[Any], Start], *_: Any) -> Any:
+    def forward(context: Any, call: tuple[_Node, list[Any], Start], *_: object) -> Any:
         node, row, context.start = call
         context.set_materialize_grads(False)
         context.save_for_backward(*node.tensors(row))

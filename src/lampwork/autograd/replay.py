@@ -58,7 +58,7 @@ class Replay:
                 results[n].register_hook(_refuse_hook)
         return found
 
-    def _forward(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+    def _forward(self, inputs: Sequence[object]) -> list[torch.Tensor]:
         with torch.autocast("cpu", enabled=False), ExitStack() as modes:
             if self.default_dtype != (present := torch.get_default_dtype()):
                 modes.callback(torch.set_default_dtype, present)
@@ -129,7 +129,7 @@ class Replayed(torch.autograd.Function):  # type: ignore[misc]
     """So a hook on a result, or a gradient by it, sees what a higher order sends through it."""
 
     @staticmethod
-    def forward(context: Any, call: tuple[_Copy, Sequence[Any]], *_: Any) -> Any:
+    def forward(context: Any, call: tuple[_Copy, Sequence[Any]], *_: object) -> Any:
         context.set_materialize_grads(False)
         context.copy, context.values = call
         return tuple(value.detach().clone() for value in context.values)

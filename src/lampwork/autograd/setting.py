@@ -55,7 +55,7 @@ def autograd_of(inputs: Inputs, is_whole: bool) -> Autograd | None:
 
 
 def call_with_autograd(
-    walker: Interpreter, graph: Graph, args: Sequence[Any], refusal: NotNative
+    walker: Interpreter, graph: Graph, args: Sequence[object], refusal: NotNative
 ) -> Any:
     """Run a program that takes gradients on torch, though its caller passes NumPy arrays."""
     if not load_torch():

@@ -91,7 +91,7 @@ def parse_arguments(method: Any, words: Sequence[str]) -> Call:
     def declared(name: str | None) -> Type:
         return types.get(name or next_name(), ANY)
 
-    def add(name: str | None, value: Any) -> None:
+    def add(name: str | None, value: object) -> None:
         if name in kwargs:
             raise UsageError(f"`{name}` is given twice")
         if name is None or name == next_name():
@@ -231,7 +231,7 @@ def _converted(value: Any, type: Type) -> Any:
 def _maker() -> Any:
     """Makes up a value for each type, the same on every run."""
 
-    def make(value: Any) -> Any:
+    def make(value: object) -> Any:
         if isinstance(value, AnyNumber):
             raise UsageError(f"give a value in place of `{value}`")
         if not isinstance(value, AnyTensor):

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -29,7 +29,7 @@ class UsageError(Exception):
 
 def without_traceback(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
-    def guarded(*args: Any, **kwargs: Any) -> None:
+    def guarded(*args: object, **kwargs: object) -> None:
         try:
             command(*args, **kwargs)
         except (UsageError, CompileError, OSError) as error:

@@ -143,7 +143,7 @@ def disagreement(graph: Graph, passes: Sequence[str] = (), seed: int = 0) -> str
     arguments are all compared.
     """
 
-    def compiled(*args: Any) -> Any:
+    def compiled(*args: object) -> Any:
         edited = graph.copy()
         for name in passes:
             run_pass(name, edited)
@@ -170,7 +170,7 @@ def _observe(function: Callable[..., Any], graph: Graph, seed: int) -> Any:
             return error
 
 
-def _agree(a: Any, b: Any) -> bool:
+def _agree(a: object, b: object) -> bool:
     if isinstance(a, dict) and isinstance(b, dict):
         a, b = list(a.items()), list(b.items())
     if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):

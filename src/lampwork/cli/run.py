@@ -2,7 +2,7 @@
 
 import io
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import typer
@@ -57,7 +57,7 @@ def run(
         typer.echo(_shown(name, value))
 
 
-def _shown(name: str, value: Any) -> str:
+def _shown(name: str, value: object) -> str:
     if not isinstance(value, np.ndarray):
         return f"{name}: {value!r}"
     heading = (
@@ -73,7 +73,7 @@ def readable(array: np.ndarray) -> np.ndarray:
     return np.asarray(array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
 
 
-def _encoded(result: Any, file: Path) -> bytes:
+def _encoded(result: object, file: Path) -> bytes:
     named = [pair for pair in named_leaves("result", result) if pair[1] is not None]
     arrays = {name: np.asarray(value) for name, value in named}
     if len(arrays) < len(named) or any(array.dtype.hasobject for array in arrays.values()):

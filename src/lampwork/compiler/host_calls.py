@@ -111,7 +111,7 @@ def _leaves(form: Form) -> Iterator[type]:
     return (type(x) for x in forms_in(form) if isinstance(x, (TensorForm, NumberForm)))
 
 
-def _note_writes(results: Sequence[Any]) -> None:
+def _note_writes(results: Sequence[object]) -> None:
     increment_versions([x for x in results if hasattr(x, "is_inference")])
 
 
@@ -137,7 +137,7 @@ def _callee(node: Node) -> list[Callable[..., Any]]:
     if (builtin := builtin_named(node.kind)) is not None and builtin.effect:
         return [builtin.function]
 
-    def first_call(*args: Any, **kwargs: Any) -> Any:
+    def first_call(*args: object, **kwargs: object) -> Any:
         held[0] = operators.runner(node.kind, args, kwargs)
         return held[0](*args, **kwargs)
 

@@ -40,7 +40,7 @@ _NODE_COST, _OPERATOR_COST, _ELEMENT_COST = 20, 2, 1e-4
 
 def build_variant(
     fragment: Fragment,
-    shown: Sequence[Any],
+    shown: Sequence[object],
     inputs: Inputs,
     transcript: Transcript | None,
     branches: bool,

@@ -78,7 +78,7 @@ class Executor:
     def _forget_call(self) -> None:
         self.call = self.dispatch
 
-    def dispatch(self, *args: Any) -> Any:
+    def dispatch(self, *args: object) -> Any:
         if len(args) != len(self.graph.inputs):
             raise TypeError(f"expected {len(self.graph.inputs)} arguments, but got {len(args)}")
         region = self._region()
@@ -119,10 +119,10 @@ class Executor:
             self._whole = region
         return region
 
-    def compile(self, *args: Any) -> Variant:
+    def compile(self, *args: object) -> Variant:
         """The variant for these arguments, compiled anew and not run."""
         return self._region().compile(args, anew=True)
 
-    def graph_for(self, *args: Any) -> Graph:
+    def graph_for(self, *args: object) -> Graph:
         """The graph as compiled for these arguments; as written, if not all of it is native."""
         return self.compile(*args).graph or self.graph

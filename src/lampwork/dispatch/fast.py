@@ -37,7 +37,7 @@ class Callee:
         if self._generations < _MOST_GENERATIONS:
             self.forget()
 
-    def _walk(self, *args: Any) -> Any:
+    def _walk(self, *args: object) -> Any:
         self._runs += 1
         graph, is_due = self._graph, self._runs == _RUNS_BEFORE_GENERATING + 1
         if is_due and can_generate(graph) and (function := generated(graph, self._walker)):
@@ -60,9 +60,9 @@ class Fast(Plain, Planner):
             callee = self._callees.setdefault(graph, Callee(self, graph))
         return callee
 
-    def run_graph(self, graph: Graph, args: Sequence[Any]) -> Any:
+    def run_graph(self, graph: Graph, args: Sequence[object]) -> Any:
         fits = len(args) == len(graph.inputs)
         return self.callee(graph).run(*args) if fits else self.walk_graph(graph, args)
 
-    def walk_graph(self, graph: Graph, args: Sequence[Any]) -> Any:
+    def walk_graph(self, graph: Graph, args: Sequence[object]) -> Any:
         return super().run_graph(graph, args)

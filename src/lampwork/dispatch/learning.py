@@ -46,7 +46,7 @@ class Learner(Plain):
         if self.weights is not None:
             self.weights.hand_out(values, into_objects=False)
 
-    def get_attribute(self, owner: Any, name: str) -> Any:
+    def get_attribute(self, owner: object, name: str) -> Any:
         return Interpreter.get_attribute(self, owner, name)
 
     def evaluate(self, node: Node, env: Environment) -> Any:
@@ -65,11 +65,13 @@ class Learner(Plain):
         self._note(node, operands, result)
         return result
 
-    def _note(self, node: Node, operands: Sequence[Any], result: Any) -> None:
+    def _note(self, node: Node, operands: Sequence[object], result: object) -> None:
         # Native code will meet the result as its callee gives it, with torch's dtypes.
         self._profile.note(node, operands, self._export(result), is_grad_enabled())
 
-    def resume(self, site: Site, operands: Sequence[Any], result: Any, live: Sequence[Any]) -> Any:
+    def resume(
+        self, site: Site, operands: Sequence[object], result: object, live: Sequence[Any]
+    ) -> Any:
         """Go on from a call that native code could not go on from, and give the outputs."""
         callers_mode = is_grad_enabled()
         try:
@@ -92,7 +94,7 @@ class Learner(Plain):
         return tuple(values)
 
     def _finish(
-        self, position: Position, live: Sequence[Any], values: list[Any], is_innermost: bool
+        self, position: Position, live: Sequence[object], values: list[Any], is_innermost: bool
     ) -> list[Any]:
         """The outputs of a block, given those of the block or the callee that its node was in."""
         node = position.node

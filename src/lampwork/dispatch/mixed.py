@@ -90,12 +90,12 @@ class Mixed(Fast):
         for callee in list(self._callees.values()):
             callee.forget()
 
-    def run_in_parts(self, graph: Graph, variant: Variant, args: Sequence[Any]) -> Any:
+    def run_in_parts(self, graph: Graph, variant: Variant, args: Sequence[object]) -> Any:
         """Make a call that `variant` has refused."""
         return call_with_stand_ins(partial(self._run_in_parts, graph, variant), args)
 
     def shortcut(
-        self, graph: Graph, variant: Variant, args: Sequence[Any], miss: Function
+        self, graph: Graph, variant: Variant, args: Sequence[object], miss: Function
     ) -> Function | None:
         """What `run_in_parts` comes to for the calls that pass the variant's guards with arguments
         of these types, if those need no converting. Other calls go to `miss`."""
@@ -107,14 +107,14 @@ class Mixed(Fast):
         callee = (self.plain if isinstance(refusal, NeedsTorch) else self).callee(graph)
         guards = variant.entry(lambda *_: None)
 
-        def call(*args: Any) -> Any:
+        def call(*args: object) -> Any:
             if tuple(map(type, args)) == types and guards(*args) and observed.get() is None:
                 return to_torch(callee.run(*args))
             return miss(*args)
 
         return call
 
-    def _run_in_parts(self, graph: Graph, variant: Variant, args: Sequence[Any]) -> Any:
+    def _run_in_parts(self, graph: Graph, variant: Variant, args: Sequence[object]) -> Any:
         if isinstance(variant.refusal, NeedsAutograd):
             observe(variant)
             return call_with_autograd(self.plain, graph, args, variant.refusal)
@@ -133,10 +133,12 @@ class Mixed(Fast):
         is_learning = isinstance(variant.refusal, NeedsProfile)
         return Learner(self._fallbacks.profile, self) if is_learning else self.plain
 
-    def resume(self, site: Site, operands: Sequence[Any], result: Any, live: Sequence[Any]) -> Any:
+    def resume(
+        self, site: Site, operands: Sequence[object], result: object, live: Sequence[object]
+    ) -> Any:
         return Learner(self._fallbacks.profile, self).resume(site, operands, result, live)
 
-    def run_graph(self, graph: Graph, args: Sequence[Any]) -> Any:
+    def run_graph(self, graph: Graph, args: Sequence[object]) -> Any:
         """Only a walk says which variants it runs."""
         run = super().run_graph if observed.get() is None else self.walk_graph
         return run(graph, args)
@@ -163,13 +165,13 @@ class Mixed(Fast):
         nodes = step.fragment.nodes
         in_parts = _delegated(nodes, partial(self._run_between, nodes[0], nodes[-1].next))
 
-        def run(*args: Any) -> Any:
+        def run(*args: object) -> Any:
             variant, results = step.run(args)
             return in_parts.otherwise(*args) if variant.refusal else results
 
         return in_parts._replace(holder=step, otherwise=run)
 
-    def run_operator(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def run_operator(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, object]) -> Any:
         """Without torch, one that needs a constant is compiled for each, however many there are."""
         if not is_torch_loaded():
             if node.kind == "aten::tolist" and args[0].dtype.kind in "bif":
@@ -294,7 +296,7 @@ def _delegated(nodes: Sequence[Node], run: Callable[[Environment], object]) -> D
     """For generated code, which has variables where `run` needs an environment."""
     fragment = Fragment.of_nodes(nodes)
 
-    def call(*args: Any) -> list[Any]:
+    def call(*args: object) -> list[Any]:
         run(env := dict(zip(fragment.inputs, args, strict=True)))
         return [env[value] for value in fragment.outputs]
 

@@ -26,20 +26,20 @@ class Plain(Interpreter):
                 self.weights.hand_out(args)
         return super().evaluate(node, env)
 
-    def get_attribute(self, owner: Any, name: str) -> Any:
+    def get_attribute(self, owner: object, name: str) -> Any:
         value = super().get_attribute(owner, name)
         if self.weights is not None:
             self.weights.hand_out(value, into_objects=False)
         return value
 
-    def set_attribute(self, owner: Any, name: str, value: Any) -> None:
+    def set_attribute(self, owner: object, name: str, value: object) -> None:
         if self.weights is not None:
             self.weights.note_write(owner, name)
             self.weights.hand_out(value)
         super().set_attribute(owner, name, value)
 
     def call_python(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]
     ) -> Any:
         if self.weights is not None:
             self.weights.hand_out((args, kwargs))

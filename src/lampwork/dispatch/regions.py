@@ -97,7 +97,7 @@ class Region:
     def learn_from(self, other: Region) -> None:
         self.history, self._branches = other.history.copy(), other._branches
 
-    def run(self, args: Sequence[Any]) -> tuple[Variant, Any]:
+    def run(self, args: Sequence[object]) -> tuple[Variant, Any]:
         """The variant that fits, and its result: for one that is not native, the variant again."""
         races = 0
         while True:
@@ -139,7 +139,7 @@ class Region:
         with COMPILING:
             self.variants = [pair for pair in self.variants if pair[0] is not variant]
 
-    def compile(self, args: Sequence[Any], anew: bool = False) -> Variant:
+    def compile(self, args: Sequence[object], anew: bool = False) -> Variant:
         """With `anew`, the variant is to be looked at, and so cannot come from the disk cache."""
         anew = anew or timing.get() or is_watched()
         with COMPILING, rare_collections():
@@ -164,7 +164,7 @@ class Region:
             return variant
 
     def _compile(
-        self, inputs: Inputs, args: Sequence[Any], widenings: int, anew: bool
+        self, inputs: Inputs, args: Sequence[object], widenings: int, anew: bool
     ) -> Variant | None:
         """None if it has been learnt what is constant, so that it must be done again."""
         try:
@@ -198,7 +198,7 @@ class Region:
         except NotNative as refusal:
             return None if inputs.is_stale else refused_variant(inputs, len(args), refusal)
 
-    def _resume(self, site: Site, operands: Row, result: Any, live: Row) -> Any:
+    def _resume(self, site: Site, operands: Row, result: object, live: Row) -> Any:
         """Native code has left after a call. It is compiled again for what that has shown."""
         assert self._fallbacks is not None
         self._fallbacks.profile.note_surprise(site.node)
@@ -218,5 +218,5 @@ def _untakeable() -> tuple[Variant, Variant]:
     return variant, variant
 
 
-def _miss(*_: Any) -> Any:
+def _miss(*_: object) -> Any:
     return MISS

@@ -18,7 +18,7 @@ from lampwork.runtime.variants import Variant, observe, timing
 _TIMED_RUNS = 3
 
 
-def explain(function: Any, /, *args: Any, **kwargs: Any) -> Report:
+def explain(function: object, /, *args: object, **kwargs: object) -> Report:
     """Report on a call of something compiled. Its state and the arguments are left as they were."""
     if not hasattr(function, "executor_for"):
         raise TypeError("explain takes what lampwork's script, trace, load, freeze or compile gave")

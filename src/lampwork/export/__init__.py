@@ -39,7 +39,7 @@ class Exported:
 
 
 def export_object(
-    model: Any,
+    model: object,
     signatures: Sequence[Signature],
     name: str = "model",
     target: Target | None = None,
@@ -70,7 +70,7 @@ def export_object(
     return Exported(code, header, sum(len(method.variants) for method in methods), closure.gaps)
 
 
-def find_method(model: Any, name: str) -> Any:
+def find_method(model: object, name: str) -> Any:
     """What runs `name`. For `forward` that is the model itself, so that its hooks run too."""
     if not hasattr(model, "_lampwork_receiver"):
         raise TypeError("expected what lampwork's load, script, trace or freeze returned")
@@ -87,7 +87,7 @@ def parameters_of(method: Any) -> list[Parameter]:
     return list(function.signature.parameters.values())[function is not method._lampwork_receiver :]
 
 
-def _methods(model: Any, signatures: Sequence[Signature]) -> list[Method]:
+def _methods(model: object, signatures: Sequence[Signature]) -> list[Method]:
     """Calls of one method share a C function if they differ only in sizes and numbers."""
     methods: dict[object, Method] = {}
     for signature in signatures:

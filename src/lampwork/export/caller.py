@@ -54,7 +54,7 @@ class RecordInputs(Inputs):
     def has_torch(self) -> bool:
         return False
 
-    def show_fixed(self, value: Any) -> Any:
+    def show_fixed(self, value: object) -> Any:
         return self._show(value, self._fixed(value))
 
     def attribute(self, owner: HostObject, name: str) -> Any:
@@ -80,7 +80,7 @@ class RecordInputs(Inputs):
             require(not are_lists, "it asks whether two lists or dicts are the same one")
         return super().identical(a, b)
 
-    def _show(self, value: Any, access: Access) -> Any:
+    def _show(self, value: object, access: Access) -> Any:
         if not isinstance(value, Located):
             return super()._show(value, access)
         return self._ask(value, lambda: self._show_leaf(value, access.name))

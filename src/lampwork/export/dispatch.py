@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from lampwork.codegen import counting
 from lampwork.codegen.abi import Descriptor, List, Status
@@ -208,7 +207,7 @@ class _Exit:
         store_words(f, [storage, data, Role.OWNER, length, WORD // port.dtype.itemsize], descriptor)
         return descriptor
 
-    def words(self, value: Any) -> Iterator[Operand]:
+    def words(self, value: object) -> Iterator[Operand]:
         for part in atoms(value):
             if isinstance(part, Tensor):
                 place = self.places[id(part)]
@@ -229,7 +228,7 @@ class _Exit:
             else word
         )
 
-    def give_number(self, number: int, value: Any) -> None:
+    def give_number(self, number: int, value: object) -> None:
         f, (output,), (word,) = self.f, self.call.outputs[number], self.words(value)
         assert isinstance(word, Value)
         is_flag = self.call.ports[number].dtype is DType.BOOL

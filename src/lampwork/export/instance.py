@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from lampwork.codegen import counting
 from lampwork.codegen.abi import Context, Descriptor, Storage
@@ -73,7 +72,7 @@ class Instance:
     def record(self, f: Function, attribute: Attribute) -> Value:
         return f.offset(f.parameters[0], self.records[attribute], I64)
 
-    def descriptor(self, f: Function, tensor: Any) -> list[Operand]:
+    def descriptor(self, f: Function, tensor: object) -> list[Operand]:
         """The words for this instance's copy of one of the model's tensors."""
         array = describes(tensor)
         assert array is not None
@@ -85,7 +84,9 @@ class Instance:
                 data = f.offset(start, array.address - block.start)
         return [storage, data, Role.OWNER, *array.shape, *array.strides]
 
-    def assign(self, f: Function, attribute: Attribute, sample: Any, words: list[Operand]) -> None:
+    def assign(
+        self, f: Function, attribute: Attribute, sample: object, words: list[Operand]
+    ) -> None:
         """Give an attribute a value of the sample's form, taking a count on each of its tensors."""
         record = self.record(f, attribute)
         for offset, leaf in layout(sample):

@@ -83,7 +83,7 @@ class Method:
 def returned(outcome: Outcome) -> list[tuple[str, Any]]:
     value = outcome.value[0] if len(outcome.value) == 1 else outcome.value
 
-    def spelled_out(part: Any, enclosing: tuple[Local, ...] = ()) -> Any:
+    def spelled_out(part: object, enclosing: tuple[Local, ...] = ()) -> Any:
         """An object that the program makes is returned as its items, or else its attributes."""
         if not isinstance(part, Local) or part in enclosing:
             return part
@@ -95,7 +95,7 @@ def returned(outcome: Outcome) -> list[tuple[str, Any]]:
     return [(name, leaf) for name, leaf in found if leaf is not None]
 
 
-def named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def named_leaves(name: str, value: object) -> Iterator[tuple[str, Any]]:
     if isinstance(value, (list, tuple)):
         value = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
     if not isinstance(value, dict):

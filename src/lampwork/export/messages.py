@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from lampwork.errors import GuardFailed, located
 from lampwork.ir.hints import hint
@@ -32,7 +31,7 @@ def describe_failure(outcome: Outcome) -> str:
     return "".join(x if isinstance(x, str) else str(hint(x.expr)) for x in failure_pieces(outcome))
 
 
-def _pieces(value: Any) -> Iterator[str | Sym]:
+def _pieces(value: object) -> Iterator[str | Sym]:
     if isinstance(value, Text):
         first, *rest = value.template.split("{}")
         yield first

@@ -66,14 +66,14 @@ class Shaped:
         return len(self.sizes)
 
 
-def atoms(value: Any) -> list[Any]:
+def atoms(value: object) -> list[Any]:
     """What `map_leaves` would convert."""
     found: list[Any] = []
     map_leaves(value, found.append)
     return found
 
 
-def form_of(sample: Any) -> Hashable:
+def form_of(sample: object) -> Hashable:
     """All that a record's words do not say."""
     match sample:
         case ScalarSample():
@@ -91,7 +91,7 @@ def width(leaf: ScalarSample | Shaped) -> int:
     return 1 if isinstance(leaf, ScalarSample) else Descriptor.SIZES + 2 * leaf.rank
 
 
-def layout(sample: Any) -> Iterator[tuple[int, ScalarSample | Shaped]]:
+def layout(sample: object) -> Iterator[tuple[int, ScalarSample | Shaped]]:
     """Each number and tensor, and where it starts in the record."""
     offset = FORM + 1
     for part in atoms(sample):
@@ -100,11 +100,11 @@ def layout(sample: Any) -> Iterator[tuple[int, ScalarSample | Shaped]]:
             offset += width(part)
 
 
-def record_words(sample: Any) -> int:
+def record_words(sample: object) -> int:
     return 1 + sum(width(leaf) for _, leaf in layout(sample))
 
 
-def figures(sample: Any) -> dict[int, ScalarSample]:
+def figures(sample: object) -> dict[int, ScalarSample]:
     """The record's numbers, sizes and strides, by position."""
     found: dict[int, ScalarSample] = {}
     for offset, leaf in layout(sample):
@@ -115,7 +115,7 @@ def figures(sample: Any) -> dict[int, ScalarSample]:
     return found
 
 
-def with_offsets(sample: Any, convert: Callable[[int, Any], Any]) -> Any:
+def with_offsets(sample: object, convert: Callable[[int, Any], Any]) -> Any:
     """`sample` with each number and tensor converted, given where it starts in the record."""
     offsets = (offset for offset, _ in layout(sample))
     return map_leaves(

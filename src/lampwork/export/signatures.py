@@ -76,7 +76,7 @@ class Signature:
         return general
 
     def spell(self, choice: Choice | None) -> str:
-        def fill(value: Any) -> Any:
+        def fill(value: object) -> Any:
             if choice is not None and isinstance(value, AnyTensor):
                 sizes = (choice[n.name] if isinstance(n, Symbol) else n for n in value.sizes)
                 return AnyTensor(value.dtype, tuple(sizes))

@@ -37,7 +37,7 @@ class Attribute:
     def initial(self) -> Any:
         return getattr(self.owner, self.name)
 
-    def form_number(self, sample: Any) -> int:
+    def form_number(self, sample: object) -> int:
         self.forms.setdefault(form := form_of(sample), sample)
         return list(self.forms).index(form)
 
@@ -68,7 +68,7 @@ class Layout(PrivateWeights):
         self.version += 1
         self.own([part for part in atoms(attribute.initial) if describes(part)])
 
-    def own(self, tensors: Sequence[Any]) -> None:
+    def own(self, tensors: Sequence[object]) -> None:
         new = {id(tensor): tensor for tensor in tensors if id(tensor) not in self.tensors}
         self.tensors.update(new)
         self.version += bool(new)
@@ -85,7 +85,7 @@ class Layout(PrivateWeights):
                 merged.append(span)
         return merged
 
-    def widened(self, attribute: Attribute, sample: Any) -> Any:
+    def widened(self, attribute: Attribute, sample: object) -> Any:
         """Note the values in `sample`, and mark those that have had too many."""
         form = form_of(sample)
         for position, figure in figures(sample).items():
@@ -110,15 +110,15 @@ class Layout(PrivateWeights):
         return with_offsets(sample, convert)
 
 
-def describes(value: Any) -> arrays.Array | None:
+def describes(value: object) -> arrays.Array | None:
     return arrays.describe(value) if is_tensor(value) else None
 
 
-def span_of(tensor: Any) -> range:
+def span_of(tensor: object) -> range:
     return array.span if (array := describes(tensor)) else range(0)
 
 
-def sample_of(real: Any) -> Any:
+def sample_of(real: object) -> Any:
     def convert(value: Any) -> Any:
         if array := describes(value):
             sizes, strides = (tuple(map(ScalarSample.of, x)) for x in (array.shape, array.strides))

@@ -76,7 +76,7 @@ class Variant:
 
 
 def compile_variant(
-    graph: Graph, receiver: Any, layout: Layout, samples: Mapping[Record, Any], target: Target
+    graph: Graph, receiver: object, layout: Layout, samples: Mapping[Record, Any], target: Target
 ) -> Variant | None:
     """None if it turned out that more belongs in the layout."""
     version, inputs = layout.version, RecordInputs(layout, samples)
@@ -134,7 +134,7 @@ def _nearest(variable: Var, number: int) -> Expr:
     return const(bounded, variable.dtype)
 
 
-def sample_after(value: Any, values: Values) -> Any:
+def sample_after(value: object, values: Values) -> Any:
     """The sample of something that the program computes."""
 
     def figure(number: Any) -> ScalarSample:
@@ -149,7 +149,7 @@ def sample_after(value: Any, values: Values) -> Any:
             bool(known) if number.expr.dtype is DType.BOOL else float(known), True
         )
 
-    def convert(x: Any) -> Any:
+    def convert(x: object) -> Any:
         if isinstance(x, Tensor):
             return Shaped(x.dtype, tuple(map(figure, x.shape)), tuple(map(figure, x.strides)))
         return figure(x) if isinstance(x, Sym) or ScalarSample.fits(x) else x

@@ -31,7 +31,7 @@ class Allowance:
         raise ValueError(f"its data nests more than {DEEPEST_NESTING} deep")
 
 
-def items_of(value: Any) -> Collection[Any]:
+def items_of(value: object) -> Collection[Any]:
     if isinstance(value, list | tuple | frozenset):
         return value
     if isinstance(value, slice):

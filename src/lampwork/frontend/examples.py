@@ -39,7 +39,7 @@ class CallFollower:
     def has_met_refusal(self) -> bool:
         return any(holds_refusal(graph) for graph in {graph for graph, _ in self._seen})
 
-    def follow(self, graph: Graph, module: Any) -> None:
+    def follow(self, graph: Graph, module: object) -> None:
         """`module` is the graph's first input."""
         if graph.inputs and (graph, id(module)) not in self._seen:
             self._seen.add((graph, id(module)))
@@ -86,7 +86,9 @@ class CallFollower:
             return self._follow_call(module, name, count, node.keywords)
         return ANY
 
-    def _follow_call(self, module: Any, name: str, count: int, keywords: tuple[str, ...]) -> Type:
+    def _follow_call(
+        self, module: object, name: str, count: int, keywords: tuple[str, ...]
+    ) -> Type:
         if _is_compiled(module):
             return ANY
         graph = resolve_call(module, "forward" if name == "__call__" else name, count, keywords)

@@ -40,14 +40,18 @@ forget_resolved = _resolved.clear
 
 
 def resolve_call(
-    receiver: Any, name: str, count: int, keywords: Sequence[str] = (), own: Function | None = None
+    receiver: object,
+    name: str,
+    count: int,
+    keywords: Sequence[str] = (),
+    own: Function | None = None,
 ) -> Graph:
     """A graph of (receiver, *count positional, *keyword values) that makes the call.
 
     `own` stands in for a module's method of that name, or for its `forward` under `__call__`.
     """
 
-    def build(receiver: Any) -> Graph:
+    def build(receiver: object) -> Graph:
         builder, this = _adapter(name, receiver)
         args = [builder.guess(builder.graph.add_input(ANY)) for _ in range(count)]
         named = {key: builder.guess(builder.graph.add_input(ANY, key)) for key in keywords}
@@ -61,10 +65,10 @@ def resolve_call(
     return graph
 
 
-def resolve_attribute(receiver: Any, name: str) -> Graph | None:
+def resolve_attribute(receiver: object, name: str) -> Graph | None:
     """A graph of the receiver that computes the attribute, or None if it is plain data."""
 
-    def build(receiver: Any) -> Graph | None:
+    def build(receiver: object) -> Graph | None:
         builder, this = _adapter(name, receiver)
         result = _attribute(builder, receiver, this, name)
         return _finish(builder, result) if result else None
@@ -91,7 +95,7 @@ def _cached_weakly(key: Hashable, build: Callable[[], Graph]) -> Graph:
 
 
 def _cached(
-    receiver: Any, request: tuple[object, ...], build: Callable[[Any], Graph | None]
+    receiver: object, request: tuple[object, ...], build: Callable[[Any], Graph | None]
 ) -> Graph | None:
     identity: object = type(receiver)
     if isinstance(receiver, TensorType) or is_tensor(receiver):
@@ -123,7 +127,7 @@ def _finish(builder: Builder, result: Value) -> Graph:
 
 def _call(
     builder: Builder,
-    receiver: Any,
+    receiver: object,
     this: Value,
     name: str,
     args: Sequence[Value],
@@ -218,7 +222,7 @@ def _archive_has_attribute(builder: Builder, cls: Any, this: Value, name: Value)
     return builder.choose(on_class, lambda: builder.constant(True), on_instance)
 
 
-def _attribute(builder: Builder, receiver: Any, this: Value, name: str) -> Value | None:
+def _attribute(builder: Builder, receiver: object, this: Value, name: str) -> Value | None:
     cls: Any = type(receiver)
     if isinstance(receiver, Compiled):
         if name.startswith("_lampwork_"):

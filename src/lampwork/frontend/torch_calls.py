@@ -34,12 +34,12 @@ _FACTORIES = {
 }
 
 
-def _method_name(function: Any) -> str | None:
+def _method_name(function: object) -> str | None:
     owner, _, name = getattr(function, "__qualname__", "").rpartition(".")
     return name if owner in ("Tensor", "TensorBase") else None
 
 
-def operator_of(function: Any) -> str:
+def operator_of(function: object) -> str:
     """The kind of the operator that does what `function` does, or "" if there is none."""
     if (name := _method_name(function)) is not None and members.is_operator_method(name):
         return members.method_kind(name)
@@ -47,7 +47,7 @@ def operator_of(function: Any) -> str:
     return special or kind_of_callable(function) or ""
 
 
-def emit_call(builder: Builder, function: Any, args: Sequence[Value], named: Keywords) -> Value:
+def emit_call(builder: Builder, function: object, args: Sequence[Value], named: Keywords) -> Value:
     name = _method_name(function)
     if name == "type":
         is_cast = len(args) == 2 and isinstance(builder.known(args[1]), DType)

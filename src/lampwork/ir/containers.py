@@ -49,7 +49,7 @@ def rebuilt(container: Any, items: Sequence[Any]) -> Any:
     return kind.__new__(kind, items) if is_in_c else tuple.__new__(kind, items)
 
 
-def with_children(container: Any, items: Sequence[Any]) -> Any:
+def with_children(container: object, items: Sequence[object]) -> Any:
     """Like `rebuilt`, but gives the container itself if it already holds these."""
     is_same = all(map(operator.is_, items, children(container)))
     return container if is_same else rebuilt(container, items)
@@ -69,7 +69,7 @@ def parts(value: object, children: Children = children) -> Iterator[Any]:
             open_containers.popitem()
 
 
-def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
+def map_leaves(value: object, convert: Callable[[Any], Any]) -> Any:
     """A copy of the lists, tuples and dicts in `value`, with all but keys converted, in order."""
     if isinstance(value, dict):
         return {key: map_leaves(item, convert) for key, item in value.items()}
@@ -78,14 +78,14 @@ def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
     return convert(value)
 
 
-def map_parts(value: Any, convert: Callable[[Any], Any]) -> Any:
+def map_parts(value: object, convert: Callable[[Any], Any]) -> Any:
     """Convert every part, innermost first. A container in which nothing changes is not copied."""
     if inner := children(value):
         value = with_children(value, [map_parts(item, convert) for item in inner])
     return convert(value)
 
 
-def copied(value: Any, copies: dict[int, Any]) -> Any:
+def copied(value: object, copies: dict[int, Any]) -> Any:
     """`value` with lists and dicts of its own, shared within it as they were."""
     is_container = isinstance(value, (list, tuple, dict)) and not is_disguised_tuple(value)
     if is_container and id(value) not in copies:

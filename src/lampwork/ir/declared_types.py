@@ -56,7 +56,7 @@ def checked_arguments(graph: Graph, args: Sequence[Any], positions: Iterable[int
     return checked
 
 
-def fits(argument: Any, declared: Type, symbols: dict[int, int]) -> bool:
+def fits(argument: object, declared: Type, symbols: dict[int, int]) -> bool:
     match declared:
         case TensorType() if declared == TENSOR:
             return True  # An unannotated parameter prints as this, and takes anything.

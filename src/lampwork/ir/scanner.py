@@ -238,7 +238,7 @@ class Scanner:
                 self.read(NAME, "a type")
 
 
-def as_declared(value: Any, type: Type) -> Any:
+def as_declared(value: object, type: Type) -> Any:
     """What a constant means, given that `1` may be a bool or a float and `"cpu"` a device."""
     match value, type:
         case np.ndarray(shape=()), TensorType(dtype=DType() as dtype) if dtype.is_native:

@@ -80,7 +80,7 @@ class Parameter:
     written: bool = False
     default: Any = REQUIRED
 
-    def accepts(self, value: Any, kind_of: KindOf) -> bool:
+    def accepts(self, value: object, kind_of: KindOf) -> bool:
         """Whether `value` fits. A kind of "Any" fits all, and "int[]" is a list of ints."""
         if self.type == "Any":
             return True
@@ -105,7 +105,7 @@ class Schema:
     results: tuple[Parameter, ...]
 
     def bind(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], kind_of: KindOf
+        self, args: Sequence[object], kwargs: Mapping[str, object], kind_of: KindOf
     ) -> list[Any] | None:
         """One argument for each parameter, defaults filled in; None if the call does not fit.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Graph, Node, Value, split_arguments
@@ -81,7 +80,7 @@ def drop_same_conversion(node: Node, analysis: Analysis) -> bool:
     return _forward(node, node.inputs[:1], analysis)
 
 
-def _is_unset(option: Any, analysis: Analysis) -> bool:
+def _is_unset(option: object, analysis: Analysis) -> bool:
     value = analysis.known(option, True) if isinstance(option, Value) else option
     return value is None or value is False
 

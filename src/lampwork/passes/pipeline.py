@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
 
 from lampwork.ir.graph import Graph
 from lampwork.ir.verify import InvalidGraph, verify
@@ -71,7 +70,7 @@ def find_pass(name: str) -> Pass:
     return function
 
 
-def run_pass(name: str | Pass, graph: Graph, **options: Any) -> bool:
+def run_pass(name: str | Pass, graph: Graph, **options: object) -> bool:
     """Run a pass, given by name or as a function, in place. Say whether anything changed."""
     function = name if callable(name) else find_pass(name)
     if not isinstance(graph, Graph):
@@ -87,7 +86,7 @@ def _name_of(function: Pass) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def _run(function: Pass, graph: Graph, **options: Any) -> bool:
+def _run(function: Pass, graph: Graph, **options: object) -> bool:
     name = _name_of(function)
     dumps = any(SYNONYMS.get(word, word) in (name, "all") for word in dumped_passes())
     if dumps:

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from lampwork.errors import NotNative
 from lampwork.ir.fragment import Fragment
@@ -36,7 +35,7 @@ class Specialised:
 
 def specialise(
     fragment: Fragment,
-    args: Sequence[Any],
+    args: Sequence[object],
     caller: Caller,
     branches: bool,
     has_gradients: bool = True,
@@ -64,7 +63,9 @@ def specialise(
     return Specialised(graph, state.trace.program, state.outcomes)
 
 
-def _evaluate(fragment: Fragment, args: Sequence[Any], caller: Caller, choices: Choices) -> State:
+def _evaluate(
+    fragment: Fragment, args: Sequence[object], caller: Caller, choices: Choices
+) -> State:
     while True:
         state = State(caller, choices, fragment.name)
         pairs = zip(fragment.inputs, args, strict=True)

@@ -44,7 +44,7 @@ class Number:
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self if self.tape.is_recording else self.actual
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return type(self.actual), (self.settle(),)
 
 
@@ -83,7 +83,7 @@ def actual(value: Any) -> Any:
 
 
 def _operation(kind: str, spelling: str, function: Callable[..., Any], swap: bool = False) -> Any:
-    def method(self: Number, *others: Any) -> Any:
+    def method(self: Number, *others: object) -> Any:
         if not all(isinstance(other, (int, float)) for other in others):
             if isinstance(others[0], torch.Tensor):
                 return NotImplemented

@@ -69,7 +69,7 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
         self._entered: list[Any] = []
 
     def __torch_function__(
-        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+        self, function: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         tape, kwargs = self.tape, kwargs or {}
         if not tape.is_recording:
@@ -185,11 +185,13 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
         operands = list(_tensors([*args, *kwargs.values()]))
         return self._result(result, value, operands, _may_alias(kind))
 
-    def _emit(self, emit: Emit, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Value:
+    def _emit(self, emit: Emit, args: Sequence[object], kwargs: Mapping[str, object]) -> Value:
         operand = self.objects.results.operand
         return emit([operand(arg) for arg in args], {k: operand(v) for k, v in kwargs.items()})
 
-    def _result(self, result: Any, value: Value, operands: Sequence[Any], may_alias: bool) -> Any:
+    def _result(
+        self, result: object, value: Value, operands: Sequence[object], may_alias: bool
+    ) -> Any:
         tape = self.tape
         if isinstance(result, torch.Tensor):
             shared = [x for x in operands if may_alias or host.shares_memory(x, result)]
@@ -251,7 +253,7 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
             objects.forget_state()
         return objects.show(self._distinct(result), value, "a call's result", varies=True)
 
-    def _distinct(self, result: Any) -> Any:
+    def _distinct(self, result: object) -> Any:
         if type(result) is tuple:
             return tuple(map(self._distinct, result))
         is_old = isinstance(result, torch.Tensor) and self.tape.find(result) is not None
@@ -266,7 +268,7 @@ class Bypasses(host.DispatchMode):
         self.tape = tape
 
     def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+        self, operator: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         tape, kwargs = self.tape, kwargs or {}
         with tape.paused(), host.without_function_modes():
@@ -296,7 +298,7 @@ def _as_leaf(tensor: Any, requires_grad: bool) -> Any:
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-def variable(_: Any, cls: type, data: Any, requires_grad: bool = False) -> Any:
+def variable(_: object, cls: type, data: Any, requires_grad: bool = False) -> Any:
     """`torch.autograd.Variable`, which older models still call."""
     return _as_leaf(data.detach(), requires_grad)
 
@@ -317,7 +319,7 @@ def _tensors(values: Any) -> Iterator[Any]:
             yield value
 
 
-def _written(kind: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+def _written(kind: str, args: Sequence[object], kwargs: Mapping[str, object]) -> Sequence[Any]:
     if kind in _KEEP_STATISTICS:
         return args[3:5] if len(args) < 6 or args[5] else ()
     if _is_in_place(kind):

@@ -19,6 +19,8 @@ from lampwork.ir.verify import structural_fault
 from lampwork.ops.builtins.objects import is_special
 
 Item = TypeVar("Item")
+# A part of the file's JSON, of any shape until `typed` or an indexing error says otherwise.
+Json = Any
 
 _LONGEST_UNDERLINE = 10_000
 _FIELD_OF = {
@@ -44,7 +46,7 @@ def at(table: Sequence[Item], position: object) -> Item:
 
 
 class Graphs:
-    def __init__(self, program: Any, value: Callable[[object], object]) -> None:
+    def __init__(self, program: Json, value: Callable[[object], object]) -> None:
         """`value` gives what a reference stands for."""
         self._value = value
         self._types = [Scanner(text, "a type").type() for text in names(program["types"])]
@@ -57,7 +59,7 @@ class Graphs:
             self._block(graph, entry, [])
             self.graphs.append(graph)
 
-    def _block(self, block: Block, entry: Any, values: list[Value | None]) -> None:
+    def _block(self, block: Block, entry: Json, values: list[Value | None]) -> None:
         if self._depth > DEEPEST_NESTING:
             raise ValueError(f"its blocks nest more than {DEEPEST_NESTING} deep")
         self._depth += 1
@@ -70,11 +72,11 @@ class Graphs:
         values[first:] = [None] * (len(values) - first)
         self._depth -= 1
 
-    def _define(self, node: Node, definitions: Any, values: list[Value | None]) -> None:
+    def _define(self, node: Node, definitions: Json, values: list[Value | None]) -> None:
         for type, name in definitions:
             values.append(node.add_output(at(self._types, type), sys.intern(typed(name, str))))
 
-    def _node(self, entry: Any, values: list[Value | None]) -> None:
+    def _node(self, entry: Json, values: list[Value | None]) -> None:
         kind, builder = sys.intern(typed(entry["op"], str)), self._builder
         builder.source = at(self._lines, entry["line"]) if "line" in entry else None
         if not is_allowed(kind):
@@ -119,7 +121,7 @@ class Graphs:
         return self._value(given) if field == "value" else sys.intern(typed(given, str))
 
 
-def _uses(positions: Any, values: Sequence[Value | None]) -> list[Value]:
+def _uses(positions: Json, values: Sequence[Value | None]) -> list[Value]:
     used = [at(values, position) for position in positions]
     if None in used:
         raise ValueError("it is malformed: a value is used outside its block")

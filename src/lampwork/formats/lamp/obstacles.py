@@ -70,7 +70,7 @@ class _Stopped(Exception):
 
 
 def refuse_obstacles(
-    root: Any, entries: Mapping[str, Sequence[Example]], names: Names, is_whole: bool
+    root: object, entries: Mapping[str, Sequence[Example]], names: Names, is_whole: bool
 ) -> None:
     """`entries` are the methods that the user may call, each with the calls made of it so far.
     With `is_whole`, an obstacle on any path is enough."""
@@ -236,7 +236,7 @@ class _Follower:
             (end for end in ends if isinstance(end, _Stopped)), key=lambda e: bool(e.obstacle)
         )
 
-    def _loop(self, body: Block, args: Sequence[Any], env: Environment) -> Sequence[object]:
+    def _loop(self, body: Block, args: Sequence[object], env: Environment) -> Sequence[object]:
         trips, go_on, *carried = args
         counter = 0
         while type(trips) is int and counter < min(trips, _MOST_TRIPS) and go_on is True:
@@ -257,7 +257,7 @@ class _Follower:
         is_unknown = name in self._changing or name == "__dict__"
         return UNKNOWN if is_unknown else getattr(owner, name, UNKNOWN)
 
-    def _operator(self, node: Node, args: Sequence[Any], named: dict[str, object]) -> object:
+    def _operator(self, node: Node, args: Sequence[object], named: dict[str, object]) -> object:
         kind = node.kind
         if args and isinstance(args[0], ArchiveObject):
             for name in _OPERATOR_METHODS.get(kind, ()):

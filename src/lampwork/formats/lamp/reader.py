@@ -12,7 +12,7 @@ from typing import Any
 from lampwork.formats import classes
 from lampwork.formats.classes import ArchiveClass, ArchiveModule
 from lampwork.formats.lamp import vocabulary
-from lampwork.formats.lamp.graphs import Graphs, at, names, typed
+from lampwork.formats.lamp.graphs import Graphs, Json, at, names, typed
 from lampwork.formats.nesting import DEEPEST_NESTING, Allowance, items_of
 from lampwork.formats.tensors import Bytes, Placement, Tensors
 from lampwork.frontend.lowering.builder import Builder
@@ -46,7 +46,7 @@ class Reader:
     def __init__(self, storages: Mapping[str, Bytes], tensors: Tensors, size: int) -> None:
         self._storages, self._tensors = storages, tensors
         self._allowance = Allowance(size, _parts_of)
-        self._entries: Sequence[Any] = ()
+        self._entries: Sequence[Json] = ()
         self._made: dict[int, Any] = {}
         self._later: deque[Callable[[], object]] = deque()
         self._graphs: Sequence[Graph] = ()
@@ -54,7 +54,7 @@ class Reader:
         self._boolean: set[str] = set()
         self._depth = 0
 
-    def read(self, program: Any, run: Run | None) -> Any:
+    def read(self, program: Json, run: Run | None) -> Any:
         """Without `run`, its classes have no operators and properties that Python can see."""
         self._entries = typed(program["values"], list)
         self._graphs = Graphs(program, self._value).graphs
@@ -90,7 +90,7 @@ class Reader:
         self._allowance.check(keys := self._values(references))
         return keys
 
-    def _attributes(self, table: Any) -> dict[str, Any]:
+    def _attributes(self, table: Json) -> dict[str, Any]:
         if any(map(is_special, typed(table, dict))):
             raise ValueError("an attribute has a name that is reserved")
         return {name: self._value(reference) for name, reference in table.items()}
@@ -105,7 +105,7 @@ class Reader:
             raise ValueError("it is malformed: a class is of the wrong kind")
         return cls
 
-    def _make(self, kind: str, entry: Any) -> Any:
+    def _make(self, kind: str, entry: Json) -> Any:
         made: Any
         if kind in _FROM_TEXT:
             return _FROM_TEXT[kind](typed(entry["text"], str))
@@ -154,10 +154,10 @@ class Reader:
                 return made
         raise ValueError(f"it is malformed: it has a value of the kind {kind!r:.40}")
 
-    def _fill_mapping(self, mapping: dict[Any, Any], entry: Any) -> None:
+    def _fill_mapping(self, mapping: dict[Any, Any], entry: Json) -> None:
         mapping.update(zip(self._keys(entry["keys"]), self._values(entry["items"]), strict=True))
 
-    def _tensor(self, entry: Any) -> Any:
+    def _tensor(self, entry: Json) -> Any:
         dtype, data = _member(DType, entry["dtype"]), self._storages[entry["storage"]]
         if dtype is DType.BOOL and entry["storage"] not in self._boolean:
             self._boolean.add(entry["storage"])
@@ -170,13 +170,13 @@ class Reader:
             self._tensors.mark_as_parameter(tensor)
         return tensor
 
-    def _function(self, entry: Any) -> Function:
+    def _function(self, entry: Json) -> Function:
         function = Function(typed(entry["name"], str), Signature(), lambda _: None)
         function.captured = typed(entry["captured"], int)
         self._later.append(partial(self._fill_function, function, entry))
         return function
 
-    def _fill_function(self, function: Function, entry: Any) -> None:
+    def _fill_function(self, function: Function, entry: Json) -> None:
         function.signature = Signature([*map(self._parameter, entry["parameters"])])
         function.define(at(self._graphs, entry["graph"]))
         if "entry" in entry:
@@ -185,7 +185,7 @@ class Reader:
         if function.captured < 0 or len(function.graph.inputs) != count:
             raise ValueError(f"it is malformed: `{function.name}` does not fit its graph")
 
-    def _parameter(self, entry: Any) -> Parameter:
+    def _parameter(self, entry: Json) -> Parameter:
         default: Any = Parameter.empty
         if "captured" in entry:
             default = Default(partial(captured_at, typed(entry["captured"], int)))
@@ -193,7 +193,7 @@ class Reader:
             default = Default(partial(_computed_by, at(self._graphs, entry["default"])))
         return Parameter(entry["name"], _PARAMETER_KINDS[entry["kind"]], default=default)
 
-    def _class(self, kind: str, name: str, entry: Any) -> Any:
+    def _class(self, kind: str, name: str, entry: Json) -> Any:
         if kind == "record_class":
             return classes.record_class(name, MODULE, names(entry["fields"]))
         if kind == "enum_class":
@@ -208,7 +208,7 @@ class Reader:
         facts = {held: names(entry[listed]) for listed, held in lists}
         return classes.object_class(name, MODULE, bases, is_module, facts)
 
-    def _fill_class(self, cls: Any, entry: Any) -> None:
+    def _fill_class(self, cls: Any, entry: Json) -> None:
         for table in ("methods", "getters", "setters"):
             items = typed(entry[table], dict).items()
             setattr(cls, f"__{table}__", {k: self._instance_of(Function, v) for k, v in items})

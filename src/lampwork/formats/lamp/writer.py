@@ -73,7 +73,7 @@ class _Writer:
     def _table(self, values: Mapping[str, object]) -> Entry:
         return {name: self.reference(value) for name, value in values.items()}
 
-    def entry(self, value: Any) -> Entry:
+    def entry(self, value: object) -> Entry:
         cls = type(value := from_torch(value))
         if id(value) in _NAMES:
             return {"kind": "named", "name": _NAMES[id(value)]}

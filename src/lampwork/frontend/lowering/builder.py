@@ -62,7 +62,9 @@ class Builder:
         finally:
             self.block = outer
 
-    def node(self, kind: str, *inputs: Value, named: Keywords = NO_KEYWORDS, **facts: Any) -> Node:
+    def node(
+        self, kind: str, *inputs: Value, named: Keywords = NO_KEYWORDS, **facts: object
+    ) -> Node:
         node = Node(kind, (*inputs, *named.values()), (), self.source, tuple(named))
         node.attributes = facts
         return self.block.append(node)
@@ -73,7 +75,7 @@ class Builder:
         *inputs: Value,
         type: Type = ANY,
         named: Keywords = NO_KEYWORDS,
-        **facts: Any,
+        **facts: object,
     ) -> Value:
         return self.node(kind, *inputs, named=named, **facts).add_output(type)
 

@@ -46,7 +46,7 @@ def on_hook(
     node = function._backward_cls
     register = node._register_hook_dict
 
-    def note_and_register(context: Any, output: torch.Tensor) -> None:
+    def note_and_register(context: object, output: torch.Tensor) -> None:
         note(context, output.output_nr, output._backward_hooks)
         register(context, output)
 

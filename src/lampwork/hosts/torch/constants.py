@@ -21,7 +21,7 @@ def from_torch(value: Any) -> Any:
     return _our_enums().get(value, value) if kind.__name__ in _ENUMS else value
 
 
-def constant_form(value: Any) -> Any:
+def constant_form(value: object) -> Any:
     """`from_torch`, inside tuples and frozen sets too. A list or dict may be the user's, and so
     keeps torch's objects."""
     if isinstance(value, (tuple, frozenset)):

@@ -78,7 +78,7 @@ class ExportedSignature:
         return pytree.tree_unflatten(leaves, self._gives)
 
 
-def _leaves_like(example: object, value: Any) -> list[object]:
+def _leaves_like(example: object, value: object) -> list[object]:
     """The leaves of `value`, with those of each dict in the order of the example's keys."""
     if type(example) is tuple and isinstance(value, torch.Size):
         value = tuple(value)

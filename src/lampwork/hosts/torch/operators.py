@@ -43,9 +43,9 @@ def _stride(tensor: Any, dim: int | None = None) -> Any:
 
 
 def _grad(
-    outputs: Any,
-    inputs: Any,
-    grad_outputs: Any = None,
+    outputs: object,
+    inputs: object,
+    grad_outputs: object = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
     allow_unused: bool = False,
@@ -58,7 +58,7 @@ def _attribute(name: str) -> Runner:
     return lambda tensor: from_torch(getattr(tensor, name))
 
 
-def _number_to_tensor(number: Any) -> Any:
+def _number_to_tensor(number: object) -> Any:
     return torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None)
 
 
@@ -113,13 +113,13 @@ def can_run(kind: str) -> bool:
     return kind in _DIRECT or kind in _PYTHON_OPERATORS or operator_exists(kind)
 
 
-def run(kind: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def run(kind: str, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
     args = [arg if isinstance(arg, torch.Tensor) else to_operand(arg) for arg in args]
     kwargs = {name: to_operand(value) for name, value in kwargs.items()} if kwargs else kwargs
     return runner(kind, args, kwargs)(*args, **kwargs)
 
 
-def runner(kind: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner:
+def runner(kind: str, args: Sequence[object], kwargs: Mapping[str, object]) -> Runner:
     """The function that runs an operator on torch's values of these types."""
     if direct := _DIRECT.get(kind):
         return direct
@@ -130,7 +130,7 @@ def runner(kind: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner:
     return plan.chosen or plan if isinstance(plan, _Candidates) else plan
 
 
-def _kind_of(value: Any) -> Any:
+def _kind_of(value: object) -> Any:
     """What choosing an overload depends on. A list is the tuple of its items' distinct kinds."""
     if isinstance(value, torch.Tensor):
         return "Tensor"
@@ -157,12 +157,12 @@ def _plan(kind: str, args: tuple[Any, ...], named: tuple[tuple[str, Any], ...]) 
     return partial(_as_list, call) if gives_list else call
 
 
-def _as_kind(kind: Any) -> str:
+def _as_kind(kind: object) -> str:
     return kind if isinstance(kind, str) else ""
 
 
 def _is_torchscript_spelling(
-    schema: Schema, args: Sequence[Any], named: Sequence[tuple[str, Any]]
+    schema: Schema, args: Sequence[object], named: Sequence[tuple[str, Any]]
 ) -> bool:
     """Whether the call passes an int for a dtype, or a keyword-only argument by position."""
     by_name = {parameter.name: parameter for parameter in schema.parameters}
@@ -177,7 +177,7 @@ def _is_torchscript_spelling(
     return any(kind == "int" and (p.type in _ENUMS or p.name == "dtype") for p, kind in given)
 
 
-def _call_overload(schema: Schema, /, *args: Any, **kwargs: Any) -> Any:
+def _call_overload(schema: Schema, /, *args: object, **kwargs: object) -> Any:
     values = dict(zip((p.name for p in schema.parameters), args, strict=False)) | kwargs
     for parameter in schema.parameters:
         if parameter.type in _ENUMS and type(values.get(parameter.name)) is int:
@@ -195,7 +195,7 @@ class _Candidates:
         self._candidates = candidates
         self.chosen: Runner | None = None  # Python's binding that has taken these types.
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         refusal = None
         for candidate in [self.chosen, *self._candidates] if self.chosen else self._candidates:
             is_packet = isinstance(candidate, torch._ops.OpOverloadPacket)
@@ -214,6 +214,6 @@ class _Candidates:
         raise refusal
 
 
-def _as_list(call: Runner, /, *args: Any, **kwargs: Any) -> Any:
+def _as_list(call: Runner, /, *args: object, **kwargs: object) -> Any:
     result = call(*args, **kwargs)
     return list(result) if type(result) is tuple else result

@@ -71,7 +71,7 @@ def python_bindings(name: str) -> list[Callable[..., Any]]:
     return [function for function in found if callable(function)]
 
 
-def kind_of_callable(function: Any) -> str | None:
+def kind_of_callable(function: object) -> str | None:
     """The operator that a function of torch's stands for, if it does."""
     if isinstance(function, torch._ops.OpOverloadPacket):
         return str(function._qualified_op_name)
@@ -109,7 +109,7 @@ def takes_numbers(kind: str) -> bool:
 
 
 def result_type(
-    kind: str, args: Sequence[Any], kwargs: Mapping[str, Any], kind_of: Callable[[Any], str]
+    kind: str, args: Sequence[object], kwargs: Mapping[str, object], kind_of: Callable[[Any], str]
 ) -> Type:
     """The type on which the overloads that fit agree. If none fits, all of them have a say."""
     fitting = [s for s in schemas(kind) if s.bind(args, kwargs, kind_of) is not None]

@@ -31,24 +31,24 @@ def is_plain(value: object) -> bool:
     return kind in _plain_types
 
 
-def from_torch(value: Any) -> Any:
+def from_torch(value: object) -> Any:
     """Our dtypes, devices, layouts and memory formats for torch's, however deeply they are held."""
     return map_parts(value, constants.from_torch)
 
 
-def to_torch(value: Any) -> Any:
+def to_torch(value: object) -> Any:
     """The reverse of `from_torch`, with shapes as `torch.Size`. Arrays are left alone."""
     if is_plain(value):
         return value
     return map_parts(value, _leaf_to_torch) if is_torch_loaded() else value
 
 
-def to_operand(value: Any) -> Any:
+def to_operand(value: object) -> Any:
     """`to_torch`, and each NumPy array as a tensor that shares its memory."""
     return value if is_plain(value) else map_parts(value, _leaf_to_operand)
 
 
-def to_numpy(value: Any) -> Any:
+def to_numpy(value: object) -> Any:
     """Each torch tensor as a NumPy array that shares its memory."""
     return map_parts(value, _leaf_to_numpy) if is_torch_loaded() else value
 

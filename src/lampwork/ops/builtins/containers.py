@@ -25,7 +25,7 @@ STRING_METHODS = (
 
 def _methods(*names: str) -> Table:
     def calling(name: str) -> Callable[..., Any]:
-        def call(receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def call(receiver: object, /, *args: object, **kwargs: object) -> Any:
             if isinstance(method := getattr(receiver, name), type):
                 raise TypeError(f"`{name}` holds a class, which a file may not call")
             return method(*args, **kwargs)
@@ -44,7 +44,7 @@ def _set_item(container: Any, key: Any, value: Any) -> Any:
     return container
 
 
-def _format(template: str, *args: Any) -> str:
+def _format(template: str, *args: object) -> str:
     """Only `{}` is a field, so a template cannot reach an argument's attributes."""
     first, *pieces = template.split("{}")
     if len(pieces) > len(args):
@@ -61,7 +61,7 @@ class _PlainFields(string.Formatter):
         return super().get_field(field_name, args, kwargs)
 
 
-def _product(numbers: Any, start: Any = 1) -> Any:
+def _product(numbers: Any, start: object = 1) -> Any:
     for number in numbers:
         start = start * number
     return start
@@ -74,7 +74,7 @@ def _frozenset(items: Iterable[object] = ()) -> frozenset[object]:
     return frozenset(items)
 
 
-def _zip_length(*lengths: Any) -> Any:
+def _zip_length(*lengths: object) -> Any:
     if any(length != lengths[0] for length in lengths[1:]):
         raise ValueError("zip() arguments have different lengths")
     return lengths[0]

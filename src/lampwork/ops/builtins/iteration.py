@@ -35,7 +35,7 @@ class Pulled:
         return reversed(self._iterable)
 
 
-def has_item(*columns: Any, position: int, strict: bool) -> bool:
+def has_item(*columns: object, position: int, strict: bool) -> bool:
     """Each column is a pair: a sequence and what it was made from, a length and None, or a length
     and the list that is being read backwards from there."""
     answers = (_reaches(*column, position) for column in paired(columns))

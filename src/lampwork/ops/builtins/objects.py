@@ -48,7 +48,7 @@ class Bound(tuple[Any, ...]):
     run: ClassVar[Callable[..., Any]]
     __hash__ = tuple.__hash__
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return Bound.run(self, args, kwargs)
 
     def __bool__(self) -> bool:
@@ -150,7 +150,7 @@ def _isinstance(value: Any, classes: Any) -> bool:
     return is_callers and any(_is_namesake(cls, classes) for cls in type(value).__mro__)
 
 
-def _has_type(value: Any, cls: Any) -> bool:
+def _has_type(value: object, cls: object) -> bool:
     return type(value) is cls or _is_namesake(type(value), cls)
 
 
@@ -209,19 +209,19 @@ def _apply(callee: Any, args: Any, kwargs: dict[str, Any]) -> Bound:
     return bound_class("apply", (len(args), tuple(kwargs)))((callee, *args, *kwargs.values()))
 
 
-def _archive_object(value: Any) -> Any:
+def _archive_object(value: object) -> Any:
     if not isinstance(value, ArchiveObject):
         raise TypeError("a file may use the attributes and methods of its own classes only")
     return value
 
 
-def _archive_callable(value: Any) -> Any:
+def _archive_callable(value: object) -> Any:
     if not isinstance(value, Bound | HasGraph | ArchiveObject):
         raise TypeError("a file may call its own functions only")
     return value
 
 
-def _archive_owner(value: Any, name: Any) -> Any:
+def _archive_owner(value: object, name: object) -> Any:
     if type(name) is not str or is_special(name):
         raise TypeError(f"a file may not use the attribute `{name}`")
     return value if name in declared_fields(type(value)) else _archive_object(value)
@@ -242,7 +242,7 @@ def _declares(value: object, name: str) -> bool:
     return is_method or name in declared_fields(type(value))
 
 
-def use_member(kind: str, receiver: Any, *args: Any, **kwargs: Any) -> Any:
+def use_member(kind: str, receiver: object, *args: object, **kwargs: object) -> Any:
     """Do to an object what was written, where the front end took it for a tensor."""
     name = kind.partition("::")[2]
     attribute = SPELLED_AS_ATTRIBUTE.get(kind)

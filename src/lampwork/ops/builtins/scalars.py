@@ -33,16 +33,16 @@ def _round_to_float(number: Any) -> Any:
     return round(number, 0)
 
 
-def _identity(number: Any) -> Any:
+def _identity(number: object) -> Any:
     return number
 
 
-def wrap_int(value: Any) -> Any:
+def wrap_int(value: object) -> Any:
     """TorchScript's ints have 64 bits. So has a symbolic one, already."""
     return (value + 2**63) % 2**64 - 2**63 if type(value) is int else value
 
 
-def _then_wrap(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+def _then_wrap(function: Callable[[Any, Any], Any], a: object, b: object) -> Any:
     return wrap_int(function(a, b))
 
 

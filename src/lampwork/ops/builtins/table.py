@@ -84,7 +84,7 @@ _TABLE = {
 }
 
 
-def _refuse_function(*_: Any) -> None:
+def _refuse_function(*_: object) -> None:
     raise TypeError("a function or a method has no length and no items: call it first")
 
 
@@ -94,7 +94,7 @@ def builtin_named(kind: str) -> Builtin | None:
     return entry.builtin if entry else None
 
 
-def find_builtin(kind: str, args: Sequence[Any], is_tensor: IsTensor) -> Builtin | None:
+def find_builtin(kind: str, args: Sequence[object], is_tensor: IsTensor) -> Builtin | None:
     """What a node does with these positional arguments; None if it is a tensor operator."""
     entry = _TABLE.get(kind)
     if args and kind in objects.SPELLED_AS_ATTRIBUTE and _is_record(args[0]):
@@ -127,7 +127,7 @@ def find_builtin(kind: str, args: Sequence[Any], is_tensor: IsTensor) -> Builtin
     return entry.builtin
 
 
-def is_misread(node: Node, operands: Sequence[Any], is_tensor: IsTensor) -> bool:
+def is_misread(node: Node, operands: Sequence[object], is_tensor: IsTensor) -> bool:
     """Whether a call of torch's function, or of a method, has operands that would make its node one
     of Python's operators: `torch.pow(2, 3)` is not `2 ** 3`, nor `a.add(b)` always `a + b`."""
     if not node.written_as or not operands or is_tensor(operands[0]):
@@ -176,6 +176,6 @@ def _is_opaque(value: object) -> bool:
     return kind.__module__.partition(".")[0] not in _TRANSPARENT_PACKAGES
 
 
-def _needs_real_values(values: Sequence[Any], is_tensor: IsTensor) -> bool:
+def _needs_real_values(values: Sequence[object], is_tensor: IsTensor) -> bool:
     leaves = (part for part in parts(values) if not isinstance(part, (list, tuple, dict)))
     return any(is_tensor(leaf) or _is_opaque(leaf) for leaf in leaves)

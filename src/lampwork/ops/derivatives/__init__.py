@@ -80,7 +80,7 @@ def formula(names: str, in_norms: bool = False) -> Callable[[Definition], Defini
     """A substitute, by its formula on one tensor's element and the other arguments."""
 
     def add(function: Definition) -> Definition:
-        def on_tensor(x: Tensor, *others: Any) -> Any:
+        def on_tensor(x: Tensor, *others: object) -> Any:
             if not isinstance(x, Tensor) or not x.dtype.is_floating:
                 return NotImplemented
             return map_elements(lambda element: function(element, *others), FLOATING, x)

@@ -109,7 +109,7 @@ def to_other(x: Tensor, other: Tensor, *flags: Any) -> Tensor:
 
 @op(f"aten::to.dtype_layout(Tensor(a) self, *, {_PLACE}, {_FLAGS}) -> Tensor(a)")
 def to_place(
-    x: Tensor, dtype: DType | None, layout: Layout, device: Device, pinned: Any, *flags: Any
+    x: Tensor, dtype: DType | None, layout: Layout, device: Device, pinned: object, *flags: object
 ) -> Tensor:
     require_cpu(device, layout, pinned)
     return to_device(x, device, dtype, *flags)
@@ -179,7 +179,7 @@ def zero_(target: Tensor) -> Tensor:
 
 
 @derivatives.pullback("zero fill")
-def _fill_pullback(g: Cotangents, y: Any, x: Tensor, *_: Any) -> Tensor:
+def _fill_pullback(g: Cotangents, y: object, x: Tensor, *_: object) -> Tensor:
     return derivatives.zeros(x.shape, x.dtype)
 
 

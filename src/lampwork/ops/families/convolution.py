@@ -197,7 +197,7 @@ def convolution_with_gpu_options(*arguments: Any) -> Tensor:
     return convolution(*arguments[:-4])
 
 
-def _with_optional_batch(rank: int, transposed: bool, x: Tensor, *arguments: Any) -> Tensor:
+def _with_optional_batch(rank: int, transposed: bool, x: Tensor, *arguments: object) -> Tensor:
     rest = in_general_form(transposed, *arguments)
     message = "a convolution in {} dims cannot take an input of shape {}"
     check(x.rank - rank in (1, 2), RuntimeError, message, rank, list(x.shape))
@@ -208,7 +208,7 @@ def _with_optional_batch(rank: int, transposed: bool, x: Tensor, *arguments: Any
     )
 
 
-def in_general_form(transposed: bool, *arguments: Any) -> list[Any]:
+def in_general_form(transposed: bool, *arguments: object) -> list[Any]:
     """The arguments of `conv2d` or `conv_transpose2d`, as `convolution` takes them."""
     if not transposed:
         return [*arguments[:-1], False, [0], arguments[-1]]

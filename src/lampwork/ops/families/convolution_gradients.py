@@ -71,7 +71,7 @@ def _by_image(
 @derivatives.pullback("convolution")
 def _pullback(
     cotangents: Sequence[Tensor],
-    _: Any,
+    _: Sequence[Tensor],
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,

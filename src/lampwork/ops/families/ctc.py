@@ -154,7 +154,7 @@ for _lengths_type in ("int[]", "Tensor"):
 
 
 @derivatives.pullback("ctc_loss")
-def _ctc_pullback(g: Cotangents, _: Any, x: Tensor, *arguments: Any) -> Any:
+def _ctc_pullback(g: Cotangents, _: Any, x: Tensor, *arguments: Any) -> Tensor:
     *given, reduction, drops_infinities = arguments
     problem = _problem(x, *given)
     scores, labels, times, _ = problem

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from lampwork.ir.expr import Expr, minimum, select
 from lampwork.ops import derivatives
@@ -97,7 +96,7 @@ def _over_gaps(x: Tensor, values: Tensor, diagonal: Tensor | None) -> Tensor:
 
 
 @derivatives.pullback("_linalg_eigh linalg_eigh")
-def _eigh_pullback(g: Cotangents, y: Sequence[Tensor], *_: Any) -> Tensor:
+def _eigh_pullback(g: Cotangents, y: Sequence[Tensor], *_: object) -> Tensor:
     values, vectors = y
     require(vectors.rank > 1, "it has no vectors")
     if g[1] is None:
@@ -179,7 +178,7 @@ def svd_with_columns(a: Tensor, is_reduced: bool, with_vectors: bool) -> Triple:
 
 
 @derivatives.pullback("_linalg_svd linalg_svd")
-def _svd_pullback(g: Cotangents, y: Sequence[Tensor], a: Tensor, *_: Any) -> Tensor:
+def _svd_pullback(g: Cotangents, y: Sequence[Tensor], a: Tensor, *_: object) -> Tensor:
     require(y[0].rank > 1, "it has no vectors")
     values, count = y[1], y[1].shape[-1]
     u, v = (x.narrow(-1, 0, count) for x in (y[0], mirrored(y[2])))
@@ -204,14 +203,16 @@ def _outside(basis: Tensor, cotangent: Tensor, values: Tensor) -> Tensor:
 
 
 @derivatives.pullback("svd")
-def _columns_pullback(g: Cotangents, y: Sequence[Tensor], a: Tensor, _: bool, vectors: bool) -> Any:
+def _columns_pullback(
+    g: Cotangents, y: Sequence[Tensor], a: Tensor, _: bool, vectors: bool
+) -> Tensor:
     require(vectors, "it has no vectors")
     by_vh = None if g[2] is None else mirrored(g[2])
     return _svd_pullback([g[0], g[1], by_vh], [y[0], y[1], mirrored(y[2])], a)
 
 
 @derivatives.pullback("linalg_svdvals")
-def _singular_values_pullback(g: Cotangents, _: Sequence[Tensor], a: Tensor, *__: Any) -> Tensor:
+def _singular_values_pullback(g: Cotangents, _: Sequence[Tensor], a: Tensor, *__: object) -> Tensor:
     return _svd_pullback([None, g[0], None], svd(a), a)
 
 

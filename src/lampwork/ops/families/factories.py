@@ -202,13 +202,17 @@ def _evenly_spaced(start: Any, end: Any, steps: Size, dtype: DType) -> Callable[
 
 
 @factory("linspace(Operand start, Operand end, int steps")
-def linspace(start: Any, end: Any, steps: Size, dtype: DType | None) -> Tensor:
+def linspace(
+    start: Tensor | Scalar, end: Tensor | Scalar, steps: Size, dtype: DType | None
+) -> Tensor:
     element = _evenly_spaced(start, end, steps, _or_default(dtype))
     return compute(checked_shape([steps]), element)
 
 
 @factory("logspace(Operand start, Operand end, int steps, float base=10.0")
-def logspace(start: Any, end: Any, steps: Size, base: Scalar, dtype: DType | None) -> Tensor:
+def logspace(
+    start: Tensor | Scalar, end: Tensor | Scalar, steps: Size, base: Scalar, dtype: DType | None
+) -> Tensor:
     dtype = _or_default(dtype)
     require(dtype.is_floating and not dtype.is_half, f"it has no native form for {dtype}")
     exponent = _evenly_spaced(start, end, steps, FLOAT)
@@ -269,7 +273,7 @@ def _from_native_list(items: NativeList, dtype: DType | None) -> Tensor:
     return result
 
 
-def from_data(data: Any, dtype: DType | None = None) -> Tensor:
+def from_data(data: object, dtype: DType | None = None) -> Tensor:
     """A new tensor from a number or nested lists, which may hold run-time numbers."""
     if isinstance(data, NativeList):
         return _from_native_list(data, dtype)
@@ -288,7 +292,7 @@ def from_data(data: Any, dtype: DType | None = None) -> Tensor:
     "aten::tensor(Any data, *, ScalarType? dtype=None, Device? device=None,"
     " bool requires_grad=False) -> Tensor"
 )
-def tensor(data: Any, dtype: DType | None, device: Device | None, needs_grad: bool) -> Tensor:
+def tensor(data: object, dtype: DType | None, device: Device | None, needs_grad: bool) -> Tensor:
     require_cpu(device)
     require(not needs_grad, "it makes a tensor that requires grad")
     return to(data, dtype, copy=True) if isinstance(data, Tensor) else from_data(data, dtype)
@@ -303,7 +307,7 @@ def new_tensor(x: Tensor, data: Any, dtype: DType | None, *options: Any) -> Tens
 
 
 @op("aten::as_tensor(Any(a) data, ScalarType? dtype=None, Device? device=None) -> Tensor(a)")
-def as_tensor(data: Any, dtype: DType | None, device: Device | None) -> Tensor:
+def as_tensor(data: object, dtype: DType | None, device: Device | None) -> Tensor:
     require_cpu(device)
     return to(data, dtype) if isinstance(data, Tensor) else from_data(data, dtype)
 

@@ -118,7 +118,7 @@ def lu(a: Tensor, pivot: bool) -> Triple:
 
 
 @derivatives.pullback("linalg_lu")
-def _lu_pullback(g: Cotangents, y: Sequence[Tensor], a: Tensor, *_: Any) -> Tensor:
+def _lu_pullback(g: Cotangents, y: Sequence[Tensor], a: Tensor, *_: object) -> Tensor:
     require(a.shape[-2] == a.shape[-1], "its matrices are not square")
     (p, lower, upper), (by_lower, by_upper) = y, or_zeros(g[1:], y[1:])
     inner = (mirrored(lower) @ by_lower).tril(-1) + (by_upper @ mirrored(upper)).triu()
@@ -127,7 +127,7 @@ def _lu_pullback(g: Cotangents, y: Sequence[Tensor], a: Tensor, *_: Any) -> Tens
 
 
 @derivatives.pullback("_lu_with_info linalg_lu_factor linalg_lu_factor_ex")
-def _lu_factor_pullback(g: Cotangents, y: Sequence[Tensor], a: Tensor, *_: Any) -> Tensor:
+def _lu_factor_pullback(g: Cotangents, y: Sequence[Tensor], a: Tensor, *_: object) -> Tensor:
     require(a.shape[-2] == a.shape[-1], "its matrices are not square")
     return _lu_pullback([None, g[0], g[0]], lu_unpack(y[0], y[1]), a)
 

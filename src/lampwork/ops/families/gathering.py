@@ -69,7 +69,7 @@ def embedding(weight: Tensor, indices: Tensor, *gradient_options: object) -> Ten
 
 @derivatives.pullback("embedding")
 def _embedding_pullback(
-    g: Cotangents, y: Any, weight: Tensor, indices: Tensor, *options: Any
+    g: Cotangents, y: object, weight: Tensor, indices: Tensor, *options: object
 ) -> Any:
     padding, by_frequency, sparse = options
     require(not (by_frequency or sparse), "its gradient is sparse or scaled by frequency")
@@ -106,7 +106,7 @@ def gather(x: Tensor, dim: Size, index: Tensor, sparse_grad: bool = False) -> Te
 
 
 @derivatives.pullback("gather")
-def _gather_pullback(*arguments: Any) -> Any:
+def _gather_pullback(*arguments: object) -> Any:
     require(not arguments[-1], "its gradient is sparse")
     return NotImplemented
 

@@ -199,7 +199,7 @@ def index_put_(target: Tensor, indices: Indices, values: Tensor, accumulate: boo
     return target
 
 
-def _entries(index: Any) -> list[Any]:
+def _entries(index: object) -> list[Any]:
     """The parts of a Python index, with each sequence made a tensor."""
     if isinstance(index, list):
         # Torch reads a short list that holds anything but numbers as a tuple, for now.
@@ -219,7 +219,7 @@ def _entries(index: Any) -> list[Any]:
     return entries
 
 
-def _index_from(data: Any) -> Tensor:
+def _index_from(data: object) -> Tensor:
     if isinstance(data, NativeList):
         require(data.kind == "int[]", "it is indexed by a list of other things than ints")
         return from_data(data, DType.INT64)
@@ -235,7 +235,7 @@ def _is_flag(entry: Any) -> bool:
     return is_scalar(entry) and scalar_dtype(entry) is BOOL
 
 
-def _consumed(entry: Any) -> int:
+def _consumed(entry: object) -> int:
     if entry is None or entry is Ellipsis or _is_flag(entry):
         return 0
     return _dims_taken(entry) if isinstance(entry, Tensor) else 1
@@ -286,7 +286,7 @@ def _apply_views(x: Tensor, index: Any) -> tuple[Tensor, list[Tensor | None]]:
 
 
 @op("aten::__getitem__(Tensor(a) self, Any index) -> Tensor(a)")
-def get_item(x: Tensor, key: Any) -> Tensor:
+def get_item(x: Tensor, key: object) -> Tensor:
     view, indices = _apply_views(x, key)
     return index(view, indices) if indices else view
 
@@ -306,7 +306,7 @@ def _picked_rank(view: Tensor, indices: Indices) -> int:
 
 
 @op("aten::_set_item(Tensor(a!) self, Any index, Operand value) -> Tensor(a!)")
-def set_item(target: Tensor, key: Any, value: Any) -> Tensor:
+def set_item(target: Tensor, key: object, value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         element = element_of(value, target.dtype)
         value = compute((), lambda: element)

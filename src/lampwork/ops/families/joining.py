@@ -118,7 +118,7 @@ def cat(tensors: Tensors, dim: Size) -> Tensor:
 
 
 @derivatives.substitute("cat concat concatenate")
-def _cat_substitute(parts: Sequence[Tensor], *_: Any) -> Any:
+def _cat_substitute(parts: Sequence[Tensor], *_: object) -> Any:
     is_void = all(part.rank == 1 and same(part.count, 0) for part in parts)
     require(not is_void, "eager gives the gradients of empty vectors no history")
     return NotImplemented

@@ -89,7 +89,7 @@ def pseudoinverse_above(a: Tensor, relative: Tolerance, is_symmetric: bool = Fal
 
 
 @derivatives.pullback("linalg_pinv pinverse")
-def _pseudoinverse_pullback(g: Cotangents, y: Sequence[Tensor], a: Tensor, *_: Any) -> Tensor:
+def _pseudoinverse_pullback(g: Cotangents, y: Sequence[Tensor], a: Tensor, *_: object) -> Tensor:
     p, turned = y[0], mirrored(g[0])
     by_columns, by_rows = turned @ (p @ mirrored(p)), mirrored(p) @ (p @ turned)
     as_inverse = mirrored(p) @ (g[0] @ mirrored(p))
@@ -165,7 +165,7 @@ def least_squares(
 
 @derivatives.pullback("linalg_lstsq")
 def _least_squares_pullback(
-    g: Cotangents, y: Sequence[Tensor], a: Tensor, b: Tensor, _: Any, driver: str | None
+    g: Cotangents, y: Sequence[Tensor], a: Tensor, b: Tensor, _: object, driver: str | None
 ) -> dict[str, Tensor]:
     require(driver in (None, "gelsy") and g[0] is not None, "its residuals have a gradient too")
     is_vector = is_vector_side(a, b)

@@ -77,7 +77,7 @@ def inverse(a: Tensor) -> Tensor:
 
 
 @derivatives.pullback("inverse linalg_inv linalg_inv_ex")
-def _inverse_pullback(g: Cotangents, y: Sequence[Tensor], *_: Any) -> Tensor:
+def _inverse_pullback(g: Cotangents, y: Sequence[Tensor], *_: object) -> Tensor:
     return -matmul(mirrored(y[0]) @ g[0], mirrored(y[0]))
 
 
@@ -192,7 +192,7 @@ def cholesky(a: Tensor, upper: bool) -> Tensor:
 @derivatives.pullback("linalg_cholesky linalg_cholesky_ex")
 def _cholesky_pullback(
     g: Cotangents, y: Sequence[Tensor], _: Tensor, upper: bool, *__: bool
-) -> Any:
+) -> Tensor:
     lower, cotangent = mirrored(y[0], upper), mirrored(g[0], upper)
     inner = (mirrored(lower) @ cotangent).tril()
     symmetric = (inner + mirrored(inner.tril(-1))) * 0.5
@@ -265,7 +265,7 @@ def _for_each_entry(x: Tensor) -> Tensor:
 
 
 @derivatives.pullback("det linalg_det")
-def _determinant_pullback(g: Cotangents, y: Sequence[Tensor], a: Tensor) -> Any:
+def _determinant_pullback(g: Cotangents, y: Sequence[Tensor], a: Tensor) -> Tensor:
     sweep, n = sweep_of(a), a.shape[-1]
     if n == 1:
         return _for_each_entry(g[0])

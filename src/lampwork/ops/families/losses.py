@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lampwork.ir.dtypes import DType
@@ -26,12 +26,14 @@ _NONE, _MEAN, _SUM = range(3)
 _PAIR = "Tensor self, Tensor target"
 
 
-def _reduced(losses: Tensor, reduction: Size) -> Any:
+def _reduced(losses: Tensor, reduction: Size) -> Tensor:
     require(_NONE <= reduction <= _SUM, "its reduction is unknown")
-    return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+    if reduction != _NONE:
+        losses = losses.mean() if reduction == _MEAN else losses.sum()
+    return losses
 
 
-def _pointwise(formula: Callable[..., Expr], reduction: Size, *tensors: Tensor) -> Any:
+def _pointwise(formula: Callable[..., Expr], reduction: Size, *tensors: Tensor) -> Tensor:
     require(all(x.dtype is tensors[0].dtype for x in tensors), "its tensors differ in dtype")
     dtype = floating_type(*tensors)
     return as_type(
@@ -40,17 +42,17 @@ def _pointwise(formula: Callable[..., Expr], reduction: Size, *tensors: Tensor) 
 
 
 @op(f"aten::mse_loss({_PAIR}, int reduction=Mean) -> Tensor")
-def mse_loss(x: Tensor, target: Tensor, reduction: Size) -> Any:
+def mse_loss(x: Tensor, target: Tensor, reduction: Size) -> Tensor:
     return _pointwise(lambda a, b: (a - b) * (a - b), reduction, x, target)
 
 
 @op(f"aten::l1_loss({_PAIR}, int reduction=Mean) -> Tensor")
-def l1_loss(x: Tensor, target: Tensor, reduction: Size) -> Any:
+def l1_loss(x: Tensor, target: Tensor, reduction: Size) -> Tensor:
     return _reduced((x - target).abs(), reduction)
 
 
 @op(f"aten::smooth_l1_loss({_PAIR}, int reduction=Mean, float beta=1.0) -> Tensor")
-def smooth_l1_loss(x: Tensor, target: Tensor, reduction: Size, beta: Scalar) -> Any:
+def smooth_l1_loss(x: Tensor, target: Tensor, reduction: Size, beta: Scalar) -> Tensor:
     check(beta >= 0, RuntimeError, "beta cannot be negative, but is {}", beta)
 
     def loss(a: Expr, b: Expr) -> Expr:
@@ -61,7 +63,7 @@ def smooth_l1_loss(x: Tensor, target: Tensor, reduction: Size, beta: Scalar) -> 
 
 
 @derivatives.substitute("smooth_l1_loss")
-def _smooth_l1_substitute(x: Tensor, target: Tensor, reduction: Size, beta: Scalar) -> Any:
+def _smooth_l1_substitute(x: Tensor, target: Tensor, reduction: Size, beta: Scalar) -> Tensor:
     """The square of `abs` would have no curvature at zero."""
 
     def loss(a: Expr, b: Expr) -> Expr:
@@ -71,7 +73,7 @@ def _smooth_l1_substitute(x: Tensor, target: Tensor, reduction: Size, beta: Scal
 
 
 @op(f"aten::huber_loss({_PAIR}, int reduction=Mean, float delta=1.0) -> Tensor")
-def huber_loss(x: Tensor, target: Tensor, reduction: Size, delta: Scalar) -> Any:
+def huber_loss(x: Tensor, target: Tensor, reduction: Size, delta: Scalar) -> Tensor:
     check(delta > 0, RuntimeError, "delta must be positive, but is {}", delta)
 
     def loss(a: Expr, b: Expr) -> Expr:
@@ -82,7 +84,7 @@ def huber_loss(x: Tensor, target: Tensor, reduction: Size, delta: Scalar) -> Any
 
 
 @derivatives.substitute("huber_loss")
-def _huber_substitute(x: Tensor, target: Tensor, reduction: Size, delta: Scalar) -> Any:
+def _huber_substitute(x: Tensor, target: Tensor, reduction: Size, delta: Scalar) -> Tensor:
     def loss(a: Expr, b: Expr) -> Expr:
         far = (abs(a - b) - 0.5 * delta) * delta
         return select(abs(a - b) < delta, 0.5 * (a - b) * (a - b), far)
@@ -91,14 +93,14 @@ def _huber_substitute(x: Tensor, target: Tensor, reduction: Size, delta: Scalar)
 
 
 @op(f"aten::soft_margin_loss({_PAIR}, int reduction=Mean) -> Tensor")
-def soft_margin_loss(x: Tensor, target: Tensor, reduction: Size) -> Any:
+def soft_margin_loss(x: Tensor, target: Tensor, reduction: Size) -> Tensor:
     require(x.dtype is not DType.FLOAT16, "eager's steps overflow in half precision")
     target = broadcast_to(target, x.shape)
     return _pointwise(lambda a, b: log1p(exp(-a * b)), reduction, x, target)
 
 
 @op(f"aten::kl_div({_PAIR}, int reduction=Mean, *, bool log_target=False) -> Tensor")
-def kl_div(x: Tensor, target: Tensor, reduction: Size, log_target: bool) -> Any:
+def kl_div(x: Tensor, target: Tensor, reduction: Size, log_target: bool) -> Tensor:
     def loss(wanted: Expr, given: Expr) -> Expr:
         return (
             exp(wanted) * (wanted - given) if log_target else xlogy(wanted, wanted) - wanted * given
@@ -112,7 +114,9 @@ def _weights(x: Tensor, weight: Tensor | None) -> list[Tensor]:
 
 
 @op(f"aten::binary_cross_entropy({_PAIR}, Tensor? weight=None, int reduction=Mean) -> Tensor")
-def binary_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, reduction: Size) -> Any:
+def binary_cross_entropy(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: Size
+) -> Tensor:
     require(x.shape == target.shape, "its shapes differ")
     for tensor in (x, target):
         floating_type(tensor)
@@ -125,14 +129,16 @@ def binary_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, reduc
     return _pointwise(loss, reduction, x, target, *_weights(x, weight))
 
 
-def _spread(g: Tensor, x: Tensor, weight: Tensor | None, reduction: Size) -> Any:
+def _spread(g: Tensor, x: Tensor, weight: Tensor | None, reduction: Size) -> Tensor:
     """The cotangent of each element's own loss."""
     each = widened(g) / x.count if reduction == _MEAN else widened(g)
     return each if weight is None else each * weight
 
 
 @derivatives.pullback("binary_cross_entropy")
-def _entropy_pullback(g: Cotangents, y: Any, x: Tensor, target: Tensor, *options: Any) -> Any:
+def _entropy_pullback(
+    g: Cotangents, y: Sequence[Tensor], x: Tensor, target: Tensor, *options: Any
+) -> Any:
     each, p = _spread(g[0], x, *options), widened(x)
     floor = 9.999999960041972e-13  # Eager's 1e-12 is a float32.
     return {
@@ -147,7 +153,7 @@ def _entropy_pullback(g: Cotangents, y: Any, x: Tensor, target: Tensor, *options
 )
 def binary_cross_entropy_with_logits(
     x: Tensor, target: Tensor, weight: Tensor | None, boost: Tensor | None, reduction: Size
-) -> Any:
+) -> Tensor:
     require(x.shape == target.shape, "its shapes differ")
 
     def loss(wanted: Expr, logit: Expr, *weights: Expr) -> Expr:
@@ -178,7 +184,7 @@ def _logits_pullback(g: Cotangents, y: Any, x: Tensor, target: Tensor, *options:
 )
 def poisson_nll_loss(
     x: Tensor, target: Tensor, log_input: bool, full: bool, eps: Scalar, reduction: Size
-) -> Any:
+) -> Tensor:
     def loss(rate: Expr, count: Expr) -> Expr:
         result = exp(rate) - count * rate if log_input else rate - count * log(rate + eps)
         stirling = count * log(count) - count + 0.5 * log(2 * math.pi * count)
@@ -191,13 +197,15 @@ def poisson_nll_loss(
     "aten::margin_ranking_loss(Tensor input1, Tensor input2, Tensor target, float margin=0.0,"
     " int reduction=Mean) -> Tensor"
 )
-def margin_ranking_loss(a: Tensor, b: Tensor, sign: Tensor, margin: Scalar, reduction: Size) -> Any:
+def margin_ranking_loss(
+    a: Tensor, b: Tensor, sign: Tensor, margin: Scalar, reduction: Size
+) -> Tensor:
     check(a.rank == b.rank == sign.rank, RuntimeError, "the tensors must have equally many dims")
     return _reduced((-sign * (a - b) + margin * 1.0).clamp_min(0), reduction)
 
 
 @op(f"aten::hinge_embedding_loss({_PAIR}, float margin=1.0, int reduction=Mean) -> Tensor")
-def hinge_embedding_loss(x: Tensor, target: Tensor, margin: Scalar, reduction: Size) -> Any:
+def hinge_embedding_loss(x: Tensor, target: Tensor, margin: Scalar, reduction: Size) -> Tensor:
     floating_type(x)
     apart = where(target.ne(1), (margin - x).clamp_min(0), 0)
     return _reduced(apart + where(target.ne(-1), x, 0), reduction)
@@ -209,7 +217,7 @@ def hinge_embedding_loss(x: Tensor, target: Tensor, margin: Scalar, reduction: S
 )
 def cosine_embedding_loss(
     a: Tensor, b: Tensor, sign: Tensor, margin: Scalar, reduction: Size
-) -> Any:
+) -> Tensor:
     require(a.dtype.is_floating and a.dtype is b.dtype, "its inputs are not of one float type")
     fits = a.rank == b.rank == sign.rank + 1 <= 2
     check(fits, RuntimeError, "expected vectors or batches of them, with a target for each")
@@ -223,7 +231,7 @@ def cosine_embedding_loss(
     "aten::triplet_margin_loss(Tensor anchor, Tensor positive, Tensor negative, float margin=1.0,"
     " float p=2.0, float eps=1e-06, bool swap=False, int reduction=Mean) -> Tensor"
 )
-def triplet_margin_loss(anchor: Tensor, like: Tensor, unlike: Tensor, *options: Any) -> Any:
+def triplet_margin_loss(anchor: Tensor, like: Tensor, unlike: Tensor, *options: Any) -> Tensor:
     margin, p, eps, swap, reduction = options
     fits = anchor.rank == like.rank == unlike.rank
     check(fits, RuntimeError, "the tensors must have equally many dims")
@@ -275,7 +283,7 @@ def _check_labels(x: Tensor, target: Tensor, dim: int, ignored: Size) -> None:
     )
 
 
-def _weighted_mean(losses: Tensor, weights: Tensor, reduction: Size) -> Any:
+def _weighted_mean(losses: Tensor, weights: Tensor, reduction: Size) -> Tensor:
     return losses.sum() / weights.sum() if reduction == _MEAN else _reduced(losses, reduction)
 
 
@@ -331,7 +339,7 @@ def cross_entropy_loss(
 )
 def multi_margin_loss(
     x: Tensor, target: Tensor, p: Scalar, margin: Scalar, weight: Tensor | None, reduction: Size
-) -> Any:
+) -> Tensor:
     require(x.rank <= 2 and target.rank <= 1 and p in (1, 2), "its arguments are out of range")
     require(target.count == math.prod(x.shape[:-1]), "it lacks a target for each row")
     require(target.count != 0, "eager leaves the loss of no rows unwritten")

@@ -236,7 +236,7 @@ def batch_norm(x: Tensor, weight: Parameter, bias: Parameter, *rest: Any) -> Ten
 
 
 @derivatives.substitute("batch_norm")
-def _batch_norm_substitute(x: Tensor, *_: Any) -> Any:
+def _batch_norm_substitute(x: Tensor, *_: object) -> Any:
     require(x.count != 0, "it normalises no elements")
     return NotImplemented
 

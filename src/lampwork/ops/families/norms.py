@@ -138,7 +138,7 @@ def norm(x: Tensor, p: Scalar | str | None, dims: Dims, *rest: Any) -> Tensor:
 
 
 @derivatives.substitute("norm linalg_norm linalg_vector_norm")
-def _norm_substitute(_x: Tensor, order: Any = None, *_: Any) -> Any:
+def _norm_substitute(_x: Tensor, order: object = None, *_: object) -> Any:
     is_negative = isinstance(order, (int, float)) and -math.inf < order < 0
     require(not is_negative, "a norm of negative order has a pole at zero")
     return NotImplemented
@@ -199,7 +199,7 @@ def pdist(x: Tensor, p: Scalar) -> Tensor:
 
 
 @derivatives.substitute("cdist _cdist_forward pdist _pdist_forward")
-def _distances_substitute(*arguments: Any) -> Any:
+def _distances_substitute(*arguments: object) -> Any:
     is_greatest = any(isinstance(p, float) and p == math.inf for p in arguments)
     require(not is_greatest, "eager gives each of a tie the whole gradient")
     return NotImplemented

@@ -226,7 +226,7 @@ for _rank in (1, 2, 3):
     )
 
 
-def _max_pool_pullback(rank: int, g: Cotangents, y: Sequence[Tensor], x: Tensor, *_: Any) -> Any:
+def _max_pool_pullback(rank: int, g: Cotangents, y: Sequence[Tensor], x: Tensor, *_: object) -> Any:
     """Of a tie, only the element whose index is given gets the gradient."""
     zeros = derivatives.zeros([*x.shape[:-rank], math.prod(x.shape[-rank:])], working_type(x.dtype))
     return zeros.scatter_add(-1, y[1].flatten(-rank), widened(g[0]).flatten(-rank)).view(x.shape)

@@ -66,7 +66,7 @@ def _check_step(step: Step, x: Tensor, state: State, w_ih: Tensor, w_hh: Tensor)
 def _cell(
     step: Step,
     x: Tensor,
-    given: Any,
+    given: object,
     w_ih: Tensor,
     w_hh: Tensor,
     b_ih: Tensor | None,
@@ -108,7 +108,7 @@ def _sweep(
 def _layers(
     step: Step,
     xs: Tensor,
-    given: Any,
+    given: object,
     parameters: Sequence[Tensor],
     has_biases: bool,
     layers: Size,

@@ -102,7 +102,7 @@ def diff(x: Tensor, times: Size, dim: Size, before: Tensor | None, after: Tensor
 
 
 @derivatives.substitute("diff")
-def _diff_substitute(x: Tensor, times: Size, *_: Any) -> Any:
+def _diff_substitute(x: Tensor, times: Size, *_: object) -> Any:
     require(times != 0, "eager then leaves its other operands without a gradient")
     return NotImplemented
 
@@ -142,7 +142,7 @@ def logcumsumexp(x: Tensor, dim: Size) -> Tensor:
 
 
 @derivatives.pullback("cumprod")
-def _cumprod_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size, _: Any) -> Any:
+def _cumprod_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size, _: object) -> Any:
     """Quotients up to the first zero. That gets the products without it, and the rest nothing."""
     length = x.shape[wrap_dim(dim, x.rank)] if x.rank else 1
     if isinstance(length, int) and length <= TINY:
@@ -160,7 +160,7 @@ def _cumprod_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size, 
 
 
 @derivatives.pullback("linalg_vander")
-def _vander_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, _: Size | None) -> Any:
+def _vander_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, _: Size | None) -> Tensor:
     powers = y[0].slice(-1, 1)
     points = x.unsqueeze(-1).expand(list(powers.shape))
     slopes = _cumprod_pullback([g[0].slice(-1, 1)], [powers], points, -1, None)
@@ -168,7 +168,7 @@ def _vander_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, _: Size | No
 
 
 @derivatives.pullback("cumsum")
-def _cumsum_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size, _: Any) -> Any:
+def _cumsum_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size, _: object) -> Any:
     return g[0].flip([dim]).cumsum(dim).flip([dim]) if x.rank else g[0]
 
 

@@ -128,14 +128,16 @@ def _scatter(
 
 @scatter_op("scatter.src(int dim, Tensor index, Operand src, *, str? reduce=None)")
 @scatter_op("scatter.value(int dim, Tensor index, Scalar value, *, str? reduce=None)")
-def scatter_(target: Tensor, dim: Size, index: Tensor, source: Any, how: Op | None) -> Tensor:
+def scatter_(
+    target: Tensor, dim: Size, index: Tensor, source: Tensor | Scalar, how: Op | None
+) -> Tensor:
     kinds = {None: None, "add": "sum", "multiply": "prod"}
     check(how in kinds, RuntimeError, "reduce must be 'add' or 'multiply', not {!r}", how)
     return _scatter(target, dim, index, source, kinds[how], True)
 
 
 @derivatives.substitute("scatter")
-def _scatter_substitute(*arguments: Any) -> Any:
+def _scatter_substitute(*arguments: object) -> Any:
     require(arguments[-1] is None, "eager has no derivative for it with `reduce`")
     return NotImplemented
 
@@ -192,7 +194,7 @@ def _slices(
     index: Tensor,
     error: type[Exception],
     from_end: bool = False,
-    unused: Any = False,
+    unused: object = False,
 ) -> Tensor:
     """Checked positions along `dim`, repeated along every other dim of `target`."""
     check(index.rank <= 1, IndexError, "the index must have 1 dim, not {}", index.rank)
@@ -359,7 +361,7 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 
 def _define_view_scatter(name: str, parameters: str, view_of: Callable[..., Tensor]) -> None:
     @op(f"aten::{name}_scatter(Tensor self, Tensor src, {parameters}) -> Tensor")
-    def view_scatter(x: Tensor, source: Tensor, *arguments: Any) -> Tensor:
+    def view_scatter(x: Tensor, source: Tensor, *arguments: object) -> Tensor:
         # Eager's result keeps even the gaps between elements, unless they overlap.
         expanded = any(same(stride, 0) for stride in x.strides)
         require(expanded or is_dense(x.shape, x.strides), "its result would not be dense")

@@ -81,7 +81,9 @@ def softmax_backward(gradient: Tensor, output: Tensor, dim: Size, dtype: DType) 
 
 
 @derivatives.pullback("softmax _softmax special_softmax _safe_softmax")
-def _softmax_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size, _: Any) -> Tensor:
+def _softmax_pullback(
+    g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size, _: object
+) -> Tensor:
     cotangent, result = widened(g[0]), widened(y[0])
     return (
         cotangent - fold(Reduction.SUM, cotangent * result, chosen_dims(x, [dim]), True)
@@ -89,7 +91,9 @@ def _softmax_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size, 
 
 
 @derivatives.pullback("log_softmax _log_softmax special_log_softmax")
-def _log_softmax_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size, _: Any) -> Any:
+def _log_softmax_pullback(
+    g: Cotangents, y: Sequence[Tensor], x: Tensor, dim: Size, _: object
+) -> Any:
     cotangent = widened(g[0])
     return cotangent - widened(y[0]).exp() * fold(
         Reduction.SUM, cotangent, chosen_dims(x, [dim]), True

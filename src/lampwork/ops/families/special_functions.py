@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import cache, partial, reduce
-from typing import Any
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, Op, Reduction, apply, cast, const, maximum, minimum, select
@@ -150,7 +149,9 @@ def polygamma(order: Size, x: Tensor) -> Tensor:
 
 
 @derivatives.pullback("polygamma special_polygamma")
-def _polygamma_pullback(g: Cotangents, _: Any, order: Size, x: Tensor) -> dict[str, Tensor]:
+def _polygamma_pullback(
+    g: Cotangents, _: Sequence[Tensor], order: Size, x: Tensor
+) -> dict[str, Tensor]:
     return {"self": g[0] * polygamma(order + 1, x)}
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import Cotangents
@@ -90,7 +89,7 @@ def chunk(x: Tensor, chunks: Size, dim: Size) -> tuple[Tensor, ...]:
 
 
 @derivatives.pullback("chunk unsafe_chunk split unsafe_split split_with_sizes")
-def _split_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, _: Any, dim: Size) -> Tensor:
+def _split_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, _: object, dim: Size) -> Tensor:
     pairs = zip(g, y, strict=True)
     parts = [derivatives.zeros(part.shape, x.dtype) if own is None else own for own, part in pairs]
     return concatenate(parts, wrap_dim(dim, x.rank))

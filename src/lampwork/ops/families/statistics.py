@@ -72,7 +72,7 @@ for _name in ("var", "std"):
     "aten::cov(Tensor self, *, int correction=1, Tensor? fweights=None, Tensor? aweights=None)"
     " -> Tensor"
 )
-def cov(x: Tensor, correction: Size, frequencies: Tensor | None, weights: Tensor | None) -> Any:
+def cov(x: Tensor, correction: Size, frequencies: Tensor | None, weights: Tensor | None) -> Tensor:
     require(frequencies is None and weights is None, "its observations are weighted")
     check(x.rank <= 2, RuntimeError, "expected at most two dims, not shape {}", list(x.shape))
     dtype, rows = floating_type(x), widened(x if x.rank == 2 else x.reshape([1, x.count]))

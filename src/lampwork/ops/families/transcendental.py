@@ -77,7 +77,7 @@ def angle(x: Expr) -> Expr:
 
 
 @derivatives.pullback("angle")
-def _angle_pullback(g: Cotangents, y: Any, x: Tensor) -> Tensor:
+def _angle_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor) -> Tensor:
     return derivatives.zeros(x.shape, x.dtype)
 
 
@@ -95,7 +95,7 @@ def logit(x: Expr, eps: Scalar | None) -> Expr:
 
 
 @derivatives.pullback("logit special_logit")
-def _logit_pullback(g: Cotangents, y: Any, x: Tensor, eps: Scalar | None) -> Tensor:
+def _logit_pullback(g: Cotangents, y: Sequence[Tensor], x: Tensor, eps: Scalar | None) -> Tensor:
     low, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
 
     def element(g: Expr, x: Expr) -> Expr:
@@ -135,7 +135,7 @@ def xlogy(x: Expr, y: Expr) -> Expr:
     return select(x.eq(0) & ~isnan(y), 0, x * log(y))
 
 
-def _xlog_pullback(shift: int, g: Cotangents, _: Any, x: Any, y: Any) -> dict[str, Tensor]:
+def _xlog_pullback(shift: int, g: Cotangents, _: object, x: Any, y: Any) -> dict[str, Tensor]:
     def by_factor(g: Expr, x: Expr, y: Expr) -> Expr:
         logarithm, product = (log1p(y), xlog1py) if shift else (log(y), xlogy)
         slope = select(abs(logarithm) < math.inf, g * logarithm, product(g, y))
@@ -166,7 +166,7 @@ def entr(x: Expr) -> Expr:
 
 
 @derivatives.pullback("special_entr")
-def _entr_pullback(g: Cotangents, _: Any, x: Tensor) -> Tensor:
+def _entr_pullback(g: Cotangents, _: Sequence[Tensor], x: Tensor) -> Tensor:
     return map_elements(lambda g, x: g * -(1 + log(x)), FLOATING, g[0], x)
 
 

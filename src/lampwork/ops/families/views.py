@@ -42,7 +42,7 @@ def view_op(signature: str, *aliases: str) -> Callable[[Definition], Definition]
     name = parse_schema(signature).name
 
     def define(function: Definition) -> Definition:
-        def copying(*arguments: Any) -> Any:
+        def copying(*arguments: object) -> Any:
             result = function(*arguments)
             if isinstance(result, Tensor):
                 return compute(result.shape, result.at)

@@ -131,11 +131,11 @@ def _holds(value: Scalar, dtype: DType) -> Any:
 _BFLOAT16_MAX = (2 - 2.0**-7) * 2.0**127
 
 
-def require_cpu(device: Device | None, layout: Layout | None = None, pinned: Any = None) -> None:
+def require_cpu(device: Device | None, layout: Layout | None = None, pinned: object = None) -> None:
     require(device is None or device.type == "cpu", f"it makes a tensor on {device}")
     require(layout in (None, Layout.STRIDED), "it makes a sparse tensor")
     require(not pinned, "it makes a tensor in pinned memory")
 
 
-def without(items: Sequence[Any], *positions: int) -> tuple[Any, ...]:
+def without(items: Sequence[object], *positions: int) -> tuple[Any, ...]:
     return tuple(item for position, item in enumerate(items) if position not in positions)

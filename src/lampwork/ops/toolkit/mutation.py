@@ -20,7 +20,7 @@ from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.toolkit.promotion import category
 
 
-def check_writable(target: Tensor, *sources: Any) -> None:
+def check_writable(target: Tensor, *sources: object) -> None:
     """Raise, as eager does, if `target` overlaps itself or partly overlaps a source tensor."""
     for size, stride in zip(target.shape, target.strides, strict=True):
         distinct = (stride != 0) | (size <= 1) | (target.count == 0)
@@ -33,7 +33,7 @@ def check_writable(target: Tensor, *sources: Any) -> None:
             check(negate(meet) | coincide, RuntimeError, message)
 
 
-def check_apart(target: Tensor, *sources: Any) -> None:
+def check_apart(target: Tensor, *sources: object) -> None:
     """Like `check_writable`, for the operators that refuse even a source that is `target`."""
     check_writable(target)
     for source in sources:
@@ -86,7 +86,7 @@ def _overlap(a: Tensor, b: Tensor) -> tuple[Any, Any]:
     return meet, (start == 0) & (a_bytes == b_bytes) & alike
 
 
-def write_result(target: Tensor, result: Tensor, *sources: Any) -> Tensor:
+def write_result(target: Tensor, result: Tensor, *sources: object) -> Tensor:
     """Finish an in-place operator whose functional twin gave `result`."""
     fits = result.rank == target.rank and all_of(
         a == b for a, b in zip(result.shape, target.shape, strict=True)
@@ -112,7 +112,7 @@ def _with_first(schema: Schema, name: str, written: bool) -> Schema:
 
 
 def register_with_in_place(operator: Operator, aliases: tuple[str, ...]) -> None:
-    def in_place(target: Tensor, *others: Any) -> Tensor:
+    def in_place(target: Tensor, *others: object) -> Tensor:
         return write_result(target, operator.define(target, *others), *others)
 
     names = (operator.schema.name, *aliases)

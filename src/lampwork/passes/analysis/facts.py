@@ -169,7 +169,7 @@ def join(a: Fact, b: Fact) -> Fact:
     return widen(a) if widen(a) == widen(b) else ANY
 
 
-def _common(a: Any, b: Any) -> Any:
+def _common(a: object, b: object) -> Any:
     return a if a == b else None
 
 

@@ -143,14 +143,14 @@ class Catalogue:
             _require(is_tensor_metaclass(type(value)), "a metaclass decides what is an instance")
         return self._once(value, self._describe_object)
 
-    def _once(self, value: Any, describe: Callable[[Any], Description]) -> Description:
+    def _once(self, value: object, describe: Callable[[Any], Description]) -> Description:
         number = self._number(value)
         if number in self._described:
             return "object", number
         self._described.add(number)
         return "object", number, describe(value)
 
-    def _describe_object(self, value: Any) -> Description:
+    def _describe_object(self, value: object) -> Description:
         facts: object
         if isinstance(value, type):
             return self._describe_class(value)
@@ -227,7 +227,7 @@ class Catalogue:
                 return "named", module, name
         raise Unkeyable(f"a {kind.__name__} cannot be found again")
 
-    def find(self, reference: Any) -> Any:
+    def find(self, reference: object) -> Any:
         if type(reference) is not tuple:
             return reference
         if reference[0] == "object":

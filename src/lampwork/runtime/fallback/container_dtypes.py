@@ -33,7 +33,7 @@ _BY_POSITION = ("aten::__getitem__", Kind.TUPLE_INDEX)
 _VERDICTS = frozenset({"aten::len", "aten::Bool", "aten::__not__", Kind.HAS_TYPE})
 
 
-def as_held(value: Any) -> Any:
+def as_held(value: object) -> Any:
     return value if isinstance(value, list | dict) else to_torch(value)
 
 
@@ -41,7 +41,7 @@ as_taken = constants.constant_form
 
 
 def call_builtin(
-    kind: str, builtin: Builtin, args: Sequence[Any], kwargs: Mapping[str, Any]
+    kind: str, builtin: Builtin, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Any:
     first = args[0] if args else None
     if kind in _COMPARING and isinstance(first, list | tuple):
@@ -58,7 +58,7 @@ def call_builtin(
 
 
 def builtin_for_types(
-    kind: str, builtin: Builtin, args: Sequence[Any], are_others_fixed: bool
+    kind: str, builtin: Builtin, args: Sequence[object], are_others_fixed: bool
 ) -> Callable[..., Any]:
     """What `call_builtin` comes to for all arguments of these types. If `are_others_fixed`, only
     the first is ever another value. An item that it gives still needs `as_taken`."""
@@ -77,14 +77,14 @@ def builtin_for_types(
     return lambda *args: call_builtin(kind, builtin, args, {})
 
 
-def _is_ordinary_class(classes: Any) -> bool:
+def _is_ordinary_class(classes: object) -> bool:
     """Whether a value's type says if it is an instance."""
     if isinstance(classes, tuple):
         return all(map(_is_ordinary_class, classes))
     return type(classes) in (type, TensorType) or getattr(classes, "__name__", "") == "Tensor"
 
 
-def _key_in(keys: Collection[Any], key: Any, kind: str) -> Any:
+def _key_in(keys: Collection[Any], key: object, kind: str) -> Any:
     """A file's keys are ours or numbers, and an archive's code looks a dtype up by its number."""
     held = as_held(key)
     if type(key) is int and kind == "aten::__getitem__" and type(keys) is dict and key not in keys:

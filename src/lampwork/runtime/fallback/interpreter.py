@@ -40,12 +40,12 @@ _ENTERED: Any = object()
 class Interpreter:
     """It keeps no state, so one instance may serve many threads."""
 
-    def call(self, graph: Graph, args: Sequence[Any]) -> Any:
+    def call(self, graph: Graph, args: Sequence[object]) -> Any:
         """`run_graph` for a caller outside: torch's dtypes both ways, and NumPy out if NumPy in."""
         result = to_torch(self.run_graph(graph, [*map(as_taken, args)]))
         return values.to_numpy(result) if values.holds_array(args) else result
 
-    def run_graph(self, graph: Graph, args: Sequence[Any]) -> Any:
+    def run_graph(self, graph: Graph, args: Sequence[object]) -> Any:
         """The graph's one output; a tuple if it has several, and None if it has none."""
         if len(args) != len(graph.inputs):
             raise TypeError(f"expected {len(graph.inputs)} arguments, but got {len(args)}")
@@ -91,7 +91,7 @@ class Interpreter:
                 add_location(error, node.source)
                 raise
 
-    def run_steps(self, node: Node, env: Environment, first: int, state: Sequence[Any]) -> None:
+    def run_steps(self, node: Node, env: Environment, first: int, state: Sequence[object]) -> None:
         """Run a loop from its step `first`, given its condition and what it carries."""
         (body,) = node.blocks
         go_on, *carried = state
@@ -177,7 +177,9 @@ class Interpreter:
             return raised
         return error
 
-    def _attempt(self, body: Function, classes: Any, _: object, *args: Any) -> tuple[int, Any, Any]:
+    def _attempt(
+        self, body: Function, classes: Any, _: object, *args: object
+    ) -> tuple[int, Any, Any]:
         try:
             return -1, None, self.run_graph(body.graph, args)
         except BaseException as error:
@@ -185,7 +187,9 @@ class Interpreter:
                 raise
             return position, error, None
 
-    def _call_as_written(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _call_as_written(
+        self, node: Node, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> Any:
         if node.written_as == "method":
             return self.call_python(partial(use_member, node.kind), args, kwargs)
         if _torch_ops() is None:
@@ -196,7 +200,7 @@ class Interpreter:
         return self.call_python(function, values.to_operand(args), kwargs)
 
     def call_method(
-        self, receiver: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, receiver: object, name: str, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> Any:
         graph = resolve_call(receiver, name, len(args), tuple(kwargs))
         return self.run_graph(graph, [receiver, *args, *kwargs.values()])
@@ -219,7 +223,7 @@ class Interpreter:
                     remedy="Move the `with` to a function marked @torch.jit.ignore.",
                 ) from error
 
-    def run_operator(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def run_operator(self, node: Node, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
         """A node that is neither structure nor a builtin."""
         torch_ops = _torch_ops()
         if torch_ops is None:
@@ -234,10 +238,10 @@ class Interpreter:
         are_arrays = node.kind in OPERATORS and not any(map(is_torch_tensor, operands))
         return values.to_numpy(result) if are_arrays else result
 
-    def get_attribute(self, owner: Any, name: str) -> Any:
+    def get_attribute(self, owner: object, name: str) -> Any:
         return as_taken(getattr(owner, name))
 
-    def set_attribute(self, owner: Any, name: str, value: Any) -> None:
+    def set_attribute(self, owner: Any, name: str, value: object) -> None:
         value = value if isinstance(value, list | dict) else self._export(value)
         if is_module(owner):
             value = value if isinstance(value, list | dict) else values.to_operand(value)
@@ -249,12 +253,12 @@ class Interpreter:
         (object.__setattr__ if is_initialising else setattr)(owner, name, value)
 
     def call_python(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]
     ) -> Any:
         named = {name: self._export(value) for name, value in kwargs.items()}
         return as_taken(function(*map(self._export, args), **named))
 
-    def _export(self, value: Any) -> Any:
+    def _export(self, value: object) -> Any:
         """A value as Python expects it: with torch's dtypes, and closures that can be called."""
         if not isinstance(value, Bound | Function):
             return to_torch(value)
@@ -265,7 +269,7 @@ class Interpreter:
         ):
             return getattr(to_torch(value[0]), value.detail)
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> Any:
             named = {name: as_taken(item) for name, item in kwargs.items()}
             return to_torch(self.call_method(value, "__call__", as_taken(args), named))
 

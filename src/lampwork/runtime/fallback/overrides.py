@@ -12,7 +12,9 @@ from lampwork.hosts.torch.values import to_operand
 from lampwork.ir.graph import Node
 
 
-def of_method(node: Node, operands: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]] | None:
+def of_method(
+    node: Node, operands: Sequence[object]
+) -> tuple[Callable[..., Any], list[Any]] | None:
     """The method and its arguments, if the receiver is of a subclass."""
     receiver, *args = members.written_operands(node.method, operands)
     if is_of_subclass(receiver) and node.kind == members.method_kind(node.method):
@@ -20,7 +22,7 @@ def of_method(node: Node, operands: Sequence[Any]) -> tuple[Callable[..., Any], 
     return None
 
 
-def of_function(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+def of_function(function: Callable[..., Any], inputs: Sequence[object]) -> Any:
     """The function, its arguments and its keywords, given its graph's input for each parameter."""
     if not _holds_overridden(inputs):
         return None
@@ -30,10 +32,10 @@ def of_function(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     return function, call.args, call.kwargs
 
 
-def _holds_overridden(inputs: Sequence[Any]) -> bool:
+def _holds_overridden(inputs: Sequence[object]) -> bool:
     return is_overridden([y for x in inputs for y in (x if isinstance(x, list | tuple) else [x])])
 
 
-def override_test(inputs: Sequence[Any]) -> Callable[[Any], bool]:
+def override_test(inputs: Sequence[object]) -> Callable[[Any], bool]:
     """A test of whether `of_function` has anything to do, for inputs of these types."""
     return _holds_overridden if any(isinstance(x, list | tuple) for x in inputs) else is_overridden

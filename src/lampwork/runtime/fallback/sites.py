@@ -85,11 +85,11 @@ class Site(dict[Hashable, Function]):
     def __missing__(self, key: Hashable) -> Function:
         return partial(self._learn, key) if len(self) < _MOST_TYPES else self._general
 
-    def _general(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _general(self, /, *args: object, **kwargs: object) -> Any:
         env = dict(zip(self.node.inputs, (*args, *kwargs.values()), strict=True))
         return self.walker.evaluate(self.node, env)
 
-    def _learn(self, key: Hashable, /, *args: Any, **kwargs: Any) -> Any:
+    def _learn(self, key: Hashable, /, *args: object, **kwargs: object) -> Any:
         pairs = zip(self.node.inputs, (*args, *kwargs.values()), strict=True)
         is_settled = all(_is_settled(self.spelled, *pair) for pair in pairs)
         result = self._general(*args, **kwargs)
@@ -97,7 +97,7 @@ class Site(dict[Hashable, Function]):
         return result
 
     def _shortcut(
-        self, args: Sequence[Any], kwargs: dict[str, Any], is_settled: bool
+        self, args: Sequence[object], kwargs: dict[str, Any], is_settled: bool
     ) -> Function | None:
         node, operands = self.node, [*args, *kwargs.values()]
         if node.kind in STRUCTURAL:
@@ -124,7 +124,7 @@ class Site(dict[Hashable, Function]):
             *map(to_operand, args), **{name: to_operand(x) for name, x in kwargs.items()}
         )
 
-    def _structural(self, operands: Sequence[Any]) -> Function | None:
+    def _structural(self, operands: Sequence[object]) -> Function | None:
         node, is_public = self.node, not self.walker.has_private_weights
         # What is called on a function, a class or a module depends on which one it is.
         is_by_type = bool(operands) and (
@@ -166,7 +166,7 @@ class Site(dict[Hashable, Function]):
         if not tests and not self.node.keywords:
             return lambda *args: callee.run(*args)
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> Any:
             for holds in tests:
                 if not holds():
                     self.clear()

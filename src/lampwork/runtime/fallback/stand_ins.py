@@ -15,7 +15,7 @@ from lampwork.ir.containers import parts, with_children
 from lampwork.runtime.arrays import tidied
 
 
-def call_with_stand_ins(function: Callable[[Sequence[Any]], Any], args: Sequence[Any]) -> Any:
+def call_with_stand_ins(function: Callable[[Sequence[Any]], Any], args: Sequence[object]) -> Any:
     if not holds_array(args):
         return function(args)
     arrays = {id(part): part for part in parts(args) if isinstance(part, np.ndarray)}
@@ -46,7 +46,7 @@ def _write_back(array: np.ndarray, copy: np.ndarray, old: bytes, others: list[np
         array[...] = copy
 
 
-def _swapped(value: Any, replacements: dict[int, np.ndarray]) -> Any:
+def _swapped(value: object, replacements: dict[int, np.ndarray]) -> Any:
     """Lists and dicts are changed in place, since the caller must see what is done to them."""
     if isinstance(value, list | dict):
         for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):

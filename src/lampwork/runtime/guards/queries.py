@@ -90,7 +90,7 @@ class Inputs(Shown):
             and self.weights.holds(outside.value)
         )
 
-    def constant(self, value: Any) -> Any:
+    def constant(self, value: object) -> Any:
         if type(value) in (int, float, bool, str, type(None), HostObject, Local):
             return value
         if type(value) is list:
@@ -120,7 +120,7 @@ class Inputs(Shown):
             self._observe(test, False)
         return found
 
-    def _attribute(self, access: Access, real: Any, name: str) -> str:
+    def _attribute(self, access: Access, real: object, name: str) -> str:
         """A class with `__getattr__` slows every lookup, so a module's tables are read directly."""
         cls: Any = type(real)
         is_table = name in _MODULE_TABLES and not hasattr(cls, name)
@@ -262,7 +262,7 @@ class Inputs(Shown):
             self._ask(test, lambda: self.expect(test))
         return len(container.value)
 
-    def holds(self, mapping: HostObject, key: Any) -> bool:
+    def holds(self, mapping: HostObject, key: object) -> bool:
         found = key in mapping.value
         if not self._is_private(mapping):
             relation = "in" if found else "not in"
@@ -270,7 +270,7 @@ class Inputs(Shown):
             self._ask(test, lambda: self.expect(test))
         return found
 
-    def item(self, mapping: HostObject, key: Any) -> Any:
+    def item(self, mapping: HostObject, key: object) -> Any:
         def read() -> Any:
             access = self._access(mapping)
             expression = f"{access.name}[{self.code.constant(key)}]"
@@ -296,7 +296,7 @@ class Inputs(Shown):
                 self._observe(f"repr({keys})", repr(list(real)))
         return {constant_form(key): self._steady_item(container, key) for key in real}
 
-    def _steady_item(self, container: HostObject, key: Any) -> Any:
+    def _steady_item(self, container: HostObject, key: object) -> Any:
         if is_changing(item := self.item(container, key)):
             raise NeverNative("a list or dict holds a string or a tuple that keeps changing")
         return item
@@ -356,7 +356,7 @@ class Inputs(Shown):
 
     resolve_call, resolve_attribute = staticmethod(resolve_call), staticmethod(resolve_attribute)
 
-    def ask(self, query: Callable[..., object], keywords: Sequence[str], *args: Any) -> Any:
+    def ask(self, query: Callable[..., object], keywords: Sequence[str], *args: object) -> Any:
         def call(*operands: object) -> object:
             count = len(operands) - len(keywords)
             return query(*operands[:count], **dict(zip(keywords, operands[count:], strict=True)))

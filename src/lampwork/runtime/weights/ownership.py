@@ -142,7 +142,7 @@ def _spilled(weight: HostTensor, spill: Spill) -> HostTensor | None:
     return tensor if type(weight) is type(tensor) else type(weight)(tensor, weight.requires_grad)
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     """Whether it is a weight whose deep copy would be a copy of its elements and nothing more."""
     if isinstance(value, np.ndarray):
         return type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative
