@@ -100,6 +100,10 @@ def with_legacy_tensors(a, b):
     return torch.LongTensor([1, 2]), torch.Tensor([[1, b]]), torch.Tensor(), shaped
 
 
+def with_classes(a, b):
+    return type(a) is float, type([a]) in (int, tuple), type(b)
+
+
 def with_records(a, b):
     options = Options(a)
     return getattr(options, "scale", b), getattr(options, "shift", b), options.count()
@@ -125,6 +129,7 @@ def with_unpacked_arguments(a, b):
         with_maths,
         with_unions,
         with_legacy_tensors,
+        with_classes,
         with_records,
         with_modes,
         with_unpacked_arguments,
@@ -225,3 +230,8 @@ def test_subclasses_of_tuple():
     loaded = reloaded(lw.script(Scaling()))
     assert_close(loaded(X), Scaling()(X))
     assert not lw.explain(loaded, X).fallbacks
+
+
+def test_a_module_that_fx_has_written():
+    module = nn.Sequential(torch.fx.symbolic_trace(nn.Sequential(nn.Linear(3, 2), nn.ReLU())))
+    assert_close(reloaded(lw.script(module))(X), module(X))

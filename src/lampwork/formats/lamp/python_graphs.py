@@ -47,6 +47,7 @@ _ATTRIBUTE_NODES = (Kind.GET_ATTR, Kind.SET_ATTR)
 ANY_METHOD = Signature(
     [Parameter("self", Parameter.POSITIONAL_ONLY), *ANY_ARGUMENTS.parameters.values()]
 )
+_PLAIN_CLASSES = (int, float, bool, str, type(None), complex, list, tuple, dict)
 _MOST_UNPACKED = 4
 
 Arm = tuple[Any, Callable[[], Value]]
@@ -243,6 +244,8 @@ class _Rewriter(Builder):
         kind, facts, known = node.kind, node.attributes, [*map(self.known, node.inputs)]
         if kind in (*_ATTRIBUTE_NODES, Kind.CALL_METHOD):
             self._translator.mention(facts["name"])
+        if kind == Kind.GET_ATTR and facts["name"] == "__class__":
+            return self._class_of(self._read(node.inputs[0]), _PLAIN_CLASSES)
         if kind in _ATTRIBUTE_NODES and is_special(facts["name"]):
             return cannot(self, f"it uses the attribute `{facts['name']}`")
         if kind in _ATTRIBUTE_NODES and _holds_variables(known[0]):
@@ -284,6 +287,14 @@ class _Rewriter(Builder):
                 return cannot(self, "it tests for a subclass of Tensor")
         is_kept = is_allowed(kind) or kind.startswith(("py::archive_", Kind.STR_FORMAT))
         return None if is_kept else cannot(self, f"a file may not use the operator `{kind}`")
+
+    def _class_of(self, value: Value, classes: Sequence[type]) -> Value:
+        """Only Python's own classes are the same objects in a file."""
+        if not classes:
+            return cannot(self, "it asks for the class of a tensor or of an object")
+        cls = self.constant(classes[0])
+        is_it = self.emit(Kind.HAS_TYPE, value, cls)
+        return self.choose(is_it, lambda: cls, lambda: self._class_of(value, classes[1:]))
 
     def _call(self, callee: Graph, node: Node) -> Value:
         inputs, known = [*map(self._read, node.inputs)], [*map(self.known, node.inputs)]

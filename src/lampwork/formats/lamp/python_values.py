@@ -48,6 +48,7 @@ from lampwork.frontend.python import prelude
 from lampwork.frontend.python.calls import compiled_form, restated
 from lampwork.frontend.python.objects import MISSING, class_member
 from lampwork.frontend.python.source import Globals
+from lampwork.hosts.torch import internals
 from lampwork.hosts.torch.constants import from_torch
 from lampwork.hosts.torch.schemas import kind_of_callable
 from lampwork.hosts.torch.torchscript import is_torchscript
@@ -287,6 +288,7 @@ class _Translator(GraphTranslator):
 
     def _add_member(self, cls: Any, form: _Form, saved: Any, name: str) -> None:
         member = class_member(cls, name)
+        member = torch.nn.Module.__call__ if internals.only_calls_module(cls, member) else member
         if name in _REGISTRIES and form.registered:
             saved.__getters__[name] = _registry(name, form.registered[_REGISTRIES.index(name)])
         elif member is MISSING or name in saved.__methods__ or name in form.shadowed:
