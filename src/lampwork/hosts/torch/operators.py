@@ -12,6 +12,8 @@ import torch
 from lampwork.hosts.torch import storages
 from lampwork.hosts.torch.constants import from_torch
 from lampwork.hosts.torch.schemas import (
+    MEAN_REDUCTION,
+    omits_reduction,
     operator_exists,
     packet,
     python_bindings,
@@ -153,7 +155,9 @@ def _plan(kind: str, args: tuple[Any, ...], named: tuple[tuple[str, Any], ...]) 
     if fitting or not candidates or "bool" not in (*args, *dict(named).values()):
         candidates.append(packet(kind))
     gives_list = any(r.is_list for s in as_python[:1] or schemas(kind) for r in s.results)
-    call = _Candidates(candidates)
+    call: Runner = _Candidates(candidates)
+    if omits_reduction(kind, len(args), dict(named)):
+        call = partial(call, reduction=MEAN_REDUCTION)
     return partial(_as_list, call) if gives_list else call
 
 
