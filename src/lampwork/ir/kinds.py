@@ -136,4 +136,5 @@ RESHAPERS = frozenset(
         "swapdims", "as_strided", "detach", "requires_grad",
     )
 )  # fmt: skip
+ARCHIVE_CHECKS = (Kind.ARCHIVE_OBJECT, Kind.ARCHIVE_CALLABLE, Kind.ARCHIVE_OWNER)
 PRINTERS = (Kind.PRINT, "aten::warn")

@@ -10,7 +10,7 @@ from lampwork.errors import NotNative
 from lampwork.ir import types
 from lampwork.ir.expr import BOOL
 from lampwork.ir.graph import Node
-from lampwork.ir.kinds import Kind
+from lampwork.ir.kinds import ARCHIVE_CHECKS, Kind
 from lampwork.ops.builtins.scalars import AUGMENTED
 from lampwork.ops.builtins.table import Builtin, find_builtin
 from lampwork.ops.symbolic.emission import Failure, Text, require
@@ -108,7 +108,7 @@ def run_builtin(
         require_steady_values([*args, *kwargs.values()])
     if kind in (Kind.ATTRIBUTE, Kind.ASSIGN):
         require(type(args[1]) is str, "a name is made at run time")
-    elif kind.startswith("py::archive_"):
+    elif kind in ARCHIVE_CHECKS:
         require(not any(isinstance(name, Text) for name in args[1:]), "a name is made at run time")
         _plain(kind, stand_in(args[0]), *args[1:])
         return args[0], args

@@ -18,7 +18,7 @@ from lampwork.frontend.lowering.function import Function
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.ir.containers import map_leaves, parts
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
-from lampwork.ir.kinds import Kind
+from lampwork.ir.kinds import ARCHIVE_CHECKS, Kind
 from lampwork.ir.literals import is_array
 from lampwork.ops.builtins.iteration import walked_by
 from lampwork.ops.builtins.objects import ArchiveObject, is_special
@@ -281,7 +281,7 @@ class _Follower:
         try:
             return builtin.function(*args, **named)
         except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError):
-            if kind.startswith("py::archive_") and args[0] is not None:
+            if kind in ARCHIVE_CHECKS and args[0] is not None:
                 self._refuse(f"it needs Python to use a {type(args[0]).__name__} in this way", node)
             return UNKNOWN
 

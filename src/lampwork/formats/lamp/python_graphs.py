@@ -31,7 +31,7 @@ from lampwork.hosts.torch.torchscript import is_torchscript
 from lampwork.ir.assumptions import current
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
-from lampwork.ir.kinds import Kind
+from lampwork.ir.kinds import ARCHIVE_CHECKS, Kind
 from lampwork.ir.types import ANY, TENSOR
 from lampwork.ops.builtins.objects import Bound, is_special, new_bound_class
 from lampwork.ops.torch_size import Size
@@ -92,11 +92,11 @@ class GraphTranslator(ABC):
         self._tensor_methods: dict[str, type[Bound]] = {}
 
     @abstractmethod
-    def value(self, real: Any) -> Any:
+    def value(self, real: object) -> Any:
         """What stands for a Python value in the file."""
 
     @abstractmethod
-    def variables(self, holder: Any, name: str) -> Any:
+    def variables(self, holder: object, name: str) -> Any:
         """An object that has this variable of a Python module, a closure's cell or a class."""
 
     @abstractmethod
@@ -182,7 +182,7 @@ class GraphTranslator(ABC):
         return builder.choose(builder.truth(named), refuse, lambda: from_count(0))
 
     def call(
-        self, builder: Builder, callee: Graph, inputs: Sequence[Value], known: Sequence[Any] = ()
+        self, builder: Builder, callee: Graph, inputs: Sequence[Value], known: Sequence[object] = ()
     ) -> Value:
         classes = {position: cls for position, cls in enumerate(known) if isinstance(cls, type)}
         if (key := (callee, *classes.items())) not in self._callees:
@@ -285,7 +285,7 @@ class _Rewriter(Builder):
                 return self.operator("aten::eq", *map(self._read, node.inputs))
             case Kind.ISINSTANCE, [_, classes] if _has_tensor_subclass(classes):
                 return cannot(self, "it tests for a subclass of Tensor")
-        is_kept = is_allowed(kind) or kind.startswith(("py::archive_", Kind.STR_FORMAT))
+        is_kept = is_allowed(kind) or kind in (*ARCHIVE_CHECKS, Kind.STR_FORMAT)
         return None if is_kept else cannot(self, f"a file may not use the operator `{kind}`")
 
     def _class_of(self, value: Value, classes: Sequence[type]) -> Value:
@@ -300,7 +300,7 @@ class _Rewriter(Builder):
         inputs, known = [*map(self._read, node.inputs)], [*map(self.known, node.inputs)]
         return self._translator.call(self, callee, inputs, known)
 
-    def _use_variable(self, kind: str, holder: Any, name: str, new: Sequence[Value]) -> Value:
+    def _use_variable(self, kind: str, holder: object, name: str, new: Sequence[Value]) -> Value:
         owner = self.constant(self._translator.variables(holder, name))
         if kind == Kind.GET_ATTR:
             return self.get_attribute(owner, name)
@@ -310,7 +310,7 @@ class _Rewriter(Builder):
     def _call_method(self, node: Node, name: str) -> Value:
         (receiver, *args), named = split_arguments(node, self._read)
 
-        def resolved(example: Any) -> Graph:
+        def resolved(example: object) -> Graph:
             return resolve_call(example, name, len(args), node.keywords)
 
         known = self.known(node.inputs[0])
@@ -364,18 +364,18 @@ def _holds_variables(known: object) -> bool:
     return isinstance(known, Globals | CellType | ModuleType | type)
 
 
-def _is_member(known: Any) -> bool:
+def _is_member(known: object) -> bool:
     return hasattr(known, "_value_") and not type(known).__module__.startswith("lampwork")
 
 
-def _has_tensor_subclass(classes: Any) -> bool:
+def _has_tensor_subclass(classes: object) -> bool:
     if isinstance(classes, tuple):
         return any(map(_has_tensor_subclass, classes))
     is_tensor = inspect.isclass(classes) and issubclass(classes, torch.Tensor)
     return is_tensor and classes is not torch.Tensor
 
 
-def _has_method(cls: Any, name: str) -> bool:
+def _has_method(cls: object, name: str) -> bool:
     if is_special(name):
         return name in _EVERY_SEQUENCES or (name == "__setitem__" and cls in (TENSOR, list, dict))
     return callable(getattr(torch.Tensor if cls is TENSOR else cls, name, None))

@@ -115,18 +115,18 @@ class _Translator(GraphTranslator):
         self._listeners.append(listener)
         self.pending += (functools.partial(listener, name) for name in self._names)
 
-    def variables(self, holder: Any, name: str) -> Any:
+    def variables(self, holder: object, name: str) -> Any:
         key = id(vars(holder) if isinstance(holder, Globals) else holder)
         stand_in = self._holders.setdefault(key, (self._holder_class(), holder))[0]
         if hasattr(holder, name):
             self._set_later(stand_in, {name: getattr(holder, name)})
         return stand_in
 
-    def _set_later(self, instance: Any, attributes: Mapping[str, Any]) -> None:
+    def _set_later(self, instance: object, attributes: Mapping[str, object]) -> None:
         pairs = ((name, self.value(real)) for name, real in attributes.items())
         self.pending.append(lambda: vars(instance).update(pairs))
 
-    def value(self, real: Any) -> Any:
+    def value(self, real: object) -> Any:
         if type(real := from_torch(real)) in _AS_THEY_ARE or isinstance(real, ArchiveObject):
             return real
         if id(real) in _NAMED:
@@ -191,7 +191,7 @@ class _Translator(GraphTranslator):
         else:
             made.update((self.value(key), self.value(item)) for key, item in real.items())
 
-    def _bound(self, function: Any, receiver: Any) -> Any:
+    def _bound(self, function: object, receiver: object) -> Any:
         if not isinstance(function, Function):
             return function
         return new_bound_class("partial", function)((self.value(receiver),))
@@ -199,7 +199,7 @@ class _Translator(GraphTranslator):
     def _method_of(self, cls: type, saved: Any, name: str) -> Function:
         return saved.__methods__.get(name) or self._method(cls, class_member(cls, name), name)
 
-    def _function(self, real: Any, is_method: bool = False, cls: Any = None) -> Function:
+    def _function(self, real: object, is_method: bool = False, cls: object = None) -> Function:
         source = real.settled(is_method) if isinstance(real, Function) else _compiled(real)
         if isinstance(source, str):
             return refusing(getattr(real, "__name__", "function"), source)
@@ -207,7 +207,7 @@ class _Translator(GraphTranslator):
         self.pending.append(function.compile)
         return function
 
-    def _object(self, real: Any) -> Any:
+    def _object(self, real: object) -> Any:
         cls, methods = type(real), dict(self._own.get(id(real), {}))
         attributes = attributes_of(real) if is_open(cls) else {}
         # A trace has seen what the instance has in the place of a method, and a script has not.
@@ -339,7 +339,7 @@ _MODULE_CALLS = {
 }
 
 
-def _compiled(function: Any) -> Function | str:
+def _compiled(function: object) -> Function | str:
     """Its compiled form, or else why it has none."""
     try:
         function = restated(function)

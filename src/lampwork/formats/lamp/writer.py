@@ -22,6 +22,7 @@ from lampwork.hosts.torch.constants import from_torch
 from lampwork.hosts.torch.loaded import HostTensor, is_parameter
 from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.graph import Block, Graph, Node, Value
+from lampwork.ir.kinds import ARCHIVE_CHECKS
 from lampwork.ir.literals import is_array, print_type
 from lampwork.ops.builtins.objects import ArchiveObject, Bound, is_special
 
@@ -227,7 +228,7 @@ def _view_of_array(array: np.ndarray) -> tuple[Bytes, tuple[int, int], DType, in
 
 def _is_check(node: Node) -> bool:
     """A reader trusts no file to check its own use of objects, and puts these in itself."""
-    return node.kind.startswith("py::archive_")
+    return node.kind in ARCHIVE_CHECKS
 
 
 def _uses(values: Iterable[Value], numbers: Mapping[Value, int]) -> list[int]:

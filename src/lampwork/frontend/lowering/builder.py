@@ -229,7 +229,11 @@ class Builder:
         if value.node.kind in (Kind.LIST_CONSTRUCT, Kind.DICT_CONSTRUCT):
             if name_of(type) == name_of(value.type):
                 value.type = type
-        elif value.type == ANY and value.node.kind.startswith(("prim::Call", Kind.GET_ATTR)):
+        elif value.type == ANY and value.node.kind in (
+            Kind.CALL_FUNCTION,
+            Kind.CALL_METHOD,
+            Kind.GET_ATTR,
+        ):
             self.guess(value).type = type
         return value
 

@@ -48,7 +48,7 @@ _refusals: WeakKeyDictionary[Function, str] = WeakKeyDictionary()
 
 
 def call_known(
-    builder: Builder, callee: Any, args: Sequence[Value], named: Keywords = NO_KEYWORDS
+    builder: Builder, callee: object, args: Sequence[Value], named: Keywords = NO_KEYWORDS
 ) -> Value:
     if isinstance(callee, Function):
         return callee.call(builder, args, named)
@@ -93,13 +93,13 @@ def _refuse_closures(builder: Builder, name: str, args: Sequence[Value]) -> None
             )
 
 
-def restated(callee: Any) -> Any:
+def restated(callee: object) -> Any:
     """The prelude's function that stands in for it, or else the callee itself."""
     return _RESTATED.get(id(callee)) or internals.without_script_if_tracing(callee)
 
 
 def call_python(
-    builder: Builder, callee: Any, args: Sequence[Value], named: Keywords = NO_KEYWORDS
+    builder: Builder, callee: object, args: Sequence[Value], named: Keywords = NO_KEYWORDS
 ) -> Value:
     if not callable(callee):
         return builder.mistake(f"a {type(callee).__name__} cannot be called", TypeError)
@@ -136,7 +136,7 @@ def entry_form(function: FunctionType) -> Function | None:
 
 def only_in_python(function: FunctionType) -> Function:
     @wraps(function)
-    def spread(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def spread(args: Sequence[object], kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)
 
     def build(graph: Graph) -> None:
@@ -256,7 +256,7 @@ def _jit_isinstance(builder: Builder, value: Value, wanted: Value) -> Value | No
     return call_known(builder, prelude.conforms, [value, builder.constant(pattern)])
 
 
-def _pattern(origin: Any, parts: Sequence[Any]) -> tuple[Any, ...] | None:
+def _pattern(origin: object, parts: Sequence[object]) -> tuple[Any, ...] | None:
     """A generic type as `prelude.conforms` takes it, or None if only torch can judge by it."""
     inner = [
         ("class", part) if isinstance(part, type) else _pattern(get_origin(part), get_args(part))

@@ -130,7 +130,7 @@ class _Rewriter:
                 steps = Use.POSITIONS if is_counted else use
                 yield column, Use.KEPT if is_overrun or is_strict else steps
 
-    def _rewritten(self, node: Any) -> Any:
+    def _rewritten(self, node: object) -> Any:
         if not isinstance(node, ast.expr) or not self.is_lazy(node):
             return node
         use = self.uses.get(node, Use.KEPT)
@@ -162,7 +162,7 @@ class _InPython:
     def __init__(self, builtin: Any) -> None:
         self.builtin, self.__qualname__ = builtin, builtin.__qualname__
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self.builtin(*args, **kwargs)
 
 
@@ -202,7 +202,7 @@ def _forward_single_uses(definition: ast.FunctionDef, rewriter: _Rewriter) -> No
                             del block[at]  # type: ignore[union-attr]
 
 
-def _substitute(node: Any, name: str, value: ast.expr) -> bool:
+def _substitute(node: object, name: str, value: ast.expr) -> bool:
     """Put `value` for the name, if that is the first thing that `node` evaluates."""
     while True:
         holder: Any

@@ -86,7 +86,7 @@ def is_plain_method(name: str) -> bool:
     return not is_reshaped and is_operator_method(name)
 
 
-def written_operands(method: str, operands: Sequence[Any]) -> list[Any]:
+def written_operands(method: str, operands: Sequence[object]) -> list[Any]:
     """The receiver and the arguments that `tensor_method` made these operands of."""
     if method in _CASTS:
         return [operands[0], *operands[2:]]

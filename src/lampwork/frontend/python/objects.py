@@ -50,7 +50,7 @@ _MODULE_CALL = torch.nn.Module.__call__
 
 def call(
     builder: Builder,
-    receiver: Any,
+    receiver: object,
     this: Value,
     name: str,
     args: Sequence[Value],
@@ -96,7 +96,12 @@ def class_member(cls: type, name: str) -> Any:
 
 
 def _call_inherited(
-    builder: Builder, receiver: Any, this: Value, name: str, args: Sequence[Value], named: Keywords
+    builder: Builder,
+    receiver: object,
+    this: Value,
+    name: str,
+    args: Sequence[Value],
+    named: Keywords,
 ) -> Value:
     cls = (
         torch.Tensor
@@ -258,7 +263,7 @@ _PROTOCOL_FUNCTIONS: dict[str, Any] = {
 def _call_member(
     builder: Builder,
     cls: type,
-    member: Any,
+    member: object,
     this: Value,
     args: Sequence[Value],
     named: Keywords,
@@ -308,7 +313,7 @@ def _call_module(
     )
 
 
-def _has_attribute(builder: Builder, receiver: Any, this: Value, name: Value) -> Value:
+def _has_attribute(builder: Builder, receiver: object, this: Value, name: Value) -> Value:
     cls = torch.Tensor if receiver is TENSOR else type(receiver)
     fallback = class_member(cls, "__getattr__")
     is_module = fallback is torch.nn.Module.__getattr__
@@ -354,7 +359,7 @@ def _through_descriptor(
     return _unless_overridden(builder, this, name, lambda value: value, computed)
 
 
-def attribute(builder: Builder, receiver: Any, this: Value, name: str) -> Value | None:
+def attribute(builder: Builder, receiver: object, this: Value, name: str) -> Value | None:
     if receiver is TENSOR:
         if name in members.TENSOR_ATTRIBUTES:
             return members.tensor_attribute(builder, this, name)

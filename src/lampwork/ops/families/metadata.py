@@ -6,6 +6,7 @@ from typing import Any
 
 from lampwork.ir.dtypes import CPU, DType, Layout, MemoryFormat
 from lampwork.ir.expr import BOOL, INDEX, cast
+from lampwork.ir.kinds import Kind
 from lampwork.ops.symbolic.emission import check, require
 from lampwork.ops.symbolic.layout import Sizes, format_order, lies_in_order
 from lampwork.ops.symbolic.primitives import read_scalar
@@ -55,7 +56,7 @@ def size(x: Tensor, dim: Size) -> Size:
     return x.shape[_existing_dim(x, dim)]
 
 
-@op("aten::size(Tensor self) -> int[]", "aten::sym_size", "prim::shape")
+@op("aten::size(Tensor self) -> int[]", "aten::sym_size", Kind.SHAPE)
 def shape(x: Tensor) -> Shape:
     return Shape(x.shape)
 

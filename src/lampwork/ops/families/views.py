@@ -7,6 +7,7 @@ from typing import Any
 
 from lampwork.ir.expr import as_expr
 from lampwork.ir.expr.buffers import Origin
+from lampwork.ir.kinds import Kind
 from lampwork.ir.schema import parse_schema
 from lampwork.ops import derivatives
 from lampwork.ops.symbolic.emission import check, proven, require
@@ -69,7 +70,7 @@ def alias(x: Tensor) -> Tensor:
     return x.restride(x.shape, x.strides)
 
 
-@view_op("aten::detach(Tensor(a) self) -> Tensor(a)", "prim::data")
+@view_op("aten::detach(Tensor(a) self) -> Tensor(a)", Kind.DATA)
 def detach(x: Tensor) -> Tensor:
     return x.restride(x.shape, x.strides, detach=True)
 

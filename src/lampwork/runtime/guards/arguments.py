@@ -75,7 +75,7 @@ class Shown:
         self._stops: list[int] = []
         self._answers: dict[Hashable, Any] = {}
 
-    def start(self, args: Sequence[Any]) -> list[Any]:
+    def start(self, args: Sequence[object]) -> list[Any]:
         if self.host is Host.TORCH:
             self.expect(arrays.guard_modes(self.code))
         return [self._show(arg, Access(f"a{n}", n)) for n, arg in enumerate(args)]
@@ -92,11 +92,11 @@ class Shown:
             self._answers[question] = answer()
         return self._answers[question]
 
-    def _observe(self, expression: str, value: Any) -> Any:
+    def _observe(self, expression: str, value: object) -> Any:
         self._ask(expression, lambda: self.expect(f"({expression}) == {self.code.constant(value)}"))
         return value
 
-    def _fixed(self, value: Any, path: Hashable = None) -> Access:
+    def _fixed(self, value: object, path: Hashable = None) -> Access:
         return Access(self.code.constant(value), id(value) if path is None else path, fixed=True)
 
     def _show(self, value: Any, access: Access) -> Any:
@@ -157,11 +157,11 @@ class Shown:
                 self._observe(f"len({access.name}) > {FEW}", True)
         return changes
 
-    def _expect_type(self, value: Any, access: Access) -> None:
+    def _expect_type(self, value: object, access: Access) -> None:
         if not access.fixed:
             self.expect(f"type({access.name}) is {self.code.constant(type(value))}")
 
-    def _expect_constant(self, value: Any, access: Access) -> None:
+    def _expect_constant(self, value: object, access: Access) -> None:
         if isinstance(value, (complex, range)):  # Equal ones may yet be told apart.
             self._observe(f"repr({access.name})", repr(value))
         elif isinstance(from_torch(value), (str, bytes, frozenset, Device)):
@@ -171,7 +171,7 @@ class Shown:
             self.expect(f"{access.name} is {self.code.constant(value)}")
 
     def _child(
-        self, value: Any, parent: Access, step: Hashable, expression: str, fixed: bool
+        self, value: object, parent: Access, step: Hashable, expression: str, fixed: bool
     ) -> Any:
         path = (parent.path, step)
         access = self._fixed(value, path) if fixed else Access(self.code.local(expression), path)
