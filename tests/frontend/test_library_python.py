@@ -253,6 +253,23 @@ def test_a_handler_that_only_raises_leaves_the_body_native():
     assert not lw.explain(lw.script(lookup), x, index).fallbacks
 
 
+def test_a_handler_sees_what_the_body_assigned_before_it_failed():
+    def program(x, log):
+        n = int(x)
+        try:
+            try:
+                n = n + 4
+                n = 7 // (n % 3)
+            finally:
+                log.append(n)
+                n = n + 10
+        finally:
+            log.append(n)
+        return n
+
+    agree(program, *[(torch.tensor(n), []) for n in range(3)], native=None)
+
+
 class ShapeError(ValueError):
     def __init__(self, message, *, worst):
         super().__init__(message, 7)

@@ -7,7 +7,7 @@ interpreter runs that `try`, round a body that is native by itself.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -27,6 +27,7 @@ class Catcher:
     classes: Sequence[Classes]  # Of each `except`.
     block: list[Statement] | None  # Where an error is certain. None if Python must make the error.
     handler: object = None  # A function and its arguments, if every `except` ends by raising.
+    is_intact: Callable[[], bool] | None = None  # Whether the body has left those arguments alone.
 
     def handler_of(self, error: type[BaseException]) -> int | None:
         """`BaseException` stands for a class that is not known."""
@@ -68,7 +69,7 @@ def check_uncaught(
             continue
         if certain_in is not None and certain_in is catcher.block and error is not BaseException:
             raise Caught(catcher, handler)
-        if catcher.handler is None:
+        if catcher.handler is None or (catcher.is_intact and not catcher.is_intact()):
             raise NotNative(f"a `try` may have to catch its {error.__name__}")
         error = BaseException
 

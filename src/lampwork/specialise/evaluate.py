@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter, OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ from types import MappingProxyType
 from typing import NoReturn
 
 from lampwork.errors import GuardFailed, NotNative
+from lampwork.ir.containers import copied
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import TENSOR
@@ -318,7 +320,9 @@ class Evaluator:
         are_known = all(isinstance(x, (type, tuple)) for x in parts(classes))
         require(are_known, "an `except` names what is not a class")
         is_error_read = bool(node.outputs[1].uses)
-        catcher = Catcher(classes, None if is_error_read else state.trace.block, handler)
+        is_intact = None if handler is None else self._lend(handler)
+        handler = handler if is_intact else None
+        catcher = Catcher(classes, None if is_error_read else state.trace.block, handler, is_intact)
         if handler is not None:
             self.recorder.add(Kind.ENTER_TRY, [classes, handler])
         grad_mode, managers = state.grad_mode, state.managers
@@ -335,6 +339,28 @@ class Evaluator:
             self.recorder.add(Kind.EXIT_TRY, [])
         return results
 
+    def _lend(self, handler: Abstract) -> Callable[[], bool] | None:
+        """Record what a handler holds. The result says whether that is still as it was recorded."""
+        state = self.state
+
+        def held() -> list[Abstract]:
+            objects = state.reachable(handler).values()
+            return [x for each in objects for value in each.values() for x in parts(value)]
+
+        containers = [x for x in parts(handler) if isinstance(x, (list, dict))]
+        for container in containers:  # Another handler may hold it too, and must see any change.
+            state.move_to_heap(container)
+        if containers or any(isinstance(x, NativeList) for x in parts(handler)):
+            return None
+        state.let_out(handler)
+        before = held()
+
+        def is_intact() -> bool:
+            now = held()
+            return len(now) == len(before) and all(map(operator.is_, now, before))
+
+        return is_intact
+
     def _message(self, make: Bound) -> Abstract:
         """Its text if native code can make that, and otherwise the function, to call on leaving."""
         state, source = self.state, self.recorder.source
@@ -346,7 +372,8 @@ class Evaluator:
                 return message
         except NotNative:
             state.attributes = attributes
-            return (make,)
+            state.let_out(make)
+            return (copied(make, {}),)
         finally:
             state.trace.source = self.recorder.source = source
 
