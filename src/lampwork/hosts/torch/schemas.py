@@ -32,7 +32,7 @@ NUMBER_FIRST = frozenset(
         "bitwise_and", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
         "bucketize", "divide", "float_power", "floor_divide", "greater", "greater_equal", "less",
         "less_equal", "multiply", "not_equal", "polar", "searchsorted", "special_xlog1py",
-        "special_xlogy", "subtract", "true_divide", "where", "xlogy",
+        "special_xlogy", "special_zeta", "subtract", "true_divide", "where", "xlogy",
     )
 )  # fmt: skip
 
