@@ -1,6 +1,6 @@
 import pytest
 import torch
-from operator_cases import assert_same, cases, pairs, randn
+from operator_cases import assert_same, cases, pairs, randn, without_torch
 from torch import view_as_complex, view_as_real
 
 import lampwork as lw
@@ -34,24 +34,104 @@ def test_same_as_eager(program, arguments):
     assert_same(program, arguments)
 
 
-def in_a_branch(x):
-    z = view_as_complex(x)
-    return (z if x.sum() > 0 else z * z).abs()
+def noise(*shape, dtype=torch.float64):
+    return view_as_complex(randn(*shape, 2, dtype=dtype)).clone()
 
 
-def in_a_loop(x):
-    z, seen = view_as_complex(x), []
+def in_a_branch(z):
+    return z if z.real.sum() > 0 else z * z
+
+
+def in_a_loop(z):
+    seen = [z]
     while z.abs().sum() < 100:
-        z = z * 2
+        z = z * (2 + 1j)
         seen.append(z)
-    return seen
+    return z, seen, torch.stack(seen)
 
 
-def in_place(x):
-    z = view_as_complex(x)
-    z *= z
-    z[0] = 1
-    return z.conj().imag
+def in_place(z, w):
+    z *= w
+    z[0] = 1j
+    z.conj()[1:, 1] += w[0]
+    z[torch.tensor([2, 0]), 2] = w[:2]
+    return z, z.real, z[1].conj()
+
+
+def moved(z, w):
+    padded = torch.nn.functional.pad(torch.cat([z, w.real[None]]), (1, 2))
+    picked = z[torch.tensor([1, 0])], torch.where(z.real > 0, z, 2j), z.t().reshape(-1)
+    return padded.roll(1, 0).flip(1), picked, z.sum(0), z.conj().mean()
+
+
+def products(a, b):
+    return a @ b.mH, torch.einsum("ij,kj->ki", a, b), torch.vdot(a[0], b[0])
+
+
+def made(x):
+    z = torch.zeros(3, dtype=torch.complex128) + torch.tensor([1j, 2, 3 - 1j])
+    return z, x.to(torch.complex64), torch.full_like(z, 2j), x.double() * 1j, x.long() + 1j
+
+
+@cases(
+    (in_a_branch, noise(3, 4)),
+    (in_a_loop, noise(3, 4)),
+    (in_place, noise(3, 4), noise(4)),
+    (moved, noise(3, 4), noise(4)),
+    (products, noise(6, 9), noise(7, 9)),
+    (made, randn(3)),
+    (lambda z, w: (z / w, z**w, z**2, z**-0.5, z**1.5, 2**z, z == w), noise(3, 5).t(), noise(3)),
+    (lambda z, w: (z * w[0], w - z), noise(3, dtype=torch.float32), noise(3)),
+)
+def test_complex_arguments_and_results(program, arguments):
+    assert_same(program, arguments)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_zeros_infinities_and_nans(dtype):
+    def program(z):
+        results = z.exp(), z.log(), z.sqrt(), 1.5 + z, z * 2, z / z.flip(0), 2 / z
+        power = view_as_real(z.to(torch.complex128) ** 1.5)
+        return [view_as_real(x) for x in results], power, z.isnan(), z.isinf(), z.isfinite()
+
+    assert_same(program, [torch.complex(*pairs(dtype=dtype))])
+
+
+def test_a_result_is_the_argument_or_a_view_of_it():
+    z = noise(3)
+    same, real, conjugate = lw.script(lambda z: (z.to(z.dtype), z.real, z.conj()))(z)
+    z += 1j + 1
+    assert same is z and conjugate.is_conj()
+    assert torch.equal(real, z.real) and torch.equal(conjugate, z.conj())
+
+
+def test_a_conjugate_argument_is_not_taken_for_a_plain_one(each_binding):
+    compiled, z = lw.script(lambda z: z * 1j), noise(3)
+    for argument in (z, z.conj(), z, z.conj()):
+        torch.testing.assert_close(compiled(argument), argument * 1j)
+
+
+def test_a_fallback_takes_and_gives_them():
+    def program(z, flip):
+        return (z * 2).tan() * 1j + z.conj().tan() + (z.conj() if flip else z).tan()
+
+    compiled, z = lw.script(program), noise(3)
+    for flip in (False, False, True, True, False):
+        torch.testing.assert_close(compiled(z, flip), program(z, flip))
+
+
+class Filter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("response", noise(5))
+
+    def forward(self, z):
+        return torch.fft.ifft(torch.fft.fft(z) * self.response), z[1:].imag
+
+
+def test_a_file_with_a_complex_weight_runs_without_torch(tmp_path):
+    model, z = Filter(), noise(2, 5)
+    torch.testing.assert_close(without_torch(model, (z,), tmp_path), model(z))
 
 
 class Keeper(torch.nn.Module):
@@ -65,31 +145,23 @@ class Keeper(torch.nn.Module):
 
 
 @cases(
-    (lambda x: (torch.fft.rfft(x + 1) * 2, x * 2),),
-    (lambda x: view_as_complex(x).exp().abs(),),
-    (lambda x: torch.cat([view_as_complex(x)] * 2).real,),
-    (lambda x: view_as_complex(x)[torch.tensor([1, 0])].real,),
-    (lambda x: view_as_complex(x).t().reshape(-1).real,),
-    (lambda x: torch.ones_like(view_as_complex(x)).real,),
-    (lambda x: (view_as_complex(x) * x[..., 0].double() * 1j).real,),
-    (in_a_branch,),
-    (in_a_loop,),
-    (in_place,),
+    (lambda z: z.conj().imag,),
+    (lambda z: z.tanh() + z.prod(),),
+    (lambda z: z.mul_(z.conj()),),
+    (lambda z: (z if z.real.sum() > 0 else z.conj()) * 2,),
+    (lambda z: z * z[0, 0].item(),),
 )
 def test_other_uses_go_to_torch(program, arguments):
-    ours, theirs = randn(3, 4, 2), randn(3, 4, 2)
-    torch.testing.assert_close((lw.script(program)(ours), ours), (program(theirs), theirs))
+    compiled = lw.script(program)
+    for _ in range(2):
+        ours, theirs = noise(3, 4), noise(3, 4)
+        torch.testing.assert_close((compiled(ours), ours), (program(theirs), theirs))
 
 
 def test_an_attribute_may_hold_one():
     compiled, eager = lw.script(Keeper()), Keeper()
     for _ in range(2):
         torch.testing.assert_close(compiled(randn(8)), eager(randn(8)))
-
-
-def test_a_result_is_blamed_on_what_made_it():
-    compiled = lw.script(lambda x: torch.fft.rfft(x)[1:] * 2)
-    assert "fft_rfft" in str(lw.explain(compiled, randn(8)).fallbacks[0])
 
 
 def test_a_conjugate_cannot_be_viewed_as_real():

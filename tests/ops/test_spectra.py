@@ -1,6 +1,6 @@
 import pytest
 import torch
-from operator_cases import assert_same, assert_same_error, cases, randn
+from operator_cases import assert_same, assert_same_error, cases, randn, without_torch
 from torch import fft, view_as_real
 
 import lampwork as lw
@@ -57,11 +57,57 @@ def test_as_accurate_as_eager():
     assert ours < 1.5 * eager
 
 
-def test_awkward_and_varying_lengths_go_to_torch():
-    compiled = lw.script(lambda x: fft.rfft(x).abs())
-    for n in (101, 16, 24):
-        torch.testing.assert_close(compiled(signal(n)), fft.rfft(signal(n)).abs())
-    assert lw.explain(compiled, signal(101)).fallbacks
+def spectrum(*shape):
+    return torch.view_as_complex(signal(*shape, 2))
+
+
+def round_trip(x, window, length):
+    z = torch.stft(x, 16, 5, 12, window, normalized=True, return_complex=True)
+    return torch.istft(z, 16, 5, 12, window, normalized=True, length=length)
+
+
+@cases(
+    *[(lambda x: (fft.rfft(x), fft.irfft(x, x.size(1))), signal(2, n)) for n in (1, 37, 262)],
+    (lambda z: fft.ifft(z, 131, 0), spectrum(100, 2)),
+    (lambda x: (fft.rfft2(x), fft.ifftn(x, norm="ortho")), signal(6, 2, 5).transpose(0, 1)),
+    (lambda z: (fft.irfft2(z, (7, 6), (2, 0)), fft.fftn(z, (-1, 3))), spectrum(3, 2, 5)),
+    (lambda z: (fft.hfft(z), fft.hfft2(z.conj(), norm="forward")), spectrum(4, 5)),
+    (lambda x: (fft.ihfft(x), fft.ihfftn(x)), signal(4, 6)),
+    (lambda n: (fft.fftfreq(n, 0.5), fft.rfftfreq(n + 1, dtype=torch.float64)), 6),
+    (lambda z: torch.stft(z, 8, 3, center=False, window=z[:8].abs()), spectrum(20)),
+    (round_trip, signal(2, 50), signal(12).abs() + 1, 47),
+    (
+        lambda z, w: torch.istft(z, 12, 1, window=w, return_complex=True),
+        spectrum(12, 5),
+        signal(12),
+    ),
+)
+def test_every_length_and_rank(program, arguments):
+    assert_same(program, arguments)
+
+
+@cases(
+    (lambda z: fft.rfft(z), spectrum(4)),
+    (lambda x: fft.fftn(x, dim=(0, -2)), signal(4, 2)),
+    (lambda x: fft.irfft2(x), signal(4, 1)),
+    (lambda z, w: torch.istft(z, 8, 4, window=w * 0), spectrum(5, 3), signal(8)),
+)
+def test_more_errors(program, arguments):
+    assert_same_error(program, arguments)
+
+
+def test_varying_lengths():
+    compiled = lw.script(lambda x: (fft.rfft(x), fft.rfft(x, 32)))
+    for n in (10, 16, 24):
+        torch.testing.assert_close(
+            compiled(signal(n)), (fft.rfft(signal(n)), fft.rfft(signal(n), 32))
+        )
+    assert not lw.explain(compiled, signal(24)).fallbacks
+
+
+def test_a_long_transform_runs_without_torch(tmp_path):
+    x = signal(1 << 15)
+    torch.testing.assert_close(without_torch(lambda x: fft.rfft(x), (x,), tmp_path), fft.rfft(x))
 
 
 def test_a_signal_of_varying_length():

@@ -23,7 +23,7 @@ def test_known_dtype_and_rank_are_enough(declared):
 
 @pytest.mark.parametrize(
     ("declared", "cause"),
-    [("Tensor", "dtype"), ("Float(4, device=cuda:0)", "cuda:0"), ("ComplexFloat(4)", "complex64")],
+    [("Tensor", "dtype"), ("Float(4, device=cuda:0)", "cuda:0"), ("ComplexHalf(4)", "complex32")],
 )
 def test_an_input_is_held_against_its_users(declared, cause):
     ((kind, why),) = refused(unary(declared))

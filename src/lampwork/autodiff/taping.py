@@ -156,7 +156,8 @@ class Taping(Evaluator):
         results = [x for x in leaves(result) if isinstance(x, Tensor)]
         if last is block.tail or is_lookup or not results or not table.overloads(node.kind):
             return result
-        refuse_unless(results[0].dtype.is_native, last, "it makes a complex tensor")
+        tensors = [x for x in leaves((args, kwargs, results)) if not isinstance(x, Sym)]
+        refuse_unless(not any(x.is_paired for x in tensors), last, "it has a complex tensor")
         refuse_unless(kwargs.get("out") is None, last, "it writes to `out`")
         last.attributes.update(mode_of(is_tracked))
         last.attributes.update({EFFECT: 1} if EFFECT in node.attributes else {})

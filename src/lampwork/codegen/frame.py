@@ -119,7 +119,8 @@ class Frame:
             else:
                 self.descriptors[parameter] = f.offset(arguments, position, I64)
                 position += Descriptor.SIZES
-                numbers = (*parameter.shape, *parameter.strides)
+                _, shape, strides = parameter.owner
+                numbers = (*shape, *strides)
             expected += zip(numbers, count(position))
             position += len(numbers)
         # Each test is a branch of its own, since LLVM's time grows faster than a block's length.
@@ -280,11 +281,10 @@ class Frame:
                 self.evaluator.value(estimate <= _MOST_BYTES), self.exhausted, likely=True
             )
         if buffer in self.plan.results:
-            geometry = f.scratch("record", 2 * len(buffer.shape) * WORD, WORD)
-            self.write_words(self.words((*buffer.shape, *buffer.strides)), geometry)
-            self.allocate(
-                buffer, Context.ALLOCATE_RESULT, buffer.dtype, len(buffer.shape), geometry
-            )
+            dtype, shape, strides = buffer.owner
+            geometry = f.scratch("record", 2 * len(shape) * WORD, WORD)
+            self.write_words(self.words((*shape, *strides)), geometry)
+            self.allocate(buffer, Context.ALLOCATE_RESULT, dtype, len(shape), geometry)
         elif buffer in self.plan.reserves:
             self.slot(buffer).data.set(f.offset(self.arena, self.plan.reserves[buffer]))
             needed = self.evaluator.value(size)

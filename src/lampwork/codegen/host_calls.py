@@ -20,7 +20,8 @@ def result_record(frame: Frame, results: Sequence[Result], counted: bool) -> lis
             values += [Tag.SCALAR, result.dtype, *frame.words([result])]
         elif isinstance(result, TensorResult):
             words: list[Word] = [result.place, result.role, *result.shape, *result.strides]
-            values += [Tag.TENSOR, result.place.buffer.dtype, len(result.shape)]
+            dtype = result.place.buffer.dtype
+            values += [Tag.TENSOR, dtype.paired if result.is_paired else dtype, len(result.shape)]
             values += frame.words(words, counted)
         else:
             items = frame.lists[result.items]
@@ -51,8 +52,9 @@ def emit_call(frame: Frame, call: Call) -> None:
         elif isinstance(target, Var):
             wanted += [target.dtype, -1]
         else:
-            wanted += [target.dtype, len(target.shape)]
-            layout_left = 2 * len(target.shape)
+            dtype, shape, _ = target.owner
+            wanted += [dtype, len(shape)]
+            layout_left = 2 * len(shape)
     results = f.scratch("call results", size * WORD, WORD)
     operands = on_stack("call operands", result_record(frame, call.operands, counted=False))
     watched = NULL

@@ -103,6 +103,10 @@ class Finisher:
         def items(values: Any, for_user: bool = for_user) -> str:
             return "".join(f"{self.expression(item, for_user)}, " for item in values)
 
+        if isinstance(value, Tensor) and value.is_conjugate:
+            if (key := (id(value), "conjugate")) not in self.names:
+                self.names[key] = code.local(f"{self.names[id(value)]}.conj()")
+            return self.names[key]
         if isinstance(value, (Tensor, Sym, NativeList)):
             return self.names[leaf_key(value)]
         if isinstance(value, Local):

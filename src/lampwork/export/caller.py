@@ -100,6 +100,7 @@ class RecordInputs(Inputs):
             if stride.varies:
                 self.history.declare_varying((place, leaf.rank, dim, "stride"))
         sizes, strides = ([x.word for x in numbers] for numbers in (leaf.sizes, leaf.strides))
-        buffer = Buffer(Origin.ARGUMENT, leaf.dtype, *self.geometry.describe(place, sizes, strides))
+        layout = self.geometry.describe(place, sizes, strides)
+        buffer = Buffer.holding(Origin.ARGUMENT, leaf.dtype, *layout)
         self.parameters.append(Parameter(buffer, name, place))
         return Tensor.of(buffer)

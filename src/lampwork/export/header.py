@@ -16,6 +16,8 @@ _C_TYPES = {
     DType.BFLOAT16: "uint16_t /* bfloat16 */",
     DType.FLOAT32: "float",
     DType.FLOAT64: "double",
+    DType.COMPLEX64: "float /* real, imaginary */",
+    DType.COMPLEX128: "double /* real, imaginary */",
     DType.BOOL: "bool",
 }
 _MEANINGS = {

@@ -107,6 +107,7 @@ def named_leaves(name: str, value: object) -> Iterator[tuple[str, Any]]:
 
 def _port(name: str, value: Any) -> Port:
     if isinstance(value, Tensor):
+        require(not value.is_conjugate, "it returns a lazy conjugate: call `resolve_conj()` on it")
         return Port(name, value.dtype, value.rank)
     if isinstance(value, Sym) or ScalarSample.fits(value):
         return Port(name, scalar_dtype(value), None)

@@ -151,6 +151,7 @@ def sample_after(value: object, values: Values) -> Any:
 
     def convert(x: object) -> Any:
         if isinstance(x, Tensor):
+            require(not x.is_conjugate, "it keeps a lazy conjugate: call `resolve_conj()` on it")
             return Shaped(x.dtype, tuple(map(figure, x.shape)), tuple(map(figure, x.strides)))
         return figure(x) if isinstance(x, Sym) or ScalarSample.fits(x) else x
 

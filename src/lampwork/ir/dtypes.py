@@ -55,6 +55,24 @@ class DType(_Code):
         return "FLOAT" in self.name
 
     @cached_property
+    def is_complex(self) -> bool:
+        return "COMPLEX" in self.name
+
+    @cached_property
+    def is_inexact(self) -> bool:
+        return self.is_floating or self.is_complex
+
+    @cached_property
+    def part(self) -> DType:
+        """The type of a complex number's real part. Any other type is its own."""
+        return DType[f"FLOAT{4 * self.itemsize}"] if self.is_complex else self
+
+    @cached_property
+    def paired(self) -> DType:
+        """The complex type whose parts are of this one, which is float32, float64 or complex."""
+        return DType[f"COMPLEX{16 * self.part.itemsize}"]
+
+    @cached_property
     def is_half(self) -> bool:
         return self in (DType.FLOAT16, DType.BFLOAT16)
 
@@ -70,6 +88,11 @@ class DType(_Code):
     def is_native(self) -> bool:
         """Whether generated code can hold elements of this type."""
         return (self.is_floating and self.itemsize > 1) or self.is_integer or self is DType.BOOL
+
+    @cached_property
+    def is_held(self) -> bool:
+        """Whether generated code can hold tensors of this type, if only as pairs of elements."""
+        return self.is_native or self in (DType.COMPLEX64, DType.COMPLEX128)
 
     @cached_property
     def itemsize(self) -> int:

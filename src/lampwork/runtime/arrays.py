@@ -45,9 +45,11 @@ class Unguardable(NeedsTorch):
 
 def is_awkward(array: object) -> bool:
     """Whether it is a NumPy array of which native code can only take a copy."""
-    if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "biufc":
         return False
     is_whole = all(stride % array.itemsize == 0 for stride in array.strides)
+    # NumPy asks only that a complex number be aligned as its parts are.
+    is_whole &= array.dtype.kind != "c" or array.ctypes.data % array.itemsize == 0
     return not (array.dtype.isnative and array.flags.aligned and is_whole)
 
 
@@ -62,10 +64,10 @@ def check_apart(a: np.ndarray, b: np.ndarray) -> None:
 
 
 def describe(tensor: HostTensor) -> Array | None:
-    """None for a tensor that only torch can compute with, such as a complex or sparse one."""
+    """None for a tensor that only torch can compute with, such as a sparse one."""
     if isinstance(tensor, np.ndarray):
         dtype = DType.from_numpy(tensor.dtype)
-        if dtype is None or not dtype.is_native:
+        if dtype is None or not dtype.is_held:
             return None
         strides = tuple(stride // tensor.itemsize for stride in tensor.strides)
         return Array(Host.NUMPY, dtype, tensor.shape, strides, tensor.ctypes.data)
@@ -90,6 +92,7 @@ def kind_guard(code: PythonCode, name: str, tensor: HostTensor, with_shape: bool
     tests = [f"{name}.{fact} == {code.constant(getattr(tensor, fact))}" for fact in facts]
     if not isinstance(tensor, np.ndarray):
         tests.append(f"{name}.is_neg() is {tensor.is_neg()}")
+        tests += [f"{name}.is_conj() is {tensor.is_conj()}"] if tensor.is_complex() else []
     return " and ".join(tests)
 
 

@@ -101,7 +101,8 @@ class Results:
             is_empty |= extent.eq(0)
             are_equal &= extent.eq(1) | actual.eq(step)
         self.is_as_expected &= is_empty | are_equal
-        buffer = Buffer(Origin.REFERENCE, form.dtype, extents, steps, shared=True)
+        buffer = Buffer.holding(Origin.REFERENCE, form.dtype, extents, steps)
+        buffer.shared = True
         self.targets += [buffer, *sizes, *strides]
         self.leaves.append(tensor := Tensor.of(buffer))
         return tensor

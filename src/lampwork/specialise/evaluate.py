@@ -18,7 +18,6 @@ from lampwork.ir.kinds import Kind
 from lampwork.ir.types import TENSOR
 from lampwork.ops.builtins.objects import ArchiveObject, Blueprint, Bound
 from lampwork.ops.builtins.table import exception_class, is_misread
-from lampwork.ops.symbolic.complex import Complex
 from lampwork.ops.symbolic.emission import Failure, Text, emit, require
 from lampwork.ops.symbolic.host_objects import HostObject, Local, NeverNative
 from lampwork.ops.symbolic.joins import UNDEFINED
@@ -250,7 +249,7 @@ class Evaluator:
             found := slice_of_list(state, node.kind, args, self._run_ours, self._apply)
         ) is not None:
             return found
-        if is_misread(node, [*args, *kwargs.values()], lambda x: isinstance(x, (Tensor, Complex))):
+        if is_misread(node, [*args, *kwargs.values()], lambda x: isinstance(x, Tensor)):
             raise NeverNative("it is given no tensor to work on")
         if not state.choices.calls:
             return self._operator(node, args, kwargs)

@@ -125,7 +125,9 @@ def _site(
 ) -> Site:
     node, caller = frames[-1].node, state.caller
     samples = caller.results_seen(node)
-    if samples is None or needs_gradients(state, operands):
+    # The host describes no conjugate, so no sample would ever fit one.
+    has_conjugate = any(isinstance(x, Tensor) and x.is_conjugate for x in leaves(operands))
+    if samples is None or has_conjugate or needs_gradients(state, operands):
         raise refusal
     prediction: Prediction | None = Prediction(ConstantForm(type(None), None), ())
     if is_used := node.kind not in PRINTERS and any(value.uses for value in node.outputs):

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 from lampwork.ir.graph import Node
 from lampwork.ir.loops.program import Exit, walk
-from lampwork.ops.symbolic.complex import Complex
 from lampwork.ops.symbolic.emission import Failure, emit
 from lampwork.ops.symbolic.values import Abstract
 from lampwork.specialise.containers import (
@@ -36,8 +35,6 @@ def run_and_record(
         is_alone = len(trace.block) == start  # Or else an earlier check may fail first.
         check_uncaught(state.catchers, certain.error, trace.block if is_alone else None)
         failure, result = certain, None
-    if isinstance(result, Complex):
-        state.complex_maker = state.complex_maker or state.top_node
     written = trace.block[start:]
     is_argument = any(result is arg for arg in args)
     if failure or written or (not is_argument and state.recorder.is_new(result)):

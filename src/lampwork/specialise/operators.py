@@ -64,8 +64,10 @@ def _as_owner(x: Abstract, made: set[Buffer]) -> Abstract:
     """A definition may end in a view of a tensor that it made itself. To its caller that is new."""
     if not isinstance(x, Tensor) or x.buffer not in made or same(x.role, Role.OWNER):
         return x
-    buffer = x.buffer
-    if not (same(x.offset, 0) and as_expr(x.count) is buffer.size and is_dense(x.shape, x.strides)):
+    buffer, flat = x.buffer, x.pairs if x.is_paired else x
+    is_whole = same(x.offset, 0) and as_expr(flat.count) is buffer.size
+    if x.is_conjugate or not (is_whole and is_dense(x.shape, x.strides)):
         return x
-    buffer.shape, buffer.strides = tuple(map(as_expr, x.shape)), tuple(map(as_expr, x.strides))
+    buffer.shape, buffer.is_paired = tuple(map(as_expr, flat.shape)), x.is_paired
+    buffer.strides = tuple(map(as_expr, flat.strides))
     return Tensor.of(buffer)

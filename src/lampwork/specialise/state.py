@@ -18,7 +18,6 @@ from lampwork.ir.expr.buffers import Role
 from lampwork.ir.graph import Block, Graph, Node
 from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.program import Exit, ListResult, Place, Result, Statement, TensorResult
-from lampwork.ops.symbolic.complex import Complex
 from lampwork.ops.symbolic.emission import Failure, Trace, emit
 from lampwork.ops.symbolic.host_objects import HostObject, Local, NeedsTorch, NeverNative
 from lampwork.ops.symbolic.joins import UNDEFINED, Join
@@ -112,7 +111,6 @@ class State:
         self.grad_mode = None if choices.has_gradients else False
         self.top_node: Node | None = None  # The fragment's own node that is being run.
         self.grad_setter: Node | None = None  # The last of those to set the grad mode.
-        self.complex_maker: Node | None = None  # The first of those to make a complex tensor.
         self.managers: tuple[Node | None, ...] = ()  # Those that entered a `with` not yet left.
         self.catchers: list[Catcher] = []  # Each `try` that is open, outermost first.
         self.fewest_trips = math.inf  # Among the enclosing loops that are being kept.
@@ -291,8 +289,6 @@ class State:
         for part in parts(value):
             if isinstance(part, NativeList) and part.is_tuple:
                 raise NotNative("a tuple of varying length outlives the compiled code")
-            if isinstance(part, Complex):
-                self.refuse(self.complex_maker, "a complex tensor outlives the compiled code")
             self.check_unpublished(part)
 
     def refuse(self, node: Node | None, reason: str) -> NoReturn:
@@ -395,9 +391,8 @@ def result_of(leaf: Leaf) -> Result:
         return leaf.expr
     if isinstance(leaf, Tensor):
         shape, strides = tuple(map(as_expr, leaf.shape)), tuple(map(as_expr, leaf.strides))
-        return TensorResult(
-            Place(leaf.buffer, as_expr(leaf.offset)), as_expr(leaf.role), shape, strides
-        )
+        place = Place(leaf.buffer, leaf.start)
+        return TensorResult(place, as_expr(leaf.role), shape, strides, leaf.is_paired)
     if leaf.kind == "Tensor[]":
         return ListResult(leaf.items, leaf.element.dtype, leaf.element.rank)
     return ListResult(

@@ -139,14 +139,14 @@ class _Declarations:
             raise NotNative(f"is on {declared.device}, and native code runs on the CPU")
         if declared.dtype is None or declared.sizes is None:
             raise NotNative(f"has no declared {'dtype' if declared.dtype is None else 'rank'}")
-        if not declared.dtype.is_native:
+        if not declared.dtype.is_held:
             raise NotNative(f"holds {declared.dtype}, which has no native form")
         shape = tuple(map(self._size, declared.sizes))
         strides: Any = declared.strides
         if strides is None or None in strides:
             strides = dense_strides(shape)
         sizes, steps = tuple(map(as_expr, shape)), tuple(map(as_expr, strides))
-        return Tensor.of(Buffer(Origin.ARGUMENT, declared.dtype, sizes, steps))
+        return Tensor.of(Buffer.holding(Origin.ARGUMENT, declared.dtype, sizes, steps))
 
     def _size(self, size: int | None) -> Size:
         if size is not None and size >= 0:

@@ -10,7 +10,7 @@ from lampwork.ir.dtypes import DType
 
 BUILTIN = "call_program"
 INTERRUPTED_RESULTS = "_lampwork_results"  # An attribute of the error that a signal raises.
-ELEMENT_DTYPES = [dtype for dtype in DType if dtype.is_native and dtype is not DType.INDEX]
+ELEMENT_DTYPES = [dtype for dtype in DType if dtype.is_held and dtype is not DType.INDEX]
 # The memory of dropped results is kept for new ones, up to so much for each host.
 KEPT_RESULT_BYTES = 128 << 20
 MAX_THREADS = 256

@@ -44,8 +44,8 @@ def lacks_ordinary_storage(tensor: torch.Tensor) -> bool:
 def native_dtype(tensor: torch.Tensor) -> DType | None:
     """None unless its memory holds its values, by strides, in a dtype that native code has."""
     dtype = from_torch(tensor.dtype)
-    is_plain = tensor.layout is torch.strided and not tensor.is_neg()
-    return dtype if is_plain and isinstance(dtype, DType) and dtype.is_native else None
+    is_plain = tensor.layout is torch.strided and not (tensor.is_neg() or tensor.is_conj())
+    return dtype if is_plain and isinstance(dtype, DType) and dtype.is_held else None
 
 
 def is_only_its_elements(tensor: torch.Tensor) -> bool:

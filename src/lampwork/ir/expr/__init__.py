@@ -38,11 +38,13 @@ from lampwork.ir.expr.nodes import (
     maximum,
     minimum,
     next_serial,
+    pair,
     polynomial,
     select,
     terms,
 )
 from lampwork.ir.expr.operations import COMPARISONS, SIGNATURES, Op, Reduction
+from lampwork.ir.expr.pairs import conjugate, part_of
 from lampwork.ir.expr.reductions import (
     Binder,
     Reduce,
@@ -92,6 +94,7 @@ __all__ = [
     "below",
     "bitcast",
     "cast",
+    "conjugate",
     "const",
     "divide",
     "fits",
@@ -101,6 +104,8 @@ __all__ = [
     "minimum",
     "neutral",
     "next_serial",
+    "pair",
+    "part_of",
     "polynomial",
     "post_order",
     "rebuild",

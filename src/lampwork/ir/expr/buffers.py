@@ -9,7 +9,7 @@ from math import prod
 from typing import Self
 
 from lampwork.ir.dtypes import CPU, Device, DType
-from lampwork.ir.expr import INDEX, ONE, Args, Expr, Op, Var, interned, post_order
+from lampwork.ir.expr import INDEX, ONE, Args, Expr, Op, Var, const, interned, post_order
 
 
 class Origin(Enum):
@@ -31,6 +31,23 @@ class Buffer:
     device: Device = CPU
     is_precomputed: bool = False  # A temporary that depends only on constants.
     name: str = ""  # From the text that it was parsed from.
+    # The tensor that owns it is complex, and the last dim here is each number's two parts.
+    is_paired: bool = False
+
+    @staticmethod
+    def holding(origin: Origin, dtype: DType, shape: Args, strides: Args) -> Buffer:
+        """The memory of a tensor that may be complex."""
+        if not dtype.is_complex:
+            return Buffer(origin, dtype, shape, strides)
+        steps = (*(stride * 2 for stride in strides), ONE)
+        return Buffer(origin, dtype.part, (*shape, const(2)), steps, is_paired=True)
+
+    @property
+    def owner(self) -> tuple[DType, Args, Args]:
+        """The dtype, shape and strides that the host sees: what `holding` was given."""
+        if not self.is_paired:
+            return self.dtype, self.shape, self.strides
+        return self.dtype.paired, self.shape[:-1], tuple(x // 2 for x in self.strides[:-1])
 
     @property
     def size(self) -> Expr:

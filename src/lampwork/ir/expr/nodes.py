@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from lampwork.errors import NotNative
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr.folding import FLOAT_FOLDS, FOLDS
 from lampwork.ir.expr.operations import COMPARISONS, Op
@@ -33,6 +34,8 @@ _MOST_TERMS = 32
 _remembered = lru_cache(maxsize=4096)
 
 _interned: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
+# What each operation does to the parts of complex numbers. `pairs` fills it in.
+PAIR_RULES: dict[Op, Callable[..., Expr]] = {}
 _serials = itertools.count()
 _Node = TypeVar("_Node", bound="Expr")
 _Payload = TypeVarTuple("_Payload")
@@ -113,7 +116,7 @@ class Expr:
         return apply(Op.MOD, self, other)
 
     def __neg__(self) -> Expr:
-        return apply(Op.NEG, self) if self.dtype.is_floating else 0 - self
+        return apply(Op.NEG, self) if self.dtype.is_inexact else 0 - self
 
     def __abs__(self) -> Expr:
         if self.dtype.is_floating:
@@ -237,6 +240,10 @@ def _constant(dtype: DType, value: Number) -> Expr:
     return _interned.setdefault(key, Const(dtype, value)) if found is None else found
 
 
+def pair(real: Expr, imaginary: Expr) -> Expr:
+    return make(Op.PAIR, real.dtype.paired, (real, imaginary))
+
+
 def const(value: Number, dtype: DType = INDEX) -> Expr:
     """`value` rounded or wrapped to `dtype`."""
     if dtype is INDEX:
@@ -248,6 +255,8 @@ def const(value: Number, dtype: DType = INDEX) -> Expr:
             return _constant(dtype, float(np.array(float(value), dtype.numpy)))
     if dtype is BOOL:
         return _constant(dtype, bool(value))
+    if dtype.is_complex:
+        return pair(const(value.real, dtype.part), const(value.imag, dtype.part))
     low, high = dtype.limits
     return _constant(dtype, (int(value) - low) % (high - low + 1) + low)
 
@@ -274,6 +283,10 @@ def _unify(operands: Iterable[Operand]) -> list[Expr]:
 def apply(op: Op, *operands: Operand) -> Expr:
     """One of the operations in `SIGNATURES`, on operands of one dtype."""
     args = _unify(operands)
+    if args[0].op is Op.PAIR:
+        if op not in PAIR_RULES:
+            raise NotNative("it has no native form for complex numbers")
+        return PAIR_RULES[op](*(part for z in args for part in z.args))
     if op in FLOAT_FOLDS and args[0].dtype.is_floating and all(isinstance(x, Const) for x in args):
         # The result depends on the thread's denormal mode, so it must not be remembered.
         return _apply.__wrapped__(op, *args)
@@ -335,6 +348,8 @@ def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
     assert a.dtype is b.dtype, f"mixed dtypes in {a, b}"
     if condition.is_const or a is b:
         return b if condition is FALSE else a
+    if a.op is Op.PAIR:
+        return pair(*(select(condition, x, y) for x, y in zip(a.args, b.args, strict=True)))
     if condition.op is Op.NOT:
         return make(Op.SELECT, a.dtype, (condition.args[0], b, a))
     return make(Op.SELECT, a.dtype, (condition, a, b))
@@ -344,6 +359,13 @@ def cast(x: Expr, dtype: DType) -> Expr:
     """Convert by value, as torch's `to` does."""
     if x.dtype is dtype:
         return x
+    if dtype.is_complex:
+        parts = x.args if x.op is Op.PAIR else (x, ZERO)
+        return pair(*(cast(part, dtype.part) for part in parts))
+    if x.op is Op.PAIR:
+        if dtype is not BOOL:
+            raise NotNative("it discards imaginary parts, of which eager warns")
+        return x.ne(0)
     if DType.FLOAT32 not in (x.dtype, dtype) and (x.dtype.is_half or dtype.is_half):
         return cast(cast(x, DType.FLOAT32), dtype)
     truncates = x.dtype.is_floating and dtype.is_integer

@@ -26,6 +26,7 @@ class Op(StrEnum):
     BITCAST = auto()
     BELOW = auto()
     ELEMENT = auto()
+    PAIR = auto()  # A complex number. Only definitions see one.
 
     # The rest are made by `apply`, and are listed in `SIGNATURES`.
     ADD = auto()

@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Iterable
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr.nodes import ZERO, Args, Expr, apply, const, interned, make
+from lampwork.ir.expr.nodes import ZERO, Args, Expr, apply, const, interned, make, pair
 from lampwork.ir.expr.operations import Op, Reduction
 from lampwork.ir.expr.variables import Var
 
@@ -124,12 +124,22 @@ def reduce(kind: Reduction, body: Expr, axes: Iterable[Var], extents: Iterable[E
     """Combine `body` over `axes`, which `extents` may shorten."""
     axes = tuple(axes)
     extents = tuple(extents) or tuple(variable.extent for variable in axes)
+    if body.op is Op.PAIR:
+        return pair(*(_summed(kind, part, axes, extents) for part in body.args))
     dtype = DType.INT64 if kind.finds_position else body.dtype
     if ZERO in extents:
         return const(0, dtype) if kind.finds_position else neutral(kind.combines, dtype)
     if kind in (Reduction.MIN, Reduction.MAX) and body is neutral(kind.combines, dtype):
         return body
     return interned(Reduce, Op.REDUCE, dtype, (body, *extents), axes, kind)
+
+
+def _summed(kind: Reduction, part: Expr, axes: Iterable[Var], extents: Iterable[Expr]) -> Expr:
+    """One part of a complex sum. That of a product is made of two real products."""
+    assert kind.combines is Op.ADD and not kind.finds_position
+    if kind is Reduction.DOT and part.op in (Op.ADD, Op.SUB):
+        return apply(part.op, *(reduce(kind, term, axes, extents) for term in part.args))
+    return reduce(kind, part, axes, extents)
 
 
 def neutral(op: Op, dtype: DType) -> Expr:

@@ -137,6 +137,7 @@ class _Parser(ExpressionParser):
             self.fail("a constant has constant sizes", start)
         buffer.device = Device.parse(self.read(_DEVICE, "a device")) if self.keyword("on") else CPU
         buffer.shared, buffer.is_precomputed = self.keyword("shared"), self.keyword("precomputed")
+        buffer.is_paired = self.keyword("paired")
         return buffer
 
     def geometry(self) -> Geometry:
@@ -347,7 +348,7 @@ class _Parser(ExpressionParser):
         self.expect(",")
         role = self.index()
         self.expect(",")
-        tensor = TensorResult(place, role, *self.geometry())
+        tensor = TensorResult(place, role, *self.geometry(), self.keyword("paired"))
         self.expect(")")
         return tensor
 

@@ -127,7 +127,8 @@ class _Printer(ExpressionPrinter):
                 return f"&{self.name(value.buffer)}[{self.expression(value.offset)}]"
             case TensorResult():
                 where = self.values([value.place, value.role])
-                return f"tensor({where}, {self.geometry(value.shape, value.strides)})"
+                layout = self.geometry(value.shape, value.strides) + _flags(paired=value.is_paired)
+                return f"tensor({where}, {layout})"
             case ListResult():
                 rank = "" if value.rank is None else f", {value.rank}"
                 return f"list({self.name(value.items)}, {name_of(value.dtype)}{rank})"
@@ -149,7 +150,8 @@ class _Printer(ExpressionPrinter):
     def buffer(self, x: Buffer) -> str:
         text = f"{self.name(x)}: {name_of(x.dtype)}{self.geometry(x.shape, x.strides)}"
         device = "" if x.device == CPU else f" on {x.device}"
-        return text + device + _flags(shared=x.shared, precomputed=x.is_precomputed)
+        flags = _flags(shared=x.shared, precomputed=x.is_precomputed, paired=x.is_paired)
+        return text + device + flags
 
     def header(self, axes: Sequence[Var], ordered: Sequence[Var] = ()) -> str:
         text = f"({', '.join(self.range_of(variable, axes) for variable in axes)})"

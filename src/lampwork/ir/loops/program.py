@@ -165,6 +165,7 @@ class TensorResult:
     role: Expr
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]
+    is_paired: bool = False  # It is complex, and its strides count pairs of elements.
 
 
 @dataclass(frozen=True, slots=True)

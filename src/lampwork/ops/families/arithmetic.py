@@ -18,6 +18,7 @@ from lampwork.ops.symbolic.primitives import check_each, compute
 from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Sym, float_divmod, scalar_dtype, unwrap
 from lampwork.ops.symbolic.table import call, op
 from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.ops.toolkit.arguments import element_of
 from lampwork.ops.toolkit.elementwise import (
     ANY_TYPE,
     FLOATING,
@@ -40,9 +41,16 @@ _MOST_FACTORS = 6
 def scaled(x: Expr, factor: Scalar) -> Expr:
     """`x` times an `alpha`, `beta` or `value` argument."""
     is_float = scalar_dtype(factor) is FLOAT
-    check(x.dtype.is_floating or not is_float, RuntimeError, "integers need an integer factor")
-    check_fits(x.dtype, factor)
-    return x if not isinstance(factor, Sym) and factor == 1 else x * factor
+    check(x.dtype.is_inexact or not is_float, RuntimeError, "integers need an integer factor")
+    element = element_of(factor, x.dtype)
+    if not isinstance(factor, Sym) and factor == 1:
+        return x
+    return x * (element if x.dtype.is_complex else factor)
+
+
+def _times_alpha(x: Expr, alpha: Scalar) -> Expr:
+    """Eager multiplies a complex number even by 1, which makes a NaN of an infinite part."""
+    return x * element_of(alpha, x.dtype) if x.dtype.is_complex else scaled(x, alpha)
 
 
 def _refuse_bools(dtype: DType, *operands: Operand) -> None:
@@ -87,13 +95,13 @@ _WITH_ALPHA = "(Operand self, Operand other, *, Scalar alpha=1) -> Tensor"
 @elementwise(f"aten::add{_WITH_ALPHA}", ADDITION)
 def add(a: Expr, b: Expr, alpha: Scalar) -> Expr:
     require(a.dtype is BOOL or scalar_dtype(alpha) is not BOOL, "alpha is a bool")
-    return a + scaled(b, alpha)
+    return a + _times_alpha(b, alpha)
 
 
 @elementwise(f"aten::sub{_WITH_ALPHA}", SUBTRACTION, "aten::subtract")
 def sub(a: Expr, b: Expr, alpha: Scalar) -> Expr:
     require(scalar_dtype(alpha) is not BOOL, "alpha is a bool")
-    return a - scaled(b, alpha)
+    return a - _times_alpha(b, alpha)
 
 
 @op("aten::rsub(Tensor self, Operand other, *, Scalar alpha=1) -> Tensor")
@@ -129,6 +137,7 @@ def _truncating_divide(a: Expr, b: Expr) -> Expr:
 def div_with_rounding(a: Operand, b: Operand, mode: str | None) -> Tensor:
     if mode is None:
         return map_elements(div, QUOTIENT, a, b)
+    require(not result_type(a, b).is_complex, "it rounds complex numbers")
     check(mode in ("floor", "trunc"), RuntimeError, "there is no rounding mode {!r}", mode)
     if mode == "floor":
         return map_elements(floor_divide, FLOORED_QUOTIENT, a, b)

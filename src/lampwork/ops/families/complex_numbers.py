@@ -1,41 +1,91 @@
-"""Making complex tensors, taking them apart, and the arithmetic that is done on spectra."""
+"""Making complex tensors and taking them apart, and which other operators accept them.
+
+An element of a complex tensor is a pair of expressions that adds, multiplies and converts like any
+other. So most operators need nothing but to be listed here, once their definition has been checked.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NoReturn
+from functools import partial
+from typing import NoReturn
 
 from lampwork.errors import NotNative
-from lampwork.ir.expr import BOOL
-from lampwork.ops.symbolic.complex import Complex, complex_type
+from lampwork.ir.expr import Expr, Op, apply, const, pair
+from lampwork.ir.expr.pairs import (
+    conjugate,
+    is_infinite,
+    modulus,
+    phase,
+    product_keeping_infinities,
+)
+from lampwork.ops.families import arithmetic, views
+from lampwork.ops.families.arithmetic import Operand
 from lampwork.ops.symbolic.emission import check, require
-from lampwork.ops.symbolic.layout import result_order
-from lampwork.ops.symbolic.scalars import Scalar, same, scalar_dtype
+from lampwork.ops.symbolic.layout import row_major
+from lampwork.ops.symbolic.scalars import Scalar, Sym, same
 from lampwork.ops.symbolic.table import on_complex, op
 from lampwork.ops.symbolic.tensor import Tensor
-from lampwork.ops.toolkit.elementwise import as_type
-from lampwork.ops.toolkit.promotion import broadcast_shapes, broadcast_to, result_type
+from lampwork.ops.toolkit.elementwise import ANY_TYPE, map_elements, map_unpromoted
+from lampwork.ops.toolkit.mutation import clone, write_result
+from lampwork.ops.toolkit.promotion import check_fits, complex_type, result_type
 
-Parts = tuple[Any, Any]
-
-# Their definitions work on sizes and strides alone, or refuse as soon as they read an element.
+_QUERIES = """
+can_cast dim element_size is_contiguous is_floating_point is_neg is_same_size len ndimension
+nelement numel promote_types result_type size stride sym_is_contiguous sym_numel sym_size sym_stride
+_assert_tensor_metadata get_device
+"""
+_VIEWS = """
+__getitem__ _unsafe_view alias atleast_1d atleast_2d atleast_3d broadcast_tensors broadcast_to chunk
+detach diagonal expand expand_as flatten linalg_diagonal mT moveaxis movedim narrow numpy_T permute
+ravel reshape reshape_as select slice split split_with_sizes squeeze swapaxes swapdims t transpose
+unbind unflatten unfold unsqueeze view view_as
+"""
+_COPIES = """
+_set_item _to_copy as_tensor clone contiguous copy copy_ cpu fill fill_ lift_fresh lift_fresh_copy
+resolve_neg to type_as zero zero_
+"""
+_FACTORIES = """
+empty empty_like eye full full_like new_empty new_full new_ones new_tensor new_zeros ones ones_like
+scalar_tensor tensor zeros zeros_like
+"""
+_MOVES = """
+_pad_circular cat concat concatenate constant_pad_nd diag diag_embed dstack fft_fftshift
+fft_ifftshift flip fliplr flipud gather hstack index index_put index_put_ index_select masked_fill
+masked_fill_ pad reflection_pad1d reflection_pad2d repeat replication_pad1d replication_pad2d roll
+stack tile tril triu vstack where
+"""
+_SUMS = "bmm dot einsum ger linalg_matmul linear matmul mean mm mv outer rsub sum tensordot"
+_ELEMENTWISE = """
+add div divide eq exp log mul multiply ne neg negative not_equal reciprocal rsqrt sigmoid sqrt
+square sub subtract true_divide
+"""
 on_complex(
-    *("prim::dtype", "prim::device", "prim::shape"),
-    *(
-        f"aten::{name}"
-        for name in (
-            "size", "stride", "dim", "numel", "len", "is_contiguous", "is_floating_point",
-            "__getitem__", "select", "slice", "narrow", "transpose", "t", "mT", "numpy_T",
-            "permute", "movedim", "squeeze", "unsqueeze", "expand", "reshape", "flatten",
-            "unflatten", "unbind", "split", "split_with_sizes", "chunk",
-        )
-    ),
-)(None)  # fmt: skip
+    *(f"prim::{name}" for name in ("data", "device", "dtype", "layout", "shape", "itemsize")),
+    *(f"prim::is_{name}" for name in ("cpu", "cuda", "meta", "mps", "nested", "sparse")),
+    *(f"aten::{name}" for name in (_QUERIES + _VIEWS + _COPIES + _FACTORIES + _MOVES).split()),
+    *(f"aten::{name}" for name in _SUMS.split()),
+    *(f"aten::{name}{suffix}" for name in _ELEMENTWISE.split() for suffix in ("", "_")),
+)(None)
 on_complex("aten::is_complex")(lambda z: True)
 on_complex("aten::is_conj")(lambda z: z.is_conjugate)
-on_complex("aten::conj")(lambda z: replace(z, is_conjugate=not z.is_conjugate))
 on_complex("aten::real")(lambda z: z.pairs.select(-1, 0))
+on_complex("aten::resolve_conj")(lambda z: clone(z) if z.is_conjugate else z)
+
+
+@on_complex("aten::conj")
+@on_complex("aten::_conj")
+@op("aten::_conj(Tensor(a) self) -> Tensor(a)")
+def conjugated(z: Tensor) -> Tensor:
+    """As in eager, it shares the memory whose imaginary parts it negates."""
+    require(z.is_paired, "its tensor is not complex")
+    return replace(views.alias(z), is_conjugate=not z.is_conjugate)
+
+
+on_complex("aten::mH", "aten::adjoint")(lambda z: conjugated(views.transpose_matrices(z)))
+on_complex("aten::matrix_H")(lambda z: conjugated(views.transpose_matrix(z)))
+on_complex("aten::vdot")(lambda a, b: a.conj().dot(b))
 
 
 @op("aten::imag(Tensor(a) self) -> Tensor(a)")
@@ -45,7 +95,7 @@ def _needs_complex(x: Tensor) -> NoReturn:
 
 
 @on_complex("aten::view_as_real")
-def view_as_real(z: Complex) -> Tensor:
+def view_as_real(z: Tensor) -> Tensor:
     require(not z.is_conjugate, "its tensor has a pending conjugation")
     return z.pairs
 
@@ -54,89 +104,95 @@ on_complex("aten::imag")(lambda z: view_as_real(z).select(-1, 1))
 
 
 @op("aten::view_as_complex(Tensor(a) self) -> Tensor(a)")
-def view_as_complex(x: Tensor) -> Complex:
+def view_as_complex(x: Tensor) -> Tensor:
     complex_type(x.dtype)
     are_pairs = x.rank > 0 and x.shape[-1] == 2 and x.strides[-1] == 1
     check(are_pairs, RuntimeError, "the last dim must have size 2 and stride 1")
     require(all(n % 2 == 0 for n in (x.offset, *x.strides[:-1])), "its pairs are not aligned")
-    return Complex.viewing(x)
+    view = x.restride(x.shape[:-1], (stride // 2 for stride in x.strides[:-1]))
+    return replace(view, offset=x.offset // 2, is_paired=True)
 
 
-@on_complex("aten::abs", "aten::absolute")
-def magnitude(z: Complex) -> Tensor:
-    real, imaginary = z.pairs.unbind(-1)
-    result: Tensor = real.hypot(imaginary)
-    return result
+def _define_unary(formula: Callable[[Expr], Expr], *names: str) -> None:
+    on_complex(*(f"aten::{name}" for name in names))(lambda z: map_unpromoted(formula, z))
 
 
-@on_complex("aten::angle")
-def angle(z: Complex) -> Tensor:
-    real, imaginary = z.parts()
-    result: Tensor = imaginary.atan2(real)
-    return result
+_define_unary(modulus, "abs", "absolute")
+_define_unary(phase, "angle")
+_define_unary(conjugate, "conj_physical")
+_define_unary(lambda z: z.ne(z), "isnan")
+_define_unary(is_infinite, "isinf")
+_define_unary(lambda z: z.eq(z) & ~is_infinite(z), "isfinite")
+_define_unary(lambda z: z.args[1].eq(0), "isreal")
 
 
-def _joined(parts: Parts, *operands: Tensor | Scalar) -> Complex:
-    """The result of an elementwise operator, laid out as its operands are."""
-    tensors = [x for x in operands if isinstance(x, Tensor)]
-    shape = broadcast_shapes(x.shape for x in tensors)
-    real, imaginary = (broadcast_to(part, shape) for part in parts)
-    order = result_order(shape, [(x.shape, x.strides) for x in tensors])
-    return Complex.computed(shape, real.at, imaginary.at, order)
-
-
-def _check_halves(a: Tensor, b: Tensor) -> None:
+def _from_halves(formula: Callable[[Expr, Expr], Expr], a: Tensor, b: Tensor) -> Tensor:
     complex_type(a.dtype)
     check(a.dtype is b.dtype, RuntimeError, "its tensors are of {} and {}", a.dtype, b.dtype)
+    return map_unpromoted(formula, a, b)
 
 
 @op("aten::complex(Tensor real, Tensor imag) -> Tensor")
-def from_parts(real: Tensor, imaginary: Tensor) -> Complex:
-    _check_halves(real, imaginary)
-    return _joined((real, imaginary), real, imaginary)
+def from_parts(real: Tensor, imaginary: Tensor) -> Tensor:
+    return _from_halves(pair, real, imaginary)
 
 
 @op("aten::polar(Tensor abs, Tensor angle) -> Tensor")
-def polar(radius: Tensor, angle: Tensor) -> Complex:
-    _check_halves(radius, angle)
-    return _joined((radius * angle.cos(), radius * angle.sin()), radius, angle)
+def polar(radius: Tensor, angle: Tensor) -> Tensor:
+    def element(r: Expr, t: Expr) -> Expr:
+        return pair(r * apply(Op.COS, t), r * apply(Op.SIN, t))
 
-
-def _combined(formula: Callable[..., Parts], *operands: Tensor | Scalar) -> Complex:
-    """`formula` takes the two parts of each operand, and gives those of the result."""
-    parts = [x.parts() if isinstance(x, Complex) else (x, 0.0) for x in operands]
-    dtype = result_type(*(real for real, _ in parts))
-    is_kept = all(x.dtype is complex_type(dtype) for x in operands if isinstance(x, Complex))
-    require(is_kept, "it changes the precision of a complex tensor")
-    flat = (as_type(x, dtype) if isinstance(x, Tensor) else x for pair in parts for x in pair)
-    return _joined(formula(*flat), *operands)
-
-
-@on_complex("aten::neg", "aten::negative")
-def negative(z: Complex) -> Complex:
-    return _combined(lambda a, b: (-a, -b), z)
+    return _from_halves(element, radius, angle)
 
 
 @on_complex("aten::add")
-def add(x: Tensor | Scalar, y: Tensor | Scalar, alpha: Scalar = 1) -> Complex:
-    require(same(alpha, 1), "it scales a complex tensor")
-    return _combined(lambda a, b, c, d: (a + c, b + d), x, y)
+def add(a: Operand, b: Operand, alpha: Scalar) -> Tensor:
+    """Python turns `number + tensor` round, which decides where an infinity makes a NaN."""
+    if not isinstance(a, Tensor) and isinstance(b, Tensor) and same(alpha, 1):
+        a, b = b, a
+    check_fits(result_type(a, b), alpha)
+    return map_elements(partial(arithmetic.add, alpha=alpha), arithmetic.ADDITION, a, b)
 
 
-@on_complex("aten::sub")
-def subtract(x: Tensor | Scalar, y: Tensor | Scalar, alpha: Scalar = 1) -> Complex:
-    require(same(alpha, 1), "it scales a complex tensor")
-    dtypes = (n.dtype if isinstance(n, Tensor) else scalar_dtype(n) for n in (x, y))
-    check(BOOL not in dtypes, RuntimeError, "bools cannot be subtracted")
-    return _combined(lambda a, b, c, d: (a - c, b - d), x, y)
+@on_complex("aten::div")
+def divide(a: Operand, b: Operand, mode: str | None = None) -> Tensor:
+    if mode is None and not isinstance(a, Tensor) and isinstance(b, Tensor):
+        quotient: Tensor = b.reciprocal() * a  # As Python's `number / tensor` has it.
+        return quotient
+    return arithmetic.div_with_rounding(a, b, mode)
 
 
-@on_complex("aten::mul", "aten::multiply")
-def multiply(x: Tensor | Scalar, y: Tensor | Scalar) -> Complex:
-    return _combined(lambda a, b, c, d: (a * c - b * d, a * d + b * c), x, y)
+def _power(base: Expr, exponent: Expr) -> Expr:
+    return apply(Op.EXP, product_keeping_infinities(exponent, apply(Op.LOG, base)))
 
 
-@on_complex("aten::div", "aten::true_divide")
-def divide(x: Tensor | Scalar, y: Tensor | Scalar, rounding: str | None = None) -> Complex:
-    require(rounding is None and not isinstance(y, Complex), "it rounds, or its divisor is complex")
-    return _combined(lambda a, b, c, _: (a / c, b / c), x, y)
+# The exponents for which eager takes no logarithm.
+_PLAIN_POWERS: dict[complex, Callable[[Expr], Expr]] = {
+    0: lambda z: const(1, z.dtype),
+    1: lambda z: z,
+    2: lambda z: z * z,
+    3: lambda z: z * z * z,
+    0.5: lambda z: apply(Op.SQRT, z),
+    -0.5: lambda z: 1 / apply(Op.SQRT, z),
+    -1: lambda z: 1 / z,
+    -2: lambda z: 1 / (z * z),
+}
+
+
+@on_complex("aten::pow")
+def power(base: Operand, exponent: Operand) -> Tensor:
+    number = exponent if isinstance(base, Tensor) else base
+    require(not isinstance(number, Sym), "its number is only known at run time")
+    if not isinstance(base, Tensor):
+        assert isinstance(exponent, Tensor)
+        formula = (lambda one, _: one) if base == 1 else _power
+        return map_elements(formula, ANY_TYPE, base, exponent, order=row_major(exponent.rank))
+    if isinstance(exponent, (Tensor, Sym)):
+        return map_elements(_power, ANY_TYPE, base, exponent)
+    check_fits(result_type(base, exponent), exponent)
+    plain = _PLAIN_POWERS.get(exponent)
+    rule = replace(ANY_TYPE, wraps_numbers=False)
+    return map_elements(lambda z, p: plain(z) if plain else _power(z, p), rule, base, exponent)
+
+
+on_complex("aten::pow_")(lambda z, exponent: write_result(z, power(z, exponent), exponent))

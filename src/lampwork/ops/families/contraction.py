@@ -130,7 +130,7 @@ def einsum(equation: str, tensors: Sequence[Tensor], path: Sizes | None = None) 
     kept = _labels(output, None, sum(isinstance(label, int) for label in sizes))
     fits = len(set(kept)) == len(kept) and all(label in sizes for label in kept)
     check(fits, RuntimeError, "each of the subscripts {!r} must name another input dim", output)
-    require(dtype.is_floating or dtype is DType.INT64, "eager's sums would widen its integers")
+    require(dtype.is_inexact or dtype is DType.INT64, "eager's sums would widen its integers")
     result = factors[0]
     if len(factors) == 1 and len(kept) < len(sizes):  # Eager sums, even over dims of size 1.
         return _contract(factors, kept).tensor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
@@ -61,9 +62,8 @@ def contiguous(x: Tensor, memory_format: MemoryFormat) -> Tensor:
         return x if known else converted(x, x.dtype, order)
     # A size that depends on data may be 0 or 1, and only then is the result `x` itself.
     join, test = Join(), as_expr(already, BOOL)
-    kept = Tensor(
-        x.buffer, x.shape, dense_strides(x.shape, order), x.offset, x.role, x.grad_sources
-    )
+    require(not x.is_conjugate, "whether its result is a conjugate depends on data")
+    kept = replace(x, strides=dense_strides(x.shape, order))
     with current().nested(~test) as copying:
         copy = converted(x, x.dtype, order)
     merged = join.merge_all([kept], [copy])
@@ -134,12 +134,14 @@ def cpu(x: Tensor, memory_format: MemoryFormat | None) -> Tensor:
     *(f"aten::{name}" for name in ("resolve_neg", "conj", "conj_physical", "real", "lift_fresh")),
 )
 def unchanged(x: Tensor) -> Tensor:
-    """No native tensor is complex or has a pending negation."""
+    """A complex tensor has forms of its own, and no native one has a pending negation."""
     return x
 
 
 def _same_view(a: Tensor, b: Tensor) -> bool:
-    numbers = [(x.rank, x.offset, *x.shape, *x.strides) for x in (a, b)]
+    numbers = [
+        (x.is_paired, x.is_conjugate, x.rank, x.offset, *x.shape, *x.strides) for x in (a, b)
+    ]
     return a.buffer is b.buffer and all(map(same, *numbers))
 
 

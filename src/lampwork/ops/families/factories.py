@@ -234,7 +234,8 @@ def _flatten_literal(data: Any) -> tuple[list[int], list[Any]]:
             check(len(row) == length, ValueError, message, length, len(row))
         shape.append(length)
         items = [item for row in items for item in row]
-    if not all(is_scalar(x) or (isinstance(x, Tensor) and x.rank == 0) for x in items):
+    others = (x for x in items if not is_scalar(x) and not isinstance(x, complex))
+    if not all(isinstance(x, Tensor) and x.rank == 0 for x in others):
         raise NotNative("its data is not nested lists of numbers")
     return shape, items
 

@@ -63,7 +63,7 @@ def _accumulate(
     kind: Reduction, x: Tensor, dims: Dims, keepdim: bool, dtype: DType | None
 ) -> Tensor:
     if dtype is None:
-        dtype = x.dtype if x.dtype.is_floating else DType.INT64
+        dtype = x.dtype if x.dtype.is_inexact else DType.INT64
     return fold(kind, as_type(x, dtype), chosen_dims(x, dims), keepdim)
 
 
@@ -81,7 +81,7 @@ def sum_(x: Tensor, dims: Dims, keepdim: bool = False, dtype: DType | None = Non
 @op(f"aten::mean{_OVER_DIMS}")
 def mean(x: Tensor, dims: Dims, keepdim: bool = False, dtype: DType | None = None) -> Tensor:
     dtype = x.dtype if dtype is None else dtype
-    check(dtype.is_floating, RuntimeError, "a mean needs a floating dtype, not {}", dtype)
+    check(dtype.is_inexact, RuntimeError, "a mean needs a floating dtype, not {}", dtype)
     total = sum_(as_type(x, working_type(dtype)), dims, keepdim)
     return converted(total / count_over(x, chosen_dims(x, dims)), dtype)
 

@@ -7,14 +7,16 @@ variable wherever they differ. `Join.match` then says what those variables are o
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from lampwork.errors import NotNative
+from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import INDEX, Expr, Var, as_expr, next_serial, substitute
 from lampwork.ir.expr.buffers import Buffer, Origin
 from lampwork.ir.hints import TYPICAL_SIZE, hint
 from lampwork.ir.loops.program import Assign, Place, Target, Word
-from lampwork.ops.symbolic.layout import dense_strides, is_dense, stride_order, typical
+from lampwork.ops.symbolic.layout import Sizes, dense_strides, is_dense, stride_order, typical
 from lampwork.ops.symbolic.scalars import (
     MAX_SIZE,
     Size,
@@ -104,10 +106,8 @@ class Join:
         return self._tensors[id(a), id(b)]
 
     def _reference(self, a: Tensor, b: Tensor) -> Tensor:
-        if a.dtype is not b.dtype or a.rank != b.rank:
+        if _form(a) != _form(b):
             raise Mismatch(f"a value is {describe(a)} on one path and {describe(b)} on another")
-        if not a.dtype.is_native:
-            raise Mismatch("a complex tensor is chosen at run time")
         shape = tuple(map(self._size, a.shape, b.shape))
         for order in (stride_order(a.strides), stride_order(b.strides)):
             if all(is_dense(x.shape, x.strides, order) for x in (a, b)):
@@ -120,13 +120,11 @@ class Join:
                 self._size(s, t, -MAX_SIZE if min(typical(s), typical(t)) < 0 else 0)
                 for s, t in zip(a.strides, b.strides, strict=True)
             )
-        buffer = Buffer(
-            Origin.REFERENCE, a.dtype, tuple(map(as_expr, shape)), tuple(map(as_expr, strides))
-        )
-        self.own[buffer] = None
-        a.buffer.shared = b.buffer.shared = buffer.shared = True
         role = a.role if same(a.role, b.role) and isinstance(a.role, int) else self._role()
-        return Tensor(buffer, shape, strides, 0, role, a.grad_sources | b.grad_sources)
+        merged = _referring(a, shape, strides, role)
+        self.own[merged.buffer] = None
+        a.buffer.shared = b.buffer.shared = True
+        return replace(merged, grad_sources=a.grad_sources | b.grad_sources)
 
     def _role(self) -> Any:
         variable = Var("role", hint=TYPICAL_SIZE, bounds=(0, 2))
@@ -159,7 +157,7 @@ class Join:
         return merged is value or _equal_constants(merged, value)
 
     def _match_tensor(self, merged: Tensor, value: Tensor, words: dict[Target, Word]) -> bool:
-        if (merged.dtype, merged.rank) != (value.dtype, value.rank):
+        if _form(merged) != _form(value):
             return False
         if self._matched.setdefault(merged.buffer, value) is not value:
             return False
@@ -172,7 +170,7 @@ class Join:
             agree = _layout(merged, merged.shape) == _layout(value, merged.shape)
             agree = agree and self._match(merged.strides, value.strides, words)
         value.buffer.shared = True
-        words[merged.buffer] = Place(value.buffer, as_expr(value.offset))
+        words[merged.buffer] = Place(value.buffer, value.start)
         return agree and value.grad_sources <= merged.grad_sources
 
     def loosened(self, merged: Any, value: Any) -> Any:
@@ -190,7 +188,7 @@ class Join:
         else:
             strides = self.loosened(merged.strides, value.strides)
         role = self.loosened(merged.role, value.role)
-        return Tensor(merged.buffer, shape, strides, 0, role, merged.grad_sources)
+        return replace(merged, shape=shape, strides=strides, role=role)
 
     def refresh(self, merged: Any) -> tuple[Any, dict[Expr, Var]]:
         """A merged tensor or number over variables of its own, and those variables."""
@@ -209,9 +207,22 @@ class Join:
         if not is_tensor:
             return renew(merged), made
         shape, strides = tuple(map(renew, merged.shape)), tuple(map(renew, merged.strides))
-        sizes, steps = tuple(map(as_expr, shape)), tuple(map(as_expr, strides))
-        buffer = Buffer(Origin.REFERENCE, merged.dtype, sizes, steps, shared=True)
-        return Tensor(buffer, shape, strides, 0, renew(merged.role), merged.grad_sources), made
+        return _referring(merged, shape, strides, renew(merged.role)), made
+
+
+def _form(x: Tensor) -> tuple[DType, int, bool]:
+    """What must be the same on every path."""
+    return x.dtype, x.rank, x.is_conjugate
+
+
+def _referring(like: Tensor, shape: Sizes, strides: Sizes, role: Size) -> Tensor:
+    """A tensor of the same form, whose memory is chosen at run time."""
+    sizes, steps = tuple(map(as_expr, shape)), tuple(map(as_expr, strides))
+    buffer = Buffer.holding(Origin.REFERENCE, like.dtype, sizes, steps)
+    buffer.shared = True
+    return replace(
+        like, buffer=buffer, shape=tuple(shape), strides=tuple(strides), offset=0, role=role
+    )
 
 
 def may_be_one(a: Tensor, b: Tensor) -> bool:
@@ -239,5 +250,5 @@ def _equal_constants(a: Any, b: Any) -> bool:
 
 def describe(value: Any) -> str:
     if isinstance(value, Tensor):
-        return f"a {value.dtype} tensor with {value.rank} dims"
+        return f"a {'conjugated ' * value.is_conjugate}{value.dtype} tensor with {value.rank} dims"
     return "None" if value is None else f"of type {kind_of(value) or type(value).__name__}"

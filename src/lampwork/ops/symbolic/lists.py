@@ -37,6 +37,10 @@ class NativeList:
         self._relied_on = True
         return "Any[]" if self.element is UNDEFINED else f"{kind_of(self.element)}[]"
 
+    @property
+    def is_paired(self) -> bool:
+        return isinstance(self.element, Tensor) and self.element.is_paired
+
     def length(self) -> Size:
         if self.fixed_length is not None:
             return self.fixed_length
@@ -67,6 +71,7 @@ class NativeList:
         """`action` is insert or set."""
         require(not self.is_tuple, "it changes a tuple")
         require(isinstance(value, Tensor) or is_scalar(value), "it is a list of other things")
+        require(not (isinstance(value, Tensor) and value.is_conjugate), "it lists a conjugate")
         if (assignment := self._join.match([self.element], [value])) is None:
             (self.element,) = self._join.merge_all([self.element], [value])
             current().widened_lists += [self._serial] * self._relied_on
@@ -108,4 +113,4 @@ def _words(value: Any) -> list[Word]:
     if not isinstance(value, Tensor):
         return [unwrap(value)]
     numbers = (value.role, *value.shape, *value.strides)
-    return [Place(value.buffer, as_expr(value.offset)), *map(as_expr, numbers)]
+    return [Place(value.buffer, value.start), *map(as_expr, numbers)]

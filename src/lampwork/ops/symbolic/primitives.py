@@ -23,8 +23,10 @@ from lampwork.ir.expr import (
     as_expr,
     axis,
     cast,
+    conjugate,
     const,
     neutral,
+    part_of,
     reduce,
     running,
     select,
@@ -33,7 +35,7 @@ from lampwork.ir.expr.buffers import Buffer, Origin, load
 from lampwork.ir.hints import TYPICAL_SIZE
 from lampwork.ir.loops.program import TINY, Assign, Define, Piece, Sort, Update, While
 from lampwork.ops.symbolic.emission import check, current, emit, require
-from lampwork.ops.symbolic.layout import Order, Sizes, dense_strides, stride_order
+from lampwork.ops.symbolic.layout import Order, Sizes, dense_strides, row_major, stride_order
 from lampwork.ops.symbolic.scalars import MAX_SIZE, Scalar, Size, Sym, wrap
 from lampwork.ops.symbolic.tensor import Tensor, replaced
 
@@ -55,10 +57,19 @@ def _piece(shape: Sizes, element: Element) -> Piece:
 def _define(
     shape: Sizes, dtype: DType, order: Order | None, pieces: list[Piece], dim: int = 0
 ) -> Tensor:
-    require(dtype.is_native, f"{dtype} has no native form")
+    require(dtype.is_held, f"{dtype} has no native form")
     sizes, strides = tuple(map(as_expr, shape)), tuple(map(as_expr, dense_strides(shape, order)))
-    buffer = Buffer(Origin.TEMPORARY, dtype, sizes, strides)
-    emit(Define(buffer, pieces, dim, current().source))
+    buffer = Buffer.holding(Origin.TEMPORARY, dtype, sizes, strides)
+    define = Define(buffer, pieces, dim, current().source)
+    if dtype.is_complex:
+        parts = [axis(2) for _ in pieces]
+        define.pieces = [
+            Piece((*piece.axes, part), part_of(piece.body, part))
+            for piece, part in zip(pieces, parts, strict=True)
+        ]
+        # Where nobody can tell, the parts lie apart, so that vectors need no shuffles.
+        define.preferred = (len(shape), *(order or row_major(len(shape))))
+    emit(define)
     return Tensor.of(buffer)
 
 
@@ -140,6 +151,10 @@ def update(
     indices, value = step(*point)
     in_order = tuple(axes[dim] for dim in ordered)
     value = cast(value, target.dtype)
+    if target.is_paired:
+        part = axis(2)
+        value = part_of(conjugate(value) if target.is_conjugate else value, part)
+        target, axes, indices = target.pairs, (*axes, part), (*indices, part)
     emit(Update(target.buffer, axes, target.address(*indices), value, in_order, current().source))
 
 

@@ -199,6 +199,8 @@ def is_scalar(value: object) -> bool:
 def scalar_dtype(value: Scalar) -> DType:
     if isinstance(value, Sym):
         return value.expr.dtype
+    if isinstance(value, complex):
+        return DType.COMPLEX128
     return BOOL if isinstance(value, bool) else INDEX if isinstance(value, int) else FLOAT
 
 
@@ -207,7 +209,7 @@ def unwrap(value: Scalar) -> Expr:
     if isinstance(value, Sym):
         return value.expr
     low, high = INDEX.limits
-    require(isinstance(value, float) or low <= value <= high, "an int is wider than 64 bits")
+    require(not isinstance(value, int) or low <= value <= high, "an int is wider than 64 bits")
     return const(value, scalar_dtype(value))
 
 

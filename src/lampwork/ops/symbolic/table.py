@@ -28,10 +28,6 @@ class Operator:
     elementwise: bool = False
 
 
-class Paired:
-    """A complex tensor. No definition is given one unless `on_complex` says so."""
-
-
 _operators: dict[str, list[Operator]] = {}
 _complex_forms: dict[str, Callable[..., Any] | None] = {}
 
@@ -58,8 +54,8 @@ def op(signature: str, *aliases: str) -> Callable[[Definition], Definition]:
 
 
 def on_complex(*kinds: str) -> Callable[[Form], Form]:
-    """Define what these operators do given a complex tensor, under their usual signatures.
-    None stands for the usual definition, where only the first argument is complex."""
+    """Define what these operators do given a complex tensor, number or dtype, under their usual
+    signatures. None stands for the usual definition. No other operator is ever given one."""
 
     def define(function: Form) -> Form:
         _complex_forms.update(dict.fromkeys(kinds, function))
@@ -95,9 +91,8 @@ def resolve(
     """The overload for this call, and its arguments in the form that definitions take."""
     for operator in overloads(kind):
         if (bound := operator.schema.bind(args, kwargs, kind_of)) is not None:
-            if _holds_complex(bound):
-                operator = _complex_form(operator, bound)
-            return operator, list(map(_convert, operator.schema.parameters, bound))
+            arguments = list(map(_convert, operator.schema.parameters, bound))
+            return _complex_form(operator) if _holds_complex(arguments) else operator, arguments
     raise NotNative(
         "it has no native form for these arguments" if overloads(kind) else "it has no native form"
     )
@@ -106,15 +101,17 @@ def resolve(
 def _holds_complex(value: Any) -> bool:
     if isinstance(value, (list, tuple)):
         return any(map(_holds_complex, value))
-    return isinstance(value, Paired)
+    if isinstance(value, DType):
+        return value.is_complex
+    is_symbolic = type(value).__module__.startswith("lampwork.ops.symbolic")
+    return getattr(value, "is_paired", False) if is_symbolic else isinstance(value, complex)
 
 
-def _complex_form(operator: Operator, arguments: Sequence[Any]) -> Operator:
+def _complex_form(operator: Operator) -> Operator:
     name = operator.schema.name
-    define = _complex_forms.get(name)
-    if name not in _complex_forms or (define is None and _holds_complex(arguments[1:])):
-        raise NotNative("it has no native form for complex tensors")
-    return Operator(operator.schema, define or operator.define)
+    if name not in _complex_forms:
+        raise NotNative("it has no native form for complex numbers")
+    return replace(operator, define=_complex_forms[name] or operator.define)
 
 
 def call(kind: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -130,15 +127,13 @@ _ENUMS = {"ScalarType": DType, "MemoryFormat": MemoryFormat, "Layout": Layout}
 def _convert(parameter: Parameter, value: Any) -> Any:
     if value is None:
         return None
-    if isinstance(value, complex):
-        raise NotNative("it has no native form for complex numbers")
     if parameter.is_list:
         if isinstance(value, (list, tuple)):
             return list(value)
         return value if kind_of(value).endswith("[]") else [value] * parameter.length
     if (enum := _ENUMS.get(parameter.type)) is not None:
         member = next((member for member in enum if member == value and member >= 0), None)
-        if member is None or (isinstance(member, DType) and not member.is_native):
+        if member is None or (isinstance(member, DType) and not member.is_held):
             raise NotNative(f"it has no native form for this {parameter.name}")
         return member
     if parameter.type == "Device" and isinstance(value, str):

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from typing import Any, NoReturn
 
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import Expr, Operand, as_expr, below
+from lampwork.ir.expr import Expr, Operand, as_expr, below, conjugate, pair
 from lampwork.ir.expr.buffers import Buffer, Role, load, loads_in
 from lampwork.ops.symbolic import table
-from lampwork.ops.symbolic.emission import fail
+from lampwork.ops.symbolic.emission import fail, require
 from lampwork.ops.symbolic.scalars import Size, wrap
 
 
@@ -41,16 +41,32 @@ class Tensor:
     role: Size = Role.OWNER
     # The caller's tensors that this may be a view of, for asking whether it requires grad.
     grad_sources: frozenset[Any] = frozenset()
+    # A complex tensor's buffer holds real numbers, and its strides and offset count pairs of them.
+    is_paired: bool = False
+    is_conjugate: bool = False  # As in eager, a conjugate shares the memory that it negates.
 
     kind = "Tensor"
 
     @staticmethod
     def of(buffer: Buffer) -> Tensor:
-        return Tensor(buffer, tuple(map(wrap, buffer.shape)), tuple(map(wrap, buffer.strides)))
+        _, shape, strides = buffer.owner
+        sizes, steps = tuple(map(wrap, shape)), tuple(map(wrap, strides))
+        return Tensor(buffer, sizes, steps, is_paired=buffer.is_paired)
 
     @property
     def dtype(self) -> DType:
-        return self.buffer.dtype
+        return self.buffer.dtype.paired if self.is_paired else self.buffer.dtype
+
+    @property
+    def start(self) -> Expr:
+        """Where it begins among its buffer's elements."""
+        return as_expr(self.offset * 2 if self.is_paired else self.offset)
+
+    @property
+    def pairs(self) -> Tensor:
+        """A complex tensor's memory, with one more dim for the two parts."""
+        view = self.restride((*self.shape, 2), (*(2 * x for x in self.strides), 1), self.offset)
+        return replace(view, is_paired=False, is_conjugate=False)
 
     @property
     def rank(self) -> int:
@@ -62,6 +78,7 @@ class Tensor:
         return prod(self.shape)
 
     def address(self, *indices: Operand) -> Expr:
+        require(not self.is_paired, "it has no native form for complex tensors")
         address = as_expr(self.offset)
         for index, size, stride in zip(
             map(as_expr, indices), self.shape, self.strides, strict=True
@@ -72,6 +89,10 @@ class Tensor:
 
     def at(self, *indices: Operand) -> Expr:
         """An element. The indices must be in range even where a `select` discards the value."""
+        if self.is_paired:
+            memory = self.pairs
+            value = pair(memory.at(*indices, 0), memory.at(*indices, 1))
+            return conjugate(value) if self.is_conjugate else value
         return load(self.buffer, self.address(*indices))
 
     def restride(
@@ -86,6 +107,8 @@ class Tensor:
             self.offset + shift,
             Role.DETACHED if detached else Role.VIEW,
             frozenset() if detach else self.grad_sources,
+            self.is_paired,
+            self.is_conjugate,
         )
 
     def __getattr__(self, name: str) -> Callable[..., Any]:

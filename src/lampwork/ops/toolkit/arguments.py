@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lampwork.ir.dtypes import Device, DType, Layout
-from lampwork.ir.expr import BOOL, INDEX, Expr, as_expr, cast
+from lampwork.ir.expr import BOOL, INDEX, Expr, as_expr, cast, pair
 from lampwork.ir.hints import is_guardable
 from lampwork.ops.symbolic.emission import check, decided, proven, require
 from lampwork.ops.symbolic.layout import Sizes
@@ -20,6 +20,7 @@ from lampwork.ops.symbolic.scalars import (
     MAX_SIZE,
     Scalar,
     Size,
+    Sym,
     all_of,
     choose,
     greatest,
@@ -107,7 +108,11 @@ def clamped_bound(bound: Size, size: Size) -> Size:
 
 def element_of(value: Scalar, dtype: DType) -> Expr:
     """A number as an element. As in eager, one that the type cannot hold is an error."""
+    if dtype.is_complex:
+        parts = (value, 0) if isinstance(value, Sym) else (value.real, value.imag)
+        return pair(*(element_of(part, dtype.part) for part in parts))
     number = unwrap(value)
+    require(not number.dtype.is_complex, "it converts a complex number to a real type")
     if dtype is not BOOL and number.dtype is not BOOL:
         holds = _holds(value, dtype)
         if dtype.is_half:

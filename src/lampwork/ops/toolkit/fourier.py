@@ -3,6 +3,7 @@
 A length `r * m` is `r` interleaved transforms of length `m`, which are turned by twiddle factors
 and then combined by transforms of length `r`. Each such pass is one `dot` reduction over real
 numbers, with a dim of size 2 for the parts, and leaves its results in order (Stockham's method).
+A length with a large prime factor becomes a convolution of an easier length (Bluestein's method).
 """
 
 from __future__ import annotations
@@ -11,13 +12,28 @@ import math
 from functools import cache
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import ZERO, Expr, Op, Reduction, apply, axis, cast, minimum, reduce, select
-from lampwork.ops.symbolic.emission import require
+from lampwork.ir.expr import (
+    ONE,
+    ZERO,
+    Expr,
+    Op,
+    Reduction,
+    apply,
+    axis,
+    cast,
+    minimum,
+    pair,
+    reduce,
+    select,
+)
+from lampwork.ir.expr.pairs import conjugate, part_of, scale
 from lampwork.ops.symbolic.primitives import Element, compute
 from lampwork.ops.symbolic.tensor import Tensor
 
 # A longer sum would be less accurate than eager's butterflies, as well as slow.
 _GREATEST_RADIX = 32
+# Up to here one such sum for a prime is still several times less work than a convolution.
+_PRIMES = [p for p in range(_GREATEST_RADIX, 128) if all(p % q for q in range(2, p))]
 # The length of a vector, and what turning and storing a value costs in multiply-adds.
 _LANES, _PASS_COST = 16, 24
 
@@ -28,7 +44,7 @@ def _plan(length: int, done: int = 1) -> tuple[float, tuple[int, ...]]:
     if length == 1:
         return 0, ()
     plans: list[tuple[float, tuple[int, ...]]] = [(math.inf, ())]
-    for radix in range(2, _GREATEST_RADIX + 1):
+    for radix in (*range(2, _GREATEST_RADIX + 1), *_PRIMES):
         if length % radix == 0:
             # The first pass has its vectors along its own results, and the rest along those done.
             run, parts = (radix, 1) if done == 1 else (done, 2)
@@ -53,14 +69,58 @@ def _rotations(period: int, sign: int, dtype: DType) -> Element:
     return rotation
 
 
-def transform(signal: Tensor, length: int, sign: int, count: int, parts: int) -> Element:
-    """The sums of `signal[t] * exp(sign * 2 pi i k t / length)`, as `element(*batch, part, k)`.
+def transform(x: Tensor, length: int, sign: int, count: int, is_real: bool = False) -> Element:
+    """The sums of `x[..., t] * exp(sign * 2 pi i k t / length)`, as `element(*batch, k)`.
 
-    `signal` ends in a dim of one or two parts and a dim of at most `length` points; the rest are
-    zeros. Only the first `parts` parts of the first `count` sums may be asked for.
+    `x` is real or complex, and has at most `length` points; the rest are zeros. Only the first
+    `count` sums may be asked for. With `is_real` they are given without their imaginary parts.
     """
+    if length == 1 or _plan(length)[0] == math.inf:
+        whole = _by_convolution(x, length, sign) if length > 1 else x.to(x.dtype.paired).at
+        return (lambda *i: whole(*i).args[0]) if is_real else whole
+    if x.is_paired:
+        shape = (*x.shape[:-1], 2, x.shape[-1])
+        signal = compute(shape, lambda *i: part_of(x.at(*i[:-2], i[-1]), i[-2]))
+    else:
+        signal = x.unsqueeze(-2)
+    sums = _in_passes(signal, length, sign, count, 1 if is_real else 2)
+
+    def element(*i: Expr) -> Expr:
+        real = sums.at(*i[:-1], 0, i[-1])
+        return real if is_real else pair(real, sums.at(*i[:-1], 1, i[-1]))
+
+    return element
+
+
+def _by_convolution(x: Tensor, length: int, sign: int) -> Element:
+    """Since `2 k t = k^2 + t^2 - (k - t)^2`, each factor is a product of three chirps."""
+    least = 2 * length - 1
+    easy = (odd << (-(-least // odd) - 1).bit_length() for odd in (1, 3, 5, 7, 9, 15))
+    size = min(easy, key=lambda n: n * _plan(n)[0])
+    rotation, dtype = _rotations(2 * length, sign, DType.FLOAT64), x.dtype.paired
+
+    def chirp(t: Expr) -> Expr:
+        return pair(*(rotation(part, ZERO, t * t % (2 * length)) for part in (ZERO, ONE)))
+
+    def tap(t: Expr) -> Expr:
+        lag = minimum(t, size - t)
+        return select(lag < length, scale(conjugate(chirp(lag)), 1 / size), 0)
+
+    # These two depend on no data, so they are worked out once, when the code is loaded.
+    chirps = compute((length,), lambda t: cast(chirp(t), dtype))
+    exact = transform(compute((size,), tap), size, -1, size)
+    response = compute((size,), lambda k: cast(exact(k), dtype))
+
+    chirped = compute(x.shape, lambda *i: cast(x.at(*i), dtype) * chirps.at(i[-1]))
+    spectrum = transform(chirped, size, -1, size)
+    filtered = compute((*x.shape[:-1], size), lambda *i: spectrum(*i) * response.at(i[-1]))
+    convolved = transform(filtered, size, 1, length)
+    return lambda *i: convolved(*i) * chirps.at(i[-1])
+
+
+def _in_passes(signal: Tensor, length: int, sign: int, count: int, parts: int) -> Tensor:
+    """`signal` and the result end in a dim of one or two parts and a dim of points."""
     radices = _plan(length)[1]
-    require(radices, "its length has a large prime factor, or is 1")
     *batch, _, given = signal.shape
     left, done = length // radices[0], radices[0]
     rows = -(-given // left)
@@ -72,7 +132,7 @@ def transform(signal: Tensor, length: int, sign: int, count: int, parts: int) ->
     for radix, results in zip(radices[1:], wanted[1:], strict=True):
         sums = _combined(_turned(sums.flatten(-2), radix, sign), radix, sign, *results)
     whole: Tensor = sums.flatten(-2).select(len(batch), 0)
-    return whole.at
+    return whole
 
 
 def _turned(sums: Tensor, radix: int, sign: int) -> Tensor:

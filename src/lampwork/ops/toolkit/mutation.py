@@ -10,7 +10,7 @@ from lampwork.errors import NotNative
 from lampwork.ir.expr import as_expr
 from lampwork.ir.expr.buffers import Origin, address_of
 from lampwork.ir.schema import Schema, parse_schema
-from lampwork.ops.symbolic.emission import check, current, decided
+from lampwork.ops.symbolic.emission import check, current, decided, require
 from lampwork.ops.symbolic.joins import may_be_one
 from lampwork.ops.symbolic.layout import lies_in_order, preserved_order, stride_order
 from lampwork.ops.symbolic.primitives import compute, store
@@ -28,6 +28,8 @@ def check_writable(target: Tensor, *sources: object) -> None:
         check(distinct, RuntimeError, message + "; clone it first")
     for source in sources:
         if isinstance(source, Tensor) and source is not target and may_share(target, source):
+            is_plain = not (source.is_conjugate or target.is_conjugate)
+            require(is_plain, "whether eager sees a conjugate's overlap depends on the operator")
             message = "the tensor being written partly overlaps one being read; clone that first"
             meet, coincide = _overlap(target, source)
             check(negate(meet) | coincide, RuntimeError, message)

@@ -23,11 +23,19 @@ LARGEST = {
 
 
 def category(dtype: DType) -> int:
-    """Bools, then integers, then floats. A value may be written into its own category or above."""
-    return 2 if dtype.is_floating else 0 if dtype is BOOL else 1
+    """Bools, integers, floats, complex numbers. A value may be written into its own or above."""
+    return 3 if dtype.is_complex else 2 if dtype.is_floating else 0 if dtype is BOOL else 1
+
+
+def complex_type(dtype: DType) -> DType:
+    """The complex type of the same precision."""
+    require(dtype.part in (DType.FLOAT32, DType.FLOAT64), f"it has no native form for {dtype}")
+    return dtype.paired
 
 
 def promote_types(a: DType, b: DType) -> DType:
+    if a.is_complex or b.is_complex:
+        return complex_type(promote_types(a.part, b.part))
     if category(a) != category(b):
         return max(a, b, key=category)
     if a is not b and a.itemsize == b.itemsize:
@@ -42,13 +50,16 @@ def result_type(*operands: Tensor | Scalar) -> DType:
     tiers.append([scalar_dtype(x) for x in operands if not isinstance(x, Tensor)])
     candidates = [(reduce(promote_types, tier), tier is tiers[-1]) for tier in tiers if tier]
     dtype, from_numbers = max(candidates, key=lambda candidate: category(candidate[0]))
+    if dtype.is_complex:  # Its precision is that of the first tier to have one.
+        dtype, from_numbers = next(x for x in candidates if x[0].is_inexact)
+        return complex_type(default_dtype() if from_numbers else dtype)
     if from_numbers and dtype.is_floating:
         return default_dtype()
     return DType.INT64 if dtype is INDEX else dtype
 
 
 def to_float(dtype: DType) -> DType:
-    return dtype if dtype.is_floating else default_dtype()
+    return dtype if dtype.is_inexact else default_dtype()
 
 
 def working_type(dtype: DType) -> DType:

@@ -19,7 +19,7 @@ def are_evenly_spaced(items: Sequence[Any]) -> bool:
     return not same(step, 0) and all(
         x.buffer is first.buffer
         and (x.rank, x.grad_sources) == (first.rank, first.grad_sources)
-        and x.dtype.is_native
+        and (x.dtype, x.is_conjugate) == (first.dtype, first.is_conjugate)
         and same(x.role, first.role)
         and same(x.offset, first.offset + place * step)
         and all(map(same, x.strides, first.strides))

@@ -224,11 +224,11 @@ class Shown:
             return HostObject(tensor, access)
         if private and access.fixed:
             shape, strides = tuple(map(const, array.shape)), tuple(map(const, array.strides))
-            buffer = Buffer(Origin.CONSTANT, array.dtype, shape, strides)
+            buffer = Buffer.holding(Origin.CONSTANT, array.dtype, shape, strides)
             self.constants[buffer] = tensor
         else:
             shape, strides = self.geometry.describe(access.path, array.shape, array.strides)
-            buffer = Buffer(Origin.ARGUMENT, array.dtype, shape, strides)
+            buffer = Buffer.holding(Origin.ARGUMENT, array.dtype, shape, strides)
             self._note_overlaps(buffer, array)
             self.parameters.append(Parameter(buffer, name, tensor, array, original))
             self.kind_guards.append(arrays.kind_guard(code, name, tensor, buffer.size.is_const))

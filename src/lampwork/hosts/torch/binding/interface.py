@@ -51,6 +51,7 @@ class Symbol(Enum):
         "_ZN2at4_ops10as_strided4callERKNS_6TensorEN3c108ArrayRefINS5_6SymIntEEES8_St8optionalIS7_E"
     )
     IS_NEGATED = "_ZN2at6native6is_negERKNS_6TensorE"
+    IS_CONJUGATED = "_ZN2at6native7is_conjERKNS_6TensorE"
     REQUIRES_GRAD = "_ZNK3c1010TensorImpl13requires_gradEv"
     GRAD_ENABLED = "_ZN3c108GradMode10is_enabledEv"
     FUNCTION_MODES = "_ZN2at4impl22PythonTorchFunctionTLS9stack_lenEv"

@@ -41,6 +41,7 @@ from lampwork.hosts.torch.binding.native_calls import (
     linked,
     torch_function,
 )
+from lampwork.ir.dtypes import DType
 from lampwork.ir.expr.buffers import Role
 
 # From here on, reusing a dropped result's memory saves more in page faults than it costs in Python.
@@ -126,6 +127,9 @@ def _define_read(module: Module) -> None:
         expect(_get(f, Symbol.RANK, I64, handle, miss), rank)
         f.jump_unless(_has_dtype(f, handle, dtype, miss), miss)
         leave_if(f, ask_torch(f, Symbol.IS_NEGATED, handle), 0)
+        is_complex = f.compare("ule", f.sub(dtype, DType.COMPLEX64), 1)
+        with f.when(is_complex, rare=True):
+            leave_if(f, ask_torch(f, Symbol.IS_CONJUGATED, handle), 0)
         wanted = f.load_word(I64, parameter, Parameter.REQUIRES_GRAD)
         with f.when(f.compare("sge", wanted, 0)):
             expect(ask_torch(f, Symbol.REQUIRES_GRAD, implementation), is_set(f, wanted))

@@ -24,7 +24,7 @@ def read(
         and tensor.dtype is dtype
         and tensor.is_cpu
         and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_neg())
+        and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj())
         and tensor.ndim == rank
         and requires_grad in (-1, tensor.requires_grad)
     )
@@ -50,7 +50,9 @@ def view(
     role: int,
 ) -> torch.Tensor:
     """`offset` is in bytes from the owner's first element."""
-    start = (owner.storage_offset() * owner.itemsize + offset) // dtype.itemsize
+    start, rest = divmod(owner.storage_offset() * owner.itemsize + offset, dtype.itemsize)
+    if rest:
+        raise RuntimeError(f"a view of {dtype} cannot start in the middle of such an element")
     if dtype is not owner.dtype:
         count = owner.untyped_storage().nbytes() // max(owner.itemsize, dtype.itemsize)
         count *= max(dtype.itemsize // owner.itemsize, 1)
