@@ -117,7 +117,8 @@ def has_no_one_answer(entry: OpInfo, case: Case) -> bool:
     x = case.tensors[0] if case.tensors else None
     if entry.name == "mode":  # It sorts by `<`, which is no order among NaNs.
         return bool(x.isnan().any())
-    if entry.name in ("linalg.pinv", "pinverse"):  # LAPACK reports a bad argument, and goes on.
+    # LAPACK reports a bad argument, and goes on.
+    if entry.name in ("linalg.pinv", "pinverse", "linalg.lstsq"):
         return bool(x.isinf().any())
     if entry.name == "linalg.cholesky_ex":  # It stops part of the way.
         return bool(case.function(*case.tensors)[1].any())
