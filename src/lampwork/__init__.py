@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lampwork.ir.parser import parse_ir
     from lampwork.ir.scanner import ParseError
     from lampwork.passes import run_pass
+    from lampwork.runtime.native.generators import manual_seed
     from lampwork.runtime.native.threads import get_num_threads, set_num_threads
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "get_num_threads",
     "grad",
     "load",
+    "manual_seed",
     "parse_ir",
     "passes",
     "run_pass",
@@ -55,6 +57,7 @@ _HOMES = {
     "get_num_threads": "runtime.native.threads",
     "grad": "api.gradients",
     "load": "api.loading",
+    "manual_seed": "runtime.native.generators",
     "parse_ir": "ir.parser",
     "passes": "passes",
     "run_pass": "passes",

@@ -11,6 +11,7 @@ from typing import Any
 
 from lampwork.autodiff.steps import Step, Steps, is_constructor, operands_of
 from lampwork.autodiff.writer import (
+    DRAWING_CALL,
     EFFECT,
     LAY_OUT,
     OVERWRITTEN,
@@ -232,7 +233,7 @@ def _without_writing(
 ) -> list[Value]:
     """Emit what a node computes, and give the new contents of each tensor that it changes."""
     twin = step.kind.removesuffix("_")
-    if twin != step.kind and step.written == [0] and table.overloads(twin):
+    if twin != step.kind and step.written == [0] and table.overloads(twin) and not step.draws:
         if step.is_tracked and not traits_of(twin).in_place:
             writer.node(UNTRACKED, node.inputs[0])
         result = writer.node(twin, *node.inputs, types=[TENSOR], **mode)
@@ -250,12 +251,16 @@ def _without_writing(
         results = step.run(*(given[n] for n in range(len(given))))
         return [*(results[k] for k in fresh), *(given[n] for n in step.written)]
 
+    is_alike = not step.draws or is_dense(step.tensors[0].shape, step.tensors[0].strides)
+    refuse_unless(is_alike, node, "it draws into a tensor that has gaps")
     tensors, numbers = [operands[n] for n in step.tensors], [operands[n] for n in others]
     results = writer.call(
         step.kind, on_copies, tensors, numbers, len(fresh) + len(step.written), **mode
     )
     # The old names live on, since later writes and views are known by them.
     unpack = results[0].node
+    if step.draws:
+        unpack.inputs[0].node.kind = DRAWING_CALL
     if fresh and step.outputs[fresh[0]].node is not node:
         step.outputs[fresh[0]].node.remove()
     for position, k in enumerate(fresh):

@@ -153,6 +153,8 @@ class Recall:
                 if _is_effect(original, own):
                     inner.remove()
                     continue
+                draws = original in self.steps and self.steps[original].draws
+                refuse_unless(not draws, original, "its random numbers cannot be kept")
                 lists = [x for x in original.inputs if is_list(x) and x.node not in own]
                 is_safe = (
                     not lists or original.kind == Kind.LOOP or original.kind.endswith("Unpack")

@@ -35,8 +35,8 @@ def expansion(
     state = state if isinstance(state, list) else [state]
     if kind == "aten::lstm_cell":
         return _cell(), [x, *state, *rest]
-    parameters, _, layers, _, _, bidirectional, batch_first = rest
-    counts = (len(state), len(parameters), int(layers))
+    parameters, _, layers, dropout, train, bidirectional, batch_first = rest
+    counts = (len(state), len(parameters), int(layers), float(dropout) if train else 0.0)
     step = STEPS[kind.removeprefix("aten::")]
     return _layers(step, *counts, bidirectional, batch_first), [x, *state, *parameters]
 
@@ -93,12 +93,18 @@ def _cell() -> Graph:
 
 @cache
 def _layers(
-    step: Step, parts: int, weights: int, layers: int, bidirectional: bool, batch_first: bool
+    step: Step,
+    parts: int,
+    weights: int,
+    layers: int,
+    dropout: float,
+    bidirectional: bool,
+    batch_first: bool,
 ) -> Graph:
     graph, writer, (xs, *rest) = _started("recurrent layers", 1 + parts + weights)
     ways = (partial(_sweep, writer, step), partial(_call, writer))
     results: Any = run_layers(
-        *ways, xs, rest[:parts], rest[parts:], layers, bidirectional, batch_first
+        *ways, xs, rest[:parts], rest[parts:], layers, dropout, bidirectional, batch_first
     )
     graph.set_outputs([y.value for y in results])
     return graph

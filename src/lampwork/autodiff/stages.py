@@ -13,6 +13,7 @@ from lampwork.autodiff import ASKS, Autograd, Differentiated, Joint, View
 from lampwork.autodiff.activity import active_values, own_leaves
 from lampwork.autodiff.calls import expand_grad
 from lampwork.autodiff.dependence import entangled, peel_last_step, root
+from lampwork.autodiff.draws import keep_draws
 from lampwork.autodiff.functional import remove_writes
 from lampwork.autodiff.histories import Histories
 from lampwork.autodiff.split import Split
@@ -114,11 +115,12 @@ class _Run:
         flags = tracked[len(tracked) - len(flagged) :]
         has_history = self.autograd and (tracked or _public_leaves(graph))
         replay = _with_escaping_outputs(taping) if has_history else None
+        drawn = [] if replay is None else keep_draws(graph, replay, taping.steps)
         is_changed = any(step.written for step in taping.steps.values())
         first = remove_writes(graph, taping.steps, taping.state.trace.program) if is_changed else {}
         if replay is not None:
-            _add_output(graph, [first.get(value, value) for value in graph.inputs])
-        taping = self.again(taping) if is_changed else taping
+            _add_output(graph, [*(first.get(value, value) for value in graph.inputs), *drawn])
+        taping = self.again(taping) if is_changed or drawn else taping
         while self._expand_first_grad(taping):
             taping = self.again(taping)
         if replay is None:

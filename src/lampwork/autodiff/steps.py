@@ -11,7 +11,15 @@ from lampwork.ir.containers import copied, map_parts
 from lampwork.ir.expr import Reduce, Reduction, as_expr, post_order
 from lampwork.ir.graph import Block, Node, Value
 from lampwork.ir.kinds import Kind
-from lampwork.ir.loops.program import Define, Statement, Update, buffers_read, buffers_written, walk
+from lampwork.ir.loops.program import (
+    Define,
+    Draw,
+    Statement,
+    Update,
+    buffers_read,
+    buffers_written,
+    walk,
+)
 from lampwork.ir.schema import Parameter
 from lampwork.ops.derivatives import PULLBACK, depends_on
 from lampwork.ops.symbolic import table
@@ -122,6 +130,11 @@ class Step:
         buffers = {s.buffer for s in walk(list(self.statements)) if isinstance(s, Update)}
         changed = [n for n, x in self.tensors.items() if x.buffer in buffers]
         return [n for n in changed if n in self.parameters and self.parameters[n].written]
+
+    @cached_property
+    def draws(self) -> bool:
+        """Whether it takes random numbers, and so may be run only once."""
+        return any(isinstance(s, Draw) for s in walk(list(self.statements)))
 
     @cached_property
     def read(self) -> list[int]:

@@ -27,8 +27,9 @@ from lampwork.autodiff.writer import (
 from lampwork.ir.expr.buffers import Origin
 from lampwork.ir.graph import Node, Value
 from lampwork.ir.kinds import COND, Kind
+from lampwork.ops.derivatives import COMPOSITES
 from lampwork.ops.symbolic import table
-from lampwork.ops.symbolic.emission import Failure, decided, require
+from lampwork.ops.symbolic.emission import Failure, decided, require, settle
 from lampwork.ops.symbolic.layout import preserved_order
 from lampwork.ops.symbolic.primitives import blank
 from lampwork.ops.symbolic.scalars import Sym
@@ -138,6 +139,10 @@ class Taping(Evaluator):
             opened_args = [opened(self.state, arg, deep=True) for arg in args]
             with suppress(Failure):  # The operator itself will raise it.
                 return self._inline(*expansion(node.kind, opened_args, kwargs))
+        if node.kind in COMPOSITES and NO_GRAD not in node.attributes:
+            with suppress(Failure):
+                if (result := self._composed(node.kind, args, kwargs)) is not NotImplemented:
+                    return result
         is_tracked = NO_GRAD not in node.attributes and self.state.grad_enabled()
         if isinstance(kwargs.get("out"), Tensor) and not is_tracked:
             return self._into(node, args, **kwargs)
@@ -171,6 +176,19 @@ class Taping(Evaluator):
             is_tracked,
         )
         return result
+
+    def _composed(
+        self, kind: str, args: Sequence[Abstract], kwargs: Mapping[str, Abstract]
+    ) -> Abstract:
+        """Record an operator's parts. Its own arithmetic on numbers is not, so those are fixed."""
+
+        def fixed(x: Abstract) -> Abstract:
+            return settle(x.expr) if isinstance(x, Sym) and self.recorder.is_new(x) else x
+
+        def call(part: str, *operands: Abstract, **named: Abstract) -> Abstract:
+            return self._operator(Node(part), [*map(fixed, operands)], named)
+
+        return COMPOSITES[kind](call, *table.resolve(kind, args, kwargs)[1])
 
     def _into(
         self, node: Node, args: list[Abstract], /, out: Tensor, **kwargs: Abstract

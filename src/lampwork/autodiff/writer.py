@@ -13,7 +13,7 @@ from lampwork.ir.types import ANY, TENSOR, Type
 from lampwork.ops.families.closures import Closure
 from lampwork.ops.symbolic.host_objects import NeedsTorch
 
-CALL = "grad::call"
+CALL, DRAWING_CALL = "grad::call", "grad::draw"
 LAY_OUT = "aten::_to_copy"  # The name of the closure that gives a tensor its dtype and strides.
 # These compute nothing. One says that its operand must not require grad, and one that the program
 # changed its operand in place here, which eager notices if it saved that for the backward. The last

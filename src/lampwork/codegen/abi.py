@@ -42,6 +42,24 @@ class Context(IntEnum):
     # once; 0 if it cannot, or if `watched` is not null and a tensor there or among `arguments` has
     # been resized; and -1 if the call should stop. Only a host that runs such programs needs it.
     CALL = 5
+    # Generator* (context): the one that a draw uses unless it names another.
+    GENERATOR = 6
+
+
+TWISTER_WORDS, GENERATOR_BYTES = 624, 2624
+
+
+class Generator(IntEnum):
+    """A Mersenne Twister. Unlike other records it is laid out in bytes, as torch's CPU generator
+    is, so that the same code draws from either."""
+
+    MUTEX = 16  # A `pthread_mutex_t`, which is held during a draw.
+    SEED = 80  # i64
+    LEFT = 88  # i32: one more than the number of words that have not been used.
+    NEXT = 96  # i32: the position of the first of those.
+    STATE = 100  # The words.
+    SPARE = 2608  # A double: the second of a pair of normal samples.
+    HAS_SPARE = 2616  # i8
 
 
 class Storage(IntEnum):

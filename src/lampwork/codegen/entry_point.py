@@ -25,12 +25,14 @@ from lampwork.codegen.host_calls import emit_call, result_record
 from lampwork.codegen.kernels import KernelTable, step_counts
 from lampwork.codegen.sorted_rows import sort_rows
 from lampwork.codegen.target import Target
+from lampwork.codegen.twister import emit_draw
 from lampwork.ir.expr import ONE, Expr, Var, maximum, select
 from lampwork.ir.expr.buffers import Buffer
 from lampwork.ir.loops.program import (
     Assign,
     Call,
     Define,
+    Draw,
     Exit,
     If,
     Kernel,
@@ -132,6 +134,8 @@ class _Driver(Frame):
                 self.loop(s)
             case Sort():
                 sort_rows(self, s, self.share)
+            case Draw():
+                emit_draw(self, s)
             case ListEdit():
                 self.edit_list(s)
             case ListRead():

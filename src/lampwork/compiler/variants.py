@@ -18,7 +18,7 @@ from lampwork.ir.expr.buffers import Buffer
 from lampwork.ir.fragment import Fragment
 from lampwork.ir.hints import TYPICAL_SIZE
 from lampwork.ir.kinds import Kind
-from lampwork.ir.loops.program import Call, Program, Update, While, walk
+from lampwork.ir.loops.program import Call, Draw, Program, Update, While, walk
 from lampwork.ir.types import TensorType
 from lampwork.loops.analysis.aliases import Aliases
 from lampwork.ops.symbolic.host_objects import HostObject, TooSmall
@@ -81,7 +81,8 @@ def build_variant(
     if isinstance(done, Differentiated):
         from lampwork.autograd.nodes import attached
 
-        native = attached(native, done, region_of, is_repeatable=not written)
+        draws = any(isinstance(s, Draw) for s in walk(done.program.body))
+        native = attached(native, done, region_of, is_repeatable=not (written or draws))
     exits = exits_of(done.outcomes, inputs.host, is_public)._replace(before=start)
     if transcript and not isinstance(done, Differentiated):  # Backward graphs cannot be stored.
         transcript.keep((routine, exits))

@@ -37,6 +37,7 @@ _WORDS = """
     short signed sizeof static static_assert static_cast stderr stdin stdout struct switch template
     this thread_local throw true try typedef typeid typename typeof union unix unsigned using
     virtual void volatile while xor xor_eq int8_t int16_t int32_t int64_t uint8_t uint16_t
+    uint64_t
 """
 RESERVED = frozenset(_WORDS.split())
 
@@ -76,6 +77,10 @@ void {name}_destroy({name}_instance *instance);
 
 /* Let each of its calls use up to `count` threads, the caller's included. At first, one. */
 int {name}_set_threads({name}_instance *instance, int64_t count);
+
+/* Make its random numbers those of PyTorch after torch.manual_seed(seed). Until then, and again in
+ * the child of a fork, the system seeds them. */
+int {name}_seed({name}_instance *instance, uint64_t seed);
 
 /* The text of its last error, with the line of the model where there is one. */
 const char *{name}_error(const {name}_instance *instance);

@@ -23,7 +23,7 @@ from lampwork.codegen.builder import (
     Value,
     constant,
 )
-from lampwork.codegen.support import clock, float_mode, memory, pool
+from lampwork.codegen.support import clock, float_mode, memory, pool, seeding
 from lampwork.codegen.support.interface import MAX_THREADS, Binding, ElementType, Threads
 from lampwork.codegen.support.records import CALL_WORDS, Call, is_null, is_set, leave_if
 from lampwork.codegen.target import Target
@@ -34,18 +34,20 @@ from lampwork.export.state import Attribute, Layout, describes, sample_of
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr.buffers import Role
 
-FUNCTIONS = ("create", "destroy", "set_threads", "error")
+FUNCTIONS = ("create", "destroy", "set_threads", "seed", "error")
 
 _BINDING = CALL_WORDS
 _THREADS = _BINDING + len(Binding)
 _MESSAGE = _THREADS + len(Threads)  # The address of the last error's text, which follows the words.
-_BLOCKS = _MESSAGE + 1
+_GENERATOR = _MESSAGE + 1
+_BLOCKS = _GENERATOR + seeding.OWN_GENERATOR_WORDS
 _CALLBACKS = {
     Context.ALLOCATE: "allocate",
     Context.ALLOCATE_RESULT: "allocate_result",
     Context.FREE: "free_storage",
     Context.PARALLEL: "parallel",
     Context.POLL: "never_interrupted",
+    Context.GENERATOR: "own_generator",
 }
 _CONVERSIONS = {I64: "%lld", "double": "%.15g", PTR: "%s"}
 _LONGEST_NUMBER = 24
@@ -138,10 +140,14 @@ class Instance:
             is_wrong = f.compare("uge", f.sub(count, 1), MAX_THREADS)
             limits = f"the number of threads must be from 1 to {MAX_THREADS}, not "
             self.fail_if(f, is_wrong, Code.INVALID_ARGUMENT, limits, count)
-            was_set = f.update_atomic("xchg", self.library.words("watches_forks", 1), 1)
-            with f.when(f.compare("eq", was_set, 0)):
-                f.call("pthread_atfork", I32, NULL, NULL, Value(PTR, "@forget_workers"))
+            _call_after_forks(f, "forget_workers")
             f.store_word(count, instance, _THREADS + Threads.MOST)
+            f.leave(Code.OK)
+        with self.public(f"{prefix}_seed", I32, PTR, I64) as f:
+            instance, seed = f.parameters
+            leave_if(f, is_null(f, instance), Code.INVALID_ARGUMENT)
+            _call_after_forks(f, "note_fork")
+            f.call("seed_generator", VOID, f.offset(instance, _GENERATOR, I64), seed)
             f.leave(Code.OK)
         # Each use of this table declares it blank, so it is filled in last.
         sizes = {(dtype, ElementType.SIZE): dtype.itemsize for dtype in DType}
@@ -184,6 +190,7 @@ class Instance:
         f.store_word(f.offset(instance, _THREADS, I64), instance, _BINDING + Binding.THREADS)
         f.store_word(1, instance, _THREADS + Threads.MOST)
         f.store_word(f.offset(instance, self._words, I64), instance, _MESSAGE)
+        f.call("start_generator", VOID, f.offset(instance, _GENERATOR, I64))
         for number, block in enumerate(self.blocks):
             storage = f.call("allocate", PTR, instance, len(block))
             leave_if(f, is_null(f, storage), 0)
@@ -201,6 +208,13 @@ class Instance:
         f.leave(1)
 
 
+def _call_after_forks(f: Function, name: str) -> None:
+    """Have the child of every later `fork` call a function."""
+    was_set = f.module.words(f"{name}.is_called", 1)
+    with f.when(f.compare("eq", f.update_atomic("xchg", was_set, 1), 0)):
+        f.call("pthread_atfork", I32, NULL, NULL, Value(PTR, f"@{name}"))
+
+
 def _is_unfit(f: Function) -> Value:
     return f.binary("xor", f.call("is_processor_fit", "i1"), 1)
 
@@ -216,6 +230,11 @@ def _define_services(library: Library, target: Target) -> None:
     memory.define(library, target)
     pool.define(library, target)
     processor.define(library, target)
+    seeding.define(library)
+
+    with library.define("own_generator", PTR, PTR) as f:
+        _call_after_forks(f, "note_fork")
+        f.leave(f.call("seeded_generator", PTR, f.offset(f.parameters[0], _GENERATOR, I64)))
 
     with library.define("allocate_result", PTR, PTR, I64, I64, PTR) as f:
         context, *shape = f.parameters

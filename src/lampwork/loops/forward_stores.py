@@ -17,6 +17,7 @@ from lampwork.ir.loops.program import (
     Assign,
     Call,
     Define,
+    Draw,
     Exit,
     If,
     ListEdit,
@@ -227,6 +228,8 @@ def _rename(statement: Statement, renamed: dict[Buffer, Buffer]) -> Statement:
             )
         case Sort():
             statement.order, statement.keys = buffer(statement.order), buffer(statement.keys)
+        case Draw():
+            statement.buffer = buffer(statement.buffer)
         case Assign() | ListEdit():
             statement.words = [
                 place(w) if isinstance(w, Place) else expr(w) for w in statement.words

@@ -14,6 +14,9 @@ class HostLibrary:
         """What stands for one of torch's classes inside, such as `DType` for `torch.dtype`."""
         return None
 
+    def is_generator(self, value: object) -> bool:
+        return False
+
     def linear_algebra_error(self) -> type[Exception]:
         """Only a program that has imported torch can name its subclass of RuntimeError."""
         return RuntimeError

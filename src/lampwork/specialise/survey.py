@@ -183,6 +183,9 @@ class _Declarations:
     def has_torch(self) -> bool:
         return False
 
+    def generator(self, formula: str, given: object) -> int:
+        return 0
+
     def may_fix(self, symbol: Var) -> bool:
         return True
 

@@ -68,6 +68,7 @@ class Import(IntEnum):
     CONVERT = 8  # Gives a tensor's memory as one of the other host.
     EXCEPTION = 9
     INTERRUPTED_RESULTS = 10
+    TORCH_GENERATOR = 11  # An `abi.Generator`, or null while lampwork's own is in use.
 
 
 class ElementType(IntEnum):

@@ -26,6 +26,7 @@ from lampwork.codegen.support.records import (
     is_set,
     leave_if,
 )
+from lampwork.codegen.support.seeding import OWN_GENERATOR_WORDS
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr.buffers import Role
 
@@ -41,6 +42,7 @@ _CALLBACKS = {
     Context.PARALLEL: "parallel",
     Context.POLL: "poll_signals",
     Context.CALL: "call_host",
+    Context.GENERATOR: "default_generator",
 }
 
 
@@ -96,6 +98,11 @@ def _define_callbacks(module: Module) -> None:
             leave_if(f, adopted)
         f.call("free_block", VOID, block)
         f.leave()
+
+    with module.define("default_generator", PTR, PTR) as f:
+        leave_if(f, is_set(f, torchs := imported(f, Import.TORCH_GENERATOR)), torchs)
+        own = module.words("own_generator", OWN_GENERATOR_WORDS)
+        f.leave(f.call("seeded_generator", PTR, own))
 
     with module.define("poll_signals", I64, PTR) as f:
         (context,) = f.parameters

@@ -6,6 +6,7 @@ While torch is not loaded, none of its objects or settings can exist.
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib import import_module
 from types import ModuleType
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 TorchTensor: TypeAlias = "torch.Tensor"
 HostTensor: TypeAlias = "np.ndarray | torch.Tensor"
 
+# What is to be done if it is lampwork that imports torch, and not the user.
+after_loading_torch: set[Callable[[], None]] = set()
+
 
 def loaded_torch() -> ModuleType | None:
     return sys.modules.get("torch")
@@ -34,8 +38,11 @@ def is_torch_loaded() -> bool:
 
 def load_torch() -> bool:
     """Import torch if it is installed, and say whether it is."""
+    was_loaded = is_torch_loaded()
     with suppress(ImportError):
         import_module("torch")
+    while after_loading_torch and is_torch_loaded() and not was_loaded:
+        after_loading_torch.pop()()
     return is_torch_loaded()
 
 
@@ -123,6 +130,10 @@ class TorchLibrary(HostLibrary):
             torch.Size: (Size, torch.Size),
         }
         return ours.get(cls)
+
+    def is_generator(self, value: object) -> bool:
+        torch = loaded_torch()
+        return torch is not None and type(value) is torch.Generator
 
     def linear_algebra_error(self) -> type[Exception]:
         torch = loaded_torch()

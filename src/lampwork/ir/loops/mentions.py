@@ -10,6 +10,7 @@ from lampwork.ir.loops.program import (
     Assign,
     Call,
     Define,
+    Draw,
     Exit,
     If,
     ListEdit,
@@ -38,6 +39,8 @@ def inputs_of(statement: Statement) -> list[Mention]:
         case Sort():
             count = [] if statement.count is None else [statement.count]
             return [statement.order, statement.keys, statement.rows, statement.length, *count]
+        case Draw():
+            return [statement.buffer, statement.count, statement.generator]
         case Assign():
             return _within(statement.words)
         case If() | While():

@@ -15,6 +15,7 @@ from lampwork.ir.loops.program import (
     Assign,
     Call,
     Define,
+    Draw,
     Exit,
     If,
     Kernel,
@@ -89,6 +90,7 @@ class _Parser(ExpressionParser):
             "update": self.update,
             "kernel": self.kernel,
             "sort": self.sort,
+            "draw": self.draw,
             "set": self.assign,
             "if": self.branch,
             "while": self.loop,
@@ -281,6 +283,14 @@ class _Parser(ExpressionParser):
         return Sort(
             order, keys, rows, self.index(), self.index() if self.keyword("count") else None
         )
+
+    def draw(self) -> Draw:
+        buffer = self.named(Buffer, "a buffer")
+        self.expect_keyword("count")
+        draw = Draw(buffer, self.index())
+        if self.keyword("from"):
+            draw.generator = self.index()
+        return draw
 
     def assign(self) -> Assign:
         def pair() -> tuple[Target, Word]:

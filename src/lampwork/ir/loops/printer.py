@@ -14,6 +14,7 @@ from lampwork.ir.loops.program import (
     Assign,
     Call,
     Define,
+    Draw,
     Exit,
     If,
     Kernel,
@@ -184,12 +185,15 @@ class _Printer(ExpressionPrinter):
                 return [*self.line(f"while {head} {{"), *_indented(self.block(s.body)), "}"]
         return self.line(self.simple(s))
 
-    def simple(self, s: Sort | Assign | ListEdit | ListRead | Exit | Call | Release) -> str:
+    def simple(self, s: Sort | Draw | Assign | ListEdit | ListRead | Exit | Call | Release) -> str:
         match s:
             case Sort():
                 sizes = f"rows {self.expression(s.rows)} length {self.expression(s.length)}"
                 count = "" if s.count is None else f" count {self.expression(s.count)}"
                 return f"sort {self.name(s.keys)} into {self.name(s.order)} {sizes}{count}"
+            case Draw():
+                source = "" if s.generator.is_const else f" from {self.expression(s.generator)}"
+                return f"draw {self.name(s.buffer)} count {self.expression(s.count)}{source}"
             case Assign():
                 pairs = zip(s.targets, s.words, strict=True)
                 return f"set ({', '.join(f'{self.name(a)} = {self.value(b)}' for a, b in pairs)})"

@@ -12,7 +12,7 @@ from enum import StrEnum, auto
 
 from lampwork.errors import Source
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import Expr, Var, post_order
+from lampwork.ir.expr import ZERO, Expr, Var, post_order
 from lampwork.ir.expr.buffers import Access, Buffer, Origin
 from lampwork.ir.loops.schedule import CpuSchedule
 
@@ -100,6 +100,17 @@ class Sort:
     length: Expr
     count: Expr | None = None
     source: Source | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Draw:
+    """Fill the first `count` elements of `buffer` from the generator at an address, or else from
+    the host's. An int32 takes its next word and an int64 its next two, low half first. A float64
+    takes a standard normal sample. It must run, and in order, even if nothing reads the buffer."""
+
+    buffer: Buffer
+    count: Expr
+    generator: Expr = ZERO
 
 
 @dataclass(eq=False, slots=True)
@@ -263,6 +274,7 @@ Statement = (
     Define
     | Update
     | Sort
+    | Draw
     | Assign
     | If
     | While
@@ -370,7 +382,7 @@ def buffers_read(statement: Statement) -> dict[Buffer, None]:
 
 def buffers_written(statement: Statement) -> list[Buffer]:
     match statement:
-        case Define() | Update():
+        case Define() | Update() | Draw():
             return [statement.buffer]
         case Kernel():
             return [store.buffer for store in statement.stores]

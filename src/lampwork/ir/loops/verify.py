@@ -30,6 +30,7 @@ from lampwork.ir.loops.program import (
     MOST_KERNEL_ROW_BYTES,
     Assign,
     Define,
+    Draw,
     Exit,
     If,
     Kernel,
@@ -169,6 +170,9 @@ class _Verifier:
             case Sort():
                 are_words = s.order.dtype is s.keys.dtype is DType.INT64
                 _require(are_words, "a sort's keys and order are int64")
+            case Draw():
+                is_drawn = s.buffer.dtype in (DType.INT32, DType.INT64, DType.FLOAT64)
+                _require(is_drawn, "a draw fills a buffer of int32, int64 or float64")
             case Assign():
                 _check_assignment(s)
             case If() | While():

@@ -11,18 +11,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, bitcast, const
+from lampwork.ir.schema import parse_schema
 from lampwork.ops.symbolic.layout import Sizes
 from lampwork.ops.symbolic.primitives import compute
-from lampwork.ops.symbolic.table import Definition
+from lampwork.ops.symbolic.table import Definition, call, op
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.toolkit.elementwise import FLOATING, map_elements
 
 PULLBACK = "pullback of "  # Before an operator's name, this names its derivative.
 Cotangents = Sequence[Any]  # For each result a tensor, or None if no gradient reaches it.
+Call = Callable[..., Any]  # Calls an operator by name, as `table.call` does.
 Rules = dict[str, Callable[..., Any]]
 
 
@@ -45,6 +48,7 @@ _traits: dict[str, Traits] = {}
 _substitutes: Rules = {}
 _substitutes_in_norms: Rules = {}
 PULLBACKS: Rules = {}
+COMPOSITES: Rules = {}
 
 
 def _kinds(names: str) -> list[str]:
@@ -68,6 +72,21 @@ def pullback(names: str) -> Callable[[Definition], Definition]:
     """It takes the cotangents, the results and the arguments. It gives the first argument's
     cotangent, or those of several in a dict by the parameters' names."""
     return _rule(PULLBACKS, names)
+
+
+def composite(signature: str) -> Callable[[Definition], Definition]:
+    """Define an operator by a function that takes a `Call` first, and makes every tensor by it.
+
+    Its parts are then differentiated one by one. An operator that draws must be split like this,
+    since a derived derivative runs the definition again.
+    """
+
+    def define(function: Definition) -> Definition:
+        op(signature)(partial(function, call))
+        COMPOSITES[parse_schema(signature).name] = function
+        return function
+
+    return define
 
 
 def substitute(names: str, in_norms: bool = False) -> Callable[[Definition], Definition]:

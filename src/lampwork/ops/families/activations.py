@@ -1,4 +1,4 @@
-"""Activation functions, and dropout where it drops nothing."""
+"""Activation functions."""
 
 from __future__ import annotations
 
@@ -88,17 +88,6 @@ def prelu(x: Tensor, weight: Tensor) -> Tensor:
     )
     slopes = weight.reshape([weight.count if dim == 1 else 1 for dim in range(x.rank)])
     return map_elements(leaky_relu, FLOATING, x, slopes)
-
-
-@elementwise(
-    "aten::rrelu(Tensor self, Scalar lower=0.125, Scalar upper=0.3333333333333333,"
-    " bool training=False, Generator? generator=None) -> Tensor",
-    FLOATING,
-)
-def rrelu(x: Expr, lower: Scalar, upper: Scalar, training: bool, generator: None) -> Expr:
-    require(not training, "it draws random numbers")
-    check(lower <= upper, RuntimeError, "the lower slope {} is above the upper, {}", lower, upper)
-    return leaky_relu(x, (lower + upper) / 2)
 
 
 @elementwise(
@@ -212,25 +201,9 @@ def glu(x: Tensor, dim: Size) -> Tensor:
     return map_elements(lambda value, gate: value * sigmoid(gate), FLOATING, *halves)
 
 
-def dropout(x: Tensor, p: Scalar, train: bool) -> Tensor:
-    check((p >= 0) & (p <= 1), RuntimeError, "a probability must be from 0 to 1, but is {}", p)
-    require(not train or p == 0, "it draws random numbers")
-    return x
-
-
-@op("aten::native_dropout_backward(Tensor grad_output, Tensor mask, float scale) -> Tensor")
-def dropout_backward(gradient: Tensor, mask: Tensor, scale: Scalar) -> Tensor:
-    return gradient * mask * (scale * 1.0)
-
-
-for _name in ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"):
-    op(f"aten::{_name}(Tensor(a) input, float p, bool train) -> Tensor(a)")(dropout)
-    op(f"aten::{_name}_(Tensor(a!) self, float p, bool train) -> Tensor(a!)")(dropout)
-
-
 derivatives.declare("""
 celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid mish
-native_dropout_backward relu6 rrelu selu silu softplus softshrink threshold
+relu6 selu silu softplus softshrink threshold
 """)
 derivatives.declare("prelu", once=True)
 derivatives.declare("relu", saves_result=True)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from itertools import pairwise
+from typing import Any
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, Op, apply, as_expr
 from lampwork.ops import derivatives
+from lampwork.ops.derivatives import Call
 from lampwork.ops.families.joining import joined
 from lampwork.ops.families.selection import where
 from lampwork.ops.families.softmax import safe_softmax
 from lampwork.ops.families.views import window
+from lampwork.ops.symbolic import table
 from lampwork.ops.symbolic.emission import check, current, decided, require
 from lampwork.ops.symbolic.layout import preserved_order, typical
 from lampwork.ops.symbolic.primitives import compute
@@ -80,6 +83,53 @@ def _causal(query: Tensor, key: Tensor, value: Tensor, scale: Scalar) -> Tensor:
     return joined(parts, query.rank - 2) if count > 1 else parts[0]
 
 
+def _with_dropout(
+    call: Call,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: Scalar,
+    is_causal: bool,
+    scale: Scalar | None,
+    share_heads: bool,
+) -> Any:
+    """Eager has no fused kernel for this, and drops elements of the whole matrix of weights."""
+    if dropout == 0:
+        return NotImplemented
+    dtype = _checked_type(query, key, value, mask, is_causal)
+    require(dropout > 0, "its probability is negative")
+    working = working_type(dtype)
+    if share_heads:
+        _, sharing = _shared_heads(query, key, value)
+        key, value = (call("aten::repeat_interleave", x, int(sharing), -3) for x in (key, value))
+    query, key, value = (call("aten::to", x, working) for x in (query, key, value))
+    scale = 1 / math.sqrt(int(query.shape[-1])) if scale is None else scale
+    scores = call("aten::matmul", query, call("aten::transpose", key, -2, -1))
+    scores = call("aten::mul", scores, scale)
+    if is_causal:
+        sizes = [call("aten::size", scores, dim) for dim in (-2, -1)]
+        mask = call("aten::tril", call("aten::ones", sizes, dtype=BOOL))
+    if mask is not None:
+        require(mask.dtype in (BOOL, dtype, working), "its mask has another dtype")
+        bias = call("aten::where", mask, 0.0, -math.inf) if mask.dtype is BOOL else mask
+        bias = call("aten::expand_as", call("aten::to", bias, working), scores)
+        scores = call("aten::add", scores, bias)
+    weights = call("aten::contiguous", call("aten::_safe_softmax", scores, -1))
+    kept = call("aten::dropout", weights, dropout, True)
+    return call("aten::to", call("aten::matmul", kept, value), dtype)
+
+
+def _checked_type(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool
+) -> DType:
+    dtype = floating_type(query, key, value)
+    check(min(query.rank, key.rank, value.rank) >= 2, RuntimeError, "attention needs matrices")
+    require(query.count * key.count * value.count != 0, "it attends over nothing")
+    require(mask is None or not is_causal, "it is causal and has a mask too")
+    return dtype
+
+
 @op(
     "aten::scaled_dot_product_attention(Tensor query, Tensor key, Tensor value,"
     " Tensor? attn_mask=None, float dropout_p=0.0, bool is_causal=False, *, float? scale=None,"
@@ -95,11 +145,11 @@ def attention(
     scale: Scalar | None,
     share_heads: bool,
 ) -> Tensor:
-    dtype = floating_type(query, key, value)
-    require(dropout == 0, "it draws random numbers")
-    check(min(query.rank, key.rank, value.rank) >= 2, RuntimeError, "attention needs matrices")
-    require(query.count * key.count * value.count != 0, "it attends over nothing")
-    require(mask is None or not is_causal, "it is causal and has a mask too")
+    if dropout != 0:
+        options = mask, dropout, is_causal, scale, share_heads
+        dropped: Tensor = _with_dropout(table.call, query, key, value, *options)
+        return dropped
+    dtype = _checked_type(query, key, value, mask, is_causal)
     heads = _shared_heads(query, key, value) if share_heads else None
     is_fused = _is_fused(query, key, value, mask, share_heads)
     order = preserved_order(query.shape, query.strides) if is_fused else None
@@ -120,4 +170,5 @@ def attention(
     return converted(result.flatten(-4, -3) if heads else result, dtype, order)
 
 
+derivatives.COMPOSITES["aten::scaled_dot_product_attention"] = _with_dropout
 derivatives.declare("scaled_dot_product_attention")

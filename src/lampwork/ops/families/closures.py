@@ -17,3 +17,14 @@ def call(
     tensors: Sequence[Tensor], numbers: Sequence[Scalar], closure: Closure
 ) -> tuple[Tensor, ...]:
     return tuple(closure(tensors, numbers))
+
+
+@op(
+    "grad::draw(Tensor[] tensors, Scalar[] numbers, Any closure, Generator? generator=None)"
+    " -> Tensor[]"
+)
+def draw(
+    tensors: Sequence[Tensor], numbers: Sequence[Scalar], closure: Closure, _: None
+) -> tuple[Tensor, ...]:
+    """The same for a closure that draws random numbers, as its signature tells the passes."""
+    return call(tensors, numbers, closure)

@@ -35,13 +35,15 @@ _MOST_LITERALS = 4096
 _DEEPEST_LITERAL = 64
 
 
-def factory(head: str, formats: bool = False) -> Callable[[Definition], Definition]:
+def factory(
+    head: str, formats: bool = False, keywords: str = ""
+) -> Callable[[Definition], Definition]:
     """Define an operator that ends with torch's options for a new tensor. Of those, the definition
-    gets the dtype, and the memory format if the operator `formats`."""
+    gets any `keywords`, the dtype, and the memory format if the operator `formats`."""
     signature = (
-        f"aten::{head}, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None,"
-        f" bool? pin_memory=None, {'MemoryFormat? memory_format=None, ' * formats}"
-        "bool requires_grad=False) -> Tensor"
+        f"aten::{head}, *, {keywords}ScalarType? dtype=None, Layout? layout=None,"
+        " Device? device=None, bool? pin_memory=None,"
+        f" {'MemoryFormat? memory_format=None, ' * formats}bool requires_grad=False) -> Tensor"
     )
 
     def define(function: Definition) -> Definition:

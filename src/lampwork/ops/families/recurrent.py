@@ -117,7 +117,6 @@ def _layers(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
-    require(not train or dropout == 0 or layers == 1, "it draws random numbers")
     first = _state_parts(step, given)
     each, directions = 4 if has_biases else 2, 1 + bidirectional
     require(isinstance(parameters, list), "its weights are a list of unknown length")
@@ -127,7 +126,17 @@ def _layers(
     for part in first:
         check_shape("the state's layers", part.shape[:1], [layers * directions])
     sweep = partial(_sweep, step)
-    return run_layers(sweep, call, xs, first, parameters, layers, bidirectional, batch_first)
+    return run_layers(
+        sweep,
+        call,
+        xs,
+        first,
+        parameters,
+        layers,
+        dropout if train else 0,
+        bidirectional,
+        batch_first,
+    )
 
 
 def run_layers(
@@ -137,6 +146,7 @@ def run_layers(
     first: State,
     parameters: Sequence[Tensor],
     layers: Size,
+    dropout: Scalar,
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
@@ -145,6 +155,8 @@ def run_layers(
     each, last = len(parameters) // (layers * directions), []
     xs = xs.transpose(0, 1) if batch_first else xs
     for layer in range(layers):
+        if layer and dropout != 0:
+            xs = call("aten::dropout", xs.contiguous(), dropout, True)
         outputs = []
         for index in range(layer * directions, (layer + 1) * directions):
             state = [part.select(0, index) for part in first]

@@ -32,6 +32,8 @@ from lampwork.ir.hints import exact_hint, is_guardable
 # A warm start uses symbols but writes no statement, and importing those takes a tenth of its time.
 if TYPE_CHECKING:
     from lampwork.ir.loops.program import Exit, Program, Statement
+    from lampwork.ops.symbolic.host_objects import HostObject
+    from lampwork.ops.symbolic.scalars import Size
 
 # Dims, ranks and lengths up to this are few enough for each to have its own code.
 FEW = 4
@@ -71,6 +73,10 @@ class Host(Protocol):
     def may_fix(self, symbol: Var) -> bool: ...
 
     def has_torch(self) -> bool: ...
+
+    def generator(self, formula: str, given: HostObject | None) -> Size | None:
+        """The address of the generator to draw from by this formula, or 0 for the host's own.
+        None if native code would not draw what torch does."""
 
     def exit_for(self, failure: Failure) -> Exit: ...
 

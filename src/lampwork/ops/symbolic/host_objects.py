@@ -11,6 +11,7 @@ from lampwork.errors import NotNative
 from lampwork.ir.containers import is_disguised_tuple
 from lampwork.ir.expr import next_serial
 from lampwork.ir.graph import Node
+from lampwork.ops import host_library
 from lampwork.ops.torch_size import Size
 
 
@@ -20,6 +21,11 @@ class HostObject:
 
     value: Any
     handle: Any = None
+
+    @property
+    def kind(self) -> str:
+        """Its type as an operator's signature names it, if any does."""
+        return "Generator" if host_library.library.is_generator(self.value) else ""
 
     def __repr__(self) -> str:
         return f"<{type(self.value).__name__}>"

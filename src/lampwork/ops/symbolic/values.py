@@ -20,7 +20,7 @@ from lampwork.ops.symbolic.emission import Failure, Text
 from lampwork.ops.symbolic.host_calls import Sample, Site
 from lampwork.ops.symbolic.host_objects import HostObject, Local
 from lampwork.ops.symbolic.lists import NativeList
-from lampwork.ops.symbolic.scalars import Sym
+from lampwork.ops.symbolic.scalars import Size, Sym
 from lampwork.ops.symbolic.tensor import Tensor
 
 Leaf = Tensor | Sym | NativeList  # What native code holds.
@@ -97,6 +97,7 @@ class Caller(Protocol):
         """Take its items for results that this node has been seen to give."""
 
     # Code. A receiver is a real value of the right type.
+    def generator(self, formula: str, given: HostObject | None) -> Size | None: ...
     def resolve_call(
         self, receiver: object, name: str, count: int, keywords: Sequence[str]
     ) -> Graph: ...

@@ -158,6 +158,9 @@ class _Symbols:
     def has_torch(self) -> bool:
         return True
 
+    def generator(self, formula: str, given: object) -> int:
+        return 0
+
     def may_fix(self, symbol: Var) -> bool:
         return False
 

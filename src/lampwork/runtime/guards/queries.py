@@ -36,12 +36,13 @@ from lampwork.ops.symbolic.host_objects import (
     NeverNative,
     is_changing,
 )
-from lampwork.ops.symbolic.scalars import MAX_SIZE, Sym, same
+from lampwork.ops.symbolic.scalars import MAX_SIZE, Size, Sym, same
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.runtime import arrays
 from lampwork.runtime.guards.arguments import Access, Parameter, Shown
 from lampwork.runtime.guards.symbols import History
 from lampwork.runtime.native.binding import Host
+from lampwork.runtime.native.support import support_library
 from lampwork.runtime.weights.ownership import PrivateWeights
 
 if TYPE_CHECKING:
@@ -74,6 +75,30 @@ class Inputs(Shown):
 
     def has_torch(self) -> bool:
         return is_torch_loaded()
+
+    def generator(self, formula: str, given: HostObject | None) -> Size | None:
+        if not self.has_torch():
+            self._observe(self.code.call(is_torch_loaded), False)
+            return 0 if given is None else None
+        if not support_library().draws_like_torch(formula):
+            return None
+        return 0 if given is None else self._generator_address(given)
+
+    def _generator_address(self, given: HostObject) -> Size | None:
+        from lampwork.hosts.torch.binding.generators import address_of_generator
+
+        def read() -> Size | None:
+            name = self.code.local(self.code.call(address_of_generator, access.name))
+            address = address_of_generator(given.value)
+            if not self._observe(f"{name} != 0", address != 0):
+                return None
+            self.history.declare_varying((path, False))  # So that no code holds an address.
+            shown: Size = self._show_number(address, Access(name, path))
+            return shown
+
+        access = self._access(given)
+        found: Size | None = self._ask(path := (access.path, "generator"), read)
+        return found
 
     def may_fix(self, symbol: Var) -> bool:
         key, most = self.geometry.keys.get(symbol), self.history.patience.symbols

@@ -12,6 +12,7 @@ from lampwork.codegen.support import (
     pool,
     python_call,
     results,
+    seeding,
 )
 from lampwork.codegen.target import Target
 from lampwork.hosts.numpy import native_arrays
@@ -23,6 +24,7 @@ def library_text(target: Target) -> str:
     clock.define(module, target)
     float_mode.define(module, target)
     memory.define(module, target)
+    seeding.define(module)
     collection.define(module)
     pool.define(module, target)
     native_arrays.define(module)

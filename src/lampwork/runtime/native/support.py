@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lampwork.codegen.support.interface import (
@@ -62,6 +63,10 @@ class SupportLibrary:
         connect_numpy(self)
         procedure = ctypes.PYFUNCTYPE(None)
         os.register_at_fork(after_in_child=procedure(self.address("forget_workers")))
+        start = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self.address("start_generator"))
+        start(own := self.address("own_generator"))
+        os.register_at_fork(after_in_child=partial(start, own))
+        os.register_at_fork(after_in_child=procedure(self.address("note_fork")))
         self.at_full_collections(procedure(self.address("release_blocks")))
         self.at_full_collections(weak_cache.release_recent)
 
@@ -73,6 +78,14 @@ class SupportLibrary:
             with self._connecting:
                 self._torch = self._torch or connect_torch(self)
         return self._torch
+
+    def draws_like_torch(self, formula: str) -> bool:
+        """Whether native code can draw what torch would. If so, it uses torch's generator."""
+        if self.torch().misfit is not None:
+            return False
+        from lampwork.hosts.torch.binding.generators import connect_generator
+
+        return connect_generator(self, formula)
 
     def float_mode(self) -> int:
         """How this thread rounds, and whether it flushes denormal numbers to zero."""

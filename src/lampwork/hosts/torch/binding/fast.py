@@ -34,7 +34,7 @@ def connect(library: Library) -> tuple[Callable[[], object], Callable[[], bool]]
     """The tests for any active mode and for grad mode. Raises if the binding does not fit."""
     any_mode = library.builtin("any_mode_is_active", (modes.active_mode,))
     grad_mode = library.builtin("grad_is_enabled")
-    with _ordinary_modes():
+    with ordinary_modes():
         _link(library)
         _check_tensors(library)
         _check_modes(any_mode, grad_mode)
@@ -49,7 +49,7 @@ def _require(condition: object, reason: str) -> None:
 
 
 @contextmanager
-def _ordinary_modes() -> Iterator[None]:
+def ordinary_modes() -> Iterator[None]:
     """The user's modes must neither see the samples nor change them."""
     with (
         torch._C.DisableTorchFunction(),

@@ -1,0 +1,31 @@
+"""Compares a program's draws, and the state that it leaves the generator in, with eager's."""
+
+import torch
+
+import lampwork as lw
+
+
+def drawn(program, args, seed=3):
+    """Its results for copies of the arguments, and then the generator's state."""
+    torch.manual_seed(seed)
+    copies = [copied(x) for x in args]
+    return program(*copies), copies, torch.get_rng_state()
+
+
+def copied(x):
+    if not isinstance(x, torch.Tensor):
+        return x
+    copy = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).copy_(x.detach())
+    return copy.requires_grad_(x.requires_grad)
+
+
+def assert_draws_as_eager(program, *calls, is_native=True):
+    compiled = lw.script(program)
+    for seed, args in enumerate(calls):
+        *expected, state = drawn(program, args, seed)
+        *found, found_state = drawn(compiled, args, seed)
+        torch.testing.assert_close(found, expected, check_stride=True)
+        assert torch.equal(found_state, state)
+    if is_native:
+        assert not lw.explain(compiled, *calls[-1]).fallbacks
+    return compiled
