@@ -266,9 +266,14 @@ def doubled(gradient):
     return gradient * 2
 
 
+@torch.jit.ignore
+def in_python(x):
+    return x * 1
+
+
 def by_an_intermediate(x):
-    hidden = nn.functional.dropout(x, 1e-12) * x
-    energy = nn.functional.dropout(hidden.sin(), 1e-12).sum() + hidden.sum()
+    hidden = in_python(x) * x
+    energy = in_python(hidden.sin()).sum() + hidden.sum()
     return torch.autograd.grad(energy, hidden, create_graph=True)[0]
 
 

@@ -93,18 +93,18 @@ def test_fallbacks_have_their_lines_and_run_once(capsys):
 
 
 def test_a_fallback_inside_torch_has_the_users_line():
-    class Dropping(nn.Module):
+    class Pooling(nn.Module):
         def __init__(self):
             super().__init__()
-            self.drop = nn.Dropout()
+            self.pool = nn.FractionalMaxPool2d(1, output_size=2)
 
         def forward(self, x):
-            y = self.drop(x.sin())
-            return self.drop(y)
+            y = self.pool(x.sin())
+            return self.pool(y)
 
-    report = lw.explain(lw.script(Dropping()), torch.ones(8))
+    report = lw.explain(lw.script(Pooling()), torch.ones(1, 8, 8))
     texts = [fallback.source.text.strip() for fallback in report.fallbacks]
-    assert texts == ["y = self.drop(x.sin())", "return self.drop(y)"]
+    assert texts == ["y = self.pool(x.sin())", "return self.pool(y)"]
     assert "functional.py" not in report.html()
 
 

@@ -70,6 +70,14 @@ def test_weighted_choices():
     assert_draws_as_eager(choices, [GRID], [GRID.t()])
 
 
+def rejections(x):
+    return torch._standard_gamma(x * 3), torch.poisson(x * 25)
+
+
+def test_gamma_and_poisson():
+    assert_draws_as_eager(rejections, [GRID], [(GRID.t().double() - 0.2).relu()])
+
+
 def dropouts(x):
     return (
         functional.dropout(x, 0.3),

@@ -65,8 +65,8 @@ def export_object(
         symbols = {f"{name}_{identifier(method.name, taken)}": method for method in methods}
         for symbol, method in symbols.items():
             define_method(instance, kernels, symbol, method)
-        instance.finish(name)
-    code, header = object_code(library.text(), target), header_text(name, symbols, target)
+        instance.finish(name, seed := identifier("seed", taken))
+    code, header = object_code(library.text(), target), header_text(name, symbols, seed, target)
     return Exported(code, header, sum(len(method.variants) for method in methods), closure.gaps)
 
 

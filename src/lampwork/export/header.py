@@ -80,7 +80,7 @@ int {name}_set_threads({name}_instance *instance, int64_t count);
 
 /* Make its random numbers those of PyTorch after torch.manual_seed(seed). Until then, and again in
  * the child of a fork, the system seeds them. */
-int {name}_seed({name}_instance *instance, uint64_t seed);
+int {name}_{seed}({name}_instance *instance, uint64_t seed);
 
 /* The text of its last error, with the line of the model where there is one. */
 const char *{name}_error(const {name}_instance *instance);
@@ -94,11 +94,12 @@ const char *{name}_error(const {name}_instance *instance);
 """
 
 
-def header_text(name: str, methods: Mapping[str, Method], target: Target) -> str:
+def header_text(name: str, methods: Mapping[str, Method], seed: str, target: Target) -> str:
     codes = (f"    LAMPWORK_{code.name} = {code.value}, /* {_MEANINGS[code]} */" for code in Code)
     return _TEMPLATE.format(
         first_words=FIRST_WORDS,
         name=name,
+        seed=seed,
         cpu=target.cpu,
         triple=target.triple,
         codes="\n".join(codes),

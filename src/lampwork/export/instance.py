@@ -34,7 +34,7 @@ from lampwork.export.state import Attribute, Layout, describes, sample_of
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr.buffers import Role
 
-FUNCTIONS = ("create", "destroy", "set_threads", "seed", "error")
+FUNCTIONS = ("create", "destroy", "set_threads", "error")
 
 _BINDING = CALL_WORDS
 _THREADS = _BINDING + len(Binding)
@@ -127,7 +127,7 @@ class Instance:
         yield function
         self.library.publish(function)
 
-    def finish(self, prefix: str) -> None:
+    def finish(self, prefix: str, seeder: str) -> None:
         self._define_lifetime(prefix)
         with self.public(f"{prefix}_error", PTR, PTR) as f:
             with f.when(is_null(f, f.parameters[0])):
@@ -143,7 +143,7 @@ class Instance:
             _call_after_forks(f, "forget_workers")
             f.store_word(count, instance, _THREADS + Threads.MOST)
             f.leave(Code.OK)
-        with self.public(f"{prefix}_seed", I32, PTR, I64) as f:
+        with self.public(f"{prefix}_{seeder}", I32, PTR, I64) as f:
             instance, seed = f.parameters
             leave_if(f, is_null(f, instance), Code.INVALID_ARGUMENT)
             _call_after_forks(f, "note_fork")

@@ -153,8 +153,9 @@ class State:
     def has_torch(self) -> bool:
         return self.caller.has_torch()
 
-    def generator(self, formula: str, given: HostObject | None) -> Size | None:
-        return self.caller.generator(formula, given)
+    def generator(self, formula: str, given: HostObject | None) -> Expr | None:
+        address = self.caller.generator(formula, given)
+        return None if address is None else as_expr(address)
 
     def may_fix(self, symbol: Var) -> bool:
         return self.caller.may_fix(symbol)

@@ -33,7 +33,6 @@ from lampwork.ir.hints import exact_hint, is_guardable
 if TYPE_CHECKING:
     from lampwork.ir.loops.program import Exit, Program, Statement
     from lampwork.ops.symbolic.host_objects import HostObject
-    from lampwork.ops.symbolic.scalars import Size
 
 # Dims, ranks and lengths up to this are few enough for each to have its own code.
 FEW = 4
@@ -74,7 +73,7 @@ class Host(Protocol):
 
     def has_torch(self) -> bool: ...
 
-    def generator(self, formula: str, given: HostObject | None) -> Size | None:
+    def generator(self, formula: str, given: HostObject | None) -> Expr | None:
         """The address of the generator to draw from by this formula, or 0 for the host's own.
         None if native code would not draw what torch does."""
 

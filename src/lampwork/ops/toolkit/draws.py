@@ -35,7 +35,7 @@ class Stream:
         address = current().host.generator(formula, generator)
         if address is None:
             raise NotNative("native code cannot draw what this torch draws")
-        self._address = as_expr(address)
+        self._address = address
 
     def _draw(self, count: Size, dtype: DType, room: Size | None = None) -> Tensor:
         drawn = blank((count if room is None else room,), dtype)

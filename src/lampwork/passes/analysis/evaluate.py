@@ -13,7 +13,7 @@ from typing import Any
 
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import CPU, Device, DType
-from lampwork.ir.expr import Expr, Var, as_expr
+from lampwork.ir.expr import ZERO, Expr, Var, as_expr
 from lampwork.ir.expr.buffers import Buffer, Origin
 from lampwork.ir.hints import TYPICAL_SIZE
 from lampwork.ir.kinds import Kind
@@ -158,8 +158,8 @@ class _Symbols:
     def has_torch(self) -> bool:
         return True
 
-    def generator(self, formula: str, given: object) -> int:
-        return 0
+    def generator(self, formula: str, given: object) -> Expr:
+        return ZERO
 
     def may_fix(self, symbol: Var) -> bool:
         return False
