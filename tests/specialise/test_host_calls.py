@@ -233,6 +233,90 @@ def test_python_may_do_anything(name):
     agree(Helped(name), [X], [X * 2], is_whole=True if name in STEADY else None)
 
 
+class Late(nn.Module):
+    """`deed` is done only once native code has taken over from the interpreter."""
+
+    def __init__(self, deed, forward):
+        super().__init__()
+        self.calls, self.deed, self.run, self.losses = [0], [deed], forward, []
+
+    def forward(self, x):
+        return self.run(self, x)
+
+    @torch.jit.ignore
+    def helper(self, y):
+        self.calls[0] += 1
+        return self.deed[0](self, y, self.calls[0] > 2)
+
+
+def with_a_view(self, x):
+    y = x * 2
+    row, column = y[0], x[:, 1]
+    self.helper(y)
+    y += 1
+    return y, row * 1, column * 1
+
+
+def writes_the_result(self, x):
+    return self.helper(x * 2).add_(1) * 2
+
+
+def inside_no_grad(self, x):
+    with torch.no_grad():
+        self.helper(x * 2)
+        inside = torch.is_grad_enabled()
+    return inside, torch.is_grad_enabled()
+
+
+def swaps_memory(self, y, is_late):
+    if is_late:
+        y.data = y * 7
+
+
+def gives_an_inference_tensor(self, y, is_late):
+    with torch.inference_mode(is_late):
+        return y * 2
+
+
+def turns_gradients_on(self, y, is_late):
+    torch.set_grad_enabled(is_late)
+
+
+def saves_for_a_backward(self, y, is_late):
+    loss = (torch.ones(3, requires_grad=True) * y).sum()
+    earlier, self.losses[:] = self.losses[:], [loss]
+    if is_late:
+        earlier[0].backward()
+
+
+@pytest.mark.parametrize(
+    ("deed", "forward"),
+    [
+        (swaps_memory, with_a_view),
+        (saves_for_a_backward, with_a_view),
+        (gives_an_inference_tensor, writes_the_result),
+        (turns_gradients_on, inside_no_grad),
+    ],
+)
+def test_what_python_does_later_is_seen(deed, forward):
+    agree(Late(deed, forward), [X], [-X], is_whole=None)
+
+
+@torch.library.custom_op("lampwork_calls::grown", mutates_args=("x",))
+def grown(x: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+    if count:
+        x.resize_(int(count)).fill_(2)
+    return count * 1
+
+
+def test_an_operator_may_resize_what_it_writes_and_give_something_else():
+    def f(x, count):
+        y = x + 1
+        return ops.grown(y, count), y * 2
+
+    agree(f, *([X, torch.tensor(count)] for count in (0, 0, 0, 500)), is_whole=None)
+
+
 def test_python_may_call_the_program_again():
     @torch.jit.ignore
     def again(x, depth):

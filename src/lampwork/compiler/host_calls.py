@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from lampwork.compiler.exits import Finisher
 from lampwork.hosts.torch import operators
-from lampwork.hosts.torch.loaded import is_grad_enabled, set_grad_enabled
+from lampwork.hosts.torch.loaded import is_grad_enabled, is_torch_tensor, set_grad_enabled
+from lampwork.hosts.torch.modes import is_inference_mode_enabled
 from lampwork.hosts.torch.tensors import increment_versions
-from lampwork.ir.expr.buffers import Role
+from lampwork.ir.expr.buffers import Buffer, Role
 from lampwork.ir.graph import Node
 from lampwork.ir.kinds import Kind
+from lampwork.ir.loops.program import Call, Program, TensorResult, Update, walk
+from lampwork.loops.analysis.aliases import Aliases
 from lampwork.ops.builtins.table import builtin_named
 from lampwork.ops.symbolic.host_calls import (
     ConstantForm,
@@ -27,7 +30,7 @@ from lampwork.ops.symbolic.host_calls import (
 from lampwork.ops.symbolic.host_objects import HostObject
 from lampwork.ops.symbolic.scalars import same
 from lampwork.ops.symbolic.tensor import Tensor
-from lampwork.ops.symbolic.values import Outcome, parts
+from lampwork.ops.symbolic.values import Outcome, leaf_key, leaves, parts
 from lampwork.runtime.fallback.host_calls import CallTable, HostCalls, Resume, layouts
 from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.native.binding import Host
@@ -37,11 +40,33 @@ from lampwork.runtime.variants import guarded_function
 CALLS = "calls"  # What a variant's code names its `HostCalls`.
 
 
+class Writes(NamedTuple):
+    """What native code may write to after a call: any of its results, and which of its operands."""
+
+    results: bool = False
+    operands: Container[Buffer] = ()
+
+
+def _writes_after_calls(program: Program) -> dict[int, Writes]:
+    statements = list(walk(program.body))
+    group = Aliases(Program(body=program.body), through_host=False).group
+    last = {group(s.buffer): n for n, s in enumerate(statements) if isinstance(s, Update)}
+    found = {}
+    for position, call in enumerate(statements):
+        if isinstance(call, Call):
+            lent = (x.place.buffer for x in call.operands if isinstance(x, TensorResult))
+            found[call.code] = Writes(
+                any(isinstance(x, Buffer) and group(x) in last for x in call.targets),
+                {buffer for buffer in lent if last.get(group(buffer), -1) > position},
+            )
+    return found
+
+
 def start_of_calls(
-    outcomes: Sequence[Outcome], written: set[int], inputs: Inputs, count: int, resume: Resume
+    outcomes: Sequence[Outcome], program: Program, inputs: Inputs, count: int, resume: Resume
 ) -> str:
-    """The line that makes a variant's `HostCalls`. Native code writes to the results of the calls
-    whose codes are `written`. The variant takes `count` arguments."""
+    """The line that makes a variant's `HostCalls`. The variant takes `count` arguments."""
+    written = _writes_after_calls(program)
     calls = {code: outcome.call for code, outcome in enumerate(outcomes) if outcome.call}
     lent = (part for call in calls.values() for part in _read_objects(call.operands))
     names = list(dict.fromkeys(lent))
@@ -51,7 +76,7 @@ def start_of_calls(
         find_again = guarded_function(inputs.code, count, f"({_row(names)})")
         arguments = _row([f"a{n}" for n in range(count)])
     functions = {
-        code: _function(call.site, call.operands, names, code in written)
+        code: _function(call.site, call.operands, names, written.get(code, Writes()))
         for code, call in calls.items()
     }
     table = inputs.code.constant(CallTable(functions, resume, find_again))
@@ -68,7 +93,7 @@ def _read_objects(lent: Outcome) -> list[str]:
     return [x.handle.name for x in objects if x.handle and not x.handle.fixed]
 
 
-def _function(site: Site, lent: Outcome, found: Sequence[str], is_written: bool) -> Any:
+def _function(site: Site, lent: Outcome, found: Sequence[str], writes: Writes) -> Any:
     code = PythonCode("call_")
     lines = [f"{name} = {CALLS}.found[{found.index(name)}]" for name in _read_objects(lent)]
     finisher = Finisher(code, Host.TORCH, lent, is_public=True)
@@ -78,6 +103,8 @@ def _function(site: Site, lent: Outcome, found: Sequence[str], is_written: bool)
 
     # Native code watches the tensors that own memory. A view is an object made just for the call.
     tensors = [(f"r[{n}]", x) for n, x in enumerate(lent.leaves, 1) if isinstance(x, Tensor)]
+    given = set(map(leaf_key, leaves((lent.value, [*lent.made.values()]))))
+    tensors = [(name, x) for name, x in tensors if leaf_key(x) in given]
     views = [name for name, x in tensors if site.may_resize and not same(x.role, Role.OWNER)]
     tests = [f"{code.call(layouts, f'({_row(views)})')} == before"] if views else []
     lines += [f"before = {code.call(layouts, f'({_row(views)})')}"] if views else []
@@ -95,11 +122,15 @@ def _function(site: Site, lent: Outcome, found: Sequence[str], is_written: bool)
             tests.append("is_unshared")
         made = [x for x, part in zip(results, _leaves(form), strict=True) if part is TensorForm]
         tests += [f"{x} is not {name}" for x in made for name, _ in tensors]
+        tests += [f"{CALLS}.grad_mode is {site.grad_mode}"] if site.grad_mode is not None else []
         tests.append(f"{CALLS}.finds_the_same()")
+    tests += [code.call(_may_write, f"({_row(results)})")] if writes.results else []
     lines.append(f"{CALLS}.result = result")
     lines += [f"if not ({' and '.join(tests)}): return None"] if tests else []
-    if is_written:  # Autograd may have saved one of them.
-        lines.append(code.call(_note_writes, f"({_row(results)})"))
+    # Autograd may have saved one of them.
+    changed = [name for name, x in tensors if site.is_opaque and x.buffer in writes.operands]
+    if changed := changed + (results if writes.results else []):
+        lines.append(code.call(_note_writes, f"({_row(changed)})"))
     return code.define(_definition([*lines, f"return ({_row(results)})"]), "call")
 
 
@@ -109,6 +140,12 @@ def _definition(lines: Sequence[str]) -> list[str]:
 
 def _leaves(form: Form) -> Iterator[type]:
     return (type(x) for x in forms_in(form) if isinstance(x, (TensorForm, NumberForm)))
+
+
+def _may_write(results: Sequence[Any]) -> bool:
+    """Whether a write to an inference tensor is reached, and so raises, is left to torch."""
+    tensors = filter(is_torch_tensor, results)
+    return not any(x.is_inference() for x in tensors) or is_inference_mode_enabled()
 
 
 def _note_writes(results: Sequence[object]) -> None:
@@ -127,7 +164,8 @@ def _guarded_call(code: PythonCode, site: Site, operands: Sequence[str]) -> list
         return lines
     switch = code.constant(set_grad_enabled)
     before = [f"mode = {code.call(is_grad_enabled)}", f"{switch}({site.grad_mode})"]
-    return [*before, *lines, f"finally: {switch}(mode)"]
+    after = [f" {CALLS}.grad_mode = {code.call(is_grad_enabled)}", f" {switch}(mode)"]
+    return [*before, *lines, "finally:", *after]
 
 
 def _callee(node: Node) -> list[Callable[..., Any]]:

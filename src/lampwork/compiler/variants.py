@@ -14,13 +14,11 @@ from lampwork.compiler.driver import compile_native, exposed_buffers, written_pa
 from lampwork.compiler.exits import exits_of
 from lampwork.errors import located
 from lampwork.ir.expr import Var
-from lampwork.ir.expr.buffers import Buffer
 from lampwork.ir.fragment import Fragment
 from lampwork.ir.hints import TYPICAL_SIZE
 from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.program import Call, Draw, Program, Update, While, walk
 from lampwork.ir.types import TensorType
-from lampwork.loops.analysis.aliases import Aliases
 from lampwork.ops.symbolic.host_objects import HostObject, TooSmall
 from lampwork.ops.symbolic.values import parts
 from lampwork.passes.specialising import Specialised
@@ -126,16 +124,8 @@ def _prepare_calls(done: Specialised, inputs: Inputs, count: int, resume: Resume
     """Give the program its handle on the host, and return the line that makes that."""
     from lampwork.compiler.host_calls import CALLS, start_of_calls
 
-    statements = list(walk(done.program.body))
-    calls = [statement for statement in statements if isinstance(statement, Call)]
-    aliases = Aliases(Program(body=done.program.body), through_host=False)
-    changed = {aliases.group(s.buffer) for s in statements if isinstance(s, Update)}
-    written = {
-        call.code
-        for call in calls
-        if any(isinstance(x, Buffer) and aliases.group(x) in changed for x in call.targets)
-    }
-    line = start_of_calls(done.outcomes, written, inputs, count, resume)
+    line = start_of_calls(done.outcomes, done.program, inputs, count, resume)
+    calls = [statement for statement in walk(done.program.body) if isinstance(statement, Call)]
     assert isinstance(calls[0].handle, Var)
     inputs.parameters.append(Parameter(calls[0].handle, f"id({CALLS})", 0))
     return line

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from lampwork.errors import NotNative
-from lampwork.ir.expr.buffers import Origin
+from lampwork.ir.expr.buffers import Origin, Role
 from lampwork.ir.graph import Node
 from lampwork.ir.kinds import PRINTERS, RESHAPERS, Kind
-from lampwork.ir.loops.program import Call, If, TensorResult
+from lampwork.ir.loops.program import Call, Exit, If, TensorResult
 from lampwork.ops.builtins.objects import Bound, HasGraph
 from lampwork.ops.symbolic.emission import NeedsConstant, emit, require
 from lampwork.ops.symbolic.host_calls import (
@@ -27,9 +27,9 @@ from lampwork.ops.symbolic.host_objects import (
 )
 from lampwork.ops.symbolic.joins import Mismatch
 from lampwork.ops.symbolic.lists import NativeList
-from lampwork.ops.symbolic.scalars import Sym
+from lampwork.ops.symbolic.scalars import Sym, same
 from lampwork.ops.symbolic.tensor import Tensor
-from lampwork.ops.symbolic.values import Abstract, HostCall, leaves, parts
+from lampwork.ops.symbolic.values import Abstract, HostCall, Outcome, leaf_key, leaves, parts
 from lampwork.specialise.call_results import Results
 from lampwork.specialise.containers import is_tensor_operator
 from lampwork.specialise.frames import Frame, Liveness
@@ -41,6 +41,8 @@ from lampwork.specialise.state import Diverged, State, result_of
 
 # These act on a tensor's history, which a tensor that native code has computed does not have.
 _NEED_HISTORIES = ("aten::grad", "aten::backward", "aten::retain_grad")
+# Each costs about 1 us to make, and leaving native code and entering it again costs that too.
+_MOST_VIEWS = 32
 
 
 def call_host(
@@ -147,9 +149,19 @@ def _site(
     # An operator that is given somewhere to put its result may resize that.
     forms = forms_in(prediction.form) if prediction and is_used else ()
     is_in_place = not is_used or any(isinstance(form, OperandForm) for form in forms)
+    is_in_place |= _declares_writes(node)
     may_resize = is_opaque or (is_in_place and has_tensors and node.kind not in PRINTERS)
     positions = [liveness.position(frame) for frame in reversed(frames)]
     return Site(refusal, positions, prediction, is_used, state.grad_mode, is_opaque, may_resize)
+
+
+def _declares_writes(node: Node) -> bool:
+    if node.kind == Kind.PYTHON_OP:
+        return False
+    from lampwork.hosts.torch.schemas import schemas
+
+    written = (p for schema in schemas(node.kind) for p in schema.parameters if p.written)
+    return any(not p.keyword_only or p.name in node.keywords for p in written)
 
 
 def emit_call(state: State, site: Site, operands: tuple[Abstract, ...], live: Abstract) -> Results:
@@ -166,13 +178,16 @@ def emit_call(state: State, site: Site, operands: tuple[Abstract, ...], live: Ab
     leaving = state.exit(live)
     outcome = state.outcomes[leaving.code]
     outcome.call = HostCall(site, lent)
+    tensors = [x for x in outcome.leaves if isinstance(x, Tensor)]
+    if site.may_resize:
+        _make_views_first(lent, outcome, leaving)
 
     results = Results(state, operands, site.prediction)
     writes = site.is_opaque or any(not isinstance(leaf, Sym) for leaf in lent.leaves)
     call = Call(leaving.code, state.call_handle, [*map(result_of, lent.leaves)], results.targets)
     call.writes, call.is_opaque, call.source = writes, site.may_resize, state.recorder.source
     if site.may_resize:
-        call.watched = _owners([x for x in outcome.leaves if isinstance(x, Tensor)])
+        call.watched = _owners(tensors)
     emit(call)
     if site.prediction is None:
         emit(leaving)
@@ -182,6 +197,21 @@ def emit_call(state: State, site: Site, operands: tuple[Abstract, ...], live: Ab
     for leaf in results.leaves:
         state.recorder.add_result(node, leaf)
     return results
+
+
+def _make_views_first(lent: Outcome, outcome: Outcome, leaving: Exit) -> None:
+    """The callee may give a tensor other memory, after which its views could not be made from it.
+    So those that are still needed go with the operands, and the exit takes them from there."""
+    views = {
+        leaf_key(x): x
+        for x in outcome.leaves
+        if isinstance(x, Tensor) and not same(x.role, Role.OWNER)
+        if x.buffer.shared or x.buffer.origin is Origin.ARGUMENT
+    }
+    require(len(views) <= _MOST_VIEWS, "too many views would have to be made before it")
+    lent.leaves[:] = ({leaf_key(x): x for x in lent.leaves} | views).values()
+    outcome.leaves[:] = [x for x in outcome.leaves if leaf_key(x) not in views]
+    leaving.results[:] = map(result_of, outcome.leaves)
 
 
 def _require_nothing_hidden(state: State, operands: Abstract, live: Abstract) -> None:

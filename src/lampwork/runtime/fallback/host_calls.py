@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lampwork.ops.symbolic.host_calls import Site
@@ -27,10 +28,11 @@ class CallTable(NamedTuple):
 class HostCalls:
     """Native code calls this with `(code, *operands)`. None makes it leave by that code's exit."""
 
-    __slots__ = ("arguments", "error", "found", "operands", "result", "row", "table")
+    __slots__ = ("arguments", "error", "found", "grad_mode", "operands", "result", "row", "table")
     operands: Row  # These three are of the latest call.
     result: Any
     row: Row
+    grad_mode: bool  # As the latest call left it, if the program had set it.
 
     def __init__(self, table: CallTable, arguments: Row, found: Row) -> None:
         self.table, self.arguments, self.found = table, arguments, found
@@ -48,6 +50,8 @@ class HostCalls:
     def leave(self, site: Site, live: Row) -> Any:
         """The callee has raised, or has done what native code did not expect."""
         if self.error is None:
+            if site.grad_mode is not None:
+                site = replace(site, grad_mode=self.grad_mode)
             return self.table.resume(site, self.operands, self.result, live)
         error, self.error = self.error, None
         if isinstance(error, Exception):
