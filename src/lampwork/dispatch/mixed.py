@@ -70,6 +70,8 @@ def _reached_from(source: Source | None, variant: Variant) -> Variant:
 class Mixed(Fast):
     """Runs as much of each block natively as it can."""
 
+    compiles_parts = True
+
     def __init__(
         self,
         weights: PrivateWeights | None,

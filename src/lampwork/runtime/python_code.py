@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import keyword
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
+
+from lampwork.ir.assumptions import ABSENT, Binding
 
 FILE_NAME = "<lampwork>"
 MISS: Any = object()  # What a region's function gives if a guard fails.
@@ -55,6 +58,13 @@ class PythonCode:
 
     def call(self, function: Callable[..., object], *args: str) -> str:
         return f"{self.constant(function)}({', '.join(args)})"
+
+    def holds(self, binding: Binding) -> str:
+        """The test of a binding. It raises AttributeError if part of the path has gone."""
+        holder, path = self.constant(binding.holder), binding.path
+        if binding.value is ABSENT:
+            return f"not {self.call(hasattr, holder, self.constant(path[0]))}"
+        return f"{reduce(self.attribute, path, holder)} is {self.constant(binding.value)}"
 
     def define(self, lines: list[str], name: str) -> Any:
         """Run `lines`, and return what they call `name`."""

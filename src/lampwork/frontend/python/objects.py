@@ -87,6 +87,11 @@ def call(
     return _call_object(builder, type(receiver), this, name, args, named, own)
 
 
+def has_ordinary_call(cls: type) -> bool:
+    """Whether it is a class of modules whose call runs their hooks and `forward`, and no more."""
+    return class_member(cls, "__call__") is _MODULE_CALL
+
+
 def class_member(cls: type, name: str) -> Any:
     order = list(cls.__mro__)
     if name.startswith("super("):

@@ -38,6 +38,8 @@ class Pulled:
 def has_item(*columns: object, position: int, strict: bool) -> bool:
     """Each column is a pair: a sequence and what it was made from, a length and None, or a length
     and the list that is being read backwards from there."""
+    if len(columns) == 2:
+        return _reaches(*columns, position)
     answers = (_reaches(*column, position) for column in paired(columns))
     if not strict:
         return all(answers)

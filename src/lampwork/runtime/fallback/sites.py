@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from lampwork.frontend.constants import is_identified
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
-from lampwork.hosts.torch.loaded import is_grad_enabled, is_torch_loaded
+from lampwork.hosts.torch.loaded import is_grad_enabled, is_module, is_torch_loaded
 from lampwork.hosts.torch.values import is_plain, is_tensor, to_operand
 from lampwork.ir.assumptions import current
 from lampwork.ir.containers import children
@@ -20,6 +20,7 @@ from lampwork.ops.builtins.table import find_builtin, is_misread
 from lampwork.ops.torch_size import Size
 from lampwork.runtime.fallback.container_dtypes import as_taken, builtin_for_types
 from lampwork.runtime.fallback.interpreter import STRUCTURAL, Environment
+from lampwork.runtime.python_code import PythonCode
 
 Function = Callable[..., Any]
 # A site may give these nodes' results with torch's dtypes and devices, which `take` then converts.
@@ -41,6 +42,7 @@ class Walker(Protocol):
     """The interpreter whose meaning a cached function must keep."""
 
     has_private_weights: bool
+    compiles_parts: bool = False  # Whether it looks for native regions in what it is given.
 
     def evaluate(self, node: Node, env: Environment) -> Any: ...
     def callee(self, graph: Graph) -> Callee: ...
@@ -136,9 +138,7 @@ class Site(dict[Hashable, Function]):
                     return self._calling(graph)
                 return attrgetter(name) if is_public and name.isidentifier() else None
             case Kind.CALL_METHOD if is_by_type:
-                count = len(operands) - len(node.keywords) - 1
-                name = node.attributes["name"]
-                return self._calling(resolve_call(operands[0], name, count, node.keywords))
+                return self._method(operands, node.attributes["name"])
             case Kind.CALL_FUNCTION:
                 graph = node.attributes["graph"]
                 graph = current(graph, graph.assumptions.describes(operands, is_tensor))
@@ -159,18 +159,34 @@ class Site(dict[Hashable, Function]):
                 return function
         return None
 
+    def _method(self, operands: Sequence[object], name: str) -> Function:
+        receiver, keywords, walker = operands[0], self.node.keywords, self.walker
+
+        def calling(name: str) -> Function:
+            count = len(operands) - len(keywords) - 1
+            return self._calling(resolve_call(receiver, name, count, keywords))
+
+        general = calling(name)
+        is_direct = not (walker.compiles_parts or walker.has_private_weights)
+        if name != "__call__" or not is_direct or not is_module(receiver):
+            return general
+        modules = import_module("lampwork.runtime.fallback.modules")
+        return modules.module_call(operands, general, partial(calling, "forward")) or general
+
     def _calling(self, graph: Graph) -> Function:
         """As native code does, it tests on each call only the bindings that ask for that."""
-        callee = self.walker.callee(graph)
-        tests = [b.holds for b in graph.assumptions.bindings.values() if b.is_guarded]
-        if not tests and not self.node.keywords:
-            return lambda *args: callee.run(*args)
-
-        def call(*args: object, **kwargs: object) -> Any:
-            for holds in tests:
-                if not holds():
-                    self.clear()
-                    return self._general(*args, **kwargs)
-            return callee.run(*args, *kwargs.values())
-
+        code, keywords = PythonCode(), self.node.keywords
+        tests = [code.holds(b) for b in graph.assumptions.bindings.values() if b.is_guarded]
+        count = len(self.node.inputs) - len(keywords)
+        given = "".join(f"a{n}, " for n in range(count)) + ("**named" if keywords else "")
+        passed = given.replace("**named", "*named.values()")
+        lines = [
+            f"def call({given.replace('**', '/, **')}):",
+            f" try: holds = {' and '.join(tests) or True}",
+            " except AttributeError: holds = False",
+            f" if holds: return {code.constant(self.walker.callee(graph))}.run({passed})",
+            f" {code.constant(self)}.clear()",
+            f" return {code.constant(self._general)}({given})",
+        ]
+        call: Function = code.define(lines, "call")
         return call

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Sequence, Set
-from functools import partial, reduce
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from lampwork.hosts.torch.loaded import (
     is_torch_loaded,
 )
 from lampwork.hosts.torch.values import is_tensor, to_torch
-from lampwork.ir.assumptions import ABSENT, current
+from lampwork.ir.assumptions import current
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Var
 from lampwork.ir.expr.buffers import Buffer, Origin, Role
@@ -407,16 +407,10 @@ class Inputs(Shown):
 
     def depend_on(self, graph: Graph) -> None:
         self.graphs[graph] = None
-        code = self.code
-        for holder, path, value, is_guarded in graph.assumptions.bindings.values():
-            if not is_guarded:
-                continue
-            if value is ABSENT:
-                test = f"not {code.call(hasattr, code.constant(holder), code.constant(path[0]))}"
-            else:
-                found = reduce(code.attribute, path, code.constant(holder))
-                test = f"{found} is {code.constant(value)}"
-            self._ask(test, partial(self.expect, test))
+        for binding in graph.assumptions.bindings.values():
+            if binding.is_guarded:
+                test = self.code.holds(binding)
+                self._ask(test, partial(self.expect, test))
 
     def new_program(self) -> Program:
         from lampwork.ir.loops.program import Program
