@@ -175,7 +175,7 @@ def test_torchs_cells(cell):
 
 def test_what_is_not_native_splits_the_call_and_the_rest_stays_native():
     def program(x, w):
-        return torch.special.i1((x @ w).tanh()).sigmoid() * w
+        return torch.special.zeta(2, (x @ w).tanh() + 2).sigmoid() * w
 
     check_gradients(program, leaves((3, 3), (3, 3)), native=False)
 
@@ -193,7 +193,7 @@ def write_unseen(x):
     return y * y
 
 
-@pytest.mark.parametrize("program", [read_list, write_unseen, lambda x: x.lgamma()])
+@pytest.mark.parametrize("program", [read_list, write_unseen, lambda x: x.mode().values])
 def test_what_has_no_native_gradient_runs_on_torch(program):
     check_gradients(program, leaves((3,)), native=False)
 
@@ -325,12 +325,12 @@ def test_an_operand_that_is_handed_back_gets_its_gradient_once(spread, other):
         check_gradients(function, leaves((2, 3), other))
 
 
-def test_a_grid_on_the_border_is_left_to_torch():
+def test_a_grid_on_the_border():
     def program(x, grid):
         return F.grid_sample(x, grid, padding_mode="border", align_corners=True)
 
     grid = torch.tensor([[[[[0.5, 1.0, -1.0]]]]], dtype=torch.float64, requires_grad=True)
-    check_gradients(program, [*leaves((1, 1, 2, 2, 2)), grid], native=False)
+    check_gradients(program, [*leaves((1, 1, 2, 2, 2)), grid])
 
 
 def test_a_quantile_is_left_to_torch():

@@ -334,6 +334,9 @@ def distribution():
 @pytest.fixture(autouse=True)
 def process_put_back(monkeypatch):
     monkeypatch.setattr(F, "softplus", F.softplus)
+    # Importing torch's own test cases, as other tests do, freezes its flags.
+    settings = torch.backends.flags_frozen.__globals__
+    monkeypatch.setitem(settings, "__allow_nonbracketed_mutation_flag", True)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     yield
     torch.set_default_dtype(torch.float32)

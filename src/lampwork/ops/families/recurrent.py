@@ -45,7 +45,7 @@ STEPS: dict[str, Step] = {"lstm": _lstm, "gru": _gru, "rnn_tanh": _rnn_tanh, "rn
 _GATES: dict[Step, int] = {_lstm: 4, _gru: 3, _rnn_tanh: 1, _rnn_relu: 1}
 
 
-def _state_parts(step: Step, state: Any) -> list[Tensor]:
+def state_parts(step: Step, state: Any) -> list[Tensor]:
     if step is not _lstm:
         return [state]
     require(isinstance(state, list), "its state is a list of unknown length")
@@ -53,7 +53,7 @@ def _state_parts(step: Step, state: Any) -> list[Tensor]:
     return list(state)
 
 
-def _check_step(step: Step, x: Tensor, state: State, w_ih: Tensor, w_hh: Tensor) -> None:
+def check_step(step: Step, x: Tensor, state: State, w_ih: Tensor, w_hh: Tensor) -> None:
     floating_type(x, *state, w_ih, w_hh)
     require(x.rank == w_ih.rank == w_hh.rank == 2, "its input or a weight is not a matrix")
     hidden = w_hh.shape[1]
@@ -72,8 +72,8 @@ def _cell(
     b_ih: Tensor | None,
     b_hh: Tensor | None,
 ) -> Any:
-    state = _state_parts(step, given)
-    _check_step(step, x, state, w_ih, w_hh)
+    state = state_parts(step, given)
+    check_step(step, x, state, w_ih, w_hh)
     state = list(step(linear(x, w_ih, b_ih), linear(state[0], w_hh, b_hh), state))
     return tuple(state) if step is _lstm else state[0]
 
@@ -84,7 +84,7 @@ def _sweep(
     """One direction of one layer: its outputs, and its last state."""
     w_ih, w_hh, b_ih, b_hh = [*weights, None, None][:4]
     assert w_ih is not None and w_hh is not None
-    _check_step(step, xs.select(0, 0), first, w_ih, w_hh)
+    check_step(step, xs.select(0, 0), first, w_ih, w_hh)
     projected, length = linear(xs, w_ih, b_ih), xs.shape[0]
     state = [converted(part, part.dtype) for part in first]
     outputs = blank((length, *first[0].shape), xs.dtype)
@@ -117,7 +117,7 @@ def _layers(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
-    first = _state_parts(step, given)
+    first = state_parts(step, given)
     each, directions = 4 if has_biases else 2, 1 + bidirectional
     require(isinstance(parameters, list), "its weights are a list of unknown length")
     require(0 < len(parameters) == each * directions * layers, "it projects its hidden state")

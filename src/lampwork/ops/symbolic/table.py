@@ -93,9 +93,35 @@ def resolve(
         if (bound := operator.schema.bind(args, kwargs, kind_of)) is not None:
             arguments = list(map(_convert, operator.schema.parameters, bound))
             return _complex_form(operator) if _holds_complex(arguments) else operator, arguments
+    for operator in overloads(kind):
+        if (named := _with_sizes_read(operator.schema, args, kwargs)) is not None:
+            return resolve(kind, (), named)
     raise NotNative(
         "it has no native form for these arguments" if overloads(kind) else "it has no native form"
     )
+
+
+def _is_size_tensor(value: Any) -> bool:
+    return kind_of(value) == "Tensor" and value.rank == 0 and value.dtype.is_integer
+
+
+def _with_sizes_read(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any] | None:
+    """The arguments by name, if the call fits once the tensors in its lists of ints are read, as
+    in `torch.zeros(2, lengths.max())`. A tensor for a lone int may mean another overload."""
+    bound = schema.bind(args, kwargs, lambda x: "int" if _is_size_tensor(x) else kind_of(x))
+    if bound is None or any(map(_is_size_tensor, bound)):
+        return None
+    named = {}
+    for parameter, value in zip(schema.parameters, bound, strict=True):
+        if parameter.type == "int" and isinstance(value, (list, tuple)):
+            named[parameter.name] = [x.item() if _is_size_tensor(x) else x for x in value]
+        elif isinstance(value, (list, tuple)) and any(map(_is_size_tensor, value)):
+            return None
+        elif value is not parameter.default:
+            named[parameter.name] = value
+    return named
 
 
 def _holds_complex(value: Any) -> bool:
