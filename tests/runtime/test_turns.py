@@ -1,5 +1,6 @@
 """Calls from several threads that change the same object."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -106,3 +107,28 @@ def test_a_holder_that_waits_for_the_waiter_is_no_deadlock(monkeypatch):
         pool.submit(compiled, X).result(timeout=60)
     turns.end(turn)
     assert module.calls == 2
+
+
+class Logged(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.counts, self.calls = Counter(), [{"calls": 0}], 0
+
+    def forward(self, x):
+        self.calls += 1
+        self.inner.calls += 1
+        self.counts[0]["calls"] = self.counts[0].get("calls") + 1
+        return x.sin().sum()
+
+
+def test_no_update_is_lost_in_the_interpreter():
+    class Subclass(torch.Tensor):
+        pass
+
+    module, x, interval = lw.script(Logged()), X[:2].as_subclass(Subclass), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        in_threads(lambda: [module(x) for _ in range(10)], lambda: module(X))
+    finally:
+        sys.setswitchinterval(interval)
+    assert module.calls == module.inner.calls == module.counts[0]["calls"] == 11 * CALLS

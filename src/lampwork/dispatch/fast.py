@@ -7,6 +7,7 @@ from typing import Any
 from weakref import WeakMethod
 
 from lampwork.dispatch.plain import Plain
+from lampwork.dispatch.updates import taking_turns
 from lampwork.ir.graph import Graph
 from lampwork.runtime.fallback.generation import Planner, can_generate, generated
 from lampwork.runtime.fallback.sites import Function
@@ -25,13 +26,18 @@ class Callee:
 
     def __init__(self, walker: Fast, graph: Graph) -> None:
         self._walker, self._graph = walker, graph
-        self._generations = self._runs = 0
-        self.run: Function = self._walk
+        self._generations = 0
+        self.forget()
         edited = WeakMethod(self.forget)
         self._watcher = lambda: (forget := edited()) and forget()
 
     def forget(self) -> None:
-        self.run, self._runs = self._walk, 0
+        self.run: Function = self._start
+        self._runs = 0
+
+    def _start(self, *args: object) -> object:
+        self.run = run = taking_turns(self._graph, self._walk)
+        return run(*args)
 
     def plan_changed(self) -> None:
         if self._generations < _MOST_GENERATIONS:
@@ -43,7 +49,7 @@ class Callee:
         if is_due and can_generate(graph) and (function := generated(graph, self._walker)):
             graph.watchers[self._watcher] = None
             self._generations += 1
-            self.run = function
+            self.run = taking_turns(graph, function)
             return function(*args)
         return self._walker.walk_graph(graph, args)
 

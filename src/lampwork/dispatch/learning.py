@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from lampwork.dispatch.plain import Plain
+from lampwork.dispatch.updates import taking_turns
 from lampwork.hosts.torch.loaded import is_grad_enabled, set_grad_enabled
 from lampwork.hosts.torch.values import is_tensor
-from lampwork.ir.graph import Block, Node
+from lampwork.ir.graph import Block, Graph, Node
 from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.table import find_builtin
 from lampwork.ops.symbolic.host_calls import Position, Site
@@ -34,6 +35,10 @@ class Learner(Plain):
         super().__init__(faster.weights)
         self._profile, self._faster, self._blocks_left = profile, faster, _MOST_BLOCKS
         profile.has_run = True
+
+    def run_graph(self, graph: Graph, args: Sequence[Any]) -> Any:
+        run = super().run_graph
+        return taking_turns(graph, lambda *args: run(graph, args))(*args)
 
     def run_block(self, block: Block, env: Environment) -> None:
         self._blocks_left -= 1
