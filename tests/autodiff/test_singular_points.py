@@ -31,7 +31,19 @@ def clamped(x):
     return x.clamp(-1, 1) + F.hardsigmoid(x) + F.elu(x)
 
 
-@pytest.mark.parametrize(("program", "row"), [(renormed, 0), (triplet, 0), (clamped, math.nan)])
+def robust_losses(x):
+    return [loss(x, x.flip(0) * 2, reduction="none") for loss in (F.huber_loss, F.smooth_l1_loss)]
+
+
+def renormed_by_cubes(x):
+    return x.renorm(3, 0, 1.5), x.renorm(1, 0, 2.0)
+
+
+@pytest.mark.parametrize(
+    ("program", "row"),
+    [(program, 0) for program in (renormed, renormed_by_cubes, triplet)]
+    + [(program, math.nan) for program in (clamped, renormed, renormed_by_cubes, robust_losses)],
+)
 def test_a_row_at_a_singular_point(program, row):
     x = torch.linspace(-2, 2, 12, dtype=torch.float64).view(4, 3)
     x[1] = row

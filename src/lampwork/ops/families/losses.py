@@ -64,10 +64,10 @@ def smooth_l1_loss(x: Tensor, target: Tensor, reduction: Size, beta: Scalar) -> 
 
 @derivatives.substitute("smooth_l1_loss")
 def _smooth_l1_substitute(x: Tensor, target: Tensor, reduction: Size, beta: Scalar) -> Tensor:
-    """The square of `abs` would have no curvature at zero."""
+    """The square of `abs` would have no curvature at zero, and `abs` no slope at NaN."""
 
     def loss(a: Expr, b: Expr) -> Expr:
-        return select(abs(a - b) < beta, 0.5 * (a - b) * (a - b) / beta, abs(a - b) - 0.5 * beta)
+        return select(abs(a - b) >= beta, abs(a - b) - 0.5 * beta, 0.5 * (a - b) * (a - b) / beta)
 
     return _pointwise(loss, reduction, x, target)
 
@@ -87,7 +87,7 @@ def huber_loss(x: Tensor, target: Tensor, reduction: Size, delta: Scalar) -> Ten
 def _huber_substitute(x: Tensor, target: Tensor, reduction: Size, delta: Scalar) -> Tensor:
     def loss(a: Expr, b: Expr) -> Expr:
         far = (abs(a - b) - 0.5 * delta) * delta
-        return select(abs(a - b) < delta, 0.5 * (a - b) * (a - b), far)
+        return select(abs(a - b) >= delta, far, 0.5 * (a - b) * (a - b))
 
     return _pointwise(loss, reduction, x, target)
 

@@ -9,7 +9,7 @@ from typing import Any
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import INDEX, Expr, Op, Reduction, apply, cast, maximum, select
 from lampwork.ops import derivatives
-from lampwork.ops.derivatives import held
+from lampwork.ops.derivatives import Cotangents, held
 from lampwork.ops.families.arithmetic import power_by_number
 from lampwork.ops.families.reductions import Dims, chosen_dims, count_over, extreme, fold
 from lampwork.ops.families.selection import where
@@ -246,6 +246,19 @@ def renorm(x: Tensor, p: Scalar, dim: Size, limit: Scalar) -> Tensor:
     return converted(wide * where(norms > limit, limit / (norms + 1e-7), 1), dtype)
 
 
+@derivatives.pullback("renorm")
+def _renorm_pullback(g: Cotangents, _: Any, x: Tensor, p: Scalar, dim: Size, limit: Scalar) -> Any:
+    """Eager takes the norms in double precision here, and passes `g` on where one is NaN."""
+    if p == math.inf:
+        return NotImplemented
+    wide, seed = as_type(x, DType.FLOAT64), as_type(g[0], DType.FLOAT64)
+    norms = _norm(wide, p, dims := _other_dims(x, dim), True)
+    slopes = where(wide.eq(0), 0, wide.sign() * (wide.abs() / norms).pow(p - 1))
+    along, scale = fold(Reduction.SUM, wide * seed, dims, True), 1 / (norms + 1e-7)
+    shortened = limit * scale * (seed - scale * along * slopes)
+    return converted(where(norms > limit, shortened, seed), x.dtype)
+
+
 @op("aten::_weight_norm(Tensor v, Tensor g, int dim=0) -> Tensor")
 def weight_norm(direction: Tensor, length: Tensor, dim: Size) -> Tensor:
     require(direction.dtype is length.dtype, "its tensors differ in dtype")
@@ -257,6 +270,7 @@ def weight_norm(direction: Tensor, length: Tensor, dim: Size) -> Tensor:
 
 
 derivatives.declare("_weight_norm cosine_similarity")
-derivatives.declare("dist frobenius_norm linalg_matrix_norm pairwise_distance renorm", is_norm=True)
+derivatives.declare("dist frobenius_norm linalg_matrix_norm pairwise_distance", is_norm=True)
+derivatives.declare("renorm", is_norm=True, once=True)
 derivatives.declare("_cdist_forward _pdist_forward cdist pdist", is_norm=True)
 derivatives.declare("linalg_norm linalg_vector_norm norm", saves_result=True, is_norm=True)
