@@ -295,3 +295,43 @@ def test_a_gradient_penalty_is_native():
     module = network()
     with mock.patch.object(Replay, "gradients", None):
         torch.testing.assert_close(penalised(lw.script(module)), penalised(module))
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_create_graph_checks_the_inputs_of_a_program_that_writes_an_argument(is_changed):
+    def program(x, total):
+        total.add_(1)
+        return (x.exp() @ x * total).sum()
+
+    x, total = torch.rand(3, 3, requires_grad=True), torch.zeros(3)
+    (expected,) = torch.autograd.grad(program(x, total.clone()), x)
+    y = lw.script(program)(x, total)
+    if is_changed:
+        x.data.add_(1)
+        with pytest.raises(RuntimeError, match="modified"):
+            torch.autograd.grad(y, x, create_graph=True)
+    else:
+        torch.testing.assert_close(torch.autograd.grad(y, x, create_graph=True)[0], expected)
+    assert total.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_a_second_order_never_skips_the_hook_of_a_view(is_dropped):
+    def program(x):
+        y = x.sin()
+        view = y[1:]
+        return y, view, (view * view).sum()
+
+    def second(function):
+        x = torch.linspace(0, 1, 4).requires_grad_()
+        _, view, loss = function(x)
+        view.register_hook(lambda g: g * 3)
+        view = None if is_dropped else view
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)
+
+    if is_dropped:
+        with pytest.raises(RuntimeError, match="cannot reach that hook"):
+            second(lw.script(program))
+    else:
+        torch.testing.assert_close(second(lw.script(program)), second(program))

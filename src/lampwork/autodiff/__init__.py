@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from lampwork.errors import NotNative
+from lampwork.ir.expr.buffers import Buffer
 from lampwork.ir.graph import Graph
 from lampwork.ops.symbolic.host_objects import NeedsTorch
 from lampwork.ops.symbolic.values import Abstract, Caller
@@ -89,6 +90,7 @@ class Differentiated(Specialised):
     replay: Graph  # Gives those results by torch's operators.
     tracked: list[int]  # Among its inputs, those that require grad.
     flagged: list[int]  # Those on which the program calls `requires_grad_`.
+    buffers: list[Buffer | None]  # Of its inputs that are tensors.
 
 
 def specialise_with_gradients(

@@ -116,6 +116,7 @@ class _Run:
         has_history = self.autograd and (tracked or _public_leaves(graph))
         replay = _with_escaping_outputs(taping) if has_history else None
         drawn = [] if replay is None else keep_draws(graph, replay, taping.steps)
+        buffers = [x.buffer if isinstance(x, Tensor) else None for x in taping.recorder.inputs]
         is_changed = any(step.written for step in taping.steps.values())
         first = remove_writes(graph, taping.steps, taping.state.trace.program) if is_changed else {}
         if replay is not None:
@@ -137,7 +138,7 @@ class _Run:
         done = self._lower(taping)
         _detach_sole_views(done, parts)
         return Differentiated(
-            done.graph, done.program, done.outcomes, parts, replay, tracked, flags
+            done.graph, done.program, done.outcomes, parts, replay, tracked, flags, buffers
         )
 
     def _disentangled(self, taping: Taping, tracked: list[int]) -> Taping:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from operator import attrgetter, itemgetter
@@ -17,6 +17,7 @@ from lampwork.autodiff.differentiable import differentiable_backward
 from lampwork.autograd.replay import Gradient, Replay
 from lampwork.hosts.torch.autograd import (
     bare_apply,
+    hooks_of,
     is_graph_retained,
     on_hook,
     outside_transforms,
@@ -45,11 +46,28 @@ class Start:
 
 
 def attached(
-    native: Native, done: Differentiated, region_of: RegionOf, is_repeatable: bool
+    native: Native,
+    done: Differentiated,
+    region_of: RegionOf,
+    written: Mapping[int, int],
+    is_repeatable: bool,
 ) -> Native:
-    """Takes the last result off the program's outcome, since the caller is not to see it."""
-    attachment = Attachment(done, region_of, native.call if is_repeatable else None)
+    """Takes the last result off the program's outcome, since the caller is not to see it.
+
+    `written` has the arguments that the call changes, and which input keeps what each held.
+    """
+    repeat = partial(_call_again, native.call, written) if is_repeatable else None
+    attachment = Attachment(done, region_of, repeat)
     return replace(native, call=attachment.around(native.call))
+
+
+def _call_again(call: Call, written: Mapping[int, int], start: Start) -> Any:
+    """It writes to copies, which hold what the first call found."""
+    args: list[Any] = list(start.args)
+    for position, n in written.items():
+        x, first = args[position], start.inputs[n]
+        args[position] = first.new_empty_strided(first.shape, x.stride()).copy_(first)
+    return call(*args)
 
 
 def _getter(places: Sequence[int]) -> Call:
@@ -97,12 +115,15 @@ class Attachment:
             if repeat is not None:
                 node.saved_now = partial(self._saved_now, repeat, places[: part.saved_tensors])
             self._steps.append(node.attach)
+        # Torch makes a view's node itself, so ours is not told of its hooks.
+        for n in set(replay.cuts).difference(*(joint.outputs for joint in joints)):
+            self._steps.append(partial(_watch_hooks, n, self.results[n]))
 
     def _saved_now(
-        self, repeat: Call, places: Sequence[int], args: Sequence[object]
+        self, repeat: Call, places: Sequence[int], start: Start
     ) -> Sequence[torch.Tensor]:
         """What the forward saves when it is run again, if it still takes these arguments."""
-        if (row := repeat(*args)) is None:
+        if (row := repeat(start)) is None:
             return ()
         if row[0] != self.code:
             raise RuntimeError(CHANGED)
@@ -186,6 +207,11 @@ def _remaker(place: int, base: int) -> Call:
     return remake
 
 
+def _watch_hooks(result: int, place: int, row: list[Any], start: Start) -> None:
+    if row[place].grad_fn is not None:
+        start.hooks[result] = hooks_of(row[place])
+
+
 def _check_unchanged(inputs: Sequence[object], versions: list[int]) -> None:
     if versions_of(inputs) != versions:
         message = "one of the variables needed for gradient computation"
@@ -207,7 +233,7 @@ class _Node:
         self.joint, self.backward, self.replay = joint, backward, replay
         # For `create_graph=True`, by the outputs that have a cotangent. It passes the results by.
         self.with_history: Callable[[tuple[int, ...]], Any] | None = None
-        self.saved_now: Callable[[Sequence[object]], Sequence[torch.Tensor]] | None = None
+        self.saved_now: Callable[[Start], Sequence[torch.Tensor]] | None = None
         self.outputs, self.sources = _getter(outputs), _getter(sources)
         count = joint.saved_tensors
         self.tensors, self.numbers = _getter(kept[:count]), _getter(kept[count:])
@@ -241,7 +267,7 @@ class _Node:
         _check_unchanged(start.inputs, start.versions)
         if self.saved_now is not None and saved:
             with outside_transforms(), torch.no_grad():
-                if not all(map(_is_same, saved, self.saved_now(start.args))):
+                if not all(map(_is_same, saved, self.saved_now(start))):
                     raise RuntimeError(CHANGED)
 
     def _from_inputs(self, start: Start, cotangents: Sequence[Gradient]) -> Sequence[Gradient]:

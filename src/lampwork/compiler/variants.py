@@ -80,7 +80,8 @@ def build_variant(
         from lampwork.autograd.nodes import attached
 
         draws = any(isinstance(s, Draw) for s in walk(done.program.body))
-        native = attached(native, done, region_of, is_repeatable=not (written or draws))
+        firsts = _first_contents(done, inputs, written)
+        native = attached(native, done, region_of, firsts, is_repeatable=not draws)
     exits = exits_of(done.outcomes, inputs.host, is_public)._replace(before=start)
     if transcript and not isinstance(done, Differentiated):  # Backward graphs cannot be stored.
         transcript.keep((routine, exits))
@@ -89,6 +90,14 @@ def build_variant(
     if transcript is None:
         variant.graph, variant.native = done.graph, native
     return variant
+
+
+def _first_contents(
+    done: Differentiated, inputs: Inputs, written: Sequence[Parameter]
+) -> dict[int, int]:
+    """For each position in the native call that it writes to, that tensor's among the inputs."""
+    places: dict[object, int] = {buffer: n for n, buffer in enumerate(done.buffers)}
+    return {inputs.parameters.index(p): places[p.symbol] for p in written}
 
 
 def _eager_cost(done: Differentiated) -> float:

@@ -53,6 +53,13 @@ def on_hook(
     node._register_hook_dict = note_and_register
 
 
+def hooks_of(tensor: torch.Tensor) -> Sized:
+    """The collection that will hold the hooks that it is given."""
+    tensor.register_hook(id).remove()
+    hooks: Sized = tensor._backward_hooks
+    return hooks
+
+
 def is_transformed(tensors: Sequence[torch.Tensor | None]) -> bool:
     """Whether they are under `torch.func`, or under the older vmap that `torch.autograd` uses."""
     is_batched = torch._C._functorch.is_legacy_batchedtensor
