@@ -78,3 +78,14 @@ def test_a_compiled_closure_is_not_handed_to_dynamo():
 
     with pytest.raises(lw.CompileError, match=r"(?s)`scan` reads.*test_control_operators.py:\d+"):
         lw.script(program)(torch.ones(2, 3))
+
+
+def test_interpreted_cond_gives_zeros_to_what_the_other_side_captures():
+    module, (x,) = Experts().double(), leaves((2, 3))
+    compiled, parameters = lw.script(module), list(module.parameters())
+    for sign in (1, -1, 1, -1):
+        with torch.autocast("cpu"):  # So it runs on torch.
+            actual = results_and_gradients(compiled, [x * sign], parameters)
+        torch.testing.assert_close(
+            actual, results_and_gradients(module.meaning, [x * sign], parameters)
+        )

@@ -129,7 +129,8 @@ def torch_call(
     if kind == "aten::tolist":
         return builder.emit(kind, *args)
     result = builder.operator(kind, *args, named=named)
-    if takes_numbers(kind) and not (args and builder.is_sure(args[0], TENSOR)):
+    is_plainly_a_method = written_as != "function" and args and builder.is_sure(args[0], TENSOR)
+    if takes_numbers(kind) and not is_plainly_a_method:
         result.node.written_as = written_as
     if kind not in ("aten::size", "aten::stride") and schemas(kind):
         result.type = operator_type(builder, kind, args, named)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.overrides import TorchFunctionMode
 
 from lampwork.hosts.torch import operators
 from lampwork.hosts.torch.schemas import schemas
 from lampwork.hosts.torch.values import to_torch
-from lampwork.ir.containers import map_leaves
+from lampwork.ir.containers import map_leaves, parts
 from lampwork.ir.dtypes import CPU, Device
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import TensorType
@@ -40,3 +43,32 @@ def run(kind: str, args: Sequence[object], named: Mapping[str, object], unknown:
             return operators.run(kind, *map_leaves((args, named), without_data))
     except Exception:  # It needs the data, or it has no form without them.
         return unknown
+
+
+class _Reads(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.tracked: dict[int, torch.Tensor] = {}
+
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        for x in parts([args, kwargs]):
+            if isinstance(x, torch.Tensor) and not isinstance(x, FakeTensor) and x.requires_grad:
+                self.tracked[id(x)] = x
+        return function(*args, **(kwargs or {}))
+
+
+def tracked_tensors_read_by(run: Callable[[], object]) -> list[torch.Tensor]:
+    """Those that require grad. Nothing is computed, written or drawn."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv  # It imports SymPy.
+
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+    # It stops where it would need the data, and so does torch's own `cond`.
+    with suppress(Exception), torch.no_grad(), mode, (reads := _Reads()):
+        run()
+    return list(reads.tracked.values())

@@ -22,6 +22,13 @@ def is_of_subclass(value: object) -> bool:
     return isinstance(value, torch.Tensor) and type(value) not in PLAIN_CLASSES
 
 
+def handles_functions_itself(value: object) -> bool:
+    """Whether it is a tensor whose class has written its own `__torch_function__`."""
+    bases = type(value).__mro__ if is_of_subclass(value) else ()
+    first = next((base for base in bases if "__torch_function__" in vars(base)), torch.Tensor)
+    return first not in PLAIN_CLASSES and isinstance(vars(first)["__torch_function__"], classmethod)
+
+
 def is_overridden(operands: Sequence[object]) -> bool:
     """Whether a subclass among them, or a function mode, has a say in what functions do."""
     return bool(torch.overrides.has_torch_function(operands))

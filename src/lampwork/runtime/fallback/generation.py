@@ -12,7 +12,7 @@ from typing import NamedTuple
 from lampwork.errors import Source
 from lampwork.hosts.torch.loaded import is_grad_enabled, set_grad_enabled
 from lampwork.ir.graph import Block, Graph, Node, Value
-from lampwork.ir.kinds import Kind
+from lampwork.ir.kinds import COND, Kind
 from lampwork.runtime.fallback.errors import add_location
 from lampwork.runtime.fallback.sites import (
     TAKING,
@@ -49,9 +49,10 @@ class Planner(Walker):
 
 
 def can_generate(graph: Graph) -> bool:
-    """What must see an error on its way out is left to the interpreter itself."""
+    """What must see an error on its way out is left to the interpreter, as is `torch.cond`."""
     return not graph.believes_inputs and not any(
         (node.blocks and node.kind not in (Kind.IF, Kind.LOOP))
+        or node.written_as == COND
         or node.kind in (Kind.ENTER_AUTOCAST, Kind.EXIT_AUTOCAST)
         or (node.kind == Kind.CALL_METHOD and node.attributes["name"] in ("__enter__", "__exit__"))
         for node in graph.walk()

@@ -25,7 +25,7 @@ from lampwork.hosts.torch.values import is_tensor, to_torch
 from lampwork.ir.assumptions import current
 from lampwork.ir.declared_types import believed_inputs, checked_arguments
 from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
-from lampwork.ir.kinds import Kind
+from lampwork.ir.kinds import COND, Kind
 from lampwork.ops.builtins.objects import ArchiveObject, Bound, use_member
 from lampwork.ops.builtins.table import OPERATORS, exception_class, find_builtin, is_misread
 from lampwork.runtime.fallback.container_dtypes import as_held, as_taken, call_builtin
@@ -77,7 +77,14 @@ class Interpreter:
         elif kind == Kind.IF:
             block = node.blocks[0 if env[node.inputs[0]] else 1]
             self.run_block(block, env)
-            env.update(zip(node.outputs, [env[value] for value in block.outputs], strict=True))
+            results = [env[value] for value in block.outputs]
+            if node.written_as == COND and is_grad_enabled() and _torch_ops():
+                from lampwork.runtime.fallback.cond import tied_to_reads
+
+                (other,) = (each for each in node.blocks if each is not block)
+                run_other = partial(Interpreter().run_block, other, dict(env))
+                results = tied_to_reads(run_other, results)
+            env.update(zip(node.outputs, results, strict=True))
         elif kind == Kind.LOOP:
             self.run_steps(node, env, 0, [env[value] for value in node.inputs[1:]])
         else:
@@ -111,7 +118,9 @@ class Interpreter:
         else:
             args = [env[value] for value in node.inputs]
         if kind not in STRUCTURAL:
-            if is_misread(node, [*args, *kwargs.values()], is_tensor):
+            if is_misread(node, [*args, *kwargs.values()], is_tensor) or _must_see_function(
+                node, args
+            ):
                 return self._call_as_written(node, args, kwargs)
             if node.written_as != "function" and (builtin := find_builtin(kind, args, is_tensor)):
                 return call_builtin(kind, builtin, args, kwargs)
@@ -285,6 +294,13 @@ STRUCTURAL = frozenset(
         "aten::is_grad_enabled", "aten::set_grad_enabled",
     }
 )  # fmt: skip
+
+
+def _must_see_function(node: Node, args: Sequence[Any]) -> bool:
+    """A subclass of Tensor can tell `torch.add(x, y)` from `x + y`."""
+    if node.written_as != "function" or not any(map(is_torch_tensor, args)):
+        return False
+    return any(map(_overrides().is_of_subclass, args))
 
 
 def _is_pythons(owner: object, method: str) -> bool:
