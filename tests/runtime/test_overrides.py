@@ -87,3 +87,20 @@ def test_quantized_and_nested_arguments_can_be_explained():
     compiled = lw.script(lambda x: x.relu())
     for x in (torch.quantize_per_tensor(X, 0.5, 0, torch.qint8), torch.nested.nested_tensor([X])):
         assert lw.explain(compiled, x).fallbacks
+
+
+@pytest.mark.parametrize("compile", [lw.script, lambda f: lw.trace(f, torch.ones(2))])
+def test_a_subclass_tells_a_function_from_an_operator(compile):
+    class Picky(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            return result * 3 if function in (torch.add, torch.matmul, F.relu) else result
+
+    def program(x):
+        y = x.sin()
+        return torch.add(x, y), x + y, torch.matmul(y, x), y @ x, F.relu(x), torch.relu(x)
+
+    compiled, x = compile(program), torch.ones(2).as_subclass(Picky)
+    for _ in range(4):
+        assert [y.tolist() for y in compiled(x)] == [y.tolist() for y in program(x)]

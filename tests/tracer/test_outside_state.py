@@ -6,7 +6,9 @@ Each scenario builds a program afresh, and gives it with a function that changes
 import collections
 import contextvars
 import copy
+import enum
 import functools
+import gc
 import io
 import logging
 import os
@@ -347,6 +349,31 @@ def process_put_back(monkeypatch):
 X = torch.tensor([-1.0, 0.5, 2.0])
 
 
+@scenario
+def view_of_a_dict():
+    table = {"a": 2.0}
+    gains = table.values()
+    return lambda x: x * sum(gains), functools.partial(table.update, b=3.0)
+
+
+@scenario
+def list_in_an_enum():
+    class Gains(enum.Enum):
+        LOW = [2.0]  # noqa: RUF012
+
+    return lambda x: x * Gains.LOW.value[0], functools.partial(Gains.LOW.value.insert, 0, 3.0)
+
+
+@scenario
+def tensor_that_becomes_a_parameter():
+    holder = types.SimpleNamespace(gain=torch.ones(3))
+
+    def program(x):
+        return x * holder.gain * (2 if isinstance(holder.gain, nn.Parameter) else 1)
+
+    return program, setting(holder, "gain", nn.Parameter(torch.ones(3)))
+
+
 @pytest.mark.parametrize("build", SCENARIOS, ids=lambda build: build.__name__)
 def test_follows_a_change_and_stays_native(build):
     program, change = build()
@@ -510,3 +537,46 @@ def test_replaced_rnn_weights():
         for _ in range(2):
             assert_close(traced(x), model(x))
         assert lw.explain(traced, x).fallbacks == []
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: x + isinstance(x, (int, nn.Parameter)),
+        lambda x: x + (type(x) is torch.Tensor),
+        lambda x: x + len(x.__class__.__name__),
+    ],
+)
+def test_class_of_an_argument(program):
+    traced = lw.trace(program, X)
+    for x in (X, nn.Parameter(X.clone()), X):
+        assert_close(traced(x), program(x))
+        assert lw.explain(traced, x).fallbacks == []
+    assert_close(traced(X.numpy()), program(X).numpy())
+    with pytest.raises(lw.CompileError, match="cannot save"):
+        lw.save(traced, io.BytesIO())
+
+
+def test_argument_with_an_attribute_of_its_own():
+    traced, marked = lw.trace(lambda x: x * getattr(x, "gain", 1), X), X.clone()
+    marked.gain = 3
+    assert_close([traced(X), traced(marked)], [X, X * 3])
+    assert lw.explain(traced, X).fallbacks == []
+
+
+def test_finalisers_are_no_part_of_a_trace():
+    def program(x):
+        gc.collect(0)
+        return x + 1
+
+    ran = []
+    gc.disable()
+    try:
+        garbage = Level()
+        garbage.cycle = [garbage]
+        reference = weakref.ref(garbage, lambda _: ran.append(os.getpid()))
+        del garbage
+        traced = lw.trace(program, X)
+    finally:
+        gc.enable()
+    assert ran and reference() is None and lw.explain(traced, X).fallbacks == []

@@ -77,6 +77,36 @@ def generator():
     return lambda x: x + next(steps)
 
 
+def printed_form():
+    return lambda x: x * float(f"{x[0]}")
+
+
+def printed_form_kept_and_printed():
+    def program(x):
+        text = str(x)
+        print(text)
+        return x * len(text)
+
+    return program
+
+
+def hooks_on_saved_tensors():
+    def program(x):
+        with torch.autograd.graph.saved_tensors_hooks(torch.round, torch.clone):
+            return x.sin()
+
+    return program
+
+
+def forked_generator():
+    def program(x):
+        with torch.random.fork_rng():
+            noise = torch.rand(3)
+        return x + noise - torch.rand(3)
+
+    return program
+
+
 def python_random():
     random.seed(0)
     return lambda x: x * random.uniform(0, 1)
@@ -122,6 +152,7 @@ def cumulative_batch_norm():
     [
         global_counter, class_counter, captured_counter, ring_buffer,
         array_written_through_a_tensor, iterator, generator, python_random, random_imported_inside,
+        printed_form, printed_form_kept_and_printed, forked_generator, hooks_on_saved_tensors,
         numpy_random, numpy_generator, torch_generator, open_file, cumulative_batch_norm,
     ],
 )  # fmt: skip
@@ -314,3 +345,19 @@ def test_module_imported_during_a_trace_keeps_no_stand_in(tmp_path):
         assert (len, torch.is_grad_enabled) == sys.modules.pop("late").KEPT
     finally:
         sys.path.remove(str(tmp_path))
+
+
+def test_a_printed_form_may_go_into_messages(capsys):
+    log = logging.getLogger(__name__)
+
+    def program(x):
+        print(x, f"sum {x.sum():.1f}", "least " + str(x.min()), file=sys.stderr)
+        message = f"of {x}"
+        message += " and {}".format(x * 2)  # noqa: UP032
+        log.debug(message)
+        logging.info(f"{x=}")
+        return x + 1
+
+    traced = lw.trace(program, X)
+    assert "sum 1.5" in capsys.readouterr().err
+    assert lw.explain(traced, X).fallbacks == []

@@ -17,8 +17,10 @@ from lampwork.dispatch.executor import Executor, observed
 from lampwork.errors import CompileError, GuardFailed, NotNative
 from lampwork.frontend.lowering.builder import Builder
 from lampwork.frontend.lowering.function import COMPILING
+from lampwork.hosts.torch.tensors import handles_functions_itself
 from lampwork.hosts.torch.tracing import is_autocast_on
 from lampwork.hosts.torch.values import holds_array, to_numpy, to_operand
+from lampwork.ir.containers import parts
 from lampwork.ir.graph import Graph
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY
@@ -30,6 +32,7 @@ from lampwork.tracer import Call, record
 from lampwork.tracer.assemble import Trace, assemble
 from lampwork.tracer.guards import AFTER_A_DRAW, guard_preconditions
 from lampwork.tracer.preconditions import Preconditions
+from lampwork.tracer.randomness import take_back_draws
 from lampwork.tracer.tape import SCRIPT_IT, Memory, RunFailed, Untraceable
 
 # Each new trace is compiled, so a program that never settles must stop being traced.
@@ -47,6 +50,14 @@ class _Setback:
     cause: Untraceable
     wait: int = 0  # How many run in Python between attempts.
     calls: int = 0
+
+
+class _OfTraces(Executor):
+    def dispatch(self, *args: object) -> object:
+        """A trace holds operators, and not the Python functions that such a class must see."""
+        if any(map(handles_functions_itself, parts(args[1:]))):
+            raise GuardFailed("an argument's class has a `__torch_function__` of its own")
+        return super().dispatch(*args)
 
 
 class Variants:
@@ -76,7 +87,7 @@ class Variants:
         if traces not in self._executors or not traces:
             graph = graph or (assemble(traces, self.varying) if traces else self._without_traces())
             guard_preconditions(graph, self._preconditions_of(traces))
-            self._executors[traces] = Executor(graph, self.weights)
+            self._executors[traces] = _OfTraces(graph, self.weights)
         self._in_use, self._executor = traces, self._executors[traces]
         self.graph = self._executor.graph
         self._is_random = any(trace.is_random for trace in traces)
@@ -191,10 +202,14 @@ class Variants:
             if (reason := self._reason_to_go_on(error)) is None:
                 raise
         if random_state is not None and (AFTER_A_DRAW in reason or reason == _RAISED):
-            torch.set_rng_state(random_state)
+            take_back_draws(random_state, lambda: self._rehearse(args))
         if explained:
             del explained[seen:]
         return False, reason
+
+    def _rehearse(self, args: Sequence[object]) -> None:
+        with undoing_changes(args, with_draws=False), suppress(Exception):
+            self._executor.dispatch(*args)
 
     def _reason_to_go_on(self, error: Exception) -> str | None:
         """None if eager code would raise this error too, or if the call cannot be made again."""

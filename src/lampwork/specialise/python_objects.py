@@ -90,6 +90,8 @@ def _is_callers_method(value: Abstract) -> bool:
 
 def may_ask(state: State, node: Node, args: Sequence[Abstract]) -> bool:
     """Whether the guards can make this call of a query, and get the answer that it has here."""
+    if node.attributes.get("query") == "tensor":  # Of its class, which no call changes.
+        return True
     if "query" not in node.attributes or leaves(args):
         return False
     args = [x[0] if _is_callers_method(x) else x for x in args]

@@ -21,6 +21,7 @@ import torch
 from lampwork.frontend.constants import is_definition, is_immutable
 from lampwork.frontend.lowering.function import Compiled
 from lampwork.hosts.torch.constants import constant_form
+from lampwork.hosts.torch.tensors import handles_functions_itself
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import BOOL
@@ -36,6 +37,7 @@ from lampwork.tracer.pins import Pins, class_member, is_program_object, is_progr
 from lampwork.tracer.preconditions import MISSING
 from lampwork.tracer.results import MOST_NESTED, Results, slots_of
 from lampwork.tracer.tape import Tape
+from lampwork.tracer.tensor_classes import TensorClasses
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 # An `is` whose operands are not known takes a guard for each pair of arguments.
@@ -62,7 +64,7 @@ class Objects:
         self.arguments: dict[int, Known] = {}  # The arguments, and what their containers hold.
         self.made: dict[int, object] = {}  # The modules that the run has constructed.
         self.pins = Pins(tape, watch_class, self._guard_if_known)
-        self.results = Results(self)
+        self.results, self.classes = Results(self), TensorClasses(self)
 
     def show(
         self, real: object, value: Value, path: str, varies: bool = False, depth: int = 0
@@ -96,9 +98,12 @@ class Objects:
         if is_tensor:
             if torch.nn.parameter.is_lazy(real):
                 tape.give_up(f"{path} has no sizes until the module's first call")
+            if handles_functions_itself(real):
+                tape.give_up(f"the class of {path} has a `__torch_function__` of its own")
             tape.guard(value, torch.Tensor, path, of_type=True)
             tape.bind(real, value, is_exposed=True)
             self.known[id(real)] = Known(real, value, path)
+            self.classes.meet(self.known[id(real)])
             return real
         tape.guard(value, kind, path, of_type=True)
         return self._show_inside(Known(real, value, path), varies, depth + 1)

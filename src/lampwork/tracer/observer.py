@@ -7,11 +7,14 @@ concerns one thread only and works alike from Python 3.11 to 3.14.
 
 from __future__ import annotations
 
+import gc
 import importlib.util
 import inspect
 import logging
 import os
 import sys
+import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
@@ -49,6 +52,7 @@ class Observer:
     def watching(self) -> Iterator[None]:
         previous, hook = sys.gettrace(), self._on_call
         sys._getframe().f_trace_opcodes = True  # Python 3.12 reports none unless some frame asks.
+        gc.callbacks.append(on_collection := self._pausing_for_collections())
         sys.settrace(hook)
         try:
             yield
@@ -56,6 +60,19 @@ class Observer:
                 self.tape.give_up("a debugger or an error stopped the tracer from watching it")
         finally:
             sys.settrace(previous)
+            gc.callbacks.remove(on_collection)
+
+    def _pausing_for_collections(self) -> Callable[[str, object], None]:
+        """The collector may run anybody's finalisers, in the middle of any line."""
+        thread, pause = threading.get_ident(), ExitStack()
+
+        def on_collection(phase: str, _: object) -> None:
+            if threading.get_ident() == thread and phase == "start":
+                pause.enter_context(self.tape.paused())
+            elif threading.get_ident() == thread:
+                pause.close()
+
+        return on_collection
 
     def _on_call(self, frame: FrameType, event: str, arg: object) -> Hook | None:
         tape = self.tape
@@ -87,7 +104,8 @@ class Observer:
             return stack
         if code in _LEVEL_QUERIES:
             self._use_logging_level(frame)
-        if purity.is_for_people(module) or code.co_name == "__del__" or _prints(frame):
+        is_finaliser = code.co_name == "__del__" or code is weakref.finalize.__call__.__code__
+        if purity.is_for_people(module) or is_finaliser or _prints(frame):
             return ExitStack()
         if purity.is_transform(module):
             self.tape.give_up(f"it uses `{code.co_name}` of {module}")
@@ -149,6 +167,7 @@ class Observer:
                 for use in self._new_uses(frame, step):
                     with tape.paused():
                         tape.locate()
+                        self.variables.author = _author(frame)
                         use()
             finally:
                 tape.is_recording = True
@@ -159,7 +178,7 @@ class Observer:
         variables, name = self.variables, step.name
         match step.action:
             case Action.READ_ATTRIBUTE | Action.WRITE_ATTRIBUTE:
-                owner = _peek(frame, step.operands[0])
+                owner = peek(frame, step.operands[0])
                 if _finds_modules(owner, name) and _author(frame) is Author.PROGRAM:
                     yield partial(self.tape.give_up, "it looks a module up by its name")
                 yield from self._attribute_uses(owner, step)
@@ -179,13 +198,15 @@ class Observer:
                         yield partial(variables.touch_cell, cell, step, _author(frame))
             # Torch's own modules ask this only to choose between equal ways to an answer.
             case Action.COMPARE_IDENTITY if not _module(frame).startswith("torch."):
-                operands = [_peek(frame, path) for path in step.operands]
+                operands = [peek(frame, path) for path in step.operands]
                 if all(x is MISSING or self.objects.is_traced(x) for x in operands):
                     yield partial(self.objects.guard_identity, *operands)
 
     def _attribute_uses(self, owner: object, step: Step) -> Iterator[Callable[[], object]]:
         """`owner` is MISSING if it is not known."""
         variables, name, cls = self.variables, step.name, type(owner)
+        if name == "__class__":
+            yield from self._class_uses(owner)
         owners: list[object] = [owner]
         if owner is MISSING:
             owners = list(self.pins.holders.get(name, ()))
@@ -206,6 +227,10 @@ class Observer:
             if variables.is_new(each, step):
                 yield partial(self._touch_attribute, each, step)
 
+    def _class_uses(self, owner: object) -> Iterator[Callable[[], object]]:
+        if owner is MISSING or issubclass(type(owner), torch.Tensor):
+            yield partial(self.objects.classes.guard, is_asked=id(owner) in self.objects.arguments)
+
     def _touch_attribute(self, owner: object, step: Step) -> None:
         with ExitStack() as stack:
             if isinstance(owner, ModuleType) and step.name not in vars(owner):
@@ -213,8 +238,9 @@ class Observer:
             self.variables.touch_attribute(owner, step)
 
     def _inspections(self, frame: FrameType, step: Step) -> Iterator[Callable[[], object]]:
-        value = _peek(frame, step.operands[0])
+        value = peek(frame, step.operands[0])
         if step.name == "type":
+            yield from self._class_uses(value)
             names = frame.f_code.co_names
             may_be_number = value is MISSING and ("int" in names or "float" in names)
             may_be_number &= not (step.is_in_type_test or self.tape.memory.has_plain_sizes)
@@ -236,7 +262,7 @@ class Observer:
     ) -> Iterator[Callable[[], object]]:
         is_read = step.name in ("getattr", "hasattr")
         action = Action.READ_ATTRIBUTE if is_read else Action.WRITE_ATTRIBUTE
-        if isinstance(name := _peek(frame, step.operands[1]), str):
+        if isinstance(name := peek(frame, step.operands[1]), str):
             yield from self._attribute_uses(owner, Step(action, name))
             return
         if issubclass(type(owner), ModuleType | type):
@@ -273,7 +299,7 @@ def _prints(frame: FrameType) -> bool:
     return is_output and any(_first_argument(frame) is file for file in (sys.stdout, sys.stderr))
 
 
-def _peek(frame: FrameType, path: Path | None) -> object:
+def peek(frame: FrameType, path: Path | None) -> object:
     """The value of an expression, or MISSING if it could only be had by running some code."""
     if path is None:
         return MISSING

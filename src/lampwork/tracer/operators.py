@@ -23,6 +23,7 @@ from lampwork.ir.containers import parts
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import INT, TENSOR
+from lampwork.tracer.messages import is_making_a_message
 from lampwork.tracer.numbers import Number, actual, number
 from lampwork.tracer.objects import Objects
 from lampwork.tracer.observer import Unpatched
@@ -95,6 +96,9 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
         with tape.paused():
             tape.locate()
             if name in _FOR_PEOPLE:
+                if name != "__dir__" and not is_making_a_message():
+                    remedy = "Format it inside the call that prints or logs it, or use `.item()`."
+                    tape.give_up("it keeps a tensor's printed form, which may be data", remedy)
                 return function(*args, **kwargs)
             if name == "__get__":
                 return self._attribute(function, args[0])

@@ -15,6 +15,7 @@ from functools import partial
 from types import MemberDescriptorType
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 
 from lampwork.frontend.lowering.builder import Keywords
 from lampwork.frontend.lowering.function import Compiled
@@ -60,6 +61,7 @@ class Patches(ExitStack):
         self._replace(torch.inference_mode, "__enter__", self._enter_inference_mode)
         self._replace(torch.inference_mode, "__exit__", self._exit_inference_mode)
         self._replace(torch.autocast, "__enter__", self._enter_autocast)
+        self._replace(saved_tensors_hooks, "__enter__", self._enter_saving_hooks)
         self._set(
             type(torch.autograd.Variable), "__call__", self._stand_in(type.__call__, variable)
         )
@@ -185,6 +187,13 @@ class Patches(ExitStack):
         if manager._enabled or host.is_autocast_on():
             self.tape.give_up("it turns autocast on or off", "Set it outside the call.")
         self.tape.depends_on_autocast = True
+        return original(manager)
+
+    def _enter_saving_hooks(self, original: Original, manager: saved_tensors_hooks) -> object:
+        """Torch's own kinds, such as those of `checkpoint`, give back the same values."""
+        cls = type(manager)
+        if cls is saved_tensors_hooks or not cls.__module__.startswith("torch."):
+            self.tape.give_up("it sets hooks on the tensors that autograd saves")
         return original(manager)
 
     def _initialise(

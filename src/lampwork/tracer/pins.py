@@ -71,6 +71,8 @@ class Pins:
         pending = [value]
         while pending:
             value = pending.pop()
+            if isinstance(value, Enum):  # A member is a constant, but its value may be a list.
+                pending.append(value.value)
             is_plain = is_number(value) or (type(value) is not tuple and is_immutable(value))
             if not is_plain and id(value) not in self.pinned and not is_ours(value):
                 self.pinned[id(value)] = value
@@ -123,6 +125,8 @@ class Pins:
             yield receiver
         else:
             self._require_pure(routine, path)
+            if module_of(routine) == "contextlib":  # `contextmanager` hides whose code it is.
+                self._require_pure(inspect.unwrap(routine), path)  # type: ignore[arg-type]
             if type(routine) is FunctionType:
                 self._meet_function(routine)
                 if module_of(routine) == "functools":  # A dispatcher, whose table may grow.

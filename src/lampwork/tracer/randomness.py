@@ -18,9 +18,9 @@ from lampwork.hosts.torch.schemas import packet, schemas
 
 
 class Randomness(host.DispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, state: torch.Tensor) -> None:
         super().__init__()
-        self._generator = torch.Generator().set_state(torch.get_rng_state())
+        self._generator = torch.Generator().set_state(state)
 
     def state(self) -> torch.Tensor:
         return self._generator.get_state()
@@ -60,6 +60,19 @@ class Randomness(host.DispatchMode):
             return packet(kind)(*args, **kwargs | {"generator": self._generator})
         with self._swapped() if is_ours else nullcontext():
             return operator(*args, **kwargs)
+
+
+def take_back_draws(before: torch.Tensor, draw_again: Callable[[], object]) -> None:
+    """Put torch's generator back, unless another thread has drawn from it too.
+
+    That thread would get its numbers twice, and no order of the two threads' numbers is promised.
+    """
+    if threading.active_count() > 1:
+        with (alone := Randomness(before)).private():
+            draw_again()
+        if not torch.equal(alone.state(), torch.get_rng_state()):
+            return
+    torch.set_rng_state(before)
 
 
 @cache

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, ItemsView, KeysView, ValuesView
 from contextvars import ContextVar
 from functools import partial
 from types import MappingProxyType
@@ -36,6 +36,10 @@ def snapshot(value: object) -> Snapshot | None:
         return Snapshot(tuple, partial(value.__setitem__, slice(None), value[:]))
     if isinstance(value, MappingProxyType):
         return Snapshot(_shown_items, None)
+    if isinstance(value, KeysView | ValuesView):
+        return Snapshot(tuple, None)
+    if isinstance(value, ItemsView):
+        return Snapshot(_shown_pairs, None)
     if isinstance(value, ContextVar):
         before = value.get(MISSING)
         return Snapshot(_in_context, None if before is MISSING else partial(value.set, before))
@@ -52,6 +56,10 @@ def _ordered_items(mapping: OrderedDict[object, object]) -> tuple[object, ...]:
 
 def _shown_items(mapping: MappingProxyType[object, object]) -> tuple[object, ...]:
     return *mapping, *mapping.values()
+
+
+def _shown_pairs(pairs: ItemsView[object, object]) -> tuple[object, ...]:
+    return tuple(part for pair in pairs for part in pair)
 
 
 def _elements(values: np.ndarray) -> tuple[object, ...]:

@@ -71,7 +71,8 @@ class Memory:
 class Tape(Builder):
     def __init__(self, name: str, memory: Memory) -> None:
         super().__init__(Graph(name))
-        self.memory, self.changes, self.randomness = memory, Changes(), Randomness()
+        self.memory, self.changes = memory, Changes()
+        self.randomness = Randomness(torch.get_rng_state())
         self.preconditions: dict[Hashable, Precondition] = {}
         self.is_recording = False
         self.depends_on_autocast = False

@@ -30,6 +30,7 @@ class Variables:
     def __init__(self, objects: Objects) -> None:
         self.objects, self.tape, self.pins = objects, objects.tape, objects.pins
         self._seen: set[Hashable] = set()
+        self.author = Author.PROGRAM  # Of the code that is running.
 
     def is_new(self, holder: object, step: Step) -> bool:
         """Whether this use of a variable is the first of its kind."""
@@ -126,9 +127,7 @@ class Variables:
         """An attribute that tensors do not have, but that this one may have been given."""
         if is_write or name in vars(tensor):
             self.tape.give_up(f"it keeps the attribute `{name}` on a tensor")
-        what = f"{self.objects.known[id(tensor)].path}.{name}"
-        if id(tensor) not in self.objects.arguments:
-            self.tape.require(what, dict.get, (vars(tensor), name, MISSING))
+        self.objects.classes.guard_lacks(self.objects.known[id(tensor)], name)
 
     def touch_environment(self, name: str) -> None:
         self.tape.require(f"os.environ[{name!r}]", os.environ.get, (name,), is_librarys=True)
@@ -169,10 +168,18 @@ class Variables:
             self._hold(value, step, first.what, first.is_librarys)
 
     def _hold(self, value: object, step: Step, path: str, is_librarys: bool) -> None:
+        if _names_kind_of_tensor(value):
+            self.objects.classes.guard(is_asked=self.author is Author.PROGRAM)
         is_only_named = isinstance(value, type) and step.is_in_type_test
         # After a prefix, the next step deals with what is read from it.
         if not is_only_named and not (isinstance(value, ModuleType | type) and step.is_prefix):
             self.objects.hold(value, path, is_librarys)
+
+
+def _names_kind_of_tensor(value: object) -> bool:
+    if type(value) is tuple:
+        return any(map(_names_kind_of_tensor, value))
+    return isinstance(value, type) and issubclass(value, torch.Tensor) and value is not torch.Tensor
 
 
 def _computes_attributes(module: ModuleType) -> bool:

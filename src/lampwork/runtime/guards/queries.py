@@ -394,6 +394,7 @@ class Inputs(Shown):
             expression = self.code.call(call if keywords else query, *names)
             return values, self._show(answer, Access(self.code.local(expression), key))
 
+        args = tuple(self._as_object(x) if isinstance(x, Tensor) else x for x in args)
         values = [x.value if isinstance(x, HostObject) else to_torch(x) for x in args]
         accesses = [
             self._access(x) if isinstance(x, HostObject) else self._fixed(value, repr(value))
@@ -402,6 +403,12 @@ class Inputs(Shown):
         names = [access.name for access in accesses]
         key = id(query), tuple(keywords), *(access.path for access in accesses)
         return self._ask(key, read)[1]
+
+    def _as_object(self, tensor: Tensor) -> HostObject:
+        if (name := self._names.get(tensor)) is None:
+            raise NeverNative("it asks Python about a tensor that it has computed")
+        real = next(real for real, shown in self._objects.values() if shown is tensor)
+        return HostObject(real, Access(name, name))
 
     current = staticmethod(current)
 
