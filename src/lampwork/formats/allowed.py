@@ -15,6 +15,7 @@ from lampwork.frontend.lowering.builder import Builder
 from lampwork.hosts.torch.loaded import loaded_torch
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
+from lampwork.ops import custom
 from lampwork.ops.builtins.table import builtin_named
 
 
@@ -47,6 +48,8 @@ def is_allowed(kind: str) -> bool:
         return name in _aten() or name.removesuffix("_") in _aten() or name == "_unsafe_index"
     if namespace == "prim":
         return name in _PRIM
+    if custom.is_defined(kind):
+        return True
     if namespace in _TORCHS_NAMESPACES or namespace.startswith("_") or not loaded_torch():
         return False
     from lampwork.hosts.torch.schemas import operator_exists

@@ -16,6 +16,7 @@ from lampwork.ir.kinds import Kind
 from lampwork.ir.parser import parse_ir
 from lampwork.ir.types import TensorType
 from lampwork.ops.builtins.table import builtin_named
+from lampwork.ops.custom import is_custom
 from lampwork.ops.symbolic.table import overloads
 from lampwork.passes.analysis import Analysis
 from lampwork.passes.analysis.behaviour import UNPACKS, aten, behaviour_of
@@ -247,7 +248,8 @@ class _Remover:
             return _DRAWS[node.kind] if is_standard else "", True
         name = node.kind.replace("::__i", "::__") if "::__i" in node.kind else node.kind[:-1]
         name = _RENAMED.get(node.kind, name)
-        if node.kind in _NO_TWIN or not node.kind.endswith("_") or not overloads(name):
+        has_twin = node.kind.endswith("_") and not is_custom(node.kind) and overloads(name)
+        if node.kind in _NO_TWIN or not has_twin:
             return "", False
         trial = Node(name, node.inputs, (), keywords=node.keywords)
         behaviour = behaviour_of(trial)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from lampwork.ir.expr import as_expr
 from lampwork.ir.expr.buffers import Buffer, Role
 from lampwork.ir.loops.program import Define
+from lampwork.ops.custom import is_custom
 from lampwork.ops.symbolic import table
 from lampwork.ops.symbolic.emission import decided, require
 from lampwork.ops.symbolic.host_objects import NeedsTorch, NeverNative, results_class
@@ -23,11 +24,22 @@ from lampwork.specialise.state import State
 def run_operator(
     state: State, kind: str, args: Sequence[Abstract], kwargs: Mapping[str, Abstract]
 ) -> Abstract:
+    try:
+        return _run(state, kind, args, kwargs)
+    finally:
+        # Only now has a definition imported its helpers. A refusal depends on it too.
+        if is_custom(kind):
+            state.caller.depend_on_definition(kind)
+
+
+def _run(
+    state: State, kind: str, args: Sequence[Abstract], kwargs: Mapping[str, Abstract]
+) -> Abstract:
     if needs_gradients(state, (args, kwargs)):
         raise NeedsTorch("gradients are computed by torch's operators")
     if not table.overloads(kind):
         raise NeverNative("it has no native form")
-    if isinstance(kwargs.get("out"), Tensor):
+    if isinstance(kwargs.get("out"), Tensor) and not is_custom(kind):
         return _run_into(kind, args, **kwargs)
     operator, arguments = table.resolve(kind, args, kwargs)
     start = len(state.trace.block)

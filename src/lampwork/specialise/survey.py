@@ -25,6 +25,7 @@ from lampwork.ir.literals import is_array, type_of_array
 from lampwork.ir.loops.program import Program
 from lampwork.ir.types import NamedType, TensorType, Type
 from lampwork.ops.builtins.table import builtin_named
+from lampwork.ops.custom import USER_DEFINED
 from lampwork.ops.symbolic.layout import dense_strides
 from lampwork.ops.symbolic.scalars import FLOAT, MAX_SIZE, Size, Sym
 from lampwork.ops.symbolic.table import overloads
@@ -197,6 +198,9 @@ class _Declarations:
 
     def current(self, graph: Graph, believing: bool) -> Graph:
         return current(graph, believing)
+
+    def depend_on_definition(self, kind: str) -> bool:
+        return kind in USER_DEFINED
 
     def depend_on(self, graph: Graph) -> None:
         """Nothing is kept, so nothing can go stale."""

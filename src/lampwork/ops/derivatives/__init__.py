@@ -17,6 +17,7 @@ from typing import Any
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, bitcast, const
 from lampwork.ir.schema import parse_schema
+from lampwork.ops.custom import is_custom
 from lampwork.ops.symbolic.layout import Sizes
 from lampwork.ops.symbolic.primitives import compute
 from lampwork.ops.symbolic.table import Definition, call, op
@@ -58,6 +59,12 @@ def _kinds(names: str) -> list[str]:
 def declare(names: str, **traits: Any) -> None:
     """Let these operators be differentiated natively."""
     _traits.update(dict.fromkeys(_kinds(names), Traits(**traits)))
+
+
+def withdraw(kind: str) -> None:
+    """Forget what was said of an operator that is being defined again."""
+    _traits.pop(kind, None)
+    PULLBACKS.pop(kind, None)
 
 
 def _rule(rules: Rules, names: str) -> Callable[[Definition], Definition]:
@@ -134,7 +141,8 @@ def substitutes_within(kind: str) -> Mapping[str, Callable[..., Any]]:
 
 def is_declared(kind: str, parameters: Set[str]) -> bool:
     """Whether it can be differentiated by these parameters."""
-    if (traits := _traits.get(kind) or _traits.get(kind.removesuffix("_"))) is None:
+    twin = kind if is_custom(kind) else kind.removesuffix("_")
+    if (traits := _traits.get(kind) or _traits.get(twin)) is None:
         return kind.startswith(PULLBACK) and not traits_of(kind.removeprefix(PULLBACK)).once
     return parameters.isdisjoint(traits.not_by.split())
 

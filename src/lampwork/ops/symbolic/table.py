@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
 from lampwork.ir.schema import Parameter, Schema, kind_of_constant, parse_schema
+from lampwork.ops import custom
 from lampwork.ops.symbolic.emission import current
 from lampwork.ops.symbolic.scalars import Sym
 
@@ -74,7 +75,14 @@ def operators() -> Mapping[str, Sequence[Operator]]:
 
 
 def overloads(kind: str) -> Sequence[Operator]:
+    if kind in custom.SHIPPED and kind not in _operators:
+        importlib.import_module(custom.SHIPPED[kind])
     return operators().get(kind, ())
+
+
+def redefine(operator: Operator) -> None:
+    """Make this the only overload of its name."""
+    _operators[operator.schema.name] = [operator]
 
 
 def kind_of(value: Any) -> str:

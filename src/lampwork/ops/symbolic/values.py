@@ -107,6 +107,9 @@ class Caller(Protocol):
     def current(self, graph: Graph, believing: bool) -> Graph:
         """The graph of the same function as it is now defined."""
 
+    def depend_on_definition(self, kind: str) -> bool:
+        """The code relies on what this custom operator means. True if the user has defined it."""
+
     def depend_on(self, graph: Graph) -> None:
         """The graph is inlined, so an edit to it makes the code stale."""
 

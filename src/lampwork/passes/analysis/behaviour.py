@@ -12,6 +12,7 @@ from lampwork.ir.literals import is_array
 from lampwork.ir.schema import Schema, kind_of_constant
 from lampwork.ir.types import ANY, BOOL, FLOAT, INT, SCALAR, TENSOR, NamedType, TensorType, Type
 from lampwork.ops.builtins.table import builtin_named, find_builtin
+from lampwork.ops.custom import USER_DEFINED
 from lampwork.ops.symbolic.table import overloads
 
 
@@ -113,7 +114,9 @@ def behaviour_of(node: Node) -> Behaviour:
         written = (0,) if builtin.mutates else ()
         compares = kind not in _ONLY_MOVE_ITEMS
         return Behaviour(everything, written, builtin.mutates, builtin.effect, compares=compares)
-    return _operator_behaviour(kind, tuple(map(_sketch, node.inputs)), node.keywords)
+    # A user's operator may be defined again, with another signature.
+    behaviour = _operator_behaviour.__wrapped__ if kind in USER_DEFINED else _operator_behaviour
+    return behaviour(kind, tuple(map(_sketch, node.inputs)), node.keywords)
 
 
 def behaviour_with(node: Node, operands: Sequence[object]) -> Behaviour:

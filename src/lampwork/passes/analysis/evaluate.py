@@ -20,6 +20,7 @@ from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.program import Exit, walk
 from lampwork.ir.types import ANY, BOOL, FLOAT, INT, TensorType
 from lampwork.ops.builtins.table import find_builtin
+from lampwork.ops.custom import USER_DEFINED
 from lampwork.ops.symbolic import table
 from lampwork.ops.symbolic.emission import Failure, Trace
 from lampwork.ops.symbolic.layout import dense_strides, is_dense
@@ -89,8 +90,13 @@ class Call:
         return replace(self, arguments=tuple(fact if n == first else old for n, old in pairs))
 
 
-@lru_cache(8192)
 def evaluate(call: Call) -> Outcome:
+    # A user's definition may be edited, and must not be tried on dtypes that no call has.
+    return UNKNOWN if call.kind in USER_DEFINED else _evaluate(call)
+
+
+@lru_cache(8192)
+def _evaluate(call: Call) -> Outcome:
     tensors = {
         position: fact
         for position, fact in enumerate(call.arguments)

@@ -192,6 +192,12 @@ class Transcript:
             self._ask("source_requires_grad", source)
         return self._inputs.requires_grad(tensor)
 
+    def depend_on_definition(self, kind: str) -> bool:
+        is_users: bool = self._ask("depend_on_definition", kind)
+        if is_users:  # No key could hold all that the user's Python may read.
+            self.obstacle = Unkeyable(f"`{kind}` is defined outside lampwork")
+        return is_users
+
     def new_program(self) -> Program:
         """What it starts with is part of the answer to `conclude`."""
         return self._inputs.new_program()

@@ -28,6 +28,7 @@ from lampwork.ir.expr import Var
 from lampwork.ir.expr.buffers import Buffer, Origin, Role
 from lampwork.ir.graph import Graph, Node
 from lampwork.ir.kinds import PRINTERS, Kind
+from lampwork.ops.custom import USER_DEFINED
 from lampwork.ops.symbolic.emission import FEW, require
 from lampwork.ops.symbolic.host_objects import (
     HostObject,
@@ -418,6 +419,21 @@ class Inputs(Shown):
             if binding.is_guarded:
                 test = self.code.holds(binding)
                 self._ask(test, partial(self.expect, test))
+
+    def depend_on_definition(self, kind: str) -> bool:
+        """Guard what a custom operator means, if anything. True if the user has defined it."""
+        code, functions = self.code, USER_DEFINED.get(kind)
+
+        def guard() -> None:
+            found = code.call(USER_DEFINED.get, code.constant(kind))
+            self.expect(f"{found} is {code.constant(functions)}")
+            if functions:
+                from lampwork.runtime.guards.reachable import Reachable
+
+                self.expect(code.call(Reachable(functions).is_unchanged))
+
+        self._ask(("definition", kind), guard)
+        return functions is not None
 
     def new_program(self) -> Program:
         from lampwork.ir.loops.program import Program
