@@ -72,3 +72,10 @@ def test_links_and_source_paths_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
     for path in re.findall(r"`(\w+/[\w/]*\.py)`", text):
         assert (ROOT / path).exists() or (ROOT / "src/lampwork" / path).exists(), path
+
+
+def test_the_custom_operator_runs(tmp_path):
+    (path := tmp_path / "custom.py").write_text(
+        "\n".join(blocks("docs/custom-operators.md", "python"))
+    )
+    runpy.run_path(str(path))

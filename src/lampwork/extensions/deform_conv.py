@@ -9,7 +9,6 @@ from lampwork.extend import (
     DType,
     Expr,
     Reduction,
-    Scalar,
     Size,
     Tensor,
     check,
@@ -132,7 +131,7 @@ def _samples(x: Tensor, offset: Tensor, mask: Tensor | None, sides: Sequence[Sid
     differentiable_by="input weight offset mask bias",
 )
 def deform_conv2d(
-    x: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *options: Scalar
+    x: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *options: Size
 ) -> Tensor:
     *geometry, groups, offset_groups, has_mask = options
     tensors = [x, weight, offset, *([mask] if has_mask else [])]
@@ -152,7 +151,8 @@ def deform_conv2d(
     if has_mask:
         check_shape("the mask", mask.shape, (batch, offset_groups * taps, *steps))
         mask = mask.reshape((batch, offset_groups, *kernel, *steps))
-    samples, by_tap = _samples(x, offset, mask if has_mask else None, sides), weight.flatten(2)
+    samples = _samples(x, offset, mask if has_mask else None, sides)
+    by_tap: Tensor = weight.flatten(2)
     group_size = filters // groups
 
     def product(n: Expr, group: Expr, k: Expr, place: Expr) -> Expr:

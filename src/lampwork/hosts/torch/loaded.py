@@ -100,8 +100,8 @@ def default_dtype() -> DType:
 
 
 def is_operator(value: object) -> bool:
-    """Whether it is one of `torch.ops`, or a namespace of them."""
-    return type(value).__module__ == "torch._ops"
+    """Whether it is one of `torch.ops`, a namespace of them, or what `custom_op` gives."""
+    return type(value).__module__ in ("torch._ops", "torch._library.custom_ops")
 
 
 def is_tensor_metaclass(cls: type) -> bool:

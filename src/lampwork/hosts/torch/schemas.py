@@ -77,6 +77,8 @@ def kind_of_callable(function: object) -> str | None:
         return str(function._qualified_op_name)
     if isinstance(function, torch._ops.OpOverload):
         return str(function._schema.name)
+    if isinstance(function, torch.library.CustomOpDef):
+        return kind_of_callable(function._opoverload)
     if isinstance(function, BuiltinFunctionType) and function in python_bindings(function.__name__):
         kind = f"aten::{function.__name__}"
         return kind if operator_exists(kind) else None

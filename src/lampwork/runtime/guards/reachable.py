@@ -69,10 +69,11 @@ class Reachable:
             self._visit_function(value)
         elif isinstance(value, ModuleType):
             if not _is_library(value.__name__):
-                self._namespaces.append((vars(value), set()))
+                self._watch_attributes(value)
         elif isinstance(value, type):
-            own = (cls for cls in value.__mro__ if not _is_library(cls.__module__))
-            self._namespaces += [(vars(cls), set()) for cls in own]
+            for cls in value.__mro__:
+                if not _is_library(cls.__module__):
+                    self._watch_attributes(cls)
         else:
             self._visit_object(value)
 
@@ -91,10 +92,16 @@ class Reachable:
             saved = pickle.dumps(array.tolist())
             self._tests.append(lambda: pickle.dumps(array.tolist()) == saved)
         if hasattr(value, "__dict__"):
-            self._namespaces.append((vars(value), set()))
+            self._watch_attributes(value)
         if not _is_library(type(value).__module__):
             for name in getattr(value, "__slots__", ()):
                 self._watch(partial(getattr, value, name, None))
+
+    def _watch_attributes(self, owner: object) -> None:
+        namespace = vars(owner)
+        count = len(namespace)
+        self._tests.append(lambda: len(namespace) == count)  # A new one may hide a class's.
+        self._namespaces.append((namespace, set()))
 
     def _watch_items(self, items: Collection[object]) -> None:
         saved = list(items)
