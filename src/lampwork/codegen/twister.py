@@ -135,8 +135,8 @@ def _draw_normals(module: Module) -> str:
             angle = times(uniform(0), number(math.tau))
             logarithm = f.call("log1p", _DOUBLE, times(uniform(1), number(-1)))
             radius = f.intrinsic("sqrt", times(logarithm, number(-2)))
-            f.store(times(radius, f.call("cos", _DOUBLE, angle)), sample)
-            f.store(times(radius, f.call("sin", _DOUBLE, angle)), spare)
+            f.store(times(radius, f.intrinsic("cos", angle)), sample)
+            f.store(times(radius, f.intrinsic("sin", angle)), spare)
     f.leave()
     module.add(f)
     return name

@@ -15,7 +15,7 @@ from lampwork.ops.symbolic.scalars import FLOAT, Size, greatest
 from lampwork.ops.symbolic.table import call, op
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.toolkit.arguments import checked_shape
-from lampwork.ops.toolkit.draws import GENERATOR, Generator, Stream, arranged
+from lampwork.ops.toolkit.draws import GENERATOR, Generator, Stream, arranged, remainder
 from lampwork.ops.toolkit.elementwise import converted
 from lampwork.ops.toolkit.promotion import working_type
 
@@ -32,16 +32,12 @@ def randperm(count: Size, generator: Generator, dtype: DType | None) -> Tensor:
     swaps = greatest(count - 1, 0)
     words = Stream("randperm", generator).words(swaps)
 
-    def partner(i: Expr) -> Expr:
-        word = cast(words.at(i), DType.INT64) & (1 << 32) - 1
-        return word % cast(-i + count, DType.INT64) + cast(i, DType.INT64)
-
-    partners = compute((swaps,), partner)
+    distances = compute((swaps,), lambda i: remainder(words.at(i), -i + count))
     # Row 0 has the items that are left, and row 1 those that have been placed.
     rows = compute((2, count), lambda _, i: i)
 
     def step(i: Expr, phase: Expr) -> tuple[Sequence[Expr], Expr]:
-        other, is_placing = cast(partners.at(i), INDEX), phase.eq(0)
+        other, is_placing = cast(distances.at(i), INDEX) + i, phase.eq(0)
         target = 1 - phase, select(is_placing, i, other)
         return target, rows.at(0, select(is_placing, other, i))
 

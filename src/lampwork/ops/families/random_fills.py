@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lampwork.ir.dtypes import DType, MemoryFormat
-from lampwork.ir.expr import BOOL, Expr, Op, apply, as_expr, cast, select
+from lampwork.ir.expr import BOOL, Expr, Op, apply, as_expr, cast, const, select
 from lampwork.ops import derivatives
 from lampwork.ops.families.conversion import order_for
 from lampwork.ops.families.factories import factory
@@ -26,8 +26,16 @@ from lampwork.ops.symbolic.primitives import check_each, compute, store
 from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Size, unwrap
 from lampwork.ops.symbolic.table import Definition, op
 from lampwork.ops.symbolic.tensor import Tensor
-from lampwork.ops.toolkit.arguments import checked_shape, pick
-from lampwork.ops.toolkit.draws import GENERATOR, Generator, Stream, arranged, mapped, trials
+from lampwork.ops.toolkit.arguments import checked_shape
+from lampwork.ops.toolkit.draws import (
+    GENERATOR,
+    Generator,
+    Stream,
+    arranged,
+    mapped,
+    remainder,
+    trials,
+)
 from lampwork.ops.toolkit.elementwise import converted
 from lampwork.ops.toolkit.mutation import check_writable, may_share
 from lampwork.ops.toolkit.promotion import broadcast_shapes, broadcast_to, working_type
@@ -216,22 +224,18 @@ def bernoulli_like(x: Tensor, p: Tensor | Scalar, generator: Generator) -> Tenso
     return bernoulli(Target(x.shape, x.dtype), p, generator)
 
 
-def _remainders(target: Target, low: Size, span: Size, is_wide: Any, stream: Stream) -> Tensor:
+def _remainders(target: Target, low: Size, span: Size, is_wide: bool, stream: Stream) -> Tensor:
     """`low`, plus what is left of an unsigned number of one or two words after division."""
-    width = pick(is_wide, 2, 1)
-    words, divisor = stream.words(target.size * width), cast(as_expr(span), _INT64)
+    start, divisor = (cast(as_expr(x), _INT64) for x in (low, span))
+    if not is_wide:
+        return target.filled(stream.words(target.size), lambda x: remainder(x, divisor) + start)
 
-    def unsigned(position: Expr) -> Expr:
-        return cast(words.at(position), _INT64) & (1 << 32) - 1
+    def formula(number: Expr) -> Expr:
+        # It may not fit a signed integer, so its lowest bit is put back afterwards.
+        half = apply(Op.SHR, number, const(1, _INT64)) & (1 << 63) - 1
+        return (half % divisor * 2 + (number & 1)) % divisor + start
 
-    def element(i: Expr) -> Expr:
-        last = unsigned(i * width + width - 1)
-        # The pair may not fit a signed integer, so its lowest bit is put back afterwards.
-        half = unsigned(i * width) * (1 << 31) + last // 2
-        number = select(as_expr(width).eq(2), half % divisor * 2 + (last & 1), last)
-        return number % divisor + cast(as_expr(low), _INT64)
-
-    return target.filled(compute((target.size,), element), lambda x: x)
+    return target.filled(stream.pairs(target.size), formula)
 
 
 @_in_place("random", "int from, int to")
@@ -245,7 +249,7 @@ def integers(target: Target, low: Size, high: Size, generator: Generator) -> Ten
     least, most = max(least, -(1 << 61)), min(most, 1 << 61)
     require((low >= least) & (high <= most + 1), f"its range is too wide for {dtype}")
     span = high - low
-    return _remainders(target, low, span, span >= _WIDE_RANGE, Stream("randint", generator))
+    return _remainders(target, low, span, bool(span >= _WIDE_RANGE), Stream("randint", generator))
 
 
 @_in_place("random", "int to")
@@ -256,14 +260,9 @@ def integers_below(target: Target, high: Size, generator: Generator) -> Tensor:
 @_in_place("random")
 def any_integers(target: Target, generator: Generator) -> Tensor:
     dtype, stream = target.dtype, Stream("random", generator)
-    if dtype is _INT64:
-        words = stream.words(2 * target.size)
-
-        def element(i: Expr) -> Expr:
-            high, low = (cast(words.at(2 * i + k), _INT64) for k in range(2))
-            return (high & (1 << 31) - 1) * (1 << 32) + (low & (1 << 32) - 1)
-
-        return target.filled(compute((target.size,), element), lambda x: x)
+    if dtype in (_INT64, DType.INT32):
+        numbers = stream.pairs(target.size) if dtype is _INT64 else stream.words(target.size)
+        return target.filled(numbers, lambda x: x & dtype.limits[1])
     most = 1 << _DIGITS[dtype] if dtype.is_floating else 1 if dtype is BOOL else dtype.limits[1]
     return _remainders(target, 0, most + 1, dtype is FLOAT, stream)
 

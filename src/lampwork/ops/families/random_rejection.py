@@ -25,8 +25,8 @@ from lampwork.ops.toolkit.elementwise import converted
 
 # Most tries succeed, so only a parameter that is out of range can use up so many.
 _MOST_TRIES = 1000
-# Eager takes the generator's mutex once, which repays calling it from about so many elements.
-_MOST_NATIVE = 256
+# Eager takes the generator's mutex once, and is faster from about so many elements.
+_MOST_NATIVE = 64
 _LEAST_LARGE_RATE = 10
 
 Sampler = Callable[[Expr, Tensor, Stream], None]  # It puts one sample into a tensor with no dims.

@@ -42,22 +42,26 @@ class Stream:
         emit(Draw(drawn.buffer, as_expr(count), self._address))
         return drawn
 
-    def words(self, count: Size) -> Tensor:
-        return self._draw(count, DType.INT32)
+    def words(self, count: Size, room: Size | None = None) -> Tensor:
+        """As int32. With `room`, there are that many, of which only `count` mean anything."""
+        return self._draw(count, DType.INT32, room)
+
+    def pairs(self, count: Size, room: Size | None = None) -> Tensor:
+        """Numbers of two words, the first of which is the high half."""
+        drawn, half = self._draw(count, DType.INT64, room), const(32, DType.INT64)
+
+        def swapped(i: Expr) -> Expr:
+            low = apply(Op.SHR, drawn.at(i), half) & (1 << 32) - 1
+            return apply(Op.SHL, drawn.at(i), half) | low
+
+        return compute(drawn.shape, swapped)
 
     def fractions(self, count: Size, dtype: DType, room: Size | None = None) -> Tensor:
-        """The integers that `uniform` makes numbers of `dtype` from. With `room`, there are that
-        many, of which only the first `count` mean anything."""
-        if dtype is not FLOAT:
-            words = self._draw(count, DType.INT32, room)
-            return compute(words.shape, lambda i: words.at(i) & (1 << 24) - 1)
-        pairs = self._draw(count, DType.INT64, room)
-
-        def element(i: Expr) -> Expr:
-            high = apply(Op.SHL, pairs.at(i) & (1 << 21) - 1, const(32, DType.INT64))
-            return high | apply(Op.SHR, pairs.at(i), const(32, DType.INT64)) & (1 << 32) - 1
-
-        return compute(pairs.shape, element)
+        """The integers that `uniforms` scales."""
+        drawn, bits = (
+            (self.pairs(count, room), 53) if dtype is FLOAT else (self.words(count, room), 24)
+        )
+        return compute(drawn.shape, lambda i: drawn.at(i) & (1 << bits) - 1)
 
     def uniforms(self, count: Size, dtype: DType, room: Size | None = None) -> Tensor:
         """In [0, 1), as float64 if that is `dtype`, and otherwise as float32."""
@@ -117,6 +121,13 @@ class Stream:
 
 def _radius(uniform: Expr) -> Expr:
     return apply(Op.SQRT, apply(Op.LOG, 1 - uniform) * -2)
+
+
+def remainder(word: Expr, divisor: Expr) -> Expr:
+    """Of a word without its sign, by an int32. It is exact in float64, which has vectors."""
+    number, by = cast(word, FLOAT), cast(cast(divisor, DType.INT32), FLOAT)
+    number = select(number < 0, number + 2.0**32, number)
+    return cast(cast(number - apply(Op.FLOOR, number / by) * by, DType.INT32), DType.INT64)
 
 
 def arranged(drawn: Tensor, shape: Sizes, order: Order | None) -> Tensor:
