@@ -51,6 +51,7 @@ def in_place(x):
         y.geometric_(0.3).clone(),
         y.random_().clone(),
         y.long().random_(),
+        y.int().random_(),
         x[:, ::2].normal_(),
     )
 
@@ -126,7 +127,9 @@ def test_draws_are_not_merged_hoisted_or_dropped():
 
 
 def sized_by_data(x):
-    return torch.randn_like(x[x > 0.5]), functional.dropout(x[x > 0.4], 0.5)
+    kept = x[x > 0.5]
+    positions = torch.randint(kept.size(0) + 1, (4,))
+    return torch.randn_like(kept), functional.dropout(x[x > 0.4], 0.5), positions
 
 
 def test_sizes_that_data_decide():

@@ -9,7 +9,7 @@ X = torch.linspace(-1, 1, 72, dtype=torch.float64).reshape(2, 3, 4, 3).requires_
 
 
 def straight(x):
-    noise = torch.empty_like(x).normal_()
+    noise = torch.empty_like(x).normal_() + torch.normal(x, x.abs()) + x.sigmoid().bernoulli()
     y = functional.dropout(x.sin() * torch.rand_like(x), 0.3) * x + noise * x
     y = functional.alpha_dropout(y * y, 0.2, True, inplace=True)
     return functional.rrelu(y, training=True) * x

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,10 @@ import numpy as np
 from lampwork.ir.dtypes import DType, MemoryFormat
 from lampwork.ir.expr import BOOL, Expr, Op, apply, as_expr, cast, const, select
 from lampwork.ops import derivatives
+from lampwork.ops.derivatives import Cotangents, zeros
 from lampwork.ops.families.conversion import order_for
 from lampwork.ops.families.factories import factory
-from lampwork.ops.symbolic.emission import check, default_dtype, require
+from lampwork.ops.symbolic.emission import check, decided, default_dtype, require
 from lampwork.ops.symbolic.layout import (
     Order,
     Sizes,
@@ -22,7 +24,7 @@ from lampwork.ops.symbolic.layout import (
     result_order,
     row_major,
 )
-from lampwork.ops.symbolic.primitives import check_each, compute, store
+from lampwork.ops.symbolic.primitives import blank, check_each, compute, store
 from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Size, unwrap
 from lampwork.ops.symbolic.table import Definition, op
 from lampwork.ops.symbolic.tensor import Tensor
@@ -35,6 +37,7 @@ from lampwork.ops.toolkit.draws import (
     mapped,
     remainder,
     trials,
+    when,
 )
 from lampwork.ops.toolkit.elementwise import converted
 from lampwork.ops.toolkit.mutation import check_writable, may_share
@@ -83,8 +86,11 @@ def _real(value: Scalar) -> Expr:
     return cast(unwrap(value), FLOAT)
 
 
-def _in_place(name: str, parameters: str = "") -> Callable[[Definition], Definition]:
-    """Define `name_`, from a function that takes a `Target` and gives its new contents."""
+def _in_place(
+    name: str, parameters: str = "", twin: str = ""
+) -> Callable[[Definition], Definition]:
+    """Define `name_`, from a function that takes a `Target` and gives its new contents.
+    Exported programs have the `twin` instead, which fills a copy."""
 
     def define(contents: Definition) -> Definition:
         def fill(x: Tensor, *arguments: Any) -> Tensor:
@@ -95,8 +101,14 @@ def _in_place(name: str, parameters: str = "") -> Callable[[Definition], Definit
             store(x, contents(Target.of(x), *arguments))
             return x
 
+        def fill_copy(x: Tensor, *arguments: Any) -> Tensor:
+            result: Tensor = contents(Target.like(x, None, None), *arguments)
+            return result
+
         own = parameters and f", {parameters}"
         op(f"aten::{name}_(Tensor(a!) self{own}, *, {GENERATOR}) -> Tensor(a!)")(fill)
+        if twin:
+            op(f"aten::{twin}(Tensor self{own}, *, {GENERATOR}) -> Tensor")(fill_copy)
         return contents
 
     return define
@@ -140,7 +152,7 @@ def _unit(target: Target, generator: Generator) -> Tensor:
     return target.filled(Stream("rand", generator).uniforms(target.size, target.dtype), lambda x: x)
 
 
-@_in_place("uniform", "float from=0, float to=1")
+@_in_place("uniform", "float from=0, float to=1", "uniform")
 def uniform(target: Target, low: Scalar, high: Scalar, generator: Generator) -> Tensor:
     target.require_floating()
     dtype, working = target.dtype, working_type(target.dtype)
@@ -156,7 +168,7 @@ def uniform(target: Target, low: Scalar, high: Scalar, generator: Generator) -> 
     return target.filled(Stream("uniform", generator).uniforms(target.size, dtype), formula)
 
 
-@_in_place("normal", "float mean=0, float std=1")
+@_in_place("normal", "float mean=0, float std=1", "normal_functional")
 def normal(target: Target, mean: Scalar, std: Scalar, generator: Generator) -> Tensor:
     target.require_floating()
     check(std >= 0, RuntimeError, "a standard deviation cannot be {}", std)
@@ -249,7 +261,13 @@ def integers(target: Target, low: Size, high: Size, generator: Generator) -> Ten
     least, most = max(least, -(1 << 61)), min(most, 1 << 61)
     require((low >= least) & (high <= most + 1), f"its range is too wide for {dtype}")
     span = high - low
-    return _remainders(target, low, span, bool(span >= _WIDE_RANGE), Stream("randint", generator))
+    drawn = partial(_remainders, target, low, span, stream=Stream("randint", generator))
+    if (known := decided(span >= _WIDE_RANGE)) is not None:
+        return drawn(known)
+    result, is_wide = blank(target.shape, dtype, target.order), as_expr(span) >= _WIDE_RANGE
+    when(is_wide, lambda: store(result, drawn(True)))
+    when(~is_wide, lambda: store(result, drawn(False)))
+    return result
 
 
 @_in_place("random", "int to")
@@ -273,7 +291,7 @@ def _transformed(
     return target.filled(Stream(name, generator).uniforms(target.size, FLOAT), formula)
 
 
-@_in_place("exponential", "float lambd=1")
+@_in_place("exponential", "float lambd=1", "exponential")
 def exponential(target: Target, rate: Scalar, generator: Generator) -> Tensor:
     target.require_floating()
     check(rate > 0, RuntimeError, "a rate must be positive, but is {}", rate)
@@ -317,4 +335,13 @@ _factories("randn", "", lambda target, generator: normal(target, 0.0, 1.0, gener
 _factories("randint", "int high, ", integers_below, _INT64)
 _factories("randint", "int low, int high, ", integers, _INT64)
 
+
+@derivatives.pullback("bernoulli normal")
+def _sample_pullback(g: Cotangents, y: Any, first: Any, second: Any, *_: Any) -> dict[str, Tensor]:
+    """Eager gives a sample a history, and a slope of zero."""
+    named = {"self": first, "mean": first, "std": second}.items()
+    return {name: zeros(x.shape, x.dtype) for name, x in named if isinstance(x, Tensor)}
+
+
+derivatives.declare("bernoulli normal")
 derivatives.declare("rand_like randint_like randn_like", is_constant=True)

@@ -13,14 +13,13 @@ from lampwork.ops.symbolic.primitives import (
     accumulate,
     check_each,
     compute,
-    read_size,
     repeat_until,
     update,
 )
 from lampwork.ops.symbolic.scalars import FLOAT, Size
 from lampwork.ops.symbolic.table import op
 from lampwork.ops.symbolic.tensor import Tensor
-from lampwork.ops.toolkit.draws import GENERATOR, Generator, Stream, mapped
+from lampwork.ops.toolkit.draws import GENERATOR, Generator, Stream, mapped, when
 from lampwork.ops.toolkit.elementwise import converted
 
 # Most tries succeed, so only a parameter that is out of range can use up so many.
@@ -30,14 +29,6 @@ _MOST_NATIVE = 64
 _LEAST_LARGE_RATE = 10
 
 Sampler = Callable[[Expr, Tensor, Stream], None]  # It puts one sample into a tensor with no dims.
-
-
-def _when(condition: Expr, action: Callable[[], object]) -> None:
-    def once(_: Size, total: Size) -> Size:
-        action()
-        return total
-
-    accumulate(read_size(cast(condition, DType.INT64)), once)
 
 
 def _cell(value: Expr) -> Tensor:
@@ -90,11 +81,11 @@ def _gamma(alpha: Expr, sample: Tensor, stream: Stream) -> None:
             _assign(is_accepted, is_well_within | (_log(u) < square * 0.5 + d * (1 - v + _log(v))))
             _assign(sample, scale.at() * d * v)
 
-        _when(~(y <= 0), judge)
+        when(~(y <= 0), judge)
         return is_accepted.at()
 
-    _when((alpha < 1) & ~alpha.eq(0), boost)
-    _when(~alpha.eq(0), lambda: repeat_until(_MOST_TRIES, attempt))
+    when((alpha < 1) & ~alpha.eq(0), boost)
+    when(~alpha.eq(0), lambda: repeat_until(_MOST_TRIES, attempt))
 
 
 @op(f"aten::_standard_gamma(Tensor self, {GENERATOR}) -> Tensor")
@@ -129,8 +120,8 @@ def _poisson(rate: Expr, sample: Tensor, stream: Stream) -> None:
         is_under = height <= -rate + k * _log(rate) - apply(Op.LGAMMA, k + 1)
         return is_well_within | (~is_outside & is_under)
 
-    _when(rate >= _LEAST_LARGE_RATE, lambda: repeat_until(_MOST_TRIES, attempt))
-    _when((rate > 0) & (rate < _LEAST_LARGE_RATE), lambda: repeat_until(_MOST_TRIES, count_arrival))
+    when(rate >= _LEAST_LARGE_RATE, lambda: repeat_until(_MOST_TRIES, attempt))
+    when((rate > 0) & (rate < _LEAST_LARGE_RATE), lambda: repeat_until(_MOST_TRIES, count_arrival))
 
 
 @op(f"aten::poisson(Tensor self, {GENERATOR}) -> Tensor")

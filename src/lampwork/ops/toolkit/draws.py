@@ -16,7 +16,7 @@ from lampwork.ir.loops.program import Draw
 from lampwork.ops.symbolic.emission import current, emit
 from lampwork.ops.symbolic.host_objects import HostObject
 from lampwork.ops.symbolic.layout import Order, Sizes, dense_strides, row_major
-from lampwork.ops.symbolic.primitives import blank, compute, concatenate
+from lampwork.ops.symbolic.primitives import accumulate, blank, compute, concatenate, read_size
 from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Size, same, unwrap
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.toolkit.arguments import known_size, pick
@@ -121,6 +121,16 @@ class Stream:
 
 def _radius(uniform: Expr) -> Expr:
     return apply(Op.SQRT, apply(Op.LOG, 1 - uniform) * -2)
+
+
+def when(condition: Expr, action: Callable[[], object]) -> None:
+    """A run-time branch. Tensors made by `action` do not outlive it."""
+
+    def once(_: Size, total: Size) -> Size:
+        action()
+        return total
+
+    accumulate(read_size(cast(condition, DType.INT64)), once)
 
 
 def remainder(word: Expr, divisor: Expr) -> Expr:
