@@ -186,6 +186,8 @@ def _call_archive(
     methods: dict[str, Function] = cls.__methods__
     if name == "__hasattr__":
         return _archive_has_attribute(builder, cls, this, *args)
+    if name.endswith("=") and (setter := getattr(cls, "__setters__", {}).get(name[:-1])):
+        return cast(Function, setter).call(builder, [this, *args], named)
     wanted = "forward" if name == "__call__" and name not in methods else name
     if (method := methods.get(wanted)) is None:
         if is_special(wanted):

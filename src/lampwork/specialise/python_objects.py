@@ -59,6 +59,8 @@ def attribute_taken_for_tensors(node: Node, args: Sequence[Abstract]) -> str | N
 
 
 def has_setter(owner: Abstract, name: str) -> bool:
+    if isinstance(owner, (HostObject, Local)) and isinstance(owner.value, ArchiveObject):
+        return name in getattr(type(owner.value), "__setters__", ())
     cls = _class_of(owner)
     member = inspect.getattr_static(cls, name, None) if cls else None
     is_plain = type(member) is property and isinstance(member.fset, FunctionType)

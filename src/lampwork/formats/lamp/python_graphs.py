@@ -318,6 +318,7 @@ class _Rewriter(Builder):
             return self._call(resolved(known), node)
         examples = [(cls, one) for cls, one in _BUILTIN_RECEIVERS if _has_method(cls, name)]
         examples = [(Size, Size())] * (name == "numel") + examples
+        examples += [(int, 0), (float, 0.0)] * (name == "__hasattr__")
         graphs = {
             cls: resolved(one) for cls, one in examples if node.inputs[0] is not self._receiver
         }

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.distributions.utils import lazy_property
 
 from lampwork.errors import CompileError
 from lampwork.formats import classes
@@ -45,6 +46,7 @@ from lampwork.formats.lamp.reader import MODULE
 from lampwork.frontend.lowering.builder import Builder
 from lampwork.frontend.lowering.function import Compiled, Function
 from lampwork.frontend.python import prelude
+from lampwork.frontend.python import prelude_distributions as distributions
 from lampwork.frontend.python.calls import compiled_form, restated
 from lampwork.frontend.python.objects import MISSING, class_member
 from lampwork.frontend.python.source import Globals
@@ -214,6 +216,8 @@ class _Translator(GraphTranslator):
         for name in [n for n in methods if n in attributes and type(methods[n]) is Function]:
             attributes[_REPLACED + name] = attributes.pop(name)
             methods[name] = _calling_attribute(_REPLACED + name, methods[name])
+        for name in [n for n in attributes if isinstance(class_member(cls, n), lazy_property)]:
+            attributes[distributions.COMPUTED + name] = attributes.pop(name)
         own = tuple(methods.items())
         shadowed = tuple(n for n in attributes if is_method_member(class_member(cls, n)))
         form = _Form(shadowed=shadowed, own=own)
@@ -299,6 +303,8 @@ class _Translator(GraphTranslator):
         elif member is torch.nn.Module.__call__:
             if form.hooks or name != "__call__":
                 saved.__methods__[name] = self._method(cls, _MODULE_CALLS[form.hooks], name)
+        elif isinstance(member, lazy_property):
+            self._add_lazy_property(cls, saved, name, member.wrapped)
         elif isinstance(member, property) and not is_special(name):
             saved.__getters__[name] = self._method(cls, member.fget, name)
             if member.fset:
@@ -310,6 +316,21 @@ class _Translator(GraphTranslator):
                 saved.__constants__[name] = self.value(member)
             elif not isinstance(member, cls):
                 saved.__getters__[name] = _constant(name, self.value(member))
+
+    def _add_lazy_property(self, cls: type, saved: Any, name: str, compute: object) -> None:
+        lazily, method = self._function(distributions.lazily), self._method(cls, compute, name)
+        attribute = distributions.COMPUTED + name
+
+        def get(builder: Builder, this: Value) -> Value:
+            return lazily.call(builder, [this, *map(builder.constant, (attribute, method))], {})
+
+        def assign(builder: Builder, this: Value, value: Value) -> Value:
+            builder.node(Kind.SET_ATTR, this, value, name=attribute)
+            return builder.constant(None)
+
+        saved.__getters__[name] = function_of(name, positional("self"), get)
+        saved.__setters__[name] = function_of(name, positional("self", "value"), assign)
+        saved.__constants__[distributions.LAZY + name] = True
 
     def _method(self, cls: type, member: Any, name: str) -> Function:
         key = member, cls if isinstance(member, classmethod) else issubclass(cls, tuple)
@@ -323,7 +344,7 @@ class _Translator(GraphTranslator):
             elif member is object.__init__:
                 method = _constant(name, None)
             else:
-                member = prelude.call_partial if member is functools.partial.__call__ else member
+                member = _RESTATED_METHODS.get(member, member)
                 target = member._lampwork_target if isinstance(member, Compiled) else member
                 # A record's own methods may use it as a tuple, so it is not just an object.
                 is_of_object = isinstance(member, FunctionType) and not issubclass(cls, tuple)
@@ -332,6 +353,10 @@ class _Translator(GraphTranslator):
         return self._methods[key]
 
 
+_RESTATED_METHODS: dict[object, object] = {
+    functools.partial.__call__: prelude.call_partial,
+    torch.distributions.Distribution.__init__: distributions.start_distribution,
+}
 _MODULE_CALLS = {
     "": prelude.call_forward,
     "forward": prelude.call_hooked_forward,
