@@ -26,7 +26,17 @@ def loops(x):
 
 
 def branches(x):
-    return functional.dropout(x * x, 0.5) if x.sum() > -1 else x.cos()
+    for _ in range(x.size(2)):
+        if torch.rand(()) < 0.7:
+            x = functional.dropout(x.mT * x.mT, 0.2).mT + x
+            x = x.tanh() * torch.rand_like(x) if torch.rand(()) < 0.5 else x.sin()
+    return functional.dropout(x * x, 0.5) if x.sum() > -100 else x.cos()
+
+
+def open_ended(x):
+    while torch.rand(()) < 0.8:
+        x = functional.dropout(x.sin(), 0.1)
+    return x * x
 
 
 class Recurrent(torch.nn.Module):
@@ -48,9 +58,9 @@ def derivatives(program, order):
     return found, torch.get_rng_state()
 
 
-@pytest.mark.parametrize("program", [straight, attends, loops, branches, Recurrent()])
+@pytest.mark.parametrize("program", [straight, attends, loops, branches, open_ended, Recurrent()])
 def test_a_backward_uses_the_draws_of_its_forward(program):
     compiled = lw.script(program)
     for order in (1, 2):
         torch.testing.assert_close(derivatives(compiled, order), derivatives(program, order))
-    assert bool(lw.explain(compiled, X).fallbacks) == (program is branches)
+    assert bool(lw.explain(compiled, X).fallbacks) == (program is open_ended)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from lampwork.autodiff.pullbacks import Pullback
 from lampwork.autodiff.recall import Recall, is_list
 from lampwork.autodiff.steps import Step, Steps, aliases, operands_of
-from lampwork.autodiff.tapes import tape
+from lampwork.autodiff.tapes import draws_out_of, tape
 from lampwork.autodiff.writer import OVERWRITTEN, Writer, refuse_unless
 from lampwork.errors import NotNative
 from lampwork.ir.graph import Block, Graph, Node, Value
@@ -232,8 +232,9 @@ class Reverse:
         free = list(dict.fromkeys(value for own in sides for value in own))
         for block, mirror, own in zip(node.blocks, back.blocks, sides, strict=True):
             mirror.set_outputs(self._spelled(free, own, Writer(mirror.tail, writer.source)))
-            recall = Recall(block, mirror, self.steps, may_keep=False)
-            recall.finish({}, mirror.head.next)
+            drawn = draws_out_of(node, block, self)
+            recall = Recall(block, mirror, self.steps, may_keep=False, at_hand=drawn)
+            recall.finish(drawn, mirror.head.next)
             self.recomputed |= recall.recomputed()
         arrivals = [cotangents[y].flag for y in node.outputs if y in cotangents]
         for value in free:

@@ -65,6 +65,23 @@ def tape(loop: Node, mirror: Block, sweep: Sweep, is_saved: bool) -> Value:
     return count
 
 
+def draws_out_of(branch: Node, side: Block, sweep: Sweep) -> dict[Value, Value]:
+    """The backward runs a branch again, but for its random numbers. They become results of it."""
+    results = {}
+    for node in side.nodes():
+        inner = [node, *(n for block in node.blocks for n in block.walk())]
+        if not any(n in sweep.steps and sweep.steps[n].draws for n in inner):
+            continue
+        made = sweep.steps[node].outputs if node in sweep.steps else node.outputs
+        for value in (x for x in made if _is_steady(x, sweep)):
+            for block in branch.blocks:
+                writer = Writer(block.tail, branch.source)
+                own = value if block is side else _blank(sweep.shape(value), value, writer)
+                block.set_outputs([*block.outputs, writer.emit("aten::contiguous", own)])
+            results[value] = branch.add_output(value.type)
+    return results
+
+
 def is_counted(loop: Node) -> bool:
     conditions = (loop.inputs[1], loop.blocks[0].outputs[0])
     return all(x.node.attributes.get("value") is True for x in conditions)

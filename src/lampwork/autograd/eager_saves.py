@@ -24,7 +24,8 @@ from lampwork.ops.symbolic.values import Leaf, parts
 
 def saved_by_eager(step: Step, tracked: Sequence[int]) -> EagerSaves | None:
     """None if torch does not take the stand-ins, as where their sizes depend on data."""
-    if any(isinstance(x, NativeList) for x in step.operands):
+    # To run a draw would move the generator on, and a sample's backward needs nothing.
+    if step.draws or any(isinstance(x, NativeList) for x in step.operands):
         return EagerSaves(False, set(), set(), lambda _: False)
     if (trial := _run(step, tracked)) is None:
         return None

@@ -29,7 +29,8 @@ from lampwork.ir.graph import Graph, Value
 from lampwork.system.weak_cache import WeakCache
 
 _PRELUDES = tuple(
-    f"lampwork.frontend.python.prelude{topic}" for topic in ("", "_attention", "_control", "_distributions")
+    f"lampwork.frontend.python.prelude{topic}"
+    for topic in ("", "_attention", "_control", "_distributions")
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
