@@ -7,7 +7,7 @@ TORCH = torch==2.13.0
 OTHER_TORCHES = 2.9.1 2.14.1 newest
 CONFORMANCE = PYTHONPATH=tools:tests $(BIN)/python -m conformance
 
-.PHONY: demo docs test test-torches lint bench conformance modules fuzz
+.PHONY: demo docs test test-torches lint bench conformance modules fuzz libraries
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/find_speech.py
@@ -45,6 +45,9 @@ modules: .venv/ready
 fuzz: .venv/ready
 	LAMPWORK_VERIFY=1 $(CONFORMANCE) --corpora fuzzer --seed $$(date +%s) --samples 200 $(ARGS)
 
+libraries: .venv-libraries/ready
+	PYTHONPATH=tools .venv-libraries/bin/python -m libraries $(ARGS)
+
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/pip install -q -e .
@@ -60,4 +63,10 @@ fuzz: .venv/ready
 .venv/peers: .venv/ready benchmarks/requirements.txt
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
 	$(BIN)/pip uninstall -q -y openvino-telemetry
+	touch $@
+
+# torchvision needs PyPI's usual wheel of torch, so this takes about 6 GB.
+.venv-libraries/ready: pyproject.toml tools/libraries/requirements.txt
+	$(PYTHON) -m venv .venv-libraries
+	.venv-libraries/bin/pip install -q -r tools/libraries/requirements.txt -e .
 	touch $@

@@ -1,0 +1,1 @@
+"""Puts models from other people's libraries through lampwork. See docs/libraries.md."""
