@@ -235,3 +235,22 @@ def test_subclasses_of_tuple():
 def test_a_module_that_fx_has_written():
     module = nn.Sequential(torch.fx.symbolic_trace(nn.Sequential(nn.Linear(3, 2), nn.ReLU())))
     assert_close(reloaded(lw.script(module))(X), module(X))
+
+
+class Shelf(torch.nn.Module):
+    def forward(self, x, file: int = 0):
+        return x + file
+
+
+class Cabinet(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shelf = Shelf()
+
+    def forward(self, x):
+        return self.shelf(x, file=2)
+
+
+def test_a_parameter_may_be_named_file(tmp_path):
+    lw.save(lw.script(Cabinet()), tmp_path / "cabinet.lamp")
+    assert lw.load(tmp_path / "cabinet.lamp")(torch.ones(1)).tolist() == [3]

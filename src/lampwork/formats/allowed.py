@@ -66,4 +66,6 @@ def refuse_if_reached(builder: Builder, kind: str) -> Value:
 
 
 def takes_a_function_or_file(kind: str, keywords: Collection[str]) -> bool:
+    if kind == Kind.CALL_METHOD:  # It reaches only the file's own functions, which are checked.
+        return False
     return "file" in keywords or ("key" in keywords and builtin_named(kind) is not None)
