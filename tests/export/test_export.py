@@ -386,3 +386,20 @@ def test_the_same_model_gives_the_same_bytes():
     model = lw.script(nn.Linear(7, 33))
     first, second = (export_object(model, [forward(floats(5, 7))]) for _ in range(2))
     assert first == second
+
+
+def test_only_the_declared_ranges_are_compiled(tmp_path):
+    def attend(x, k: int):
+        weights = (x @ x.transpose(1, 2)).softmax(-1)
+        return weights @ x * k if x.size(1) <= 40 else x.sum(1, keepdim=True)
+
+    exported = export_object(lw.script(attend), "float32[b=1..5,n=2..40,8], int(-1..3)")
+    assert (exported.variants, exported.gaps) == (2, {})
+    instance = Linked(exported, tmp_path)()
+    for b, n, k in [(1, 2, -1), (5, 5, 0), (2, 40, 3), (3, 17, 1)]:
+        x = torch.randn(b, n, 8)
+        assert_same(instance.forward(x, k), attend(x, k))
+    for b, n, k in [(6, 2, 1), (1, 41, 1), (2, 2, 4)]:
+        with pytest.raises(Failed, match=r"b=1\.\.5") as error:
+            instance.forward(torch.randn(b, n, 8), k)
+        assert error.value.code == NOT_COVERED

@@ -6,13 +6,15 @@ from typing import Annotated, Any
 import typer
 
 import lampwork
-from lampwork.cli.arguments import MethodName, ModelFile, parse_arguments, split_call
+from lampwork.cli.arguments import MethodName, ModelFile
 from lampwork.cli.common import UsageError, target_named
 from lampwork.cli.output import check_writable, progress
 from lampwork.codegen.target import Target
-from lampwork.export import Signature, export_object, find_method
+from lampwork.export import Signature, export_object
 from lampwork.export.header import FIRST_WORDS
 from lampwork.export.interface import identifier
+from lampwork.signatures.methods import find_method
+from lampwork.signatures.notation import parse_arguments, split_call
 from lampwork.system.atomic_files import write_files
 
 _GAPS_SHOWN = 5
@@ -59,13 +61,13 @@ def export(
     """Compile a model to an object file with a C header, or convert it to a .lamp file.
 
     An object file covers the calls that are named here, in any order. A file or a literal fixes
-    the sizes or the number. A type leaves them open: float32[batch,512], int, float or bool.
+    the sizes or the number. A type leaves them open: float32[batch=1..32,512], int, float or bool.
     A .lamp file covers every call, and needs none to be named.
 
     \b
       lampwork export net.pt --example x.npy -o net.o
       lampwork export silero_vad.jit -o silero.o --target x86-64-v3 \\
-          --call 'forward(float32[batch,512], 16000)' --call 'reset_states()'
+          --call 'forward(float32[batch=1..32,512], 16000)' --call 'reset_states()'
       lampwork export net.pt -o net.lamp
     """
     check_writable(output, (".o", ".lamp"))

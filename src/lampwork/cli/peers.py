@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from lampwork.api.loading import load
-from lampwork.cli.arguments import Call
-from lampwork.export import find_method
 from lampwork.hosts.torch.values import to_operand
 from lampwork.runtime.fallback.interpreter import Interpreter
+from lampwork.signatures.methods import find_method
+from lampwork.signatures.notation import Call
 
 Runner = Callable[[], Any]
 

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from inspect import Parameter
-from typing import Any
 
 from lampwork.codegen.kernels import KernelTable
 from lampwork.codegen.target import Target, host_target
@@ -21,11 +19,13 @@ from lampwork.export.header import header_text
 from lampwork.export.instance import FUNCTIONS, Instance
 from lampwork.export.interface import Method, identifier
 from lampwork.export.library import Library
-from lampwork.export.samples import form_of
-from lampwork.export.signatures import MOST_SYMBOLS, AnyNumber, AnyTensor, Signature, Symbol
+from lampwork.export.samples import form_of, sample_call
 from lampwork.frontend.lowering.function import COMPILING
 from lampwork.ir.dtypes import DType
 from lampwork.runtime.native.jit import object_code
+from lampwork.signatures.declared import AnyNumber, AnyTensor, Signature, Symbol
+from lampwork.signatures.methods import find_method, parameters_of
+from lampwork.signatures.notation import read_calls
 
 __all__ = ["AnyNumber", "AnyTensor", "DType", "Exported", "Signature", "Symbol", "export_object"]
 
@@ -40,13 +40,14 @@ class Exported:
 
 def export_object(
     model: object,
-    signatures: Sequence[Signature],
+    signatures: str | Sequence[Signature | str],
     name: str = "model",
     target: Target | None = None,
     progress: Callable[[str], None] = lambda message: None,
 ) -> Exported:
     """Compile what `load`, `script`, `trace` or `freeze` returned, as C functions after `name`.
 
+    A call may be text, such as `forward(float32[batch=1..32,512])`.
     The model is left as it was. `target` is this machine's processor unless given.
     """
     if identifier(name, set()) != name:
@@ -55,7 +56,7 @@ def export_object(
         )
     target = target or host_target()
     with COMPILING:
-        methods = _methods(model, signatures)
+        methods = _methods(model, read_calls(model, signatures))
         closure = Closure(methods, target, progress)
         progress("Generating machine code")
         library = Library()
@@ -70,33 +71,12 @@ def export_object(
     return Exported(code, header, sum(len(method.variants) for method in methods), closure.gaps)
 
 
-def find_method(model: object, name: str) -> Any:
-    """What runs `name`. For `forward` that is the model itself, so that its hooks run too."""
-    if not hasattr(model, "_lampwork_receiver"):
-        raise TypeError("expected what lampwork's load, script, trace or freeze returned")
-    lookup = getattr(model, "_lampwork_method", lambda name: name == "forward")
-    if not (method := lookup(name)):
-        known = ", ".join(getattr(model._lampwork_receiver, "__methods__", ()))
-        raise CompileError(f"the model has no method `{name}`", remedy=known and f"It has {known}.")
-    return model if name == "forward" else method
-
-
-def parameters_of(method: Any) -> list[Parameter]:
-    """Those that a caller fills."""
-    function = method._lampwork_function()
-    return list(function.signature.parameters.values())[function is not method._lampwork_receiver :]
-
-
 def _methods(model: object, signatures: Sequence[Signature]) -> list[Method]:
     """Calls of one method share a C function if they differ only in sizes and numbers."""
     methods: dict[object, Method] = {}
     for signature in signatures:
         typical = signature.typical()
-        if len(typical) > MOST_SYMBOLS:
-            raise CompileError(
-                f"{signature} leaves more than {MOST_SYMBOLS} sizes and numbers open"
-            )
-        sample, compiled = signature.sample(typical), find_method(model, signature.method)
+        sample, compiled = sample_call(signature, typical), find_method(model, signature.method)
         executor, (receiver, *_) = compiled.executor_for(signature.args, signature.kwargs)
         names = [parameter.name for parameter in parameters_of(compiled)][: len(signature.args)]
         names += [*["argument"] * (len(signature.args) - len(names)), *signature.kwargs]

@@ -8,7 +8,7 @@ from typing import Any
 
 from lampwork.export.samples import FORM, ScalarSample, Shaped, with_offsets
 from lampwork.export.state import Attribute, Layout
-from lampwork.ir.expr import Expr, Var
+from lampwork.ir.expr import INDEX, Expr, Var
 from lampwork.ir.expr.buffers import Buffer, Origin, address_of
 from lampwork.ops.symbolic.emission import require
 from lampwork.ops.symbolic.host_objects import HostObject, NeverNative
@@ -91,12 +91,13 @@ class RecordInputs(Inputs):
             if not leaf.varies:
                 self.expected[place.record, place.offset] = leaf.word
                 return leaf.value
-            symbol = Var("number", leaf.dtype, leaf.value, entry=True)
+            bounds = leaf.declared.bounds if leaf.declared else INDEX.limits
+            symbol = Var("number", leaf.dtype, leaf.value, bounds, entry=True)
             self.parameters.append(Parameter(symbol, name, place))
             return Sym(symbol)
         for dim, (size, stride) in enumerate(zip(leaf.sizes, leaf.strides, strict=True)):
             if size.varies:
-                self.history.declare_varying((place, leaf.rank, dim))
+                self.history.declare_varying((place, leaf.rank, dim), size.declared)
             if stride.varies:
                 self.history.declare_varying((place, leaf.rank, dim, "stride"))
         sizes, strides = ([x.word for x in numbers] for numbers in (leaf.sizes, leaf.strides))

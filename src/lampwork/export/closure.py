@@ -17,8 +17,7 @@ from lampwork.errors import CompileError, NotNative
 from lampwork.export.caller import Record
 from lampwork.export.interface import Method
 from lampwork.export.messages import describe_failure, is_untraced
-from lampwork.export.samples import FORM, ScalarSample, Shaped, atoms, figures, form_of
-from lampwork.export.signatures import Signature
+from lampwork.export.samples import FORM, ScalarSample, Shaped, atoms, figures, form_of, sample_call
 from lampwork.export.state import Attribute, Layout, sample_of
 from lampwork.export.variants import (
     Values,
@@ -29,6 +28,7 @@ from lampwork.export.variants import (
     guesses,
     sample_after,
 )
+from lampwork.signatures.declared import Signature
 
 MOST_VARIANTS = 128
 MOST_STATES = 2048
@@ -106,7 +106,7 @@ class Closure:
             for signature in method.signatures:
                 for series, choice in signature.probes(thorough):
                     must = state.is_certain and series == 0
-                    sample = signature.sample(choice)
+                    sample = sample_call(signature, choice)
                     words = {None: figures(sample), **state_words}
                     if not (found := _choose(method, words)):
                         call, tally = signature.spell(choice), (id(signature), series, kind)

@@ -11,7 +11,6 @@ from typing import Any
 from lampwork.errors import NotNative
 from lampwork.export.caller import Located
 from lampwork.export.samples import ScalarSample, Shaped, layout
-from lampwork.export.signatures import Signature
 from lampwork.export.variants import Variant
 from lampwork.ir.containers import map_leaves
 from lampwork.ir.dtypes import DType
@@ -23,6 +22,7 @@ from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.scalars import Sym, scalar_dtype
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.symbolic.values import Outcome
+from lampwork.signatures.declared import Signature
 
 
 @dataclass(frozen=True)

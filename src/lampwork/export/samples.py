@@ -17,6 +17,8 @@ from lampwork.ir.containers import map_leaves
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import INDEX
 from lampwork.ops.symbolic.scalars import scalar_dtype
+from lampwork.runtime.guards.symbols import Range
+from lampwork.signatures.declared import AnyNumber, AnyTensor, Choice, Signature, Symbol
 
 FORM = 0
 
@@ -28,6 +30,7 @@ class ScalarSample:
     dtype: DType
     word: int
     varies: bool = False  # Whether code for it should serve other values too.
+    declared: Range | None = None  # Which ones, if the call says.
 
     @staticmethod
     def fits(value: object) -> bool:
@@ -35,10 +38,10 @@ class ScalarSample:
         return isinstance(value, float) or (type(value) in (int, bool) and low <= value <= high)  # type: ignore[operator]
 
     @staticmethod
-    def of(value: float, varies: bool = False) -> ScalarSample:
+    def of(value: float, varies: bool = False, declared: Range | None = None) -> ScalarSample:
         dtype = scalar_dtype(value)
         word = struct.unpack("q", struct.pack("d", value))[0] if dtype.is_floating else int(value)
-        return ScalarSample(dtype, word, varies and dtype is not DType.BOOL)
+        return ScalarSample(dtype, word, varies and dtype is not DType.BOOL, declared)
 
     @property
     def value(self) -> float:
@@ -64,6 +67,28 @@ class Shaped:
     @property
     def rank(self) -> int:
         return len(self.sizes)
+
+
+def sample_call(signature: Signature, choice: Choice) -> tuple[Any, ...]:
+    """The arguments of one of the calls that `signature` declares."""
+    ranges = signature.ranges()
+
+    def varying(key: str | AnyNumber) -> ScalarSample:
+        return ScalarSample.of(choice[key], True, ranges.get(key))
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, AnyNumber):
+            return varying(value)
+        if isinstance(value, AnyTensor):
+            sizes = [
+                varying(n.name) if isinstance(n, Symbol) else ScalarSample.of(n)
+                for n in value.sizes
+            ]
+            return Shaped.dense(value.dtype, sizes)
+        return ScalarSample.of(value) if ScalarSample.fits(value) else value
+
+    sample: tuple[Any, ...] = map_leaves(signature.arguments, convert)
+    return sample
 
 
 def atoms(value: object) -> list[Any]:

@@ -28,6 +28,18 @@ class Patience(NamedTuple):
 USUAL_PATIENCE, ENDLESS_PATIENCE = Patience(), Patience(math.inf, math.inf, math.inf)
 
 
+class Range(NamedTuple):
+    """The values that the user has declared for a size or an int. Sizes of one name are equal."""
+
+    name: str
+    low: int
+    high: int
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return self.low, self.high
+
+
 class History:
     """Everything starts as a constant, and is a symbol for good once it has been seen to change."""
 
@@ -36,12 +48,14 @@ class History:
         self._seen: dict[Hashable, object] = {}
         self._compiled_for: dict[Hashable, frozenset[Hashable]] = {}
         self._sizes: deque[dict[Hashable, int]] = deque(maxlen=_CALLS_REMEMBERED)
+        self._ranges: dict[Hashable, Range] = {}
         self.widenings = 0
 
     def copy(self) -> History:
         other = History(self.patience)
         other._seen, other.widenings = dict(self._seen), self.widenings
         other._compiled_for, other._sizes = dict(self._compiled_for), self._sizes.copy()
+        other._ranges = dict(self._ranges)
         return other
 
     def keeps_changing(self, key: Hashable, value: Hashable, most: float) -> bool:
@@ -57,6 +71,8 @@ class History:
         return self._sizes[-1]
 
     def have_differed(self, a: Hashable, b: Hashable) -> bool:
+        if a in self._ranges and b in self._ranges:
+            return self._ranges[a] != self._ranges[b]
         return any(a in sizes and b in sizes and sizes[a] != sizes[b] for sizes in self._sizes)
 
     def varies(self, key: Hashable, value: object) -> bool:
@@ -65,9 +81,18 @@ class History:
             self.declare_varying(key)
         return self._seen[key] is _VARIES
 
-    def declare_varying(self, key: Hashable) -> None:
+    def declare_varying(self, key: Hashable, declared: Range | None = None) -> None:
         self.widenings += self._seen.get(key) is not _VARIES
         self._seen[key] = _VARIES
+        if declared is not None:
+            self._ranges[key] = declared
+
+    def bounds(self, key: Hashable, value: int, widest: tuple[int, int]) -> tuple[int, int]:
+        """Of the symbol for `value`. One outside its declared range gets code for any value."""
+        declared = self._ranges.get(key)
+        if declared is None or not declared.low <= value <= declared.high:
+            return widest
+        return max(declared.low, widest[0]), min(declared.high, widest[1])
 
 
 class Geometry:
@@ -125,7 +150,8 @@ class Geometry:
         for symbol in self._symbols.setdefault(size, []):
             if not self.history.have_differed(key, self.keys[symbol]):
                 return symbol
-        symbol = Var("size", hint=size, bounds=(2, MAX_SIZE), entry=True)
+        bounds = self.history.bounds(key, size, (2, MAX_SIZE))
+        symbol = Var("size", hint=size, bounds=bounds, entry=True)
         self._symbols[size].append(symbol)
         self.keys[symbol] = key
         return symbol
