@@ -61,6 +61,8 @@ def flows_through(node: Node, steps: Steps) -> list[tuple[Value, Value]]:
         ]
     if node.kind == "aten::grad" and not node.inputs[4].node.attributes["value"]:
         return []
+    if node.kind == Kind.HOST_CALL and node.attributes["site"].grad_mode is False:
+        return []
     # What is not understood passes on everything, and is refused if a gradient gets to it.
     is_list_edit = node.kind in (
         "aten::append",

@@ -1,4 +1,7 @@
-"""Keeps a forward's random numbers, for the copy of it that a higher derivative runs again."""
+"""Keeps a forward's random numbers, for the copy of it that a higher derivative runs again.
+
+What the host gives to a call is kept in the same way, since that may be random too.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,11 @@ def keep_draws(graph: Graph, replay: Graph, steps: Steps) -> list[Value]:
     pairs = list(zip(graph.walk(), replay.walk(), strict=False))
     copies = {x: y for a, b in pairs for x, y in zip(a.outputs, b.outputs, strict=True)}
     for node, copy in pairs:
+        if node.kind == Kind.HOST_CALL:
+            for value in node.outputs:
+                kept.append(_saved(value, node, graph, Writer(node.next, node.source)))
+                copies[value].replace_uses(_given(value, copy, replay, Writer(copy, node.source)))
+            copy.remove()
         if (step := steps.get(node)) is None or not step.draws:
             continue
         drawn = [operands_of(node.inputs)[0]] if step.written else step.outputs

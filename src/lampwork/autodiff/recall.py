@@ -94,7 +94,7 @@ class Recall:
 
     def _must_keep(self, value: Value) -> bool:
         node = value.node
-        if node is self.forward.head:
+        if node is self.forward.head or node.kind == Kind.HOST_CALL:
             return True
         is_container = isinstance(value.type, NamedType) and value.type.name in _CONTAINERS
         if not self._may_keep or is_container or node.kind == "aten::requires_grad_":

@@ -28,7 +28,7 @@ from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.program import Exit, TensorResult, walk
 from lampwork.ir.types import ANY, TensorType
-from lampwork.ops.symbolic.host_objects import NeedsTorch
+from lampwork.ops.symbolic.host_objects import NeedsProfile, NeedsTorch
 from lampwork.ops.symbolic.scalars import same
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.symbolic.values import Abstract, Caller
@@ -50,6 +50,15 @@ def differentiate(
     if autograd is not None:
         autograd.guard_outside_inference()
     choices = Choices(branches, has_gradients=autograd is not None, pieces=True)
+    if autograd is not None and autograd.is_whole:
+        calling = Choices(branches, pieces=True, calls=True)
+        try:
+            return _differentiate(fragment, args, caller, calling, autograd)
+        except NotNative as error:
+            # What a host call is in the way of may be native between cuts.
+            may_differ = calling.made_calls or calling.made_pieces or calling.guarded_pieces
+            if isinstance(error, NeedsProfile) or not may_differ:
+                raise
     try:
         return _differentiate(fragment, args, caller, choices, autograd)
     except NotNative:
@@ -161,6 +170,8 @@ class _Run:
         for node in graph.walk():
             is_hidden = node.kind == UNTRACKED and node.inputs[0] in tracked
             refuse_unless(not is_hidden, node, "it changes a tensor that requires grad")
+            is_passed = node.kind == Kind.HOST_CALL and not tracked.isdisjoint(node.outputs)
+            refuse_unless(not is_passed, node, "it has no native derivative")
             refuse_unless(node.kind != UNREACHED, node, "data decide whether a gradient is None")
         call = next((node for node in graph.walk() if node.kind == "aten::grad"), None)
         if call is not None:
@@ -326,11 +337,14 @@ def _check_view_of_argument(value: Value, varied: set[Value], taping: Taping) ->
 def _detach_sole_views(done: Specialised, parts: list[Joint | View]) -> None:
     """Autograd forbids changing a view that a function returns, so hide any that can be hidden."""
     places = [n for part in parts if isinstance(part, Joint) for n in part.outputs]
+    has_calls = any(outcome.call for outcome in done.outcomes)
     for statement in walk(done.program.body):
         if isinstance(statement, Exit) and (outcome := done.outcomes[statement.code]).value:
             outputs = {id(outcome.value[-1][0][n]) for n in places}
             for n, (x, result) in enumerate(zip(outcome.leaves, statement.results, strict=True)):
                 if id(x) in outputs:
                     assert isinstance(x, Tensor) and isinstance(result, TensorResult)
+                    if has_calls and same(x.role, Role.VIEW) and x.buffer.shared:
+                        raise NeedsTorch("it returns a view of what a fallback has been given")
                     if same(x.role, Role.VIEW) and not x.buffer.shared:
                         statement.results[n] = replace(result, role=const(Role.DETACHED))

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from lampwork.autodiff import ASKS
 from lampwork.autodiff.activity import active_values, own_leaves
+from lampwork.autodiff.host_calls import call_operator
 from lampwork.autodiff.recurrent import EXPANDED, expansion
 from lampwork.autodiff.steps import Step, Steps, anonymous
 from lampwork.autodiff.writer import (
@@ -24,6 +25,7 @@ from lampwork.autodiff.writer import (
     mode_of,
     refuse_unless,
 )
+from lampwork.errors import NotNative
 from lampwork.ir.expr.buffers import Origin
 from lampwork.ir.graph import Node, Value
 from lampwork.ir.kinds import COND, Kind
@@ -119,6 +121,17 @@ class Taping(Evaluator):
         if node.written_as == COND:
             return self._marked_branch(node, args, env)
         return super()._outputs(node, args, kwargs, env)
+
+    def _fall_back(self, node: Node, operands: Sequence[Abstract], refusal: NotNative) -> Abstract:
+        state = self.state
+        if not state.choices.calls or state.catchers or node is not self.frames[-1].node:
+            raise refusal
+        tracked = self.tracked_values()
+        result = call_operator(
+            state, node, operands, refusal, lambda x: self.recorder.find(x) in tracked
+        )
+        state.choices.made_calls = True
+        return result
 
     def _marked_branch(
         self, node: Node, args: list[Abstract], env: Environment

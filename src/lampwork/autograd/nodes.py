@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import islice
 from operator import attrgetter, itemgetter
 from typing import Any
 from weakref import ref
@@ -26,6 +27,7 @@ from lampwork.hosts.torch.autograd import (
 )
 from lampwork.hosts.torch.dynamo import hidden_from_dynamo
 from lampwork.ir.graph import Graph
+from lampwork.ir.kinds import Kind
 from lampwork.ops.symbolic.values import leaf_key, leaves
 from lampwork.passes.specialising import Fragment
 from lampwork.runtime.variants import Native
@@ -56,18 +58,25 @@ def attached(
 
     `written` has the arguments that the call changes, and which input keeps what each held.
     """
-    repeat = partial(_call_again, native.call, written) if is_repeatable else None
+    counts = [len(node.outputs) for node in done.graph.nodes() if node.kind == Kind.HOST_CALL]
+    repeat = partial(_call_again, native.call, written, counts) if is_repeatable else None
     attachment = Attachment(done, region_of, repeat)
     return replace(native, call=attachment.around(native.call))
 
 
-def _call_again(call: Call, written: Mapping[int, int], start: Start) -> Any:
-    """It writes to copies, which hold what the first call found."""
+def _call_again(call: Call, written: Mapping[int, int], counts: list[int], start: Start) -> Any:
+    """It writes to copies, which hold what the first call found. Its calls to the host are given
+    their first results, which are the last inputs; `counts` says how many each has."""
     args: list[Any] = list(start.args)
     for position, n in written.items():
         x, first = args[position], start.inputs[n]
         args[position] = first.new_empty_strided(first.shape, x.stride()).copy_(first)
-    return call(*args)
+    kept, left = iter(start.inputs[len(start.inputs) - sum(counts) :]), iter(counts)
+
+    def host(_: object) -> tuple[object, ...]:
+        return tuple(islice(kept, next(left)))
+
+    return call(*args[:-1], id(host)) if counts else call(*args)
 
 
 def _getter(places: Sequence[int]) -> Call:
@@ -82,7 +91,8 @@ class Attachment:
     """
 
     def __init__(self, done: Differentiated, region_of: RegionOf, repeat: Call | None) -> None:
-        self.code, outcome = next((n, o) for n, o in enumerate(done.outcomes) if o.failure is None)
+        returns = ((n, o) for n, o in enumerate(done.outcomes) if not (o.failure or o.call))
+        self.code, outcome = next(returns)
         *outcome.value, (results, flags, inputs, saved) = outcome.value
         outcome.value = tuple(outcome.value)
         self._places = {leaf_key(leaf): n for n, leaf in enumerate(outcome.leaves, 1)}

@@ -31,7 +31,7 @@ from lampwork.ops.symbolic.host_objects import HostObject
 from lampwork.ops.symbolic.scalars import same
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.symbolic.values import Outcome, leaf_key, leaves, parts
-from lampwork.runtime.fallback.host_calls import CallTable, HostCalls, Resume, layouts
+from lampwork.runtime.fallback.host_calls import CallTable, HostCalls, Resumer, layouts
 from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.native.binding import Host
 from lampwork.runtime.python_code import PythonCode
@@ -63,7 +63,7 @@ def _writes_after_calls(program: Program) -> dict[int, Writes]:
 
 
 def start_of_calls(
-    outcomes: Sequence[Outcome], program: Program, inputs: Inputs, count: int, resume: Resume
+    outcomes: Sequence[Outcome], program: Program, inputs: Inputs, count: int, resumer: Resumer
 ) -> str:
     """The line that makes a variant's `HostCalls`. The variant takes `count` arguments."""
     written = _writes_after_calls(program)
@@ -74,12 +74,13 @@ def start_of_calls(
     if any(call.site.is_opaque for call in calls.values()):
         names = list(dict.fromkeys([*names, *inputs.names_read()]))
         find_again = guarded_function(inputs.code, count, f"({_row(names)})")
+    if any(call.site.is_opaque or call.site.restarts for call in calls.values()):
         arguments = _row([f"a{n}" for n in range(count)])
     functions = {
         code: _function(call.site, call.operands, names, written.get(code, Writes()))
         for code, call in calls.items()
     }
-    table = inputs.code.constant(CallTable(functions, resume, find_again))
+    table = inputs.code.constant(CallTable(functions, resumer, find_again))
     return f"{CALLS} = {inputs.code.call(HostCalls, table, f'({arguments})', f'({_row(names)})')}"
 
 
@@ -110,6 +111,8 @@ def _function(site: Site, lent: Outcome, found: Sequence[str], writes: Writes) -
     lines += [f"before = {code.call(layouts, f'({_row(views)})')}"] if views else []
 
     lines += _guarded_call(code, site, operands)
+    if site.restarts:
+        lines.append(f"{CALLS}.made += (({code.constant(site.node)}, result),)")
     if site.prediction is None:
         return code.define(_definition([*lines, f"{CALLS}.result = result"]), "call")
     form, results = site.prediction.form, list[str]()

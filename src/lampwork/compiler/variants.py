@@ -28,7 +28,7 @@ from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.variants import Variant, native_variant
 
 if TYPE_CHECKING:
-    from lampwork.runtime.fallback.host_calls import Resume
+    from lampwork.runtime.fallback.host_calls import Resumer
 
 # A guard takes about 25 ns, and leaving native code and entering it again about 5 us.
 _MOST_GUARDS_REPEATED, _USUAL_TRIPS = 2000, 10
@@ -44,7 +44,7 @@ def build_variant(
     branches: bool,
     is_public: bool,
     region_of: Callable[[Fragment], Any],
-    resume: Resume,
+    resumer: Resumer,
     may_decline: bool,
 ) -> Variant | None:
     """None if `inputs` has turned out stale. Raises NotNative. With `may_decline`, the nodes round
@@ -52,11 +52,12 @@ def build_variant(
     caller = cast(Inputs, transcript or inputs)  # A transcript has the same methods.
     autograd = autograd_of(inputs, is_public)
     done = specialise_with_gradients(fragment, shown, caller, branches, autograd)
+    calls = [outcome.call for outcome in done.outcomes if outcome.call]
+    may_decline |= bool(calls)
     if may_decline and isinstance(done, Differentiated) and _eager_cost(done) < _NODE_COST:
         raise TooSmall("it does too little to repay a node of autograd's")
     written = written_parameters(done.program, inputs)
     caller.guard_written_tensors([*map(inputs.parameters.index, written)])
-    calls = [outcome.call for outcome in done.outcomes if outcome.call]
     if _checks_too_often(done, inputs):
         return None
     values = [(o.value, [*o.made.values()]) for o in done.outcomes if not o.call]
@@ -74,7 +75,7 @@ def build_variant(
             transcript.keep(None)
         return None
     _check_writable(done.program, written)
-    start = [_prepare_calls(done, inputs, len(shown), resume)] if calls else []
+    start = [_prepare_calls(done, inputs, len(shown), resumer)] if calls else []
     routine, native = compile_native(done.program, inputs)
     if isinstance(done, Differentiated):
         from lampwork.autograd.nodes import attached
@@ -129,11 +130,11 @@ def _checks_too_often(done: Specialised, inputs: Inputs) -> bool:
     return True
 
 
-def _prepare_calls(done: Specialised, inputs: Inputs, count: int, resume: Resume) -> str:
+def _prepare_calls(done: Specialised, inputs: Inputs, count: int, resumer: Resumer) -> str:
     """Give the program its handle on the host, and return the line that makes that."""
     from lampwork.compiler.host_calls import CALLS, start_of_calls
 
-    line = start_of_calls(done.outcomes, done.program, inputs, count, resume)
+    line = start_of_calls(done.outcomes, done.program, inputs, count, resumer)
     calls = [statement for statement in walk(done.program.body) if isinstance(statement, Call)]
     assert isinstance(calls[0].handle, Var)
     inputs.parameters.append(Parameter(calls[0].handle, f"id({CALLS})", 0))

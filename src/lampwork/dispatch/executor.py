@@ -48,7 +48,11 @@ class Executor:
             *map(_weakly, (self._forget_regions, self._forget_variants, self._forget_call))
         )
         self._parts: dict[Any, Region | None] = {}
-        self._fallbacks = Fallbacks(Profile(), lambda *state: self._mixed.resume(*state))
+        self._fallbacks = Fallbacks(
+            Profile(),
+            lambda *state: self._mixed.resume(*state),
+            lambda *state: self._mixed.restart(*state),
+        )
         self._forget_regions()
 
     def afresh(self) -> Executor:

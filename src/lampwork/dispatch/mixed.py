@@ -19,8 +19,9 @@ from lampwork.autograd.setting import call_with_autograd
 from lampwork.dispatch.fast import Fast
 from lampwork.dispatch.learning import Learner
 from lampwork.dispatch.regions import Fallbacks, Region, Watchers
+from lampwork.dispatch.restarting import Restarter
 from lampwork.errors import CompileError, Source
-from lampwork.hosts.numpy.foreign import is_foreign
+from lampwork.hosts.numpy.foreign import adopted, is_foreign
 from lampwork.hosts.torch.loaded import (
     is_torch_loaded,
     is_torch_tensor,
@@ -36,6 +37,7 @@ from lampwork.ops.symbolic.host_objects import NeedsProfile, NeedsTorch, TooSmal
 from lampwork.runtime.arrays import host_of
 from lampwork.runtime.fallback.container_dtypes import as_taken
 from lampwork.runtime.fallback.generation import Delegated, Walked
+from lampwork.runtime.fallback.host_calls import Made
 from lampwork.runtime.fallback.interpreter import Environment, Interpreter
 from lampwork.runtime.fallback.stand_ins import call_with_stand_ins
 from lampwork.runtime.guards.symbols import ENDLESS_PATIENCE, Patience
@@ -139,6 +141,13 @@ class Mixed(Fast):
         self, site: Site, operands: Sequence[object], result: object, live: Sequence[object]
     ) -> Any:
         return Learner(self._fallbacks.profile, self).resume(site, operands, result, live)
+
+    def restart(self, graph: Graph, args: Sequence[object], made: Sequence[Made]) -> Any:
+        walker = Restarter(self._fallbacks.profile, self, made)
+        result = call_with_stand_ins(partial(walker.call, graph), adopted(tuple(args)))
+        if self.weights is not None:
+            self.weights.hand_out(result)
+        return result
 
     def run_graph(self, graph: Graph, args: Sequence[object]) -> Any:
         """Only a walk says which variants it runs."""

@@ -11,6 +11,7 @@ from lampwork.errors import NotNative
 from lampwork.frontend.lowering.function import COMPILING
 from lampwork.hosts.torch.values import to_torch
 from lampwork.ir.fragment import Fragment
+from lampwork.ir.graph import Graph
 from lampwork.ir.types import TensorType
 from lampwork.ops.symbolic.host_objects import NeedsProfile
 from lampwork.runtime.arrays import Unguardable
@@ -32,7 +33,7 @@ from lampwork.system.gc_tuning import rare_collections
 
 if TYPE_CHECKING:
     from lampwork.ops.symbolic.host_calls import Site
-    from lampwork.runtime.fallback.host_calls import Resume, Row
+    from lampwork.runtime.fallback.host_calls import Made, Row
     from lampwork.runtime.fallback.profile import Profile
 
 MOST_VARIANTS = 64
@@ -59,7 +60,8 @@ class Fallbacks(NamedTuple):
     """What native code needs in order to call a node that has no native form."""
 
     profile: Profile
-    resume: Resume
+    resume: Callable[[Site, Row, object, Row], Any]
+    restart: Callable[[Graph, Row, Sequence[Made]], Any]
 
 
 class Region:
@@ -192,21 +194,32 @@ class Region:
                 transcript,
                 *choices,
                 region_of,
-                self._resume,
+                self,
                 not self.is_public and self._fallbacks is not None,
             )
         except NotNative as refusal:
             return None if inputs.is_stale else refused_variant(inputs, len(args), refusal)
 
-    def _resume(self, site: Site, operands: Row, result: object, live: Row) -> Any:
+    def _note_surprise(self, site: Site) -> None:
         """Native code has left after a call. It is compiled again for what that has shown."""
         assert self._fallbacks is not None
         self._fallbacks.profile.note_surprise(site.node)
         with COMPILING:
             self.variants = [x for x in self.variants if site.refusal not in x[0].calls]
+        if self.is_public:
+            self._watchers.of_calls()
+
+    def restart(self, site: Site, arguments: Row, made: Sequence[Made]) -> Any:
+        assert self._fallbacks is not None and self.fragment.whole is not None
+        if not isinstance(made[-1][1], BaseException):
+            self._note_surprise(site)
+        return self._fallbacks.restart(self.fragment.whole, arguments, made)
+
+    def resume(self, site: Site, operands: Row, result: object, live: Row) -> Any:
+        assert self._fallbacks is not None
+        self._note_surprise(site)
         if not self.is_public:
             return self._fallbacks.resume(site, operands, result, live)
-        self._watchers.of_calls()
         outputs = to_torch(self._fallbacks.resume(site, operands, result, live))
         if self.weights is not None:
             self.weights.hand_out(outputs)

@@ -158,10 +158,9 @@ def _site(
 def _declares_writes(node: Node) -> bool:
     if node.kind == Kind.PYTHON_OP:
         return False
-    from lampwork.hosts.torch.schemas import schemas
+    from lampwork.hosts.torch.schemas import may_write
 
-    written = (p for schema in schemas(node.kind) for p in schema.parameters if p.written)
-    return any(not p.keyword_only or p.name in node.keywords for p in written)
+    return may_write(node.kind, node.keywords)
 
 
 def emit_call(state: State, site: Site, operands: tuple[Abstract, ...], live: Abstract) -> Results:
@@ -175,7 +174,7 @@ def emit_call(state: State, site: Site, operands: tuple[Abstract, ...], live: Ab
     for leaf in lent.leaves:
         if isinstance(leaf, Tensor):
             leaf.buffer.shared = True
-    leaving = state.exit(live)
+    leaving = state.exit(live, has_changes=not site.restarts)
     outcome = state.outcomes[leaving.code]
     outcome.call = HostCall(site, lent)
     tensors = [x for x in outcome.leaves if isinstance(x, Tensor)]

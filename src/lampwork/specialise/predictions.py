@@ -36,17 +36,18 @@ class Described(NamedTuple):
     numbers: tuple[Size, ...] = ()
 
 
-def described(operand: Abstract) -> Described | None:
+def described(operand: Abstract, tracked: Sequence[Tensor] = ()) -> Described | None:
     """None if too little is known of it to tell one sample from another."""
     if isinstance(operand, Tensor):
-        return Described((operand.dtype, operand.rank, False), operand.shape)
+        is_tracked = any(x is operand for x in tracked)
+        return Described((operand.dtype, operand.rank, is_tracked), operand.shape)
     if isinstance(operand, Sym):
         kind = kind_of(operand)
         return None if kind == "bool" else Described(kind, (operand,) if kind == "int" else ())
     if type(operand) in (int, float):
         return Described(kind_of(operand), (operand,) if type(operand) is int else ())
     if isinstance(operand, (list, tuple)):
-        items = [item for item in map(described, operand) if item is not None]
+        items = [item for x in operand if (item := described(x, tracked)) is not None]
         numbers = tuple(number for item in items for number in item.numbers)
         is_known = len(items) == len(operand)
         return Described(tuple(item.kind for item in items), numbers) if is_known else None
@@ -57,9 +58,13 @@ def described(operand: Abstract) -> Described | None:
     return Described(repr(operand)) if is_immutable(operand) else None
 
 
-def fitting(samples: Sequence[Sample], operands: Sequence[Abstract]) -> list[Sample]:
-    """The samples with operands of these kinds; and with these constants too, if there are any."""
-    known = [(n, x) for n, x in enumerate(map(described, operands)) if x is not None]
+def fitting(
+    samples: Sequence[Sample], operands: Sequence[Abstract], tracked: Sequence[Tensor] = ()
+) -> list[Sample]:
+    """The samples with operands of these kinds; and with these constants too, if there are any.
+    The `tracked` operands are those that autograd follows."""
+    kinds = (described(operand, tracked) for operand in operands)
+    known = [(n, x) for n, x in enumerate(kinds) if x is not None]
     alike = [s for s in samples if all(s.kinds[n] == x.kind for n, x in known)]
     constants = [
         (n, place, number)

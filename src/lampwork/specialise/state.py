@@ -67,6 +67,7 @@ class Choices:
     guards_pieces: bool = True  # But not if it is a constant, or has not yet broken a guard.
     calls: bool = False  # Call the host for a node that has no native form, instead of refusing it.
     made_any: bool = False
+    made_calls: bool = False
     made_pieces: bool = False
     guarded_pieces: bool = False
     native_lists: set[Node] = field(default_factory=set)  # The nodes that make them.
@@ -335,10 +336,14 @@ class State:
     def exit_for(self, failure: Failure) -> Exit:
         return self.exit(None, with_handlers(self.catchers, failure))
 
-    def exit(self, value: Abstract, failure: Failure | None = None) -> Exit:
+    def exit(
+        self, value: Abstract, failure: Failure | None = None, has_changes: bool = True
+    ) -> Exit:
+        """Without `has_changes`, what has been assigned to the caller's objects is dropped."""
         if self.managers:
             self.refuse(self.managers[0], "its `__exit__` may have to see an error")
-        self.outcomes.append(outcome := self.outcome(value, failure, *self._callers_changes()))
+        writes, edits = self._callers_changes() if has_changes else ([], [])
+        self.outcomes.append(outcome := self.outcome(value, failure, writes, edits))
         return Exit(len(self.outcomes) - 1, list(map(result_of, outcome.leaves)))
 
     def outcome(

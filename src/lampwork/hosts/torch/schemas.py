@@ -65,6 +65,19 @@ def schemas(kind: str) -> tuple[Schema, ...]:
     return tuple(found)
 
 
+def may_write(kind: str, keywords: Collection[str]) -> bool:
+    """Whether a signature lets a call with these keywords change an operand."""
+    written = (p for schema in schemas(kind) for p in schema.parameters if p.written)
+    return any(not p.keyword_only or p.name in keywords for p in written)
+
+
+def is_functional(kind: str, keywords: Collection[str]) -> bool:
+    """Whether such a call leaves its operands alone, and gives no view of them."""
+    plain = [s for s in schemas(kind) if not any(p.written for p in s.parameters)]
+    has_views = any(result.alias for schema in plain for result in schema.results)
+    return bool(plain) and not has_views and not may_write(kind, keywords)
+
+
 def python_bindings(name: str) -> list[Callable[..., Any]]:
     """What eager code calls for `aten::name`: functions first, then the method."""
     found = (getattr(owner, name, None) for owner in (*_NAMESPACES, torch._C.TensorBase))

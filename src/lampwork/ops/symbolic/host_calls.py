@@ -116,6 +116,7 @@ class Site:
     grad_mode: bool | None  # None for the caller's.
     is_opaque: bool  # It runs Python that may change anything.
     may_resize: bool
+    restarts: bool = False  # The interpreter cannot go on from it, and starts the program again.
 
     @property
     def node(self) -> Node:

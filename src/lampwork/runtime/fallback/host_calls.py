@@ -5,14 +5,24 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+from lampwork.ir.graph import Node
 from lampwork.ops.symbolic.host_calls import Site
 from lampwork.runtime.fallback.errors import add_location
 
 Row = tuple[Any, ...]
-# Interprets the rest of the program, given a site, its operands, its result and the live values.
-Resume = Callable[[Site, Row, Any, Row], Any]
+Made = tuple[Node, Any]  # A call's node, and what it gave or raised.
+
+
+class Resumer(Protocol):
+    """The interpreter, which gives the program's outputs once native code has left at `site`."""
+
+    def resume(self, site: Site, operands: Row, result: object, live: Row) -> Any:
+        """Run the rest of the program."""
+
+    def restart(self, site: Site, arguments: Row, made: Sequence[Made]) -> Any:
+        """Run all of it, but for the calls that have been made."""
 
 
 class CallTable(NamedTuple):
@@ -20,7 +30,7 @@ class CallTable(NamedTuple):
 
     # By code. Each takes the `HostCalls` and the row of operands that native code has made.
     functions: dict[int, Callable[[HostCalls, Row], Row | None]]
-    resume: Resume
+    resumer: Resumer
     # Runs the variant's guards again. It gives the objects that they find, or None if one fails.
     find_again: Callable[..., Row | None] | None
 
@@ -28,7 +38,17 @@ class CallTable(NamedTuple):
 class HostCalls:
     """Native code calls this with `(code, *operands)`. None makes it leave by that code's exit."""
 
-    __slots__ = ("arguments", "error", "found", "grad_mode", "operands", "result", "row", "table")
+    __slots__ = (
+        "arguments",
+        "error",
+        "found",
+        "grad_mode",
+        "made",
+        "operands",
+        "result",
+        "row",
+        "table",
+    )
     operands: Row  # These three are of the latest call.
     result: Any
     row: Row
@@ -37,6 +57,7 @@ class HostCalls:
     def __init__(self, table: CallTable, arguments: Row, found: Row) -> None:
         self.table, self.arguments, self.found = table, arguments, found
         self.error: BaseException | None = None
+        self.made: tuple[Made, ...] = ()  # At the sites that restart.
 
     def __call__(self, row: Row) -> Row | None:
         return self.table.functions[row[0]](self, row)
@@ -49,10 +70,14 @@ class HostCalls:
 
     def leave(self, site: Site, live: Row) -> Any:
         """The callee has raised, or has done what native code did not expect."""
+        if site.restarts:
+            raised = () if self.error is None else ((site.node, self.error),)
+            self.error = None
+            return self.table.resumer.restart(site, self.arguments, self.made + raised)
         if self.error is None:
             if site.grad_mode is not None:
                 site = replace(site, grad_mode=self.grad_mode)
-            return self.table.resume(site, self.operands, self.result, live)
+            return self.table.resumer.resume(site, self.operands, self.result, live)
         error, self.error = self.error, None
         if isinstance(error, Exception):
             add_location(error, site.refusal.source)
