@@ -169,10 +169,58 @@ def test_a_conjugate_cannot_be_viewed_as_real():
         lw.script(lambda x: view_as_real(view_as_complex(x).conj()))(randn(3, 2))
 
 
-def test_gradients():
-    def program(x):
-        return torch.fft.rfft(x).abs().sum() + x.sum()
+def spectral_layer(x, weight):
+    modes = torch.einsum("bik,iok->bok", torch.fft.rfft(x)[..., :3], weight)
+    padded = torch.zeros(2, 4, 7, dtype=modes.dtype)
+    padded[..., :3] = modes
+    return torch.fft.irfft(padded)
 
-    x = randn(3, 8).requires_grad_()
-    results = lw.script(program)(x), program(x)
-    torch.testing.assert_close(*(torch.autograd.grad(y, x) for y in results))
+
+def masked(x, window):
+    z = torch.stft(x, 16, 4, window=window, return_complex=True)
+    return torch.istft(z * z.abs().sigmoid(), 16, 4, window=window)
+
+
+def evolved(z, w):
+    for _ in range(20):
+        z = z * (0.1j * w).exp() + 0.01 * z.roll(1).conj()
+    return z
+
+
+def gradients(program, arguments, order):
+    leaves = [x.clone().requires_grad_() for x in arguments]
+    results = [program(*leaves)]
+    for n in range(order):
+        loss = sum((y * (2 + 1j)).real.sin().sum() for y in results)
+        results = torch.autograd.grad(loss, leaves, create_graph=n + 1 < order)
+    return results
+
+
+REAL = torch.float64
+
+
+@cases(
+    (spectral_layer, randn(2, 3, 12, dtype=REAL), noise(3, 4, 3)),
+    (masked, randn(40, dtype=REAL), randn(16, dtype=REAL).abs() + 1),
+    (evolved, noise(5), randn(5, dtype=REAL)),
+    (lambda z, w: (z / w).log().sqrt() ** 1.5 + z.angle() * w.abs(), noise(3, 4), noise(4)),
+    (lambda z: z.exp().abs() + z.angle(), torch.tensor([0j, 2, -1, 1j], dtype=torch.complex128)),
+    (lambda r, t: torch.polar(r, t).imag, randn(3, 4, dtype=REAL), randn(4, dtype=REAL)),
+    (lambda z: torch.fft.fft2(z, (5, 131)), noise(4, 6)),
+)
+def test_gradients_are_native(program, arguments):
+    compiled = lw.script(program)
+    assert not lw.explain(compiled, *(x.clone().requires_grad_() for x in arguments)).fallbacks
+    torch.testing.assert_close(gradients(compiled, arguments, 1), gradients(program, arguments, 1))
+
+
+@cases(
+    (lambda z: z.imag, noise(3)),
+    (lambda z: (z * z).conj(), noise(3)),
+    (lambda z, w: (z**w).abs(), noise(3), noise(3)),
+    (lambda z: torch.fft.irfft(z * z.conj()), noise(3)),
+)
+@pytest.mark.parametrize("order", [1, 2])
+def test_other_gradients_are_right(program, arguments, order):
+    ours, theirs = (gradients(f, arguments, order) for f in (lw.script(program), program))
+    torch.testing.assert_close(ours, theirs)

@@ -43,7 +43,7 @@ def followers_in(graph: Block, steps: Steps) -> dict[Value, list[Value]]:
 
 def _may_hold_floats(value: Value) -> bool:
     if isinstance(value.type, TensorType):
-        return value.type.dtype is None or value.type.dtype.is_floating
+        return value.type.dtype is None or value.type.dtype.is_inexact
     return isinstance(value.type, NamedType) and value.type.name in ("List", "Tuple")
 
 

@@ -31,7 +31,7 @@ def check_unchanged(x: Value, earlier: Value, writer: Writer) -> None:
 
 
 def _checksum(tensors: Sequence[Tensor], _: Sequence[Scalar]) -> list[Tensor]:
-    (x,) = tensors
+    x = tensors[0].pairs if tensors[0].is_paired else tensors[0]
     order = stride_order(x.strides)
     along_memory = x.permute([*order])
 

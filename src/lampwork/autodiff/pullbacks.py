@@ -15,7 +15,7 @@ from lampwork.autodiff.steps import Step
 from lampwork.ir.expr import BOOL, ONE, ZERO, Expr, as_expr, select
 from lampwork.ir.expr.buffers import Load
 from lampwork.ir.loops.program import Define, Statement, buffers_written
-from lampwork.ops.derivatives import PULLBACKS
+from lampwork.ops.derivatives import COMPLEX_PULLBACKS, PULLBACKS
 from lampwork.ops.derivatives.derived import derived_pullback
 from lampwork.ops.derivatives.transpose import prune
 from lampwork.ops.families.closures import Closure
@@ -84,7 +84,8 @@ class Pullback:
         step, count = self.step, len(self.step.operands)
         operands, results = values[:count], values[count:]
         cotangents = list(map(dict(zip(self.given, given, strict=True)).get, range(len(results))))
-        if (rule := PULLBACKS.get(step.kind)) is not None:
+        rules = COMPLEX_PULLBACKS if step.is_complex else PULLBACKS
+        if (rule := rules.get(step.kind)) is not None:
             operator, arguments = table.resolve(step.kind, *step.bind(operands))
             found = rule(cotangents, results, *arguments)
             if isinstance(found, Tensor):
@@ -107,6 +108,8 @@ def _blank_like(x: Tensor, shape: Sequence[Abstract]) -> Tensor:
 
 
 def _is_copy(x: Tensor, original: Tensor, statements: Sequence[Statement]) -> bool:
+    if x.dtype is not original.dtype:
+        return False
     buffer = x.buffer
     for statement in reversed(statements):
         if buffer in buffers_written(statement):

@@ -118,7 +118,8 @@ class Reverse:
             self.parts[node.block].append((node, given[0]))
             return
         names = {step.parameters[n].name for n in wanted if n in step.parameters}
-        refuse_unless(is_declared(step.name, names), node, "it has no native derivative")
+        is_known = is_declared(step.name, names, step.is_complex)
+        refuse_unless(is_known, node, "it has no native derivative")
         pullback, values = Pullback(step, wanted, list(given)), [*operands, *step.outputs]
         try:
             reads, unchanged = pullback.trial()

@@ -20,11 +20,16 @@ from lampwork.autodiff.reverse import Cotangent, Cotangents, Reverse, Visited
 from lampwork.autodiff.steps import Steps, aliases
 from lampwork.autodiff.visible import Visible, Watched
 from lampwork.autodiff.writer import Writer, refuse_unless
+from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import as_expr
 from lampwork.ir.graph import Graph, Node, Value
 from lampwork.ir.hints import hint
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, BOOL, TENSOR, TensorType
+
+
+def _dtype(value: Value) -> DType | None:
+    return value.type.dtype if isinstance(value.type, TensorType) else None
 
 
 class Split:
@@ -52,6 +57,10 @@ class Split:
         own: dict[Value, Callable[[], Joint | View]] = {}
         computed = {}
         for y, lineage in found.items():
+            # The views below are made again from their bases by strides alone.
+            bases = (x for x in ancestors(y, parents) if x in found or x.node is graph.head)
+            is_retyped = any(_dtype(x) is not _dtype(y) for x in bases)
+            refuse_unless(not is_retyped, maker(y), "it returns a view of another dtype")
             if root(y, parents).node is graph.head:
                 continue  # Torch makes a view of an argument, and gives it its history.
             if base := next((x for x in ancestors(y, parents) if x in found), None):

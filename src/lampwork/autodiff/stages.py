@@ -31,7 +31,7 @@ from lampwork.ir.types import ANY, TensorType
 from lampwork.ops.symbolic.host_objects import NeedsProfile, NeedsTorch
 from lampwork.ops.symbolic.scalars import same
 from lampwork.ops.symbolic.tensor import Tensor
-from lampwork.ops.symbolic.values import Abstract, Caller
+from lampwork.ops.symbolic.values import Abstract, Caller, leaves
 from lampwork.passes.specialising import Fragment, Specialised, specialise
 from lampwork.specialise.state import Choices, Restart, State
 
@@ -145,6 +145,10 @@ class _Run:
         with taping.state.trace.active():
             parts = _split(taping, varied, list(results.values()), self.autograd)
         done = self._lower(taping)
+        # The node is given each tensor as native code returns it, before any is conjugated.
+        held = leaves([outcome.value[-1] for outcome in done.outcomes if outcome.value])
+        has_conjugate = any(isinstance(x, Tensor) and x.is_conjugate for x in held)
+        refuse_unless(not has_conjugate, graph.tail, "it returns or saves a lazy conjugate")
         _detach_sole_views(done, parts)
         return Differentiated(
             done.graph, done.program, done.outcomes, parts, replay, tracked, flags, buffers

@@ -118,6 +118,10 @@ class Step:
         return {n: x for n, x in enumerate(self.operands) if isinstance(x, Tensor)}
 
     @cached_property
+    def is_complex(self) -> bool:
+        return any(x.is_paired for x in (*self.tensors.values(), *self.results))
+
+    @cached_property
     def parameters(self) -> dict[int, Parameter]:
         """For each tensor that is an argument by itself, the parameter that takes it."""
         operator, arguments = table.resolve(self.kind, self.args, self.kwargs)
@@ -144,7 +148,7 @@ class Step:
 
     def sources(self, result: int) -> list[int]:
         """The operands to which a result passes its gradient."""
-        if not self.is_tracked or not self.results[result].dtype.is_floating or self._is_flat:
+        if not self.is_tracked or not self.results[result].dtype.is_inexact or self._is_flat:
             return []
         viewed = self.viewed(result)
         candidates = range(len(self.operands)) if viewed is None else [viewed]

@@ -174,8 +174,6 @@ class Taping(Evaluator):
         results = [x for x in leaves(result) if isinstance(x, Tensor)]
         if last is block.tail or is_lookup or not results or not table.overloads(node.kind):
             return result
-        tensors = [x for x in leaves((args, kwargs, results)) if not isinstance(x, Sym)]
-        refuse_unless(not any(x.is_paired for x in tensors), last, "it has a complex tensor")
         refuse_unless(kwargs.get("out") is None, last, "it writes to `out`")
         last.attributes.update(mode_of(is_tracked))
         last.attributes.update({EFFECT: 1} if EFFECT in node.attributes else {})
@@ -306,6 +304,8 @@ def _are_tensors(items: Abstract) -> bool:
 
 def _seeds(seed: Abstract, output: Tensor) -> bool:
     """Whether `seed` can be the cotangent of `output`."""
+    if output.is_paired:
+        return False
     if seed is None:
         return bool(decided(output.count == 1))
     is_float = isinstance(seed, Tensor) and seed.dtype.is_floating

@@ -75,5 +75,5 @@ def _stand_in(x: Leaf, is_tracked: bool, is_spoilt: bool) -> object:
     shape, strides = ([hint(as_expr(n)) for n in sizes] for sizes in (x.shape, x.strides))
     tensor = torch.empty_strided(shape, strides, dtype=to_torch(x.dtype), device="cpu")
     # A float of any width whose bits are all set is a NaN.
-    tensor.untyped_storage().fill_(255 if is_spoilt and x.dtype.is_floating else 0)
+    tensor.untyped_storage().fill_(255 if is_spoilt and x.dtype.is_inexact else 0)
     return tensor.requires_grad_(is_tracked)

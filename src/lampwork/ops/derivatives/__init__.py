@@ -50,6 +50,9 @@ _substitutes: Rules = {}
 _substitutes_in_norms: Rules = {}
 PULLBACKS: Rules = {}
 COMPOSITES: Rules = {}
+# For a call with a complex tensor. Its cotangent is that of the real part plus i times the other.
+COMPLEX_PULLBACKS: Rules = {}
+_complex_kinds: set[str] = set()
 
 
 def _kinds(names: str) -> list[str]:
@@ -65,6 +68,11 @@ def withdraw(kind: str) -> None:
     """Forget what was said of an operator that is being defined again."""
     _traits.pop(kind, None)
     PULLBACKS.pop(kind, None)
+
+
+def declare_complex(names: str) -> None:
+    """Let these operators, which are also declared, be differentiated on complex tensors too."""
+    _complex_kinds.update(_kinds(names))
 
 
 def _rule(rules: Rules, names: str) -> Callable[[Definition], Definition]:
@@ -94,6 +102,11 @@ def composite(signature: str) -> Callable[[Definition], Definition]:
         return function
 
     return define
+
+
+def complex_pullback(names: str) -> Callable[[Definition], Definition]:
+    declare_complex(names)
+    return _rule(COMPLEX_PULLBACKS, names)
 
 
 def substitute(names: str, in_norms: bool = False) -> Callable[[Definition], Definition]:
@@ -139,9 +152,11 @@ def substitutes_within(kind: str) -> Mapping[str, Callable[..., Any]]:
     return _substitutes | _substitutes_in_norms if traits_of(kind).is_norm else _substitutes
 
 
-def is_declared(kind: str, parameters: Set[str]) -> bool:
+def is_declared(kind: str, parameters: Set[str], is_complex: bool = False) -> bool:
     """Whether it can be differentiated by these parameters."""
     twin = kind if is_custom(kind) else kind.removesuffix("_")
+    if is_complex and _complex_kinds.isdisjoint((kind, twin)):
+        return False
     if (traits := _traits.get(kind) or _traits.get(twin)) is None:
         return kind.startswith(PULLBACK) and not traits_of(kind.removeprefix(PULLBACK)).once
     return parameters.isdisjoint(traits.not_by.split())

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from lampwork.ir.expr import pair
 from lampwork.ops.derivatives import substitutes_within
 from lampwork.ops.derivatives.transpose import Transpose
 from lampwork.ops.symbolic.emission import current
 from lampwork.ops.symbolic.layout import stride_order
+from lampwork.ops.symbolic.primitives import compute
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.symbolic.values import Abstract
 from lampwork.ops.toolkit.elementwise import converted
@@ -46,7 +48,11 @@ def derived_pullback(
         if cotangent is not None:
             transpose.seed(result, cotangent)
     transpose.run()
-    return [
-        converted(transpose.total(x.buffer), x.dtype, stride_order(x.strides))
-        for x in copies.values()
-    ]
+    return [_cotangent_of(x, transpose.total(x.buffer)) for x in copies.values()]
+
+
+def _cotangent_of(x: Tensor, total: Tensor) -> Tensor:
+    order = stride_order(x.strides)
+    if x.is_paired:
+        return compute(x.shape, lambda *i: pair(total.at(*i, 0), total.at(*i, 1)), order)
+    return converted(total, x.dtype, order)

@@ -69,7 +69,7 @@ class Transpose:
     """Emits `statements`, and can then take cotangents from their results back to `inputs`."""
 
     def __init__(self, statements: Iterable[Statement], inputs: Iterable[Tensor]) -> None:
-        self._layouts = {x.buffer: x for x in inputs}
+        self._layouts = {x.buffer: x.pairs if x.is_paired else x for x in inputs}
         self._active = set(self._layouts)
         self._tape: list[Define | Update] = []
         self._before: dict[Update, Buffer] = {}  # A copy of what each update overwrites.
@@ -109,7 +109,10 @@ class Transpose:
     def seed(self, result: Tensor, cotangent: Tensor) -> None:
         axes = [axis(size) for size in result.shape]
         point = _point(axes)
-        self._pull(axes, result.at(*point), cotangent.at(*point))
+        value, change = result.at(*point), cotangent.at(*point)
+        parts = zip(value.args, change.args, strict=True) if result.is_paired else [(value, change)]
+        for part, its_change in parts:
+            self._pull(axes, part, its_change)
 
     def run(self) -> None:
         for statement in reversed(self._tape):
@@ -203,6 +206,12 @@ class Transpose:
             )
 
         part = compute(_extents(kept), element if summed else _at(kept, value))
+        if buffer.is_paired and (which := address - 2 * part.address(*kept)) in (ZERO, ONE):
+            # Each number's other part gets a zero, which makes a sum over the whole of this too.
+            half, shape = part, (*part.shape, 2)
+            part = compute(shape, lambda *i: select(i[-1].eq(which), half.at(*i[:-1]), 0))
+            kept.append(axis(2))
+            address = part.address(*kept)
         if part.address(*kept) is address and as_expr(part.count) is buffer.size:
             like = self._layouts[buffer]
             self._whole[buffer].append(part.restride(like.shape, like.strides))

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from lampwork.ops.symbolic.scalars import Scalar
-from lampwork.ops.symbolic.table import op
+from lampwork.ops.symbolic.table import on_complex, op
 from lampwork.ops.symbolic.tensor import Tensor
 
 # Its results are new tensors, and it writes to none of its operands.
 Closure = Callable[[Sequence[Tensor], Sequence[Scalar]], Sequence[Tensor]]
 
 
+@on_complex("grad::call")
 @op("grad::call(Tensor[] tensors, Scalar[] numbers, Any closure) -> Tensor[]")
 def call(
     tensors: Sequence[Tensor], numbers: Sequence[Scalar], closure: Closure

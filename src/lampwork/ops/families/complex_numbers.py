@@ -6,20 +6,23 @@ other. So most operators need nothing but to be listed here, once their definiti
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
 from lampwork.errors import NotNative
-from lampwork.ir.expr import Expr, Op, apply, const, pair
+from lampwork.ir.expr import Expr, Op, apply, const, pair, select
 from lampwork.ir.expr.pairs import (
     conjugate,
     is_infinite,
     modulus,
     phase,
     product_keeping_infinities,
+    scale,
 )
+from lampwork.ops import derivatives
+from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.families import arithmetic, views
 from lampwork.ops.families.arithmetic import Operand
 from lampwork.ops.symbolic.emission import check, require
@@ -196,3 +199,62 @@ def power(base: Operand, exponent: Operand) -> Tensor:
 
 
 on_complex("aten::pow_")(lambda z, exponent: write_result(z, power(z, exponent), exponent))
+
+
+def _define_slope(names: str, formula: Callable[[Expr, Expr, Expr], Expr]) -> None:
+    """`formula` takes the cotangent, the result and the operand. It is for where the selects that
+    a definition needs for its special values would give a wrong slope."""
+
+    @derivatives.complex_pullback(names)
+    def pull_back(g: Cotangents, results: Sequence[Tensor], z: Tensor) -> Tensor:
+        return map_unpromoted(formula, g[0], results[0], z)
+
+
+def _angle_slope(g: Expr, _: Expr, z: Expr) -> Expr:
+    (real, imaginary), radius = z.args, modulus(z)
+    return select(z.eq(0), 0, scale(pair(-imaginary, real), g / (radius * radius)))
+
+
+def _modulus_slope(g: Expr, radius: Expr, z: Expr) -> Expr:
+    return scale(select(z.eq(0), 0, pair(*(part / radius for part in z.args))), g)
+
+
+_define_slope("abs absolute", _modulus_slope)
+_define_slope("angle", _angle_slope)
+_define_slope("exp", lambda g, y, z: g * conjugate(y))
+_define_slope("log", lambda g, y, z: g / conjugate(z))
+_define_slope("sqrt", lambda g, y, z: g / (2 * conjugate(y)))
+_define_slope("rsqrt", lambda g, y, z: -0.5 * g * conjugate(y * y * y))
+_define_slope("reciprocal", lambda g, y, z: -g * conjugate(y * y))
+_define_slope("sigmoid", lambda g, y, z: g * conjugate((1 - y) * y))
+
+
+@derivatives.complex_pullback("pow")
+def _power_pullback(g: Cotangents, _: object, z: Operand, exponent: Operand) -> Tensor:
+    is_by_number = isinstance(exponent, (int, float, complex)) and exponent != 0
+    require(is_by_number and isinstance(z, Tensor) and z.is_paired, "it has no native derivative")
+    gradient: Tensor = g[0] * (power(z, exponent - 1) * exponent).conj()
+    return gradient
+
+
+@derivatives.complex_pullback("polar")
+def _polar_pullback(
+    g: Cotangents, y: Sequence[Tensor], radius: Tensor, angle: Tensor
+) -> dict[str, Tensor]:
+    """Eager takes the direction from the result, which a radius of zero or less does not keep."""
+    turned, size = g[0] * y[0].conj(), y[0].abs()
+    outward = (turned.real() / size).masked_fill(size.eq(0), 0)
+    return {
+        "abs": outward.sum_to_size(radius.shape),
+        "angle": turned.imag().sum_to_size(angle.shape),
+    }
+
+
+derivatives.declare(
+    "_conj complex conj conj_physical imag polar real resolve_conj view_as_complex view_as_real"
+)
+derivatives.declare_complex(f"""
+{_VIEWS} {_COPIES} {_MOVES} {_SUMS} _conj add adjoint complex conj conj_physical div divide imag mH
+matrix_H mul multiply neg negative real resolve_conj square sub subtract true_divide vdot
+view_as_complex view_as_real
+""")

@@ -7,6 +7,7 @@ from functools import reduce
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, Reduction, maximum, minimum, select
+from lampwork.ops import derivatives
 from lampwork.ops.families.complex_numbers import view_as_real
 from lampwork.ops.families.factories import filled
 from lampwork.ops.families.spectra import (
@@ -164,3 +165,5 @@ def inverse_short_time_transform(
 
 
 on_complex("aten::stft", "aten::istft")(None)
+derivatives.declare("istft stft")
+derivatives.declare_complex("istft stft")

@@ -11,6 +11,7 @@ from functools import partial
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, as_expr, cast, pair, select
 from lampwork.ir.expr.pairs import scale
+from lampwork.ops import derivatives
 from lampwork.ops.families.complex_numbers import conjugated
 from lampwork.ops.families.factories import factory
 from lampwork.ops.families.views import window
@@ -228,6 +229,8 @@ def _define(name: str, over_dims: Transform, over_one: Transform | None = None) 
         kind = f"aten::fft_{name}{suffix}"
         op(f"{kind}(Tensor self, {parameters}, str? norm=None) -> Tensor")(define)
         on_complex(kind)(None)
+        derivatives.declare(kind)
+        derivatives.declare_complex(kind)
 
 
 _define("fft", partial(_fftn, FORWARD), partial(_fft, FORWARD))
