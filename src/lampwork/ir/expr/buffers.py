@@ -33,6 +33,8 @@ class Buffer:
     name: str = ""  # From the text that it was parsed from.
     # The tensor that owns it is complex, and the last dim here is each number's two parts.
     is_paired: bool = False
+    # Its definition is written as it stands: unfused, with tiny dims unrolled.
+    is_kept: bool = False
 
     @staticmethod
     def holding(origin: Origin, dtype: DType, shape: Args, strides: Args) -> Buffer:

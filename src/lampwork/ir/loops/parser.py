@@ -139,7 +139,7 @@ class _Parser(ExpressionParser):
             self.fail("a constant has constant sizes", start)
         buffer.device = Device.parse(self.read(_DEVICE, "a device")) if self.keyword("on") else CPU
         buffer.shared, buffer.is_precomputed = self.keyword("shared"), self.keyword("precomputed")
-        buffer.is_paired = self.keyword("paired")
+        buffer.is_paired, buffer.is_kept = self.keyword("paired"), self.keyword("kept")
         return buffer
 
     def geometry(self) -> Geometry:

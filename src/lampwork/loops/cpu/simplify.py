@@ -201,6 +201,8 @@ def _pays_to_unroll(kernel: Kernel, variable: Var) -> bool:
         return len(kernel.axes) > 1
     # An outer one only if its steps share work, which fusion has counted on.
     shared = [x for x in post_order(kernel.roots()) if variable not in x.free and x.free]
+    if any(store.buffer.is_kept for store in kernel.stores) and not binders(kernel.roots()):
+        return any(last in x.free and operation_cost(x) for x in shared)
     return any(isinstance(x, Binder) or (last in x.free and operation_cost(x) > 1) for x in shared)
 
 

@@ -65,6 +65,8 @@ class Sweep:
             elif not isinstance(statement, Define):
                 self.add_barrier(statement, position)
             elif statement.buffer in self.pinned or self.consumers(statement.buffer):
+                if statement.buffer.is_kept:
+                    self.pinned.setdefault(statement.buffer, "its operator asks for that")
                 try:
                     self.fuse(statement, producers.get(statement.buffer))
                 except Refusal as reason:

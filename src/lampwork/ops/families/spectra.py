@@ -15,7 +15,7 @@ from lampwork.ops import derivatives
 from lampwork.ops.families.complex_numbers import conjugated
 from lampwork.ops.families.factories import factory
 from lampwork.ops.families.views import window
-from lampwork.ops.symbolic.emission import check, default_dtype, prefer_torch, require
+from lampwork.ops.symbolic.emission import check, default_dtype, require
 from lampwork.ops.symbolic.layout import Order, Sizes, stride_order, suggested_order
 from lampwork.ops.symbolic.primitives import compute
 from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Size, same, unwrap
@@ -28,9 +28,6 @@ from lampwork.ops.toolkit.mutation import clone
 from lampwork.ops.toolkit.promotion import complex_type, to_float
 
 FORWARD, BACKWARD = -1, 1
-# The longest transform that was measured to beat torch's, and likewise the most points in a
-# whole batch of transforms from complex numbers.
-_LONGEST = _MOST_COMPLEX_POINTS = 1 << 14
 
 Lengths = dict[int, int]  # For each dim that is transformed. A real signal's own dim is last.
 
@@ -81,8 +78,6 @@ def _along(
     x: Tensor, dim: int, n: int, sign: int, count: int, is_real: bool = False
 ) -> Callable[..., Expr]:
     """An element of the transform along one dim, of which `x` has at most `n` points."""
-    is_small = (x.count <= _MOST_COMPLEX_POINTS) | (not x.is_paired)
-    prefer_torch(unless=is_small & (n <= _LONGEST), reason="torch is faster at this size")
     signal = x.movedim(dim, -1)
     if not isinstance(given := signal.shape[-1], int):
         signal = signal.constant_pad_nd([0, n - given])

@@ -87,6 +87,12 @@ def prefer_layout(x: Tensor, order: Order) -> Tensor:
     return x
 
 
+def kept(x: Tensor) -> Tensor:
+    """Ask that `x` be written to memory, with its tiny dims unrolled, rather than fused."""
+    x.buffer.is_kept = True
+    return x
+
+
 def blank(shape: Sizes, dtype: DType, order: Order | None = None) -> Tensor:
     """A new tensor, each element of which must be written before anything reads it."""
     return _define(shape, dtype, order, [])

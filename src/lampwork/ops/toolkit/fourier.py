@@ -1,15 +1,17 @@
-"""The discrete Fourier transform, as a few products with small matrices.
+"""The discrete Fourier transform, in a few passes over its points.
 
 A length `r * m` is `r` interleaved transforms of length `m`, which are turned by twiddle factors
-and then combined by transforms of length `r`. Each such pass is one `dot` reduction over real
-numbers, with a dim of size 2 for the parts, and leaves its results in order (Stockham's method).
+and then combined by transforms of length `r`. Each such pass leaves its results in order
+(Stockham's method). It is butterflies if `r` is small, and otherwise a `dot` with a matrix.
 A length with a large prime factor becomes a convolution of an easier length (Bluestein's method).
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import (
@@ -21,13 +23,17 @@ from lampwork.ir.expr import (
     apply,
     axis,
     cast,
+    const,
     minimum,
     pair,
     reduce,
     select,
 )
 from lampwork.ir.expr.pairs import conjugate, part_of, scale
-from lampwork.ops.symbolic.primitives import Element, compute
+from lampwork.ir.loops.program import TINY
+from lampwork.ops.symbolic.emission import current
+from lampwork.ops.symbolic.primitives import Element, compute, kept
+from lampwork.ops.symbolic.scalars import Size
 from lampwork.ops.symbolic.tensor import Tensor
 
 # A longer sum would be less accurate than eager's butterflies, as well as slow.
@@ -38,19 +44,30 @@ _PRIMES = [p for p in range(_GREATEST_RADIX, 128) if all(p % q for q in range(2,
 _LANES, _PASS_COST = 16, 24
 
 
+# What a pass of butterflies costs for each element, by radix, in the same unit.
+_BUTTERFLY_COSTS = {2: 16, 3: 19, 4: 19, 8: 23}
+
+
+class _Pass(NamedTuple):
+    radix: int
+    is_product: bool
+
+
 @cache
-def _plan(length: int, done: int = 1) -> tuple[float, tuple[int, ...]]:
-    """The least cost for each element, and its radices, of what is left after `done` points."""
+def _plan(length: int, has_butterflies: bool = True, done: int = 1) -> tuple[float, list[_Pass]]:
+    """The least cost for each element, and its passes, of what is left after `done` points."""
     if length == 1:
-        return 0, ()
-    plans: list[tuple[float, tuple[int, ...]]] = [(math.inf, ())]
+        return 0, []
+    plans: list[tuple[float, list[_Pass]]] = [(math.inf, [])]
     for radix in (*range(2, _GREATEST_RADIX + 1), *_PRIMES):
         if length % radix == 0:
             # The first pass has its vectors along its own results, and the rest along those done.
-            run, parts = (radix, 1) if done == 1 else (done, 2)
+            run, parts = (radix, 1.5) if done == 1 else (done, 2)
             waste = math.ceil(run / _LANES) * _LANES / run
-            rest, radices = _plan(length // radix, done * radix)
-            plans.append(((2 * parts * radix + _PASS_COST) * waste + rest, (radix, *radices)))
+            is_product = done == 1 or not has_butterflies or radix not in _BUTTERFLY_COSTS
+            cost = 2 * parts * radix + _PASS_COST if is_product else _BUTTERFLY_COSTS[radix]
+            rest, passes = _plan(length // radix, has_butterflies, done * radix)
+            plans.append((cost * waste + rest, [_Pass(radix, is_product), *passes]))
     return min(plans)
 
 
@@ -78,7 +95,9 @@ def transform(x: Tensor, length: int, sign: int, count: int, is_real: bool = Fal
     if length == 1 or _plan(length)[0] == math.inf:
         whole = _by_convolution(x, length, sign) if length > 1 else x.to(x.dtype.paired).at
         return (lambda *i: whole(*i).args[0]) if is_real else whole
-    if x.is_paired:
+    if x.is_paired and not x.is_conjugate:
+        signal = x.pairs.transpose(-2, -1)
+    elif x.is_paired:
         shape = (*x.shape[:-1], 2, x.shape[-1])
         signal = compute(shape, lambda *i: part_of(x.at(*i[:-2], i[-1]), i[-2]))
     else:
@@ -120,7 +139,9 @@ def _by_convolution(x: Tensor, length: int, sign: int) -> Element:
 
 def _in_passes(signal: Tensor, length: int, sign: int, count: int, parts: int) -> Tensor:
     """`signal` and the result end in a dim of one or two parts and a dim of points."""
-    radices = _plan(length)[1]
+    # The transpose of a product is a product, but that of a butterfly is many scatters.
+    passes = _plan(length, current().substitutes is None)[1]
+    radices = [radix for radix, _ in passes]
     *batch, _, given = signal.shape
     left, done = length // radices[0], radices[0]
     rows = -(-given // left)
@@ -128,18 +149,71 @@ def _in_passes(signal: Tensor, length: int, sign: int, count: int, parts: int) -
     # Dims from here on: the batch, the transform, the part, the term or result, and the point.
     terms = padded.unflatten(-1, [rows, left]).movedim(-1, -3).unsqueeze(-1)
     wanted = [(2, radix) for radix in radices[:-1]] + [(parts, -(-count * radices[-1] // length))]
-    sums = _combined(terms, done, sign, *wanted[0])
-    for radix, results in zip(radices[1:], wanted[1:], strict=True):
-        sums = _combined(_turned(sums.flatten(-2), radix, sign), radix, sign, *results)
-    whole: Tensor = sums.flatten(-2).select(len(batch), 0)
+    sums: Tensor = _combined(terms, done, sign, *wanted[0]).flatten(-2)
+    for (radix, is_product), results in zip(passes[1:], wanted[1:], strict=True):
+        if is_product:
+            sums = _combined(_turned(sums, radix, sign), radix, sign, *results).flatten(-2)
+        else:
+            sums = _butterflies(kept(sums), radix, sign, *results).flatten(-3)
+    whole: Tensor = sums.select(len(batch), 0)
     return whole
+
+
+def _twiddles(radix: int, done: Size, sign: int, dtype: DType) -> Tensor:
+    rotation = _rotations(radix * int(done), sign, dtype)
+    return kept(compute((2, radix, done), lambda part, t, k: rotation(part, ZERO, t * k)))
+
+
+def _butterflies(sums: Tensor, radix: int, sign: int, parts: int, results: int) -> Tensor:
+    """A whole pass as straight-line code. The results take two dims, each short enough to be
+    unrolled, so that they share their partial sums."""
+    *batch, count, _, done = sums.shape
+    twiddles, left = _twiddles(radix, done, sign, sums.dtype), count // radix
+    columns = min(results, TINY)
+    rows = -(-results // columns)
+
+    def element(*point: Expr) -> Expr:
+        *b, which, part, row, column, k = point
+        terms = [pair(*(sums.at(*b, t * left + which, p, k) for p in (0, 1))) for t in range(radix)]
+        for t in range(1, radix):
+            terms[t] *= pair(twiddles.at(0, t, k), twiddles.at(1, t, k))
+        chosen, *others = _butterfly(terms, sign)[: rows * columns]
+        for j, value in enumerate(others, 1):
+            chosen = select(row.eq(j // columns) & column.eq(j % columns), value, chosen)
+        return part_of(chosen, part)
+
+    return kept(compute((*batch, left, parts, rows, columns, done), element))
+
+
+def _butterfly(terms: Sequence[Expr], sign: int) -> list[Expr]:
+    """The transform of 3 complex numbers, or of a power of 2."""
+    n = len(terms)
+    if n == 1:
+        return [*terms]
+    if n == 3:
+        first, total = terms[0], terms[1] + terms[2]
+        middle = first - scale(total, 0.5)
+        side = scale(_rotated(terms[1] - terms[2], sign, 1, 4), math.sqrt(0.75))
+        return [first + total, middle + side, middle - side]
+    evens, odds = _butterfly(terms[::2], sign), _butterfly(terms[1::2], sign)
+    halves = [(evens[j], _rotated(odds[j], sign, j, n)) for j in range(n // 2)]
+    return [a + b for a, b in halves] + [a - b for a, b in halves]
+
+
+def _rotated(z: Expr, sign: int, steps: int, period: int) -> Expr:
+    if steps == 0:
+        return z
+    real, imaginary = z.args
+    if 4 * steps == period:
+        return pair(-imaginary, real) if sign > 0 else pair(imaginary, -real)
+    angle = sign * math.tau * steps / period
+    return z * pair(const(math.cos(angle), real.dtype), const(math.sin(angle), real.dtype))
 
 
 def _turned(sums: Tensor, radix: int, sign: int) -> Tensor:
     """The transforms so far, gathered `radix` at a time and times their twiddle factors."""
     *batch, count, _, done = sums.shape
-    rotation, left = _rotations(radix * int(done), sign, sums.dtype), count // radix
-    twiddles = compute((2, radix, done), lambda part, t, k: rotation(part, ZERO, t * k))
+    twiddles, left = _twiddles(radix, done, sign, sums.dtype), count // radix
 
     def element(*point: Expr) -> Expr:
         *b, which, part, t, k = point
@@ -157,6 +231,8 @@ def _combined(terms: Tensor, radix: int, sign: int, parts: int, results: int) ->
     matrix = compute(
         (sources, rows, parts, results), lambda source, t, part, j: rotation(part, source, t * j)
     )
+
+    kept(matrix)
 
     def element(*point: Expr) -> Expr:
         *b, part, j, k = point
