@@ -129,6 +129,10 @@ def _defined(
     return names["sample"]
 
 
+def is_inexact(x: torch.Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
 def is_plain(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided
 
@@ -176,6 +180,9 @@ def extremes(dtype: torch.dtype) -> torch.Tensor:
         sizes = [0, limits.tiny / 4, limits.tiny, 1e-3, 0.5, 1, 2, 2.5, 3, 30, 200, 6e4, limits.max]
         positive = torch.tensor([*sizes, math.inf], dtype=dtype)
         return torch.cat([positive, -positive, positive.new_tensor([math.nan])])
+    if dtype.is_complex:
+        parts = torch.tensor([0, 1e-3, 1, -2.5, math.inf, math.nan], dtype=dtype.to_real())
+        return torch.view_as_complex(torch.cartesian_prod(parts, parts))
     if dtype is torch.bool:
         return torch.tensor([False, True])
     limits = torch.iinfo(dtype)
@@ -321,7 +328,7 @@ def with_special_values(entry: OpInfo, case: Case, dtype: torch.dtype) -> Iterat
     """The same call with other data, which needs no compiling: a few NaNs, infinities, zeros or
     extreme integers in one tensor, and then ties in all."""
     data = [n for n, x in enumerate(case.tensors) if is_plain(x) and x.dtype is dtype and x.numel()]
-    if dtype.is_floating_point:
+    if dtype.is_floating_point or dtype.is_complex:
         kinds = [[math.nan], [math.inf], [-math.inf], [math.inf, -math.inf, math.nan], [0.0, -0.0]]
         if entry.name in NO_INFINITIES:
             kinds = [kinds[0], kinds[-1]]

@@ -13,7 +13,7 @@ import torch
 from torch.testing._internal.opinfo.core import OpInfo
 
 from conformance.gradients import gradients_of, weights_like
-from conformance.operators.cases import Case
+from conformance.operators.cases import Case, is_inexact
 from conformance.operators.factorisations import FREE_VECTORS, invariants
 from conformance.verdicts import Kind, Verdict, agreed, noting_fallbacks, torch_alone
 from conformance.ways import Way, tensors_in
@@ -32,7 +32,7 @@ Tensors = Sequence[torch.Tensor]
 
 
 def drawn_from(values: list[float], x: torch.Tensor) -> torch.Tensor:
-    if not x.is_floating_point():
+    if not is_inexact(x):
         return x
     return torch.empty_like(x).copy_(torch.tensor(values)[torch.randint(len(values), x.shape)])
 
@@ -44,7 +44,7 @@ def other_values(entry: OpInfo, tensors: Tensors) -> Iterator[tuple[str, Tensors
 
 def leaves_of(tensors: Tensors, fixed: Sequence[int]) -> tuple[torch.Tensor, ...]:
     return tuple(
-        x.detach().clone().requires_grad_(x.is_floating_point() and n not in fixed)
+        x.detach().clone().requires_grad_(is_inexact(x) and n not in fixed)
         for n, x in enumerate(tensors)
     )
 
@@ -91,7 +91,7 @@ def check_gradients(entry: OpInfo, case: Case, is_second: bool, way: Way) -> Ver
     torch. Then the gradient by the first operand alone is tried too."""
     function = first_order_of(case.on_copies()) if is_second else case.on_copies()
     verdict = _check_by(entry, function, case.tensors, (), is_second, way)
-    if verdict.kind is Kind.NATIVE or sum(x.is_floating_point() for x in case.tensors) == 1:
+    if verdict.kind is Kind.NATIVE or sum(is_inexact(x) for x in case.tensors) == 1:
         return verdict
     by_first = _check_by(entry, function, case.tensors, range(1, len(case.tensors)), is_second, way)
     return by_first if verdict.kind is Kind.RAISED else verdict

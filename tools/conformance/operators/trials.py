@@ -19,6 +19,7 @@ from conformance.operators.cases import (
     attempt,
     cases_of,
     copies_of,
+    is_inexact,
     is_plain,
     with_special_values,
 )
@@ -95,7 +96,7 @@ def _trials(job: Job, seed: int) -> Iterator[Trial]:
             if number < MOST_SPECIAL and job.variant not in ("resized", "cut"):
                 repeats = partial(with_special_values, entry, case, dtype)
             yield Trial(str(case), partial(check_case, entry, case, repeats))
-        elif all(map(is_plain, case.tensors)) and any(x.is_floating_point() for x in case.tensors):
+        elif all(map(is_plain, case.tensors)) and any(map(is_inexact, case.tensors)):
             yield Trial(str(case), partial(check_gradients, entry, case, job.direction == SECOND))
 
 

@@ -68,7 +68,8 @@ def _define(
             for piece, part in zip(pieces, parts, strict=True)
         ]
         # Where nobody can tell, the parts lie apart, so that vectors need no shuffles.
-        define.preferred = (len(shape), *(order or row_major(len(shape))))
+        if ZERO not in sizes:
+            define.preferred = (len(shape), *(order or row_major(len(shape))))
     emit(define)
     return Tensor.of(buffer)
 
