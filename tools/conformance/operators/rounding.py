@@ -24,6 +24,8 @@ def in_float64(case: Case, nudge: float = 0, seed: int = 0) -> list[Any]:
     dice = torch.Generator().manual_seed(seed)
 
     def widened(x: Tensor) -> Tensor:
+        if x.is_complex():
+            return torch.complex(widened(x.real), widened(x.imag))
         if not x.is_floating_point():
             return x
         if not nudge or not is_plain(x):
@@ -37,17 +39,21 @@ def in_float64(case: Case, nudge: float = 0, seed: int = 0) -> list[Any]:
     return tree_leaves(attempt(program, list(map(widened, case.tensors))))
 
 
+def in_parts(x: Any) -> Any:
+    return torch.view_as_real(x.resolve_conj()) if is_plain(x) and x.is_complex() else x
+
+
 def is_rounding(case: Case, actual: Any, expected: Any, position: int) -> bool:
     """The two are the leaves at `position`, which counts from the end."""
 
     def answer(nudge: float = 0, seed: int = 0) -> Any:
         leaves = in_float64(case, nudge, seed)
-        return leaves[position] if len(leaves) >= -position else None
+        return in_parts(leaves[position]) if len(leaves) >= -position else None
 
     def is_like(x: Any) -> bool:
         return is_plain(x) and x.is_floating_point() and x.shape == expected.shape
 
-    exact = answer()
+    exact, actual, expected = answer(), in_parts(actual), in_parts(expected)
     if not all(map(is_like, (expected, actual, exact))):
         return False
     finite = expected.isfinite() & exact.isfinite()
