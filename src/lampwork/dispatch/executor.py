@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import copy_context
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from weakref import WeakMethod
 
 from lampwork.dispatch.regions import Fallbacks, Region, Watchers
-from lampwork.hosts.numpy.foreign import adopted
+from lampwork.hosts.numpy.foreign import adopted, is_foreign
+from lampwork.hosts.torch.loaded import is_torch_loaded, is_torch_tensor
+from lampwork.hosts.torch.values import is_tensor
+from lampwork.ir.containers import parts
 from lampwork.ir.fragment import Fragment
 from lampwork.ir.graph import Graph
+from lampwork.ops.builtins.objects import ArchiveObject
+from lampwork.ops.numpy_code import arrays_are_numpys
 from lampwork.runtime.arrays import Unguardable
 from lampwork.runtime.fallback.profile import Profile
 from lampwork.runtime.variants import Variant, observe, observed
@@ -31,6 +37,14 @@ def _weakly(method: Callable[[], None]) -> Callable[[], None]:
             alive()
 
     return call
+
+
+def _passes_only_torchs(args: tuple[object, ...]) -> bool:
+    """A file's arrays are always tensors."""
+    if not is_torch_loaded() or (args and isinstance(args[0], ArchiveObject)):
+        return False
+    tensors = [x for x in parts(args) if is_tensor(x) or is_foreign(x)]
+    return bool(tensors) and all(map(is_torch_tensor, tensors))
 
 
 class Executor:
@@ -85,6 +99,13 @@ class Executor:
     def dispatch(self, *args: object) -> Any:
         if len(args) != len(self.graph.inputs):
             raise TypeError(f"expected {len(self.graph.inputs)} arguments, but got {len(args)}")
+        token = arrays_are_numpys.set(_passes_only_torchs(args))
+        try:
+            return self._dispatch(args)
+        finally:
+            arrays_are_numpys.reset(token)
+
+    def _dispatch(self, args: tuple[object, ...]) -> Any:
         region = self._region()
         variant, result = region.run(args)
         if variant.refusal is None:
@@ -125,7 +146,9 @@ class Executor:
 
     def compile(self, *args: object) -> Variant:
         """The variant for these arguments, compiled anew and not run."""
-        return self._region().compile(args, anew=True)
+        context = copy_context()
+        context.run(arrays_are_numpys.set, _passes_only_torchs(args))
+        return context.run(self._region().compile, args, anew=True)
 
     def graph_for(self, *args: object) -> Graph:
         """The graph as compiled for these arguments; as written, if not all of it is native."""

@@ -31,6 +31,7 @@ from lampwork.hosts.torch.values import is_tensor, to_torch
 from lampwork.ir.fragment import Fragment
 from lampwork.ir.graph import Block, Graph, Node
 from lampwork.ir.kinds import Kind
+from lampwork.ops.numpy_code import arrays_are_numpys
 from lampwork.ops.symbolic.emission import FEW
 from lampwork.ops.symbolic.host_calls import Site
 from lampwork.ops.symbolic.host_objects import NeedsProfile, NeedsTorch, TooSmall
@@ -109,11 +110,15 @@ class Mixed(Fast):
         if not is_torch_loaded() or any(map(_may_need_converting, args)):
             return None
         callee = (self.plain if isinstance(refusal, NeedsTorch) else self).callee(graph)
-        guards = variant.entry(lambda *_: None)
+        guards, are_numpys = variant.entry(lambda *_: None), arrays_are_numpys.get()
 
         def call(*args: object) -> Any:
             if tuple(map(type, args)) == types and guards(*args) and observed.get() is None:
-                return to_torch(callee.run(*args))
+                token = arrays_are_numpys.set(are_numpys)
+                try:
+                    return to_torch(callee.run(*args))
+                finally:
+                    arrays_are_numpys.reset(token)
             return miss(*args)
 
         return call

@@ -48,6 +48,7 @@ from lampwork.specialise.python_objects import (
     has_setter,
     may_ask,
     special_method,
+    with_arrays_as_tensors,
 )
 from lampwork.specialise.sequences import on_long_sequence
 from lampwork.specialise.state import Diverged, State
@@ -147,6 +148,7 @@ class Evaluator:
         self, node: Node, args: list[Abstract], kwargs: dict[str, Abstract], env: Environment
     ) -> Sequence[Abstract]:
         state, run = self.state, partial(self.run_block, env=env)
+        args = with_arrays_as_tensors(state, node, args)
         match node.kind:
             case Kind.IF:
                 return branch(state, node, args[0], run, self._finisher())

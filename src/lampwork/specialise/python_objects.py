@@ -6,12 +6,17 @@ import inspect
 from collections.abc import Sequence
 from types import FunctionType
 
+import numpy as np
+
 from lampwork.ir.graph import Node
 from lampwork.ops.builtins.objects import SPELLED_AS_ATTRIBUTE, ArchiveObject, Bound
+from lampwork.ops.builtins.table import OPERATORS
+from lampwork.ops.numpy_code import numpy_meaning
 from lampwork.ops.symbolic.emission import Text
-from lampwork.ops.symbolic.host_objects import HostObject, Local
+from lampwork.ops.symbolic.host_objects import HostObject, Local, NeverNative
 from lampwork.ops.symbolic.joins import UNDEFINED
 from lampwork.ops.symbolic.scalars import is_scalar
+from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.symbolic.values import Abstract, leaves, parts
 from lampwork.specialise.state import State
 
@@ -20,6 +25,7 @@ _BINARY = {
     "aten::floordiv": "floordiv", "aten::remainder": "mod", "aten::pow": "pow",
     "aten::matmul": "matmul", "aten::__and__": "and", "aten::__or__": "or", "aten::__xor__": "xor",
 }  # fmt: skip
+_FROM_ARRAYS = ("aten::tensor", "aten::as_tensor", "aten::size", "aten::dim", "aten::len")
 _REORDERED = ("where", "polygamma")
 _METHODS = {
     **_BINARY,
@@ -88,6 +94,25 @@ def asked(state: State, node: Node, args: Sequence[Abstract]) -> Abstract:
 def _is_callers_method(value: Abstract) -> bool:
     is_method = isinstance(value, Bound) and value.how == "method" and value.detail.isidentifier()
     return is_method and isinstance(value[0], HostObject)
+
+
+def with_arrays_as_tensors(state: State, node: Node, args: list[Abstract]) -> list[Abstract]:
+    """An array that is NumPy's own is an object, which torch's operators take for a tensor."""
+    if not any(map(_is_array, args)):
+        return args
+    if numpy_meaning(node, args, _is_array, lambda x: isinstance(x, Tensor) or _is_array(x)):
+        raise NeverNative("it works on a NumPy array, in a call on torch's tensors")
+    # A list or a dict that comes first would only hold the array.
+    is_operator = node.kind in OPERATORS or isinstance(args[0], Tensor)
+    is_operator &= node.kind.startswith("aten::") and "__is" not in node.kind
+    if not (is_operator or node.kind in _FROM_ARRAYS):
+        return args
+    tensors = [state.caller.as_array(x) if _is_array(x) else None for x in args]
+    return [x if t is None else state.recorder.adopt(t) for x, t in zip(args, tensors, strict=True)]
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, HostObject) and isinstance(value.value, np.ndarray)
 
 
 def may_ask(state: State, node: Node, args: Sequence[Abstract]) -> bool:

@@ -71,7 +71,7 @@ class Caller(Protocol):
 
     def varying_length(self, sequence: HostObject) -> Sym: ...
     def as_array(self, sequence: HostObject) -> Tensor | None:
-        """Its items, if they are all ints or all floats."""
+        """Its items, if they are all ints or all floats, or it is a NumPy array."""
 
     # Symbols, and torch's settings.
     def may_fix(self, symbol: Var) -> bool:

@@ -28,6 +28,7 @@ from lampwork.ir.graph import Block, Graph, Node, Value, split_arguments
 from lampwork.ir.kinds import COND, Kind
 from lampwork.ops.builtins.objects import ArchiveObject, Bound, use_member
 from lampwork.ops.builtins.table import OPERATORS, exception_class, find_builtin, is_misread
+from lampwork.ops.numpy_code import arrays_are_numpys, numpy_meaning
 from lampwork.runtime.fallback.container_dtypes import as_held, as_taken, call_builtin
 from lampwork.runtime.fallback.errors import add_location, handler_of, made_error
 
@@ -117,6 +118,9 @@ class Interpreter:
             args, kwargs = split_arguments(node, env.__getitem__)
         else:
             args = [env[value] for value in node.inputs]
+        if arrays_are_numpys.get() and (own := numpy_meaning(node, args, _is_array, is_tensor)):
+            result = self.call_python(own, args, kwargs)
+            return self._unpack(result, len(node.outputs)) if kind.endswith("Unpack") else result
         if kind not in STRUCTURAL:
             if is_misread(node, [*args, *kwargs.values()], is_tensor) or _must_see_function(
                 node, args
@@ -294,6 +298,10 @@ STRUCTURAL = frozenset(
         "aten::is_grad_enabled", "aten::set_grad_enabled",
     }
 )  # fmt: skip
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray)
 
 
 def _must_see_function(node: Node, args: Sequence[Any]) -> bool:

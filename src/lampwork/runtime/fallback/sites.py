@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from lampwork.frontend.constants import is_identified
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
-from lampwork.hosts.torch.loaded import is_grad_enabled, is_module, is_torch_loaded
+from lampwork.hosts.torch.loaded import is_grad_enabled, is_module, is_torch_loaded, is_torch_tensor
 from lampwork.hosts.torch.values import is_plain, is_tensor, to_operand
 from lampwork.ir.assumptions import current
 from lampwork.ir.containers import children
@@ -102,6 +102,8 @@ class Site(dict[Hashable, Function]):
         self, args: Sequence[object], kwargs: dict[str, Any], is_settled: bool
     ) -> Function | None:
         node, operands = self.node, [*args, *kwargs.values()]
+        if is_torch_loaded() and any(is_tensor(x) and not is_torch_tensor(x) for x in operands):
+            return None  # What an array means depends on the call.
         if node.kind in STRUCTURAL:
             return self._structural(operands)
         if is_misread(node, operands, is_tensor):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Hashable, Sequence, Set
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -14,11 +15,12 @@ from lampwork.frontend.constants import is_definition, is_immutable
 from lampwork.hosts.numpy import foreign
 from lampwork.hosts.torch.constants import constant_form, from_torch
 from lampwork.hosts.torch.loaded import is_torch_loaded
-from lampwork.hosts.torch.values import is_tensor
+from lampwork.hosts.torch.values import holds_array, is_tensor
 from lampwork.ir.containers import is_disguised_tuple
 from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.expr import INDEX, Var, const
 from lampwork.ir.expr.buffers import Buffer, Origin
+from lampwork.ops.numpy_code import arrays_are_numpys
 from lampwork.ops.symbolic.emission import FEW, require
 from lampwork.ops.symbolic.host_objects import HostObject, NeedsTorch, is_changing, record_class
 from lampwork.ops.symbolic.scalars import Sym
@@ -67,7 +69,8 @@ class Shown:
         self.overlapping: list[tuple[Buffer, Buffer]] = []
         self.kind_guards: list[str] = []  # Needed only where no native code checks the tensors.
         usual = Host.TORCH if is_torch_loaded() else Host.NUMPY
-        self.host = usual if (passed := arrays.host_of(args)) is None else passed
+        passed = None if arrays_are_numpys.get() else arrays.host_of(args)
+        self.host = usual if passed is None else passed
         self._objects: dict[int, tuple[Any, HostObject | Tensor]] = {}  # By id: real, abstract.
         self._names: dict[HostObject | Tensor, str] = {}
         self._spans: dict[Buffer, range] = {}
@@ -76,6 +79,8 @@ class Shown:
         self._answers: dict[Hashable, Any] = {}
 
     def start(self, args: Sequence[object]) -> list[Any]:
+        if arrays_are_numpys.get() and holds_array(args):  # So it is only a part of the call.
+            self.expect(self.code.call(arrays_are_numpys.get))
         if self.host is Host.TORCH:
             self.expect(arrays.guard_modes(self.code))
         return [self._show(arg, Access(f"a{n}", n)) for n, arg in enumerate(args)]
@@ -132,13 +137,19 @@ class Shown:
             self.expect(f"{name} is {code.constant(value)}")
             access = self._fixed(value, access.path)
         self._expect_type(value, access)
+        is_numpys = isinstance(value, np.ndarray) and arrays_are_numpys.get()
         shown = (
             self._show_tensor(value, access, private)
-            if is_tensor(value)
+            if is_tensor(value) and not is_numpys
             else HostObject(value, access)
         )
         self._objects[id(value)], self._names[shown] = (value, shown), access.name
         return shown
+
+    def _show_as_tensor(self, array: np.ndarray, access: Access) -> Any:
+        context = copy_context()
+        context.run(arrays_are_numpys.set, False)
+        return context.run(self._show, array, access)
 
     def _keeps_changing(self, value: Any, access: Access) -> bool:
         """Whether a string, or a container's length or keys, is no longer worth compiling for.

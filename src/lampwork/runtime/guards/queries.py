@@ -263,6 +263,8 @@ class Inputs(Shown):
 
     def as_array(self, sequence: HostObject) -> Tensor | None:
         def read() -> Tensor | None:
+            if isinstance(sequence.value, np.ndarray):
+                return self._as_tensor(sequence)
             if (array := arrays.of_numbers(sequence.value)) is None:
                 return None
             access = self._access(sequence)
@@ -270,11 +272,18 @@ class Inputs(Shown):
             if self.length_varies(sequence):
                 self.history.declare_varying((path, 1, 0))
             name = self.code.local(self.code.call(arrays.of_numbers, access.name))
-            shown: Tensor = self._show(array, Access(name, path))
+            shown: Tensor = self._show_as_tensor(array, Access(name, path))
             return shown
 
         array: Tensor | None = self._ask((id(sequence.value), "array", None), read)
         return array
+
+    def _as_tensor(self, array: HostObject) -> Tensor | None:
+        """It is shown by a view, since the array itself has been shown as an object."""
+        access = self._access(array)
+        view = Access(self.code.local(f"{access.name}.view()"), (access.path, "array"))
+        shown = self._show_as_tensor(array.value.view(), view)
+        return shown if isinstance(shown, Tensor) else None
 
     def sample_items(self, lookup: Node, sequence: HostObject) -> None:
         if self.profile is not None:
