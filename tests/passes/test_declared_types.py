@@ -116,3 +116,16 @@ graph(%k : Long(2, device=cpu), %x : Float(2, device=cpu)):
     finally:
         torch.set_default_dtype(torch.float32)
     lw.testing.FileCheck().check("%y : Double(2").run(graph)
+
+
+def test_an_edit_is_not_lost_on_an_argument_that_contradicts_its_annotation():
+    @lw.script
+    def f(x: torch.Tensor):
+        return x + 2
+
+    assert f(1) == 3
+    add = next(node for node in f.graph.nodes() if node.kind == "aten::add")
+    add.output.replace_uses(f.graph.inputs[0])
+    assert f(torch.ones(())) == 1
+    with pytest.raises(TypeError, match="`%x : Tensor`, but got int"):
+        f(1)

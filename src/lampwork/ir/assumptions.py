@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from lampwork.ir.graph import Graph
 
 ABSENT = object()
-_CLASSES = {"int": int, "str": str, "NoneType": type(None), "List": list, "Dict": dict}
+ANNOTATED_CLASSES = {"int": int, "str": str, "NoneType": type(None), "List": list, "Dict": dict}
 
 
 class Binding(NamedTuple):
@@ -39,6 +39,7 @@ class Assumptions:
     bindings: dict[tuple[int, tuple[str, ...]], Binding] = field(default_factory=dict)
     believes_annotations: bool = True
     annotations: dict[int, Type] = field(default_factory=dict)  # By the position of the input.
+    is_edited: bool = False  # By the user, so that lowering it again would lose something.
     # Gives an up-to-date graph for the same code, which believes annotations or does not.
     lower_again: Callable[[bool], Graph] | None = None
 
@@ -46,7 +47,14 @@ class Assumptions:
         return all(map(Binding.holds, self.bindings.values()))
 
     def describes(self, args: Sequence[object], is_tensor: Callable[[object], bool]) -> bool:
-        return all(_fits(args[at], type, is_tensor) for at, type in self.annotations.items())
+        return not self.contradicted(args, is_tensor)
+
+    def contradicted(
+        self, args: Sequence[object], is_tensor: Callable[[object], bool]
+    ) -> list[int]:
+        """The positions of the arguments that do not fit their annotations."""
+        annotations = self.annotations.items()
+        return [at for at, type in annotations if not _fits(args[at], type, is_tensor)]
 
 
 def current(graph: Graph, believing: bool = True) -> Graph:
@@ -68,6 +76,6 @@ def _fits(value: object, declared: Type, is_tensor: Callable[[object], bool]) ->
             return isinstance(value, tuple)
         case NamedType("List") if isinstance(value, tuple):
             return type(value).__getitem__ is tuple.__getitem__ or type(value).__name__ == "Size"
-        case NamedType(name) if name in _CLASSES:
-            return type(value) is _CLASSES[name]
+        case NamedType(name) if name in ANNOTATED_CLASSES:
+            return type(value) is ANNOTATED_CLASSES[name]
     return True

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
 
 from lampwork.errors import GuardFailed
 from lampwork.ir.dtypes import Device
@@ -54,6 +54,17 @@ def checked_arguments(graph: Graph, args: Sequence[Any], positions: Iterable[int
         if value.type == FLOAT:
             checked[position] = float(argument)
     return checked
+
+
+def refuse_contradiction(
+    graph: Graph, is_tensor: Callable[[object], bool], *args: object
+) -> NoReturn:
+    position, *_ = graph.assumptions.contradicted(args, is_tensor)
+    name, declared = graph.inputs[position].name, graph.assumptions.annotations[position]
+    raise TypeError(
+        f"argument {position} is declared as `%{name} : {print_type(declared)}`, but got "
+        f"{type(args[position]).__name__}. An edited graph takes only what it declares."
+    )
 
 
 def fits(argument: object, declared: Type, symbols: dict[int, int]) -> bool:

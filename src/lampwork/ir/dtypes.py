@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
+from typing import TypeGuard
 
 import numpy as np
 
@@ -119,6 +120,11 @@ class DType(_Code):
         if not dtype.names:
             return DType.__members__.get(dtype.name.upper())
         return next((x for x in DType if x >= DType.BFLOAT16 and x.numpy == dtype), None)
+
+
+def is_numpy_number(value: object) -> TypeGuard[np.generic]:
+    """Whether it is one of NumPy's scalars, whose value a Python bool, int or float can hold."""
+    return isinstance(value, np.generic) and value.dtype.kind in "biuf" and value.itemsize <= 8
 
 
 class MemoryFormat(_Code):

@@ -9,6 +9,8 @@ from typing import Final
 
 # In a branch that is `written_as` this, what only the other side reads gets a gradient of zeros.
 COND: Final = "cond"
+# To a comparison or a lookup that is `written_as` this, a dtype does not equal its number.
+PYTHON: Final = "python"
 
 
 class Kind:

@@ -68,8 +68,8 @@ def type_of_constant(value: object) -> Type:
             return BOOL
         case int():
             return INT
-        case float():
-            return FLOAT
+        case float():  # NumPy's float64 is one too, but follows other rules.
+            return FLOAT if type(value) is float else ANY
         case str():
             return STR
         case Device():

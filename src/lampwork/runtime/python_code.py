@@ -5,6 +5,7 @@ from __future__ import annotations
 import keyword
 from collections.abc import Callable
 from functools import reduce
+from types import ModuleType
 from typing import Any
 
 from lampwork.ir.assumptions import ABSENT, Binding
@@ -60,10 +61,14 @@ class PythonCode:
         return f"{self.constant(function)}({', '.join(args)})"
 
     def holds(self, binding: Binding) -> str:
-        """The test of a binding. It raises AttributeError if part of the path has gone."""
+        """The test of a binding. If part of the path has gone: AttributeError or KeyError."""
         holder, path = self.constant(binding.holder), binding.path
         if binding.value is ABSENT:
             return f"not {self.call(hasattr, holder, self.constant(path[0]))}"
+        # Python is slow to find an attribute of a module that has `__getattr__`, as torch does.
+        variables = vars(binding.holder) if type(binding.holder) is ModuleType else {}
+        if "__getattr__" in variables and path[0] in variables:
+            holder, path = f"{self.constant(variables)}[{self.constant(path[0])}]", path[1:]
         return f"{reduce(self.attribute, path, holder)} is {self.constant(binding.value)}"
 
     def define(self, lines: list[str], name: str) -> Any:

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from lampwork.errors import NotNative
 from lampwork.ir import types
 from lampwork.ir.expr import BOOL
 from lampwork.ir.graph import Node
-from lampwork.ir.kinds import ARCHIVE_CHECKS, Kind
+from lampwork.ir.kinds import ARCHIVE_CHECKS, PYTHON, Kind
+from lampwork.ops.builtins.equality import (
+    CODES,
+    COMPARING,
+    KEYED,
+    TESTS_EQUALITY,
+    is_mistaken_key,
+    told_apart,
+)
+from lampwork.ops.builtins.objects import Bound
 from lampwork.ops.builtins.scalars import AUGMENTED
 from lampwork.ops.builtins.table import Builtin, find_builtin
 from lampwork.ops.symbolic.emission import Failure, Text, require
@@ -38,6 +47,7 @@ from lampwork.specialise.heap import (
     store_contents,
 )
 from lampwork.specialise.numbers import SYMBOLIC, are_int_sequences, kept_short, with_wrapping
+from lampwork.specialise.numpy_scalars import calculated, for_builtin
 from lampwork.specialise.state import State
 
 NOT_BUILTIN: Any = object()
@@ -120,6 +130,7 @@ def run_builtin(
         return Text(args[0], tuple(list(x) if isinstance(x, list) else x for x in args[1:])), args
     if builtin.effect:
         raise NeverNative("only Python can do this")
+    args = for_builtin(state, node, args)
     edits = bool(args) and is_container(args[0]) and (builtin.mutates or kind in AUGMENTED)
     if edits and kind == "aten::append" and append_unopened(state, args[0], (args[1],)):
         return None, args
@@ -138,6 +149,10 @@ def run_builtin(
     count = len(args) - (kind in _STORE_LAST)
     args = [[opened(state, column) for column in args[0]], args[1]] if kind == Kind.ZIP else args
     used = [opened(state, arg) if position < count else arg for position, arg in enumerate(args)]
+    if not kwargs and (answer := calculated(state, kind, used)) is not None:
+        return answer, used
+    if kind in TESTS_EQUALITY:
+        used = _as_compared(node, used)
     if kind in _LOOKUPS and lists.is_chosen_at_run_time(state, *used):
         return lists.chosen_item(state, *used)
     if (wrapped := with_wrapping(state.recorder, node, used)) is not None:
@@ -149,6 +164,27 @@ def run_builtin(
         store_contents(state, args[0], used[0])
     # A default may be the very list that the caller passed.
     return next((x for x, own in zip(args, used, strict=True) if own is result), result), used
+
+
+def _as_compared(node: Node, args: list[Abstract]) -> list[Abstract]:
+    is_pythons = node.written_as == PYTHON
+    if isinstance(args[0], (dict, frozenset)) and node.kind in KEYED:
+        is_mistaken = is_pythons and any(_may_be_mistaken(args[0], key) for key in args[1:2])
+        require(not is_mistaken, "it looks up a dtype among numbers, or a number among dtypes")
+    elif node.kind in COMPARING:
+        closures = [x for x in parts(args) if isinstance(x, Bound) and x.how == "closure"]
+        # One of ours may be a copy of another, and between regions each would be made anew.
+        if len({*map(id, closures)}) > len({*map(type, closures)}):
+            raise NeedsTorch("it asks whether two closures are one object")
+        return told_apart(args) if is_pythons else args
+    return args
+
+
+def _may_be_mistaken(keys: Collection[Abstract], key: Abstract) -> bool:
+    if isinstance(key, Sym):
+        return any(isinstance(other, CODES) for other in keys)
+    has_symbols = isinstance(key, CODES) and any(isinstance(other, Sym) for other in keys)
+    return has_symbols or is_mistaken_key(keys, key)
 
 
 def _check_keys_differ(keys: Sequence[Abstract]) -> None:

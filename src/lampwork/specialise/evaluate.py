@@ -40,6 +40,7 @@ from lampwork.specialise.list_slices import slice_of_list
 from lampwork.specialise.lists import native_list
 from lampwork.specialise.loops import loop
 from lampwork.specialise.merging import Finish
+from lampwork.specialise.numpy_scalars import as_number
 from lampwork.specialise.operations import run_and_record
 from lampwork.specialise.pieces import run_on_pieces
 from lampwork.specialise.python_objects import (
@@ -151,8 +152,9 @@ class Evaluator:
         args = with_arrays_as_tensors(state, node, args)
         match node.kind:
             case Kind.IF:
-                return branch(state, node, args[0], run, self._finisher())
+                return branch(state, node, as_number(state, args[0]), run, self._finisher())
             case Kind.LOOP:
+                args[:2] = [as_number(state, arg) for arg in args[:2]]
                 progress = counted(state, node, args, env, self._apply)
                 return loop(state, node, progress, run, self._finisher())
             case Kind.HAS_ITEM:
@@ -191,6 +193,8 @@ class Evaluator:
             case Kind.CALL_FUNCTION:
                 graph = node.attributes["graph"]
                 fits = graph.assumptions.describes([*map(stand_in, args)], _is_tensor_type)
+                if not fits:  # An edit to the graph as annotated changes what such a call does.
+                    state.caller.depend_on(state.caller.current(graph, True))
                 return self._inline(state.caller.current(graph, fits), args)
             case Kind.CALL_METHOD:
                 return self._call_method(node.attributes["name"], args, kwargs)

@@ -14,6 +14,7 @@ from lampwork.specialise.containers import (
 )
 from lampwork.specialise.errors import check_uncaught
 from lampwork.specialise.heap import opened
+from lampwork.specialise.numpy_scalars import for_operator
 from lampwork.specialise.operators import run_operator
 from lampwork.specialise.state import Diverged, State
 
@@ -30,6 +31,7 @@ def run_and_record(
         if result is NOT_BUILTIN:
             args = [opened(state, arg, deep=True) for arg in args]
             kwargs = {name: opened(state, arg, deep=True) for name, arg in kwargs.items()}
+            args, kwargs = for_operator(state, node.kind, args, kwargs)
             result = run_operator(state, node.kind, args, kwargs)
     except Failure as certain:
         is_alone = len(trace.block) == start  # Or else an earlier check may fail first.

@@ -9,6 +9,7 @@ from types import FunctionType
 import numpy as np
 
 from lampwork.ir.graph import Node
+from lampwork.ir.kinds import PYTHON
 from lampwork.ops.builtins.objects import SPELLED_AS_ATTRIBUTE, ArchiveObject, Bound
 from lampwork.ops.builtins.table import OPERATORS
 from lampwork.ops.numpy_code import numpy_meaning
@@ -41,7 +42,13 @@ def special_method(node: Node, args: Sequence[Abstract]) -> tuple[str, list[Abst
         # The front end took the receiver for a tensor.
         return (node.method, [*args]) if _is_written(_class_of(args[0]), node.method) else None
     name = _METHODS.get(node.kind)
-    if name is None or not args or node.written_as or node.method or node.keywords:
+    if (
+        name is None
+        or not args
+        or node.written_as not in ("", PYTHON)
+        or node.method
+        or node.keywords
+    ):
         return None
     first, last = _class_of(args[0]), _class_of(args[-1])
     if node.kind in _BINARY and is_scalar(args[0]) and _is_written(last, f"__r{name}__"):

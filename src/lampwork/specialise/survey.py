@@ -169,7 +169,7 @@ class _Declarations:
 
     attribute = will_write = registers = contents = length = holds = item = _unknown
     has_attribute = will_edit = keeps_attribute = results_seen = wants_profile = _unknown
-    length_varies = varying_length = as_array = sample_items = _unknown
+    length_varies = varying_length = as_array = sample_items = number = calculate = _unknown
     resolve_call, resolve_attribute = staticmethod(resolve_call), staticmethod(resolve_attribute)
 
     def identical(self, a: object, b: object) -> bool:

@@ -13,6 +13,7 @@ from lampwork.frontend.constants import is_definition, is_immutable
 from lampwork.frontend.lowering.function import Compiled
 from lampwork.hosts.torch.constants import constant_form
 from lampwork.hosts.torch.values import to_operand
+from lampwork.ir.dtypes import is_numpy_number
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
 from lampwork.tracer import purity
@@ -42,8 +43,8 @@ class Results:
             return value
         if id(real) in known and id(real) not in self._built:
             return known[id(real)].value
-        if isinstance(real, np.generic) and real.dtype.kind in "biuf":
-            return tape.constant(real.item())
+        if is_numpy_number(real):
+            return tape.constant(real)
         if isinstance(real, (tuple, slice)):
             return self.construct(real, depth)
         if self._is_constant(real):

@@ -13,7 +13,7 @@ from lampwork.formats.lamp.vocabulary import is_allowed
 from lampwork.formats.nesting import DEEPEST_NESTING
 from lampwork.frontend.lowering.builder import Builder
 from lampwork.ir.graph import Block, Graph, Node, Value
-from lampwork.ir.kinds import Kind
+from lampwork.ir.kinds import PYTHON, Kind
 from lampwork.ir.scanner import Scanner
 from lampwork.ir.verify import structural_fault
 from lampwork.ops.builtins.objects import is_special
@@ -100,6 +100,8 @@ class Graphs:
             inputs[0] = _CHECKED[kind](builder, facts.get("name"), *inputs)
         node = builder.node(kind, *inputs, **facts)
         node.keywords, node.written_as = keywords, typed(entry.get("written_as", ""), str)
+        if entry.get("compares_as_python") is True:
+            node.written_as = PYTHON
         for block in entry.get("blocks", ()):
             self._block(node.add_block(), block, values)
         self._define(node, entry["outputs"], values)

@@ -178,7 +178,9 @@ class _Follower:
             case Kind.CONSTANT:
                 return [facts["value"]]
             case Kind.IF:
-                return self._branch(node, args[0], env)
+                # Arguments of which nothing is known are taken to fit their annotations.
+                is_assumed = args[0] is UNKNOWN and "is_likely" in facts
+                return self._branch(node, is_assumed or args[0], env)
             case Kind.LOOP:
                 columns = [self._current(x) for x, _ in walked_by(node, env) or [(UNKNOWN, None)]]
                 if all(isinstance(column, int | list | tuple) for column in columns):

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from lampwork.errors import CompileError
+from lampwork.formats.lamp.annotations import annotation_test
 from lampwork.formats.lamp.substitutes import substitute_for
 from lampwork.formats.lamp.vocabulary import Operator, is_allowed
 from lampwork.frontend.constants import is_identified
@@ -130,13 +131,34 @@ class GraphTranslator(ABC):
         self, original: Graph, classes: dict[int, type], is_method: bool, graph: Graph
     ) -> None:
         """`classes` are arguments that are known, by position: a file cannot call a class."""
-        original = original.copy() if classes else original
+        believing, original = original, original.copy() if classes else original
         for position, cls in classes.items():
             original.inputs[position].replace_uses(Builder(original).constant(cls))
         receiver = original.inputs[0] if is_method and original.inputs else None
-        _Rewriter(self, graph, receiver).copy_block(original, graph)
+        rewriter = _Rewriter(self, graph, receiver)
+        inputs = [graph.add_input(old.type, old.name) for old in original.inputs]
+        if (fits := annotation_test(rewriter, believing, inputs)) is None:
+            graph.set_outputs(rewriter.copy_body(original, inputs))
+        else:
+            known = [classes.get(position) for position in range(len(inputs))]
+            result = rewriter.choose(
+                fits,
+                lambda: rewriter.copy_body(original, inputs)[0],
+                lambda: self._call_doubting(rewriter, believing, inputs, known),
+            )
+            result.node.attributes["is_likely"] = True
+            result.type = original.outputs[0].type
+            graph.set_outputs([result])
         graph.believes_inputs = original.believes_inputs
         prune(graph)
+
+    def _call_doubting(
+        self, builder: Builder, believing: Graph, inputs: Sequence[Value], known: Sequence[object]
+    ) -> Value:
+        try:
+            return self.call(builder, current(believing, False), inputs, known)
+        except CompileError as error:
+            return cannot(builder, f"an argument contradicts its annotation, and {error}")
 
     def tuple_method(self, name: str) -> Function:
         """A method that a subclass of `tuple` inherits. It works on the bare items."""
@@ -200,13 +222,17 @@ class _Rewriter(Builder):
         self._copies: dict[Value, Value] = {}
 
     def copy_block(self, original: Block, block: Block) -> None:
-        self._copies |= {old: block.add_input(old.type, old.name) for old in original.inputs}
+        inputs = [block.add_input(old.type, old.name) for old in original.inputs]
         with self.inside(block):
-            for node in original.nodes():
-                if node.kind != Kind.CONSTANT:
-                    self.source = node.source
-                    self._copy_node(node)
-            block.set_outputs(map(self._read, original.outputs))
+            block.set_outputs(self.copy_body(original, inputs))
+
+    def copy_body(self, original: Block, inputs: Sequence[Value]) -> list[Value]:
+        self._copies.update(zip(original.inputs, inputs, strict=True))
+        for node in original.nodes():
+            if node.kind != Kind.CONSTANT:
+                self.source = node.source
+                self._copy_node(node)
+        return [*map(self._read, original.outputs)]
 
     def _read(self, value: Value) -> Value:
         if (known := self.known(value)) is UNKNOWN:

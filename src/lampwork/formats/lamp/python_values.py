@@ -15,7 +15,6 @@ from inspect import Parameter
 from types import FunctionType, MethodType, UnionType
 from typing import Any
 
-import numpy as np
 import torch
 from torch.distributions.utils import lazy_property
 
@@ -54,7 +53,7 @@ from lampwork.hosts.torch import internals
 from lampwork.hosts.torch.constants import from_torch
 from lampwork.hosts.torch.schemas import kind_of_callable
 from lampwork.hosts.torch.torchscript import is_torchscript
-from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
+from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat, is_numpy_number
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import TENSOR
@@ -151,8 +150,8 @@ class _Translator(GraphTranslator):
             return self._torchscript(real)
         if is_plain_tensor(real) or isinstance(real, vocabulary.Operator):
             return real
-        if isinstance(real, np.generic) and real.dtype.kind in "biuf":
-            return real.item()
+        if is_numpy_number(real):
+            return real
         if cls in (list, dict, OrderedDict):
             made: Any = cls()
             self.pending.append(functools.partial(self._fill, made, real))

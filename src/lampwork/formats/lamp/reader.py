@@ -125,6 +125,9 @@ class Reader:
                 return (slice if kind == "slice" else range)(*self._values(entry["items"]))
             case "tensor":
                 return self._tensor(entry)
+            case "numpy_scalar":
+                number = self._instance_of((int, float), entry["value"])
+                return _member(DType, entry["dtype"]).numpy.type(number)
             case "list":
                 made = []
                 self._later.append(lambda: made.extend(self._values(entry["items"])))

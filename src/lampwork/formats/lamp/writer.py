@@ -20,9 +20,9 @@ from lampwork.frontend.lowering.builder import Builder
 from lampwork.frontend.lowering.function import Function, captured_at
 from lampwork.hosts.torch.constants import from_torch
 from lampwork.hosts.torch.loaded import HostTensor, is_parameter
-from lampwork.ir.dtypes import Device, DType
+from lampwork.ir.dtypes import Device, DType, is_numpy_number
 from lampwork.ir.graph import Block, Graph, Node, Value
-from lampwork.ir.kinds import ARCHIVE_CHECKS
+from lampwork.ir.kinds import ARCHIVE_CHECKS, PYTHON
 from lampwork.ir.literals import is_array, print_type
 from lampwork.ops.builtins.objects import ArchiveObject, Bound, is_special
 
@@ -91,6 +91,9 @@ class _Writer:
         if cls in (float, complex, bytes, Device):
             text = value.hex() if cls is bytes else str(value)
             return {"kind": cls.__name__.lower(), "text": text}
+        if is_numpy_number(value):
+            number = self.reference(value.item())
+            return {"kind": "numpy_scalar", "dtype": value.dtype.name, "value": number}
         if is_array(value):
             return self._tensor(value)
         if isinstance(value, vocabulary.Operator):
@@ -175,7 +178,9 @@ class _Writer:
         entry: Entry = {"op": node.kind, "inputs": _uses(node.inputs, numbers)}
         if node.keywords:
             entry["keywords"] = node.keywords
-        if node.written_as:
+        if node.written_as == PYTHON:
+            entry["compares_as_python"] = True
+        elif node.written_as:
             entry["written_as"] = node.written_as
         if node.source:
             entry["line"] = self._line(node.source)

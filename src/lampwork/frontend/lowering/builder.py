@@ -16,8 +16,9 @@ from lampwork.frontend.lowering import result_types
 from lampwork.frontend.lowering.result_types import element_type, join, name_of, without_none
 from lampwork.ir.assumptions import Binding
 from lampwork.ir.graph import Block, Graph, Node, Value, constant
-from lampwork.ir.kinds import Kind
+from lampwork.ir.kinds import PYTHON, Kind
 from lampwork.ir.types import ANY, BOOL, INT, TENSOR, Type, dict_of, list_of, tuple_of
+from lampwork.ops.builtins.equality import TESTS_EQUALITY
 from lampwork.ops.builtins.objects import bound_class
 
 UNKNOWN: Any = object()
@@ -34,6 +35,7 @@ class Builder:
         self.block: Block = graph
         self.source: Source | None = None
         self.guesses: set[Value] = set()
+        self.compares_as_python = False  # Or else a dtype equals its number.
         self.refuses_mistakes = True
         self._constants: dict[object, Value] = {}
         self._last_constant = graph.head
@@ -67,6 +69,8 @@ class Builder:
     ) -> Node:
         node = Node(kind, (*inputs, *named.values()), (), self.source, tuple(named))
         node.attributes = facts
+        if self.compares_as_python and kind in TESTS_EQUALITY:
+            node.written_as = PYTHON
         return self.block.append(node)
 
     def emit(

@@ -5,11 +5,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from inspect import Parameter, Signature
 
 from lampwork.errors import CompileError
 from lampwork.frontend.lowering.builder import Builder, Keywords
 from lampwork.frontend.lowering.dead_branches import holds_refusal
+from lampwork.hosts.torch.values import is_tensor
+from lampwork.ir.declared_types import refuse_contradiction
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY
@@ -67,12 +70,15 @@ class Function(HasGraph):
                     raise CompileError(f"`{self.name}` nests too deeply to compile") from None
                 finally:
                     self._building = False
+                graph.watchers[partial(setattr, graph.assumptions, "is_edited", True)] = None
                 self._graph = graph
             return self._graph
 
     def _graph_that_is(self, believing: bool) -> Graph:
         if believing or not self.believes_annotations:
             return self.graph
+        if self.graph.assumptions.is_edited:
+            return _refusing_arguments(self.graph)
         if self._doubting is None:
             self._doubting = Function(self.name, self.signature, self._build)
             self._doubting.believes_annotations = False
@@ -134,6 +140,16 @@ class Function(HasGraph):
                 inputs.append(given.get(name) or parameter.default.emit(builder, captured))
         type = graph.outputs[0].type if len(graph.outputs) == 1 else ANY
         return builder.guess(builder.emit(Kind.CALL_FUNCTION, *inputs, type=type, graph=graph))
+
+
+def _refusing_arguments(edited: Graph) -> Graph:
+    """Only the graph that believes its annotations has the user's edits."""
+    builder = Builder(graph := Graph(edited.name))
+    inputs = [graph.add_input(ANY, value.name) for value in edited.inputs]
+    refuse = partial(refuse_contradiction, edited, is_tensor)
+    reason = "an argument contradicts its annotation, and the graph has been edited"
+    graph.set_outputs([builder.emit(Kind.PYTHON_OP, *inputs, function=refuse, reason=reason)])
+    return graph
 
 
 class Compiled:

@@ -32,11 +32,9 @@ from lampwork.frontend.python import (
 from lampwork.frontend.python.desugaring import desugar
 from lampwork.frontend.python.laziness import settle_laziness
 from lampwork.frontend.python.source import globals_of, is_torchs
-from lampwork.ir.dtypes import DType, Layout, MemoryFormat
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import Kind
-
-_CODES = (DType, Layout, MemoryFormat)
+from lampwork.ops.builtins.equality import CODES
 
 
 class PythonBuilder(Builder):
@@ -64,6 +62,7 @@ class Python:
     def compiler(self, graph: Graph, text: Text | None) -> PythonCompiler:
         compiler = Compiler(PythonBuilder(graph), self, text)
         compiler.scope.defers_refusals = compiler.builder.refuses_mistakes = self.is_entry
+        compiler.builder.compares_as_python = True
         return compiler
 
     def nested(self, graph: Graph, text: Text | None) -> PythonCompiler:
@@ -137,10 +136,12 @@ class Python:
         outer = self.is_script_only
         is_never_taken = list_idioms.in_eager(compiler, test) is (not outcome)
         self.is_script_only |= is_never_taken and not self.is_torchs
+        compared = compiler.builder.compares_as_python
+        compiler.builder.compares_as_python = compared and not is_never_taken
         try:
             yield
         finally:
-            self.is_script_only = outer
+            self.is_script_only, compiler.builder.compares_as_python = outer, compared
 
 
 PythonCompiler = Compiler[Python]
@@ -150,7 +151,7 @@ def _is_code_and_number(compiler: PythonCompiler, *operands: Value) -> bool:
     """A dtype or a layout is its number in TorchScript, and so in lines that only that runs."""
     builder = compiler.builder
     has_code = any(
-        x.node.kind in (Kind.DTYPE, Kind.LAYOUT) or isinstance(builder.known(x), _CODES)
+        x.node.kind in (Kind.DTYPE, Kind.LAYOUT) or isinstance(builder.known(x), CODES)
         for x in operands
     )
     has_number = any(type(builder.known(x)) in (int, bool) for x in operands)

@@ -57,6 +57,7 @@ def call(
     named: Keywords,
     own: Function | None,
 ) -> Value:
+    builder.compares_as_python = True
     if name == "__hasattr__":
         return _has_attribute(builder, receiver, this, args[0])
     if name.endswith("="):  # The setter of a property.

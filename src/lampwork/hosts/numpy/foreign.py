@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,8 @@ def as_array(foreign: Any) -> np.ndarray:
 def adopted(args: tuple[Any, ...]) -> tuple[Any, ...]:
     """With an array for each foreign one. A list or dict is left alone, since the caller must see
     what is done to it."""
-    return tuple(
-        as_array(x) if is_foreign(x) else adopted(x) if type(x) is tuple else x for x in args
-    )
+    items = [as_array(x) if is_foreign(x) else adopted(x) if type(x) is tuple else x for x in args]
+    return args if all(map(operator.is_, items, args)) else tuple(items)
 
 
 def refuse_mask(array: object) -> None:

@@ -55,6 +55,8 @@ class Bound(tuple[Any, ...]):
         return True
 
     def __eq__(self, other: object) -> bool:
+        if self.how == "closure":
+            return self is other
         is_alike = isinstance(other, Bound) and type(other) is type(self)
         return is_alike and all(map(operator.is_, self, other))  # type: ignore[call-overload]
 

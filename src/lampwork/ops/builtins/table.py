@@ -15,8 +15,9 @@ from functools import cache, partial
 from typing import Any
 
 from lampwork.ir.containers import parts
+from lampwork.ir.dtypes import is_numpy_number
 from lampwork.ir.graph import Node
-from lampwork.ir.kinds import Kind
+from lampwork.ir.kinds import PYTHON, Kind
 from lampwork.ops.builtins import (
     containers,
     iteration,
@@ -106,7 +107,8 @@ def find_builtin(kind: str, args: Sequence[object], is_tensor: IsTensor) -> Buil
         receiver = args[0] if args else None
         if is_tensor(receiver):
             return None
-        defined = _is_record(receiver) and hasattr(type(receiver), kind.partition("::")[2])
+        has_members = _is_record(receiver) or is_numpy_number(receiver)
+        defined = has_members and hasattr(type(receiver), kind.partition("::")[2])
         if kind.startswith(("aten::", "prim::")) and (defined or _is_opaque(receiver)):
             return _method_call(kind, effect=True)
         return None
@@ -130,7 +132,7 @@ def find_builtin(kind: str, args: Sequence[object], is_tensor: IsTensor) -> Buil
 def is_misread(node: Node, operands: Sequence[object], is_tensor: IsTensor) -> bool:
     """Whether a call of torch's function, or of a method, has operands that would make its node one
     of Python's operators: `torch.pow(2, 3)` is not `2 ** 3`, nor `a.add(b)` always `a + b`."""
-    if not node.written_as or not operands or is_tensor(operands[0]):
+    if node.written_as in ("", PYTHON) or not operands or is_tensor(operands[0]):
         return False
     if node.written_as == "method":
         return node.kind in OPERATORS

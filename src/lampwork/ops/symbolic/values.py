@@ -70,6 +70,12 @@ class Caller(Protocol):
         """Whether it has had too many lengths for each to get its own code."""
 
     def varying_length(self, sequence: HostObject) -> Sym: ...
+    def number(self, scalar: HostObject) -> Abstract:
+        """The Python number that has the value of a NumPy scalar."""
+
+    def calculate(self, kind: str, operands: Sequence[Abstract]) -> Abstract:
+        """What a builtin gives for NumPy scalars and constants, in tuples and lists too."""
+
     def as_array(self, sequence: HostObject) -> Tensor | None:
         """Its items, if they are all ints or all floats, or it is a NumPy array."""
 

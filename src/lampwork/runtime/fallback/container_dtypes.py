@@ -12,16 +12,13 @@ from typing import Any
 from lampwork.hosts.torch import constants
 from lampwork.hosts.torch.values import from_torch, is_plain, to_torch
 from lampwork.ir.dtypes import DType
-from lampwork.ir.kinds import Kind
+from lampwork.ir.graph import Node
+from lampwork.ir.kinds import PYTHON, Kind
 from lampwork.ir.types import TensorType
+from lampwork.ops.builtins.equality import COMPARING, KEYED, Apart, is_mistaken_key, told_apart
 from lampwork.ops.builtins.table import Builtin
 
 _DTYPES = {int(dtype): dtype for dtype in DType if dtype is not DType.INDEX}
-_KEYED = frozenset(
-    f"aten::{name}"
-    for name in ("__getitem__", "get", "__contains__", "_set_item", "Delete", "pop", "setdefault")
-)
-_COMPARING = frozenset(f"aten::{name}" for name in ("__contains__", "index", "count", "eq", "ne"))
 _FILLING = frozenset(
     {
         Kind.DICT_CONSTRUCT, "aten::list", "aten::dict", "aten::sorted", "aten::hash",
@@ -41,15 +38,19 @@ as_taken = constants.constant_form
 
 
 def call_builtin(
-    kind: str, builtin: Builtin, args: Sequence[object], kwargs: Mapping[str, object]
+    node: Node, builtin: Builtin, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Any:
-    first = args[0] if args else None
-    if kind in _COMPARING and isinstance(first, list | tuple):
+    kind, first, is_pythons = node.kind, args[0] if args else None, node.written_as == PYTHON
+    if is_pythons and kind in KEYED and isinstance(first, dict | frozenset):
+        args = [first, _pythons_key_in(first, args[1]), *map(as_held, args[2:])]
+    elif is_pythons and kind in COMPARING and isinstance(first, list | tuple | int | float):
+        args = told_apart(from_torch(args))
+    elif kind in COMPARING and isinstance(first, list | tuple):
         args = from_torch(args)  # In an archive's list a dtype is a number, which ours equals.
-    elif kind in _KEYED and isinstance(first, dict | frozenset):
+    elif kind in KEYED and isinstance(first, dict | frozenset):
         args = [first, _key_in(first, args[1], kind), *map(as_held, args[2:])]
     elif kind in _FILLING or (
-        (builtin.mutates or kind in _KEYED or kind in _COMPARING)
+        (builtin.mutates or kind in KEYED or kind in COMPARING)
         and not isinstance(first, tuple | str)
         and isinstance(first, Collection)
     ):
@@ -58,23 +59,23 @@ def call_builtin(
 
 
 def builtin_for_types(
-    kind: str, builtin: Builtin, args: Sequence[object], are_others_fixed: bool
+    node: Node, builtin: Builtin, args: Sequence[object], are_others_fixed: bool
 ) -> Callable[..., Any]:
     """What `call_builtin` comes to for all arguments of these types. If `are_others_fixed`, only
     the first is ever another value. An item that it gives still needs `as_taken`."""
-    function = builtin.function
+    kind, function = node.kind, builtin.function
     if kind == Kind.ISINSTANCE and are_others_fixed and _is_ordinary_class(args[1]):
         verdict = function(*args)
         return lambda *_: verdict
     if kind in _VERDICTS or all(map(is_plain, args)):
         return function
     is_by_plain_key = (
-        kind in _KEYED and len(args) == 2 and type(args[1]) is str and not builtin.mutates
+        kind in KEYED and len(args) == 2 and type(args[1]) is str and not builtin.mutates
     )
     is_by_position = kind in _BY_POSITION and isinstance(args[0], list | tuple)
     if is_by_position or (is_by_plain_key and isinstance(args[0], dict | frozenset)):
         return function
-    return lambda *args: call_builtin(kind, builtin, args, {})
+    return lambda *args: call_builtin(node, builtin, args, {})
 
 
 def _is_ordinary_class(classes: object) -> bool:
@@ -82,6 +83,14 @@ def _is_ordinary_class(classes: object) -> bool:
     if isinstance(classes, tuple):
         return all(map(_is_ordinary_class, classes))
     return type(classes) in (type, TensorType) or getattr(classes, "__name__", "") == "Tensor"
+
+
+def _pythons_key_in(keys: Collection[object], key: object) -> object:
+    held = as_held(key)
+    found = key if held is not key and held not in keys and key in keys else held
+    if not is_mistaken_key(keys, found):
+        return found
+    return Apart(repr(key)) if held is key else held
 
 
 def _key_in(keys: Collection[Any], key: object, kind: str) -> Any:

@@ -127,7 +127,7 @@ class Interpreter:
             ):
                 return self._call_as_written(node, args, kwargs)
             if node.written_as != "function" and (builtin := find_builtin(kind, args, is_tensor)):
-                return call_builtin(kind, builtin, args, kwargs)
+                return call_builtin(node, builtin, args, kwargs)
             if node.method and (call := _overrides().of_method(node, args)):
                 return self.call_python(call[0], call[1], kwargs)
             return self.run_operator(node, args, kwargs)

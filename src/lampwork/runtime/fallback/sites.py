@@ -114,7 +114,7 @@ class Site(dict[Hashable, Function]):
             if node.kind == Kind.HAS_ITEM:
                 return builtin.function
             are_fixed = all(value.node.kind == Kind.CONSTANT for value in node.inputs[1:])
-            return builtin_for_types(node.kind, builtin, args, are_fixed) if not kwargs else None
+            return builtin_for_types(node, builtin, args, are_fixed) if not kwargs else None
         if not is_torch_loaded() or not all(is_plain(x) for x in operands if is_tensor(x)):
             return None
         operators = import_module("lampwork.hosts.torch.operators")
@@ -185,7 +185,7 @@ class Site(dict[Hashable, Function]):
         lines = [
             f"def call({given.replace('**', '/, **')}):",
             f" try: holds = {' and '.join(tests) or True}",
-            " except AttributeError: holds = False",
+            " except (AttributeError, KeyError): holds = False",
             f" if holds: return {code.constant(self.walker.callee(graph))}.run({passed})",
             f" {code.constant(self)}.clear()",
             f" return {code.constant(self._general)}({given})",

@@ -17,7 +17,7 @@ from lampwork.hosts.torch.constants import constant_form, from_torch
 from lampwork.hosts.torch.loaded import is_torch_loaded
 from lampwork.hosts.torch.values import holds_array, is_tensor
 from lampwork.ir.containers import is_disguised_tuple
-from lampwork.ir.dtypes import Device, DType
+from lampwork.ir.dtypes import Device, DType, is_numpy_number
 from lampwork.ir.expr import INDEX, Var, const
 from lampwork.ir.expr.buffers import Buffer, Origin
 from lampwork.ops.numpy_code import arrays_are_numpys
@@ -104,6 +104,10 @@ class Shown:
     def _fixed(self, value: object, path: Hashable = None) -> Access:
         return Access(self.code.constant(value), id(value) if path is None else path, fixed=True)
 
+    def _access(self, outside: HostObject) -> Access:
+        access: Access = outside.handle or self._fixed(outside.value)
+        return access
+
     def _show(self, value: Any, access: Access) -> Any:
         """The abstract value for a real one."""
         code, name, kind = self.code, access.name, type(value)
@@ -114,12 +118,10 @@ class Shown:
             items = (record.start, record.stop, record.step) if kind is slice else record
             require(kind is not slice or not any(map(is_changing, items)), "a slice keeps changing")
             return HostObject(value, access) if any(map(is_changing, items)) else record
-        if isinstance(value, np.generic) and value.dtype.kind in "biuf":
-            self._expect_type(value, access)
-            return self._show(value.item(), Access(code.local(f"{name}.item()"), access.path))
         if kind in (int, float) and not access.fixed:
             return self._show_number(value, access)
-        if is_immutable(value) or is_definition(value) or kind in (range, frozenset):
+        is_constant = is_immutable(value) or is_definition(value) or kind in (range, frozenset)
+        if is_constant and not is_numpy_number(value):
             if not access.fixed:
                 self._expect_constant(value, access)
             return constant_form(value)

@@ -40,7 +40,8 @@ from lampwork.ops.symbolic.host_objects import (
 from lampwork.ops.symbolic.scalars import MAX_SIZE, Size, Sym, same
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.runtime import arrays
-from lampwork.runtime.guards.arguments import Access, Parameter, Shown
+from lampwork.runtime.guards.arguments import Access, Parameter
+from lampwork.runtime.guards.numpy_scalars import NumPyScalars
 from lampwork.runtime.guards.symbols import History
 from lampwork.runtime.native.binding import Host
 from lampwork.runtime.native.support import support_library
@@ -55,7 +56,7 @@ _ATTRIBUTE_TABLES = ("_parameters", "_buffers", "_modules")
 _MODULE_TABLES = (*_ATTRIBUTE_TABLES, "_forward_hooks", "_forward_pre_hooks")
 
 
-class Inputs(Shown):
+class Inputs(NumPyScalars):
     def __init__(
         self,
         history: History,
@@ -105,10 +106,6 @@ class Inputs(Shown):
         key, most = self.geometry.keys.get(symbol), self.history.patience.symbols
         return key is None or not self.history.keeps_changing(key, symbol.hint, most)
 
-    def _access(self, outside: HostObject) -> Access:
-        access: Access = outside.handle or self._fixed(outside.value)
-        return access
-
     def _is_private(self, outside: HostObject) -> bool:
         return (
             self.weights is not None
@@ -127,6 +124,8 @@ class Inputs(Shown):
         def read() -> Any:
             access, real = self._access(owner), owner.value
             require(self.has_attribute(owner, name), f"there is no attribute `{name}`")
+            if self.weights is not None and access.fixed and self.weights.is_fixed(real, name):
+                return owner, self._child(getattr(real, name), access, name, "", True)
             expression = self._attribute(access, real, name)
             if name not in getattr(real, "__dict__", (name,)):
                 # nn.Module finds these only after Python's own search has failed, which is slow.
@@ -134,8 +133,7 @@ class Inputs(Shown):
                     if name in vars(real).get(table, ()) and not hasattr(type(real), name):
                         entries = self._attribute(access, real, table)
                         expression = f"{entries}[{self.code.constant(name)}]"
-            fixed = self.weights is not None and access.fixed and self.weights.is_fixed(real, name)
-            return owner, self._child(getattr(real, name), access, name, expression, fixed)
+            return owner, self._child(getattr(real, name), access, name, expression, False)
 
         return self._ask((id(owner.value), name), read)[1]
 
