@@ -4,6 +4,11 @@ import torch
 
 import lampwork as lw
 
+# Older releases have other formulas for `uniform_`, and for `normal_` in a half type.
+_EXCUSES = (
+    {"native code cannot draw what this torch draws"} if torch.__version__ < "2.13" else set()
+)
+
 
 def drawn(program, args, seed=3):
     """Its results for copies of the arguments, and then the generator's state."""
@@ -27,5 +32,6 @@ def assert_draws_as_eager(program, *calls, is_native=True):
         torch.testing.assert_close(found, expected, check_stride=True)
         assert torch.equal(found_state, state)
     if is_native:
-        assert not lw.explain(compiled, *calls[-1]).fallbacks
+        reasons = {fallback.reason for fallback in lw.explain(compiled, *calls[-1]).fallbacks}
+        assert reasons <= _EXCUSES, reasons
     return compiled

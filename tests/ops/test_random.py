@@ -163,9 +163,16 @@ def test_generator_objects():
         lambda x: torch.multinomial(x - 0.5, 1),
         lambda x: torch.multinomial(x * 0, 1),
         lambda x: torch.multinomial(x, 8),
+        lambda x: torch.multinomial(0.7 - x, 2, True),
+        lambda x: torch.poisson(0.7 - x),
+        lambda x: torch.empty_like(x.t()).bernoulli_(x.t() * 2),
     ],
 )
-def test_bad_parameters_raise(program):
+def test_bad_parameters_raise_after_as_many_draws_as_in_eager(program):
+    states = []
     for function in (program, lw.script(program)):
+        torch.manual_seed(0)
         with pytest.raises(RuntimeError):
             function(GRID)
+        states.append(torch.get_rng_state())
+    assert torch.equal(*states)

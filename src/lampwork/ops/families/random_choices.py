@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import INDEX, Expr, Op, Reduction, cast, select
@@ -15,12 +16,20 @@ from lampwork.ops.symbolic.scalars import FLOAT, Size, greatest
 from lampwork.ops.symbolic.table import call, op
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.toolkit.arguments import checked_shape
-from lampwork.ops.toolkit.draws import GENERATOR, Generator, Stream, arranged, remainder
+from lampwork.ops.toolkit.draws import (
+    GENERATOR,
+    Generator,
+    Stream,
+    arranged,
+    count_until_invalid,
+    remainder,
+)
 from lampwork.ops.toolkit.elementwise import converted
 from lampwork.ops.toolkit.promotion import working_type
 
 _MOST_SHUFFLED = (2**32 - 1) // 20  # From here on eager shuffles in another way.
 _MOST_CATEGORIES = 1 << 24
+_INVALID = "weights must be finite, not negative, and not all zero"
 
 
 @random_factory("randperm(int n")
@@ -60,10 +69,10 @@ def multinomial(weights: Tensor, count: Size, replacement: bool, generator: Gene
     check((count <= categories) | replacement, RuntimeError, message, count, categories)
     check(categories <= _MOST_CATEGORIES, RuntimeError, "{} categories are too many", categories)
     require(decided(weights.count == 0) is not True, "it has no weights")
-    _check_weights(weights)
     stream = Stream("multinomial", generator)
     if replacement and count != 1:
         return _with_replacement(weights, count, stream)
+    check_each(weights.shape[:-1], partial(_is_valid, weights), RuntimeError, _INVALID)
     # The exponential race: the first to arrive win.
     order = preserved_order(weights.shape, weights.strides)
     speeds = weights / exponential(Target(weights.shape, weights.dtype, order), 1.0, generator)
@@ -71,18 +80,13 @@ def multinomial(weights: Tensor, count: Size, replacement: bool, generator: Gene
     return converted(winners, DType.INT64)
 
 
-def _check_weights(weights: Tensor) -> None:
-    *rows, categories = weights.shape
+def _is_valid(weights: Tensor, *row: Expr) -> Expr:
+    def weight(k: Expr) -> Expr:
+        return cast(weights.at(*row, k), working_type(weights.dtype))
 
-    def is_valid(*row: Expr) -> Expr:
-        def weight(k: Expr) -> Expr:
-            return cast(weights.at(*row, k), working_type(weights.dtype))
-
-        least, most = (reduce_over(r, [categories], weight) for r in (Reduction.MIN, Reduction.MAX))
-        return (least >= 0) & (most > 0) & (most < math.inf)
-
-    message = "weights must be finite, not negative, and not all zero"
-    check_each(rows, is_valid, RuntimeError, message)
+    categories = weights.shape[-1:]
+    least, most = (reduce_over(r, categories, weight) for r in (Reduction.MIN, Reduction.MAX))
+    return (least >= 0) & (most > 0) & (most < math.inf)
 
 
 def _with_replacement(weights: Tensor, count: Size, stream: Stream) -> Tensor:
@@ -95,7 +99,9 @@ def _with_replacement(weights: Tensor, count: Size, stream: Stream) -> Tensor:
         return cast(fraction, FLOAT)
 
     shape = checked_shape([*rows, count])
-    uniforms = arranged(stream.uniforms(math.prod(shape), FLOAT), shape, None)
+    valid = count_until_invalid(rows, None, partial(_is_valid, weights))
+    uniforms = arranged(stream.uniforms(valid * count, FLOAT, math.prod(shape)), shape, None)
+    check(valid == math.prod(rows), RuntimeError, _INVALID)
     found = call("aten::searchsorted", compute(weights.shape, share), uniforms)
     chosen: Tensor = found.clamp_max(categories - 1)  # A sum that overflows makes shares NaN.
     return chosen

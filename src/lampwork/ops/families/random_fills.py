@@ -34,6 +34,7 @@ from lampwork.ops.toolkit.draws import (
     Generator,
     Stream,
     arranged,
+    count_until_invalid,
     mapped,
     remainder,
     trials,
@@ -213,8 +214,9 @@ def bernoulli(target: Target, p: Tensor | Scalar, generator: Generator) -> Tenso
         chance = cast(chances.at(*indices), working)
         return (chance >= 0) & (chance <= 1)
 
-    check_each(shape, is_valid, RuntimeError, "a probability must be from 0 to 1")
-    drawn = Stream("bernoulli tensor", generator).uniforms(target.size, working)
+    valid = count_until_invalid(shape, order, is_valid)
+    drawn = Stream("bernoulli tensor", generator).uniforms(valid, working, room=target.size)
+    check(valid == target.size, RuntimeError, "a probability must be from 0 to 1")
     numbers = arranged(drawn, shape, order)
     return compute(
         shape, lambda *i: cast(numbers.at(*i) < cast(chances.at(*i), working), dtype), order

@@ -96,6 +96,7 @@ def standard_gamma(shapes: Tensor, generator: Generator) -> Tensor:
 
 
 def _poisson(rate: Expr, sample: Tensor, stream: Stream) -> None:
+    check_each((), lambda: rate >= 0, RuntimeError, "a rate cannot be negative or NaN")
     product = _cell(const(1, FLOAT))
 
     def count_arrival() -> Expr:
@@ -126,7 +127,5 @@ def _poisson(rate: Expr, sample: Tensor, stream: Stream) -> None:
 
 @op(f"aten::poisson(Tensor self, {GENERATOR}) -> Tensor")
 def poisson(rates: Tensor, generator: Generator) -> Tensor:
-    message = "a rate cannot be negative or NaN"
-    check_each(rates.shape, lambda *i: cast(rates.at(*i), FLOAT) >= 0, RuntimeError, message)
     samples = _sampled(rates, _poisson, Stream("poisson", generator))
     return mapped(samples, rates.shape, None, lambda x: cast(x, rates.dtype))

@@ -11,12 +11,19 @@ from collections.abc import Callable
 
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import Expr, Op, apply, as_expr, cast, const, select
+from lampwork.ir.expr import ZERO, Expr, Op, Reduction, apply, as_expr, cast, const, minimum, select
 from lampwork.ir.loops.program import Draw
 from lampwork.ops.symbolic.emission import current, emit
 from lampwork.ops.symbolic.host_objects import HostObject
 from lampwork.ops.symbolic.layout import Order, Sizes, dense_strides, row_major
-from lampwork.ops.symbolic.primitives import accumulate, blank, compute, concatenate, read_size
+from lampwork.ops.symbolic.primitives import (
+    accumulate,
+    blank,
+    compute,
+    concatenate,
+    read_size,
+    reduce_over,
+)
 from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Size, same, unwrap
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.toolkit.arguments import known_size, pick
@@ -121,6 +128,19 @@ class Stream:
 
 def _radius(uniform: Expr) -> Expr:
     return apply(Op.SQRT, apply(Op.LOG, 1 - uniform) * -2)
+
+
+def count_until_invalid(shape: Sizes, order: Order | None, is_valid: Callable[..., Expr]) -> Size:
+    """How many elements lie in memory before the first invalid one. Eager draws for those, and
+    only then raises."""
+    count, steps = math.prod(shape), dense_strides(shape, order)
+
+    def position(*indices: Expr) -> Expr:
+        own = sum((i * step for i, step in zip(indices, steps, strict=True)), ZERO)
+        return cast(select(is_valid(*indices), as_expr(count), own), DType.INT64)
+
+    first = reduce_over(Reduction.MIN, shape, position)
+    return read_size(minimum(first, cast(as_expr(count), DType.INT64)))
 
 
 def when(condition: Expr, action: Callable[[], object]) -> None:
