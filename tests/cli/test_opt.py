@@ -63,7 +63,7 @@ def test_a_loop_program_is_lowered_at_once_or_in_steps():
         (LOOPS, ["-p", "dce"], "no loop pass called 'dce'"),
         (LOOPS, ["-p", "schedule"], "schedule takes kernels with no schedule"),
         (LOOPS, ["-p", "lower,fuse"], "fuse takes definitions"),
-        (LOOPS, ["--target", "z80"], "unknown CPU"),
+        (LOOPS, ["--target", "z80"], "unknown target"),
         (LOOPS.replace("t[i]", "u[i]"), [], "line 4, column 38"),
     ],
 )

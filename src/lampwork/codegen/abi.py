@@ -53,7 +53,7 @@ class Generator(IntEnum):
     """A Mersenne Twister. Unlike other records it is laid out in bytes, as torch's CPU generator
     is, so that the same code draws from either."""
 
-    MUTEX = 16  # A `pthread_mutex_t`, which is held during a draw.
+    MUTEX = 16  # The system's kind of mutex, which is held during a draw.
     SEED = 80  # i64
     LEFT = 88  # i32: one more than the number of words that have not been used.
     NEXT = 96  # i32: the position of the first of those.

@@ -13,8 +13,9 @@ from dataclasses import dataclass
 
 I1, I8, I32, I64, PTR, VOID = "i1", "i8", "i32", "i64", "ptr", "void"
 WORD = 8
-# A frame larger than a page touches each page in turn, so it cannot jump a stack's guard page.
-_ATTRIBUTES = 'nounwind "probe-stack"="inline-asm"'
+# What depends on the target is in a group, which is spelt out when the text is compiled.
+TARGET_ATTRIBUTES = "#0"
+_ATTRIBUTES = f"nounwind {TARGET_ATTRIBUTES}"
 _PAGE_BYTES = 4096
 # LLVM may put off making a frame until after an early exit. On x86-64 the loop that probes it
 # then overwrites r11, though that may hold a value by then. A store to the frame keeps it first.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
@@ -10,7 +9,6 @@ from math import prod
 from lampwork.codegen import counting
 from lampwork.codegen.abi import ENTRY, Context, Descriptor, List, Status
 from lampwork.codegen.builder import (
-    I32,
     I64,
     NULL,
     PTR,
@@ -18,7 +16,6 @@ from lampwork.codegen.builder import (
     WORD,
     Module,
     Value,
-    constant,
 )
 from lampwork.codegen.frame import Frame
 from lampwork.codegen.host_calls import emit_call, result_record
@@ -99,18 +96,13 @@ class _Driver(Frame):
     def block(self, block: list[Statement]) -> None:
         with self.evaluator.scope():
             for statement in block:
-                start = self.clock() if statement in self.timers else None
+                start = self.kernels.target.system.now(self.f) if statement in self.timers else None
                 self.statement(statement)
                 if start is not None:
                     f, number = self.f, self.timers[statement]
                     totals = f.load_word(PTR, self.constants, len(self.constant_numbers))
-                    spent = f.sub(self.clock(), start)
+                    spent = f.sub(self.kernels.target.system.now(self.f), start)
                     f.store_word(f.add(f.load_word(I64, totals, number), spent), totals, number)
-
-    def clock(self) -> Value:
-        f, now = self.f, self.f.scratch("clock", 2 * WORD, WORD)
-        f.call("clock_gettime", I32, constant(I32, time.CLOCK_MONOTONIC), now)
-        return f.add(f.mul(f.load_word(I64, now, 0), 10**9), f.load_word(I64, now, 1))
 
     def statement(self, s: Statement) -> None:
         f = self.f

@@ -164,7 +164,7 @@ def _float_operation(
     if x.op in maths.FORMULAS:
         return _inline(function, target, maths.FORMULAS[x.op], x.dtype, operands)
     if x.op in maths.NAMES:
-        return _call_libm(function, x.op, operands)
+        return _call_libm(function, target, x.op, operands)
     raise NotImplementedError(f"there is no operation {x.op} on {x.dtype}")
 
 
@@ -237,25 +237,22 @@ def _inline(
     rare = function.emit(rare.type, f"freeze {rare}")
     bits = function.convert("bitcast", rare, f"i{lanes}")
     with function.when(function.compare("ne", bits, 0), rare=True):
-        exact = _call_libm(function, formula.__name__, operands)
+        exact = _call_libm(function, target, formula.__name__, operands)
         result.set(function.select(rare, exact, result.get()))
     return result.get()
 
 
-def _call_libm(function: Function, name: str, operands: Sequence[Value]) -> Value:
+def _call_libm(function: Function, target: Target, name: str, operands: Sequence[Value]) -> Value:
     type = operands[0].type
     element, lanes = element_of(type), lanes_of(type)
     symbol = name + "f" * (element == "float")
-    extra = []
-    if name == "lgamma":  # The plain form writes the sign to a global.
-        symbol, extra = symbol + "_r", [function.scratch("sign", 4, align=4)]
     if lanes == 1:
-        return function.call(symbol, element, *operands, *extra)
+        return target.system.call_libm(function, symbol, *operands)
     arrays = [function.scratch(("lanes", n), 8 * lanes, align=8) for n in range(len(operands))]
     for operand, array in zip(operands, arrays, strict=True):
         function.store(operand, array)
     with function.loop(0, lanes) as lane:
         places = [function.offset(array, lane, element) for array in arrays]
         scalars = [function.load(element, place) for place in places]
-        function.store(function.call(symbol, element, *scalars, *extra), places[0])
+        function.store(target.system.call_libm(function, symbol, *scalars), places[0])
     return function.load(type, arrays[0])

@@ -1,16 +1,20 @@
-"""The processor that code is generated for."""
+"""The processor and the system that code is generated for."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING
 
 import llvmlite.binding as llvm
 
+from lampwork.system import process
+from lampwork.system.arm_extensions import ARM_EXTENSIONS
+
 # A warm start needs a target, and must not import the compiler.
 if TYPE_CHECKING:
+    from lampwork.codegen.systems import System
     from lampwork.loops.cpu.machine import Machine
     from lampwork.loops.pipeline import Pass
 
@@ -20,6 +24,21 @@ class Target:
     triple: str
     cpu: str
     features: frozenset[str]
+    name: str = field(default="", compare=False)  # What the user calls it.
+
+    def __str__(self) -> str:
+        return self.name or self.cpu
+
+    @property
+    def system_name(self) -> str:
+        is_apples = "apple" in self.triple
+        return "windows" if "windows" in self.triple else "macos" if is_apples else "linux"
+
+    @property
+    def system(self) -> System:
+        from lampwork.codegen.systems import SYSTEMS
+
+        return SYSTEMS[self.system_name]
 
     @property
     def is_x86(self) -> bool:
@@ -56,32 +75,55 @@ class Target:
 
 
 _V3 = "sse3 ssse3 sse4.1 sse4.2 popcnt avx avx2 bmi bmi2 f16c fma lzcnt movbe"
-_X86_LEVELS = {
+_FEATURES = {
     "x86-64": "",
     "x86-64-v3": _V3,
     "x86-64-v4": f"{_V3} avx512f avx512bw avx512cd avx512dq avx512vl",
+    "aarch64": "neon",
 }
-_WITH_BFLOAT16 = {"x86-64-v4+bf16": "avx512bf16", "aarch64+bf16": "bf16"}
+# What may follow a processor's name after a plus, and LLVM's name for it.
+_EXTENSIONS = {
+    "x86-64-v3": {"vnni": "avxvnni"},
+    "x86-64-v4": {"vnni": "avx512vnni", "bf16": "avx512bf16"},
+    "aarch64": {name: name for name in ARM_EXTENSIONS},
+}
+_TRIPLES = {
+    "linux": "unknown-linux-gnu",
+    "macos": "apple-macosx11.0.0",
+    "windows": "pc-windows-msvc",
+}
 
 
 def named_target(name: str) -> Target:
-    """One of the x86-64 levels, or aarch64; the highest and aarch64 also with `+bf16`."""
-    if name in _WITH_BFLOAT16:
-        plain = named_target(name.removesuffix("+bf16"))
-        return replace(plain, features=plain.features | {_WITH_BFLOAT16[name]})
-    if name == "aarch64":
-        return Target("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))
-    if name not in _X86_LEVELS:
-        known = ", ".join([*_X86_LEVELS, "aarch64", *_WITH_BFLOAT16])
-        raise ValueError(f"unknown CPU {name!r}: choose from {known}")
-    return Target("x86_64-unknown-linux-gnu", name, frozenset(_X86_LEVELS[name].split()))
+    """A processor, any extensions, and a system unless it is Linux: `aarch64+bf16-macos`."""
+    system = next((system for system in _TRIPLES if name.endswith(f"-{system}")), "linux")
+    cpu, *extensions = name.removesuffix(f"-{system}").split("+")
+    known = _EXTENSIONS.get(cpu, {})
+    if cpu not in _FEATURES or not known.keys() >= set(extensions):
+        raise ValueError(f"unknown target {name!r}: choose from {target_names()}")
+    features = frozenset([*_FEATURES[cpu].split(), *map(known.__getitem__, extensions)])
+    if cpu != "aarch64":
+        return Target(f"x86_64-{_TRIPLES[system]}", cpu, features, name)
+    if system == "macos":
+        return Target(f"arm64-{_TRIPLES[system]}", "apple-m1", features | {"dotprod"}, name)
+    return Target(f"aarch64-{_TRIPLES[system]}", "generic", features, name)
+
+
+def target_names() -> str:
+    cpus = (cpu + "".join(f"[+{x}]" for x in _EXTENSIONS.get(cpu, ())) for cpu in _FEATURES)
+    return f"{', '.join(cpus)}; each for Linux, or followed by -macos or -windows"
 
 
 @cache
 def host_target() -> Target:
     """This machine's processor, or the lesser one that LAMPWORK_CPU names."""
-    features = frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
-    host = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    triple = llvm.get_process_triple()
+    features = {name for name, on in llvm.get_host_cpu_features().items() if on}
+    if not triple.startswith("x86_64"):
+        # LLVM does not look for these, and on some systems for none.
+        found = (name for name, x in ARM_EXTENSIONS.items() if process.has_arm_extension(x))
+        features |= {"neon", *found}
+    host = Target(triple, llvm.get_host_cpu_name(), frozenset(features))
     if not (name := os.environ.get("LAMPWORK_CPU")):
         return host
     chosen = named_target(name)

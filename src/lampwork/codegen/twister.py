@@ -42,10 +42,8 @@ def emit_draw(frame: Frame, draw: Draw) -> None:
         fill, count = _draw_normals(frame.module), draw.count
     else:
         fill, count = _draw_words(frame.module), draw.count * (dtype.itemsize // 4)
-    mutex = f.offset(generator, Generator.MUTEX)
-    f.call("pthread_mutex_lock", I32, mutex)
-    f.call(fill, VOID, generator, frame.pointer(draw.buffer), frame.evaluator.value(count))
-    f.call("pthread_mutex_unlock", I32, mutex)
+    with frame.evaluator.target.system.holding(f, f.offset(generator, Generator.MUTEX)):
+        f.call(fill, VOID, generator, frame.pointer(draw.buffer), frame.evaluator.value(count))
 
 
 def _twist(f: Function, state: Value) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence, Set
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -29,6 +28,7 @@ from lampwork.runtime.variants import (
 )
 from lampwork.runtime.weights.ownership import PrivateWeights
 from lampwork.runtime.weights.paging import release_compiler_memory
+from lampwork.system import process
 from lampwork.system.gc_tuning import rare_collections
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ _MOST_RACES = 8
 
 
 # A child process must not inherit the lock from a thread that it does not have.
-os.register_at_fork(
+process.at_fork(
     before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release
 )
 

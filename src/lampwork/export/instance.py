@@ -57,14 +57,14 @@ class Instance:
     """Words and messages are added to it until `finish`, which fixes its size."""
 
     def __init__(self, library: Library, state: Layout, target: Target) -> None:
-        self.library, self.state = library, state
+        self.library, self.state, self.target = library, state, target
         self.blocks = state.blocks()
         self._words, self._message_bytes = _BLOCKS + len(self.blocks), 1
         self.records = {
             attribute: self.reserve(max(map(record_words, attribute.forms.values())))
             for attribute in state.attributes.values()
         }
-        self._unfit_message = f"this processor cannot run code that was exported for {target.cpu}"
+        self._unfit_message = f"this processor cannot run code that was exported for {target}"
         _define_services(library, target)
 
     def reserve(self, words: int) -> int:
@@ -140,13 +140,13 @@ class Instance:
             is_wrong = f.compare("uge", f.sub(count, 1), MAX_THREADS)
             limits = f"the number of threads must be from 1 to {MAX_THREADS}, not "
             self.fail_if(f, is_wrong, Code.INVALID_ARGUMENT, limits, count)
-            _call_after_forks(f, "forget_workers")
+            _call_after_forks(f, self.target, "forget_workers")
             f.store_word(count, instance, _THREADS + Threads.MOST)
             f.leave(Code.OK)
         with self.public(f"{prefix}_{seeder}", I32, PTR, I64) as f:
             instance, seed = f.parameters
             leave_if(f, is_null(f, instance), Code.INVALID_ARGUMENT)
-            _call_after_forks(f, "note_fork")
+            _call_after_forks(f, self.target, "note_fork")
             f.call("seed_generator", VOID, f.offset(instance, _GENERATOR, I64), seed)
             f.leave(Code.OK)
         # Each use of this table declares it blank, so it is filled in last.
@@ -208,11 +208,11 @@ class Instance:
         f.leave(1)
 
 
-def _call_after_forks(f: Function, name: str) -> None:
+def _call_after_forks(f: Function, target: Target, name: str) -> None:
     """Have the child of every later `fork` call a function."""
     was_set = f.module.words(f"{name}.is_called", 1)
     with f.when(f.compare("eq", f.update_atomic("xchg", was_set, 1), 0)):
-        f.call("pthread_atfork", I32, NULL, NULL, Value(PTR, f"@{name}"))
+        target.system.call_after_forks(f, Value(PTR, f"@{name}"))
 
 
 def _is_unfit(f: Function) -> Value:
@@ -230,10 +230,10 @@ def _define_services(library: Library, target: Target) -> None:
     memory.define(library, target)
     pool.define(library, target)
     processor.define(library, target)
-    seeding.define(library)
+    seeding.define(library, target)
 
     with library.define("own_generator", PTR, PTR) as f:
-        _call_after_forks(f, "note_fork")
+        _call_after_forks(f, target, "note_fork")
         f.leave(f.call("seeded_generator", PTR, f.offset(f.parameters[0], _GENERATOR, I64)))
 
     with library.define("allocate_result", PTR, PTR, I64, I64, PTR) as f:

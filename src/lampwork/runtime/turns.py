@@ -11,7 +11,6 @@ so a turn is taken away from a thread that stands still in Python.
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
 from collections.abc import Iterable, Iterator
@@ -20,6 +19,7 @@ from itertools import repeat
 from typing import NamedTuple
 
 from lampwork.runtime.python_code import FILE_NAME
+from lampwork.system import process
 
 # The id of a call's thread, and then those of the objects that it has asked for. Each call makes
 # one, so it is the cheapest thing that will do.
@@ -113,4 +113,4 @@ def _forget_other_threads() -> None:
     _waiters.clear()
 
 
-os.register_at_fork(after_in_child=_forget_other_threads)
+process.at_fork(after_in_child=_forget_other_threads)

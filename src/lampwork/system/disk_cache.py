@@ -16,6 +16,8 @@ from pathlib import Path
 
 import platformdirs
 
+from lampwork.system import process
+
 SIZE_LIMIT = 256 << 20
 # Entries are spread over folders, each trimmed alone, so that a write never lists the whole cache.
 FOLDERS = 16
@@ -71,9 +73,8 @@ def _checksum(path: Path, content: bytes) -> bytes:
 
 def _read(path: Path) -> bytes | None:
     with path.open("rb") as file:
-        # An entry is about to be executed, so nobody else may have been able to write it (POSIX).
-        status = os.fstat(file.fileno())
-        if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+        # An entry is about to be executed, so nobody else may have been able to write it.
+        if not process.is_private(file):
             return None
         checksum, content = file.read(_CHECKSUM_BYTES), file.read()
     if checksum != _checksum(path, content):

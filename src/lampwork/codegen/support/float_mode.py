@@ -19,10 +19,8 @@ def define(module: Module, target: Target) -> None:
         if target.is_x86:
             f.call("llvm.x86.sse.stmxcsr", VOID, place := f.stack(4, 4))
             f.leave(f.binary("and", f.convert("zext", f.load(I32, place), I64), _MXCSR_MODE))
-        elif target.triple.startswith(("aarch64", "arm64")):
-            f.leave(f.binary("and", f.call("llvm.aarch64.get.fpcr", I64), _FPCR_MODE))
         else:
-            f.leave(0)
+            f.leave(f.binary("and", f.call("llvm.aarch64.get.fpcr", I64), _FPCR_MODE))
 
     with module.define("set_float_mode", VOID, I64) as f:
         (mode,) = f.parameters
@@ -30,6 +28,6 @@ def define(module: Module, target: Target) -> None:
             control = f.convert("trunc", f.binary("or", mode, _MXCSR_NO_TRAPS), I32)
             f.store(control, place := f.stack(4, 4))
             f.call("llvm.x86.sse.ldmxcsr", VOID, place)
-        elif target.triple.startswith(("aarch64", "arm64")):
+        else:
             f.call("llvm.aarch64.set.fpcr", VOID, mode)
         f.leave()

@@ -11,7 +11,6 @@ from enum import IntEnum
 from lampwork.codegen.abi import ALIGNMENT, Storage
 from lampwork.codegen.builder import (
     I1,
-    I32,
     I64,
     NULL,
     PTR,
@@ -43,8 +42,6 @@ BIG_BYTES = 64 << 10
 CACHED_BLOCKS = 32
 CACHED_BYTES = 512 << 20
 HUGE_PAGE_BYTES = 2 << 20
-# Linux's own numbers, since the target may not be the system that Python runs on.
-_MADV_HUGEPAGE = 14
 _LARGEST_PAGE_BYTES = 64 << 10
 ABSURD_BYTES = 1 << 47
 # A cached block serves for a request up to this many times smaller, so that when sizes vary from
@@ -184,10 +181,9 @@ def _define_blocks(module: Module, cache: Value, target: Target) -> None:
             f.store_word(size, cached, Storage.BYTES)
             f.leave(cached)
         block = _malloc_block(f, capacity)
-        if "linux" in target.triple:
-            with f.when(f.compare("uge", size, 2 * HUGE_PAGE_BYTES)):
-                pages, advice = _align(f, block, _LARGEST_PAGE_BYTES), constant(I32, _MADV_HUGEPAGE)
-                f.call("madvise", I32, pages, f.sub(capacity, _LARGEST_PAGE_BYTES), advice)
+        with f.when(f.compare("uge", size, 2 * HUGE_PAGE_BYTES)):
+            pages = _align(f, block, _LARGEST_PAGE_BYTES)
+            target.system.advise_huge_pages(f, pages, f.sub(capacity, _LARGEST_PAGE_BYTES))
         f.store_word(size, block, Storage.BYTES)
         f.leave(block)
 

@@ -16,7 +16,6 @@ from lampwork.codegen.builder import (
     I1,
     I32,
     I64,
-    NULL,
     PTR,
     VOID,
     WORD,
@@ -26,17 +25,12 @@ from lampwork.codegen.builder import (
     Value,
     constant,
 )
-from lampwork.codegen.support.interface import (
-    CPU_SET_BYTES,
-    MAX_THREADS,
-    Binding,
-    Threads,
-)
+from lampwork.codegen.support.interface import MAX_THREADS, Binding, Threads
 from lampwork.codegen.support.records import binding_word, is_set, leave_if
+from lampwork.codegen.systems import System
 from lampwork.codegen.target import Target
 
 CHUNKS_PER_THREAD = 16
-STACK_BYTES = 8 << 20
 # Long enough to span the Python between two calls, since a sleeper takes about 50 us to wake.
 SPIN_NANOSECONDS = 250_000
 # A waiting thread offers its core this often (some 3 us), in case the thread that it waits for, or
@@ -66,7 +60,7 @@ class Slot(IntEnum):
     RUN = 0  # The chunks not yet taken: the first in the low half, the end in the high half.
     JOB = 1
     SLEEPING = 2
-    MUTEX = 16  # Eight words hold a mutex or a condition on Linux and on macOS.
+    MUTEX = 16
     CONDITION = 24
 
 
@@ -76,9 +70,9 @@ _HALF = 32
 
 def define(module: Module, target: Target) -> None:
     _define_work(module)
-    _define_sleep(module)
+    _define_sleep(module, target.system)
     _define_worker(module, target)
-    _define_start(module, target)
+    _define_start(module, target.system)
     _define_parallel(module, target)
 
 
@@ -102,9 +96,9 @@ def _spin(f: Function, target: Target, word: Value, predicate: str, value: Value
             f.jump(end)
         if target.is_x86:
             f.call("llvm.x86.sse2.pause", VOID)
-        elif target.triple.startswith(("aarch64", "arm64")):
+        else:
             f.call("llvm.aarch64.isb", VOID, constant(I32, 15))
-    f.call("sched_yield", I32)
+    target.system.yield_core(f)
 
 
 def _define_work(module: Module) -> None:
@@ -156,26 +150,26 @@ def _define_work(module: Module) -> None:
         f.leave()
 
 
-def _define_sleep(module: Module) -> None:
+def _define_sleep(module: Module, system: System) -> None:
     with module.define("sleep_until_job", VOID, I64, I64) as f:
         thread, seen = f.parameters
         mutex, sleeping = _slot(f, thread, Slot.MUTEX), _slot(f, thread, Slot.SLEEPING)
-        f.call("pthread_mutex_lock", I32, mutex)
+        system.lock(f, mutex)
         with f.forever() as woken:
             f.store_atomic(1, sleeping)
             f.jump_unless(f.compare("eq", f.load_atomic(_slot(f, thread, Slot.JOB)), seen), woken)
-            f.call("pthread_cond_wait", I32, _slot(f, thread, Slot.CONDITION), mutex)
+            system.wait(f, _slot(f, thread, Slot.CONDITION), mutex)
         f.store_atomic(0, sleeping)
-        f.call("pthread_mutex_unlock", I32, mutex)
+        system.unlock(f, mutex)
         f.leave()
 
     with module.define("wake", VOID, I64) as f:
         (thread,) = f.parameters
         with f.when(is_set(f, f.update_atomic("xchg", _slot(f, thread, Slot.SLEEPING), 0))):
             # Once the mutex has been free, the sleeper is really waiting on the condition.
-            f.call("pthread_mutex_lock", I32, _slot(f, thread, Slot.MUTEX))
-            f.call("pthread_mutex_unlock", I32, _slot(f, thread, Slot.MUTEX))
-            f.call("pthread_cond_signal", I32, _slot(f, thread, Slot.CONDITION))
+            system.lock(f, _slot(f, thread, Slot.MUTEX))
+            system.unlock(f, _slot(f, thread, Slot.MUTEX))
+            system.signal(f, _slot(f, thread, Slot.CONDITION))
         f.leave()
 
 
@@ -193,25 +187,17 @@ def _define_worker(module: Module, target: Target) -> None:
                     f.call("sleep_until_job", VOID, thread, seen)
 
 
-def _define_start(module: Module, target: Target) -> None:
+def _define_start(module: Module, system: System) -> None:
     # Start workers until there are this many threads, and say how many the system allowed.
     with module.define("start_workers", I64, I64, PTR) as f:
         threads, cpus = f.parameters
-        attributes, handle = f.stack(16 * WORD), f.stack(WORD)
         with f.loop(f.add(f.load(I64, _pool(f, Pool.WORKERS)), 1), threads) as thread:
             # In a forked child the slot still holds the parent's state.
             f.call("memset", PTR, _slot(f, thread, Slot.RUN), constant(I32, 0), SLOT_WORDS * WORD)
-            f.call("pthread_mutex_init", I32, _slot(f, thread, Slot.MUTEX), NULL)
-            f.call("pthread_cond_init", I32, _slot(f, thread, Slot.CONDITION), NULL)
-            f.call("pthread_attr_init", I32, attributes)
-            f.call("pthread_attr_setstacksize", I32, attributes, STACK_BYTES)
+            system.start_mutex(f, _slot(f, thread, Slot.MUTEX))
+            system.start_condition(f, _slot(f, thread, Slot.CONDITION))
             entry, argument = Value(PTR, "@worker"), f.convert("inttoptr", thread, PTR)
-            error = f.call("pthread_create", I32, handle, attributes, entry, argument)
-            f.call("pthread_attr_destroy", I32, attributes)
-            leave_if(f, is_set(f, error), thread)
-            if "linux" in target.triple:
-                with f.when(is_set(f, cpus)):
-                    f.call("pthread_setaffinity_np", I32, f.load(I64, handle), CPU_SET_BYTES, cpus)
+            leave_if(f, f.binary("xor", system.start_thread(f, entry, argument, cpus), 1), thread)
             f.store(thread, _pool(f, Pool.WORKERS))
         f.leave(threads)
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from lampwork.codegen.abi import GENERATOR_BYTES, TWISTER_WORDS, Generator
-from lampwork.codegen.builder import I8, I32, I64, NULL, PTR, VOID, WORD, Module, constant
+from lampwork.codegen.builder import I8, I32, I64, PTR, VOID, WORD, Module, constant
+from lampwork.codegen.target import Target
 
 # After the generator comes one more than the number of forks when it was seeded; at first, zero.
 _AGE = GENERATOR_BYTES // WORD
 OWN_GENERATOR_WORDS = _AGE + 1
 
 _MULTIPLIER = 1812433253
-_ENTROPY_BYTES = 256  # The most that `getentropy` gives.
+_ENTROPY_BYTES = 256  # The most that a system gives at once.
 
 
-def define(module: Module) -> None:
+def define(module: Module, target: Target) -> None:
+    system = target.system
     forks = module.words("forks", 1)
 
     # The host has the child call this after each `fork`.
@@ -23,7 +25,7 @@ def define(module: Module) -> None:
 
     # Also for after a fork, when a thread that no longer exists may hold the mutex.
     with module.define("start_generator", VOID, PTR, exported=True) as f:
-        f.call("pthread_mutex_init", I32, f.offset(f.parameters[0], Generator.MUTEX), NULL)
+        system.start_mutex(f, f.offset(f.parameters[0], Generator.MUTEX))
         f.leave()
 
     with module.define("seed_state", VOID, PTR, I64) as f:
@@ -41,10 +43,10 @@ def define(module: Module) -> None:
 
     with module.define("seed_generator", VOID, PTR, I64, exported=True) as f:
         generator, seed = f.parameters
-        f.call("pthread_mutex_lock", I32, mutex := f.offset(generator, Generator.MUTEX))
+        system.lock(f, mutex := f.offset(generator, Generator.MUTEX))
         f.call("seed_state", VOID, generator, seed)
         f.store_atomic(f.add(f.load_atomic(forks), 1), f.offset(generator, _AGE, I64))
-        f.call("pthread_mutex_unlock", I32, mutex)
+        system.unlock(f, mutex)
         f.leave()
 
     # The generator, which the system seeds unless this very process has done so.
@@ -52,10 +54,10 @@ def define(module: Module) -> None:
         (generator,) = f.parameters
         age, present = f.offset(generator, _AGE, I64), f.add(f.load_atomic(forks), 1)
         with f.when(f.compare("ne", f.load_atomic(age), present), rare=True):
-            f.call("pthread_mutex_lock", I32, mutex := f.offset(generator, Generator.MUTEX))
+            system.lock(f, mutex := f.offset(generator, Generator.MUTEX))
             with f.when(f.compare("ne", f.load_atomic(age), present)):
                 f.call("seed_state", VOID, generator, f.call("now", I64))
-                f.call("getentropy", I32, f.offset(generator, Generator.STATE), _ENTROPY_BYTES)
+                system.fill_at_random(f, f.offset(generator, Generator.STATE), _ENTROPY_BYTES)
                 f.store_atomic(present, age)
-            f.call("pthread_mutex_unlock", I32, mutex)
+            system.unlock(f, mutex)
         f.leave(generator)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import weakref
 from collections.abc import Iterator
@@ -14,11 +13,15 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from lampwork.codegen.target import Target, host_target
+from lampwork.system import process
 from lampwork.system.disk_cache import cached
 
 # The text arrives vectorised and hoisted, so all that is left is to put its variables in registers.
 PASSES = ("always_inliner", "sroa", "simplify_cfg")
 _MACHINE_OPTIONS = {"reloc": "pic", "codemodel": "small"}
+# On Windows llvmlite has no JITLink. Its older loader may put sections any distance apart, so code
+# for it holds whole addresses.
+_FAR_OPTIONS = {"reloc": "static", "codemodel": "jitdefault"}
 
 _EXPORT = re.compile(r"^(?:define (?!internal |private )[^@\n]*@([\w.]+)|@([\w.]+) = global)", re.M)
 _TARGET_INTRINSIC = re.compile(r"@llvm\.(x86|aarch64)\.(\w+)")
@@ -33,9 +36,7 @@ _X86_FEATURE_OF_FAMILY = {
 # llvmlite takes this lock round each call. Holding it over a fork keeps the child from inheriting
 # LLVM in the middle of another thread's work.
 _lock = llvm.ffi.lib._lock._lock
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+process.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class ObjectCode(NamedTuple):
@@ -71,7 +72,8 @@ def compile_text(text: str, quick: bool = False) -> ObjectCode:
     `quick` compiles five times sooner to worse code, for glue that has no hot loop.
     """
     content = cached(
-        (toolchain(), str(quick), text), lambda: object_code(text, host_target(), quick)
+        (toolchain(), str(quick), text),
+        lambda: object_code(text, host_target(), quick, is_far=not _has_jit_link()),
     )
     exports = [function or variable for function, variable in _EXPORT.findall(text)]
     return ObjectCode(content, exports)
@@ -90,14 +92,18 @@ def link(code: ObjectCode) -> Code:
         builder.export_symbol(name)
     with _lock:
         # A shared linker would keep 10 kB for every library that it has ever loaded.
-        linker = llvm.create_lljit_compiler(_machine(host_target()), use_jit_link=True)
+        linker = llvm.create_lljit_compiler(_machine(host_target()), use_jit_link=_has_jit_link())
         return Code(linker, builder.link(linker, "lampwork"))
 
 
-def object_code(text: str, target: Target, quick: bool = False) -> bytes:
-    """A position-independent object file, which the system's linker accepts too."""
+def _has_jit_link() -> bool:
+    return host_target().system_name != "windows"
+
+
+def object_code(text: str, target: Target, quick: bool = False, is_far: bool = False) -> bytes:
+    """Unless `is_far`, a position-independent object file, which any linker accepts."""
     with _optimised(text, target) as module:
-        return bytes(_machine(target, quick).emit_object(module))
+        return bytes(_machine(target, quick, is_far).emit_object(module))
 
 
 def optimised_ir(text: str, target: Target) -> str:
@@ -113,6 +119,7 @@ def assembly(text: str, target: Target) -> str:
 @contextmanager
 def _optimised(text: str, target: Target) -> Iterator[llvm.ModuleRef]:
     _check_intrinsics(text, target)
+    text += f'\nattributes #0 = {{ "probe-stack"="{target.system.stack_probe}" }}'
     # A context never forgets a type or a constant, so each module has its own.
     with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         machine = _machine(target)
@@ -148,13 +155,14 @@ def _features(target: Target) -> str:
 
 
 @cache
-def _machine(target: Target, quick: bool = False) -> llvm.TargetMachine:
+def _machine(target: Target, quick: bool = False, is_far: bool = False) -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
     if target.triple != host_target().triple:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
+    options = _FAR_OPTIONS if is_far else _MACHINE_OPTIONS
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, _features(target), opt=0 if quick else 2, **_MACHINE_OPTIONS
+        target.cpu, _features(target), opt=0 if quick else 2, **options
     )

@@ -24,7 +24,7 @@ def library_text(target: Target) -> str:
     clock.define(module, target)
     float_mode.define(module, target)
     memory.define(module, target)
-    seeding.define(module)
+    seeding.define(module, target)
     collection.define(module)
     pool.define(module, target)
     native_arrays.define(module)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import gc
 import marshal
-import os
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -22,7 +21,7 @@ from lampwork.codegen.target import host_target
 from lampwork.hosts.numpy.connection import connect_numpy
 from lampwork.ir.dtypes import DType
 from lampwork.runtime.native.jit import ObjectCode, compile_text, link, toolchain
-from lampwork.system import cpython, disk_cache, source_stamp, weak_cache
+from lampwork.system import cpython, disk_cache, process, source_stamp, weak_cache
 
 if TYPE_CHECKING:
     from lampwork.hosts.torch.binding.connection import Connection
@@ -62,11 +61,11 @@ class SupportLibrary:
         self.describe_dtypes(ElementType.SIZE, lambda dtype: dtype.itemsize)
         connect_numpy(self)
         procedure = ctypes.PYFUNCTYPE(None)
-        os.register_at_fork(after_in_child=procedure(self.address("forget_workers")))
+        process.at_fork(after_in_child=procedure(self.address("forget_workers")))
         start = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self.address("start_generator"))
         start(own := self.address("own_generator"))
-        os.register_at_fork(after_in_child=partial(start, own))
-        os.register_at_fork(after_in_child=procedure(self.address("note_fork")))
+        process.at_fork(after_in_child=partial(start, own))
+        process.at_fork(after_in_child=procedure(self.address("note_fork")))
         self.at_full_collections(procedure(self.address("release_blocks")))
         self.at_full_collections(weak_cache.release_recent)
 

@@ -5,23 +5,20 @@ The weight is still there for whoever wants it: the system reads it back when it
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import mmap
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import IO
 
 import numpy as np
 
-from lampwork.system import disk_cache
+from lampwork.system import disk_cache, process
 
 # A mapping holds a file descriptor, which smaller weights are not worth.
 LEAST_BYTES = 4 << 20
 # The system keeps what one write brings in one block, and maps all of that when a part is read.
 _PIECE_BYTES = 64 << 10
-_MAP_FIXED = 0x10
 
 
 class Pages:
@@ -32,12 +29,11 @@ class Pages:
         self.bytes = np.frombuffer(self.mapping, np.uint8)
 
     def release(self, span: range) -> None:
-        """Give up the whole pages among these addresses. What was written to them is lost."""
+        """Give up the whole pages among these addresses. What was written to them may be lost."""
         start, end = (address - self.bytes.ctypes.data for address in (span.start, span.stop))
         start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
         if 0 <= start < end <= len(self.mapping):
-            with suppress(OSError):  # The process may have locked its memory.
-                self.mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
+            process.release_pages(self.bytes.ctypes.data + start, end - start)
 
 
 class Spill:
@@ -69,7 +65,8 @@ class Spill:
         if self._file:
             with self._file as file:
                 if self.pages:
-                    _map_privately(self.pages.bytes, file)
+                    memory = self.pages.bytes
+                    process.map_privately(memory.ctypes.data, len(memory), file)
 
     def filled_from(self, read: Callable[[int], bytes]) -> Pages | None:
         """All the pages, if `read` gave as many bytes as they do."""
@@ -101,18 +98,7 @@ class Spill:
         return None
 
 
-def _map_privately(memory: np.ndarray, file: IO[bytes]) -> None:
-    """Python's `mmap` cannot put a mapping in place of another."""
-    remap = ctypes.CDLL(None, use_errno=True).mmap
-    remap.restype = ctypes.c_void_p
-    place = ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(len(memory))
-    how = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
-    if remap(*place, *how, file.fileno(), ctypes.c_int64(0)) != memory.ctypes.data:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-
 def release_compiler_memory() -> None:
-    """Give back the heap that compiling has freed, where the C library has the means (glibc)."""
+    """Give back the heap that compiling has freed."""
     gc.collect(1)
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    process.trim_heap()
