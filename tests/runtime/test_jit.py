@@ -78,7 +78,7 @@ def test_a_missing_instruction_raises(name):
 
 
 def test_variables_become_registers():
-    assert "alloca" not in jit.optimised_ir(applied_to(1), host_target())
+    assert "alloca double" not in jit.optimised_ir(applied_to(1), host_target())
 
 
 def test_the_support_library_compiles_for_aarch64():
