@@ -28,6 +28,10 @@ def exact_hint(x: Expr) -> Number:
             value = rebuild(part, args)
         if not isinstance(value, Const):
             raise NotNative("it depends on a number that is only known at run time")
+        is_clamped = part.op is Op.MAX and part.dtype is DType.INDEX and value.integer == 0
+        if is_clamped and not is_guardable(part):
+            # The hints of two ends that data decide cancel, but such a range is seldom empty.
+            value = const(TYPICAL_SIZE)
         values[part] = value
     return values[x].value
 
