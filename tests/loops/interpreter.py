@@ -40,6 +40,7 @@ _FUNCTIONS = {
     Op.SUB: np.subtract, Op.MUL: np.multiply, Op.DIV: np.divide, Op.MIN: np.minimum,
     Op.MAX: np.maximum, Op.NEG: np.negative, Op.LT: np.less, Op.LE: np.less_equal, Op.EQ: np.equal,
     Op.FLOORDIV: np.floor_divide, Op.AND: np.bitwise_and, Op.OR: np.bitwise_or, Op.NOT: np.invert,
+    Op.XOR: np.bitwise_xor, Op.SHR: np.right_shift,
     Op.SHL: np.left_shift, Op.SELECT: np.where, Op.BELOW: lambda index, size: index,
 }  # fmt: skip
 
@@ -174,7 +175,10 @@ class Interpreter:
                 return sum(math.prod(map(value, atoms)) * scale for atoms, scale in x.summands)
             case Load():
                 assert (value(x.address) >= 0).all()
-                return self.memory[x.buffer][value(x.address)]
+                memory = self.memory[x.buffer]
+                if x.is_word:
+                    memory = memory[: memory.nbytes // 4 * 4 // memory.itemsize].view(np.int32)
+                return memory[value(x.address)]
             case Access():
                 return self.memory[x.buffer].ctypes.data
             case Reduce():
@@ -183,6 +187,10 @@ class Interpreter:
                 before = self.totals.get(x, value(neutral(x.combines, x.dtype)))
                 self.totals[x] = function_of(x.combines)(before, value(x.args[0]))
                 return self.totals[x]
+            case WideningDot() if x.narrow is not DType.BFLOAT16:
+                a, b = (value(word).copy() for word in x.args)
+                terms = a.view(x.narrow.numpy).astype(np.int32) * b.view(np.int8)
+                return terms.reshape(-1, 4).sum(1, dtype=np.int32)
             case WideningDot():
                 a, b = (from_bfloat16(value(word).copy().view(np.uint16)) for word in x.args)
                 return (a * b).reshape(-1, 2).sum(1)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lampwork.codegen import bfloat16
+from lampwork.codegen import widening_dots
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import (
     BOOL,
@@ -76,7 +76,7 @@ def settled(state: State) -> State:
 
 def _multiply_add(terms: Expr, total: Expr) -> Expr:
     if isinstance(terms, WideningDot):
-        terms = bfloat16.formula(terms)
+        terms = widening_dots.formula(terms)
     if terms.op is Op.ADD:
         return _multiply_add(terms.args[1], _multiply_add(terms.args[0], total))
     return apply(Op.FMA, *terms.args, total) if terms.op is Op.MUL else total + terms

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 
-from lampwork.codegen import access, bfloat16
+from lampwork.codegen import access, widening_dots
 from lampwork.codegen.access import Lanes
 from lampwork.codegen.builder import (
     I1,
@@ -172,7 +172,7 @@ class Evaluator:
                 total.set(emit_operation(function, self.target, step, operands))
                 return total.get()
             case WideningDot():
-                return self.value(bfloat16.formula(x))
+                return self.value(widening_dots.formula(x))
         match x.op:
             case Op.CAST if self._is_narrow_ramp(x):
                 assert self.lanes is not None

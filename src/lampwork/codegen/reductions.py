@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
-from lampwork.codegen import access, bfloat16
+from lampwork.codegen import access, widening_dots
 from lampwork.codegen.builder import Value, Variable, lanes_of
 from lampwork.codegen.combiners import Combiner, State, carried, combiner, settled, total_type
 from lampwork.codegen.evaluator import Evaluator
@@ -208,17 +208,21 @@ class _Loops:
     def _when_long(self) -> AbstractContextManager[None]:
         return nullcontext() if self.is_long is None else self.function.when(self.is_long, True)
 
+    def _instruction(self, x: Reduce) -> widening_dots.Instruction | None:
+        if not (x.contracts and isinstance(x.body, WideningDot)):
+            return None
+        return widening_dots.instruction_for(x.body, self.evaluator.target)
+
     def _step(self) -> None:
         evaluator, lanes = self.evaluator, self.evaluator.lanes
         own = lanes if lanes is not None and lanes.axis is self.axes[-1] else None
         width = own.count if own else self.outer
-        has_pairs = evaluator.target.multiplies_bfloat16 and width >= bfloat16.FEWEST_LANES
         for x, rule, variables in zip(self.group, self.rules, self.running[width], strict=True):
             old = [variable.get() for variable in variables]
             new: Values
-            if has_pairs and x.contracts and isinstance(x.body, WideningDot):
+            if width >= widening_dots.FEWEST_LANES and (dot := self._instruction(x)):
                 a, b = (self.function.splat(word, width) for word in evaluator.values(x.body.args))
-                new = [bfloat16.add_pairs(self.function, evaluator.target, old[0], a, b)]
+                new = [widening_dots.accumulate(self.function, evaluator.target, dot, old[0], a, b)]
             else:
                 new = _apply(evaluator, rule.step, rule.start, old)
             for variable, before, after in zip(variables, old, new, strict=True):

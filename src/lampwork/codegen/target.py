@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import llvmlite.binding as llvm
 
+from lampwork.ir.dtypes import DType
 from lampwork.system import process
 from lampwork.system.arm_extensions import ARM_EXTENSIONS
 
@@ -61,10 +62,21 @@ class Target:
         return ("avx512bf16" if self.is_x86 else "bf16") in self.features
 
     @property
+    def has_vnni(self) -> bool:
+        """For vectors of its own width."""
+        return ("avx512vnni" if self.vector_bytes == 64 else "avxvnni") in self.features
+
+    @property
+    def byte_dot(self) -> DType | None:
+        """The type of the bytes that its dot multiplies by signed ones. Every x86 has some form."""
+        return DType.UINT8 if self.is_x86 else DType.INT8 if "dotprod" in self.features else None
+
+    @property
     def machine(self) -> Machine:
         from lampwork.loops.cpu.machine import Machine
 
-        return Machine(self.vector_bytes, self.vector_registers, self.multiplies_bfloat16)
+        dots = self.multiplies_bfloat16, self.byte_dot
+        return Machine(self.vector_bytes, self.vector_registers, *dots)
 
     @property
     def loop_passes(self) -> tuple[Pass, ...]:

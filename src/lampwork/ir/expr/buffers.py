@@ -11,6 +11,8 @@ from typing import Self
 from lampwork.ir.dtypes import CPU, Device, DType
 from lampwork.ir.expr import INDEX, ONE, Args, Expr, Op, Var, const, interned, post_order
 
+WORD_BYTES = 4
+
 
 class Origin(Enum):
     ARGUMENT = auto()  # The caller's memory.
@@ -91,9 +93,25 @@ class Load(Access):
     def after(self) -> Args:
         return self.args[1:]
 
+    @property
+    def is_word(self) -> bool:
+        return self.dtype is not self.buffer.dtype
+
+    def at(self, address: Expr) -> Load:
+        """The same kind of load from another place in the buffer."""
+        return interned(Load, Op.LOAD, self.dtype, (address,), self.buffer)
+
 
 def load(buffer: Buffer, address: Expr, *after: Var) -> Load:
     return interned(Load, Op.LOAD, buffer.dtype, (address, *after), buffer)
+
+
+def load_word(buffer: Buffer, address: Expr) -> Load:
+    """Narrow elements, as many as fill an int32. The address counts such words.
+
+    Only the passes that follow fusion know of these.
+    """
+    return interned(Load, Op.LOAD, DType.INT32, (address,), buffer)
 
 
 def address_of(buffer: Buffer) -> Access:

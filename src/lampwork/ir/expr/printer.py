@@ -184,6 +184,8 @@ class ExpressionPrinter:
     def _call(self, x: Expr, args: Sequence[_Text]) -> str:
         listed = ", ".join(arg.text for arg in args)
         match x:
+            case Load() if x.is_word:
+                return f"word({self.name(x.buffer)}, {args[0].text})"
             case Load():
                 after = f" after {', '.join(arg.text for arg in args[1:])}" if x.after else ""
                 return f"{self.name(x.buffer)}[{args[0].text}{after}]"

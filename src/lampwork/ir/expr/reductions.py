@@ -103,7 +103,10 @@ class Running(Expr):
 
 
 class WideningDot(Expr):
-    """The sum of the products of the narrow numbers that two int32 words hold, in a wider type."""
+    """The sum of the products of the narrow numbers that two int32 words hold, in a wider type.
+
+    `narrow` is the type of the first word's numbers. Bytes in the second word are always signed.
+    """
 
     __slots__ = ("narrow",)
 
@@ -117,7 +120,7 @@ class WideningDot(Expr):
 
 
 # The result of a widening dot, for each type that its words may hold.
-WIDENED = {DType.BFLOAT16: DType.FLOAT32}
+WIDENED = {DType.BFLOAT16: DType.FLOAT32, DType.INT8: DType.INT32, DType.UINT8: DType.INT32}
 
 
 def reduce(kind: Reduction, body: Expr, axes: Iterable[Var], extents: Iterable[Expr] = ()) -> Expr:

@@ -30,7 +30,7 @@ from lampwork.ir.expr import (
     select,
     widening_dot,
 )
-from lampwork.ir.expr.buffers import Buffer, address_of, load
+from lampwork.ir.expr.buffers import Buffer, address_of, load, load_word
 from lampwork.ir.expr.printer import COMPARISON, INFIX, Named
 from lampwork.ir.expr.reductions import WIDENED
 from lampwork.ir.expr.typing_rules import name_of, operand_fault
@@ -246,6 +246,12 @@ class ExpressionParser(Scanner):
             x: Expr = address_of(self.named(Buffer, "a buffer"))
             self.expect(")")
             return x
+        if name == "word":
+            buffer = self.named(Buffer, "a buffer")
+            self.expect(",")
+            x = load_word(buffer, self.index())
+            self.expect(")")
+            return x
         if name in _DTYPES:
             operands = [self._typed(x, _DTYPES[name], start) for x in self.items(self._term, ")")]
             return cast(self._checked(Op.CAST, operands, start)[0], _DTYPES[name])
@@ -257,7 +263,9 @@ class ExpressionParser(Scanner):
             dtype = self.dtype()
             return bitcast(self._rest(Op.BITCAST, start)[0], dtype)
         if name == "widening_dot":
-            narrow = self.one_of({name_of(dtype): dtype for dtype in WIDENED}, "bfloat16")
+            narrow = self.one_of(
+                {name_of(dtype): dtype for dtype in WIDENED}, "bfloat16, int8 or uint8"
+            )
             a, b = self._rest(Op.WIDENING_DOT, start)
             return widening_dot(narrow, a, b)
         self.fail(f"there is no operation `{name}`", start)

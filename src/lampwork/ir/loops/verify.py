@@ -277,7 +277,9 @@ class _Verifier:
         if all(variable.extent.high > 0 for variable in axes):
             for read in parts.accesses:
                 if isinstance(read, Load) and shortened.isdisjoint(read.free):
-                    _check_address(read.buffer, read.address, "reads")
+                    count = read.dtype.itemsize // read.buffer.dtype.itemsize  # In a word.
+                    for place in {0, count - 1}:
+                        _check_address(read.buffer, read.address * count + place, "reads")
         return parts
 
     def nest(

@@ -12,6 +12,8 @@ class Machine:
     vector_bytes: int
     vector_registers: int
     multiplies_bfloat16: bool = False
+    # The type of the bytes that its dot multiplies by signed ones, if it has such an instruction.
+    byte_dot: DType | None = None
 
     def has_masked_loads(self, dtype: DType) -> bool:
         """AVX2 has them for elements of four bytes or more, and AVX-512 for any."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from lampwork.loops.cpu.byte_products import convert_byte_operands
 from lampwork.loops.cpu.chunking import chunk_chains
 from lampwork.loops.cpu.half_products import convert_half_operands
 from lampwork.loops.cpu.invariants import hoist_packing
@@ -23,8 +24,9 @@ def cpu_passes(machine: Machine) -> tuple[Pass, ...]:
     return (
         *COMMON_PASSES,
         Pass("winograd", Stage.FUSED, partial(filter_minimally, machine=machine)),
-        Pass("half_products", Stage.FUSED, partial(convert_half_operands, machine=machine)),
         Pass("chunk_chains", Stage.FUSED, chunk_chains),
+        Pass("half_products", Stage.FUSED, partial(convert_half_operands, machine=machine)),
+        Pass("byte_products", Stage.FUSED, partial(convert_byte_operands, machine=machine)),
         Pass("simplify", Stage.FUSED, simplify),
         Pass("bound_rows", Stage.FUSED, bound_rows),
         Pass("tabulate", Stage.FUSED, tabulate),

@@ -24,7 +24,7 @@ from lampwork.ir.expr import (
     reduce,
     substitute,
 )
-from lampwork.ir.expr.buffers import Load, load
+from lampwork.ir.expr.buffers import Load
 from lampwork.ir.hints import hint
 from lampwork.ir.loops.program import Kernel
 from lampwork.loops.analysis.affine import axes_of, typical_step
@@ -172,4 +172,4 @@ def _prefetches(kernel: Kernel, vector: Var, tile: Var, read: Load) -> list[Load
     turn = maximum(tile - maximum(tile.extent - tiles, 0), 0)
     ahead = panel + steps * width + (position + turn * steps) * share
     line = LINE_BYTES // read.dtype.itemsize
-    return [load(read.buffer, ahead + offset) for offset in range(0, share, line)]
+    return [read.at(ahead + offset) for offset in range(0, share, line)]

@@ -8,22 +8,20 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from lampwork.ir.expr import TRUE, ZERO, Expr, Reduction, cast, maximum, minimum, select
+from lampwork.ir.expr import TRUE, Expr, Reduction, cast, maximum, minimum, select
 from lampwork.ops import derivatives
 from lampwork.ops.families.matmul import product_type, wide_at
 from lampwork.ops.symbolic.emission import check, require
 from lampwork.ops.symbolic.layout import Order, Sizes, channels_last, row_major, typical
 from lampwork.ops.symbolic.primitives import compute, prefer_layout, reduce_over
-from lampwork.ops.symbolic.scalars import Size, same
+from lampwork.ops.symbolic.scalars import Size
 from lampwork.ops.symbolic.table import op
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.toolkit.arguments import checked_shape
 from lampwork.ops.toolkit.elementwise import converted
-from lampwork.ops.toolkit.promotion import check_shape, floating_type
+from lampwork.ops.toolkit.products import FEWEST_CHANNELS, convolution_sums, grouped, groups_last
+from lampwork.ops.toolkit.promotion import check_shape, floating_type, working_type
 from lampwork.ops.toolkit.windows import Window, image_order, patches, per_dim, windows_of
-
-# A multiple of `_WHOLE` channels fills the vectors of a tile on any processor.
-_FEWEST_CHANNELS, _WHOLE, _LONG_ROW = 8, 32, 64
 
 
 def _result_order(x: Tensor, weight: Tensor) -> Order:
@@ -35,50 +33,16 @@ def _result_order(x: Tensor, weight: Tensor) -> Order:
     return channels_last(4)
 
 
-def grouped(x: Tensor, dim: int, groups: Size) -> Tensor:
-    message = "{} channels cannot be split into {} groups"
-    check(x.shape[dim] % groups == 0, RuntimeError, message, x.shape[dim], groups)
-    view: Tensor = x.unflatten(dim, [groups, x.shape[dim] // groups])
-    return view
-
-
-def _groups_last(rank: int) -> Order:
-    """Channels last, where they are split into groups."""
-    return (0, *range(3, rank), 1, 2)
-
-
 def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: Size
 ) -> Tensor:
     check_shape("the input's channels", x.shape[1:2], [weight.shape[1] * groups])
     order = _result_order(x, weight)
-    positions = [window.positions(size) for window, size in zip(windows, x.shape[2:], strict=True)]
-    # Vectors go along the channels, unless those are few and rows of positions serve better.
-    along_rows = windows[-1].stride == 1 and typical(positions[-1]) >= _LONG_ROW
-    channels = typical(weight.shape[0])
-    by_channel = channels >= (_LONG_ROW if along_rows and channels % _WHOLE else _FEWEST_CHANNELS)
-    if by_channel and same(groups, 1) and not all(same(w.before, 0) for w in windows):
-        x = prefer_layout(compute(x.shape, x.at), channels_last(x.rank))  # Padding copies anyway.
-    inputs, filters = grouped(patches(x, windows, 0), 1, groups), grouped(weight, 0, groups)
-    biases = None if bias is None else grouped(bias, 0, groups)
 
-    def element(n: Expr, group: Expr, channel: Expr, *position: Expr) -> Expr:
-        def term(source: Expr, *tap: Expr) -> Expr:
-            value = wide_at(inputs, n, group, source, *position, *tap)
-            return value * wide_at(filters, group, channel, source, *tap)
+    def finished(total: Expr, channel: Expr) -> Expr:
+        return cast(total if bias is None else total + wide_at(bias, channel), x.dtype)
 
-        total = reduce_over(Reduction.DOT, weight.shape[1:], term)
-        return cast(total if biases is None else total + wide_at(biases, group, channel), x.dtype)
-
-    if same(groups, 1):
-        shape = (x.shape[0], weight.shape[0], *positions)
-        result = compute(shape, lambda n, *rest: element(n, ZERO, *rest), order)
-        return prefer_layout(result, channels_last(x.rank) if by_channel else ())
-    split = tuple(new for dim in order for new in {0: [0], 1: [1, 2]}.get(dim, [dim + 1]))
-    result = compute((x.shape[0], *filters.shape[:2], *positions), element, split)
-    prefer_layout(result, _groups_last(result.rank) if by_channel else ())
-    result = converted(result.flatten(1, 2), x.dtype, order)
-    return prefer_layout(result, channels_last(x.rank) if by_channel else ())
+    return convolution_sums(x, weight, windows, groups, working_type(x.dtype), finished, order)
 
 
 def _overlap_and_add(columns: Tensor, windows: Sequence[Window], sizes: Sizes) -> Tensor:
@@ -128,10 +92,10 @@ def convolve_transposed(
         return reduce_over(Reduction.DOT, inputs.shape[2:3], term)
 
     shape = (x.shape[0], groups, weight.shape[1], *x.shape[2:], *weight.shape[2:])
-    columns, by_channel = compute(shape, contribution), typical(weight.shape[1]) >= _FEWEST_CHANNELS
-    prefer_layout(columns, _groups_last(columns.rank) if by_channel else ())
+    columns, by_channel = compute(shape, contribution), typical(weight.shape[1]) >= FEWEST_CHANNELS
+    prefer_layout(columns, groups_last(columns.rank) if by_channel else ())
     result = _overlap_and_add(columns, windows, sizes)
-    result = prefer_layout(result, _groups_last(result.rank) if by_channel else ()).flatten(1, 2)
+    result = prefer_layout(result, groups_last(result.rank) if by_channel else ()).flatten(1, 2)
     if bias is not None:
         result = result + bias.view([-1, *[1] * rank])
     return converted(result, x.dtype, _result_order(x, weight))

@@ -12,7 +12,6 @@ from lampwork.ops import derivatives
 from lampwork.ops.families.convolution import (
     convolve,
     convolve_transposed,
-    grouped,
     in_general_form,
     windows_for,
 )
@@ -24,6 +23,7 @@ from lampwork.ops.symbolic.primitives import compute, prefer_layout, reduce_over
 from lampwork.ops.symbolic.scalars import Size, same
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.toolkit.elementwise import widened
+from lampwork.ops.toolkit.products import grouped
 from lampwork.ops.toolkit.windows import Window, patches
 
 # An image of this many positions is summed on its own, so that its operands stay in the cache.

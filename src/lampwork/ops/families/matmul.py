@@ -1,21 +1,22 @@
-"""Products of matrices and vectors. Each is one `dot` reduction, which `loops/` tiles."""
+"""Products of matrices and vectors."""
 
 from __future__ import annotations
 
 from functools import partial
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, Expr, Reduction, cast
+from lampwork.ir.expr import BOOL, Expr, cast
 from lampwork.ops import derivatives
 from lampwork.ops.families.arithmetic import scaled
 from lampwork.ops.symbolic.emission import check, fail, require
 from lampwork.ops.symbolic.layout import result_order
-from lampwork.ops.symbolic.primitives import compute, reduce_over
+from lampwork.ops.symbolic.primitives import compute
 from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Size, scalar_dtype
 from lampwork.ops.symbolic.table import op
 from lampwork.ops.symbolic.tensor import Tensor, check_has_dim, replaced, wrap_dim
 from lampwork.ops.toolkit.elementwise import converted, widened
 from lampwork.ops.toolkit.mutation import op_with_in_place
+from lampwork.ops.toolkit.products import matrix_sums, product_shape
 from lampwork.ops.toolkit.promotion import (
     broadcast_shapes,
     broadcast_to,
@@ -44,27 +45,16 @@ def _product(
     if a.dtype is not b.dtype:
         require(a.count != 0 and b.count != 0, "eager takes mixed dtypes in some empty products")
     dtype = product_type(a, b, addend)
-    message = "tensors of shapes {} and {} cannot be multiplied"
-    fits = a.rank > 0 and b.rank > 0 and a.shape[-1] == b.shape[-min(b.rank, 2)]
-    check(fits, RuntimeError, message, list(a.shape), list(b.shape))
-    batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]])
-    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
-    a, b = (broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
-    shape = (*batch, *rows, *columns)
+    shape = product_shape(a, b)
     addend = None if addend is None else broadcast_to(addend, shape)
     # With a beta of zero eager does not read the addend, so its NaNs do not spread.
     addend = None if beta == 0 else addend
 
-    def element(*i: Expr) -> Expr:
-        left, right = i[: len(batch) + len(rows)], i[len(batch) + len(rows) :]
-
-        def term(k: Expr) -> Expr:
-            return wide_at(a, *left, k) * wide_at(b, *i[: len(batch)], k, *right)
-
-        total = scaled(reduce_over(Reduction.DOT, a.shape[-1:], term), alpha)
+    def finished(total: Expr, *i: Expr) -> Expr:
+        total = scaled(total, alpha)
         return cast(total if addend is None else total + scaled(wide_at(addend, *i), beta), dtype)
 
-    return compute(shape, element)
+    return matrix_sums(a, b, working_type(dtype), finished)
 
 
 @op("aten::matmul(Tensor self, Tensor other) -> Tensor", "aten::linalg_matmul")

@@ -24,7 +24,7 @@ _MACHINE_OPTIONS = {"reloc": "pic", "codemodel": "small"}
 _FAR_OPTIONS = {"reloc": "static", "codemodel": "jitdefault"}
 
 _EXPORT = re.compile(r"^(?:define (?!internal |private )[^@\n]*@([\w.]+)|@([\w.]+) = global)", re.M)
-_TARGET_INTRINSIC = re.compile(r"@llvm\.(x86|aarch64)\.(\w+)")
+_TARGET_INTRINSIC = re.compile(r"@llvm\.(x86|aarch64)\.(avx512\.vpdpbusd|\w+)")
 _X86_FEATURE_OF_FAMILY = {
     **{name: name for name in ("sse3", "ssse3", "avx", "avx2", "fma", "avx512bf16", "avx512fp16")},
     "sse41": "sse4.1",
@@ -140,6 +140,8 @@ def _check_intrinsics(text: str, target: Target) -> None:
     """LLVM aborts the process when it meets an instruction that the target lacks."""
     for architecture, family in set(_TARGET_INTRINSIC.findall(text)):
         feature = _X86_FEATURE_OF_FAMILY.get(family)
+        if family == "avx512.vpdpbusd" and not target.has_vnni:
+            feature = "VNNI"
         if (architecture == "x86") != target.is_x86 or (feature and feature not in target.features):
             raise RuntimeError(f"{target.cpu} has no llvm.{architecture}.{family} instructions")
 
