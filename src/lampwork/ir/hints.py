@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import Const, Expr, Number, Op, Var, const, post_order, rebuild
+from lampwork.ir.expr import ZERO, Const, Expr, Number, Op, Var, const, post_order, rebuild
 
 
 def is_guardable(x: Expr) -> bool:
@@ -26,12 +26,12 @@ def exact_hint(x: Expr) -> Number:
             value = const(args[0].value)
         else:
             value = rebuild(part, args)
-        if not isinstance(value, Const):
-            raise NotNative("it depends on a number that is only known at run time")
-        is_clamped = part.op is Op.MAX and part.dtype is DType.INDEX and value.integer == 0
+        is_clamped = part.op is Op.MAX and part.dtype is DType.INDEX and value is ZERO
         if is_clamped and not is_guardable(part):
             # The hints of two ends that data decide cancel, but such a range is seldom empty.
             value = const(TYPICAL_SIZE)
+        if not isinstance(value, Const):
+            raise NotNative("it depends on a number that is only known at run time")
         values[part] = value
     return values[x].value
 
