@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-RAISED, NOT_COVERED, OUT_OF_MEMORY, INVALID_ARGUMENT = range(1, 5)
+RAISED, NOT_COVERED, OUT_OF_MEMORY, INVALID_ARGUMENT, BUFFER_TOO_SMALL = range(1, 6)
 
 _TYPES = {"float": np.float32, "double": np.float64, "uint16_t": np.uint16, "bool": np.bool_}
 _PARAMETER = re.compile(

@@ -1,4 +1,4 @@
-"""Whole C and Fortran programs, built as a user builds them."""
+"""Whole C, C++ and Fortran programs, built as a user builds them."""
 
 import platform
 import runpy
@@ -52,6 +52,22 @@ def test_silero_from_c(tmp_path, checked):
     chunks = torch.from_numpy(samples / np.float32(32768)).view(-1, 1, 512)
     expected = [model(chunk, 16000).item() for chunk in chunks]
     np.testing.assert_allclose(np.loadtxt(lines.splitlines())[:, 1], expected, atol=1e-5)
+
+
+@needs("cmake", "c++")
+def test_silero_from_cpp(tmp_path):
+    settings = [f"-DMODEL={silero_archive()}", f"-DPython_EXECUTABLE={sys.executable}"]
+    output_of(["cmake", "-S", EXAMPLES / "cpp", "-B", ".", *settings], tmp_path)
+    output_of(["cmake", "--build", "."], tmp_path)
+    report = dict(
+        line.split(": ") for line in output_of(["./latency", "20"], tmp_path).splitlines()
+    )
+    time = np.arange(512 * 20) / 16000
+    voice = sum(np.sin(2 * np.pi * 140 * k * time * (1 + time)) / (4 * k) for k in range(1, 5))
+    model = torch.jit.load(str(silero_archive()))
+    expected = [model(x, 16000).item() for x in torch.from_numpy(voice).float().view(-1, 1, 512)]
+    assert float(report["mean probability of speech"]) == pytest.approx(np.mean(expected), abs=1e-5)
+    assert {"median", "99.9th percentile"} <= report.keys()
 
 
 @needs("make", "gfortran")

@@ -71,6 +71,8 @@ def constant_vector(element: str, numbers: Sequence[int]) -> Value:
 
 
 class Module:
+    shares_generators = True  # Whether another thread may draw from the same one.
+
     def __init__(self) -> None:
         self.declarations: dict[str, str] = {}
         self.functions: dict[str, str] = {}

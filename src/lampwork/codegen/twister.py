@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import nullcontext
 from functools import partial
 
 from lampwork.codegen import counting
@@ -42,7 +43,8 @@ def emit_draw(frame: Frame, draw: Draw) -> None:
         fill, count = _draw_normals(frame.module), draw.count
     else:
         fill, count = _draw_words(frame.module), draw.count * (dtype.itemsize // 4)
-    with frame.evaluator.target.system.holding(f, f.offset(generator, Generator.MUTEX)):
+    lock = frame.target.system.holding(f, f.offset(generator, Generator.MUTEX))
+    with lock if frame.module.shares_generators else nullcontext():
         f.call(fill, VOID, generator, frame.pointer(draw.buffer), frame.evaluator.value(count))
 
 

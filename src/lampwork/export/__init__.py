@@ -16,13 +16,13 @@ from lampwork.export import ownership
 from lampwork.export.closure import Closure
 from lampwork.export.dispatch import define_method
 from lampwork.export.header import header_text
-from lampwork.export.instance import FUNCTIONS, Instance
-from lampwork.export.interface import Method, identifier
+from lampwork.export.instance import Instance
+from lampwork.export.interface import Method, Symbols, identifier
 from lampwork.export.library import Library
 from lampwork.export.samples import form_of, sample_call
+from lampwork.export.stack import compile_and_measure
 from lampwork.frontend.lowering.function import COMPILING
 from lampwork.ir.dtypes import DType
-from lampwork.runtime.native.jit import object_code
 from lampwork.signatures.declared import AnyNumber, AnyTensor, Signature, Symbol
 from lampwork.signatures.methods import find_method, parameters_of
 from lampwork.signatures.notation import read_calls
@@ -62,12 +62,12 @@ def export_object(
         library = Library()
         instance, kernels = Instance(library, closure.layout, target), KernelTable(library, target)
         ownership.define(library)
-        taken = {*FUNCTIONS, "instance"}
-        symbols = {f"{name}_{identifier(method.name, taken)}": method for method in methods}
-        for symbol, method in symbols.items():
-            define_method(instance, kernels, symbol, method)
-        instance.finish(name, seed := identifier("seed", taken))
-    code, header = object_code(library.text(), target), header_text(name, symbols, seed, target)
+        symbols = Symbols.of(name, methods)
+        for method, symbol in symbols.methods.items():
+            define_method(instance, kernels, method, symbol, symbols.filling.get(method))
+        instance.finish(symbols)
+        code, stack_bytes = compile_and_measure(library, target)
+    header = header_text(symbols, stack_bytes, target)
     return Exported(code, header, sum(len(method.variants) for method in methods), closure.gaps)
 
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 
 from lampwork.codegen.target import Target
-from lampwork.export.interface import Method, Port, identifier
+from lampwork.export.interface import Method, Port, Symbols, identifier
 from lampwork.export.library import Code
 from lampwork.ir.dtypes import DType
 
@@ -26,6 +25,7 @@ _MEANINGS = {
     Code.NOT_COVERED: "No code was exported for these sizes, numbers or state. Nothing changed.",
     Code.OUT_OF_MEMORY: "No attribute was assigned, but changes in place may have been made.",
     Code.INVALID_ARGUMENT: "A null pointer or a negative size. Nothing changed.",
+    Code.BUFFER_TOO_SMALL: "The sizes say what is needed. The state is as for OUT_OF_MEMORY.",
 }
 # Words of C and C++, and names that their usual headers define as macros.
 _WORDS = """
@@ -47,7 +47,11 @@ _TEMPLATE = """\
  *
  * A tensor is its elements in row-major order, and its sizes. The instance owns each result, which
  * stays valid until the same method is next called on it; pass NULL for one that is not wanted.
+ * A method's `_into` form copies each to your buffer, whose capacity is a count of elements.
  * An instance serves one thread at a time, and different instances are independent.
+ *
+ * After its first call at given sizes, a method on one thread allocates nothing, takes no lock and
+ * makes no system call. If the data or the state can make it need ever more memory, reserve that.
  */
 #ifndef LAMPWORK_{name}_H
 #define LAMPWORK_{name}_H
@@ -66,6 +70,9 @@ enum lampwork_code {{
 }};
 #endif
 
+/* The most stack that a call takes, besides that of its caller and of signal handlers. */
+#define {name}_STACK_BYTES {stack_bytes}
+
 typedef struct {name}_instance {name}_instance;
 
 /* A new instance, in the state that the model had when exported. NULL if there is no memory, or
@@ -80,7 +87,10 @@ int {name}_set_threads({name}_instance *instance, int64_t count);
 
 /* Make its random numbers those of PyTorch after torch.manual_seed(seed). Until then, and again in
  * the child of a fork, the system seeds them. */
-int {name}_{seed}({name}_instance *instance, uint64_t seed);
+int {seed}({name}_instance *instance, uint64_t seed);
+
+/* Keep this much memory ready, besides what its calls are seen to need. */
+int {reserve}({name}_instance *instance, int64_t bytes);
 
 /* The text of its last error, with the line of the model where there is one. */
 const char *{name}_error(const {name}_instance *instance);
@@ -94,38 +104,60 @@ const char *{name}_error(const {name}_instance *instance);
 """
 
 
-def header_text(name: str, methods: Mapping[str, Method], seed: str, target: Target) -> str:
+def header_text(symbols: Symbols, stack_bytes: int, target: Target) -> str:
     codes = (f"    LAMPWORK_{code.name} = {code.value}, /* {_MEANINGS[code]} */" for code in Code)
     return _TEMPLATE.format(
         first_words=FIRST_WORDS,
-        name=name,
-        seed=seed,
+        name=symbols.prefix,
+        seed=symbols.seed,
+        reserve=symbols.reserve,
+        stack_bytes=stack_bytes,
         cpu=target,
         libraries=target.system.libraries,
         triple=target.triple,
         codes="\n".join(codes),
-        methods="\n".join(_declaration(name, *item) for item in methods.items()),
+        methods="\n".join(_declarations(symbols, method) for method in symbols.methods),
     )
 
 
-def _declaration(name: str, symbol: str, method: Method) -> str:
+def _declarations(symbols: Symbols, method: Method) -> str:
+    covers = "".join(f" *   {_comment(str(signature))}\n" for signature in method.signatures)
+    text = f"/* Covers:\n{covers} */\n"
+    text += _declaration(symbols.prefix, symbols.methods[method], method, fills=False)
+    if method in symbols.filling:
+        text += _declaration(symbols.prefix, symbols.filling[method], method, fills=True)
+    return text
+
+
+def _declaration(name: str, symbol: str, method: Method, fills: bool) -> str:
     taken = {*RESERVED, "instance", f"{name}_instance"}
     lines = [f"{name}_instance *instance"]
     for offset, port in method.arguments().items():
         qualifier = "" if port.rank is None or method.writes_to(offset) else "const "
         lines.append(_parameter(port, taken, qualifier, "", "const "))
     for port in method.results or ():
-        lines.append(_parameter(port, taken, "" if port.rank is None else "const ", "*", ""))
-    covers = "".join(f" *   {_comment(str(signature))}\n" for signature in method.signatures)
+        if fills and port.rank is not None:
+            lines.append(_parameter(port, taken, "", "", "", has_capacity=True))
+        else:
+            lines.append(_parameter(port, taken, "" if port.rank is None else "const ", "*", ""))
     parameters = ",\n    ".join(lines)
-    return f"/* Covers:\n{covers} */\nint {symbol}(\n    {parameters});\n"
+    return f"int {symbol}(\n    {parameters});\n"
 
 
-def _parameter(port: Port, taken: set[str], qualifier: str, star: str, sizes_qualifier: str) -> str:
+def _parameter(
+    port: Port,
+    taken: set[str],
+    qualifier: str,
+    star: str,
+    sizes_qualifier: str,
+    has_capacity: bool = False,
+) -> str:
     # In lower case, since names in capitals are apt to be macros.
     name = identifier(port.name.lower(), taken)
     type = _C_TYPES.get(port.dtype, f"{port.dtype.name.lower()}_t")
     text = f"{qualifier}{type} {'*' * (port.rank is not None)}{star}{name}"
+    if port.rank and has_capacity:
+        text += f", int64_t {identifier(f'{name}_capacity', taken)}"
     if port.rank:
         text += f", {sizes_qualifier}int64_t {identifier(f'{name}_sizes', taken)}[{port.rank}]"
     return text

@@ -1,7 +1,7 @@
 """An instance: the context that its calls run in, its state, and the functions that keep it.
 
 It is one array of words that starts with the context, so the allocator's list of storages lasts
-from call to call, and destroying it frees whatever is on that list.
+from call to call. Those are the chunks of its `heap`, and destroying it frees them.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from lampwork.codegen import counting
 from lampwork.codegen.abi import Context, Descriptor, Storage
 from lampwork.codegen.builder import (
+    I1,
     I32,
     I64,
     NULL,
@@ -25,26 +26,27 @@ from lampwork.codegen.builder import (
 )
 from lampwork.codegen.support import clock, float_mode, memory, pool, seeding
 from lampwork.codegen.support.interface import MAX_THREADS, Binding, ElementType, Threads
-from lampwork.codegen.support.records import CALL_WORDS, Call, is_null, is_set, leave_if
+from lampwork.codegen.support.records import Call, is_null, is_set, leave_if
 from lampwork.codegen.target import Target
-from lampwork.export import processor
+from lampwork.export import heap, processor
+from lampwork.export.interface import Symbols
 from lampwork.export.library import Code, Library, encoded
 from lampwork.export.samples import FORM, ScalarSample, Shaped, atoms, layout, record_words
 from lampwork.export.state import Attribute, Layout, describes, sample_of
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr.buffers import Role
 
-FUNCTIONS = ("create", "destroy", "set_threads", "error")
+NO_MEMORY = "there is not enough memory"
 
-_BINDING = CALL_WORDS
+_BINDING = heap.END
 _THREADS = _BINDING + len(Binding)
 _MESSAGE = _THREADS + len(Threads)  # The address of the last error's text, which follows the words.
 _GENERATOR = _MESSAGE + 1
 _BLOCKS = _GENERATOR + seeding.OWN_GENERATOR_WORDS
 _CALLBACKS = {
-    Context.ALLOCATE: "allocate",
+    Context.ALLOCATE: "take_block",
     Context.ALLOCATE_RESULT: "allocate_result",
-    Context.FREE: "free_storage",
+    Context.FREE: "return_block",
     Context.PARALLEL: "parallel",
     Context.POLL: "never_interrupted",
     Context.GENERATOR: "own_generator",
@@ -127,8 +129,8 @@ class Instance:
         yield function
         self.library.publish(function)
 
-    def finish(self, prefix: str, seeder: str) -> None:
-        self._define_lifetime(prefix)
+    def finish(self, symbols: Symbols) -> None:
+        self._define_lifetime(prefix := symbols.prefix)
         with self.public(f"{prefix}_error", PTR, PTR) as f:
             with f.when(is_null(f, f.parameters[0])):
                 leave_if(f, _is_unfit(f), self.library.string(self._unfit_message))
@@ -143,12 +145,23 @@ class Instance:
             _call_after_forks(f, self.target, "forget_workers")
             f.store_word(count, instance, _THREADS + Threads.MOST)
             f.leave(Code.OK)
-        with self.public(f"{prefix}_{seeder}", I32, PTR, I64) as f:
+        with self.public(symbols.seed, I32, PTR, I64) as f:
             instance, seed = f.parameters
             leave_if(f, is_null(f, instance), Code.INVALID_ARGUMENT)
             _call_after_forks(f, self.target, "note_fork")
             f.call("seed_generator", VOID, f.offset(instance, _GENERATOR, I64), seed)
             f.leave(Code.OK)
+        with self.public(symbols.reserve, I32, PTR, I64) as f:
+            instance, size = f.parameters
+            leave_if(f, is_null(f, instance), Code.INVALID_ARGUMENT)
+            self.fail_if(f, f.compare("slt", size, 0), Code.INVALID_ARGUMENT, "a size is ", size)
+            f.store_word(
+                f.intrinsic("umin", size, memory.ABSURD_BYTES), instance, heap.Heap.RESERVED
+            )
+            leave_if(f, f.call("make_room", I1, instance, constant(I1, 1), 0), Code.OK)
+            f.store_word(0, instance, heap.Heap.RESERVED)
+            self.set_error(f, [NO_MEMORY])
+            f.leave(Code.OUT_OF_MEMORY)
         # Each use of this table declares it blank, so it is filled in last.
         sizes = {(dtype, ElementType.SIZE): dtype.itemsize for dtype in DType}
         cells = ((dtype, field) for dtype in range(max(DType) + 1) for field in ElementType)
@@ -160,8 +173,7 @@ class Instance:
             with f.forever() as released:
                 storage = f.load_word(PTR, instance, Call.STORAGES)
                 f.jump_unless(is_set(f, storage), released)
-                f.call("free_storage", VOID, instance, storage)
-            f.call("empty_cache", VOID)
+                f.call("free_chunk", VOID, storage)
             f.call("free", VOID, instance)
             f.leave()
 
@@ -191,8 +203,12 @@ class Instance:
         f.store_word(1, instance, _THREADS + Threads.MOST)
         f.store_word(f.offset(instance, self._words, I64), instance, _MESSAGE)
         f.call("start_generator", VOID, f.offset(instance, _GENERATOR, I64))
+        if "draw_words" in self.library.functions:
+            # Seeding is a system call, which must not wait for a branch that draws.
+            _call_after_forks(f, self.target, "note_fork")
+            f.call("own_generator", PTR, instance)
         for number, block in enumerate(self.blocks):
-            storage = f.call("allocate", PTR, instance, len(block))
+            storage = f.call("take_block", PTR, instance, len(block))
             leave_if(f, is_null(f, storage), 0)
             data = f.load_word(PTR, storage, Storage.DATA)
             f.call("memcpy", PTR, data, self.library.memory(block), len(block))
@@ -205,6 +221,7 @@ class Instance:
                 elif describes(part):
                     words += self.descriptor(f, part)
             self.assign(f, attribute, sample_of(attribute.initial), words)
+        f.call("start_measuring", VOID, instance)
         f.leave(1)
 
 
@@ -228,22 +245,17 @@ def _define_services(library: Library, target: Target) -> None:
     clock.define(library, target)
     float_mode.define(library, target)
     memory.define(library, target)
+    heap.define(library)
     pool.define(library, target)
     processor.define(library, target)
     seeding.define(library, target)
 
     with library.define("own_generator", PTR, PTR) as f:
-        _call_after_forks(f, target, "note_fork")
         f.leave(f.call("seeded_generator", PTR, f.offset(f.parameters[0], _GENERATOR, I64)))
 
     with library.define("allocate_result", PTR, PTR, I64, I64, PTR) as f:
         context, *shape = f.parameters
-        f.leave(f.call("allocate", PTR, context, f.call("dense_bytes", I64, *shape)))
-
-    with library.define("free_storage", VOID, PTR, PTR) as f:
-        f.call("unlink_storage", VOID, f.parameters[1])
-        f.call("free_block", VOID, f.parameters[1])
-        f.leave()
+        f.leave(f.call("take_block", PTR, context, f.call("dense_bytes", I64, *shape)))
 
     with library.define("never_interrupted", I64, PTR) as f:
         f.leave(0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -78,6 +78,32 @@ class Method:
                     raise
         self.results = results
         self.variants.append(variant)
+
+
+@dataclass(frozen=True)
+class Symbols:
+    """The names of a model's C functions. Its own methods have the first choice."""
+
+    prefix: str
+    methods: dict[Method, str]
+    filling: dict[Method, str]  # The forms that take buffers for their results.
+    seed: str
+    reserve: str
+
+    @staticmethod
+    def of(prefix: str, methods: Sequence[Method]) -> Symbols:
+        taken = {"create", "destroy", "set_threads", "error", "instance", "STACK_BYTES"}
+
+        def symbol(name: str) -> str:
+            return f"{prefix}_{identifier(name, taken)}"
+
+        own = {method: symbol(method.name) for method in methods}
+        filling = {
+            method: symbol(f"{own[method].removeprefix(prefix)}_into")
+            for method in methods
+            if any(port.rank is not None for port in method.results or ())
+        }
+        return Symbols(prefix, own, filling, symbol("seed"), symbol("reserve"))
 
 
 def returned(outcome: Outcome) -> list[tuple[str, Any]]:

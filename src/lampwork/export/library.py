@@ -26,10 +26,13 @@ class Code(IntEnum):
     NOT_COVERED = 2
     OUT_OF_MEMORY = 3
     INVALID_ARGUMENT = 4
+    BUFFER_TOO_SMALL = 5
 
 
 class Library(Module):
     """Only `public` functions can be seen by the linker, so two models never clash."""
+
+    shares_generators = False
 
     def __init__(self) -> None:
         super().__init__()

@@ -7,7 +7,7 @@ from lampwork.codegen.abi import Descriptor, Storage
 from lampwork.codegen.builder import I1, I64, NULL, PTR, WORD, Function, Module, Value
 from lampwork.codegen.support.records import BLOCK_WORDS, Block, address, is_null, is_set, leave_if
 
-# The storage of an argument is on no list, so its LINK is null. Its OWNER is the copy, once made.
+# Only an argument's storage has a null LINK. Its OWNER is the copy, once made.
 COPY = Block.OWNER
 _NEVER_ZERO = 1 << 62
 
@@ -39,7 +39,7 @@ def _define_keep(module: Module) -> None:
         source = f.load_word(PTR, storage, Storage.DATA)
         with f.when(is_null(f, f.load_word(PTR, storage, COPY))):
             size = f.load_word(I64, storage, Storage.BYTES)
-            made = f.call("allocate", PTR, context, size)
+            made = f.call("take_block", PTR, context, size)
             leave_if(f, is_null(f, made), 0)
             f.call("memcpy", PTR, f.load_word(PTR, made, Storage.DATA), source, size)
             f.store_word(made, storage, COPY)
@@ -103,7 +103,7 @@ def _define_hand_over(module: Module) -> None:
             f.store_word(source, held, Descriptor.DATA)
             f.leave(1)
         size = f.call("dense_bytes", I64, dtype, rank, sizes)
-        copy = f.call("allocate", PTR, context, size)
+        copy = f.call("take_block", PTR, context, size)
         f.store_word(copy, held, Descriptor.STORAGE)
         leave_if(f, is_null(f, copy), 0)
         target = f.load_word(PTR, copy, Storage.DATA)

@@ -220,14 +220,18 @@ def _define_storages(module: Module) -> None:
         leave_if(f, is_null(f, block), NULL)
         f.store_word(1, block, Storage.COUNT)
         f.store_word(NULL, block, Block.OWNER)
-        head = f.offset(context, Call.STORAGES, I64)
+        f.call("link_storage", VOID, f.offset(context, Call.STORAGES, I64), block)
+        f.leave(block)
+
+    with module.define("link_storage", VOID, PTR, PTR) as f:
+        head, block = f.parameters
         following = f.load(PTR, head)
         f.store_word(following, block, Block.NEXT)
         f.store_word(head, block, Block.LINK)
         f.store(block, head)
         with f.when(is_set(f, following)):
             f.store_word(f.offset(block, Block.NEXT, I64), following, Block.LINK)
-        f.leave(block)
+        f.leave()
 
     with module.define("unlink_storage", VOID, PTR) as f:
         (block,) = f.parameters
