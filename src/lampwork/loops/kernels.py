@@ -19,6 +19,7 @@ from lampwork.ir.expr import (
     post_order,
     rebuild,
     substitute_all,
+    sum_of_products,
 )
 from lampwork.ir.expr.buffers import Buffer, Origin
 from lampwork.ir.hints import hint
@@ -170,8 +171,7 @@ def kernels_of(statement: Define | Update) -> list[Kernel]:
     parts = []
     for piece, start in zip(statement.pieces, piece_starts(statement), strict=False):
         address = start * statement.strides[statement.dim] if piece.axes else ZERO
-        for variable, stride in zip(piece.axes, statement.strides, strict=True):
-            address = address + variable * stride
+        address = sum_of_products(zip(piece.axes, statement.strides, strict=True), address)
         units = [a for dim, a in enumerate(piece.axes) if dim not in order]
         axes = (*units, *(piece.axes[dim] for dim in order))
         part = Kernel(axes, [Store(statement.buffer, address, piece.body)], (), sources)

@@ -41,6 +41,7 @@ from lampwork.ir.expr.nodes import (
     pair,
     polynomial,
     select,
+    sum_of_products,
     terms,
 )
 from lampwork.ir.expr.operations import COMPARISONS, SIGNATURES, Op, Reduction
@@ -117,6 +118,7 @@ __all__ = [
     "select",
     "substitute",
     "substitute_all",
+    "sum_of_products",
     "terms",
     "widening_dot",
 ]

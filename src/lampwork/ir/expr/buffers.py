@@ -69,7 +69,7 @@ class Access(Expr):
 
     def __init__(self, op: Op, dtype: DType, args: Args, buffer: Buffer) -> None:
         super().__init__(op, dtype, args)
-        self.buffer = buffer
+        self.buffer, self.has_access = buffer, True
 
     @property
     def payload(self) -> tuple[Hashable, ...]:
@@ -124,7 +124,16 @@ def loads_among(parts: Iterable[Expr]) -> list[Load]:
 
 
 def loads_in(*roots: Expr) -> list[Load]:
-    return loads_among(post_order(roots))
+    return loads_among(accesses_in(roots))
+
+
+def accesses_in(roots: Iterable[Expr]) -> list[Access]:
+    """Each once, after those that its address needs."""
+    return [x for x in post_order(roots, _toward_accesses) if isinstance(x, Access)]
+
+
+def _toward_accesses(x: Expr) -> list[Expr]:
+    return [arg for arg in x.args if arg.has_access]
 
 
 class Role:

@@ -7,16 +7,16 @@ import operator
 import struct
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, ClassVar, Protocol, Self, TypeVar, TypeVarTuple
-from weakref import WeakValueDictionary
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar, TypeVarTuple
 
 import numpy as np
 
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr.folding import FLOAT_FOLDS, FOLDS
+from lampwork.ir.expr.interning import enter, find_entry
 from lampwork.ir.expr.operations import COMPARISONS, Op
-from lampwork.ir.expr.polynomials import add_product, divide_terms
+from lampwork.ir.expr.polynomials import add_product, divide_terms, term_order
 from lampwork.ir.expr.ranges import range_of, range_of_sum
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ _MOST_TERMS = 32
 # The same sizes and addresses are worked out again and again, so the latest results are kept.
 _remembered = lru_cache(maxsize=4096)
 
-_interned: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
+_NO_VARIABLES: frozenset[Var] = frozenset()
 # What each operation does to the parts of complex numbers. `pairs` fills it in.
 PAIR_RULES: dict[Op, Callable[..., Expr]] = {}
 _serials = itertools.count()
@@ -45,19 +45,26 @@ class Expr:
     """An operation on `args`. One that needs more than its operands has a subclass.
 
     `free` holds the variables that it depends on. An INDEX lies between `low` and `high`.
+    `has_access` and `has_binder` say whether any part of it names a buffer, or has its own loops.
     """
 
-    __slots__ = ("__weakref__", "args", "dtype", "free", "high", "low", "op", "serial")
+    __slots__ = (
+        "__weakref__", "args", "dtype", "free", "has_access", "has_binder", "high", "low", "op",
+        "serial",
+    )  # fmt: skip
     is_const: ClassVar[bool] = False
 
     def __init__(self, op: Op, dtype: DType, args: Args) -> None:
         self.op, self.dtype, self.args = op, dtype, args
         self.serial = next(_serials)
-        free: frozenset[Var] = frozenset()
+        free, has_access, has_binder = _NO_VARIABLES, False, False
         for arg in args:
             if not arg.free <= free:
-                free = free | arg.free if free else arg.free
+                free = arg.free if free <= arg.free else free | arg.free
+            has_access, has_binder = has_access or arg.has_access, has_binder or arg.has_binder
         self.free: frozenset[Var] = free
+        self.has_access: bool = has_access
+        self.has_binder: bool = has_binder
         self.low, self.high = self._range() if dtype is INDEX else (0, 0)
 
     def _range(self) -> tuple[int, int]:
@@ -207,6 +214,9 @@ class Polynomial(Expr):
     def payload(self) -> tuple[Hashable, ...]:
         return (self.summands,)
 
+    def with_operands(self, args: Args) -> Self:
+        raise TypeError("a polynomial's summands name its operands, so it must be rebuilt")
+
 
 def next_serial() -> int:
     """Every expression made from now on has a greater `serial`."""
@@ -221,11 +231,10 @@ def interned(
     *payload: *_Payload,
 ) -> _Node:
     """The one expression with exactly this structure. `node` is its class."""
-    key = (op, dtype, args, *payload)
-    found = _interned.get(key)
-    if found is None:
-        found = _interned.setdefault(key, node(op, dtype, args, *payload))
-    return found  # type: ignore[return-value]  # The operation decides the class.
+    key = (op, dtype, args, payload)
+    if (entry := find_entry(key)) is not None and (found := entry()) is not None:
+        return found  # type: ignore[no-any-return]  # The operation decides the class.
+    return enter(key, node(op, dtype, args, *payload))
 
 
 def make(op: Op, dtype: DType, args: Args) -> Expr:
@@ -236,8 +245,9 @@ def make(op: Op, dtype: DType, args: Args) -> Expr:
 def _constant(dtype: DType, value: Number) -> Expr:
     # By its bits: the two zeros are equal, and so are denormals to a thread that flushes them.
     key = (dtype, struct.pack("d", value) if type(value) is float else value)
-    found = _interned.get(key)
-    return _interned.setdefault(key, Const(dtype, value)) if found is None else found
+    if (entry := find_entry(key)) is not None and (found := entry()) is not None:
+        return found  # type: ignore[no-any-return]
+    return enter(key, Const(dtype, value))
 
 
 def pair(real: Expr, imaginary: Expr) -> Expr:
@@ -269,20 +279,26 @@ def _index(value: int) -> Expr:
 def as_expr(value: Operand, dtype: DType = INDEX) -> Expr:
     if isinstance(value, Expr):
         return value
+    if dtype is INDEX and type(value) is int:
+        return _index(value)
     return const(value, dtype) if isinstance(value, (int, float)) else cast(value.expr, dtype)
 
 
-def _unify(operands: Iterable[Operand]) -> list[Expr]:
-    dtype = INDEX
+def _unify(operands: Iterable[Operand]) -> Any:
+    dtype, are_expressions = INDEX, True
     for x in operands:
         if isinstance(x, Expr):
             dtype = x.dtype
-    return [as_expr(x, dtype) for x in operands]
+        else:
+            are_expressions = False
+    return operands if are_expressions else [as_expr(x, dtype) for x in operands]
 
 
 def apply(op: Op, *operands: Operand) -> Expr:
     """One of the operations in `SIGNATURES`, on operands of one dtype."""
-    args = _unify(operands)
+    args: Args = _unify(operands)
+    if args[0].dtype is INDEX:
+        return _apply(op, *args)
     if args[0].op is Op.PAIR:
         if op not in PAIR_RULES:
             raise NotNative("it has no native form for complex numbers")
@@ -300,7 +316,7 @@ _ON_BOOLS = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}
 @_remembered
 def _apply(op: Op, *args: Expr) -> Expr:
     dtype = args[0].dtype
-    assert all(arg.dtype is dtype for arg in args), f"mixed dtypes in {args}"
+    assert args[-1].dtype is args[len(args) // 2].dtype is dtype, f"mixed dtypes in {args}"
     if dtype is BOOL:
         op = _ON_BOOLS.get(op, op)
     result = BOOL if op in COMPARISONS else dtype
@@ -344,7 +360,8 @@ def maximum(a: Operand, b: Operand) -> Expr:
 
 def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
     """Both sides are evaluated, so a load in either must be in bounds."""
-    a, b = _unify((if_true, if_false))
+    sides: Args = _unify((if_true, if_false))
+    a, b = sides
     assert a.dtype is b.dtype, f"mixed dtypes in {a, b}"
     if condition.is_const or a is b:
         return b if condition is FALSE else a
@@ -402,20 +419,48 @@ def terms(x: Expr) -> Terms:
 
 def polynomial(summands: Mapping[Monomial, int]) -> Expr:
     kept = [item for item in summands.items() if item[1]]
-    if not kept or (len(kept) == 1 and not kept[0][0]):
-        return const(kept[0][1] if kept else 0)
-    if len(kept) == 1 and len(kept[0][0]) == 1 and kept[0][1] == 1:
-        return kept[0][0][0]
     if len(kept) > 1:
-        kept.sort(key=lambda item: (-len(item[0]), [atom.serial for atom in item[0]]))
-    atoms = tuple(dict.fromkeys(atom for monomial, _ in kept for atom in monomial))
-    return interned(Polynomial, Op.POLYNOMIAL, INDEX, atoms, tuple(kept))
+        kept.sort(key=term_order)
+    elif not kept or not kept[0][0]:
+        return _index(kept[0][1] if kept else 0)
+    elif len(kept[0][0]) == 1 and kept[0][1] == 1:
+        return kept[0][0][0]
+    key = tuple(kept)
+    if (entry := find_entry(key)) is not None and (found := entry()) is not None:
+        return found  # type: ignore[no-any-return]
+    atoms = tuple({atom: None for monomial, _ in kept for atom in monomial})
+    return enter(key, Polynomial(Op.POLYNOMIAL, INDEX, atoms, key))
+
+
+def sum_of_products(pairs: Iterable[tuple[Expr, Expr]], start: Expr) -> Expr:
+    """`start` plus the product of each pair of INDEX expressions, with no node for a partial sum."""
+    total = terms(start)
+    for a, b in pairs:
+        if b.is_const:
+            add_multiple(total, a, b.low)
+        else:
+            add_multiple(total, a * b, 1)
+    return polynomial(total)
+
+
+def add_multiple(total: Terms, x: Expr, times: int) -> Terms:
+    """Add a multiple of an INDEX expression to `total`."""
+    if isinstance(x, Polynomial):
+        for monomial, coefficient in x.summands:
+            total[monomial] = total.get(monomial, 0) + coefficient * times
+    elif x.is_const:
+        total[()] = total.get((), 0) + x.low * times
+    else:
+        total[x,] = total.get((x,), 0) + times
+    return total
 
 
 def _multiply(a: Expr, b: Expr) -> Expr | None:
+    if a.is_const or b.is_const:
+        return polynomial(add_multiple({}, a, b.low) if b.is_const else add_multiple({}, b, a.low))
     left, right = terms(a), terms(b)
     degree = max(map(len, left), default=0) + max(map(len, right), default=0)
-    if not (a.is_const or b.is_const) and max(len(left) * len(right), degree) > _MOST_TERMS:
+    if max(len(left) * len(right), degree) > _MOST_TERMS:
         return None
     return polynomial(add_product({}, left, right))
 
@@ -457,8 +502,8 @@ def _lesser(a: Expr, b: Expr, if_a: Expr, if_b: Expr) -> Expr | None:
 
 
 _INDEX_RULES: dict[Op, Callable[..., Expr | None]] = {
-    Op.ADD: lambda a, b: polynomial(add_product(terms(a), terms(b), {(): 1})),
-    Op.SUB: lambda a, b: polynomial(add_product(terms(a), terms(b), {(): -1})),
+    Op.ADD: lambda a, b: polynomial(add_multiple(terms(a), b, 1)),
+    Op.SUB: lambda a, b: polynomial(add_multiple(terms(a), b, -1)),
     Op.MUL: _multiply,
     Op.FLOORDIV: lambda a, b: _floor_divide(a, b, Op.FLOORDIV),
     Op.MOD: lambda a, b: _floor_divide(a, b, Op.MOD),

@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from lampwork.ir.expr.nodes import Terms
+    from lampwork.ir.expr.nodes import Monomial, Terms
+
+_serial = attrgetter("serial")
+
+
+def term_order(term: tuple[Monomial, int]) -> tuple[int, ...]:
+    """The normal form has higher degrees first, and then older atoms."""
+    monomial = term[0]
+    if len(monomial) == 1:
+        return -1, monomial[0].serial
+    return -len(monomial), *map(_serial, monomial)
 
 
 def add_product(total: Terms, a: Terms, b: Terms) -> Terms:
@@ -13,7 +24,7 @@ def add_product(total: Terms, a: Terms, b: Terms) -> Terms:
     for left, p in a.items():
         for right, q in b.items():
             both = left + right
-            monomial = tuple(sorted(both, key=lambda atom: atom.serial)) if left and right else both
+            monomial = tuple(sorted(both, key=_serial)) if left and right else both
             total[monomial] = total.get(monomial, 0) + p * q
     return total
 

@@ -22,6 +22,11 @@ def _span(operand: Expr) -> tuple[int, int]:
 def range_of_sum(summands: Iterable[tuple[Monomial, int]]) -> tuple[int, int]:
     low = high = 0
     for monomial, coefficient in summands:
+        if len(monomial) == 1 and coefficient > 0:  # As nearly all of an address's are.
+            (atom,) = monomial
+            if atom.low >= _LEAST and atom.high <= _MOST:
+                low, high = low + coefficient * atom.low, high + coefficient * atom.high
+                continue
         span = (coefficient, coefficient)
         for atom in monomial:
             span = _product_range(span, _span(atom))

@@ -21,7 +21,7 @@ class Binder(Expr):
 
     def __init__(self, op: Op, dtype: DType, args: Args, axes: tuple[Var, ...]) -> None:
         super().__init__(op, dtype, args)
-        self.axes = axes
+        self.axes, self.has_binder = axes, True
         self.free = self.free.difference(axes)
 
     @property

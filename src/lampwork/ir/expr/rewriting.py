@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from operator import attrgetter
 
 from lampwork.ir.expr.nodes import (
     ONE,
     Expr,
     Polynomial,
     Terms,
+    add_multiple,
     apply,
     below,
     cast,
     polynomial,
     select,
-    terms,
 )
 from lampwork.ir.expr.operations import SIGNATURES, Op
-from lampwork.ir.expr.polynomials import add_product
 from lampwork.ir.expr.reductions import Reduce, Running, reduce, running
 from lampwork.ir.expr.variables import Var
+
+_LOAD = Op.LOAD
 
 
 def rebuild(x: Expr, args: tuple[Expr, ...]) -> Expr:
@@ -28,6 +30,8 @@ def rebuild(x: Expr, args: tuple[Expr, ...]) -> Expr:
         return x
     if x.op in SIGNATURES:
         return apply(x.op, *args)
+    if x.op is _LOAD:
+        return x.with_operands(args)
     match x:
         case Polynomial():
             new = dict(zip(x.args, args, strict=True))
@@ -36,7 +40,7 @@ def rebuild(x: Expr, args: tuple[Expr, ...]) -> Expr:
                 product = new[monomial[0]] if monomial else ONE
                 for atom in monomial[1:]:
                     product = product * new[atom]
-                add_product(total, terms(product), {(): coefficient})
+                add_multiple(total, product, coefficient)
             return polynomial(total)
         case Reduce():
             return reduce(x.kind, args[0], x.axes, args[1:])
@@ -54,7 +58,7 @@ def rebuild(x: Expr, args: tuple[Expr, ...]) -> Expr:
 
 def post_order(
     roots: Iterable[Expr],
-    operands: Callable[[Expr], Iterable[Expr]] = lambda x: x.args,
+    operands: Callable[[Expr], Iterable[Expr]] = attrgetter("args"),
 ) -> Iterator[Expr]:
     """Each expression once, after its operands. There is no recursion, so any depth is safe."""
     seen: set[Expr] = set()
@@ -77,7 +81,7 @@ def rewrite(roots: Iterable[Expr], rule: Callable[[Expr], Expr]) -> list[Expr]:
     roots = list(roots)
     new: dict[Expr, Expr] = {}
     for x in post_order(roots):
-        new[x] = rule(rebuild(x, tuple(new[arg] for arg in x.args)))
+        new[x] = rule(rebuild(x, tuple(map(new.__getitem__, x.args))) if x.args else x)
     return [new[root] for root in roots]
 
 
@@ -85,9 +89,13 @@ def substitute_all(roots: Iterable[Expr], values: Mapping[Var, Expr]) -> list[Ex
     """Replace free variables."""
     roots = list(roots)
     new: dict[Expr, Expr] = dict(values.items())
-    for x in post_order(roots, lambda x: () if x.free.isdisjoint(values) else x.args):
-        if x.args and not x.free.isdisjoint(values):
-            new[x] = rebuild(x, tuple(new.get(arg, arg) for arg in x.args))
+    replaced = frozenset(values)
+
+    def affected(x: Expr) -> list[Expr]:
+        return [arg for arg in x.args if arg.args and not arg.free.isdisjoint(replaced)]
+
+    for x in post_order([x for x in roots if x.args and not x.free.isdisjoint(replaced)], affected):
+        new[x] = rebuild(x, tuple(map(new.get, x.args, x.args)))
     return [new.get(root, root) for root in roots]
 
 

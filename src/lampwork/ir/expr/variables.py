@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr.nodes import INDEX, ZERO, Expr, Number, Operand, as_expr
+from lampwork.ir.expr.nodes import INDEX, ZERO, Expr, Number, Operand, as_expr, next_serial
 from lampwork.ir.expr.operations import Op
+
+_VAR = Op.VAR
 
 
 class Var(Expr):
@@ -21,15 +23,13 @@ class Var(Expr):
         bounds: tuple[int, int] = INDEX.limits,
         entry: bool = False,
     ) -> None:
-        super().__init__(Op.VAR, dtype, ())
+        self.op, self.dtype, self.args, self.serial = _VAR, dtype, (), next_serial()
+        self.has_access = self.has_binder = False
         self.name = name
         self.free = frozenset((self,))
         self.low, self.high = bounds
         self.hint, self.entry = hint, entry
         self.extent: Expr = ZERO  # Only an axis has one.
-
-    def _range(self) -> tuple[int, int]:
-        return INDEX.limits
 
 
 def axis(extent: Operand, name: str = "i") -> Var:

@@ -12,8 +12,8 @@ from enum import StrEnum, auto
 
 from lampwork.errors import Source
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import ZERO, Expr, Var, post_order
-from lampwork.ir.expr.buffers import Access, Buffer, Origin
+from lampwork.ir.expr import ZERO, Expr, Var
+from lampwork.ir.expr.buffers import Buffer, Origin, accesses_in
 from lampwork.ir.loops.schedule import CpuSchedule
 
 # A constant dim up to this long (xyz, a box) is unrolled, so that a long one gets the vectors.
@@ -375,8 +375,7 @@ def words_of(statement: Statement) -> list[Word]:
 def buffers_read(statement: Statement) -> dict[Buffer, None]:
     words = words_of(statement)
     read = [word.buffer for word in words if isinstance(word, Place)]
-    parts = post_order(word for word in words if isinstance(word, Expr))
-    read += [x.buffer for x in parts if isinstance(x, Access)]
+    read += [x.buffer for x in accesses_in([word for word in words if isinstance(word, Expr)])]
     return dict.fromkeys([*read, statement.keys] if isinstance(statement, Sort) else read)
 
 

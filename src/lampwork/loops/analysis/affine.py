@@ -19,6 +19,7 @@ from lampwork.ir.expr import (
     polynomial,
     post_order,
     rebuild,
+    sum_of_products,
     terms,
 )
 from lampwork.ir.hints import hint
@@ -137,7 +138,7 @@ def is_packed(shape: Sequence[Expr], strides: Sequence[Expr]) -> bool:
 
 def linearise(indices: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
     """The address of the element at `indices`."""
-    return sum((index * stride for index, stride in zip(indices, strides, strict=True)), ZERO)
+    return sum_of_products(zip(indices, strides, strict=True), ZERO)
 
 
 def delinearise(address: Expr, shape: Sequence[Expr], strides: Sequence[Expr]) -> list[Expr] | None:

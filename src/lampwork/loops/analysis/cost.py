@@ -41,7 +41,8 @@ def straight_cost(roots: Iterable[Expr]) -> int:
 
 def binders(roots: Iterable[Expr]) -> list[Binder]:
     """Every reduction and cached row, inner ones first."""
-    return [x for x in post_order(roots) if isinstance(x, Binder)]
+    parts = post_order(roots, lambda x: x.args if x.has_binder else ())
+    return [x for x in parts if isinstance(x, Binder)]
 
 
 def points(axes: Iterable[Var]) -> int:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import Expr, Operand, as_expr, below, conjugate, pair
+from lampwork.ir.expr import Expr, Operand, as_expr, below, conjugate, pair, sum_of_products
 from lampwork.ir.expr.buffers import Buffer, Role, load, loads_in
 from lampwork.ops.symbolic import table
 from lampwork.ops.symbolic.emission import fail, require
@@ -79,13 +79,13 @@ class Tensor:
 
     def address(self, *indices: Operand) -> Expr:
         require(not self.is_paired, "it has no native form for complex tensors")
-        address = as_expr(self.offset)
+        steps = []
         for index, size, stride in zip(
             map(as_expr, indices), self.shape, self.strides, strict=True
         ):
-            from_data = index.args and loads_in(index)
-            address = address + (below(index, as_expr(size)) if from_data else index) * stride
-        return address
+            is_from_data = index.has_access and loads_in(index)
+            steps.append((below(index, as_expr(size)) if is_from_data else index, as_expr(stride)))
+        return sum_of_products(steps, as_expr(self.offset))
 
     def at(self, *indices: Operand) -> Expr:
         """An element. The indices must be in range even where a `select` discards the value."""
