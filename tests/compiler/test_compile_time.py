@@ -4,6 +4,8 @@ import gc
 import os
 import subprocess
 import sys
+from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +14,8 @@ from torch import nn, randn
 
 import lampwork as lw
 from lampwork.codegen.kernels import KernelTable
+from lampwork.loops.cpu import schedule
+from lampwork.specialise import operators
 from lampwork.system.gc_tuning import rare_collections
 
 
@@ -28,6 +32,50 @@ def kernels_written(monkeypatch, layers):
 def test_repeated_layers_are_emitted_once(monkeypatch):
     torch.manual_seed(0)
     assert kernels_written(monkeypatch, 8) == kernels_written(monkeypatch, 3)
+
+
+def test_repeated_layers_are_defined_and_scheduled_once(monkeypatch):
+    def calls(layers):
+        seen = []
+        for module, name in ((operators, "_define"), (schedule, "_schedule")):
+            spy = partial(lambda f, *a, **k: seen.append(f) or f(*a, **k), getattr(module, name))
+            monkeypatch.setattr(module, name, spy)
+        kernels_written(monkeypatch, layers)
+        monkeypatch.undo()
+        return Counter(seen)
+
+    assert len(few := calls(4)) == 2 and calls(7) == few
+
+
+def alike_but_for_their_operands(a, b, picks):
+    # The same call, on one tensor twice and on two, with each zero, and with numbers of each type.
+    results = [a - a, a - b, b - a, 1 / (a * 0.0), 1 / (a * -0.0)]
+    results += [picks * 1, picks * 1.0, picks * True, a[picks], b[picks]]
+    # Each is a view of a scalar that the operator has made.
+    results += [a[0].dot(b[0]).view(1), torch.mv(a[:1], b[0]), torch.mv(b[:1], a[0])]
+    for x in (a.clone(), b.clone()):
+        x[1:].add_(x[:-1].clone())
+        results += [x, x.contiguous() is x, x.t().contiguous() is x]
+    return results
+
+
+def test_calls_that_differ_slightly_are_not_confused():
+    torch.manual_seed(0)
+    agree(alike_but_for_their_operands, [randn(6, 6), randn(6, 6), torch.tensor([5, 0, 2])])
+
+
+def checked_in_one_branch(x, picks):
+    if x.sum() > 100:
+        count = int(picks[0])
+        return x.narrow(0, 0, count) + x.narrow(0, 0, count)
+    return x.narrow(0, 0, int(picks[0])) + x[picks].sum() + x[picks + 4].sum()
+
+
+def test_a_repeated_call_keeps_its_checks():
+    compiled, x = lw.script(checked_in_one_branch), torch.ones(6)
+    assert_same(compiled(x, torch.tensor([1, 0])), checked_in_one_branch(x, torch.tensor([1, 0])))
+    with pytest.raises(IndexError):
+        compiled(x, torch.tensor([1, 3]))
 
 
 def nearly_alike(a, b, c):

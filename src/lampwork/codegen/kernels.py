@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from math import prod
-from typing import Any
 
 from lampwork.codegen.builder import I1, I64, PTR, VOID, Function, Module, Value, constant
 from lampwork.codegen.evaluator import Evaluator
-from lampwork.codegen.kernel_keys import Outline
 from lampwork.codegen.reductions import run_loops
 from lampwork.codegen.scalar import register_type
 from lampwork.codegen.target import Target
 from lampwork.ir.expr import ONE, ZERO, Expr, Running, Var, neutral, post_order
 from lampwork.ir.expr.buffers import Buffer, loads_in
+from lampwork.ir.loops.outlines import Form, Outlines
 from lampwork.ir.loops.program import Kernel
 
 # A kernel of one point that does this little costs less than calling it.
@@ -39,16 +38,15 @@ class KernelTable:
     def __init__(self, module: Module, target: Target) -> None:
         self.module, self.target = module, target
         self._names: dict[str, str] = {}
-        self._outlines: dict[Hashable, tuple[Emitted, list[int]]] = {}
+        self.outlines = Outlines()
+        self._emitted: dict[Form, tuple[Emitted, list[int]]] = {}
 
     def emit(self, kernel: Kernel) -> Emitted:
-        outline = Outline(kernel)
-        if (known := self._outlines.get(outline.key)) is None:
+        form, things = self.outlines.of(kernel)
+        if (known := self._emitted.get(form)) is None:
             first = self._write(kernel)
-            known = first, [outline.numbers[operand] for operand in first.operands]
-            self._outlines[outline.key] = known
-        things: list[Any] = list(outline.numbers)
-        return replace(known[0], operands=[things[number] for number in known[1]])
+            known = self._emitted[form] = first, [*map(things.index, first.operands)]
+        return Emitted(known[0].name, [things[number] for number in known[1]], known[0].task)
 
     def _write(self, kernel: Kernel) -> Emitted:
         is_parallel = kernel.scheduled.parallel > 0

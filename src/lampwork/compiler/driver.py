@@ -8,7 +8,6 @@ import numpy as np
 
 from lampwork.codegen.builder import Module
 from lampwork.codegen.entry_point import add_entry, generate, timed_statements
-from lampwork.codegen.kernel_keys import Outline
 from lampwork.codegen.kernels import KernelTable
 from lampwork.codegen.target import Target, host_target
 from lampwork.ir.expr.buffers import Buffer
@@ -87,13 +86,13 @@ def _preparation(program: Program, inputs: Inputs) -> Preparation:
         for buffer in buffers_written(kernel):
             number = numbers.setdefault(buffer, len(numbers))
             sizes[number] = buffer.size.integer * buffer.dtype.itemsize
-        outline = Outline(kernel)
-        operands = [x for x in outline.numbers if isinstance(x, Buffer) and x in numbers]
-        if outline.key not in entries:
-            entries[outline.key] = f"step{len(entries)}", digest(repr(outline.key))
-            add_entry(table, entries[outline.key][0], Program(body=[kernel, Exit(0, [])]), operands)
+        form, things = table.outlines.of(kernel)
+        operands = [x for x in things if isinstance(x, Buffer) and x in numbers]
+        if form not in entries:
+            entries[form] = f"step{len(entries)}", digest(repr(form.key))
+            add_entry(table, entries[form][0], Program(body=[kernel, Exit(0, [])]), operands)
         written = [numbers[buffer] for buffer in buffers_written(kernel)]
-        steps.append(Step(*entries[outline.key], [numbers[x] for x in operands], written))
+        steps.append(Step(*entries[form], [numbers[x] for x in operands], written))
     if steps:
         is_quick = _work(program.preparation) < _MOST_QUICK_WORK
         code = compile_text(table.module.text(), quick=is_quick)

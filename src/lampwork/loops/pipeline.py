@@ -5,7 +5,9 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from enum import StrEnum
+from itertools import groupby
 from typing import NamedTuple
 
 from lampwork.ir.loops.printer import print_program
@@ -16,6 +18,7 @@ from lampwork.loops.forward_stores import forward_stores
 from lampwork.loops.fusion.sweep import fuse
 from lampwork.loops.overlaps import guard_overlaps
 from lampwork.loops.relayout import relayout
+from lampwork.loops.repeats import repeats_set_aside
 from lampwork.loops.weights import mark_constants
 from lampwork.system.debugging import dumped_passes, is_verifying
 
@@ -30,11 +33,16 @@ class Stage(StrEnum):
 
 
 class Pass(NamedTuple):
-    """`run` changes a program in place. It is sound only for one at the stage that it `takes`."""
+    """`run` changes a program in place. It is sound only for one at the stage that it `takes`.
+
+    One that `is_local` turns each kernel into kernels and blank definitions, by looking at nothing
+    else. It is not shown the kernels that repeat others.
+    """
 
     name: str
     takes: Stage
     run: Callable[[Program], None]
+    is_local: bool = False
 
 
 # Every target's list starts with these. They leave kernels with no schedule.
@@ -57,19 +65,28 @@ def run_passes(program: Program, passes: Iterable[Pass], checks: bool = False) -
     seconds: dict[str, float] = {}
     if checks:
         _verify(program, "before any pass")
+
+    def run_pass(each: Pass) -> None:
+        name, takes = each.name, each.takes
+        if checks and (others := stages_in(program) - {takes}):
+            raise InvalidProgram(f"{name} takes {takes}, but the program has {min(others)}")
+        before = print_program(program) if dumps(each) else ""
+        start = time.perf_counter()
+        each.run(program)
+        seconds[name] = seconds.get(name, 0) + time.perf_counter() - start
+        if dumps(each):
+            _dump(name, before, print_program(program))
+        if checks:
+            _verify(program, f"after {name}")
+
+    def dumps(each: Pass) -> bool:
+        return not wanted.isdisjoint({each.name, "loops", "all"})
+
     with guarding(program):
-        for name, takes, run in passes:
-            if checks and (others := stages_in(program) - {takes}):
-                raise InvalidProgram(f"{name} takes {takes}, but the program has {min(others)}")
-            dumps = not wanted.isdisjoint({name, "loops", "all"})
-            before = print_program(program) if dumps else ""
-            start = time.perf_counter()
-            run(program)
-            seconds[name] = seconds.get(name, 0) + time.perf_counter() - start
-            if dumps:
-                _dump(name, before, print_program(program))
-            if checks:
-                _verify(program, f"after {name}")
+        for is_local, group in groupby(passes, lambda each: each.is_local and not dumps(each)):
+            with repeats_set_aside(program) if is_local else nullcontext():
+                for each in group:
+                    run_pass(each)
     if "times" in wanted:
         print(times_text(seconds), file=sys.stderr)
     return seconds

@@ -57,7 +57,7 @@ def specialise(
     if optimise(graph):
         # What a pass made of it may not be native, though the original is.
         with suppress(NotNative):
-            again = Choices(branches=True, has_gradients=False)
+            again = Choices(branches=True, has_gradients=False, repeats=choices.repeats)
             state = _evaluate(Fragment.of(graph), first.recorder.inputs, caller, again)
             state.trace.program.guards += first.trace.program.guards
     return Specialised(graph, state.trace.program, state.outcomes)

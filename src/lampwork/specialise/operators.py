@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from lampwork.ir.expr import as_expr
 from lampwork.ir.expr.buffers import Buffer, Role
@@ -39,6 +40,15 @@ def _run(
         raise NeedsTorch("gradients are computed by torch's operators")
     if not table.overloads(kind):
         raise NeverNative("it has no native form")
+    define = partial(_define, state, kind, args, kwargs)
+    if is_custom(kind):  # Its definition is the user's Python, which may read anything.
+        return define()
+    return state.choices.repeats.run(state.trace, kind, args, kwargs, define)
+
+
+def _define(
+    state: State, kind: str, args: Sequence[Abstract], kwargs: Mapping[str, Abstract]
+) -> Abstract:
     if isinstance(kwargs.get("out"), Tensor) and not is_custom(kind):
         return _run_into(kind, args, **kwargs)
     operator, arguments = table.resolve(kind, args, kwargs)

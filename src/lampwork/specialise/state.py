@@ -39,6 +39,7 @@ from lampwork.ops.symbolic.values import (
 from lampwork.specialise.contents import APPENDED, CONTENTS, Keys, changes, packed, unpacked
 from lampwork.specialise.errors import Catcher, with_handlers
 from lampwork.specialise.recorder import Names, Recorder
+from lampwork.specialise.repeats import Repeats
 
 Attribute = tuple[Owner, str]
 
@@ -66,6 +67,7 @@ class Choices:
     pieces: bool = False  # Make a native list of a tensor's pieces, if their number varies.
     guards_pieces: bool = True  # But not if it is a constant, or has not yet broken a guard.
     calls: bool = False  # Call the host for a node that has no native form, instead of refusing it.
+    repeats: Repeats = field(default_factory=Repeats)  # What definitions have written so far.
     made_any: bool = False
     made_calls: bool = False
     made_pieces: bool = False

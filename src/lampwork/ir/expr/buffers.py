@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import Enum, auto
 from math import prod
+from operator import attrgetter
 from typing import Self
 
 from lampwork.ir.dtypes import CPU, Device, DType
@@ -46,6 +47,13 @@ class Buffer:
         steps = (*(stride * 2 for stride in strides), ONE)
         return Buffer(origin, dtype.part, (*shape, const(2)), steps, is_paired=True)
 
+    def traits(self) -> tuple[Hashable, ...]:
+        """All that there is to know about it, but for which buffer it is."""
+        return _field_values(self)
+
+    def copy(self) -> Buffer:
+        return Buffer(*_field_values(self))
+
     @property
     def owner(self) -> tuple[DType, Args, Args]:
         """The dtype, shape and strides that the host sees: what `holding` was given."""
@@ -56,6 +64,9 @@ class Buffer:
     @property
     def size(self) -> Expr:
         return prod(self.shape, start=ONE)
+
+
+_field_values = attrgetter(*(field.name for field in fields(Buffer)))
 
 
 def row_major_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:

@@ -433,7 +433,7 @@ def polynomial(summands: Mapping[Monomial, int]) -> Expr:
 
 
 def sum_of_products(pairs: Iterable[tuple[Expr, Expr]], start: Expr) -> Expr:
-    """`start` plus the product of each pair of INDEX expressions, with no node for a partial sum."""
+    """`start` plus the product of each INDEX pair, with no node made for a partial sum."""
     total = terms(start)
     for a, b in pairs:
         if b.is_const:

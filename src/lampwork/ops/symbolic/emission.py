@@ -92,6 +92,8 @@ class Trace:
         self.facts: dict[Expr, bool] = {}
         # While a definition is being differentiated, what stands in for some of the operators.
         self.substitutes: Mapping[str, Callable[..., Any]] | None = None
+        # While a definition's run is being recorded, each condition that it has asked about.
+        self.verdicts: list[tuple[Expr, Expr]] | None = None
         self.reliance = 0  # How often a passed check has been relied on.
         # When each list was made whose elements turned out more varied than code had assumed.
         self.widened_lists: list[int] = []
@@ -128,11 +130,17 @@ class Trace:
                 pending += fact.args if fact.op is Op.AND else ()
 
     def simplify(self, condition: Expr) -> Expr:
+        if condition.is_const:
+            return condition
+        answer = condition
         for fact, verdict in ((condition, TRUE), (~condition, FALSE)):
             if fact in self.facts and not fact.is_const:
                 self.reliance += self.facts[fact]
-                return verdict
-        return condition
+                answer = verdict
+                break
+        if self.verdicts is not None:
+            self.verdicts.append((condition, answer))
+        return answer
 
 
 _current: ContextVar[Trace] = ContextVar("trace")

@@ -111,6 +111,12 @@ class Tensor:
             self.is_conjugate,
         )
 
+    def moved(self, buffer: Buffer, grad_sources: frozenset[Any]) -> Tensor:
+        """The same view of another buffer. This is `replace`, without the time that it takes."""
+        twin = object.__new__(Tensor)
+        vars(twin).update(vars(self), buffer=buffer, grad_sources=grad_sources)
+        return twin
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("__") or not table.overloads(f"aten::{name}"):
             raise AttributeError(name)
