@@ -9,7 +9,7 @@ import lampwork
 from lampwork.cli.arguments import MethodName, ModelFile
 from lampwork.cli.common import UsageError, target_named
 from lampwork.cli.output import check_writable, progress
-from lampwork.codegen.target import Target
+from lampwork.codegen.target import Target, target_names
 from lampwork.export import Signature, export_object
 from lampwork.export.header import FIRST_WORDS
 from lampwork.export.interface import identifier
@@ -25,7 +25,9 @@ def export(
     output: Annotated[
         Path,
         typer.Option(
-            "--output", "-o", help="NAME.o, which gets NAME.h beside it, or a portable NAME.lamp."
+            "--output",
+            "-o",
+            help="NAME.o or NAME.obj, which gets NAME.h beside it, or a portable NAME.lamp.",
         ),
     ],
     more: Annotated[list[str] | None, typer.Argument(metavar="ARGUMENT", hidden=True)] = None,
@@ -54,7 +56,8 @@ def export(
     target: Annotated[
         str,
         typer.Option(
-            help="native (this CPU), x86-64, x86-64-v3, x86-64-v4[+bf16], aarch64[+bf16]."
+            help=f"native (this machine), {target_names()}. Join several levels with commas, "
+            "for an object that picks among them where it runs."
         ),
     ] = "native",
 ) -> None:
@@ -70,7 +73,7 @@ def export(
           --call 'forward(float32[batch=1..32,512], 16000)' --call 'reset_states()'
       lampwork export net.pt -o net.lamp
     """
-    check_writable(output, (".o", ".lamp"))
+    check_writable(output, (".o", ".obj", ".lamp"))
     if more and len(example or ()) != 1:
         raise UsageError(f"unexpected {more[0]!r}: give all the arguments after a single --example")
     if output.suffix.lower() == ".lamp":
@@ -109,5 +112,5 @@ def _write_object(
     if len(exported.gaps) > _GAPS_SHOWN:
         typer.echo("warning: so may other calls like these", err=True)
     variants = f"{exported.variants} variant{'s' * (exported.variants != 1)}"
-    contents = f"{len(exported.object):,} bytes, {variants} for {target.cpu}"
+    contents = f"{len(exported.object):,} bytes, {variants} for {target}"
     typer.echo(f"Wrote {output} ({contents}) and {header}.")

@@ -38,6 +38,8 @@ class System(ABC):
     libraries: str
     # A frame larger than a page touches each page in turn, so it cannot jump a stack's guard page.
     stack_probe: str
+    # The extensions that every Arm processor which runs it has.
+    arm_baseline = frozenset[str]()
 
     @abstractmethod
     def now(self, f: Function) -> Value:
@@ -169,6 +171,8 @@ class Linux(Posix):
 class MacOS(Posix):
     libraries = "the usual libraries"
     clock = 8  # CLOCK_UPTIME_RAW. Its CLOCK_MONOTONIC counts only microseconds.
+    # The first release for Arm cannot yet be asked about this one.
+    arm_baseline = frozenset({"dotprod"})
 
     def _keep_to(self, f: Function, thread: Value, cpus: Value) -> None:
         """A thread cannot be kept to some cores."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -26,6 +26,8 @@ class Target:
     cpu: str
     features: frozenset[str]
     name: str = field(default="", compare=False)  # What the user calls it.
+    # An object may hold code for several processors: this one, and then ever better ones.
+    levels: tuple[Target, ...] = field(default=(), compare=False)
 
     def __str__(self) -> str:
         return self.name or self.cpu
@@ -107,9 +109,23 @@ _TRIPLES = {
 
 
 def named_target(name: str) -> Target:
-    """A processor, any extensions, and a system unless it is Linux: `aarch64+bf16-macos`."""
+    """A processor, any extensions, and a system unless it is Linux: `aarch64+bf16-macos`.
+
+    Commas join levels of one family for one system: `x86-64,x86-64-v3-windows`.
+    """
     system = next((system for system in _TRIPLES if name.endswith(f"-{system}")), "linux")
-    cpu, *extensions = name.removesuffix(f"-{system}").split("+")
+    parts = [part.strip().removesuffix(f"-{system}") for part in name.split(",")]
+    if len(parts) > 1 and any(part.endswith(tuple(_TRIPLES)) for part in parts):
+        raise ValueError(f"the target {name!r} mixes systems, which need an object each")
+    levels = {_level(part, system) for part in parts}
+    least, *better = sorted(levels, key=lambda x: (len(x.features), sorted(x.features)))
+    if any(level.triple != least.triple for level in better):
+        raise ValueError(f"the target {name!r} mixes x86 and Arm, which need an object each")
+    return replace(least, name=name, levels=(least, *better) if better else ())
+
+
+def _level(name: str, system: str) -> Target:
+    cpu, *extensions = name.split("+")
     known = _EXTENSIONS.get(cpu, {})
     if cpu not in _FEATURES or not known.keys() >= set(extensions):
         raise ValueError(f"unknown target {name!r}: choose from {target_names()}")
@@ -139,6 +155,8 @@ def host_target() -> Target:
     if not (name := os.environ.get("LAMPWORK_CPU")):
         return host
     chosen = named_target(name)
+    if chosen.levels:
+        raise ValueError(f"LAMPWORK_CPU={name} names several processors; choose one")
     if chosen.is_x86 != host.is_x86 or not chosen.features <= host.features:
         raise ValueError(f"LAMPWORK_CPU={name}, but this processor cannot run such code")
     return Target(host.triple, chosen.cpu, chosen.features)

@@ -1,4 +1,4 @@
-"""A model as an object file and a C header, which need only libc, libm and pthreads.
+"""A model as an object file and a C header, which need only the system's C library.
 
 `closure` compiles the variants, with the same passes and the same driver as a call from Python.
 `dispatch` and `instance` put C functions in front of them, and `header` declares those.
@@ -18,9 +18,11 @@ from lampwork.export.dispatch import define_method
 from lampwork.export.header import header_text
 from lampwork.export.instance import Instance
 from lampwork.export.interface import Method, Symbols, identifier
+from lampwork.export.levels import combine
 from lampwork.export.library import Library
 from lampwork.export.samples import form_of, sample_call
 from lampwork.export.stack import compile_and_measure
+from lampwork.export.x86_routines import define_stack_probe
 from lampwork.frontend.lowering.function import COMPILING
 from lampwork.ir.dtypes import DType
 from lampwork.signatures.declared import AnyNumber, AnyTensor, Signature, Symbol
@@ -55,20 +57,37 @@ def export_object(
             f"{name!r} cannot start a C function's name; try {identifier(name, set())}"
         )
     target = target or host_target()
+    libraries, gaps = {}, dict[str, str]()
     with COMPILING:
-        methods = _methods(model, read_calls(model, signatures))
-        closure = Closure(methods, target, progress)
+        calls = read_calls(model, signatures)
+        for level in target.levels or [target]:
+            methods = _methods(model, calls)
+            closure, symbols = Closure(methods, level, progress), Symbols.of(name, methods)
+            libraries[level] = _library(closure, symbols)
+            gaps |= closure.gaps
         progress("Generating machine code")
-        library = Library()
-        instance, kernels = Instance(library, closure.layout, target), KernelTable(library, target)
-        ownership.define(library)
-        symbols = Symbols.of(name, methods)
-        for method, symbol in symbols.methods.items():
-            define_method(instance, kernels, method, symbol, symbols.filling.get(method))
-        instance.finish(symbols)
+        library = combine(libraries)
+        if target.system_name == "windows":
+            _adapt_to_windows(library, target)
         code, stack_bytes = compile_and_measure(library, target)
     header = header_text(symbols, stack_bytes, target)
-    return Exported(code, header, sum(len(method.variants) for method in methods), closure.gaps)
+    return Exported(code, header, sum(len(method.variants) for method in methods), gaps)
+
+
+def _library(closure: Closure, symbols: Symbols) -> Library:
+    library, target = Library(), closure.target
+    instance, kernels = Instance(library, closure.layout, target), KernelTable(library, target)
+    ownership.define(library)
+    for method, symbol in symbols.methods.items():
+        define_method(instance, kernels, method, symbol, symbols.filling.get(method))
+    instance.finish(symbols)
+    return library
+
+
+def _adapt_to_windows(library: Library, target: Target) -> None:
+    library.annotate("uwtable")  # Debuggers and crash reports can walk a stack in no other way.
+    if target.is_x86:
+        define_stack_probe(library, target.system.stack_probe)
 
 
 def _methods(model: object, signatures: Sequence[Signature]) -> list[Method]:

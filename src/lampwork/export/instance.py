@@ -233,7 +233,7 @@ def _call_after_forks(f: Function, target: Target, name: str) -> None:
 
 
 def _is_unfit(f: Function) -> Value:
-    return f.binary("xor", f.call("is_processor_fit", "i1"), 1)
+    return f.binary("xor", f.call(processor.IS_FIT, I1), 1)
 
 
 def store_words(f: Function, words: Iterable[Operand], record: Value, start: int = 0) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from lampwork.codegen.target import Target
-from lampwork.export.library import Library
+from lampwork.export.library import MENTION, Library
 from lampwork.runtime.native.jit import object_code
 
 # For what no frame shows: calls through the context, and those of the C library, whose `snprintf`,
@@ -22,16 +22,13 @@ _DYNAMIC_BYTES = 64 << 10
 _PAGE_BYTES = 4096
 
 _REPORT = re.compile(rb".*stack frame size \((\d+)\) exceeds limit .* in function '(.*)'\r?\n")
-_MENTION = re.compile(r"@([\w.]+)")
 _DYNAMIC_FRAME = re.compile(r"= alloca [^,\n]+, i64 %")
 
 
 def compile_and_measure(library: Library, target: Target) -> tuple[bytes, int]:
     """The object code, and the most bytes of stack that any of its public functions needs."""
     # LLVM tells a frame's size, spills included, only in a warning that it is over a limit.
-    for table in (library.functions, library.public):
-        for name, text in table.items():
-            table[name] = text.replace(" {\n", ' "warn-stack-size"="0" {\n', 1)
+    library.annotate('"warn-stack-size"="0"')
     with _reported_frames() as frames:
         code = object_code(library.text(), target)
     texts, depths = library.functions | library.public, dict[str, int]()
@@ -45,7 +42,7 @@ def _depth(
     """A function is taken to call each one that it names."""
     if name not in depths:
         depths[name] = 0
-        callees = texts.keys() & _MENTION.findall(texts[name])
+        callees = texts.keys() & MENTION.findall(texts[name])
         below = max(_depth(callee, texts, frames, depths) for callee in callees)
         dynamic = _DYNAMIC_BYTES if _DYNAMIC_FRAME.search(texts[name]) else 0
         depths[name] = frames.get(name, 0) + _FRAME_OVERHEAD + dynamic + below

@@ -24,13 +24,15 @@ _MACHINE_OPTIONS = {"reloc": "pic", "codemodel": "small"}
 _FAR_OPTIONS = {"reloc": "static", "codemodel": "jitdefault"}
 
 _EXPORT = re.compile(r"^(?:define (?!internal |private )[^@\n]*@([\w.]+)|@([\w.]+) = global)", re.M)
-_TARGET_INTRINSIC = re.compile(r"@llvm\.(x86|aarch64)\.(avx512\.vpdpbusd|\w+)")
-_X86_FEATURE_OF_FAMILY = {
+_TARGET_INTRINSIC = re.compile(r"@llvm\.(x86|aarch64)\.(avx512\.vpdpbusd|neon\.\w+|\w+)")
+_FEATURE_OF_FAMILY = {
     **{name: name for name in ("sse3", "ssse3", "avx", "avx2", "fma", "avx512bf16", "avx512fp16")},
     "sse41": "sse4.1",
     "sse42": "sse4.2",
     "vcvtps2ph": "f16c",
     "avx512": "avx512f",
+    "neon.sdot": "dotprod",
+    "neon.bfdot": "bf16",
 }
 
 # llvmlite takes this lock round each call. Holding it over a fork keeps the child from inheriting
@@ -139,11 +141,16 @@ def _optimised(text: str, target: Target) -> Iterator[llvm.ModuleRef]:
 def _check_intrinsics(text: str, target: Target) -> None:
     """LLVM aborts the process when it meets an instruction that the target lacks."""
     for architecture, family in set(_TARGET_INTRINSIC.findall(text)):
-        feature = _X86_FEATURE_OF_FAMILY.get(family)
-        if family == "avx512.vpdpbusd" and not target.has_vnni:
-            feature = "VNNI"
-        if (architecture == "x86") != target.is_x86 or (feature and feature not in target.features):
+        levels = (target.levels or [target]) if (architecture == "x86") == target.is_x86 else ()
+        if not any(_has_family(level, family) for level in levels):
             raise RuntimeError(f"{target.cpu} has no llvm.{architecture}.{family} instructions")
+
+
+def _has_family(target: Target, family: str) -> bool:
+    if family == "avx512.vpdpbusd":
+        return target.has_vnni
+    feature = _FEATURE_OF_FAMILY.get(family)
+    return feature is None or feature in target.features
 
 
 @cache
