@@ -44,3 +44,19 @@ def test_gpt2_decodes_with_its_cache():
     assert len(graphs) == 1
     assert lw.explain(traced, token, past_key_values=ours).fallbacks == []
     assert_close(ours.layers[0].keys, theirs.layers[0].keys)
+
+
+def test_generate_runs_a_frozen_forward():
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8, "vocab_size": 32}
+    config = transformers.LlamaConfig(
+        num_hidden_layers=1, initializer_range=0.5, eos_token_id=None, **sizes
+    )
+    model, ids = transformers.LlamaForCausalLM(config).eval(), torch.randint(32, (1, 3))
+    expected = model.generate(ids, max_new_tokens=5)
+    model.forward = lw.freeze(lw.trace(model, ids)).forward
+    model.lm_head.weight.zero_()
+    calls = []
+    model.register_forward_pre_hook(lambda _, __, named: calls.append(named), with_kwargs=True)
+    assert_close(model.generate(ids, max_new_tokens=5), expected)
+    assert calls[0]["logits_to_keep"] == 1
+    assert lw.explain(model.forward, **calls[-1]).fallbacks == []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, cached_property, partial, update_wrapper
+from inspect import Signature
 from types import FunctionType, MethodType
 from typing import Any, Self, TypeAlias, TypeVar
 
@@ -230,6 +231,14 @@ class ScriptMethod(Callable):
 
     def _lampwork_function(self) -> Function:
         return self._function
+
+    def _lampwork_state(self) -> object:
+        return self.__self__
+
+    @property
+    def __signature__(self) -> Signature:
+        _, *parameters = self._function.signature.parameters.values()
+        return Signature(parameters)
 
     @property
     def _lampwork_target(self) -> object:  # type: ignore[override]

@@ -57,9 +57,12 @@ class CompiledModule(Callable):
         method = self._lampwork_method("forward")
         return method._lampwork_function() if method else None
 
+    def _lampwork_state(self) -> object:
+        return None if self._lampwork_weights else self._lampwork_receiver
+
     def _lampwork_show(self, value: object) -> Any:
         if isinstance(value, Callable):
-            return value
+            return self._lampwork_share(value)
         if not self._lampwork_is_module(value):
             return to_torch(self._lampwork_share(value))
         if id(value) not in self._lampwork_children:

@@ -333,13 +333,15 @@ def _resized(tensor: torch.Tensor, dim: int, to_one: bool) -> torch.Tensor:
     return torch.cat([tensor, tensor], dim) if tensor.size(dim) == 1 else tensor
 
 
+def function_called(program: Any, method: str) -> Any:
+    if method != "__call__":
+        return getattr(program, method)
+    return program.forward if isinstance(program, torch.nn.Module) else program
+
+
 def _positional_names(program: Any, method: str, count: int) -> list[str]:
-    is_forward = method == "__call__" and isinstance(program, torch.nn.Module)
     names = []
     with suppress(TypeError, ValueError):  # Functions written in C have no signature.
-        function = program.forward if is_forward else program
-        signature = inspect.signature(
-            function if method == "__call__" else getattr(program, method)
-        )
+        signature = inspect.signature(function_called(program, method))
         names = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     return [*names[:count], *(f"argument_{n}" for n in range(len(names), count))]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from inspect import Parameter, Signature
+from inspect import Parameter, Signature, signature
 from typing import Any, Self
 
 import lampwork.api.torchscript  # noqa: F401  (It lets the tracer read TorchScript callees.)
 from lampwork.api.callables import Callable
 from lampwork.api.torch_modules import ScriptModule, frozen_copy
-from lampwork.api.trace_variants import UNTRACED, Variants
+from lampwork.api.trace_variants import UNTRACED, Variants, function_called
 from lampwork.errors import GuardFailed
 from lampwork.frontend.lowering.builder import Builder, Keywords
 from lampwork.frontend.lowering.function import ANY_ARGUMENTS, Function
@@ -111,6 +111,11 @@ class TracedFunction(_Traced):
         super().__init__(calls.program, calls.method, calls.weights)
         self.__name__ = calls.name
         self._lampwork_calls = self._lampwork_target = calls
+
+    @property
+    def __signature__(self) -> Signature:
+        """Libraries ask it which keywords they may pass."""
+        return signature(function_called(self._lampwork_receiver, self._lampwork_name))
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FunctionType
 
 import numpy as np
 
+from lampwork.hosts.torch.values import to_torch
+from lampwork.ir.expr.buffers import Origin
 from lampwork.ir.graph import Node
 from lampwork.ir.kinds import PYTHON
 from lampwork.ops.builtins.objects import SPELLED_AS_ATTRIBUTE, ArchiveObject, Bound
@@ -94,8 +96,26 @@ def _is_written(cls: type | None, name: str) -> bool:
 def asked(state: State, node: Node, args: Sequence[Abstract]) -> Abstract:
     """The answer to a query, for which `may_ask` holds."""
     caller = state.caller
+    if node.attributes["query"] == "tensor" and isinstance(args[0], Tensor):
+        return _asked_of_tensor(state, node.attributes["function"], args[0], args[1])
     args = [caller.ask(getattr, (), x[0], x.detail) if _is_callers_method(x) else x for x in args]
     return state.recorder.adopt(caller.ask(node.attributes["function"], node.keywords, *args))
+
+
+def _asked_of_tensor(
+    state: State, query: Callable[..., object], tensor: Tensor, detail: Abstract
+) -> Abstract:
+    """A computed tensor is a plain one, unless an operator or a branch hands on the caller's."""
+    caller, shown = state.caller, state.caller.shown_tensors()
+    if any(x is tensor for x in shown):
+        return caller.ask(query, (), tensor, detail)
+    answer = query(to_torch(np.empty(0)), to_torch(detail))
+    for other in shown:
+        is_chosen = tensor.buffer.origin is Origin.REFERENCE or tensor.buffer is other.buffer
+        may_be_same = is_chosen and (other.dtype, other.rank) == (tensor.dtype, tensor.rank)
+        if may_be_same and caller.ask(query, (), other, detail) != answer:
+            raise NeverNative("it asks Python about a tensor that may be one of several")
+    return answer
 
 
 def _is_callers_method(value: Abstract) -> bool:

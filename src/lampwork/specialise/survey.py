@@ -193,6 +193,9 @@ class _Declarations:
     def default_dtype(self) -> DType:
         return DType.FLOAT32
 
+    def shown_tensors(self) -> list[Tensor]:
+        raise NotNative("it calls a function in Python")
+
     def ask(self, query: Callable[..., object], keywords: Sequence[str], *args: Any) -> Any:
         raise NotNative("it calls a function in Python")
 

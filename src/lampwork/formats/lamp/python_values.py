@@ -87,8 +87,7 @@ class _Form:
 def translate(program: Compiled) -> Any:
     translator = _Translator()
     root = translator.value(program)
-    while translator.pending:
-        translator.pending.popleft()()
+    translator.finish()
     return root
 
 
@@ -103,9 +102,24 @@ class _Translator(GraphTranslator):
         self._own: dict[int, Mapping[str, Function]] = {}
         self._names: dict[str, None] = dict.fromkeys(_ALWAYS_WANTED)
         self._listeners: list[Callable[[str], None]] = []
-        # What waits for a program that is not a trace, or None once there has been one.
-        self._untraced: list[Callable[[], object]] | None = []
+        # What only traces reach. It waits until all else is translated, and is then None.
+        self._behind_traces: list[Callable[[], object]] | None = []
+        # What of that waits for a trace to call a script, or None if nothing need wait.
+        self._untraced: list[Callable[[], object]] | None = None
         self._holder_class = classes.object_class("Variables", MODULE, (), False, {})
+
+    def finish(self) -> None:
+        self._run_pending()
+        self.pending += self._behind_traces or ()
+        self._behind_traces, self._untraced = None, []
+        self._run_pending()
+
+    def _run_pending(self) -> None:
+        while self.pending:
+            self.pending.popleft()()
+
+    def _after_scripts(self, step: Callable[[], object]) -> None:
+        (self.pending if self._behind_traces is None else self._behind_traces).append(step)
 
     def mention(self, name: str) -> None:
         if name not in self._names:
@@ -132,6 +146,10 @@ class _Translator(GraphTranslator):
             return real
         if id(real) in _NAMED:
             return _NAMED[id(real)]
+        is_script = isinstance(real, Compiled) and not _are_traces(real._lampwork_saved_form()[1])
+        if is_script and self._untraced is not None:
+            self.pending += self._untraced
+            self._untraced = None
         if id(real) not in self._made:
             self._made[id(real)] = self._make(real), real
         return self._made[id(real)][0]
@@ -141,10 +159,6 @@ class _Translator(GraphTranslator):
         if isinstance(real, Compiled):
             target, own = real._lampwork_saved_form()
             self._own[id(target)] = own
-            is_trace = own and all(type(function) is not Function for function in own.values())
-            if not is_trace and self._untraced is not None:
-                self.pending += self._untraced
-                self._untraced = None
             return self.value(target)
         if is_torchscript(real):
             return self._torchscript(real)
@@ -205,7 +219,8 @@ class _Translator(GraphTranslator):
         if isinstance(source, str):
             return refusing(getattr(real, "__name__", "function"), source)
         function = self.translated(source, is_method, cls)
-        self.pending.append(function.compile)
+        is_trace = isinstance(real, Function) and type(real) is not Function
+        (self._after_scripts if is_trace else self.pending.append)(function.compile)
         return function
 
     def _object(self, real: object) -> Any:
@@ -230,7 +245,11 @@ class _Translator(GraphTranslator):
                 self.mention(name)
         instance = object.__new__(self._class(cls, form))
         on_demand = {name: attributes.pop(name) for name in _BOOKKEEPING & attributes.keys()}
-        self._set_later(instance, attributes)
+        if _are_traces(methods):
+            self._after_scripts(functools.partial(self._set_later, instance, attributes))
+            self._for_each_name(lambda name: self.value(attributes.get(name)))
+        else:
+            self._set_later(instance, attributes)
         if on_demand:
             self._for_each_name(
                 lambda name: (
@@ -361,6 +380,10 @@ _MODULE_CALLS = {
     "forward": prelude.call_hooked_forward,
     "others": torch.nn.Module.__call__,
 }
+
+
+def _are_traces(methods: Mapping[str, Function]) -> bool:
+    return bool(methods) and all(type(function) is not Function for function in methods.values())
 
 
 def _compiled(function: object) -> Function | str:

@@ -158,6 +158,10 @@ class Compiled:
     _lampwork_target: object
     _lampwork_is_from_file = False
 
+    def _lampwork_state(self) -> object:
+        """The module that belongs to whoever holds this, and is copied along with it."""
+        return None
+
     def _lampwork_saved_form(self) -> tuple[object, dict[str, Function]]:
         """What it wraps, and the methods of that which are its entry points."""
         return self._lampwork_target, {}

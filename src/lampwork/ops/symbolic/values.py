@@ -87,6 +87,9 @@ class Caller(Protocol):
     def requires_grad(self, tensor: Tensor) -> bool: ...
     def default_dtype(self) -> DType: ...
     def has_torch(self) -> bool: ...
+    def shown_tensors(self) -> list[Tensor]:
+        """The caller's tensors that the specialiser has been given so far."""
+
     def ask(
         self, query: Callable[..., object], keywords: Sequence[str], *args: Abstract
     ) -> Abstract:

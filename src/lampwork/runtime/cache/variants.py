@@ -187,6 +187,10 @@ class Transcript:
         are_shown = a in self._catalogue and b in self._catalogue
         return self._ask("identical", a, b) if are_shown else self._inputs.identical(a, b)
 
+    def shown_tensors(self) -> list[Tensor]:
+        """This is not recorded, since it follows from the earlier answers."""
+        return self._inputs.shown_tensors()
+
     def requires_grad(self, tensor: Tensor) -> bool:
         for source in sorted(tensor.grad_sources, key=lambda source: source.name):
             self._ask("source_requires_grad", source)

@@ -89,6 +89,9 @@ class Shown:
         """What the guards call each tensor, number and object that they find."""
         return [*(parameter.name for parameter in self.parameters), *self._names.values()]
 
+    def shown_tensors(self) -> list[Tensor]:
+        return [x for x in self._names if isinstance(x, Tensor)]
+
     def expect(self, test: str) -> None:
         self.code.lines.append(f"if not ({test}): break")
 

@@ -38,7 +38,10 @@ def reachable(root: object, into_objects: bool = True) -> Iterator[Any]:
         elif isinstance(value, tuple):
             pending += tuple.__iter__(value)  # A subclass's own methods may say anything.
         elif not is_tensor(value):
-            if not into_objects or isinstance(value, Compiled):
+            if not into_objects:
+                continue
+            if isinstance(value, Compiled):
+                pending.append(value._lampwork_state())
                 continue
             pending.append(getattr(value, "__dict__", None))
         yield value
