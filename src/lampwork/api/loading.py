@@ -78,7 +78,8 @@ def _load_lamp(
 
     try:
         contents = lamp.Contents(file)
-        root = Reader(contents.storages, Tensors(device), contents.size).read(contents.program, run)
+        reader = Reader(contents.storages, Tensors(device), contents.size)
+        root = reader.read(contents.program, run)
         extra_files |= {
             key: data for key, data in contents.extra_files().items() if key in extra_files
         }
@@ -88,4 +89,6 @@ def _load_lamp(
         return LoadedFunction(root)
     module = _as_module(root, contents.pages)
     weights = module._lampwork_weights
+    assert weights is not None
+    weights.encodings = reader.encodings
     return module

@@ -108,7 +108,7 @@ class CompiledModule(Callable):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if self._lampwork_weights is None:
             return type(self)(copy.deepcopy(self._lampwork_receiver, memo), None)
-        weights = private_copy(self._lampwork_receiver, memo)
+        weights = private_copy(self._lampwork_receiver, memo, self._lampwork_weights)
         return type(self)(weights.root, weights)
 
     def eval(self) -> Self:

@@ -52,7 +52,7 @@ def to_bytes(
                 from lampwork.formats.lamp.python_values import translate
 
                 root = translate(program)
-            description, storages = describe(root)
+            description, storages = describe(root, program._lampwork_weights)
         except RecursionError:
             raise CompileError("cannot save this program: it nests too deeply") from None
         copy = _read_back(description, storages)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
 from contextlib import suppress
 from types import FunctionType, MethodType
 from typing import Any
@@ -13,6 +14,7 @@ from lampwork.errors import CompileError
 from lampwork.frontend.lowering.function import Function
 from lampwork.frontend.resolve import forget_resolved
 from lampwork.hosts.torch.torchscript import is_torchscript
+from lampwork.runtime.weights.encodings import CODECS
 from lampwork.runtime.weights.ownership import private_copy
 from lampwork.system.gc_tuning import rare_collections
 
@@ -126,13 +128,38 @@ def _script_class(cls: type) -> type:
 
 
 @rare_collections()
-def freeze(module: object) -> Any:
+def freeze(
+    module: object,
+    precision: str | None = None,
+    calibration: Iterable[object] | None = None,
+    keep_float32: Iterable[str] = (),
+) -> Any:
     """A compiled copy of a module whose weights, being private, may be folded and packed.
 
     Its parameters do not require gradients. It keeps the module's mode, so call `eval()` first.
+
+    With a `precision` of "bfloat16", "int8" or "int4", its products are computed in that.
+    `calibration` is a list of argument tuples, from which the ranges of activations are chosen and
+    each layer's error is measured. `keep_float32` names the layers to leave as they are.
     """
+    keep = [keep_float32] if isinstance(keep_float32, str) else list(keep_float32)
+    if precision in (None, "float32"):
+        if precision is None and (calibration is not None or keep):
+            raise ValueError("calibration and keep_float32 need a precision, such as 'int8'")
+        return _frozen(module)
+    from lampwork.precision import checked_examples, lower
+
+    if not isinstance(precision, str) or precision not in CODECS:
+        choices = ", ".join(map(repr, ("float32", *CODECS)))
+        raise ValueError(f"precision must be one of {choices}, not {precision!r}")
+    examples = checked_examples(calibration)
+    lower(draft := _frozen(module), precision, examples, keep)
+    return _frozen(draft)  # So that the changed weights lie in a file again.
+
+
+def _frozen(module: object) -> Any:
     if isinstance(module, LoadedModule):
-        weights = private_copy(module._lampwork_receiver, {})
+        weights = private_copy(module._lampwork_receiver, {}, module._lampwork_weights)
         for parameter in type(module)(weights.root, None).parameters():
             if getattr(parameter, "requires_grad", False):
                 parameter.requires_grad_(False)
@@ -144,7 +171,7 @@ def freeze(module: object) -> Any:
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"freeze takes a module, not a {type(module).__name__}")
     scripted = script(module)
-    weights = frozen_copy(scripted._lampwork_receiver)
+    weights = frozen_copy(scripted._lampwork_receiver, scripted._lampwork_weights)
     frozen = type(scripted)(weights.root, weights)
     if hasattr(type(scripted), "_lampwork_take_traces_of"):
         return frozen._lampwork_take_traces_of(scripted)

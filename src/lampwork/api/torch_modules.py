@@ -133,7 +133,7 @@ class TensorModule(LoadedModule, torch.nn.Module):  # type: ignore[misc]
     register_full_backward_pre_hook = _lampwork_refuse_hook
 
 
-def frozen_copy(module: Any) -> PrivateWeights:
+def frozen_copy(module: Any, source: PrivateWeights | None = None) -> PrivateWeights:
     """It also takes tensors computed from parameters, as weight norm keeps."""
     computed = {
         id(value): value.detach().clone()
@@ -141,6 +141,6 @@ def frozen_copy(module: Any) -> PrivateWeights:
         for value in vars(part).values()
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
-    weights = private_copy(module, computed)
+    weights = private_copy(module, computed, source)
     torch.nn.Module.requires_grad_(weights.root, False)  # A TorchScript module hides its own.
     return weights

@@ -62,7 +62,8 @@ def export_object(
         calls = read_calls(model, signatures)
         for level in target.levels or [target]:
             methods = _methods(model, calls)
-            closure, symbols = Closure(methods, level, progress), Symbols.of(name, methods)
+            closure = Closure(methods, level, progress, getattr(model, "_lampwork_weights", None))
+            symbols = Symbols.of(name, methods)
             libraries[level] = _library(closure, symbols)
             gaps |= closure.gaps
         progress("Generating machine code")

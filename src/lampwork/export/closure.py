@@ -28,6 +28,7 @@ from lampwork.export.variants import (
     guesses,
     sample_after,
 )
+from lampwork.runtime.weights.ownership import PrivateWeights
 from lampwork.signatures.declared import Signature
 
 MOST_VARIANTS = 128
@@ -58,10 +59,15 @@ class Closure:
     """`gaps` are the calls that are known not to be covered, each with the reason."""
 
     def __init__(
-        self, methods: Sequence[Method], target: Target, progress: Callable[[str], None]
+        self,
+        methods: Sequence[Method],
+        target: Target,
+        progress: Callable[[str], None],
+        weights: PrivateWeights | None = None,
     ) -> None:
         self.methods, self.target, self.progress = methods, target, progress
         self.layout = Layout()
+        self.layout.encodings = weights.valid_encodings() if weights else {}
         self.gaps: dict[str, str] = {}
         while True:
             try:

@@ -14,7 +14,7 @@ from lampwork.errors import NotNative
 from lampwork.ir.containers import copied
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import TRUE, Expr, Op, Var, as_expr, next_serial
-from lampwork.ir.expr.buffers import Role
+from lampwork.ir.expr.buffers import Buffer, Role
 from lampwork.ir.graph import Block, Graph, Node
 from lampwork.ir.kinds import Kind
 from lampwork.ir.loops.program import Exit, ListResult, Place, Result, Statement, TensorResult
@@ -152,6 +152,9 @@ class State:
 
     def default_dtype(self) -> DType:
         return self.caller.default_dtype()
+
+    def encoding(self, weight: Buffer) -> tuple[str, int, dict[str, Tensor]] | None:
+        return self.caller.encoding(weight)
 
     def has_torch(self) -> bool:
         return self.caller.has_torch()

@@ -181,6 +181,9 @@ class _Declarations:
     def requires_grad(self, tensor: Tensor) -> bool:
         return False
 
+    def encoding(self, weight: Buffer) -> None:
+        return None
+
     def has_torch(self) -> bool:
         return False
 

@@ -12,6 +12,7 @@ from typing import Any
 from lampwork.formats import classes
 from lampwork.formats.classes import ArchiveClass, ArchiveModule
 from lampwork.formats.lamp import vocabulary
+from lampwork.formats.lamp.encoded_weights import EncodedWeights
 from lampwork.formats.lamp.graphs import Graphs, Json, at, names, typed
 from lampwork.formats.nesting import DEEPEST_NESTING, Allowance, items_of
 from lampwork.formats.tensors import Bytes, Placement, Tensors
@@ -21,6 +22,7 @@ from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.objects import ArchiveObject, Bound, is_special, new_bound_class
+from lampwork.runtime.weights.encodings import Encoded
 
 # Runs a function on an instance and further arguments, for Python's operators and properties.
 Run = Callable[..., Any]
@@ -53,14 +55,16 @@ class Reader:
         self._classes: list[Any] = []
         self._boolean: set[str] = set()
         self._depth = 0
+        self.encodings: dict[int, tuple[Any, Encoded]] = {}  # As `PrivateWeights` holds them.
 
     def read(self, program: Json, run: Run | None) -> Any:
         """Without `run`, its classes have no operators and properties that Python can see."""
         self._entries = typed(program["values"], list)
-        self._graphs = Graphs(program, self._value).graphs
-        root = self._value(program["root"])
-        while self._later:
-            self._later.popleft()()
+        with EncodedWeights(self._storages, self._entries) as self._encoded_weights:
+            self._graphs = Graphs(program, self._value).graphs
+            root = self._value(program["root"])
+            while self._later:
+                self._later.popleft()()
         self._allowance.check([*self._made.values()])
         if not isinstance(root, ArchiveModule) and type(root) is not Function:
             raise ValueError("it holds neither a module nor a function")
@@ -124,7 +128,12 @@ class Reader:
             case "slice" | "range":
                 return (slice if kind == "slice" else range)(*self._values(entry["items"]))
             case "tensor":
-                return self._tensor(entry)
+                return self._tensor(entry, self._storages[entry["storage"]])
+            case "encoded_tensor":
+                encoded, data = self._encoded_weights.read(entry, _member(DType, entry["dtype"]))
+                made = self._tensor(entry | {"offset": 0}, data)
+                self.encodings[id(made)] = made, encoded
+                return made
             case "numpy_scalar":
                 number = self._instance_of((int, float), entry["value"])
                 return _member(DType, entry["dtype"]).numpy.type(number)
@@ -160,8 +169,8 @@ class Reader:
     def _fill_mapping(self, mapping: dict[Any, Any], entry: Json) -> None:
         mapping.update(zip(self._keys(entry["keys"]), self._values(entry["items"]), strict=True))
 
-    def _tensor(self, entry: Json) -> Any:
-        dtype, data = _member(DType, entry["dtype"]), self._storages[entry["storage"]]
+    def _tensor(self, entry: Json, data: Bytes) -> Any:
+        dtype = _member(DType, entry["dtype"])
         if dtype is DType.BOOL and entry["storage"] not in self._boolean:
             self._boolean.add(entry["storage"])
             if data.max(initial=0) > 1:

@@ -25,6 +25,8 @@ from lampwork.ir.graph import Block, Graph, Node, Value
 from lampwork.ir.kinds import ARCHIVE_CHECKS, PYTHON
 from lampwork.ir.literals import is_array, print_type
 from lampwork.ops.builtins.objects import ArchiveObject, Bound, is_special
+from lampwork.runtime.weights.encodings import Encoded
+from lampwork.runtime.weights.ownership import PrivateWeights
 
 Entry = dict[str, Any]
 
@@ -35,8 +37,8 @@ _ENUMS, _SEQUENCES, _MAPPINGS = (
 )
 
 
-def describe(root: object) -> tuple[Entry, list[Bytes]]:
-    writer = _Writer()
+def describe(root: object, weights: PrivateWeights | None = None) -> tuple[Entry, list[Bytes]]:
+    writer = _Writer(weights.valid_encodings() if weights else {})
     program = {"root": writer.reference(root)}
     while writer.pending:
         position, value = writer.pending.popleft()
@@ -46,7 +48,8 @@ def describe(root: object) -> tuple[Entry, list[Bytes]]:
 
 
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, encodings: Mapping[int, tuple[HostTensor, Encoded]]) -> None:
+        self._encodings = encodings
         self.values: list[Entry] = []
         self.graphs: list[Entry] = []
         self.storages: list[Bytes] = []
@@ -207,11 +210,23 @@ class _Writer:
             entry["parameter"] = is_parameter(tensor)
             entry["requires_grad"] = tensor.requires_grad and tensor.is_leaf
             storage, identity, dtype, offset, strides = storages.view_of(tensor)
+        if id(tensor) in self._encodings:
+            entry |= {"strides": strides, "dtype": dtype.name.lower()}
+            return entry | self._encoded(self._encodings[id(tensor)][1])
         if identity not in self._storage_positions:
             self._storage_positions[identity] = len(self.storages)
             self.storages.append(storage)
         entry |= {"offset": offset, "strides": strides, "dtype": dtype.name.lower()}
         return entry | {"storage": str(self._storage_positions[identity])}
+
+    def _encoded(self, weight: Encoded) -> Entry:
+        parts = {}
+        for name, part in weight.parts.items():
+            dtype = part.dtype.names[0] if part.dtype.names else part.dtype.name
+            parts[name] = {"storage": str(len(self.storages)), "dtype": dtype, "sizes": part.shape}
+            self.storages.append(part.ravel().view(np.uint8))
+        entry = {"kind": "encoded_tensor", "precision": weight.precision, "dim": weight.dim}
+        return entry | {"parts": parts, "layer": weight.layer, "error": weight.error}
 
 
 def _view_of_array(array: np.ndarray) -> tuple[Bytes, tuple[int, int], DType, int, Sequence[int]]:

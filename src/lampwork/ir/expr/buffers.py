@@ -38,6 +38,7 @@ class Buffer:
     is_paired: bool = False
     # Its definition is written as it stands: unfused, with tiny dims unrolled.
     is_kept: bool = False
+    is_encoded: bool = False  # A constant that also has a form at lower precision.
 
     @staticmethod
     def holding(origin: Origin, dtype: DType, shape: Args, strides: Args) -> Buffer:

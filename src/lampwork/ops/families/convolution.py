@@ -11,6 +11,7 @@ from typing import Any
 from lampwork.ir.expr import TRUE, Expr, Reduction, cast, maximum, minimum, select
 from lampwork.ops import derivatives
 from lampwork.ops.families.matmul import product_type, wide_at
+from lampwork.ops.families.reduced_precision import reduced_convolution
 from lampwork.ops.symbolic.emission import check, require
 from lampwork.ops.symbolic.layout import Order, Sizes, channels_last, row_major, typical
 from lampwork.ops.symbolic.primitives import compute, prefer_layout, reduce_over
@@ -42,7 +43,10 @@ def convolve(
     def finished(total: Expr, channel: Expr) -> Expr:
         return cast(total if bias is None else total + wide_at(bias, channel), x.dtype)
 
-    return convolution_sums(x, weight, windows, groups, working_type(x.dtype), finished, order)
+    working = working_type(x.dtype)
+    if (sums := reduced_convolution(x, weight, windows, groups)) is not None:
+        return compute(sums.shape, lambda *i: finished(cast(sums.at(*i), working), i[1]), order)
+    return convolution_sums(x, weight, windows, groups, working, finished, order)
 
 
 def _overlap_and_add(columns: Tensor, windows: Sequence[Window], sizes: Sizes) -> Tensor:

@@ -9,11 +9,12 @@ from lampwork.ir.expr import BOOL, Reduction, cast, const, maximum, minimum
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.families.joining import stack
+from lampwork.ops.families.reduced_precision import reduced_table
 from lampwork.ops.families.reshaping import at_least, copied_as
 from lampwork.ops.families.selection import where
 from lampwork.ops.families.views import t
 from lampwork.ops.symbolic.emission import check, decided, require
-from lampwork.ops.symbolic.primitives import check_each, compute, read_scalar, reduce_over
+from lampwork.ops.symbolic.primitives import Element, check_each, compute, read_scalar, reduce_over
 from lampwork.ops.symbolic.scalars import MAX_SIZE, Size, all_of
 from lampwork.ops.symbolic.table import op
 from lampwork.ops.symbolic.tensor import Tensor, check_has_dim, replaced, wrap_dim
@@ -50,9 +51,10 @@ def index_select(x: Tensor, dim: Size, index: Tensor) -> Tensor:
     if is_apart is None:
         checked_positions(index, size, RuntimeError, unused=x.count > 0)
     positions = checked_positions(index, size, RuntimeError if is_apart else IndexError)
+    read: Element = reduced_table(x) if x.rank == 2 else x.at
     return compute(
         replaced(x.shape, dim, index.count),
-        lambda *point: x.at(*replaced(point, dim, position_at(positions, point[dim]))),
+        lambda *point: read(*replaced(point, dim, position_at(positions, point[dim]))),
     )
 
 

@@ -8,6 +8,7 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, Expr, cast
 from lampwork.ops import derivatives
 from lampwork.ops.families.arithmetic import scaled
+from lampwork.ops.families.reduced_precision import reduced_product
 from lampwork.ops.symbolic.emission import check, fail, require
 from lampwork.ops.symbolic.layout import result_order
 from lampwork.ops.symbolic.primitives import compute
@@ -54,6 +55,8 @@ def _product(
         total = scaled(total, alpha)
         return cast(total if addend is None else total + scaled(wide_at(addend, *i), beta), dtype)
 
+    if (sums := reduced_product(a, b)) is not None:
+        return compute(shape, lambda *i: finished(cast(sums.at(*i), working_type(dtype)), *i))
     return matrix_sums(a, b, working_type(dtype), finished)
 
 

@@ -31,6 +31,7 @@ from lampwork.ir.hints import exact_hint, is_guardable
 
 # A warm start uses symbols but writes no statement, and importing those takes a tenth of its time.
 if TYPE_CHECKING:
+    from lampwork.ir.expr.buffers import Buffer
     from lampwork.ir.loops.program import Exit, Program, Statement
     from lampwork.ops.symbolic.host_objects import HostObject
 
@@ -72,6 +73,9 @@ class Host(Protocol):
     def may_fix(self, symbol: Var) -> bool: ...
 
     def has_torch(self) -> bool: ...
+
+    def encoding(self, weight: Buffer) -> tuple[str, int, dict[str, Any]] | None:
+        """Of a constant at lower precision: which, the dim of its channels, and its parts."""
 
     def generator(self, formula: str, given: HostObject | None) -> Expr | None:
         """The address of the generator to draw from by this formula, or 0 for the host's own.

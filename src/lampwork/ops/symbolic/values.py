@@ -14,6 +14,7 @@ from lampwork.errors import Source
 from lampwork.ir import containers
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Var
+from lampwork.ir.expr.buffers import Buffer
 from lampwork.ir.graph import Graph, Node
 from lampwork.ir.loops.program import Program
 from lampwork.ops.symbolic.emission import Failure, Text
@@ -78,6 +79,8 @@ class Caller(Protocol):
 
     def as_array(self, sequence: HostObject) -> Tensor | None:
         """Its items, if they are all ints or all floats, or it is a NumPy array."""
+
+    def encoding(self, weight: Buffer) -> tuple[str, int, dict[str, Tensor]] | None: ...
 
     # Symbols, and torch's settings.
     def may_fix(self, symbol: Var) -> bool:

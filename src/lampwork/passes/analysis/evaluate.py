@@ -161,6 +161,9 @@ class _Symbols:
         self.has_read_default = True
         return self._default_dtype
 
+    def encoding(self, weight: Buffer) -> None:
+        return None
+
     def has_torch(self) -> bool:
         return True
 

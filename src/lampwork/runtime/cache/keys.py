@@ -162,7 +162,7 @@ class Catalogue:
         if isinstance(value, Tensor):
             return self.describe(value.buffer), [*map(self._number, value.grad_sources)]
         if isinstance(value, Buffer):
-            facts = value.origin.name, *value.owner, str(value.device)
+            facts = value.origin.name, *value.owner, str(value.device), value.is_encoded
         elif isinstance(value, Var):
             facts = value.dtype, value.hint, value.low, value.high, value.entry
         elif isinstance(value, Enum):

@@ -241,6 +241,7 @@ class Shown:
         if private and access.fixed:
             shape, strides = tuple(map(const, array.shape)), tuple(map(const, array.strides))
             buffer = Buffer.holding(Origin.CONSTANT, array.dtype, shape, strides)
+            buffer.is_encoded = self.weights is not None and id(tensor) in self.weights.encodings
             self.constants[buffer] = tensor
         else:
             shape, strides = self.geometry.describe(access.path, array.shape, array.strides)

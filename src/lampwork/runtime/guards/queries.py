@@ -78,6 +78,17 @@ class Inputs(NumPyScalars):
     def has_torch(self) -> bool:
         return is_torch_loaded()
 
+    def encoding(self, weight: Buffer) -> tuple[str, int, dict[str, Tensor]] | None:
+        encodings = self.weights.encodings if self.weights else {}
+        if (found := encodings.get(id(self.constants.get(weight)))) is None:
+            return None
+
+        def show() -> dict[str, Tensor | HostObject]:
+            parts = sorted(found[1].parts.items())
+            return {name: self._show_tensor(x, self._fixed(x), True) for name, x in parts}
+
+        return found[1].precision, found[1].dim, self._ask((weight, "encoding"), show)
+
     def generator(self, formula: str, given: HostObject | None) -> Size | None:
         if not self.has_torch():
             self._observe(self.code.call(is_torch_loaded), False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +16,9 @@ from lampwork.frontend.constants import is_identified, is_immutable
 from lampwork.frontend.lowering.function import COMPILING, Compiled
 from lampwork.hosts.torch.loaded import HostTensor
 from lampwork.hosts.torch.values import is_tensor, to_numpy, to_operand
+from lampwork.ir.dtypes import DType
 from lampwork.runtime.arrays import describe
+from lampwork.runtime.weights.encodings import Encoded
 from lampwork.runtime.weights.paging import Pages, Spill
 
 # From here on, compiling takes so long that tidying up after it (some 20 ms) does not show.
@@ -73,6 +76,8 @@ class PrivateWeights:
         # Folded and packed weights, for as long as some variant uses them.
         self.prepared: WeakValueDictionary[Hashable, np.ndarray] = WeakValueDictionary()
         self.sources: dict[int, np.ndarray] = {}  # What they were made from, by address.
+        # Each weight that has a form at lower precision, with that, by the weight's `id`.
+        self.encodings: dict[int, tuple[HostTensor, Encoded]] = {}
         self._private = {_memory(value): value for value in reachable(root)}
         self._assigned: set[tuple[int, str]] = set()
 
@@ -82,6 +87,20 @@ class PrivateWeights:
 
     def holds(self, value: object) -> bool:
         return _memory(value) in self._private
+
+    def unshared(self) -> set[int]:
+        """The `id` of each tensor whose memory no other views."""
+        tensors = [value for value in reachable(self.root) if is_tensor(value)]
+        views = Counter(map(_memory, tensors))
+        return {id(tensor) for tensor in tensors if views[_memory(tensor)] == 1}
+
+    def valid_encodings(self) -> dict[int, tuple[HostTensor, Encoded]]:
+        """One whose weight has been handed out counts only if that is still as it was."""
+        return {
+            key: (weight, encoded)
+            for key, (weight, encoded) in self.encodings.items()
+            if self.holds(weight) or encoded.stands_for(to_numpy(weight))
+        }
 
     def is_fixed(self, owner: object, name: str) -> bool:
         on_class = name not in getattr(owner, "__dict__", ()) and hasattr(type(owner), name)
@@ -121,14 +140,24 @@ class PrivateWeights:
                 self.watchers.popitem()[0]()
 
 
-def private_copy(root: object, memo: dict[int, Any]) -> PrivateWeights:
-    """A deep copy, whose large weights lie in a file until they are used."""
-    plain = [value for value in reachable(root) if id(value) not in memo and _is_plain(value)]
+def private_copy(
+    root: object, memo: dict[int, Any], source: PrivateWeights | None = None
+) -> PrivateWeights:
+    """A deep copy, whose large weights lie in a file until they are used.
+
+    They keep the precision that they have in `source`.
+    """
+    valid = source.valid_encodings() if source else {}
+    encodings = [valid[id(value)] for value in reachable(root) if id(value) in valid]
+    everything = reachable([root, encodings])
+    plain = [value for value in everything if id(value) not in memo and _is_plain(value)]
     with Spill(sum(weight.nbytes for weight in plain), len(plain)) as spill:
         for weight in plain if spill.pages else ():
             if (twin := _spilled(weight, spill)) is not None:
                 memo[id(weight)] = twin
-        return PrivateWeights(copy.deepcopy(root, memo), spill.pages)
+        weights = PrivateWeights(copy.deepcopy(root, memo), spill.pages)
+        weights.encodings = {id(pair[0]): pair for pair in copy.deepcopy(encodings, memo)}
+        return weights
 
 
 def _spilled(weight: HostTensor, spill: Spill) -> HostTensor | None:
@@ -148,7 +177,7 @@ def _spilled(weight: HostTensor, spill: Spill) -> HostTensor | None:
 def _is_plain(value: object) -> bool:
     """Whether it is a weight whose deep copy would be a copy of its elements and nothing more."""
     if isinstance(value, np.ndarray):
-        return type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative
+        return type(value) is np.ndarray and value.dtype.isnative and _is_number(value.dtype)
     try:
         if not is_tensor(value) or describe(value) is None:
             return False
@@ -157,3 +186,7 @@ def _is_plain(value: object) -> bool:
     from lampwork.hosts.torch.tensors import is_only_its_elements
 
     return is_only_its_elements(value)
+
+
+def _is_number(dtype: np.dtype[np.generic]) -> bool:
+    return dtype.kind in "biuf" or dtype == DType.BFLOAT16.numpy
