@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from lampwork.api.saving import save
     from lampwork.api.scripting import freeze, script
     from lampwork.api.tracing import trace, trace_module
-    from lampwork.errors import CompileError, GuardFailed
+    from lampwork.dispatch.reporting import forbid_compiling
+    from lampwork.errors import CompileError, GuardFailed, NotCompiled
     from lampwork.explanation import explain
     from lampwork.ir.parser import parse_ir
     from lampwork.ir.scanner import ParseError
@@ -26,9 +27,11 @@ if TYPE_CHECKING:
 __all__ = [
     "CompileError",
     "GuardFailed",
+    "NotCompiled",
     "ParseError",
     "compile",
     "explain",
+    "forbid_compiling",
     "freeze",
     "get_num_threads",
     "grad",
@@ -50,9 +53,11 @@ __all__ = [
 _HOMES = {
     "CompileError": "errors",
     "GuardFailed": "errors",
+    "NotCompiled": "errors",
     "ParseError": "ir.scanner",
     "compile": "api.compiling",
     "explain": "explanation",
+    "forbid_compiling": "dispatch.reporting",
     "freeze": "api.scripting",
     "get_num_threads": "runtime.native.threads",
     "grad": "api.gradients",

@@ -69,6 +69,12 @@ class GuardFailed(RuntimeError):
     __module__ = "lampwork"
 
 
+class NotCompiled(RuntimeError):
+    """A call would have to be compiled, and `forbid_compiling` has forbidden that."""
+
+    __module__ = "lampwork"
+
+
 class NotNative(Exception):
     """Native code cannot give eager's answer here, so the interpreter takes over.
 

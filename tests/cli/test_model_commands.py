@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from typer.testing import CliRunner
 
-from lampwork.cli import app, output
+from lampwork.cli import app
+from lampwork.system import progress
 
 
 class Model(nn.Module):
@@ -214,10 +215,10 @@ def test_run_and_export_need_no_torch(model):
 
 def test_progress_appears_once_the_work_is_long(monkeypatch):
     monkeypatch.setattr(sys, "stderr", shown := io.StringIO())
-    with output.progress("quick"):
+    with progress.progress("quick"):
         pass
-    monkeypatch.setattr(output, "_LOG_SECONDS", 0.001)
-    with output.progress("starting") as report:
+    monkeypatch.setattr(progress, "_LOG_SECONDS", 0.001)
+    with progress.progress("starting") as report:
         report("compiling")
         while "compiling" not in shown.getvalue():
             time.sleep(0.001)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property, partial, update_wrapper
 from inspect import Signature
 from types import FunctionType, MethodType
@@ -11,6 +11,7 @@ from typing import Any, Self, TypeAlias, TypeVar
 
 from lampwork.api.examples import Example, example_of
 from lampwork.dispatch.executor import Executor
+from lampwork.dispatch.reporting import Label
 from lampwork.errors import CompileError
 from lampwork.frontend.lowering.function import Compiled, Function
 from lampwork.frontend.resolve import resolve_call
@@ -75,7 +76,8 @@ class Callable(Compiled):
                     self._lampwork_weights.note_write(receiver, name)
             form = self._lampwork_name, len(args), tuple(kwargs)
             resolve = partial(resolve_call, receiver, *form, own)
-            executors[key] = Executor(resolve(), self._lampwork_weights, resolve)
+            label = _label(receiver, own, len(args), kwargs)
+            executors[key] = Executor(resolve(), self._lampwork_weights, resolve, label)
             self._lampwork_examples[key] = example_of(args, kwargs)
         return executors[key], [receiver, *args, *kwargs.values()]
 
@@ -125,6 +127,15 @@ class Callable(Compiled):
     @cached_property
     def _lampwork_shared_receiver(self) -> Any:
         return self._lampwork_share(self._lampwork_receiver)
+
+
+def _label(receiver: object, own: Function | None, count: int, keywords: Iterable[str]) -> Label:
+    parameters = [*own.signature.parameters.values()][own is not receiver :] if own else []
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][:count]
+    names += [f"args[{n}]" for n in range(len(names), count)]
+    name = own.name.rpartition(".")[2] if own else "forward"
+    owner = "" if own is receiver else f"{type(receiver).__name__}."
+    return Label(owner + name, ["self", *names, *keywords], has_receiver=True)
 
 
 def _run_closure(closure: Bound, args: Sequence[object], kwargs: Mapping[str, object]) -> object:

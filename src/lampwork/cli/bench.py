@@ -15,7 +15,7 @@ import typer
 from lampwork.api.loading import load
 from lampwork.cli.arguments import MethodName, ModelFile, Words, load_call
 from lampwork.cli.common import UsageError
-from lampwork.cli.output import model_errors, progress
+from lampwork.cli.output import model_errors
 from lampwork.cli.peers import Engine, Job, Runner, installed_peers, is_installed
 from lampwork.cli.run import Threads, readable
 from lampwork.export.interface import named_leaves
@@ -23,6 +23,7 @@ from lampwork.hosts.torch.values import to_numpy
 from lampwork.runtime.native.threads import get_num_threads, set_num_threads
 from lampwork.signatures.methods import find_method
 from lampwork.signatures.notation import Call
+from lampwork.system.progress import progress
 
 # A runtime may compile again over its first calls, as the model's state or its own profile settles.
 _WARMING_CALLS = 5

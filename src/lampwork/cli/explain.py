@@ -8,10 +8,11 @@ import typer
 from lampwork.api.compiling import compile
 from lampwork.cli.arguments import MethodName, Words, load_call
 from lampwork.cli.common import UsageError, read_graph
-from lampwork.cli.output import check_writable, model_errors, progress
+from lampwork.cli.output import check_writable, model_errors
 from lampwork.cli.reducer import example_arguments
 from lampwork.explanation import explain as explain_call
 from lampwork.system.atomic_files import write_files
+from lampwork.system.progress import progress
 
 
 def explain(

@@ -8,7 +8,7 @@ import typer
 import lampwork
 from lampwork.cli.arguments import MethodName, ModelFile
 from lampwork.cli.common import UsageError, target_named
-from lampwork.cli.output import check_writable, progress
+from lampwork.cli.output import check_writable
 from lampwork.codegen.target import Target, target_names
 from lampwork.export import Signature, export_object
 from lampwork.export.header import FIRST_WORDS
@@ -16,6 +16,7 @@ from lampwork.export.interface import identifier
 from lampwork.signatures.methods import find_method
 from lampwork.signatures.notation import parse_arguments, split_call
 from lampwork.system.atomic_files import write_files
+from lampwork.system.progress import progress
 
 _GAPS_SHOWN = 5
 

@@ -1,20 +1,13 @@
-"""What surrounds a long command: a check of its output's path, its progress, and its errors."""
+"""What surrounds a long command: a check of its output's path, and its errors."""
 
 from __future__ import annotations
 
 import os
-import shutil
-import sys
-import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from lampwork.cli.common import UsageError
-
-_QUIET_SECONDS = 1.0
-_TERMINAL_SECONDS, _LOG_SECONDS = 0.1, 5.0
 
 
 def check_writable(file: Path, suffixes: tuple[str, ...]) -> None:
@@ -28,33 +21,6 @@ def check_writable(file: Path, suffixes: tuple[str, ...]) -> None:
         raise UsageError(f"cannot write {file}: it is not an ordinary file")
     if not all(os.access(path, os.W_OK) for path in (real.parent, real) if path.exists()):
         raise UsageError(f"cannot write {file}: permission denied")
-
-
-@contextmanager
-def progress(message: str) -> Iterator[Callable[[str], None]]:
-    """Once the work has taken a second, show its latest message on standard error."""
-    start, messages, finished = time.monotonic(), [message], threading.Event()
-    is_terminal = sys.stderr.isatty()
-
-    def show() -> None:
-        if finished.wait(_QUIET_SECONDS if is_terminal else _LOG_SECONDS):
-            return
-        while True:
-            line = f"[{time.monotonic() - start:.0f} s] {messages[-1]}"
-            columns = shutil.get_terminal_size().columns - 1
-            sys.stderr.write(f"\r\x1b[K{line[:columns]}" if is_terminal else f"{line}\n")
-            sys.stderr.flush()
-            if finished.wait(_TERMINAL_SECONDS if is_terminal else _LOG_SECONDS):
-                sys.stderr.write("\r\x1b[K" * is_terminal)
-                return
-
-    thread = threading.Thread(target=show, daemon=True)
-    thread.start()
-    try:
-        yield messages.append
-    finally:
-        finished.set()
-        thread.join()
 
 
 @contextmanager

@@ -9,13 +9,14 @@ import typer
 
 from lampwork.cli.arguments import MethodName, ModelFile, Words, load_call
 from lampwork.cli.common import UsageError
-from lampwork.cli.output import check_writable, model_errors, progress
+from lampwork.cli.output import check_writable, model_errors
 from lampwork.codegen.support.interface import MAX_THREADS
 from lampwork.export.interface import named_leaves
 from lampwork.hosts.torch.values import to_numpy
 from lampwork.ir.dtypes import DType
 from lampwork.runtime.native.threads import set_num_threads
 from lampwork.system.atomic_files import write_files
+from lampwork.system.progress import progress
 
 Threads = Annotated[
     int | None,

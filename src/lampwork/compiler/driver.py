@@ -11,6 +11,7 @@ from lampwork.codegen.entry_point import add_entry, generate, timed_statements
 from lampwork.codegen.kernels import KernelTable
 from lampwork.codegen.target import Target, host_target
 from lampwork.ir.expr.buffers import Buffer
+from lampwork.ir.loops.printer import print_program
 from lampwork.ir.loops.program import (
     Exit,
     Kernel,
@@ -70,6 +71,9 @@ def compile_native(program: Program, inputs: Inputs) -> tuple[Routine, Native]:
     code = compile_text(generated.text)
     positions = [n for n, parameter in enumerate(inputs.parameters) if parameter.symbol in written]
     routine = Routine(code, preparation, generated.result_words, _may_be_long(program), positions)
+    if program.guards:
+        guards = Program(program.parameters, program.guards, [Exit(0, [])])
+        routine = routine._replace(conditions=print_program(guards))
     nanoseconds = np.zeros(len(timed_statements(program)), np.int64)
     call = load_routine(routine, inputs, nanoseconds)
     return routine, Native(call, program, generated.text, nanoseconds)

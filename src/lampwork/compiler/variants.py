@@ -86,7 +86,7 @@ def build_variant(
     exits = exits_of(done.outcomes, inputs.host, is_public)._replace(before=start)
     if transcript and not isinstance(done, Differentiated):  # Backward graphs cannot be stored.
         transcript.keep((routine, exits))
-    variant = native_variant(inputs, len(shown), native.call, routine.written, exits)
+    variant = native_variant(inputs, len(shown), native.call, routine, exits)
     variant.calls = [call.site.refusal for call in calls]
     if transcript is None:
         variant.graph, variant.native = done.graph, native

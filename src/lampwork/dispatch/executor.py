@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakMethod
 
 from lampwork.dispatch.regions import Fallbacks, Region, Watchers
+from lampwork.dispatch.reporting import Label
 from lampwork.hosts.numpy.foreign import adopted, is_foreign
 from lampwork.hosts.torch.loaded import is_torch_loaded, is_torch_tensor
 from lampwork.hosts.torch.values import is_tensor
@@ -55,9 +56,11 @@ class Executor:
         graph: Graph,
         weights: PrivateWeights | None = None,
         resolve: Callable[[], Graph] | None = None,
+        label: Label | None = None,
     ) -> None:
         """`resolve` gives the graph again, when a method that it calls has been replaced."""
         self.graph, self.weights, self._resolve = graph, weights, resolve
+        self._label, self._has_compiled = label, False
         self._watchers = Watchers(
             *map(_weakly, (self._forget_regions, self._forget_variants, self._forget_call))
         )
@@ -71,7 +74,7 @@ class Executor:
 
     def afresh(self) -> Executor:
         """An executor of the same program that has compiled nothing, but knows what varies."""
-        other = Executor(self.graph, self.weights, self._resolve)
+        other = Executor(self.graph, self.weights, self._resolve, self._label)
         other.learn_from(self)
         return other
 
@@ -91,6 +94,7 @@ class Executor:
         """This may happen in the middle of a call, whose later regions must then see it."""
         for region in filter(None, (self._whole, *self._parts.copy().values())):
             region.variants = []
+            region.why_empty = "a weight or an attribute that was constant has been handed out"
         self.call = self.dispatch
 
     def _forget_call(self) -> None:
@@ -140,8 +144,11 @@ class Executor:
                 self._watchers,
                 is_public=True,
                 fallbacks=self._fallbacks,
+                label=self._label,
             )
-            self._whole = region
+            if self._has_compiled:
+                region.why_empty = "its graph has been edited, or a function that it calls replaced"
+            self._whole, self._has_compiled = region, True
         return region
 
     def compile(self, *args: object) -> Variant:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence, Set
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from lampwork.dispatch.reporting import Label, Miss
 from lampwork.errors import NotNative
 from lampwork.frontend.lowering.function import COMPILING
 from lampwork.hosts.torch.values import to_torch
@@ -73,9 +74,11 @@ class Region:
         is_public: bool = False,
         patience: Patience = USUAL_PATIENCE,
         fallbacks: Fallbacks | None = None,
+        label: Label | None = None,
     ) -> None:
         self.fragment, self.weights, self.is_public = fragment, weights, is_public
-        self.history = History(patience)
+        self.history, self._label = History(patience), label
+        self.why_empty = "it is the first call"  # Why it has no variant, when it has none.
         # Native ones first. The list is replaced and never changed, so calls need no lock.
         self._variants: list[tuple[Variant, Function]] = []
         self.latest: Function = _miss  # Of the native variant that last ran.
@@ -143,14 +146,21 @@ class Region:
 
     def compile(self, args: Sequence[object], anew: bool = False) -> Variant:
         """With `anew`, the variant is to be looked at, and so cannot come from the disk cache."""
-        anew = anew or timing.get() or is_watched()
+        label, known = self._label or Label.of(self.fragment), [v for v, _ in self._variants]
+        miss = Miss(label, args, known, self.why_empty, is_asked_for=anew or timing.get())
+        with miss.handling():
+            variant = self._add_variant(args, miss.is_asked_for or is_watched(), miss)
+        miss.report(variant)
+        return variant
+
+    def _add_variant(self, args: Sequence[object], anew: bool, miss: Miss) -> Variant:
         with COMPILING, rare_collections():
             variant, widenings = None, self.history.widenings
             pinned: Set[int] = frozenset()
             profile = self._fallbacks.profile if self._fallbacks else None
             while variant is None:
                 inputs = Inputs(self.history, self.weights, args, pinned, profile)
-                variant = self._compile(inputs, args, widenings, anew)
+                variant = self._compile(inputs, args, widenings, anew, miss)
                 pinned = inputs.geometry.pinned
             for graph in inputs.graphs:
                 graph.watchers[self._watchers.of_graphs] = None
@@ -166,7 +176,7 @@ class Region:
             return variant
 
     def _compile(
-        self, inputs: Inputs, args: Sequence[object], widenings: int, anew: bool
+        self, inputs: Inputs, args: Sequence[object], widenings: int, anew: bool, miss: Miss
     ) -> Variant | None:
         """None if it has been learnt what is constant, so that it must be done again."""
         try:
@@ -183,7 +193,8 @@ class Region:
                     return None
                 routine, exits = kept
                 call = load_routine(routine, inputs)
-                return native_variant(inputs, len(args), call, routine.written, exits)
+                return native_variant(inputs, len(args), call, routine, exits)
+            miss.start_compiling(transcript)
             from lampwork.compiler.variants import build_variant
 
             region_of = partial(Region, weights=None, watchers=self._watchers)
@@ -206,6 +217,7 @@ class Region:
         self._fallbacks.profile.note_surprise(site.node)
         with COMPILING:
             self.variants = [x for x in self.variants if site.refusal not in x[0].calls]
+            self.why_empty = f"{site.node.kind} has returned a value of another type"
         if self.is_public:
             self._watchers.of_calls()
 

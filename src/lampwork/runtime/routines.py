@@ -23,6 +23,7 @@ class Routine(NamedTuple):
     result_words: int
     may_be_long: bool
     written: list[int]  # The positions of the parameters that it may change.
+    conditions: str = ""  # A loop program that has only its guards on symbols, if it has any.
 
 
 def constants_for(preparation: Preparation, inputs: Inputs) -> list[np.ndarray]:

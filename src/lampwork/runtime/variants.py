@@ -17,10 +17,11 @@ from lampwork.ir.graph import Graph
 from lampwork.runtime import turns
 from lampwork.runtime.arrays import Unguardable, check_apart
 from lampwork.runtime.fallback.errors import add_location, made_error
+from lampwork.runtime.guards.failures import Guards
 from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.native.binding import Host
 from lampwork.runtime.python_code import PythonCode
-from lampwork.runtime.routines import Call
+from lampwork.runtime.routines import Call, Routine
 
 if TYPE_CHECKING:
     from lampwork.ir.loops.program import Program
@@ -68,6 +69,7 @@ class Variant:
     caller: Source | None = None  # For `explain`: the interpreted calls that led here.
     updates_state: bool = False  # Another thread's call may change what its guards test.
     calls: Sequence[NotNative] = ()  # The fallbacks that its native code calls.
+    guards: Guards | None = None  # To tell why a call misses it.
     has_run = has_raised_at_first = False  # Of the node that it refuses.
 
 
@@ -124,17 +126,18 @@ def refused_variant(inputs: Inputs, count: int, refusal: NotNative) -> Variant:
         return variant
     for test in inputs.kind_guards:
         inputs.expect(test)
+    variant.guards = Guards(inputs, code.lines, None)
     variant.entry = _entry(code, count, code.take_lines(), [f"return {code.constant(variant)}"])
     return variant
 
 
 def native_variant(
-    inputs: Inputs, count: int, native: Call, positions: Sequence[int], exits: Exits
+    inputs: Inputs, count: int, native: Call, routine: Routine, exits: Exits
 ) -> Variant:
-    """`positions` are those of the parameters that it may change."""
     code = inputs.code
     guards = code.take_lines()
-    written = [inputs.parameters[position] for position in positions]
+    tested = Guards(inputs, guards, routine.conditions)
+    written = [inputs.parameters[position] for position in routine.written]
     arrays = [p for p in inputs.parameters if p.array and p.array.host is Host.NUMPY]
     body = [
         code.call(check_apart, a.original or a.name, b.original or b.name)
@@ -164,7 +167,7 @@ def native_variant(
         body += [code.call(turns.take_late, "turn", *owners)] if owners else []
     code.globals |= exits.globals
     entry = _entry(code, count, guards, body + exits.lines, bool(owners))
-    return Variant(entry, updates_state=is_update)
+    return Variant(entry, updates_state=is_update, guards=tested)
 
 
 def filled(template: str, *arguments: object) -> str:

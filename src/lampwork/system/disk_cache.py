@@ -17,6 +17,7 @@ from pathlib import Path
 import platformdirs
 
 from lampwork.system import process
+from lampwork.system.log import note_once
 
 SIZE_LIMIT = 256 << 20
 # Entries are spread over folders, each trimmed alone, so that a write never lists the whole cache.
@@ -24,6 +25,7 @@ FOLDERS = 16
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _BLOCK_BYTES = 4096  # The least that a file takes on disk.
+_SHARING = "A cache belongs to one user. To ship compiled code, use `lampwork prepare`."
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}(\.[\w-]+)?")
 
 
@@ -52,15 +54,31 @@ def cached(key: Sequence[str], make: Callable[[], bytes]) -> bytes:
 
 
 def fetch(name: bytes) -> bytes | None:
-    with suppress(OSError):
+    try:
         return _read(_path(name))
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        note_once(f"the disk cache cannot be read: {_cause(error)}")
     return None
 
 
 def store(name: bytes, content: bytes) -> None:
-    with suppress(OSError):
+    try:
         _write(path := _path(name), content)
+    except OSError as error:
+        note_once(f"the disk cache cannot be written: {_cause(error)}")
+        return
+    with suppress(OSError):
         _trim(path.parent)
+
+
+def _cause(error: OSError) -> str:
+    """The same for every entry."""
+    if not error.filename:
+        return str(error)
+    advice = f" {_SHARING}" * isinstance(error, PermissionError)
+    return f"{directory()}: {error.strerror}.{advice}"
 
 
 def _path(name: bytes) -> Path:
@@ -75,9 +93,12 @@ def _read(path: Path) -> bytes | None:
     with path.open("rb") as file:
         # An entry is about to be executed, so nobody else may have been able to write it.
         if not process.is_private(file):
+            cause = "another user owns its files, or may write them"
+            note_once(f"the disk cache in {directory()} is not used: {cause}. {_SHARING}")
             return None
         checksum, content = file.read(_CHECKSUM_BYTES), file.read()
     if checksum != _checksum(path, content):
+        note_once(f"the disk cache's entry {path} is not used: it is damaged")
         return None
     with suppress(OSError):
         os.utime(path)

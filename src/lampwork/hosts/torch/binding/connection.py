@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from lampwork.hosts.torch.binding import fast, public
 from lampwork.hosts.torch.binding.interface import LINKS, Link
 from lampwork.hosts.torch.loaded import HostTensor
 from lampwork.hosts.torch.values import sharing_array, sharing_tensor
+from lampwork.system.log import LOGGER
 
 
 class Connection(NamedTuple):
@@ -36,7 +36,7 @@ def connect_torch(library: Library) -> Connection:
             return Connection(*fast.connect(library))
         except Exception as error:  # A private name may have gone, or changed in any way.
             misfit = str(error)
-    logging.getLogger("lampwork").info("torch is called through its public API: %s", misfit)
+    LOGGER.info("torch is called through its public API: %s", misfit)
     library.store(LINKS, Link.EMPTY, public.empty)
     library.store(LINKS, Link.DATA_POINTER, torch.Tensor.data_ptr)
     library.store(LINKS, Link.READ, public.read)
