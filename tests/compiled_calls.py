@@ -5,6 +5,7 @@ import linecache
 from contextlib import contextmanager
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import lampwork as lw
 from lampwork.dispatch.executor import observed
@@ -18,6 +19,13 @@ def watching():
         yield variants
     finally:
         observed.reset(token)
+
+
+class OnTorch(TorchDispatchMode):
+    """A mode that changes nothing, but under which the interpreter runs every call."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        return operator(*args, **kwargs or {})
 
 
 def outcome(function, args):

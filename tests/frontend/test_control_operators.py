@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from compiled_calls import OnTorch
 from gradient_checks import leaves, results_and_gradients
 from torch import nn
 from torch._higher_order_ops import scan
@@ -84,7 +85,7 @@ def test_interpreted_cond_gives_zeros_to_what_the_other_side_captures():
     module, (x,) = Experts().double(), leaves((2, 3))
     compiled, parameters = lw.script(module), list(module.parameters())
     for sign in (1, -1, 1, -1):
-        with torch.autocast("cpu"):  # So it runs on torch.
+        with OnTorch():
             actual = results_and_gradients(compiled, [x * sign], parameters)
         torch.testing.assert_close(
             actual, results_and_gradients(module.meaning, [x * sign], parameters)

@@ -144,14 +144,6 @@ def test_memory_is_steady():
     assert later_objects - objects < 500
 
 
-def test_autocast():
-    module, x = nn.Linear(4, 4).requires_grad_(False), torch.randn(2, 4)
-    for compiled in (lw.script(module), lw.freeze(module)):
-        for enabled in (False, True, False):
-            with torch.autocast("cpu", enabled=enabled):
-                assert_same(compiled(x), module(x))
-
-
 def test_gradients_to_any_order():
     def f(x, w):
         for _ in range(5):

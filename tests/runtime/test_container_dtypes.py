@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from compiled_calls import OnTorch
 
 import lampwork as lw
 
@@ -75,7 +76,7 @@ def pass_on(x, tables):
     return holds, made[x.dtype], {(1, x.dtype): x.dtype}
 
 
-@pytest.mark.parametrize("mode", [nullcontext, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize("mode", [nullcontext, OnTorch])
 @pytest.mark.parametrize(
     "function", [look_up, search, go_through, change, other_containers, describe, pass_on]
 )
@@ -117,7 +118,7 @@ def test_an_archive_spells_a_dtype_as_its_number():
 
     torch.jit.save(torch.jit.script(f), file := io.BytesIO())
     loaded = lw.load(io.BytesIO(file.getvalue()))
-    with torch.autocast("cpu"):
+    with OnTorch():
         assert loaded(X) == (1, 2, True)
     assert loaded(X) == (1, 2, True)
 

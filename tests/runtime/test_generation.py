@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from compiled_calls import assert_same
+from compiled_calls import OnTorch, assert_same
 from torch import nn
 from torch.nn import functional
 
@@ -54,7 +54,7 @@ def test_operands_may_change_their_types(function, cls):
 def test_nothing_is_walked_once_it_is_written(monkeypatch):
     model = nn.Sequential(nn.Linear(2, 3), nn.ReLU(), nn.LayerNorm(3))
     compiled = lw.script(model)
-    with torch.autocast("cpu"):
+    with OnTorch():
         for _ in range(12):
             compiled(X)
         monkeypatch.setattr(Interpreter, "run_node", None)
@@ -70,7 +70,7 @@ def test_a_hook_and_a_new_layer_are_seen():
     changes = [lambda: None] * 5
     changes += [lambda: model[0].register_forward_hook(lambda m, args, y: y + 1)]
     changes += [lambda: model.__setitem__(1, nn.Tanh()), lambda: None]
-    with torch.autocast("cpu"):
+    with OnTorch():
         for change in changes:
             change()
             assert_same(compiled(X), model(X))

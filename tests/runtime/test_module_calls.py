@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from compiled_calls import OnTorch
 from torch import nn
 
 import lampwork as lw
@@ -43,7 +44,7 @@ def test_a_later_change_to_a_module_is_seen(change, name, monkeypatch):
     for call in range(12):
         if call == 8:
             CHANGES[change](model.get_submodule(name), monkeypatch)
-        with torch.autocast("cpu"):
+        with OnTorch():
             results = compiled(x), model(x)
         torch.testing.assert_close(*results)
         torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in results))
@@ -51,6 +52,6 @@ def test_a_later_change_to_a_module_is_seen(change, name, monkeypatch):
 
 def test_the_users_code_is_still_scripted():
     compiled, x = lw.script(nn.Sequential(nn.Tanh(), Scripted())), torch.ones(2)
-    with torch.autocast("cpu"):
+    with OnTorch():
         for _ in range(10):
             torch.testing.assert_close(compiled(x), x.tanh() + 1)

@@ -170,11 +170,6 @@ def seeded(x):
     return x + torch.rand(3)
 
 
-def in_autocast(x):
-    with torch.autocast("cpu", dtype=torch.bfloat16):
-        return x[None] @ x[:, None]
-
-
 def dual(x):
     with forward_ad.dual_level():
         return forward_ad.unpack_dual(forward_ad.make_dual(x, x.cos()).sin()).tangent
@@ -187,7 +182,6 @@ LAYER = nn.Linear(3, 1)
     "program",
     [
         seeded,
-        in_autocast,
         dual,
         lambda x: torch.vmap(torch.sin)(x),
         lambda x: torch.func.grad(lambda t: t.sin().sum())(x),

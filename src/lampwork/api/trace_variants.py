@@ -176,7 +176,7 @@ class Variants:
 
     def _dispatch(self, args: Sequence[object]) -> object:
         if self._depends_on_autocast and is_autocast_on():
-            return self._run_in_python(args, Untraceable("it turns autocast off for a part", None))
+            return self._run_in_python(args, Untraceable("it asks about autocast", None))
         holds, outcome = self._try(args)
         return outcome if holds else self._trace_again(args, str(outcome))
 

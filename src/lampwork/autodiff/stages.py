@@ -112,7 +112,8 @@ class _Run:
                 return taping
 
     def again(self, taping: Taping) -> Taping:
-        recorder, choices = taping.recorder, Choices(branches=True, has_gradients=False)
+        recorder = taping.recorder
+        choices = Choices(branches=True, has_gradients=False, is_specialised=True)
         return self.evaluate(Fragment.of(recorder.graph), recorder.inputs, choices)
 
     def differentiate(self, taping: Taping) -> Specialised:

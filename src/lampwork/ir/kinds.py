@@ -102,7 +102,7 @@ class Kind:
     STORAGE_BYTES: Final = "py::storage_bytes"
     CLEAR_STORAGE: Final = "py::clear_storage"
 
-    # A `with torch.autocast(...)` in a file.
+    # The two ends of a `with torch.autocast(...)`.
     ENTER_AUTOCAST: Final = "py::enter_autocast"
     EXIT_AUTOCAST: Final = "py::exit_autocast"
 
@@ -128,6 +128,7 @@ class Kind:
     IS_FLOATING_DTYPE: Final = "py::is_floating_dtype"
     IS_COMPLEX_DTYPE: Final = "py::is_complex_dtype"
     IS_AUTOCAST_ENABLED: Final = "py::is_autocast_enabled"
+    AUTOCAST_DTYPE: Final = "py::autocast_dtype"
 
 
 # These change the sizes, the strides or the flags of the tensor object that they are given.

@@ -21,8 +21,5 @@ class HostLibrary:
         """Only a program that has imported torch can name its subclass of RuntimeError."""
         return RuntimeError
 
-    def is_autocast_enabled(self, *device: str) -> bool:
-        return False
-
 
 library = HostLibrary()

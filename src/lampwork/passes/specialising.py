@@ -43,6 +43,7 @@ def specialise(
     """Raises NotNative, whose `node` is the one of the fragment's that is in the way."""
     choices = Choices(branches, has_gradients=has_gradients, pieces=True, calls=has_gradients)
     while True:
+        choices.is_specialised = not has_gradients
         try:
             first = _evaluate(fragment, args, caller, choices)
             break
@@ -58,6 +59,7 @@ def specialise(
         # What a pass made of it may not be native, though the original is.
         with suppress(NotNative):
             again = Choices(branches=True, has_gradients=False, repeats=choices.repeats)
+            again.is_specialised = True
             state = _evaluate(Fragment.of(graph), first.recorder.inputs, caller, again)
             state.trace.program.guards += first.trace.program.guards
     return Specialised(graph, state.trace.program, state.outcomes)

@@ -108,18 +108,20 @@ def grad_mode_test() -> Callable[[], bool]:
     return support_library().torch().grad_is_enabled
 
 
-def guard_modes(code: PythonCode) -> str:
-    """The test that torch's operators have their ordinary meaning, as they must have now."""
+def guard_modes(code: PythonCode) -> tuple[str, bool]:
+    """The test that torch's operators have their ordinary meaning, as they must have now, and
+    whether it lets autocast through."""
     from lampwork.hosts.torch import modes
 
-    if reason := modes.active_mode():
+    if reason := modes.foreign_mode():
         refusal = Unguardable(reason)
-        refusal.lasts = modes.active_mode
+        refusal.lasts = modes.foreign_mode
         raise refusal
     if modes.is_in_forward_mode():
         raise Unguardable("forward-mode differentiation is on")
-    any_mode = code.call(support_library().torch().any_mode_is_active)
-    return f"not {any_mode} and {modes.outside_forward_mode(code.constant)}"
+    is_autocast_on = bool(modes.is_any_autocast_on())
+    test = modes.foreign_mode if is_autocast_on else support_library().torch().any_mode_is_active
+    return f"not {code.call(test)} and {modes.outside_forward_mode(code.constant)}", is_autocast_on
 
 
 def of_numbers(items: Sequence[object]) -> np.ndarray | None:

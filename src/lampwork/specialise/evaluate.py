@@ -24,6 +24,7 @@ from lampwork.ops.symbolic.joins import UNDEFINED
 from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.symbolic.values import Abstract, leaves, parts
+from lampwork.specialise import autocast
 from lampwork.specialise.branches import branch
 from lampwork.specialise.containers import (
     PythonError,
@@ -62,8 +63,8 @@ _MOST_NESTED_CALLS = 128
 _MOST_COPIES_OF_A_NODE = 1 << 13
 # Recursion that branches grows exponentially, and each level that is interpreted tries it again.
 _MOST_RECURSIVE_CALLS = 256
-# An archive's copies of torch's context managers. An error restores the grad mode without them.
-_GRAD_SWITCHES = ("no_grad", "enable_grad", "set_grad_enabled")
+# torch's context managers, and a file's copies of them. An error restores the modes without them.
+_MODE_SWITCHES = ("no_grad", "enable_grad", "set_grad_enabled", "autocast")
 NO_KEYWORDS: Mapping[str, Abstract] = MappingProxyType({})
 
 
@@ -228,8 +229,8 @@ class Evaluator:
                 self._raise(args[0], exception_class(args[1] if len(args) > 1 else None))
             case "aten::is_grad_enabled":
                 return state.grad_enabled()
-            case Kind.IS_AUTOCAST_ENABLED:
-                return False  # Native code does not run under any autocast.
+            case kind if kind in autocast.KINDS:
+                return autocast.follow(state, kind, args)
             case Kind.TUPLE if args and isinstance(args[0], NativeList) and args[0].is_tuple:
                 return args[0]
             case "aten::set_grad_enabled":
@@ -258,17 +259,26 @@ class Evaluator:
         if is_misread(node, [*args, *kwargs.values()], lambda x: isinstance(x, Tensor)):
             raise NeverNative("it is given no tensor to work on")
         if not state.choices.calls:
-            return self._operator(node, args, kwargs)
+            return self._in_modes(node, args, kwargs)
         try:
             with state.attempt():
-                return self._operator(node, args, kwargs)
+                return self._in_modes(node, args, kwargs)
         except NotNative as refusal:
             return self._fall_back(node, [*args, *kwargs.values()], refusal)
 
+    def _in_modes(self, node: Node, args: list[Abstract], kwargs: dict[str, Abstract]) -> Abstract:
+        if not autocast.applies(self.state, node.kind, kwargs):
+            return self._operator(node, args, kwargs)
+        args, kwargs = autocast.cast_operands(self.state, node.kind, args, kwargs, self._apply)
+        with autocast.suspended(self.state):
+            return self._operator(node, args, kwargs)
+
     def _fall_back(self, node: Node, operands: Sequence[Abstract], refusal: NotNative) -> Abstract:
-        if not self.state.choices.calls or self.state.catchers or node is not self.frames[-1].node:
+        state = self.state
+        is_enclosed = state.catchers or state.autocasts  # The host would know of neither.
+        if not state.choices.calls or is_enclosed or node is not self.frames[-1].node:
             raise refusal
-        return call_host(self.state, self.frames, self.liveness, operands, refusal)
+        return call_host(state, self.frames, self.liveness, operands, refusal)
 
     def _run_ours(self, graph: Graph, args: Sequence[Abstract]) -> list[Abstract]:
         env = dict(zip(graph.inputs, args, strict=True))
@@ -285,7 +295,9 @@ class Evaluator:
         state, receiver = self.state, stand_in(args[0])
         graph = state.caller.resolve_call(receiver, name, len(args) - 1, tuple(named))
         args = [*args, *named.values()]
-        if isinstance(receiver, ArchiveObject) and type(receiver).__name__ in _GRAD_SWITCHES:
+        cls = type(receiver)
+        is_torchs = isinstance(receiver, ArchiveObject) or cls.__module__.endswith(".autocast_mode")
+        if is_torchs and cls.__name__ in _MODE_SWITCHES:
             return self._inline(graph, args)
         if name == "__exit__":
             if not state.managers:
@@ -330,7 +342,7 @@ class Evaluator:
         catcher = Catcher(classes, None if is_error_read else state.trace.block, handler, is_intact)
         if handler is not None:
             self.recorder.add(Kind.ENTER_TRY, [classes, handler])
-        grad_mode, managers = state.grad_mode, state.managers
+        grad_mode, autocasts, managers = state.grad_mode, state.autocasts, state.managers
         try:
             with catching(state.catchers, catcher):
                 results = [-1, None, self._call_method("__call__", [body, *args])]
@@ -338,7 +350,7 @@ class Evaluator:
             if caught.catcher is not catcher:
                 raise
             require(state.managers == managers, "an `__exit__` has to see an error")
-            state.grad_mode = grad_mode
+            state.grad_mode, state.autocasts = grad_mode, autocasts
             results = [caught.handler, None, None]
         if handler is not None:
             self.recorder.add(Kind.EXIT_TRY, [])

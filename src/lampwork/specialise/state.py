@@ -64,6 +64,7 @@ class Choices:
     branches: bool  # Keep a branch on the call's own sizes and numbers, instead of guarding it.
     lists: bool = True  # Make a list native, instead of unrolling a long loop that changes it.
     has_gradients: bool = True  # False for a graph already shown to need none.
+    is_specialised: bool = False  # The graph already has the casts that autocast asks for.
     pieces: bool = False  # Make a native list of a tensor's pieces, if their number varies.
     guards_pieces: bool = True  # But not if it is a constant, or has not yet broken a guard.
     calls: bool = False  # Call the host for a node that has no native form, instead of refusing it.
@@ -99,6 +100,15 @@ class Pieces(NamedTuple):
     step: int = 1
 
 
+class Autocast(NamedTuple):
+    """A `with torch.autocast(...)` that has not been left."""
+
+    device: str
+    dtype: DType | None  # None for that of the block round it.
+    is_enabled: bool
+    node: Node | None  # The fragment's own node that entered it.
+
+
 class State:
     def __init__(self, caller: Caller, choices: Choices, name: str) -> None:
         self.caller, self.choices = caller, choices
@@ -115,6 +125,7 @@ class State:
         self.top_node: Node | None = None  # The fragment's own node that is being run.
         self.grad_setter: Node | None = None  # The last of those to set the grad mode.
         self.managers: tuple[Node | None, ...] = ()  # Those that entered a `with` not yet left.
+        self.autocasts: tuple[Autocast, ...] = ()
         self.catchers: list[Catcher] = []  # Each `try` that is open, outermost first.
         self.fewest_trips = math.inf  # Among the enclosing loops that are being kept.
         self.copies = 1  # How often the enclosing short loops repeat this code.
@@ -174,10 +185,10 @@ class State:
         logs: list[list[Any]] = [self.trace.block, self.trace.program.guards, self.outcomes]
         lengths, known = list(map(len, logs)), len(self.trace.facts)
         published, forget_nodes = len(self._published), self.recorder.checkpoint()
-        managers = self.managers
+        entered = self.managers, self.autocasts
 
         def take_back() -> None:
-            self.managers = managers
+            self.managers, self.autocasts = entered
             for log, length in zip(logs, lengths, strict=True):
                 del log[length:]
             while len(self._published) > published:
@@ -200,7 +211,7 @@ class State:
     @contextmanager
     def path(self, block: Block, assuming: Expr = TRUE) -> Iterator[Path]:
         saved = self.attributes, self._path_start, self.grad_mode, self.fewest_trips
-        managers, catchers = self.managers, list(self.catchers)
+        managers, autocasts, catchers = self.managers, self.autocasts, list(self.catchers)
         self.attributes, self._path_start = dict(self.attributes), next(self._clock)
         try:
             with self.trace.nested(assuming) as statements, self.recorder.inside(block) as names:
@@ -216,9 +227,11 @@ class State:
                 inner, self.grad_mode = self.grad_enabled(), saved[2]
                 if inner != self.grad_enabled():
                     raise NotNative("it changes the grad mode on one path only")
+            if path.values is not None and self.autocasts != autocasts:
+                raise NotNative("it enters or leaves autocast on one path only")
         finally:
             self.attributes, self._path_start, self.grad_mode, self.fewest_trips = saved
-            self.managers, self.catchers[:] = managers, catchers
+            self.managers, self.autocasts, self.catchers[:] = managers, autocasts, catchers
 
     def read_attribute(self, attributes: dict[Attribute, Abstract], key: Attribute) -> Abstract:
         owner, name = key
@@ -313,6 +326,8 @@ class State:
         mode = self.grad_mode
         if self.choices.has_gradients and mode is not None and mode != self.caller.grad_enabled():
             self.refuse(self.grad_setter, "it changes the grad mode")
+        if self.autocasts:
+            self.refuse(self.autocasts[0].node, "its block holds a step that is not native")
         self.check_views(results)
         self.let_out(results)
         self.recorder.add_return(results)

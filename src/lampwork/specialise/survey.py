@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from lampwork.errors import NotNative
 from lampwork.frontend.constants import is_definition, is_immutable
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
+from lampwork.hosts.torch.autocast import block_dtype
 from lampwork.hosts.torch.constants import from_torch
 from lampwork.ir.assumptions import current
 from lampwork.ir.dtypes import DType
@@ -177,6 +178,11 @@ class _Declarations:
 
     def grad_enabled(self) -> bool:
         return False
+
+    def is_autocast_enabled(self, device: str) -> bool:
+        return False
+
+    autocast_dtype = staticmethod(block_dtype)
 
     def requires_grad(self, tensor: Tensor) -> bool:
         return False

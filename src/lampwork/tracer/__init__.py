@@ -179,7 +179,7 @@ def _check_effects(tape: Tape, library_changes: ExitStack | None) -> None:
         raise tape.caught
     tape.check_borrowed()
     if tape.depends_on_autocast and host.is_autocast_on():
-        tape.give_up("it turns autocast off for a part, or asks about it")
+        tape.give_up("it asks about autocast in a way that a trace cannot follow")
     if tape.protected_at and tape.has_written:
         reason = "it changes state, and has an `except` clause for an operator's error"
         raise Untraceable(reason, tape.protected_at)

@@ -19,13 +19,15 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from lampwork.frontend.lowering.builder import Keywords
 from lampwork.frontend.lowering.function import Compiled
+from lampwork.frontend.python.prelude_autocast import is_enabled_anywhere
 from lampwork.frontend.torchscript import twin_of
 from lampwork.hosts.torch import tracing as host
+from lampwork.hosts.torch.constants import constant_form
 from lampwork.hosts.torch.torchscript import is_torchscript
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import BOOL
-from lampwork.tracer.encoder import encode
+from lampwork.tracer.encoder import encode, encode_layer
 from lampwork.tracer.objects import Objects, registered
 from lampwork.tracer.operators import Operators, variable
 from lampwork.tracer.pins import class_member, put_back
@@ -34,6 +36,14 @@ from lampwork.tracer.tape import Tape
 
 # These give all of an object's attributes at once, as copying it needs.
 _WHOLE_STATE = ("__dict__", "__getstate__", "__reduce__", "__reduce_ex__")
+
+# For each of torch's functions, its kind of node, and the device if that goes without saying.
+_AUTOCAST_QUERIES = {
+    "is_autocast_enabled": (Kind.IS_AUTOCAST_ENABLED,),
+    "is_autocast_cpu_enabled": (Kind.IS_AUTOCAST_ENABLED, "cpu"),
+    "get_autocast_dtype": (Kind.AUTOCAST_DTYPE,),
+    "get_autocast_cpu_dtype": (Kind.AUTOCAST_DTYPE, "cpu"),
+}
 
 Original = Callable[..., object]
 
@@ -61,6 +71,10 @@ class Patches(ExitStack):
         self._replace(torch.inference_mode, "__enter__", self._enter_inference_mode)
         self._replace(torch.inference_mode, "__exit__", self._exit_inference_mode)
         self._replace(torch.autocast, "__enter__", self._enter_autocast)
+        self._replace(torch.autocast, "__exit__", self._exit_autocast)
+        for name, (kind, *device) in _AUTOCAST_QUERIES.items():
+            self._replace(torch, name, partial(self._ask_about_autocast, kind, device))
+        self._replace(*host.ANY_AUTOCAST_TEST, lambda original: is_enabled_anywhere())
         self._replace(saved_tensors_hooks, "__enter__", self._enter_saving_hooks)
         self._set(
             type(torch.autograd.Variable), "__call__", self._stand_in(type.__call__, variable)
@@ -69,6 +83,7 @@ class Patches(ExitStack):
         self._replace(torch.compiler, "is_compiling", lambda original: True)
         self._replace(torch.nn.Module, "__init__", self._initialise)
         self._replace(torch.nn.TransformerEncoder, "forward", partial(encode, self.tape))
+        self._replace(torch.nn.TransformerEncoderLayer, "forward", encode_layer)
         self._watch_compiled_calls()
         method = vars(torch.autograd.Function)["apply"]  # Written in Python or in C, by release.
 
@@ -183,11 +198,34 @@ class Patches(ExitStack):
         original(*args)
 
     def _enter_autocast(self, original: Original, manager: torch.autocast) -> object:
-        """Turning it off where it is off, as numerically delicate layers do, changes nothing."""
-        if manager._enabled or host.is_autocast_on():
-            self.tape.give_up("it turns autocast on or off", "Set it outside the call.")
-        self.tape.depends_on_autocast = True
-        return original(manager)
+        with self.tape.paused():
+            self.tape.locate()
+            settings = constant_form(host.autocast_settings(manager))
+            self.tape.node(Kind.ENTER_AUTOCAST, *map(self.tape.constant, settings))
+        return self._switch_autocast(original, manager)
+
+    def _exit_autocast(self, original: Original, *args: object) -> object:
+        with self.tape.paused():
+            self.tape.node(Kind.EXIT_AUTOCAST)
+        return self._switch_autocast(original, *args)
+
+    def _switch_autocast(self, original: Original, *args: object) -> object:
+        """Not in `paused`, which ends by restoring torch's dispatch keys. Autocast is one."""
+        self.tape.is_recording = False
+        try:
+            return original(*args)
+        finally:
+            self.tape.is_recording = True
+
+    def _ask_about_autocast(
+        self, kind: str, device: list[str], original: Original, *args: str, **named: str
+    ) -> object:
+        tape, answer = self.tape, original(*args, **named)
+        with tape.paused():
+            tape.locate()
+            operands = map(tape.constant, (*device, *args, *named.values()))
+            tape.guard(tape.emit(kind, *operands), answer, "the mode of autocast")
+        return answer
 
     def _enter_saving_hooks(self, original: Original, manager: saved_tensors_hooks) -> object:
         """Torch's own kinds, such as those of `checkpoint`, give back the same values."""

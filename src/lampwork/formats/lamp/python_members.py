@@ -13,12 +13,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from lampwork.frontend.python import prelude
+from lampwork.frontend.python import prelude, prelude_autocast
 from lampwork.frontend.python.objects import MISSING, class_member
 from lampwork.frontend.python.source import Origin, function_origin, origin_of
 from lampwork.hosts.torch import storages
 from lampwork.ir.dtypes import DType
 from lampwork.ops.builtins.objects import is_special
+
+_OPEN_CLASSES = (Namespace, nullcontext, *prelude_autocast.CLASSES)
 
 
 def hooks_of(module: torch.nn.Module) -> str:
@@ -70,7 +72,7 @@ def is_open(cls: type) -> bool:
     """Whether its instances are their attributes and no more. Any other is saved empty."""
     if issubclass(cls, torch.nn.Module | SimpleNamespace | functools.partial | tuple | Enum):
         return True
-    is_programs = origin_of(cls.__module__) is not Origin.RUNTIME or cls in (Namespace, nullcontext)
+    is_programs = origin_of(cls.__module__) is not Origin.RUNTIME or cls in _OPEN_CLASSES
     is_plain = cls.__new__ is object.__new__
     return is_plain and (is_programs or cls.__module__ == prelude.__name__)
 

@@ -69,10 +69,6 @@ _BY_CALLEE: dict[object, Substitute] = {
     complex: partial(_operator, "aten::Complex"),
     torch.random.manual_seed: partial(_operator, "aten::manual_seed"),
     torch.Generator: partial(_operator, "aten::Generator"),
-    torch.autocast: partial(_restated, "new_autocast"),
-    torch.cpu.amp.autocast: partial(_restated, "new_cpu_autocast"),
-    torch.cuda.amp.autocast: partial(_restated, "new_cuda_autocast"),
-    torch.is_autocast_cpu_enabled: partial(_restated, "is_autocast_cpu_enabled"),
     torch.autograd.profiler.record_function: partial(_restated, "new_record_function"),
 }
 # By identity, since a callee need not be hashable.

@@ -72,7 +72,7 @@ _PYTHON = frozenset(
         "merge_keywords", "object", "product", "range", "record", "repr", "reversed", "round",
         "slice", "tuple", "unpack_starred", "is_autocast_enabled", "zip",
         "zip_length", "enter_autocast", "exit_autocast", "storage_bytes", "clear_storage",
-        "library_call", "declares", "attempt", "frozenset",
+        "library_call", "declares", "attempt", "frozenset", "autocast_dtype",
     )
 )  # fmt: skip
 

@@ -141,17 +141,7 @@ def is_autocast_enabled():
 def is_autocast_cpu_enabled():
   return ops.py.is_autocast_enabled("cpu")
 def get_autocast_dtype(device_type):
-  if ops.py.is_autocast_enabled(device_type):
-    return torch.get_autocast_dtype(device_type)
-  return 15 if torch.eq(device_type, "cpu") else 5
-def new_autocast(device_type, dtype=None, enabled=True, cache_enabled=None):
-  manager = __torch__.torch.amp.autocast_mode.autocast.__new__()
-  manager.__init__(device_type, dtype, enabled)
-  return manager
-def new_cpu_autocast(enabled=True, dtype=None, cache_enabled=None):
-  return lampwork.new_autocast("cpu", dtype, enabled)
-def new_cuda_autocast(enabled=True, dtype=None, cache_enabled=None):
-  return lampwork.new_autocast("cuda", dtype, enabled)
+  return ops.py.autocast_dtype(device_type)
 def legacy_tensor(args, dtype, is_shape, device=None):
   wanted = ops.prim.dtype(torch.zeros([0])) if dtype is None else dtype
   if torch.ne(torch.len(args), 1) or isinstance(args[0], int):
@@ -186,15 +176,11 @@ _AUTOCAST = """
 class autocast:
   def __init__(self, device_type, dtype=None, enabled=True, cache_enabled=None):
     self.device, self.fast_dtype, self._enabled = device_type, dtype, enabled
-    self.entered = None
   def __enter__(self):
-    if self._enabled or ops.py.is_autocast_enabled(self.device):
-      self.entered = ops.py.enter_autocast(self.device, self.fast_dtype, self._enabled)
+    ops.py.enter_autocast(self.device, self.fast_dtype, self._enabled)
     return self
   def __exit__(self, exc_type, exc_val, exc_tb):
-    if self.entered is not None:
-      ops.py.exit_autocast(self.entered)
-      self.entered = None
+    ops.py.exit_autocast(None)
     return None
 """
 

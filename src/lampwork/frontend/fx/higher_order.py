@@ -15,6 +15,7 @@ from lampwork.frontend.lowering.builder import Builder, Keywords
 from lampwork.frontend.python import prelude_control
 from lampwork.frontend.python.calls import call_known, call_python
 from lampwork.ir.graph import Value
+from lampwork.ir.kinds import Kind
 from lampwork.ir.types import BOOL
 
 # Among its arguments, each subgraph is a constant that holds a `Function`.
@@ -44,6 +45,13 @@ def _in_grad_mode(builder: Builder, args: Sequence[Value], named: Keywords) -> V
     return result
 
 
+def _in_autocast(builder: Builder, args: Sequence[Value], named: Keywords) -> Value:
+    block = builder.emit(Kind.ENTER_AUTOCAST, *args[:4])
+    result = _call(builder, args[4:], named)
+    builder.node(Kind.EXIT_AUTOCAST, block)
+    return result
+
+
 def _checkpointed(builder: Builder, args: Sequence[Value], named: Keywords) -> Value:
     """Torch's own operator leaves the random state to its compilers, so it cannot be called.
 
@@ -66,6 +74,7 @@ LOWERINGS: dict[str | None, Lowering] = {
     "higher_order::wrap": _call,
     "higher_order::invoke_subgraph": _invoke,
     "higher_order::wrap_with_set_grad_enabled": _in_grad_mode,
+    "higher_order::wrap_with_autocast": _in_autocast,
     "higher_order::tag_activation_checkpoint": _checkpointed,
     "higher_order::wrap_activation_checkpoint": _checkpointed,
 }

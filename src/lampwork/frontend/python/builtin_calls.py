@@ -19,8 +19,8 @@ import torch
 
 from lampwork.frontend.lowering.builder import Builder, Keywords
 from lampwork.frontend.lowering.result_types import NUMBERS
-from lampwork.frontend.python import prelude, prelude_attention
-from lampwork.hosts.torch import internals
+from lampwork.frontend.python import prelude, prelude_attention, prelude_autocast
+from lampwork.hosts.torch import autocast, internals
 from lampwork.ir.dtypes import Device
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
@@ -240,6 +240,9 @@ LOWERINGS: dict[Any, Lowering] = {
     torch.as_tensor: _as_tensor("aten::as_tensor"),
     torch.is_grad_enabled: _as("aten::is_grad_enabled", 0),
     torch.is_autocast_enabled: _as(Kind.IS_AUTOCAST_ENABLED, 0, 1),
+    torch.get_autocast_dtype: _as(Kind.AUTOCAST_DTYPE, 1),
+    autocast.enter_block: _as(Kind.ENTER_AUTOCAST),
+    autocast.leave_block: _as(Kind.EXIT_AUTOCAST),
     torch.set_grad_enabled: positional(1, _set_grad_enabled),
     torch.jit.is_scripting: _always(True),
     torch.jit.is_tracing: _always(False),
@@ -251,6 +254,7 @@ LOWERINGS: dict[Any, Lowering] = {
     **{getattr(operator, name): _as(f"aten::{kind}") for name, kind in _OPERATOR_NAMES.items()},
 }
 RESTATED: dict[Any, Any] = {
+    **prelude_autocast.RESTATED,
     sum: prelude.total,
     callable: prelude.is_callable,
     functools.reduce: prelude.reduced,

@@ -188,11 +188,8 @@ def _construct(builder: Builder, cls: Any, args: Sequence[Value], named: Keyword
         fields = _bind_fields(builder, cls, args, named)
         return builder.emit(Kind.NAMED_TUPLE, builder.constant(cls), *fields.values())
     is_plain = type(cls) in (type, ABCMeta) and cls.__new__ is object.__new__
-    if (
-        not is_plain
-        or issubclass(cls, torch.nn.Module)
-        or origin_of(cls.__module__) is Origin.RUNTIME
-    ):
+    is_runtimes = origin_of(cls.__module__) is Origin.RUNTIME and cls is not torch.autocast
+    if not is_plain or issubclass(cls, torch.nn.Module) or is_runtimes:
         return None
     initialiser = cls.__init__
     builder.assume(cls, "__init__", initialiser, is_guarded=isinstance(initialiser, FunctionType))

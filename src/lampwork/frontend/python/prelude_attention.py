@@ -75,7 +75,8 @@ def encoder_layer(
             shift_1, scale_2, shift_2, weight_1, bias_1, weight_2, bias_2, mask, mask_type,
         )  # fmt: skip
     y = F.layer_norm(x, [width], scale_1, shift_1, eps) if norm_first else x
-    x = attention(y, y, y, *projections, mask, False, True, mask_type)[0] + x
+    mixed = attention(y, y, y, *projections, mask, False, True, mask_type)[0]
+    x = (mixed + x).type_as(mixed)  # torch adds in place, which matters under autocast.
     if norm_first:
         y = F.layer_norm(x, [width], scale_2, shift_2, eps)
     else:
@@ -131,8 +132,7 @@ _encoder_as_written = FunctionType(_FORWARD.__code__, _FORWARD.__globals__)
 
 
 def _is_ordinary(x: Any) -> Any:
-    is_dense = x.is_cpu and not x.is_nested
-    return is_dense and x.numel() > 0 and not torch.is_autocast_enabled("cpu")
+    return x.is_cpu and not x.is_nested and x.numel() > 0
 
 
 def descendants(module: Any) -> Any:

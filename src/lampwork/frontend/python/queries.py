@@ -25,8 +25,7 @@ from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
 
 _SETTINGS = (
-    torch.get_autocast_dtype, torch.get_autocast_cpu_dtype, torch.get_autocast_gpu_dtype,
-    torch.is_autocast_cpu_enabled, torch.is_autocast_cache_enabled, torch.get_default_device,
+    torch.is_autocast_cache_enabled, torch.get_default_device,
     torch.amp.autocast_mode.is_autocast_available, torch.are_deterministic_algorithms_enabled,
     torch.is_inference_mode_enabled, torch.is_anomaly_enabled, torch.get_float32_matmul_precision,
     torch.cuda.is_available, torch.backends.mps.is_available, torch.distributed.is_available,

@@ -30,7 +30,7 @@ from lampwork.system.weak_cache import WeakCache
 
 _PRELUDES = tuple(
     f"lampwork.frontend.python.prelude{topic}"
-    for topic in ("", "_attention", "_control", "_distributions")
+    for topic in ("", "_attention", "_autocast", "_control", "_distributions")
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
@@ -145,6 +145,8 @@ def function_of(function: FunctionType) -> Function:
 
 
 def function_origin(function: FunctionType) -> Origin:
+    if function.__code__.co_name == "decorate_autocast":  # It is only a `with` round a call.
+        return Origin.LIBRARY
     return origin_of(home_of(_without_grad_decorator(function)[0]))
 
 

@@ -18,6 +18,8 @@ from lampwork.ir.kinds import Kind
 PRIVATE_BUILTINS = {
     torch._C._autograd._get_data_attr: Kind.DATA,
     torch._C._set_grad_enabled: "aten::set_grad_enabled",
+    torch.amp.autocast_mode._enter_autocast: Kind.ENTER_AUTOCAST,
+    torch.amp.autocast_mode._exit_autocast: Kind.EXIT_AUTOCAST,
 }
 # By name, since they have moved between versions of torch.
 _PUBLIC_FORMS: dict[str, Callable[..., object]] = {

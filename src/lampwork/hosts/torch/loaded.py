@@ -138,7 +138,3 @@ class TorchLibrary(HostLibrary):
     def linear_algebra_error(self) -> type[Exception]:
         torch = loaded_torch()
         return torch.linalg.LinAlgError if torch else RuntimeError
-
-    def is_autocast_enabled(self, *device: str) -> bool:
-        torch = loaded_torch()
-        return bool(torch and torch.is_autocast_enabled(*device))

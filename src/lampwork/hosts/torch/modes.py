@@ -22,8 +22,8 @@ def _private_test(name: str) -> Callable[[], object]:
 
 
 _function_mode_count = _private_test("_len_torch_function_stack")
+is_any_autocast_on = _private_test("_is_any_autocast_enabled")
 _OTHER_MODES = {
-    "autocast is on": _private_test("_is_any_autocast_enabled"),
     "a torch dispatch mode is active": _private_test("_len_torch_dispatch_stack"),
     "a torch.func transform is active": _private_test("_are_functorch_transforms_active"),
     "torch is tracing": _private_test("_is_tracing"),
@@ -41,6 +41,11 @@ def _only_chooses_the_cpu() -> bool:
 
 def active_mode() -> str | None:
     """Why operators do not have their ordinary meaning on this thread, if they do not."""
+    return "autocast is on" if is_any_autocast_on() else foreign_mode()
+
+
+def foreign_mode() -> str | None:
+    """Likewise, among the modes that native code cannot follow."""
     for reason, test in _OTHER_MODES.items():
         if test():
             return reason

@@ -64,13 +64,6 @@ def _number_to_tensor(number: object) -> Any:
     return torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None)
 
 
-def _enter_autocast(device: str, dtype: torch.dtype | int | None, enabled: bool) -> torch.autocast:
-    wanted = to_torch(DType(dtype)) if isinstance(dtype, int) else dtype
-    manager = torch.autocast(device, wanted, enabled)
-    manager.__enter__()
-    return manager
-
-
 _ATTRIBUTES = (
     "dtype", "device", "layout", "data", "grad", "requires_grad", "is_cuda", "is_cpu", "is_xpu",
     "is_mps", "is_meta", "is_sparse", "is_sparse_csr", "is_quantized", "is_mkldnn", "is_nested",
@@ -99,8 +92,6 @@ _DIRECT: dict[str, Runner] = {
     Kind.NUM_TO_TENSOR: _number_to_tensor,
     Kind.STORAGE_BYTES: storages.storage_bytes,
     Kind.CLEAR_STORAGE: storages.clear_storage,
-    Kind.ENTER_AUTOCAST: _enter_autocast,
-    Kind.EXIT_AUTOCAST: lambda manager: torch.autocast.__exit__(manager, None, None, None),
     "aten::get_default_dtype": lambda: from_torch(torch.get_default_dtype()),
 }
 # With no further arguments these are Python's operators, which take a number on either side.

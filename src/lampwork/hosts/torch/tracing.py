@@ -16,6 +16,7 @@ _OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch
 
 # The owner and the name of the function through which every change of the grad mode goes.
 GRAD_SWITCH = (torch._C, "_set_grad_enabled")
+ANY_AUTOCAST_TEST = (torch._C, "_is_any_autocast_enabled")
 TORCHSCRIPT_CALLEES = (torch.ScriptFunction, torch.ScriptMethod, torch.jit.ScriptModule)
 
 
@@ -46,6 +47,10 @@ def with_only_dispatch_mode(mode: DispatchMode) -> Iterator[None]:
 def without_function_modes() -> AbstractContextManager[object]:
     manager: AbstractContextManager[object] = torch._C.DisableTorchFunction()
     return manager
+
+
+def autocast_settings(manager: torch.autocast) -> tuple[str, torch.dtype, bool, bool]:
+    return manager.device, manager.fast_dtype, bool(manager._enabled), manager._cache_enabled
 
 
 def is_autocast_on() -> bool:

@@ -305,14 +305,9 @@ def _warn(message: Any, category: Any = None, stacklevel: int = 1) -> None:
     warnings.warn(message, category if isinstance(category, type) else None, stacklevel=2)
 
 
-def _is_autocast_enabled(*device: Any) -> bool:
-    return host_library.library.is_autocast_enabled(*device)
-
-
 EFFECTS: Table = {
     Kind.PRINT: print,
     Kind.ENTER_TRY: lambda classes, handler: None,
     Kind.EXIT_TRY: lambda: None,
     "aten::warn": _warn,
-    Kind.IS_AUTOCAST_ENABLED: _is_autocast_enabled,
 }

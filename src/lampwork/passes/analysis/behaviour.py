@@ -62,6 +62,8 @@ _BY_KIND = {
     **dict.fromkeys((*aten("Bool __not__"), Kind.ISINSTANCE), Behaviour(number=BOOL)),
     "aten::set_grad_enabled": Behaviour(effect=True, switches_mode=True),
     "aten::is_grad_enabled": Behaviour(effect=True, number=BOOL),
+    Kind.IS_AUTOCAST_ENABLED: Behaviour(effect=True, number=BOOL),
+    Kind.AUTOCAST_DTYPE: Behaviour(effect=True),
     Kind.SET_ATTR: Behaviour(opaque=True),
     Kind.GET_ATTR: Behaviour(opaque=True),  # It may be a property.
     Kind.NUM_TO_TENSOR: PURE,

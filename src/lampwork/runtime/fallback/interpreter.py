@@ -13,7 +13,7 @@ import numpy as np
 from lampwork.errors import CompileError
 from lampwork.frontend.lowering.function import Function
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
-from lampwork.hosts.torch import values
+from lampwork.hosts.torch import autocast, values
 from lampwork.hosts.torch.loaded import (
     is_grad_enabled,
     is_module,
@@ -36,6 +36,8 @@ Environment = dict[Value, Any]
 
 # The key under which an environment lists the context managers that it has entered.
 _ENTERED: Any = object()
+# And that under which it keeps how many autocast blocks were open before it entered any.
+_AUTOCAST_DEPTH: Any = object()
 
 
 class Interpreter:
@@ -172,6 +174,15 @@ class Interpreter:
                 return is_grad_enabled()
             case "aten::set_grad_enabled":
                 set_grad_enabled(args[0])
+            case Kind.ENTER_AUTOCAST:
+                env.setdefault(_AUTOCAST_DEPTH, autocast.depth())
+                return autocast.enter_block(*args)
+            case Kind.EXIT_AUTOCAST:
+                autocast.leave_block()
+            case Kind.IS_AUTOCAST_ENABLED:
+                return autocast.is_enabled_in_torch(*args)
+            case Kind.AUTOCAST_DTYPE:
+                return autocast.dtype_in_torch(*args)
         return None
 
     def message(self, message: object) -> object:
@@ -235,6 +246,7 @@ class Interpreter:
                     "which compiled code cannot go on from",
                     remedy="Move the `with` to a function marked @torch.jit.ignore.",
                 ) from error
+        autocast.leave_blocks_after(env.get(_AUTOCAST_DEPTH, autocast.depth()))
 
     def run_operator(self, node: Node, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
         """A node that is neither structure nor a builtin."""
@@ -296,6 +308,7 @@ STRUCTURAL = frozenset(
         Kind.LIST_CONSTRUCT, Kind.TUPLE_CONSTRUCT, Kind.LIST_UNPACK, Kind.TUPLE_UNPACK,
         Kind.CREATE_OBJECT, Kind.PYTHON_OP, Kind.RAISE, Kind.ATTEMPT, Kind.UNINITIALIZED,
         "aten::is_grad_enabled", "aten::set_grad_enabled",
+        Kind.ENTER_AUTOCAST, Kind.EXIT_AUTOCAST, Kind.IS_AUTOCAST_ENABLED, Kind.AUTOCAST_DTYPE,
     }
 )  # fmt: skip
 

@@ -77,12 +77,14 @@ class Shown:
         self._starts: list[int] = []  # Of those spans, each list sorted.
         self._stops: list[int] = []
         self._answers: dict[Hashable, Any] = {}
+        self.is_under_autocast = False  # On any device. If not, the first guard tests that.
 
     def start(self, args: Sequence[object]) -> list[Any]:
         if arrays_are_numpys.get() and holds_array(args):  # So it is only a part of the call.
             self.expect(self.code.call(arrays_are_numpys.get))
         if self.host is Host.TORCH:
-            self.expect(arrays.guard_modes(self.code))
+            test, self.is_under_autocast = arrays.guard_modes(self.code)
+            self.expect(test)
         return [self._show(arg, Access(f"a{n}", n)) for n, arg in enumerate(args)]
 
     def names_read(self) -> list[str]:

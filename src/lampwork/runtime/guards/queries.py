@@ -13,6 +13,7 @@ import numpy as np
 from lampwork.errors import NotNative
 from lampwork.frontend.constants import is_immutable
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
+from lampwork.hosts.torch import autocast
 from lampwork.hosts.torch.constants import constant_form, from_torch
 from lampwork.hosts.torch.loaded import (
     assigns_ordinarily,
@@ -363,6 +364,18 @@ class Inputs(NumPyScalars):
             return False
         test = arrays.grad_mode_test()
         return bool(self._observe(self.code.call(test), test()))
+
+    def is_autocast_enabled(self, device: str) -> bool:
+        if self.host is Host.NUMPY:
+            return bool(self._setting(autocast.is_in_enabled_block, device))
+        return self.is_under_autocast and self._setting(autocast.is_enabled_in_torch, device)
+
+    def autocast_dtype(self, device: str) -> DType:
+        read = autocast.block_dtype if self.host is Host.NUMPY else autocast.dtype_in_torch
+        return DType(self._setting(read, device))
+
+    def _setting(self, read: Callable[[str], object], device: str) -> Any:
+        return self._observe(self.code.call(read, self.code.constant(device)), read(device))
 
     def requires_grad(self, tensor: Tensor) -> bool:
         sources = sorted(tensor.grad_sources, key=lambda source: source.name)
