@@ -134,7 +134,17 @@ class Evaluator:
             return ()
         if x.op is Op.ELEMENT:
             return x.args[:1]
+        if self._accumulating_dot(x):
+            return x.args[0], *x.args[1].args
         return x.args
+
+    def _accumulating_dot(self, x: Expr) -> widening_dots.Instruction | None:
+        """The instruction for `x`, if it is a total plus a vector of widening dots."""
+        dot = x.args[1] if x.op is Op.ADD else None
+        if not (isinstance(dot, WideningDot) and self.lanes and self.is_vector(dot)):
+            return None
+        is_wide = self.lanes.count >= widening_dots.FEWEST_LANES
+        return widening_dots.instruction_for(dot, self.target) if is_wide else None
 
     def _run_binders(self, roots: Sequence[Expr]) -> None:
         """Run the loops that `roots` need, so that those over the same axes share one."""
@@ -174,6 +184,9 @@ class Evaluator:
             case WideningDot():
                 return self.value(widening_dots.formula(x))
         match x.op:
+            case Op.ADD if dot := self._accumulating_dot(x):
+                words = (self.widened(arg) for arg in (x.args[0], *x.args[1].args))
+                return widening_dots.accumulate(function, self.target, dot, *words)
             case Op.CAST if self._is_narrow_ramp(x):
                 assert self.lanes is not None
                 stride, count = self.step(x.args[0]) or 0, self.lanes.count

@@ -64,7 +64,10 @@ def lower(module: Any, precision: str, examples: calibration.Examples, keep: Seq
     ranges = calibration.input_ranges(module, examples, rows) if needs_ranges else {}
     encodings = {}
     for key, (name, _) in tensors.items():
-        chosen = precision if CODECS[precision].takes(rows[key].shape) else "int8"
+        # A table of tokens often scores them too, where no later layer evens out its error.
+        is_delicate = precision == "int4" and key in search.tables
+        takes = CODECS[precision].takes(rows[key].shape) and not is_delicate
+        chosen = precision if takes else "int8"
         parts = CODECS[chosen].encode(np.ascontiguousarray(as_float32(rows[key])), ranges.get(key))
         encodings[key] = Encoded(chosen, dims[key], parts, name.removesuffix(".weight"))
     errors = calibration.layer_errors(module, examples, rows, encodings) if examples else {}

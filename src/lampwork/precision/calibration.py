@@ -11,6 +11,7 @@ from lampwork.errors import GuardFailed
 from lampwork.hosts.torch.loaded import load_torch
 from lampwork.hosts.torch.values import is_tensor, sharing_tensor, to_numpy, to_operand
 from lampwork.ir.graph import Node
+from lampwork.ops.symbolic.encoded import GROUP
 from lampwork.precision.layers import CONVOLUTIONS, USES
 from lampwork.runtime.fallback.interpreter import Interpreter
 from lampwork.runtime.snapshot import undoing_changes
@@ -127,6 +128,10 @@ def _as_read(call: LayerCall, weight: Encoded) -> np.ndarray:
     x, parts = call.input, weight.parts
     if weight.precision == "bfloat16":
         return as_float32(from_float32(x, parts["values"].dtype))
+    if "input_scales" not in parts and call.dim == x.ndim - 1 and x.shape[-1] % GROUP == 0:
+        groups = x.reshape(-1, GROUP)
+        step = np.maximum(np.abs(groups).max(1, keepdims=True) / 127, np.finfo(np.float32).tiny)
+        return np.reshape(np.rint(groups / step) * step, x.shape)
     scales = np.resize(parts.get("input_scales", np.float32(1)), x.shape[call.dim])
     x = x * (scales := along(scales, call.dim, x.ndim))
     if "input_zero" in parts:

@@ -105,6 +105,7 @@ class Search:
 
     def __init__(self) -> None:
         self.dims: dict[int, int] = {}
+        self.tables: set[int] = set()  # Those whose rows are looked up.
         self._results: dict[object, Candidates] = {}
         self._depth = 0
 
@@ -171,6 +172,8 @@ class Search:
                 rank = len(held.value.shape) if is_tensor(held.value) else 0
                 if rank > 2 if node.kind in CONVOLUTIONS else rank == 2:
                     self.dims.setdefault(id(held.value), use.dim ^ held.is_transposed)
+                    if node.kind == "aten::embedding":
+                        self.tables.add(id(held.value))
 
 
 def _own(container: object) -> Iterator[tuple[str, Any]]:

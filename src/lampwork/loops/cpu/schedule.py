@@ -170,7 +170,7 @@ def _work(kernel: Kernel, vectoriser: Vectoriser) -> Expr:
     for group in vectoriser.groups:
         outer = [variable for variable in kernel.axes if variable in group.free]
         work = work + count([*outer, *group.axes]) * max(
-            1 if group.contracts else group.cost, len(group.members)
+            group.terms if group.contracts else group.cost, len(group.members)
         )
     # Where an extent varies along an outer axis, its first value stands for the rest.
     return substitute(work, dict.fromkeys(axes_of(work), ZERO))

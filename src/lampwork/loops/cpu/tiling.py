@@ -69,7 +69,9 @@ def choose_tile(
 ) -> Tile:
     held = max(len(group.members) for group in along)
     loads = [group.loads for group in along]
-    streams = max(sum(vector in x.free for x in own) for own in loads)
+    # Each term's vector stays in a register for all the rows, though several come from one load.
+    terms = max(group.terms for group in along)
+    streams = max(terms, *(sum(vector in x.free for x in own) for own in loads))
     scalars = max(sum(vector not in x.free for x in own) for own in loads)
     budget = max(machine.vector_registers * 3 // 4 // held, 1)
     vectors = max(ceil(hint(vector.extent) / vectoriser.width), 1)
@@ -95,7 +97,8 @@ def choose_tile(
         if rows == 1 or wide * (rows * held + streams) < machine.vector_registers
     ]
     weights = [x for own in loads for x in own if vector in x.free and is_fixed(x)]
-    if sum(points(axes_of(x)) * x.dtype.itemsize for x in weights) > _MOST_REPACKED_BYTES:
+    is_large = sum(points(axes_of(x)) * x.dtype.itemsize for x in weights) > _MOST_REPACKED_BYTES
+    if is_large or terms > 1:
         usual, _ = min(shapes, key=partial(cycles, factorial(_MOST_ROWS)))
         shapes = [shape for shape in shapes if shape[0] == usual]
     fitting = (shape for shape in shapes if shape[1] <= height)
@@ -109,7 +112,7 @@ def _interleave_sums(kernel: Kernel, tile: Tile) -> None:
         *outer, last = group.axes
         wanted = 2 * _LATENCY // (tile.vectors * tile.rows * len(group.members))
         ways = next((n for n in (4, 2) if n <= wanted and last.extent % n is ZERO), 1)
-        are_whole = all(x.contracts and x.is_whole for x in group.members)
+        are_whole = all(x.contracts and x.is_whole for x in group.members) and group.terms == 1
         if ways > 1 and are_whole and last not in kernel.scheduled.lanes:
             step = axis(last.extent // ways, "k")
             for x in group.members:
@@ -129,7 +132,7 @@ def apply_tile(
     sizes = [variable.extent for variable in tile.shared]
     height = prod(sizes, start=ONE)
     count = (height + tile.rows - 1) // tile.rows
-    depth = sum(points(group.axes) * group.members[0].dtype.itemsize for group in along)
+    depth = sum(points(x.axes) * x.terms * x.members[0].dtype.itemsize for x in along)
     resident = depth * points(a for a in kernel.axes if a not in tile.shared) <= RESIDENT_BYTES
     per_block = _BLOCK_BYTES // max(depth * tile.rows, 1)
     if resident and depth < _BLOCK_BYTES // 32:

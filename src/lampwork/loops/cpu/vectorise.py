@@ -45,6 +45,12 @@ class Group:
         return sum(map(operation_cost, self.inside))
 
     @cached_property
+    def terms(self) -> int:
+        """The multiplications in a step of one sum: several, if a group of channels is one step."""
+        count = sum(x.op in (Op.MUL, Op.WIDENING_DOT) for x in self.inside) // len(self.members)
+        return count if self.contracts and count > TINY else 1
+
+    @cached_property
     def free(self) -> frozenset[Var]:
         return frozenset().union(*(x.free for x in self.members))
 

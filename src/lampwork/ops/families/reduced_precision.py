@@ -1,4 +1,4 @@
-"""Layers whose weights are encoded in bfloat16 or int8. Each gives float32, without its bias.
+"""Layers whose weights are encoded in bfloat16, int8 or int4. Each gives float32, with no bias.
 
 `runtime/weights/encodings.py` says what the parts of a weight mean.
 """
@@ -6,12 +6,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, Op, apply, as_expr, bitcast, cast, maximum, minimum
+from lampwork.ops.families.grouped_products import LEAST_STEP, ROUNDER, byte_linear, nibble_linear
 from lampwork.ops.families.integer_products import integer_convolution, integer_matmul
-from lampwork.ops.symbolic.encoded import Parts, encoded
+from lampwork.ops.symbolic.encoded import GROUP, INT4_ZERO, Parts, encoded
 from lampwork.ops.symbolic.primitives import compute
 from lampwork.ops.symbolic.scalars import Size, same
 from lampwork.ops.symbolic.tensor import Tensor
@@ -22,11 +24,8 @@ from lampwork.ops.toolkit.windows import Window
 
 FLOAT32, INT32 = DType.FLOAT32, DType.INT32
 
-# Adding this rounds a float32 to a whole number, which is then in its lowest bits.
-_ROUNDER = 1.5 * 2**23
 # One step fewer than a byte has, since rounding the zero moves the range by up to half a step.
 _STEPS = 254
-_LEAST_STEP = 1e-36
 
 
 class Forms(NamedTuple):
@@ -96,10 +95,10 @@ def in_own_range(x: Tensor, dims: Sequence[int]) -> Bytes:
 
     def step_at(*i: Expr) -> Expr:
         extent = maximum(high.at(*i), 0.0) - minimum(low.at(*i), 0.0)
-        return maximum(extent * (1 / _STEPS), _LEAST_STEP)
+        return maximum(extent * (1 / _STEPS), LEAST_STEP)
 
     step = compute(low.shape, step_at)
-    offset = compute(low.shape, lambda *i: _ROUNDER - minimum(low.at(*i), 0.0) / step.at(*i))
+    offset = compute(low.shape, lambda *i: ROUNDER - minimum(low.at(*i), 0.0) / step.at(*i))
     factors, offsets = (broadcast_to(part, x.shape) for part in (step.reciprocal(), offset))
 
     def byte(*i: Expr) -> Expr:
@@ -111,13 +110,15 @@ def in_own_range(x: Tensor, dims: Sequence[int]) -> Bytes:
 
 def _in_fixed_range(x: Tensor, zero: Tensor) -> Tensor:
     def byte(*i: Expr) -> Expr:
-        shifted = x.at(*i) + (cast(zero.at(), FLOAT32) + _ROUNDER)
-        return _nearest_byte(minimum(maximum(shifted, _ROUNDER), as_expr(_ROUNDER + 255, FLOAT32)))
+        shifted = x.at(*i) + (cast(zero.at(), FLOAT32) + ROUNDER)
+        return _nearest_byte(minimum(maximum(shifted, ROUNDER), as_expr(ROUNDER + 255, FLOAT32)))
 
     return compute(x.shape, byte)
 
 
 def _int8_linear(x: Tensor, parts: Parts) -> Tensor:
+    if "input_scales" not in parts and parts["values"].shape[1] % GROUP == 0:
+        return byte_linear(x, parts["values"]) * parts["scales"]
     rows = as_type(x if x.rank > 1 else x.unsqueeze(0), FLOAT32)
     if "input_scales" in parts:
         rows = rows * parts["input_scales"]
@@ -149,7 +150,22 @@ def _int8_convolution(x: Tensor, parts: Parts, windows: Sequence[Window], groups
     return result
 
 
+def _int4_code(parts: Parts, row: Expr, column: Expr) -> Expr:
+    pair = cast(parts["values"].at(row, column // 2), INT32)
+    return pair >> cast(column % 2 * 4, INT32) & 0x0F
+
+
+def _int4_linear(x: Tensor, parts: Parts) -> Tensor:
+    return nibble_linear(x, partial(_int4_code, parts), parts["scales"])
+
+
+def _int4_element(parts: Parts, row: Expr, column: Expr) -> Expr:
+    scale = cast(parts["scales"].at(row, column // GROUP), FLOAT32)
+    return cast(_int4_code(parts, row, column) - INT4_ZERO, FLOAT32) * scale
+
+
 FORMS = {
     "bfloat16": Forms(_bfloat16_linear, _bfloat16_element, _bfloat16_convolution),
     "int8": Forms(_int8_linear, _int8_element, _int8_convolution),
+    "int4": Forms(_int4_linear, _int4_element),
 }

@@ -11,6 +11,9 @@ from lampwork.ops.symbolic.tensor import Tensor, replaced
 # As in `runtime/weights/encodings.py`, but symbolic.
 Parts = dict[str, Tensor]
 
+# The channels that share a scale in int4, and the code that stands for zero there.
+GROUP, INT4_ZERO = 32, 8
+
 
 class EncodedRows(NamedTuple):
     precision: str

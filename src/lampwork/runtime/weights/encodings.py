@@ -15,11 +15,14 @@ from typing import NamedTuple
 import numpy as np
 
 from lampwork.ir.dtypes import DType
+from lampwork.ops.symbolic.encoded import GROUP, INT4_ZERO
 
 Parts = dict[str, np.ndarray]
 
 _HALF_BITS = 16
 _MOST_INT8, _MOST_UINT8 = 127, 255
+# The codes to try for a group's largest weight. On SmolLM2, 8 alone diverges a quarter more.
+_INT4_PEAKS = (7, 7.5, 8, 8.5, 9)
 # No channel's range is taken for less than this share of the widest, since it may just be asleep.
 _LEAST_RANGE = 1e-2
 
@@ -114,7 +117,56 @@ def _decode_int8(parts: Parts) -> np.ndarray:
     return rows
 
 
+def has_whole_groups(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 2 and shape[1] % GROUP == 0
+
+
+def _encode_int4(rows: np.ndarray, _: InputRange | None) -> Parts:
+    """A weight is `(code - 8) * scale`. A byte holds two codes, the first in its low half."""
+    groups = rows.reshape(-1, GROUP)
+    scales = from_float32(_int4_scales(groups), DType.BFLOAT16.numpy)
+    codes = (_in_int4(_ratios(groups, as_float32(scales))) + INT4_ZERO).astype(np.uint8)
+    values = codes[:, ::2] | codes[:, 1::2] << 4
+    return {"values": values.reshape(len(rows), -1), "scales": scales.reshape(len(rows), -1)}
+
+
+def _ratios(groups: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    ratios: np.ndarray = groups / np.where(scales == 0, np.float32(1), scales)[:, None]
+    return ratios
+
+
+def _in_int4(x: np.ndarray) -> np.ndarray:
+    nearest: np.ndarray = np.rint(x).clip(-INT4_ZERO, INT4_ZERO - 1)
+    return nearest
+
+
+def _int4_scales(groups: np.ndarray) -> np.ndarray:
+    """Of a few ways to round each group, the one that a least-squares scale fits best.
+
+    A scale has the sign that gives the largest weight the longer, negative, side of the codes.
+    """
+    peaks = -groups[np.arange(len(groups)), np.abs(groups).argmax(1)]
+    units = _ratios(groups, peaks)
+    best, best_fit = np.zeros((2, len(groups)), np.float32)
+    for peak in _INT4_PEAKS:
+        codes = _in_int4(units * peak)
+        shared, own = (np.einsum("gk,gk->g", codes, other) for other in (units, codes))
+        scales = shared / np.maximum(own, 1)
+        best = np.where(scales * shared > best_fit, scales, best)
+        best_fit = np.maximum(scales * shared, best_fit)
+    fitted: np.ndarray = best * peaks
+    return fitted
+
+
+def _decode_int4(parts: Parts) -> np.ndarray:
+    values, scales = parts["values"], as_float32(parts["scales"])
+    codes = np.stack([values & 0x0F, values >> 4], -1).reshape(*scales.shape, GROUP)
+    groups: np.ndarray = (codes - np.float32(INT4_ZERO)) * scales[..., None]
+    return groups.reshape(len(values), -1)
+
+
 CODECS = {
     "bfloat16": Codec(_encode_bfloat16, _decode_bfloat16),
     "int8": Codec(_encode_int8, _decode_int8),
+    "int4": Codec(_encode_int4, _decode_int4, has_whole_groups),
 }
