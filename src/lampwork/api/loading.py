@@ -90,5 +90,5 @@ def _load_lamp(
     module = _as_module(root, contents.pages)
     weights = module._lampwork_weights
     assert weights is not None
-    weights.encodings = reader.encodings
+    weights.take_encodings(reader.encodings)
     return module

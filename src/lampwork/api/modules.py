@@ -19,7 +19,7 @@ from lampwork.ir.containers import map_parts
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Value
 from lampwork.ops.builtins.objects import is_special
-from lampwork.runtime.weights.ownership import PrivateWeights, private_copy
+from lampwork.runtime.weights.ownership import Encodings, PrivateWeights, private_copy
 
 # Copying and unpickling ask for these, and must not be given the program's own.
 _ABOUT_THE_WRAPPER = ("__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__")
@@ -102,13 +102,17 @@ class CompiledModule(Callable):
         if self._lampwork_weights:
             self._lampwork_weights.note_write(module, name)
 
+    def _lampwork_encodings(self) -> Encodings | None:
+        """What a copy needs in order to keep its precision. None if it is not frozen."""
+        return self._lampwork_weights.valid_encodings() if self._lampwork_weights else None
+
     def __copy__(self) -> Self:
         return type(self)(copy.copy(self._lampwork_shared_receiver), self._lampwork_weights)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if self._lampwork_weights is None:
             return type(self)(copy.deepcopy(self._lampwork_receiver, memo), None)
-        weights = private_copy(self._lampwork_receiver, memo, self._lampwork_weights)
+        weights = private_copy(self._lampwork_receiver, memo, self._lampwork_encodings())
         return type(self)(weights.root, weights)
 
     def eval(self) -> Self:

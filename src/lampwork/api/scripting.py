@@ -159,7 +159,7 @@ def freeze(
 
 def _frozen(module: object) -> Any:
     if isinstance(module, LoadedModule):
-        weights = private_copy(module._lampwork_receiver, {}, module._lampwork_weights)
+        weights = private_copy(module._lampwork_receiver, {}, module._lampwork_encodings())
         for parameter in type(module)(weights.root, None).parameters():
             if getattr(parameter, "requires_grad", False):
                 parameter.requires_grad_(False)
@@ -171,7 +171,7 @@ def _frozen(module: object) -> Any:
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"freeze takes a module, not a {type(module).__name__}")
     scripted = script(module)
-    weights = frozen_copy(scripted._lampwork_receiver, scripted._lampwork_weights)
+    weights = frozen_copy(scripted._lampwork_receiver, scripted._lampwork_encodings())
     frozen = type(scripted)(weights.root, weights)
     if hasattr(type(scripted), "_lampwork_take_traces_of"):
         return frozen._lampwork_take_traces_of(scripted)

@@ -10,11 +10,11 @@ from typing import Any, NoReturn, Self
 import torch
 
 from lampwork.api.modules import CompiledModule, LoadedModule
-from lampwork.api.scripting import freeze, script
+from lampwork.api.scripting import script
 from lampwork.frontend.lowering.function import Function
 from lampwork.frontend.python.calls import compiled_form, entry_form, is_left_to_python, modifier_of
 from lampwork.frontend.python.source import Origin, function_origin
-from lampwork.runtime.weights.ownership import PrivateWeights, private_copy
+from lampwork.runtime.weights.ownership import Encodings, PrivateWeights, private_copy
 
 # A module may override these, so its own must run, and not `nn.Module`'s on its stand-in.
 _DELEGATED = (
@@ -50,7 +50,9 @@ class ScriptModule(CompiledModule, torch.nn.Module):  # type: ignore[misc]
         return self._lampwork_receiver, own
 
     def _lampwork_reduce_to_python(self) -> Any:
-        return freeze if self._lampwork_weights else script, (self._lampwork_receiver,)
+        if (encodings := self._lampwork_encodings()) is None:
+            return script, (self._lampwork_receiver,)
+        return _frozen_again, (self._lampwork_receiver, encodings)
 
     def _lampwork_read(self, name: str) -> Any:
         value = getattr(self._lampwork_receiver, name)
@@ -133,7 +135,12 @@ class TensorModule(LoadedModule, torch.nn.Module):  # type: ignore[misc]
     register_full_backward_pre_hook = _lampwork_refuse_hook
 
 
-def frozen_copy(module: Any, source: PrivateWeights | None = None) -> PrivateWeights:
+def _frozen_again(module: object, encodings: Encodings) -> ScriptModule:
+    weights = frozen_copy(module, encodings)
+    return ScriptModule(weights.root, weights)
+
+
+def frozen_copy(module: Any, encodings: Encodings | None = None) -> PrivateWeights:
     """It also takes tensors computed from parameters, as weight norm keeps."""
     computed = {
         id(value): value.detach().clone()
@@ -141,6 +148,6 @@ def frozen_copy(module: Any, source: PrivateWeights | None = None) -> PrivateWei
         for value in vars(part).values()
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
-    weights = private_copy(module, computed, source)
+    weights = private_copy(module, computed, encodings)
     torch.nn.Module.requires_grad_(weights.root, False)  # A TorchScript module hides its own.
     return weights

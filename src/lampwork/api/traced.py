@@ -17,7 +17,7 @@ from lampwork.frontend.lowering.function import ANY_ARGUMENTS, Function
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY
-from lampwork.runtime.weights.ownership import PrivateWeights
+from lampwork.runtime.weights.ownership import Encodings, PrivateWeights
 
 
 class TracedCalls(Function):
@@ -150,7 +150,7 @@ class TracedModule(_Traced, ScriptModule):
     def __reduce__(self) -> Any:
         """Its traces are made again where it arrives."""
         names = [name for name in self._lampwork_traced if name not in ("__call__", "forward")]
-        return _traced_module, (self._lampwork_receiver, self._lampwork_weights is not None, names)
+        return _traced_module, (self._lampwork_receiver, self._lampwork_encodings(), names)
 
     def _lampwork_method(self, name: str) -> Any:
         if name in self._lampwork_traced and name not in self._lampwork_methods:
@@ -188,8 +188,10 @@ def _traced_function(program: object, method: str) -> TracedFunction:
     return TracedFunction(TracedCalls(program, method, None))
 
 
-def _traced_module(module: object, is_frozen: bool, methods: Sequence[str]) -> TracedModule:
-    weights = frozen_copy(module) if is_frozen else None
+def _traced_module(
+    module: object, encodings: Encodings | None, methods: Sequence[str]
+) -> TracedModule:
+    weights = None if encodings is None else frozen_copy(module, encodings)
     traced = TracedModule(weights.root if weights else module, weights)
     for name in methods:
         traced._lampwork_trace_method(name)

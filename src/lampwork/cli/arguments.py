@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from lampwork.api.loading import load
 from lampwork.cli.common import UsageError
+from lampwork.cli.precision import Precision
 from lampwork.ir.containers import map_leaves
 from lampwork.ir.dtypes import DType
 from lampwork.signatures.declared import AnyNumber, AnyTensor
@@ -34,9 +34,11 @@ MethodName = Annotated[str, typer.Option("--method", "-m", help="The method to c
 TAKES_WORDS = {"ignore_unknown_options": True}
 
 
-def load_call(file: Path, name: str, words: Sequence[str] | None) -> tuple[Any, Call]:
+def load_call(
+    file: Path, name: str, words: Sequence[str] | None, precision: Precision
+) -> tuple[Any, Call]:
     """The method, and arguments that it can be called with."""
-    method = find_method(load(file), name)
+    method = find_method(precision.load(file), name)
     args, kwargs = map_leaves(parse_arguments(method, words or ()), _maker())
     return method, (args, kwargs)
 

@@ -12,11 +12,11 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from lampwork.api.loading import load
 from lampwork.cli.arguments import MethodName, ModelFile, Words, load_call
 from lampwork.cli.common import UsageError
 from lampwork.cli.output import model_errors
 from lampwork.cli.peers import Engine, Job, Runner, installed_peers, is_installed
+from lampwork.cli.precision import Calibration, KeptLayers, Precision, PrecisionName
 from lampwork.cli.run import Threads, readable
 from lampwork.export.interface import named_leaves
 from lampwork.hosts.torch.values import to_numpy
@@ -59,6 +59,9 @@ def bench(
     ] = None,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to time each.")] = 1.0,
     threads: Threads = None,
+    precision: PrecisionName = None,
+    calibration: Calibration = None,
+    keep_float32: KeptLayers = None,
 ) -> None:
     """Time a model, beside the other runtimes that are installed.
 
@@ -71,9 +74,10 @@ def bench(
     set_num_threads(threads or get_num_threads())
     job = Job(model, method, get_num_threads())
     with progress("Timing lampwork") as report:
-        _, call = load_call(model, method, words)
+        _, call = load_call(model, method, words, Precision())
+        ours = partial(_lampwork, Precision(precision, calibration, keep_float32))
         with model_errors():
-            own = _time(_lampwork, job, call, seconds)
+            own = _time(ours, job, call, seconds)
         rows = [_row("lampwork", own, own)]
         for name, engine in installed_peers(peer or (), onnx).items():
             report(f"Timing {name}")
@@ -87,8 +91,8 @@ def bench(
     typer.echo("\n".join(rows))
 
 
-def _lampwork(job: Job, call: Call) -> Runner:
-    return partial(find_method(load(job.model), job.method), *call[0], **call[1])
+def _lampwork(precision: Precision, job: Job, call: Call) -> Runner:
+    return partial(find_method(precision.load(job.model), job.method), *call[0], **call[1])
 
 
 def _time(engine: Engine, job: Job, call: Call, seconds: float) -> _Timing:

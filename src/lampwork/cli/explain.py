@@ -9,6 +9,7 @@ from lampwork.api.compiling import compile
 from lampwork.cli.arguments import MethodName, Words, load_call
 from lampwork.cli.common import UsageError, read_graph
 from lampwork.cli.output import check_writable, model_errors
+from lampwork.cli.precision import Calibration, KeptLayers, Precision, PrecisionName
 from lampwork.cli.reducer import example_arguments
 from lampwork.explanation import explain as explain_call
 from lampwork.system.atomic_files import write_files
@@ -28,6 +29,9 @@ def explain(
     html: Annotated[
         Path | None, typer.Option(help="Write a page with source, graph and kernels side by side.")
     ] = None,
+    precision: PrecisionName = None,
+    calibration: Calibration = None,
+    keep_float32: KeptLayers = None,
 ) -> None:
     """Show the kernels of one call, why each fusion stopped, and what is not native.
 
@@ -37,9 +41,12 @@ def explain(
     """
     if html is not None:
         check_writable(html, (".html", ".htm"))
+    lowering = Precision(precision, calibration, keep_float32)
+    if _is_text(file) and any(lowering):
+        raise UsageError("--precision is for a model with weights, and not for a graph")
     with progress(f"Compiling {file}"):
         function, (args, kwargs) = (
-            _graph_call(file, words) if _is_text(file) else load_call(file, method, words)
+            _graph_call(file, words) if _is_text(file) else load_call(file, method, words, lowering)
         )
         with model_errors():
             report = explain_call(function, *args, **kwargs)

@@ -1,7 +1,7 @@
 """`lampwork export`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -9,6 +9,7 @@ import lampwork
 from lampwork.cli.arguments import MethodName, ModelFile
 from lampwork.cli.common import UsageError, target_named
 from lampwork.cli.output import check_writable
+from lampwork.cli.precision import Calibration, KeptLayers, Precision, PrecisionName
 from lampwork.codegen.target import Target, target_names
 from lampwork.export import Signature, export_object
 from lampwork.export.header import FIRST_WORDS
@@ -61,6 +62,9 @@ def export(
             "for an object that picks among them where it runs."
         ),
     ] = "native",
+    precision: PrecisionName = None,
+    calibration: Calibration = None,
+    keep_float32: KeptLayers = None,
 ) -> None:
     """Compile a model to an object file with a C header, or convert it to a .lamp file.
 
@@ -77,31 +81,36 @@ def export(
     check_writable(output, (".o", ".obj", ".lamp"))
     if more and len(example or ()) != 1:
         raise UsageError(f"unexpected {more[0]!r}: give all the arguments after a single --example")
+    lowering = Precision(precision, calibration, keep_float32)
     if output.suffix.lower() == ".lamp":
         if name or target != "native":
             raise UsageError("--name and --target are for an object file; a .lamp file has no code")
         with progress(f"Converting {model}"):
-            lampwork.save(lampwork.load(model), output)
+            lampwork.save(lowering.load(model), output)
         typer.echo(f"Wrote {output}.")
         return
     calls = [(method, [*example, *(more or ())])] if example else []
     calls += map(split_call, call or ())
     if not calls:
         raise UsageError("name a call to compile, with --example x.npy or --call 'forward(x.npy)'")
-    _write_object(
-        model, calls, output, name or identifier(output.stem, set()), target_named(target)
-    )
+    name = name or identifier(output.stem, set())
+    _write_object(model, lowering, calls, output, name, target_named(target))
 
 
 def _write_object(
-    file: Path, calls: list[tuple[str, list[str]]], output: Path, name: str, target: Target
+    file: Path,
+    precision: Precision,
+    calls: list[tuple[str, list[str]]],
+    output: Path,
+    name: str,
+    target: Target,
 ) -> None:
     header = output.with_suffix(".h")
     check_writable(header, (".h",))
     if header.exists() and not header.read_bytes().startswith(FIRST_WORDS.encode()):
         raise UsageError(f"{header} is not lampwork's, and would be lost: choose another output")
     with progress(f"Loading {file}") as report:
-        model: Any = lampwork.load(file)
+        model = precision.load(file)
         signatures = [
             Signature(method, *parse_arguments(find_method(model, method), words))
             for method, words in calls

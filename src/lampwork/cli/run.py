@@ -10,6 +10,7 @@ import typer
 from lampwork.cli.arguments import MethodName, ModelFile, Words, load_call
 from lampwork.cli.common import UsageError
 from lampwork.cli.output import check_writable, model_errors
+from lampwork.cli.precision import Calibration, KeptLayers, Precision, PrecisionName
 from lampwork.codegen.support.interface import MAX_THREADS
 from lampwork.export.interface import named_leaves
 from lampwork.hosts.torch.values import to_numpy
@@ -35,6 +36,9 @@ def run(
         ),
     ] = None,
     threads: Threads = None,
+    precision: PrecisionName = None,
+    calibration: Calibration = None,
+    keep_float32: KeptLayers = None,
 ) -> None:
     """Call a model once, and print or save its result.
 
@@ -47,7 +51,8 @@ def run(
     if threads is not None:
         set_num_threads(threads)
     with progress(f"Loading {model}") as report:
-        function, (args, kwargs) = load_call(model, method, words)
+        lowering = Precision(precision, calibration, keep_float32)
+        function, (args, kwargs) = load_call(model, method, words, lowering)
         report(f"Compiling and running {method}")
         with model_errors():
             result = to_numpy(function(*args, **kwargs))

@@ -46,7 +46,7 @@ def _run(executor: Executor, arguments: list[Any]) -> Report:
         # What the interpreter does may be seen, as printing is, so it is done only once.
         if any(variant.refusal for variant in variants):
             break
-    return Report(variants, best)
+    return Report(variants, best, executor.weights)
 
 
 def _has_visible_calls(variant: Variant) -> bool:

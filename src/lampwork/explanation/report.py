@@ -21,6 +21,7 @@ from lampwork.ir.loops.printer import print_block, print_program, summary_of
 from lampwork.ir.loops.program import Define, Kernel, Program, Release, Sort, walk
 from lampwork.runtime.native import jit
 from lampwork.runtime.variants import Variant
+from lampwork.runtime.weights.ownership import PrivateWeights
 
 _ROOTS = ("__torch__", "site-packages", "dist-packages")
 
@@ -96,12 +97,39 @@ class KernelReport:
         )
 
 
+@dataclass(frozen=True)
+class Layer:
+    """One whose precision `freeze` has lowered. `error` is the length of the error in its results
+    over the length of those, on the calibration, with every other layer exact."""
+
+    name: str
+    precision: str
+    error: float | None
+
+    def __str__(self) -> str:
+        error = "" if self.error is None else f", error {self.error:.2%}"
+        return f"{self.name}: {self.precision}{error}"
+
+
+def _layers(weights: PrivateWeights) -> list[Layer]:
+    return [
+        Layer(encoded.layer, encoded.precision, encoded.error)
+        if weights.holds(weight)
+        else Layer(encoded.layer, "floats, since its weight has been handed out", None)
+        for weight, encoded in weights.encodings.values()
+    ]
+
+
 class Report:
     """What one call ran. The loops, LLVM IR and assembly are made when they are asked for."""
 
     def __init__(
-        self, variants: Sequence[Variant], nanoseconds: Mapping[Graph | None, np.ndarray]
+        self,
+        variants: Sequence[Variant],
+        nanoseconds: Mapping[Graph | None, np.ndarray],
+        weights: PrivateWeights | None = None,
     ) -> None:
+        self.layers = sorted(_layers(weights) if weights else (), key=lambda x: -(x.error or 0))
         regions = {variant.graph: variant for variant in variants}
         self.callers = {graph: variant.caller for graph, variant in regions.items() if graph}
         self.graphs: list[Graph] = list(self.callers)
@@ -156,6 +184,8 @@ class Report:
 
     def __str__(self) -> str:
         lines = [self.summary]
+        lines += ["\nLayers at lower precision:"] * bool(self.layers)
+        lines += [f"  {layer}" for layer in self.layers]
         lines += [f"\nKernel {number}: {kernel}" for number, kernel in enumerate(self.kernels, 1)]
         lines += [f"\nFallback: {fallback}" for fallback in self.fallbacks]
         return "\n".join(lines)

@@ -67,7 +67,7 @@ class Closure:
     ) -> None:
         self.methods, self.target, self.progress = methods, target, progress
         self.layout = Layout()
-        self.layout.encodings = weights.valid_encodings() if weights else {}
+        self.layout.take_encodings(weights.valid_encodings() if weights else [])
         self.gaps: dict[str, str] = {}
         while True:
             try:

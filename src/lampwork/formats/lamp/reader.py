@@ -22,7 +22,7 @@ from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.objects import ArchiveObject, Bound, is_special, new_bound_class
-from lampwork.runtime.weights.encodings import Encoded
+from lampwork.runtime.weights.ownership import Encodings
 
 # Runs a function on an instance and further arguments, for Python's operators and properties.
 Run = Callable[..., Any]
@@ -55,7 +55,7 @@ class Reader:
         self._classes: list[Any] = []
         self._boolean: set[str] = set()
         self._depth = 0
-        self.encodings: dict[int, tuple[Any, Encoded]] = {}  # As `PrivateWeights` holds them.
+        self.encodings: Encodings = []
 
     def read(self, program: Json, run: Run | None) -> Any:
         """Without `run`, its classes have no operators and properties that Python can see."""
@@ -132,7 +132,7 @@ class Reader:
             case "encoded_tensor":
                 encoded, data = self._encoded_weights.read(entry, _member(DType, entry["dtype"]))
                 made = self._tensor(entry | {"offset": 0}, data)
-                self.encodings[id(made)] = made, encoded
+                self.encodings.append((made, encoded))
                 return made
             case "numpy_scalar":
                 number = self._instance_of((int, float), entry["value"])

@@ -26,7 +26,7 @@ from lampwork.ir.kinds import ARCHIVE_CHECKS, PYTHON
 from lampwork.ir.literals import is_array, print_type
 from lampwork.ops.builtins.objects import ArchiveObject, Bound, is_special
 from lampwork.runtime.weights.encodings import Encoded
-from lampwork.runtime.weights.ownership import PrivateWeights
+from lampwork.runtime.weights.ownership import Encodings, PrivateWeights
 
 Entry = dict[str, Any]
 
@@ -38,7 +38,7 @@ _ENUMS, _SEQUENCES, _MAPPINGS = (
 
 
 def describe(root: object, weights: PrivateWeights | None = None) -> tuple[Entry, list[Bytes]]:
-    writer = _Writer(weights.valid_encodings() if weights else {})
+    writer = _Writer(weights.valid_encodings() if weights else [])
     program = {"root": writer.reference(root)}
     while writer.pending:
         position, value = writer.pending.popleft()
@@ -48,8 +48,8 @@ def describe(root: object, weights: PrivateWeights | None = None) -> tuple[Entry
 
 
 class _Writer:
-    def __init__(self, encodings: Mapping[int, tuple[HostTensor, Encoded]]) -> None:
-        self._encodings = encodings
+    def __init__(self, encodings: Encodings) -> None:
+        self._encodings = {id(weight): encoded for weight, encoded in encodings}
         self.values: list[Entry] = []
         self.graphs: list[Entry] = []
         self.storages: list[Bytes] = []
@@ -212,7 +212,7 @@ class _Writer:
             storage, identity, dtype, offset, strides = storages.view_of(tensor)
         if id(tensor) in self._encodings:
             entry |= {"strides": strides, "dtype": dtype.name.lower()}
-            return entry | self._encoded(self._encodings[id(tensor)][1])
+            return entry | self._encoded(self._encodings[id(tensor)])
         if identity not in self._storage_positions:
             self._storage_positions[identity] = len(self.storages)
             self.storages.append(storage)

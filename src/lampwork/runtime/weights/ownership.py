@@ -6,7 +6,7 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -20,6 +20,8 @@ from lampwork.ir.dtypes import DType
 from lampwork.runtime.arrays import describe
 from lampwork.runtime.weights.encodings import Encoded
 from lampwork.runtime.weights.paging import Pages, Spill
+
+Encodings: TypeAlias = "list[tuple[HostTensor, Encoded]]"
 
 # From here on, compiling takes so long that tidying up after it (some 20 ms) does not show.
 _LARGE_BYTES = 32 << 20
@@ -94,13 +96,16 @@ class PrivateWeights:
         views = Counter(map(_memory, tensors))
         return {id(tensor) for tensor in tensors if views[_memory(tensor)] == 1}
 
-    def valid_encodings(self) -> dict[int, tuple[HostTensor, Encoded]]:
+    def valid_encodings(self) -> Encodings:
         """One whose weight has been handed out counts only if that is still as it was."""
-        return {
-            key: (weight, encoded)
-            for key, (weight, encoded) in self.encodings.items()
+        return [
+            (weight, encoded)
+            for weight, encoded in self.encodings.values()
             if self.holds(weight) or encoded.stands_for(to_numpy(weight))
-        }
+        ]
+
+    def take_encodings(self, encodings: Encodings) -> None:
+        self.encodings |= {id(weight): (weight, encoded) for weight, encoded in encodings}
 
     def is_fixed(self, owner: object, name: str) -> bool:
         on_class = name not in getattr(owner, "__dict__", ()) and hasattr(type(owner), name)
@@ -141,14 +146,11 @@ class PrivateWeights:
 
 
 def private_copy(
-    root: object, memo: dict[int, Any], source: PrivateWeights | None = None
+    root: object, memo: dict[int, Any], encodings: Encodings | None = None
 ) -> PrivateWeights:
-    """A deep copy, whose large weights lie in a file until they are used.
-
-    They keep the precision that they have in `source`.
-    """
-    valid = source.valid_encodings() if source else {}
-    encodings = [valid[id(value)] for value in reachable(root) if id(value) in valid]
+    """A deep copy, whose large weights lie in a file until they are used."""
+    held = {id(value) for value in reachable(root)} if encodings else ()
+    encodings = [pair for pair in encodings or () if id(pair[0]) in held]
     everything = reachable([root, encodings])
     plain = [value for value in everything if id(value) not in memo and _is_plain(value)]
     with Spill(sum(weight.nbytes for weight in plain), len(plain)) as spill:
@@ -156,7 +158,7 @@ def private_copy(
             if (twin := _spilled(weight, spill)) is not None:
                 memo[id(weight)] = twin
         weights = PrivateWeights(copy.deepcopy(root, memo), spill.pages)
-        weights.encodings = {id(pair[0]): pair for pair in copy.deepcopy(encodings, memo)}
+        weights.take_encodings(copy.deepcopy(encodings, memo))
         return weights
 
 
