@@ -105,7 +105,7 @@ def test_exported_program_refuses_other_inputs(exported, x, cause):
 
 
 def test_exported_program_refuses_other_structure(exported):
-    with pytest.raises(TypeError, match="takes"):
+    with pytest.raises(TypeError, match="shift"):
         lw.compile(exported)(torch.ones(3, 4))
 
 

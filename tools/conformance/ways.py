@@ -198,7 +198,10 @@ def _archive(make: Make, example: Example, is_traced: bool, load: Callable[..., 
     return Prepared(ours, lambda: runner(torch.jit.load(io.BytesIO(data))))
 
 
-def _export(make: Make, example: Example, is_core: bool) -> Prepared:
+def _export(
+    make: Make, example: Example, is_core: bool, load: Callable[[bytes], Any] | None = None
+) -> Prepared:
+    """With `load`, the program goes through a file."""
     with _torchs_front_end():
         args, kwargs = example()
         sizes = torch.export.ShapesCollection()
@@ -207,6 +210,8 @@ def _export(make: Make, example: Example, is_core: bool) -> Prepared:
         dynamic_shapes = None if is_core else sizes
         program = torch.export.export(_module(make()), args, kwargs, dynamic_shapes=dynamic_shapes)
         program = program.run_decompositions() if is_core else program
+        if load:
+            torch.export.save(program, file := io.BytesIO())
         module = program.module()  # It shares its tensors with `program`.
         untouched = copy.deepcopy(module)
 
@@ -215,7 +220,12 @@ def _export(make: Make, example: Example, is_core: bool) -> Prepared:
         reference.train = module.train  # It raises, and a copy loses that.
         return _runner(reference)
 
-    return Prepared(Runner(lw.compile(program), module), new_reference)
+    ours = _runner(load(file.getvalue())) if load else Runner(lw.compile(program), module)
+    return Prepared(ours, new_reference)
+
+
+def _load(content: bytes) -> Any:
+    return lw.load(io.BytesIO(content))
 
 
 def _torchs(meaning: str, prepare: Callable[..., Prepared], **options: Any) -> Way:
@@ -249,4 +259,14 @@ WAYS = {
     "dynamic-backend": _backend("`torch.compile` with `dynamic=True`", dynamic=True),
     "export": _torchs("`torch.export`, with dynamic sizes", _export, is_core=False),
     "core-aten": _torchs("`torch.export`, decomposed, with fixed sizes", _export, is_core=True),
+    "pt2": _torchs("The file of `torch.export`", _export, is_core=False, load=_load),
+    "core-pt2": replace(
+        _torchs(
+            "The file of a decomposed program, loaded by a process without torch",
+            _export,
+            is_core=True,
+            load=load_without_torch,
+        ),
+        has_torch=False,
+    ),
 }

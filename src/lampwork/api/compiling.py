@@ -49,12 +49,13 @@ class CompiledGraph:
 def compile(graph: object) -> Any:
     """A callable that runs a graph, or a program from `torch.export`.
 
-    Its inputs' types are checked; no other type is believed.
+    A graph's inputs have their types checked; no other type is believed. An exported program gives
+    a compiled module that shares its tensors, and can be frozen, saved and exported.
     """
     if is_exported_program(graph):
-        from lampwork.api.backend import CompiledExport
+        from lampwork.api.exported import compile_exported
 
-        return CompiledExport(graph)
+        return compile_exported(graph)
     if not isinstance(graph, Graph):
         raise TypeError(
             f"compile takes a graph, not a {type(graph).__name__}; see script, parse_ir"

@@ -1,4 +1,4 @@
-"""`load`: a TorchScript archive, or what `save` wrote, with or without torch."""
+"""`load`: a TorchScript archive, a `.pt2` file, or what `save` wrote, with or without torch."""
 
 from __future__ import annotations
 
@@ -45,13 +45,23 @@ def _load(
     file: IO[bytes], name: str, device: str | None, extra_files: dict[str, str | bytes]
 ) -> LoadedModule | LoadedFunction:
     start = file.tell()
-    is_ours = lamp.is_safetensors(file.read(16))
+    head = file.read(16)
     file.seek(start)
-    if is_ours:
+    if lamp.is_safetensors(head):
         return _load_lamp(file, name, device, extra_files)
-    from lampwork.formats.torchscript.reader import read_archive
+    from lampwork.formats.torchscript.flatbuffer import is_flatbuffer
+    from lampwork.formats.torchscript.reader import read_archive, read_flatbuffer
+    from lampwork.formats.zips import Zip
 
-    return _as_module(*read_archive(file, name, device, extra_files))
+    if is_flatbuffer(head):
+        return _as_module(*read_flatbuffer(file.read(), name, device, extra_files))
+    zip = Zip(file, name)
+    zip.fill(extra_files)
+    if "archive_format" in zip:
+        from lampwork.formats.pt2.reader import read_pt2
+
+        return _as_module(*read_pt2(zip, device))
+    return _as_module(*read_archive(zip, device))
 
 
 def _as_module(root: ArchiveModule, pages: Pages | None) -> LoadedModule:

@@ -102,7 +102,7 @@ class _Writer:
         if isinstance(value, vocabulary.Operator):
             return {"kind": "operator", "name": value.name, "view": value.view}
         if isinstance(value, Function):
-            return self._function(value)
+            return self._function(value.settled(is_method=True))
         if isinstance(value, type):
             return self._class(value)
         if not isinstance(value, ArchiveObject | Bound):

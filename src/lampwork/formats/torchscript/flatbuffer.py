@@ -14,8 +14,8 @@ from typing import Any
 
 from lampwork.formats.nesting import DEEPEST_NESTING, Allowance
 from lampwork.formats.tensors import Bytes, Placement
-from lampwork.formats.torchscript.container import LARGEST_CODE
 from lampwork.formats.torchscript.objects import Objects, parts_of
+from lampwork.formats.zips import LARGEST_CODE
 from lampwork.ir.dtypes import Device, DType
 
 

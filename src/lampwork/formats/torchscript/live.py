@@ -18,6 +18,7 @@ from lampwork.formats.tensors import Tensors
 from lampwork.formats.torchscript.code import Code
 from lampwork.formats.torchscript.container import Container
 from lampwork.formats.torchscript.reader import read_module
+from lampwork.formats.zips import Zip
 from lampwork.frontend.lowering.builder import Builder
 from lampwork.frontend.lowering.function import Default, Function
 from lampwork.frontend.lowering.result_types import name_of, without_none
@@ -99,7 +100,7 @@ def _read(handle: Handle, is_trusted: bool) -> tuple[ArchiveModule, Code]:
         archive = handle.save_to_buffer()
     except RuntimeError as error:
         raise CompileError(f"TorchScript cannot save it: {str(error).strip()}") from None
-    container = Container(io.BytesIO(archive), "TorchScript")
+    container = Container(Zip(io.BytesIO(archive), "TorchScript"))
     code = Code(container.name, container.version, container.code(), is_trusted)
     return read_module(container, code, Tensors(None)), code
 

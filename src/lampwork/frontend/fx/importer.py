@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import re
 from collections.abc import Callable, Sequence
 from inspect import Parameter, Signature
 from typing import Any
@@ -11,13 +10,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from lampwork.errors import Source
+from lampwork.frontend.exported import control
+from lampwork.frontend.exported.locations import source_of
+from lampwork.frontend.exported.trees import require
 from lampwork.frontend.fx import higher_order
 from lampwork.frontend.fx.dynamo_inputs import SimplerInputs, example_of
 from lampwork.frontend.lowering.builder import Builder, Keywords
 from lampwork.frontend.lowering.function import Function
-from lampwork.frontend.python import members, prelude
-from lampwork.frontend.python.calls import call_known
+from lampwork.frontend.python import members
 from lampwork.frontend.torch_calls import emit_call, type_of_tensor
 from lampwork.hosts.torch.constants import constant_form
 from lampwork.hosts.torch.fx import GUARDS_MODULE, PRIVATE_BUILTINS, operator_name, public_form
@@ -25,7 +25,6 @@ from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, BOOL, FLOAT, INT, Type
 
-_FRAME = re.compile(r'File "([^"]*)", line (\d+), in (\S+)\n(.*)')
 _BUILTINS = {
     operator.iadd: "aten::add_", operator.isub: "aten::sub_", operator.imul: "aten::mul_",
     operator.itruediv: "aten::div_", operator.ifloordiv: "aten::floor_divide_",
@@ -52,10 +51,24 @@ def import_graph(module: fx.GraphModule, simpler: SimplerInputs | None = None) -
     return graph
 
 
+def import_method(module: fx.GraphModule) -> Graph:
+    """Like `import_graph`, but its first input is an object that has the module's tensors."""
+    graph = Graph("forward")
+    _Importer(module, {}, graph, graph.add_input(ANY, "self")).run()
+    return graph
+
+
 class _Importer:
     """`symbols` numbers the symbolic sizes, alike in a graph and in its subgraphs."""
 
-    def __init__(self, module: fx.GraphModule, symbols: dict[str, int], graph: Graph) -> None:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        symbols: dict[str, int],
+        graph: Graph,
+        owner: Value | None = None,
+    ) -> None:
+        self.owner = owner
         self.module, self.symbols, self.builder = module, symbols, Builder(graph)
         self.values: dict[fx.Node, Value] = {}
 
@@ -78,7 +91,7 @@ class _Importer:
             if node.op == "output":
                 builder.graph.set_outputs([self._value(node.args[0])])
             elif not _is_annotation(node) and self._subgraph(node) is None:
-                builder.source = _source_of(node) or builder.source
+                builder.source = source_of(node.meta.get("stack_trace") or "") or builder.source
                 values[node] = value = self._node(node)
                 if (type := _type_of(node, self.symbols)) != ANY and not value.name:
                     value.type, value.name = type, node.name
@@ -116,11 +129,21 @@ class _Importer:
         function.compile()
         return self.builder.constant(function)
 
+    def _opened(self, argument: object) -> Graph | Value | list[Value]:
+        """An operand as `control` takes it."""
+        if isinstance(argument, (list, tuple)):
+            return [*map(self._value, argument)]
+        value = self._operand(argument)
+        return known.graph if isinstance(known := self.builder.known(value), Function) else value
+
     def _node(self, node: fx.Node) -> Value:
         builder, target = self.builder, node.target
         named = {name: self._value(arg) for name, arg in node.kwargs.items()}
         if lowering := higher_order.LOWERINGS.get(operator_name(target)):
             return lowering(builder, [*map(self._operand, node.args)], named)
+        namespace, _, name = (operator_name(target) or "").partition("::")
+        if namespace == "higher_order" and name in control.LOWERINGS:
+            return control.LOWERINGS[name](builder, *map(self._opened, node.args))
         args = [*map(self._value, node.args)]
         if _is_detaching_a_literal(node):
             return args[0]
@@ -130,7 +153,7 @@ class _Importer:
             if members.is_operator_method(target):
                 return members.tensor_method(builder, args[0], target, args[1:], named)
             return builder.call_method(args[0], target, *args[1:], named=named)
-        value = builder.constant(self.module)
+        value = self.owner or builder.constant(self.module)
         for name in target.split("."):
             value = builder.get_attribute(value, name)
         if node.op == "call_module":
@@ -144,7 +167,8 @@ class _Importer:
         if target is torch.sym_ite:
             return builder.choose(builder.truth(args[0]), lambda: args[1], lambda: args[2])
         if operator_name(target) == "aten::_assert_scalar":
-            return call_known(builder, prelude.check, args)
+            require(builder, builder.truth(args[0]), lambda: args[1], RuntimeError)
+            return builder.constant(None)
         return emit_call(builder, public_form(target), args, named)
 
 
@@ -165,11 +189,3 @@ def _type_of(node: fx.Node, symbols: dict[str, int]) -> Type:
     if not isinstance(example, torch.Tensor):
         return _NUMBER_TYPES.get(type(example), ANY)
     return type_of_tensor(example, lambda size: symbols.setdefault(str(size), -2 - len(symbols)))
-
-
-def _source_of(node: fx.Node) -> Source | None:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    outside = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])]
-    for file, line, function, text in (outside or frames)[-1:]:
-        return Source(file, int(line), function, text)
-    return None

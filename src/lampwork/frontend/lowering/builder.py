@@ -131,9 +131,9 @@ class Builder:
     def bound_method(self, receiver: Value, name: str) -> Value:
         return self.emit(Kind.NAMED_TUPLE, self.constant(bound_class("method", name)), receiver)
 
-    def inline(self, graph: Graph) -> Value:
-        """Copy in a graph that has no inputs."""
-        values: dict[Value, Value] = {}
+    def inline(self, graph: Graph, inputs: Sequence[Value] = ()) -> Value:
+        """Copy in a graph that has one output."""
+        values = dict(zip(graph.inputs, inputs, strict=True))
         for node in graph.nodes():
             node.copy_before(self.block.tail, values)
         return values[graph.outputs[0]]

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 Body = Callable[..., Any]
-Tensors = Sequence[torch.Tensor]
 
 
 def cond(pred: Any, true_fn: Body, false_fn: Body, operands: Sequence[Any] = ()) -> Any:
@@ -71,20 +70,3 @@ def while_loop(
     while cond_fn(*carried, *shared):
         carried = tuple(body_fn(*carried, *shared))
     return tuple(carried)
-
-
-def scan(step: Body, first: Tensors, sequences: Tensors, shared: Sequence[Any] = ()) -> Tensors:
-    """`step` gives what is carried, and then a row of each output."""
-    count = len(first)
-    results = step(*first, *[x[0] for x in sequences], *shared)
-    carried, outputs = tuple(results[:count]), tuple([[row] for row in results[count:]])
-    for position in range(1, sequences[0].size(0)):
-        results = step(*carried, *[x[position] for x in sequences], *shared)
-        carried = tuple(results[:count])
-        for rows, row in zip(outputs, results[count:], strict=True):
-            rows.append(row)
-    return [*carried, *[torch.stack(rows) for rows in outputs]]
-
-
-def map_rows(function: Body, sequences: Tensors, shared: Sequence[Any]) -> Tensors:
-    return scan(function, (), sequences, shared)

@@ -1,0 +1,1 @@
+"""Reads the `.pt2` files that `torch.export.save` writes."""
