@@ -4,6 +4,7 @@ import gc
 import os
 import subprocess
 import sys
+import threading
 from collections import Counter
 from functools import partial
 
@@ -13,7 +14,9 @@ from compiled_calls import agree, assert_same, watching
 from torch import nn, randn
 
 import lampwork as lw
+from lampwork.codegen import splitting
 from lampwork.codegen.kernels import KernelTable
+from lampwork.compiler import machine_code
 from lampwork.loops.cpu import schedule
 from lampwork.specialise import operators
 from lampwork.system.gc_tuning import rare_collections
@@ -130,3 +133,28 @@ def test_another_process_finds_everything_in_the_disk_cache(tmp_path):
         return set(tmp_path.glob("*/*"))
 
     assert set() != entries_after("1") == entries_after("2")
+
+
+def wide_layers():
+    layers = [(nn.Linear(64 + n, 65 + n), nn.LayerNorm(65 + n), nn.GELU()) for n in range(3)]
+    return nn.Sequential(*(x for layer in layers for x in layer)).eval()
+
+
+@pytest.mark.parametrize("threads", [1, 4, "refused"])
+def test_a_program_is_compiled_in_parts_by_any_number_of_threads(threads, monkeypatch, tmp_path):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setenv("LAMPWORK_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(machine_code, "cpu_allowance", lambda: 1 if threads == 1 else 4)
+    monkeypatch.setattr(splitting, "_LEAST_LINES", 50)
+    if threads == "refused":
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+    parts, split, before = [], splitting.split, threading.active_count()
+    monkeypatch.setattr(machine_code, "split", lambda *a: parts.append(split(*a)) or parts[-1])
+    torch.manual_seed(0)
+    model, x = wide_layers(), randn(300, 64)
+    with torch.no_grad():
+        torch.testing.assert_close(lw.freeze(model)(x), model(x), atol=1e-4, rtol=1e-4)
+    assert [part.is_glue for part in parts[-1]] == [False] * 8 + [True]
+    assert threading.active_count() == before

@@ -14,7 +14,9 @@ def root(tmp_path, monkeypatch):
 
 
 def fetch(key, fresh):
-    return disk_cache.cached(key, lambda: fresh)
+    if (content := disk_cache.fetch(name := disk_cache.digest(key))) is None:
+        disk_cache.store(name, content := fresh)
+    return content
 
 
 def test_each_key_has_its_own_private_entry(root):
@@ -88,5 +90,5 @@ def test_a_user_with_no_home_has_no_cache(monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
     monkeypatch.chdir(tmp_path)
-    assert disk_cache.cached(["key"], lambda: b"code") == b"code"
+    assert fetch("key", fresh=b"code") == b"code"
     assert not list(tmp_path.iterdir())

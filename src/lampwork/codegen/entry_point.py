@@ -23,7 +23,7 @@ from lampwork.codegen.kernels import KernelTable, step_counts
 from lampwork.codegen.sorted_rows import sort_rows
 from lampwork.codegen.target import Target
 from lampwork.codegen.twister import emit_draw
-from lampwork.ir.expr import ONE, Expr, Var, maximum, select
+from lampwork.ir.expr import FALSE, ONE, Expr, Var, maximum, select
 from lampwork.ir.expr.buffers import Buffer
 from lampwork.ir.loops.program import (
     Assign,
@@ -149,12 +149,10 @@ class _Driver(Frame):
             f.call(emitted.name, VOID, *operands)
             return
         steps, end = prod(step_counts(kernel), start=ONE), f.label()
-        with (
-            f.when(self.evaluator.value(kernel.scheduled.work < 2 * TASK_WORK)),
-            self.evaluator.scope(),
-        ):
-            f.call(emitted.name, VOID, 0, self.evaluator.value(steps), *operands)
-            f.jump(end)
+        if (is_small := kernel.scheduled.work < 2 * TASK_WORK) is not FALSE:
+            with f.when(self.evaluator.value(is_small)), self.evaluator.scope():
+                f.call(emitted.name, VOID, 0, self.evaluator.value(steps), *operands)
+                f.jump(end)
         with self.evaluator.scope():
             self.share(emitted.task, operands, steps, kernel.scheduled.work)
         f.place(end)

@@ -31,7 +31,11 @@ def constants_for(preparation: Preparation, inputs: Inputs) -> list[np.ndarray]:
     return prepare(preparation, sources, inputs.weights or PrivateWeights(None))
 
 
-def load_routine(routine: Routine, inputs: Inputs, *more_constants: np.ndarray) -> Call:
+def load_routine(routine: Routine, inputs: Inputs) -> Call:
+    return bind_routine(routine, inputs, constants_for(routine.preparation, inputs))
+
+
+def bind_routine(routine: Routine, inputs: Inputs, constants: list[np.ndarray]) -> Call:
     signature = [
         ScalarParameter(p.symbol.dtype)
         if p.array is None
@@ -44,6 +48,5 @@ def load_routine(routine: Routine, inputs: Inputs, *more_constants: np.ndarray) 
         )
         for position, p in enumerate(inputs.parameters)
     ]
-    constants = [*constants_for(routine.preparation, inputs), *more_constants]
     code = link(routine.code)
     return bind(code, signature, constants, routine.result_words, routine.may_be_long, inputs.host)

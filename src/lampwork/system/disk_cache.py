@@ -10,7 +10,6 @@ import hashlib
 import marshal
 import os
 import re
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -43,14 +42,6 @@ def digest(data: object) -> bytes:
     """Of numbers, texts and bytes, in tuples and lists."""
     # Later versions of the format also tell which of them are one object.
     return hashlib.sha256(marshal.dumps(data, 2)).digest()  # type: ignore[arg-type]
-
-
-def cached(key: Sequence[str], make: Callable[[], bytes]) -> bytes:
-    """What `make` returned when it was last called under this key, by any process."""
-    name = digest(key)
-    if (content := fetch(name)) is None:
-        store(name, content := make())
-    return content
 
 
 def fetch(name: bytes) -> bytes | None:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
+import marshal
 import re
+import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -13,8 +16,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from lampwork.codegen.target import Target, host_target
-from lampwork.system import process
-from lampwork.system.disk_cache import cached
+from lampwork.system import disk_cache, process
 
 # The text arrives vectorised and hoisted, so all that is left is to put its variables in registers.
 PASSES = ("always_inliner", "sroa", "simplify_cfg")
@@ -39,10 +41,17 @@ _FEATURE_OF_FAMILY = {
 # LLVM in the middle of another thread's work.
 _lock = llvm.ffi.lib._lock._lock
 process.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+# An `Emitter` runs without that lock, and holds one of these instead.
+MOST_THREADS = 8
+_seats = [threading.RLock() for _ in range(MOST_THREADS)]
+for _seat in _seats:
+    process.at_fork(
+        before=_seat.acquire, after_in_parent=_seat.release, after_in_child=_seat.release
+    )
 
 
 class ObjectCode(NamedTuple):
-    content: bytes
+    parts: list[bytes]  # Object files, to be linked together.
     exports: list[str]
 
 
@@ -73,12 +82,25 @@ def compile_text(text: str, quick: bool = False) -> ObjectCode:
 
     `quick` compiles five times sooner to worse code, for glue that has no hot loop.
     """
-    content = cached(
-        (toolchain(), str(quick), text),
-        lambda: object_code(text, host_target(), quick, is_far=not _has_jit_link()),
-    )
+    if (code := fetch_code(key := cache_key(text, quick))) is None:
+        content = object_code(text, host_target(), quick, is_far=not _has_jit_link())
+        code = store_code(key, text, [content])
+    return code
+
+
+def cache_key(text: str, *options: object) -> bytes:
+    return disk_cache.digest((toolchain(), repr(options), text))
+
+
+def fetch_code(key: bytes) -> ObjectCode | None:
+    entry = disk_cache.fetch(key)
+    return None if entry is None else ObjectCode(*marshal.loads(entry))
+
+
+def store_code(key: bytes, text: str, parts: list[bytes]) -> ObjectCode:
     exports = [function or variable for function, variable in _EXPORT.findall(text)]
-    return ObjectCode(content, exports)
+    disk_cache.store(key, marshal.dumps((parts, exports)))
+    return ObjectCode(parts, exports)
 
 
 def toolchain() -> str:
@@ -89,7 +111,9 @@ def toolchain() -> str:
 
 def link(code: ObjectCode) -> Code:
     """The code may call whatever the process has loaded, such as libc and libm."""
-    builder = llvm.JITLibraryBuilder().add_current_process().add_object_img(code.content)
+    builder = llvm.JITLibraryBuilder().add_current_process()
+    for part in code.parts:
+        builder.add_object_img(part)
     for name in code.exports:
         builder.export_symbol(name)
     with _lock:
@@ -108,6 +132,46 @@ def object_code(text: str, target: Target, quick: bool = False, is_far: bool = F
         return bytes(_machine(target, quick, is_far).emit_object(module))
 
 
+class Emitter:
+    """Makes a module's object code, at the same time as others make theirs.
+
+    LLVM allows that if each has its own context and target machine. Only llvmlite's lock does not.
+    """
+
+    def __init__(self, machine: llvm.TargetMachine, module: llvm.ModuleRef) -> None:
+        self._operands, self._error = (machine, module), llvm.ffi.OutputString()
+        self._buffer: object = None
+
+    def run(self, seat: int) -> None:
+        """It makes a single call, since after each a thread must wait for the GIL."""
+        emit = llvm.ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
+        with _seats[seat]:
+            self._buffer = emit(*self._operands, True, self._error)
+
+    def result(self) -> bytes:
+        if not self._buffer:
+            raise RuntimeError(f"LLVM made no object code: {self._error}")
+        start = llvm.ffi.lib.LLVMPY_GetBufferStart(self._buffer)
+        return ctypes.string_at(start, llvm.ffi.lib.LLVMPY_GetBufferSize(self._buffer))
+
+    def close(self) -> None:
+        self._error.close()
+        if self._buffer:
+            llvm.ffi.lib.LLVMPY_DisposeMemoryBuffer(self._buffer)
+
+
+@contextmanager
+def emitter(text: str, quick: bool) -> Iterator[Emitter]:
+    """For this processor."""
+    target = host_target()
+    with (
+        _optimised(text, target) as module,
+        _new_machine(target, quick, is_far=not _has_jit_link()) as machine,
+        closing(Emitter(machine, module)) as made,
+    ):
+        yield made
+
+
 def optimised_ir(text: str, target: Target) -> str:
     with _optimised(text, target) as module:
         return str(module)
@@ -123,7 +187,7 @@ def _optimised(text: str, target: Target) -> Iterator[llvm.ModuleRef]:
     _check_intrinsics(text, target)
     text += f'\nattributes #0 = {{ "probe-stack"="{target.system.stack_probe}" }}'
     # A context never forgets a type or a constant, so each module has its own.
-    with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         machine = _machine(target)
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         module.verify()
@@ -163,8 +227,7 @@ def _features(target: Target) -> str:
     return ",".join(features)
 
 
-@cache
-def _machine(target: Target, quick: bool = False, is_far: bool = False) -> llvm.TargetMachine:
+def _new_machine(target: Target, quick: bool = False, is_far: bool = False) -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
@@ -175,3 +238,6 @@ def _machine(target: Target, quick: bool = False, is_far: bool = False) -> llvm.
     return llvm.Target.from_triple(target.triple).create_target_machine(
         target.cpu, _features(target), opt=0 if quick else 2, **options
     )
+
+
+_machine = cache(_new_machine)
