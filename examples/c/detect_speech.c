@@ -5,18 +5,29 @@
  */
 #include <stdio.h>
 #include <time.h>
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
 
 #include "silero.h"
 
 enum { SAMPLE_RATE = 16000, CHUNK = 512 };
 
 static double seconds(void) {
+#ifdef TIME_UTC
     struct timespec now;
     timespec_get(&now, TIME_UTC);
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+#else /* MinGW's older C runtime. */
+    return (double)clock() / CLOCKS_PER_SEC;
+#endif
 }
 
 int main(void) {
+#ifdef _WIN32
+    _setmode(_fileno(stdin), _O_BINARY);
+#endif
     silero_instance *vad = silero_create();
     if (!vad) {
         fprintf(stderr, "%s\n", silero_error(NULL));

@@ -46,20 +46,21 @@ class Context(IntEnum):
     GENERATOR = 6
 
 
-TWISTER_WORDS, GENERATOR_BYTES = 624, 2624
+TWISTER_WORDS, GENERATOR_BYTES = 624, 2648
 
 
 class Generator(IntEnum):
     """A Mersenne Twister. Unlike other records it is laid out in bytes, as torch's CPU generator
     is, so that the same code draws from either."""
 
-    MUTEX = 16  # The system's kind of mutex, which is held during a draw.
-    SEED = 80  # i64
-    LEFT = 88  # i32: one more than the number of words that have not been used.
-    NEXT = 96  # i32: the position of the first of those.
-    STATE = 100  # The words.
-    SPARE = 2608  # A double: the second of a pair of normal samples.
-    HAS_SPARE = 2616  # i8
+    # Where the mutex ends that is held during a draw. Systems differ in its size, up to 64 bytes.
+    MUTEX_END = 80
+    SEED = 104  # i64
+    LEFT = 112  # i32: one more than the number of words that have not been used.
+    NEXT = 120  # i32: the position of the first of those.
+    STATE = 124  # The words.
+    SPARE = 2632  # A double: the second of a pair of normal samples.
+    HAS_SPARE = 2640  # i8
 
 
 class Storage(IntEnum):

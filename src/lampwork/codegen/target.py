@@ -44,6 +44,10 @@ class Target:
         return SYSTEMS[self.system_name]
 
     @property
+    def mutex_bytes(self) -> int:
+        return {"linux": 40 if self.is_x86 else 48, "macos": 64, "windows": 8}[self.system_name]
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 

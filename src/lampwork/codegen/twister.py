@@ -23,6 +23,7 @@ from lampwork.codegen.builder import (
     vector,
 )
 from lampwork.codegen.frame import Frame
+from lampwork.codegen.support.seeding import mutex_of
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import ZERO
 from lampwork.ir.loops.program import Draw
@@ -43,7 +44,7 @@ def emit_draw(frame: Frame, draw: Draw) -> None:
         fill, count = _draw_normals(frame.module), draw.count
     else:
         fill, count = _draw_words(frame.module), draw.count * (dtype.itemsize // 4)
-    lock = frame.target.system.holding(f, f.offset(generator, Generator.MUTEX))
+    lock = frame.target.system.holding(f, mutex_of(f, generator, frame.target))
     with lock if frame.module.shares_generators else nullcontext():
         f.call(fill, VOID, generator, frame.pointer(draw.buffer), frame.evaluator.value(count))
 

@@ -3,7 +3,18 @@
 from __future__ import annotations
 
 from lampwork.codegen.abi import GENERATOR_BYTES, TWISTER_WORDS, Generator
-from lampwork.codegen.builder import I8, I32, I64, PTR, VOID, WORD, Module, constant
+from lampwork.codegen.builder import (
+    I8,
+    I32,
+    I64,
+    PTR,
+    VOID,
+    WORD,
+    Function,
+    Module,
+    Value,
+    constant,
+)
 from lampwork.codegen.target import Target
 
 # After the generator comes one more than the number of forks when it was seeded; at first, zero.
@@ -12,6 +23,10 @@ OWN_GENERATOR_WORDS = _AGE + 1
 
 _MULTIPLIER = 1812433253
 _ENTROPY_BYTES = 256  # The most that a system gives at once.
+
+
+def mutex_of(f: Function, generator: Value, target: Target) -> Value:
+    return f.offset(generator, Generator.MUTEX_END - target.mutex_bytes)
 
 
 def define(module: Module, target: Target) -> None:
@@ -25,7 +40,7 @@ def define(module: Module, target: Target) -> None:
 
     # Also for after a fork, when a thread that no longer exists may hold the mutex.
     with module.define("start_generator", VOID, PTR, exported=True) as f:
-        system.start_mutex(f, f.offset(f.parameters[0], Generator.MUTEX))
+        system.start_mutex(f, mutex_of(f, f.parameters[0], target))
         f.leave()
 
     with module.define("seed_state", VOID, PTR, I64) as f:
@@ -43,7 +58,7 @@ def define(module: Module, target: Target) -> None:
 
     with module.define("seed_generator", VOID, PTR, I64, exported=True) as f:
         generator, seed = f.parameters
-        system.lock(f, mutex := f.offset(generator, Generator.MUTEX))
+        system.lock(f, mutex := mutex_of(f, generator, target))
         f.call("seed_state", VOID, generator, seed)
         f.store_atomic(f.add(f.load_atomic(forks), 1), f.offset(generator, _AGE, I64))
         system.unlock(f, mutex)
@@ -54,7 +69,7 @@ def define(module: Module, target: Target) -> None:
         (generator,) = f.parameters
         age, present = f.offset(generator, _AGE, I64), f.add(f.load_atomic(forks), 1)
         with f.when(f.compare("ne", f.load_atomic(age), present), rare=True):
-            system.lock(f, mutex := f.offset(generator, Generator.MUTEX))
+            system.lock(f, mutex := mutex_of(f, generator, target))
             with f.when(f.compare("ne", f.load_atomic(age), present)):
                 f.call("seed_state", VOID, generator, f.call("now", I64))
                 system.fill_at_random(f, f.offset(generator, Generator.STATE), _ENTROPY_BYTES)

@@ -10,27 +10,28 @@ from functools import cache
 
 import torch
 
-from lampwork.codegen.abi import GENERATOR_BYTES, TWISTER_WORDS, Generator
+from lampwork.codegen.abi import TWISTER_WORDS, Generator
 from lampwork.codegen.support.interface import Import, Library
+from lampwork.codegen.target import host_target
 from lampwork.hosts.torch.binding.fast import ordinary_modes
 
 # What `get_state` gives: the seed, the words left, that it is seeded, the next word's position, the
 # words, and the spare normal sample with whether there is one.
 _STATE = struct.Struct(f"=QiiQ{TWISTER_WORDS}Q8xd8xi12x")
 _CPU_DEVICE = b"\x00\xff"  # A c10::Device, which follows the mutex.
-_MUTEX_BYTES = 40
+_MUTEX_START = 16  # In torch's object.
 
 
 def address_of_generator(generator: torch.Generator) -> int:
-    """Zero if it is not the CPU's kind."""
-    return int(generator._cdata) if generator.device.type == "cpu" else 0
+    """As a `Generator` record, whose first bytes are unused. Zero if it is not the CPU's kind."""
+    if generator.device.type != "cpu":
+        return 0
+    return int(generator._cdata) + _MUTEX_START + host_target().mutex_bytes - Generator.MUTEX_END
 
 
 def _fields(address: int) -> tuple[float, ...]:
-    record = ctypes.string_at(address, GENERATOR_BYTES)
-
     def read(form: str, field: Generator) -> tuple[float, ...]:
-        return struct.unpack_from(f"={form}", record, field)
+        return struct.unpack(f"={form}", ctypes.string_at(address + field, struct.calcsize(form)))
 
     has_spare = read("?", Generator.HAS_SPARE)
     spare = read("d", Generator.SPARE) if any(has_spare) else (0.0,)
@@ -49,7 +50,7 @@ def take_over(address: int) -> None:
 def is_laid_out_as_expected() -> bool:
     generator = torch.Generator().manual_seed(0x1234_5678_9ABC)
     address = address_of_generator(generator)
-    if ctypes.string_at(address + Generator.MUTEX + _MUTEX_BYTES, 2) != _CPU_DEVICE:
+    if ctypes.string_at(address + Generator.MUTEX_END, 2) != _CPU_DEVICE:
         return False
     with ordinary_modes():
         for _ in range(2):  # With a spare sample, and then without.
