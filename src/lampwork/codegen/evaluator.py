@@ -185,7 +185,7 @@ class Evaluator:
                 return self.value(widening_dots.formula(x))
         match x.op:
             case Op.ADD if dot := self._accumulating_dot(x):
-                words = (self.widened(arg) for arg in (x.args[0], *x.args[1].args))
+                words = self.widened(x.args[0]), *self.values(x.args[1].args)
                 return widening_dots.accumulate(function, self.target, dot, *words)
             case Op.CAST if self._is_narrow_ramp(x):
                 assert self.lanes is not None

@@ -221,7 +221,7 @@ class _Loops:
             old = [variable.get() for variable in variables]
             new: Values
             if width >= widening_dots.FEWEST_LANES and (dot := self._instruction(x)):
-                a, b = (self.function.splat(word, width) for word in evaluator.values(x.body.args))
+                a, b = evaluator.values(x.body.args)
                 new = [widening_dots.accumulate(self.function, evaluator.target, dot, old[0], a, b)]
             else:
                 new = _apply(evaluator, rule.step, rule.start, old)

@@ -44,6 +44,13 @@ class Target:
         return SYSTEMS[self.system_name]
 
     @property
+    def attributes(self) -> str:
+        """LLVM's, for every function."""
+        # For no Arm in particular it would schedule as for an in-order core, and spill tiles.
+        tuning = ' "tune-cpu"="neoverse-n1"' if self.cpu == "generic" and not self.is_x86 else ""
+        return f'"probe-stack"="{self.system.stack_probe}"{tuning}'
+
+    @property
     def mutex_bytes(self) -> int:
         return {"linux": 40 if self.is_x86 else 48, "macos": 64, "windows": 8}[self.system_name]
 
@@ -82,7 +89,7 @@ class Target:
         from lampwork.loops.cpu.machine import Machine
 
         dots = self.multiplies_bfloat16, self.byte_dot
-        return Machine(self.vector_bytes, self.vector_registers, *dots)
+        return Machine(self.vector_bytes, self.vector_registers, *dots, is_neon=not self.is_x86)
 
     @property
     def loop_passes(self) -> tuple[Pass, ...]:

@@ -68,14 +68,31 @@ def _has_no_sign_bits(word: Expr) -> bool:
 def accumulate(
     function: Function, target: Target, instruction: Instruction, total: Value, a: Value, b: Value
 ) -> Value:
-    """`total` plus the dot of each lane's words. The instructions take one register at a time."""
+    """`total` plus the dot of each lane's words. The instructions take one register at a time.
+
+    `a` or `b` may be a single word, for all the lanes.
+    """
     count = lanes_of(total.type)
+    if instruction is _sdot:
+        a, b = sorted((a, b), key=lambda words: -lanes_of(words.type))
+        b = _from_first_lane(function, b, count) if lanes_of(b.type) == 1 else b
+    a, b = function.splat(a, count), function.splat(b, count)
     lanes = min(count, target.vector_bytes // 4)
     sums = [
         instruction(function, *(function.shuffle(x, range(n, n + lanes)) for x in (total, a, b)))
         for n in range(0, count, lanes)
     ]
     return access.concatenate(function, sums)
+
+
+def _from_first_lane(function: Function, word: Value, count: int) -> Value:
+    """`sdot` can repeat one lane of its second operand for nothing. LLVM would repeat the
+    word as it loads it, which takes a turn of the same units, unless a fence keeps the two apart.
+    """
+    type, number = vector("float", 4), function.convert("bitcast", word, "float")
+    register = function.emit(type, f"insertelement {type} poison, {number}, i32 0")
+    fenced = function.intrinsic("arithmetic.fence", register)
+    return function.shuffle(function.convert("bitcast", fenced, vector(I32, 4)), [0] * count)
 
 
 def _split(function: Function, words: Value, element: str, count: int) -> Value:

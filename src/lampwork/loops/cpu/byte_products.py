@@ -16,7 +16,7 @@ from lampwork.loops.cpu.machine import Machine
 from lampwork.loops.cpu.packing import is_fixed
 from lampwork.loops.cpu.words import Product, replace_products
 
-_TOP_BITS = 0x80808080 - (1 << 32)
+TOP_BITS = 0x80808080 - (1 << 32)
 
 
 def convert_byte_operands(program: Program, machine: Machine) -> None:
@@ -33,7 +33,7 @@ def _in_words(product: Product, first_type: DType) -> Expr | None:
     types = first_type, DType.INT8
     # What each element is above the byte that stands for it.
     shifts = [x.dtype.limits[0] - own.limits[0] for x, own in zip(reads, types, strict=True)]
-    flips = [_TOP_BITS if shift else 0 for shift in shifts]
+    flips = [TOP_BITS if shift else 0 for shift in shifts]
     if not all(map(product.has_words, reads, flips)):
         return None
     dot = widening_dot(first_type, *map(product.words, reads, flips))

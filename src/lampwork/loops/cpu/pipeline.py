@@ -12,6 +12,7 @@ from lampwork.loops.cpu.long_reductions import split_long_reductions
 from lampwork.loops.cpu.machine import Machine
 from lampwork.loops.cpu.row_caches import bound_rows
 from lampwork.loops.cpu.schedule import schedule
+from lampwork.loops.cpu.signed_dots import sign_dots
 from lampwork.loops.cpu.simplify import simplify
 from lampwork.loops.cpu.tables import tabulate
 from lampwork.loops.cpu.winograd import filter_minimally
@@ -27,6 +28,7 @@ def cpu_passes(machine: Machine) -> tuple[Pass, ...]:
         Pass("chunk_chains", Stage.FUSED, chunk_chains),
         Pass("half_products", Stage.FUSED, partial(convert_half_operands, machine=machine)),
         Pass("byte_products", Stage.FUSED, partial(convert_byte_operands, machine=machine)),
+        Pass("signed_dots", Stage.FUSED, partial(sign_dots, machine=machine)),
         Pass("simplify", Stage.FUSED, simplify, is_local=True),
         Pass("bound_rows", Stage.FUSED, bound_rows, is_local=True),
         Pass("tabulate", Stage.FUSED, tabulate, is_local=True),

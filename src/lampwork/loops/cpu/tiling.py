@@ -29,7 +29,7 @@ from lampwork.ir.hints import hint
 from lampwork.ir.loops.program import Kernel
 from lampwork.loops.analysis.affine import axes_of, typical_step
 from lampwork.loops.analysis.cost import LINE_BYTES, RESIDENT_BYTES, binders, points
-from lampwork.loops.cpu.machine import Machine
+from lampwork.loops.cpu.machine import LATENCY, Machine
 from lampwork.loops.cpu.packing import is_fixed
 from lampwork.loops.cpu.vectorise import Group, Vectoriser, grouped
 from lampwork.loops.kernels import MOST_STORES, blocks, replace_parts, substituted, unflatten
@@ -39,8 +39,6 @@ _BLOCK_BYTES = 160 * 1024
 # Where fewer tiles than the first of these fit, it is 5% faster to keep the panel there instead,
 # and to stream as many as the second past it from the last-level cache.
 _FEWEST_TILES, _STREAMED_TILES = 8, 48
-# A multiply-add takes four cycles, and two can start in each.
-_LATENCY = 4
 # Cycles lost in each step to the loop itself, and to each vector from beyond the first-level cache.
 _LOOP, _STREAMED = 0.2, 0.05
 # Each row needs a pointer in a register, and may need a way of the first-level cache.
@@ -82,7 +80,7 @@ def choose_tile(
         wide, rows = shape
 
         def step(wide: int) -> float:
-            ports = max(wide * rows * held / 2, (wide * streams + rows * scalars) / 1.5, _LATENCY)
+            ports = machine.step_cycles(wide * rows * held, wide * streams, rows * scalars)
             return ports + _LOOP + wide * streams * _STREAMED
 
         whole, left = divmod(vectors, wide)
@@ -110,7 +108,7 @@ def _interleave_sums(kernel: Kernel, tile: Tile) -> None:
     parts: dict[Expr, Expr] = {}
     for group in grouped(binders(kernel.roots())):
         *outer, last = group.axes
-        wanted = 2 * _LATENCY // (tile.vectors * tile.rows * len(group.members))
+        wanted = 2 * LATENCY // (tile.vectors * tile.rows * len(group.members))
         ways = next((n for n in (4, 2) if n <= wanted and last.extent % n is ZERO), 1)
         are_whole = all(x.contracts and x.is_whole for x in group.members) and group.terms == 1
         if ways > 1 and are_whole and last not in kernel.scheduled.lanes:

@@ -185,7 +185,7 @@ def assembly(text: str, target: Target) -> str:
 @contextmanager
 def _optimised(text: str, target: Target) -> Iterator[llvm.ModuleRef]:
     _check_intrinsics(text, target)
-    text += f'\nattributes #0 = {{ "probe-stack"="{target.system.stack_probe}" }}'
+    text += f"\nattributes #0 = {{ {target.attributes} }}"
     # A context never forgets a type or a constant, so each module has its own.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         machine = _machine(target)
@@ -230,7 +230,6 @@ def _features(target: Target) -> str:
 def _new_machine(target: Target, quick: bool = False, is_far: bool = False) -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    llvm.initialize_native_asmparser()
     if target.triple != host_target().triple:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
