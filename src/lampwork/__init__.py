@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from lampwork.api.compiling import compile
     from lampwork.api.gradients import grad, value_and_grad
     from lampwork.api.loading import load
+    from lampwork.api.preparing import prepare
     from lampwork.api.saving import save
     from lampwork.api.scripting import freeze, script
+    from lampwork.api.serving import load_prepared
     from lampwork.api.tracing import trace, trace_module
     from lampwork.dispatch.reporting import forbid_compiling
     from lampwork.errors import CompileError, GuardFailed, NotCompiled
@@ -36,9 +38,11 @@ __all__ = [
     "get_num_threads",
     "grad",
     "load",
+    "load_prepared",
     "manual_seed",
     "parse_ir",
     "passes",
+    "prepare",
     "run_pass",
     "save",
     "script",
@@ -62,9 +66,11 @@ _HOMES = {
     "get_num_threads": "runtime.native.threads",
     "grad": "api.gradients",
     "load": "api.loading",
+    "load_prepared": "api.serving",
     "manual_seed": "runtime.native.generators",
     "parse_ir": "ir.parser",
     "passes": "passes",
+    "prepare": "api.preparing",
     "run_pass": "passes",
     "save": "api.saving",
     "script": "api.scripting",

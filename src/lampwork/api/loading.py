@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import cache
-from typing import IO, Any
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
 
 from lampwork.api.callables import LoadedFunction
 from lampwork.api.modules import ArrayModule, LoadedModule
@@ -18,6 +20,10 @@ from lampwork.hosts.torch.values import from_torch
 from lampwork.runtime.weights.ownership import PrivateWeights
 from lampwork.runtime.weights.paging import Pages
 from lampwork.system.gc_tuning import rare_collections
+
+if TYPE_CHECKING:
+    from lampwork.formats.lamp.reader import Reader
+    from lampwork.prepared.storage import Model
 
 
 def load(
@@ -34,6 +40,11 @@ def load(
         raise TypeError("map_location must be None, a device or a device's name")
     device = None if map_location is None else str(map_location)
     if isinstance(path_or_file, str | os.PathLike):
+        if os.path.isfile(os.path.join(path_or_file, "prepared.json")):
+            raise CompileError(
+                f"{os.fspath(path_or_file)} is a prepared model: it holds code and not only data",
+                remedy="If you trust it, open it with `lw.load_prepared`, or pass `--prepared`.",
+            )
         with open(path_or_file, "rb") as file:
             return _load(file, os.fspath(path_or_file), device, _extra_files or {})
     name = str(getattr(path_or_file, "name", "the file"))
@@ -48,7 +59,7 @@ def _load(
     head = file.read(16)
     file.seek(start)
     if lamp.is_safetensors(head):
-        return _load_lamp(file, name, device, extra_files)
+        return _load_lamp(file, name, device, extra_files)[0]
     from lampwork.formats.torchscript.flatbuffer import is_flatbuffer
     from lampwork.formats.torchscript.reader import read_archive, read_flatbuffer
     from lampwork.formats.zips import Zip
@@ -64,20 +75,36 @@ def _load(
     return _as_module(*read_archive(zip, device))
 
 
-def _as_module(root: ArchiveModule, pages: Pages | None) -> LoadedModule:
-    if not is_torch_loaded():
+def _as_module(root: ArchiveModule, pages: Pages | None, as_arrays: bool = False) -> LoadedModule:
+    if as_arrays or not is_torch_loaded():
         return ArrayModule(root, PrivateWeights(root, pages))
     from lampwork.api.torch_modules import TensorModule
 
     return TensorModule(root, PrivateWeights(root, pages))
 
 
+def load_in_place(path: Path, on_edit: Callable[[], None] = lambda: None) -> tuple[Any, Model]:
+    """A .lamp file that is known to be sound, with NumPy arrays that lie in the file itself."""
+    from lampwork.prepared.storage import Model
+
+    with path.open("rb") as file:
+        model, reader, pages = _load_lamp(file, str(path), None, {}, on_edit)
+    assert pages is not None
+    return model, Model(reader.values(), pages.bytes)
+
+
 def _load_lamp(
-    file: IO[bytes], name: str, device: str | None, extra_files: dict[str, str | bytes]
-) -> LoadedModule | LoadedFunction:
+    file: IO[bytes],
+    name: str,
+    device: str | None,
+    extra_files: dict[str, str | bytes],
+    on_edit: Callable[[], None] | None = None,
+) -> tuple[LoadedModule | LoadedFunction, Reader, Pages | None]:
+    """With `on_edit`, it is loaded in place."""
     from lampwork.formats.lamp.reader import Reader
 
     weights: PrivateWeights | None = None
+    in_place = on_edit is not None
 
     @cache
     def compiled(function: Function) -> LoadedFunction:
@@ -87,18 +114,18 @@ def _load_lamp(
         return from_torch(compiled(function)(*args))
 
     try:
-        contents = lamp.Contents(file)
-        reader = Reader(contents.storages, Tensors(device), contents.size)
-        root = reader.read(contents.program, run)
+        contents = lamp.Contents(file, in_place)
+        reader = Reader(contents.storages, Tensors(device, as_arrays=in_place), contents.size)
+        root = reader.read(contents.program, run, on_edit)
         extra_files |= {
             key: data for key, data in contents.extra_files().items() if key in extra_files
         }
     except MALFORMED as error:
         raise CompileError(f"cannot load {name}: {cause_of(error)}") from None
     if isinstance(root, Function):
-        return LoadedFunction(root)
-    module = _as_module(root, contents.pages)
+        return LoadedFunction(root), reader, contents.pages
+    module = _as_module(root, contents.pages, in_place)
     weights = module._lampwork_weights
     assert weights is not None
     weights.take_encodings(reader.encodings)
-    return module
+    return module, reader, contents.pages

@@ -10,6 +10,7 @@ from lampwork.cli.common import without_traceback
 from lampwork.cli.explain import explain
 from lampwork.cli.export import export
 from lampwork.cli.opt import opt
+from lampwork.cli.prepare import prepare
 from lampwork.cli.reduce import reduce
 from lampwork.cli.run import run
 
@@ -18,11 +19,11 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    help="Run, export, inspect and debug PyTorch programs.",
+    help="Run, prepare, export, inspect and debug PyTorch programs.",
 )
 for caller in (run, explain, bench, export):
     app.command(context_settings=TAKES_WORDS)(without_traceback(caller))
-for command in (opt, reduce):
+for command in (prepare, opt, reduce):
     app.command()(without_traceback(command))
 
 

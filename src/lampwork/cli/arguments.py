@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+import lampwork
 from lampwork.cli.common import UsageError
 from lampwork.cli.precision import Precision
 from lampwork.ir.containers import map_leaves
@@ -35,10 +36,18 @@ TAKES_WORDS = {"ignore_unknown_options": True}
 
 
 def load_call(
-    file: Path, name: str, words: Sequence[str] | None, precision: Precision
+    file: Path,
+    name: str,
+    words: Sequence[str] | None,
+    precision: Precision,
+    is_prepared: bool = False,
 ) -> tuple[Any, Call]:
     """The method, and arguments that it can be called with."""
-    method = find_method(precision.load(file), name)
+    if is_prepared and any(precision):
+        raise UsageError("a prepared model has its precision already: give it to `prepare`")
+    method = find_method(
+        lampwork.load_prepared(file) if is_prepared else precision.load(file), name
+    )
     args, kwargs = map_leaves(parse_arguments(method, words or ()), _maker())
     return method, (args, kwargs)
 

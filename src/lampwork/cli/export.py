@@ -8,7 +8,7 @@ import typer
 import lampwork
 from lampwork.cli.arguments import MethodName, ModelFile
 from lampwork.cli.common import UsageError, target_named
-from lampwork.cli.output import check_writable
+from lampwork.cli.output import check_writable, warn_of_gaps
 from lampwork.cli.precision import Calibration, KeptLayers, Precision, PrecisionName
 from lampwork.codegen.target import Target, target_names
 from lampwork.export import Signature, export_object
@@ -18,8 +18,6 @@ from lampwork.signatures.methods import find_method
 from lampwork.signatures.notation import parse_arguments, split_call
 from lampwork.system.atomic_files import write_files
 from lampwork.system.progress import progress
-
-_GAPS_SHOWN = 5
 
 
 def export(
@@ -117,10 +115,7 @@ def _write_object(
         ]
         exported = export_object(model, signatures, name, target, report)
     write_files({header: exported.header.encode(), output: exported.object})
-    for gap, reason in list(exported.gaps.items())[:_GAPS_SHOWN]:
-        typer.echo(f"warning: {gap} may give LAMPWORK_NOT_COVERED: {reason}", err=True)
-    if len(exported.gaps) > _GAPS_SHOWN:
-        typer.echo("warning: so may other calls like these", err=True)
+    warn_of_gaps(exported.gaps, "may give LAMPWORK_NOT_COVERED")
     variants = f"{exported.variants} variant{'s' * (exported.variants != 1)}"
     contents = f"{len(exported.object):,} bytes, {variants} for {target}"
     typer.echo(f"Wrote {output} ({contents}) and {header}.")

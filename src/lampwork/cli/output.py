@@ -1,13 +1,17 @@
-"""What surrounds a long command: a check of its output's path, and its errors."""
+"""What surrounds a long command: a check of its output's path, its warnings and its errors."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+import typer
+
 from lampwork.cli.common import UsageError
+
+_GAPS_SHOWN = 5
 
 
 def check_writable(file: Path, suffixes: tuple[str, ...]) -> None:
@@ -21,6 +25,13 @@ def check_writable(file: Path, suffixes: tuple[str, ...]) -> None:
         raise UsageError(f"cannot write {file}: it is not an ordinary file")
     if not all(os.access(path, os.W_OK) for path in (real.parent, real) if path.exists()):
         raise UsageError(f"cannot write {file}: permission denied")
+
+
+def warn_of_gaps(gaps: Mapping[str, str], consequence: str) -> None:
+    for gap, reason in list(gaps.items())[:_GAPS_SHOWN]:
+        typer.echo(f"warning: {gap} {consequence}: {reason}", err=True)
+    if len(gaps) > _GAPS_SHOWN:
+        typer.echo("warning: the same holds for other calls like these", err=True)
 
 
 @contextmanager

@@ -36,6 +36,10 @@ def run(
         ),
     ] = None,
     threads: Threads = None,
+    prepared: Annotated[
+        bool,
+        typer.Option("--prepared", help="MODEL is a folder from `prepare`, whose code you trust."),
+    ] = False,
     precision: PrecisionName = None,
     calibration: Calibration = None,
     keep_float32: KeptLayers = None,
@@ -52,7 +56,7 @@ def run(
         set_num_threads(threads)
     with progress(f"Loading {model}") as report:
         lowering = Precision(precision, calibration, keep_float32)
-        function, (args, kwargs) = load_call(model, method, words, lowering)
+        function, (args, kwargs) = load_call(model, method, words, lowering, prepared)
         report(f"Compiling and running {method}")
         with model_errors():
             result = to_numpy(function(*args, **kwargs))

@@ -90,6 +90,7 @@ def build_variant(
     variant.calls = [call.site.refusal for call in calls]
     if transcript is None:
         variant.graph, variant.native = done.graph, native
+        variant.routine, variant.outcomes = routine, done.outcomes
     return variant
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -82,6 +82,11 @@ class Executor:
         self._fallbacks.profile.learn_from(other._fallbacks.profile)
         if other._whole is not None:
             self._region().learn_from(other._whole)
+
+    def compare_misses_with(self, variants: Sequence[Variant], why_none: str) -> None:
+        """For the calls that these prepared variants have not taken."""
+        region = self._region()
+        region.prepared, region.why_empty = variants, why_none
 
     def _forget_regions(self) -> None:
         self._whole: Region | None = None

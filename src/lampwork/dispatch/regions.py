@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Hashable, Sequence, Set
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,7 +17,7 @@ from lampwork.ops.symbolic.host_objects import NeedsProfile
 from lampwork.runtime.arrays import Unguardable
 from lampwork.runtime.cache.variants import MISSING, Transcript, is_watched
 from lampwork.runtime.guards.queries import Inputs
-from lampwork.runtime.guards.symbols import USUAL_PATIENCE, History, Patience
+from lampwork.runtime.guards.symbols import USUAL_PATIENCE, History, Patience, Range
 from lampwork.runtime.python_code import MISS
 from lampwork.runtime.routines import load_routine
 from lampwork.runtime.variants import (
@@ -79,6 +79,7 @@ class Region:
         self.fragment, self.weights, self.is_public = fragment, weights, is_public
         self.history, self._label = History(patience), label
         self.why_empty = "it is the first call"  # Why it has no variant, when it has none.
+        self.prepared: Sequence[Variant] = ()  # Others that have been tried, for saying why not.
         # Native ones first. The list is replaced and never changed, so calls need no lock.
         self._variants: list[tuple[Variant, Function]] = []
         self.latest: Function = _miss  # Of the native variant that last ran.
@@ -98,6 +99,11 @@ class Region:
     @variants.setter
     def variants(self, variants: list[tuple[Variant, Function]]) -> None:
         self._variants, self.latest = variants, _miss
+
+    def declare_varying(self, key: Hashable, declared: Range | None) -> None:
+        """Then branches on symbols are left to run time, since the user wants no more compiling."""
+        self.history.declare_varying(key, declared)
+        self._branches = True
 
     def learn_from(self, other: Region) -> None:
         self.history, self._branches = other.history.copy(), other._branches
@@ -147,7 +153,9 @@ class Region:
     def compile(self, args: Sequence[object], anew: bool = False) -> Variant:
         """With `anew`, the variant is to be looked at, and so cannot come from the disk cache."""
         label, known = self._label or Label.of(self.fragment), [v for v, _ in self._variants]
-        miss = Miss(label, args, known, self.why_empty, is_asked_for=anew or timing.get())
+        miss = Miss(
+            label, args, [*self.prepared, *known], self.why_empty, is_asked_for=anew or timing.get()
+        )
         with miss.handling():
             variant = self._add_variant(args, miss.is_asked_for or is_watched(), miss)
         miss.report(variant)

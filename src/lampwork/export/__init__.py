@@ -65,7 +65,7 @@ def export_object(
             closure = Closure(methods, level, progress, getattr(model, "_lampwork_weights", None))
             symbols = Symbols.of(name, methods)
             libraries[level] = _library(closure, symbols)
-            gaps |= closure.gaps
+            gaps |= closure.gaps.reasons
         progress("Generating machine code")
         library = combine(libraries)
         if target.system_name == "windows":

@@ -15,8 +15,8 @@ from typing import Any
 from lampwork.codegen.target import Target
 from lampwork.errors import CompileError, NotNative
 from lampwork.export.caller import Record
+from lampwork.export.gaps import Gaps, refuse_if_always_raising
 from lampwork.export.interface import Method
-from lampwork.export.messages import describe_failure, is_untraced
 from lampwork.export.samples import FORM, ScalarSample, Shaped, atoms, figures, form_of, sample_call
 from lampwork.export.state import Attribute, Layout, sample_of
 from lampwork.export.variants import (
@@ -29,14 +29,11 @@ from lampwork.export.variants import (
     sample_after,
 )
 from lampwork.runtime.weights.ownership import PrivateWeights
-from lampwork.signatures.declared import Signature
 
 MOST_VARIANTS = 128
 MOST_STATES = 2048
 # How many states are tried that differ only in the values of symbols, as a counter's do.
 _MOST_ALIKE = 12
-# Code that needs a symbol's very value would take a variant for each, so a series ends here.
-_MOST_IN_SERIES = 6
 
 
 @dataclass(frozen=True)
@@ -56,8 +53,6 @@ class _Outdated(Exception):
 
 
 class Closure:
-    """`gaps` are the calls that are known not to be covered, each with the reason."""
-
     def __init__(
         self,
         methods: Sequence[Method],
@@ -68,7 +63,6 @@ class Closure:
         self.methods, self.target, self.progress = methods, target, progress
         self.layout = Layout()
         self.layout.take_encodings(weights.valid_encodings() if weights else [])
-        self.gaps: dict[str, str] = {}
         while True:
             try:
                 self._explore()
@@ -78,9 +72,8 @@ class Closure:
 
     def _explore(self) -> None:
         self._version = self.layout.version
-        self._attempts = Counter[Hashable]()
         self._served: dict[int, list[Variant]] = {}  # For each signature's typical call.
-        self.gaps.clear()
+        self.gaps = Gaps()
         for method in self.methods:
             method.variants, method.results = [], None
         initial = {x: sample_of(x.initial) for x in self.layout.attributes.values()}
@@ -98,7 +91,8 @@ class Closure:
                 raise CompileError(f"the model's attributes take more than {MOST_STATES} forms")
         for method in self.methods:
             for signature in method.signatures:
-                self._review(signature)
+                served = self._served.get(id(signature), ())
+                refuse_if_always_raising(signature, [x for v in served for x in v.outcomes])
 
     def _widened(self, samples: dict[Attribute, Any]) -> dict[Attribute, Any]:
         widened = {key: self.layout.widened(key, sample) for key, sample in samples.items()}
@@ -115,16 +109,15 @@ class Closure:
                     sample = sample_call(signature, choice)
                     words = {None: figures(sample), **state_words}
                     if not (found := _choose(method, words)):
-                        call, tally = signature.spell(choice), (id(signature), series, kind)
-                        self._attempts[tally] += 1
-                        if self._attempts[tally] <= _MOST_IN_SERIES or must:
+                        tally = id(signature), series, kind
+                        if must or self.gaps.allows_attempt(signature, choice, tally):
                             samples: dict[Any, Any] = {None: sample, **state.samples}
-                            self._compile(method, samples, str(signature) if must else call, must)
+                            call = str(signature) if must else signature.spell(choice)
+                            if refusal := self._compile(method, samples, call, must):
+                                self.gaps.note_refusal(signature, choice, tally, refusal)
                         if not (found := _choose(method, words)):
-                            self.gaps.setdefault(call, "each value would need code of its own")
                             continue
-                    if all(map(is_untraced, found[0].outcomes)):
-                        self.gaps.setdefault(signature.spell(choice), "it has not been traced")
+                    self.gaps.note_outcomes(signature, choice, found[0].outcomes)
                     if series == 0:
                         self._served.setdefault(id(signature), []).append(found[0])
                     yield from self._after(state, *found, must)
@@ -141,7 +134,9 @@ class Closure:
                     is_sure = is_certain and outcome.failure is None and number == 0
                     yield _State(state.samples | self._widened(new), is_sure)
 
-    def _compile(self, method: Method, samples: dict[Record, Any], call: str, must: bool) -> None:
+    def _compile(
+        self, method: Method, samples: dict[Record, Any], call: str, must: bool
+    ) -> NotNative | None:
         count = sum(len(each.variants) for each in self.methods)
         if count >= MOST_VARIANTS:
             raise CompileError(
@@ -164,15 +159,8 @@ class Closure:
                     refusal.source,
                     "An object file has no interpreter to fall back on.",
                 ) from None
-            self.gaps.setdefault(
-                call, f"{refusal} ({refusal.source})" if refusal.source else str(refusal)
-            )
-
-    def _review(self, signature: Signature) -> None:
-        outcomes = [outcome for v in self._served.get(id(signature), ()) for outcome in v.outcomes]
-        if outcomes and all(outcome.failure for outcome in outcomes):
-            call = signature.spell(signature.typical())
-            raise CompileError(f"{call} always raises {describe_failure(outcomes[0])}")
+            return refusal
+        return None
 
 
 def _words(samples: dict[Attribute, Any]) -> Words:

@@ -60,12 +60,14 @@ class Placement:
 class Tensors:
     """They are torch's if torch has been imported, and NumPy's otherwise."""
 
-    def __init__(self, device: str | None, spill: Spill | None = None) -> None:
-        """Large storages are put in `spill`."""
+    def __init__(
+        self, device: str | None, spill: Spill | None = None, as_arrays: bool = False
+    ) -> None:
+        """Large storages are put in `spill`. With `as_arrays` they are NumPy's in any case."""
         self._device, self._spill = device, spill
         self._placed: dict[int, tuple[Bytes, torch.Tensor]] = {}
         self._torch = None
-        if is_torch_loaded():
+        if is_torch_loaded() and not as_arrays:
             from lampwork.hosts.torch import storages
 
             self._torch = storages

@@ -25,6 +25,7 @@ from lampwork.runtime.routines import Call, Routine
 
 if TYPE_CHECKING:
     from lampwork.ir.loops.program import Program
+    from lampwork.ops.symbolic.values import Outcome
 
 Function = Callable[..., Any]
 
@@ -59,7 +60,7 @@ class Variant:
     """`entry(miss)` is a function of the fragment's inputs, which calls `miss` if a guard fails.
 
     A variant that is not native has a `refusal`, and its function returns the variant itself.
-    Only one that was compiled to be looked at has its `graph` and `native`.
+    Only one that was compiled to be looked at has its `graph`, `native`, `routine` and `outcomes`.
     """
 
     entry: Callable[[Function], Function]
@@ -70,6 +71,8 @@ class Variant:
     updates_state: bool = False  # Another thread's call may change what its guards test.
     calls: Sequence[NotNative] = ()  # The fallbacks that its native code calls.
     guards: Guards | None = None  # To tell why a call misses it.
+    routine: Routine | None = None
+    outcomes: Sequence[Outcome] = ()
     has_run = has_raised_at_first = False  # Of the node that it refuses.
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -27,6 +29,10 @@ _VALUES: dict[type, Sequence[Any]] = {
 _MIXTURES = 32
 # Every combination of typical and 1 is compiled, so each symbol doubles the work.
 MOST_SYMBOLS = 6
+# No code is made for a greater size or int, unless the user's range has it.
+LARGEST_WITHOUT_RANGE = 4097
+# The most calls that a sweep tries in all, or else along each range. Each takes about 0.1 ms.
+_MOST_SWEPT = 5000
 
 
 @dataclass(frozen=True)
@@ -112,6 +118,7 @@ class Signature:
         pairs = zip(keywords, map_leaves(self.arguments, fill), strict=True)
         return f"{self.method}({', '.join(f'{key}{value!r}' for key, value in pairs)})"
 
+    @cached_property
     def _open_parts(self) -> dict[str | AnyNumber, Symbol | AnyNumber]:
         """A size's range and typical value may be written at any of the places that name it."""
         found: dict[Any, Any] = {}
@@ -129,7 +136,7 @@ class Signature:
         """Of the sizes and ints that have bounds."""
         return {
             key: Range(key if isinstance(key, str) else "", *part.bounds)
-            for key, part in self._open_parts().items()
+            for key, part in self._open_parts.items()
             if part.bounds
         }
 
@@ -137,30 +144,57 @@ class Signature:
         # The defaults differ, because sizes that are seen to be equal are taken to be one.
         return {
             key: _kind(key)(_typical(part, TYPICAL_SIZE + 8 * n))
-            for n, (key, part) in enumerate(self._open_parts().items())
+            for n, (key, part) in enumerate(self._open_parts.items())
         }
+
+    def is_bounded(self) -> bool:
+        """Whether it stands for so few calls that each could have its own code."""
+        return all(part.bounds or _kind(key) is bool for key, part in self._open_parts.items())
+
+    def is_moderate(self, choice: Choice) -> bool:
+        """Whether each of these values is one that the user has named, or is of a usual size."""
+        return all(
+            part.bounds
+            or _kind(key) is float
+            or abs(choice[key]) <= max(LARGEST_WITHOUT_RANGE, 2 * abs(part.typical or 0))
+            for key, part in self._open_parts.items()
+        )
+
+    def corners(self) -> list[Choice]:
+        """Each combination of typical values and of 1, which is never a symbol. The first is all
+        typical."""
+        typical, ranges = self.typical(), self.ranges()
+
+        def special(key: str | AnyNumber) -> Sequence[Any]:
+            value = typical[key]
+            other = not value if _kind(key) is bool else value if _kind(key) is float else 1
+            return _allowed(ranges.get(key), (value, other))
+
+        combinations = dict.fromkeys(product(*map(special, typical)))
+        return [dict(zip(typical, values, strict=True)) for values in combinations]
+
+    def sweep(self) -> Iterator[tuple[Hashable, Choice]]:
+        """All the calls in the ranges if they are few, and else all values of one at a time."""
+        every = {key: range(x.low, x.high + 1) for key, x in self.ranges().items()}
+        together = [[*every]] if math.prod(map(len, every.values())) <= _MOST_SWEPT else []
+        for keys in together or ([key] for key in every):
+            others = ({**corner, **dict.fromkeys(keys)} for corner in self.corners())
+            for number, base in enumerate({tuple(x.values()): x for x in others}.values()):
+                for values in product(*(every[key][:_MOST_SWEPT] for key in keys)):
+                    yield ("sweep", number, *keys), base | dict(zip(keys, values, strict=True))
 
     def probes(self, thorough: bool) -> Iterator[tuple[Hashable, Choice]]:
         """The calls to cover, the typical one first. Each is in a series that varies one thing."""
         typical, ranges = self.typical(), self.ranges()
 
         def allowed(key: str | AnyNumber, values: Sequence[Any]) -> Sequence[Any]:
-            if key not in ranges:
-                return values
-            low, high = ranges[key].bounds
-            return [value for value in values if low <= value <= high]
-
-        def special(key: str | AnyNumber) -> Sequence[Any]:
-            value = typical[key]
-            other = not value if _kind(key) is bool else value if _kind(key) is float else 1
-            return allowed(key, (value, other))
+            return _allowed(ranges.get(key), values)
 
         def telling(key: str | AnyNumber) -> Sequence[Any]:
             values = allowed(key, _SIZES if isinstance(key, str) else _VALUES[key.kind])
             return [*dict.fromkeys([*values, *ranges[key].bounds])] if key in ranges else values
 
-        combinations = dict.fromkeys(product(*map(special, typical)))
-        bases = [dict(zip(typical, values, strict=True)) for values in combinations]
+        bases = [*map(dict, self.corners())]
         yield from enumerate(bases)
         others = {key: telling(key) for key in typical}
         for key, values in others.items():
@@ -177,6 +211,10 @@ class Signature:
                     "mixed",
                     {key: choose(others[key] or (True, False)) or typical[key] for key in typical},
                 )
+
+
+def _allowed(declared: Range | None, values: Sequence[Any]) -> Sequence[Any]:
+    return [x for x in values if not declared or declared.low <= x <= declared.high]
 
 
 def _merged(a: Symbol, b: Symbol) -> Symbol:

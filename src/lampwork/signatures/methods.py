@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
@@ -23,3 +25,14 @@ def parameters_of(method: Any) -> list[Parameter]:
     """Those that a caller fills."""
     function = method._lampwork_function()
     return list(function.signature.parameters.values())[function is not method._lampwork_receiver :]
+
+
+def by_position(
+    method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The same call, with one spelling for all the ways in which it might be written."""
+    try:
+        bound = inspect.Signature(parameters_of(method)).bind(*args, **kwargs)
+    except TypeError:  # The call itself will say what is wrong.
+        return tuple(args), dict(kwargs)
+    return bound.args, bound.kwargs

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 
 _QUIET_SECONDS = 1.0
 _TERMINAL_SECONDS, _LOG_SECONDS = 0.1, 5.0
+_BAR_COLUMNS = 20
 
 # Work inside other work shows nothing of its own.
 _is_showing = ContextVar("is_showing", default=False)
@@ -41,6 +42,11 @@ def progress(message: str, in_logs: bool = True) -> Iterator[Callable[[str], Non
         _is_showing.reset(token)
         finished.set()
         thread.join()
+
+
+def bar(part: float) -> str:
+    filled = round(_BAR_COLUMNS * part)
+    return f"[{'#' * filled:-<{_BAR_COLUMNS}}] {part:4.0%}"
 
 
 def _show(messages: list[str], finished: threading.Event) -> None:

@@ -31,3 +31,14 @@ STAMP = _stamp()
 def is_unchanged() -> bool:
     """Modules are imported as they are needed, so after an upgrade a process may be a mixture."""
     return bool(STAMP) and _stamp() == STAMP
+
+
+def content_digest() -> str:
+    """The same for every copy of this source, wherever and whenever it was installed."""
+    import hashlib
+
+    digest = hashlib.sha256()
+    for path, *_ in STAMP:
+        with open(path, "rb", buffering=0) as file:
+            digest.update(file.read())
+    return digest.hexdigest()

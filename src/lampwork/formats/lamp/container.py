@@ -7,7 +7,7 @@ import os
 import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
-from mmap import mmap
+from mmap import ACCESS_COPY, mmap
 from typing import IO, Any
 
 import numpy as np
@@ -91,14 +91,20 @@ def _copy_of(file: IO[bytes]) -> tuple[mmap | bytearray, Pages | None, int]:
     return bytearray(source.read()), None, source.checksum
 
 
+def _mapping_of(file: IO[bytes]) -> tuple[mmap | bytearray, Pages | None, int]:
+    pages = Pages(file, ACCESS_COPY)
+    return pages.mapping, pages, 0
+
+
 class Contents:
     """A copy of a file, which may be changed or cut short while the model is in use.
 
     Storages are slices of that copy, which safetensors' own reader would copy again.
     """
 
-    def __init__(self, file: IO[bytes]) -> None:
-        data, self.pages, of_storages = _copy_of(file)
+    def __init__(self, file: IO[bytes], in_place: bool = False) -> None:
+        """A file that is known to be sound and to stay so can be used `in_place`, unread."""
+        data, self.pages, of_storages = _mapping_of(file) if in_place else _copy_of(file)
         self.size = int.from_bytes(data[:_LENGTH_BYTES], "little")
         if self.size > LARGEST_HEADER:
             raise ValueError(f"its header is over the limit of {LARGEST_HEADER} bytes")
@@ -126,7 +132,7 @@ class Contents:
                 raise ValueError("a storage is not aligned")
             self.storages[name], position = np.frombuffer(body[first:end], np.uint8), end
         actual = _checksum(of_storages, metadata[_PROGRAM_KEY])
-        if metadata.get(_CHECKSUM_KEY, actual) != actual:
+        if metadata.get(_CHECKSUM_KEY, actual) != actual and not in_place:
             raise ValueError("it is damaged: its checksum does not match")
         self.program = _parse(metadata[_PROGRAM_KEY])
 

@@ -21,6 +21,7 @@ from lampwork.ops.builtins.objects import is_special
 Item = TypeVar("Item")
 # A part of the file's JSON, of any shape until `typed` or an indexing error says otherwise.
 Json = Any
+Watcher = Callable[[], None]
 
 _LONGEST_UNDERLINE = 10_000
 _FIELD_OF = {
@@ -46,18 +47,37 @@ def at(table: Sequence[Item], position: object) -> Item:
 
 
 class Graphs:
-    def __init__(self, program: Json, value: Callable[[object], object]) -> None:
-        """`value` gives what a reference stands for."""
-        self._value = value
+    def __init__(
+        self, program: Json, value: Callable[[object], object], on_edit: Watcher | None = None
+    ) -> None:
+        """`value` gives what a reference stands for. With `on_edit` the file is known to be sound,
+        so a graph is read only when it is wanted. That is called if one is then edited."""
+        self._value, self._on_edit = value, on_edit
         self._types = [Scanner(text, "a type").type() for text in names(program["types"])]
         self._lines = [_source(*line) for line in program["lines"]]
-        self.graphs: list[Graph] = []
-        self._depth = 0
-        for entry in program["graphs"]:
-            self._builder = Builder(graph := Graph(typed(entry["name"], str)))
-            graph.believes_inputs = typed(entry.get("checks_inputs", False), bool)
-            self._block(graph, entry, [])
-            self.graphs.append(graph)
+        self._entries = typed(program["graphs"], list)
+        self._graphs: list[Graph | None] = [None] * len(self._entries) if on_edit else []
+        self._builder, self._depth = Builder(Graph("")), 0
+
+    def read_all(self) -> None:
+        """Each may use only those before it."""
+        for entry in self._entries:
+            self._graphs.append(self._read(entry))
+
+    def at(self, position: Json) -> Graph:
+        if (graph := at(self._graphs, position)) is None:
+            outer, self._depth = (self._builder, self._depth), 0
+            graph = self._graphs[position] = self._read(self._entries[position])
+            self._builder, self._depth = outer
+            assert self._on_edit is not None
+            graph.watchers[self._on_edit] = None
+        return graph
+
+    def _read(self, entry: Json) -> Graph:
+        self._builder = Builder(graph := Graph(typed(entry["name"], str)))
+        graph.believes_inputs = typed(entry.get("checks_inputs", False), bool)
+        self._block(graph, entry, [])
+        return graph
 
     def _block(self, block: Block, entry: Json, values: list[Value | None]) -> None:
         if self._depth > DEEPEST_NESTING:
@@ -119,7 +139,7 @@ class Graphs:
 
     def _fact(self, field: str, given: object) -> object:
         if field == "graph":
-            return at(self.graphs, given)
+            return self.at(given)
         return self._value(given) if field == "value" else sys.intern(typed(given, str))
 
 

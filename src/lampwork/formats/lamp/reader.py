@@ -13,7 +13,7 @@ from lampwork.formats import classes
 from lampwork.formats.classes import ArchiveClass, ArchiveModule
 from lampwork.formats.lamp import vocabulary
 from lampwork.formats.lamp.encoded_weights import EncodedWeights
-from lampwork.formats.lamp.graphs import Graphs, Json, at, names, typed
+from lampwork.formats.lamp.graphs import Graphs, Json, Watcher, at, names, typed
 from lampwork.formats.nesting import DEEPEST_NESTING, Allowance, items_of
 from lampwork.formats.tensors import Bytes, Placement, Tensors
 from lampwork.frontend.lowering.builder import Builder
@@ -51,17 +51,22 @@ class Reader:
         self._entries: Sequence[Json] = ()
         self._made: dict[int, Any] = {}
         self._later: deque[Callable[[], object]] = deque()
-        self._graphs: Sequence[Graph] = ()
+        self._is_lazy = False
         self._classes: list[Any] = []
         self._boolean: set[str] = set()
         self._depth = 0
         self.encodings: Encodings = []
 
-    def read(self, program: Json, run: Run | None) -> Any:
-        """Without `run`, its classes have no operators and properties that Python can see."""
+    def read(self, program: Json, run: Run | None, on_edit: Watcher | None = None) -> Any:
+        """Without `run`, its classes have no operators and properties that Python can see.
+        `on_edit` is for a file that is known to be sound, as in `Graphs`."""
         self._entries = typed(program["values"], list)
         with EncodedWeights(self._storages, self._entries) as self._encoded_weights:
-            self._graphs = Graphs(program, self._value).graphs
+            self._graphs, self._is_lazy = Graphs(program, self._value, on_edit), bool(on_edit)
+            if self._is_lazy:
+                self.values()  # So that reading a graph later makes none.
+            else:
+                self._graphs.read_all()
             root = self._value(program["root"])
             while self._later:
                 self._later.popleft()()
@@ -72,6 +77,10 @@ class Reader:
             for cls in self._classes:
                 _connect(cls, run)
         return root
+
+    def values(self) -> list[Any]:
+        """All that the file describes, in its order."""
+        return [self._value([position]) for position in range(len(self._entries))]
 
     def _value(self, reference: object) -> Any:
         if not isinstance(reference, list | dict):
@@ -190,11 +199,11 @@ class Reader:
 
     def _fill_function(self, function: Function, entry: Json) -> None:
         function.signature = Signature([*map(self._parameter, entry["parameters"])])
-        function.define(at(self._graphs, entry["graph"]))
+        function.define(partial(self._graphs.at, entry["graph"]))
         if "entry" in entry:
             function.entry = self._instance_of(Function, entry["entry"])
         count = function.captured + len(function.signature.parameters)
-        if function.captured < 0 or len(function.graph.inputs) != count:
+        if not self._is_lazy and (function.captured < 0 or len(function.graph.inputs) != count):
             raise ValueError(f"it is malformed: `{function.name}` does not fit its graph")
 
     def _parameter(self, entry: Json) -> Parameter:
@@ -202,7 +211,7 @@ class Reader:
         if "captured" in entry:
             default = Default(partial(captured_at, typed(entry["captured"], int)))
         elif "default" in entry:
-            default = Default(partial(_computed_by, at(self._graphs, entry["default"])))
+            default = Default(partial(_computed_by, self._graphs.at(entry["default"])))
         return Parameter(entry["name"], _PARAMETER_KINDS[entry["kind"]], default=default)
 
     def _class(self, kind: str, name: str, entry: Json) -> Any:

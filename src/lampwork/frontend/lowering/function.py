@@ -50,6 +50,7 @@ class Function(HasGraph):
         self._build = build
         self._building = False
         self._graph: Graph | None = None
+        self._read: Callable[[], Graph] | None = None
         self._doubting: Function | None = None
         self.believes_annotations = True
         self.origin: object = None  # The Python code that it was made from.
@@ -60,6 +61,8 @@ class Function(HasGraph):
     @property
     def graph(self) -> Graph:
         with COMPILING:
+            if self._read is not None:
+                self.define(self._read())
             if self._graph is None or not self._graph.assumptions.bindings_hold():
                 graph, self._building = Graph(self.name), True
                 graph.assumptions.lower_again = self._graph_that_is
@@ -84,9 +87,9 @@ class Function(HasGraph):
             self._doubting.believes_annotations = False
         return self._doubting.graph
 
-    def define(self, graph: Graph) -> None:
-        """Give it a graph that is finished already."""
-        self._graph = graph
+    def define(self, graph: Graph | Callable[[], Graph]) -> None:
+        """Give it a graph that is finished already, or what will read one when it is wanted."""
+        self._graph, self._read = (graph, None) if isinstance(graph, Graph) else (None, graph)
 
     def settled(self, is_method: bool) -> Function:
         """The function as it is to be saved, for one that goes on learning as it is called."""

@@ -216,7 +216,8 @@ class Shown:
         spelling = number.hex() if isinstance(number, float) else number
         fits = is_float or INDEX.limits[0] <= number <= INDEX.limits[1]
         if fits and self.history.varies((access.path, is_float), spelling):
-            symbol = Var("number", DType.FLOAT64 if is_float else INDEX, number, entry=True)
+            bounds = self.history.bounds((access.path, is_float), number, INDEX.limits)
+            symbol = Var("number", DType.FLOAT64 if is_float else INDEX, number, bounds, entry=True)
             self.parameters.append(Parameter(symbol, access.name, number))
             self.geometry.keys[symbol] = access.path, "number"
             return Sym(symbol)

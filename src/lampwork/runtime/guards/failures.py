@@ -59,10 +59,24 @@ class Guards:
         """Whether the variant would take the call, which is not made."""
         return next(self.failures(args, ()), None) is None
 
+    def parameters_for(self, args: Sequence[object]) -> list[object]:
+        """What native code would be given, in a call that the variant takes."""
+        self._run(scope := self._scope(args))
+        return [scope.get(parameter.name) for parameter in self._parameters]
+
+    def __getstate__(self) -> dict[str, object]:
+        """Symbols cannot be pickled, so `conditions` must have them."""
+        assert self.conditions
+        parameters = [(name, None, grad) for name, _, grad in self._parameters]
+        kept = {name: vars(self)[name] for name in ("_lines", "_globals", "conditions")}
+        return kept | {"_parameters": [*map(_Parameter._make, parameters)]}
+
+    def _scope(self, args: Sequence[object]) -> dict[str, Any]:
+        return self._globals | {f"a{n}": x for n, x in enumerate(args)}
+
     def failures(self, args: Sequence[object], names: Sequence[str]) -> Iterator[Failure]:
         """`names` are those of the arguments."""
-        scope = self._globals | {f"a{n}": x for n, x in enumerate(args)}
-        speller = _Speller(self._lines, scope, names)
+        speller = _Speller(self._lines, scope := self._scope(args), names)
         if (passed := self._run(scope)) < len(self._lines):
             yield Failure(
                 speller.failure(self._lines[passed]), _OTHER_VALUE * (1 + 1 / (1 + passed))

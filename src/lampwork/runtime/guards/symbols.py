@@ -87,7 +87,7 @@ class History:
         if declared is not None:
             self._ranges[key] = declared
 
-    def bounds(self, key: Hashable, value: int, widest: tuple[int, int]) -> tuple[int, int]:
+    def bounds(self, key: Hashable, value: float, widest: tuple[int, int]) -> tuple[int, int]:
         """Of the symbol for `value`. One outside its declared range gets code for any value."""
         declared = self._ranges.get(key)
         if declared is None or not declared.low <= value <= declared.high:

@@ -29,6 +29,21 @@ class TensorParameter(NamedTuple):
     requires_grad: bool | None = None  # None where either will do.
 
 
+class Recipe(NamedTuple):
+    """What `bind` was given, beside the code."""
+
+    parameters: Sequence[ScalarParameter | TensorParameter]
+    constants: Sequence[np.ndarray]
+    result_words: int
+    long_running: bool
+    host: Host
+
+
+def recipe_of(builtin: Any) -> Recipe:
+    recipe: Recipe = builtin.__self__[-1]
+    return recipe
+
+
 def bind(
     code: Code,
     parameters: Sequence[ScalarParameter | TensorParameter],
@@ -70,7 +85,8 @@ def bind(
         words += _parameter_words(parameter)
     wrong_count = f"this program takes {len(parameters)} arguments"
     table = np.array(words, np.int64).tobytes()
-    held = (table, wrong_count, code, tuple(constants), addresses, threads)
+    recipe = Recipe(parameters, tuple(constants), result_words, long_running, host)
+    held = (table, wrong_count, code, addresses, threads, recipe)
     return library.builtin(BUILTIN, held)
 
 

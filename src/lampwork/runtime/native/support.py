@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from lampwork.hosts.torch.binding.connection import Connection
 
 
-def _compiled_library() -> ObjectCode:
+def compiled_library() -> ObjectCode:
     """It is also kept under its source's stamp, which saves writing its text."""
     key = disk_cache.digest(("support", source_stamp.STAMP, toolchain(), sys.version))
     if (entry := disk_cache.fetch(key)) is not None:
@@ -42,10 +42,10 @@ def _compiled_library() -> ObjectCode:
 
 
 class SupportLibrary:
-    def __init__(self) -> None:
+    def __init__(self, code: ObjectCode | None = None) -> None:
         # Workers and arrays may still use the library while the interpreter shuts down.
         cpython.keep_for_ever(self)
-        self._code = link(_compiled_library())
+        self._code = link(code or compiled_library())
         self._methods: dict[str, cpython.MethodDefinition] = {}
         self._torch: Connection | None = None
         self._connecting = threading.Lock()
@@ -119,8 +119,9 @@ class SupportLibrary:
 _libraries: list[SupportLibrary] = []
 
 
-def support_library() -> SupportLibrary:
+def support_library(code: ObjectCode | None = None) -> SupportLibrary:
+    """`code` spares compiling it, if it has not been loaded yet."""
     # Threads that race here may each load one, but all of them use the first.
     if not _libraries:
-        _libraries.append(SupportLibrary())
+        _libraries.append(SupportLibrary(code))
     return _libraries[0]

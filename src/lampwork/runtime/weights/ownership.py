@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
@@ -120,12 +120,21 @@ class PrivateWeights:
 
         Says whether any of it was private until now.
         """
-        lost = self._private.keys() & map(_memory, reachable(value, into_objects))
+        return self.hand_out_only(reachable(value, into_objects))
+
+    def hand_out_only(self, values: Iterable[object]) -> bool:
+        """The same for just these, and not for what they hold."""
+        lost = self._private.keys() & map(_memory, values)
         if lost:
             with self._changing():
                 for memory in lost:
                     self._private.pop(memory, None)
         return bool(lost)
+
+    def assigned_of(self, owners: Iterable[object]) -> list[tuple[object, str]]:
+        """Their attributes that `note_write` has been told of."""
+        by_id = {id(owner): owner for owner in owners}
+        return [(by_id[key], name) for key, name in sorted(self._assigned) if key in by_id]
 
     def note_write(self, owner: object, name: str) -> None:
         """An attribute is about to be assigned."""

@@ -22,10 +22,10 @@ _PIECE_BYTES = 64 << 10
 
 
 class Pages:
-    """A mapping of a file that nobody else can open. Pages are read when first used."""
+    """A mapping of a file that nobody else will write. Pages are read when first used."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self.mapping = mmap.mmap(file.fileno(), 0)
+    def __init__(self, file: IO[bytes], access: int = mmap.ACCESS_DEFAULT) -> None:
+        self.mapping = mmap.mmap(file.fileno(), 0, access=access)
         self.bytes = np.frombuffer(self.mapping, np.uint8)
 
     def release(self, span: range) -> None:
