@@ -85,7 +85,10 @@ def test_a_sparse_gradient_stays_sparse():
 @pytest.mark.filterwarnings("ignore")
 def test_quantized_and_nested_arguments_can_be_explained():
     compiled = lw.script(lambda x: x.relu())
-    for x in (torch.quantize_per_tensor(X, 0.5, 0, torch.qint8), torch.nested.nested_tensor([X])):
+    for x in (
+        torch.quantize_per_tensor(X, 0.5, 0, torch.quint4x2),
+        torch.nested.nested_tensor([X]),
+    ):
         assert lw.explain(compiled, x).fallbacks
 
 

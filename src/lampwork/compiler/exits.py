@@ -8,6 +8,7 @@ from typing import Any
 from lampwork.hosts.torch.loaded import is_torch_loaded
 from lampwork.hosts.torch.values import results_class, size_class, to_operand, to_torch
 from lampwork.ops.builtins.objects import ArchiveObject, Blueprint, build_object
+from lampwork.ops.quantized_values import Quantized
 from lampwork.ops.symbolic.emission import Text
 from lampwork.ops.symbolic.host_objects import HostObject, Local, OperatorResults
 from lampwork.ops.symbolic.joins import UNDEFINED
@@ -132,6 +133,11 @@ class Finisher:
             return f"slice({items((value.start, value.stop, value.step))})"
         if type(value) is tuple:
             return f"({items(value)})"
+        if type(value) is Quantized and self.host is Host.TORCH:
+            if id(value) not in self.names:
+                parts = code.call(Quantized, items(value))
+                self.names[id(value)] = code.local(code.call(to_operand, parts))
+            return self.names[id(value)]
         if isinstance(value, tuple):
             if (cls := self._torch_class(type(value), for_user)) is not None:
                 return code.call(cls, f"({items(value)})")

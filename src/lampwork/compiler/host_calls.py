@@ -177,6 +177,8 @@ def _callee(node: Node) -> list[Callable[..., Any]]:
         return [node.attributes["function"]]
     if (builtin := builtin_named(node.kind)) is not None and builtin.effect:
         return [builtin.function]
+    if node.kind.startswith(("quantized::", "aten::quantized_")):  # A `Packed` must be converted.
+        return [lambda *args, **kwargs: operators.run(node.kind, args, kwargs)]
 
     def first_call(*args: object, **kwargs: object) -> Any:
         held[0] = operators.runner(node.kind, args, kwargs)

@@ -17,6 +17,8 @@ from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
 from lampwork.ops import custom
 from lampwork.ops.builtins.table import builtin_named
+from lampwork.ops.quantized import FORMS
+from lampwork.ops.quantized_packing import PACKERS
 
 
 def _names(text: str) -> frozenset[str]:
@@ -43,6 +45,8 @@ def _aten() -> frozenset[str]:
 def is_allowed(kind: str) -> bool:
     namespace, _, name = kind.partition("::")
     if namespace in ("aten", "prim", "torchscript") and builtin_named(kind):
+        return True
+    if kind in FORMS or kind in PACKERS:
         return True
     if namespace == "aten":
         return name in _aten() or name.removesuffix("_") in _aten() or name == "_unsafe_index"

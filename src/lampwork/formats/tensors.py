@@ -6,14 +6,15 @@ import math
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
 
 from lampwork.hosts.torch.loaded import HostTensor, is_torch_loaded
-from lampwork.hosts.torch.values import sharing_tensor
 from lampwork.ir.dtypes import DType, Layout
+from lampwork.ops.quantized_packing import checked
+from lampwork.ops.quantized_values import Quantized, nibbles
 from lampwork.runtime.weights.paging import Spill
 
 if TYPE_CHECKING:
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
 
 _ALIGNMENT = 64
 _GREATEST_RANK = 64
-# A quantized tensor is stored as its integers.
-_STORED_AS = {DType.QINT8: DType.INT8, DType.QUINT8: DType.UINT8, DType.QINT32: DType.INT32}
 
 Bytes = npt.NDArray[np.uint8]
 
@@ -31,6 +30,7 @@ Bytes = npt.NDArray[np.uint8]
 class Storage:
     array: np.ndarray
     tensor: torch.Tensor | None  # The same elements for torch, if it is loaded.
+    dtype: DType
     # NumPy has no lazy conjugate or negation, so such views lie in a copy, by the two flags.
     changed: dict[tuple[bool, bool], np.ndarray] = field(default_factory=dict)
 
@@ -95,11 +95,11 @@ class Tensors:
                 f"its tensors are on {device}, which is not here; pass map_location='cpu'"
             )
         if not host:
-            return Storage(array, None)
+            return Storage(array, None, dtype)
         if id(data) not in self._placed:
             self._placed[id(data)] = data, host.placed(data, device)
         whole = self._placed[id(data)][1]
-        return Storage(array, host.elements(whole, _STORED_AS.get(dtype, dtype)))
+        return Storage(array, host.elements(whole, dtype.stored), dtype)
 
     def view(
         self, storage: Storage, place: Placement, requires_grad: bool, flags: Collection[str] = ()
@@ -118,15 +118,14 @@ class Tensors:
         return place.within(storage.changed[changes])
 
     def quantized(
-        self, storage: Storage, place: Placement, scale: object, zero: object, axis: int = 0
-    ) -> tuple[HostTensor, ...]:
-        """A weight as (its integers less the zero point, in float32; the scale of each row)."""
-        integers = place.within(storage.array)
-        if integers.size > storage.array.size or integers.ndim != 2 or axis != 0:
-            raise ValueError("only a linear layer's quantized weight can be read")
-        scales, zeros = (np.asarray(part).astype(np.float32).reshape(-1) for part in (scale, zero))
-        parts = integers.astype(np.float32) - zeros[:, None], scales
-        return tuple(map(sharing_tensor, parts)) if self._torch else parts
+        self, storage: Storage, place: Placement, scale: Any, zero: Any, axis: int | None = None
+    ) -> Quantized:
+        if storage.dtype is DType.QUINT4X2:
+            halves = nibbles(storage.array, [2 * len(storage.array)])
+            storage = self.storage(halves, DType.UINT8)
+        if place.within(storage.array).size > storage.array.size:
+            raise ValueError("a quantized tensor has more elements than its storage")
+        return checked(Quantized(self.view(storage, place, False), scale, zero, axis))
 
     def sparse(
         self, layout: Layout, sizes: Sequence[int], parts: Sequence[torch.Tensor]
@@ -143,4 +142,4 @@ class Tensors:
 def _elements(data: Bytes, dtype: DType) -> np.ndarray:
     if len(data) % dtype.itemsize:
         raise ValueError("a storage does not hold a whole number of elements")
-    return data.view(_STORED_AS.get(dtype, dtype).numpy)
+    return data.view(dtype.stored.numpy)

@@ -42,6 +42,7 @@ class DType(_Code):
     QUINT8 = 13
     QINT32 = 14
     BFLOAT16 = 15
+    QUINT4X2 = 16
     # Generated code holds none of these, but a file may, and torch computes on them.
     FLOAT8_E5M2 = 23
     FLOAT8_E4M3FN = 24
@@ -96,8 +97,13 @@ class DType(_Code):
         return self.is_native or self in (DType.COMPLEX64, DType.COMPLEX128)
 
     @cached_property
+    def stored(self) -> DType:
+        """The type of a quantized type's integers. Any other type is its own."""
+        return DType.UINT8 if self is DType.QUINT4X2 else DType[self.name.removeprefix("Q")]
+
+    @cached_property
     def itemsize(self) -> int:
-        bits = "".join(filter(str.isdigit, self.name.partition("_")[0]))
+        bits = "".join(filter(str.isdigit, self.stored.name.partition("_")[0]))
         return int(bits) // 8 if bits else 8 if self is DType.INDEX else 1
 
     @cached_property
@@ -111,7 +117,7 @@ class DType(_Code):
     @cached_property
     def numpy(self) -> np.dtype[np.generic]:
         """The bits of a type that NumPy lacks travel in a field of that name."""
-        name = self.name.lower()
+        name = self.stored.name.lower()
         is_foreign = name.startswith(("bfloat", "float8_"))
         return np.dtype([(name, f"u{self.itemsize}")] if is_foreign else name)
 

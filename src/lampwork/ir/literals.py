@@ -19,8 +19,8 @@ from lampwork.ir.types import BOOL, DEVICE, TENSOR, NamedType, TensorType, Type
 _NAMES = (
     "Byte", "Char", "Short", "Int", "Long", "Half", "Float", "Double", "ComplexHalf",
     "ComplexFloat", "ComplexDouble", "Bool", "QInt8", "QUInt8", "QInt32", "BFloat16",
-    "Float8_e5m2", "Float8_e4m3fn", "Float8_e5m2fnuz", "Float8_e4m3fnuz", "UInt16", "UInt32",
-    "UInt64",
+    "QUInt4x2", "Float8_e5m2", "Float8_e4m3fn", "Float8_e5m2fnuz", "Float8_e4m3fnuz", "UInt16",
+    "UInt32", "UInt64",
 )  # fmt: skip
 _SPELLINGS = dict(zip((dtype for dtype in DType if dtype >= 0), _NAMES, strict=True))
 DTYPES_BY_SPELLING = {name: dtype for dtype, name in _SPELLINGS.items()}

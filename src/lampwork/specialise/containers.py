@@ -22,6 +22,7 @@ from lampwork.ops.builtins.equality import (
 from lampwork.ops.builtins.objects import Bound
 from lampwork.ops.builtins.scalars import AUGMENTED
 from lampwork.ops.builtins.table import Builtin, find_builtin
+from lampwork.ops.quantized_values import Quantized
 from lampwork.ops.symbolic.emission import Failure, Text, require
 from lampwork.ops.symbolic.host_objects import (
     HostObject,
@@ -80,7 +81,7 @@ class PythonError(Exception):
 
 def stand_in(value: Abstract) -> Abstract:
     """A real value of the same type."""
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | Quantized):
         return types.TENSOR
     if isinstance(value, Sym):
         return {"bool": False, "int": 0, "float": 0.0}[kind_of(value)]

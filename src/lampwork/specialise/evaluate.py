@@ -18,13 +18,14 @@ from lampwork.ir.kinds import Kind
 from lampwork.ir.types import TENSOR
 from lampwork.ops.builtins.objects import ArchiveObject, Blueprint, Bound
 from lampwork.ops.builtins.table import exception_class, is_misread
+from lampwork.ops.quantized_values import Quantized
 from lampwork.ops.symbolic.emission import Failure, Text, emit, require
 from lampwork.ops.symbolic.host_objects import HostObject, Local, NeverNative
 from lampwork.ops.symbolic.joins import UNDEFINED
 from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.symbolic.values import Abstract, leaves, parts
-from lampwork.specialise import autocast
+from lampwork.specialise import autocast, quantized
 from lampwork.specialise.branches import branch
 from lampwork.specialise.containers import (
     PythonError,
@@ -284,8 +285,8 @@ class Evaluator:
         env = dict(zip(graph.inputs, args, strict=True))
         return self._run(Frame(graph.nodes(), graph.outputs, env, self.context))
 
-    def _apply(self, kind: str, *args: Abstract) -> Abstract:
-        return self._operator(Node(kind), list(args), {})
+    def _apply(self, kind: str, /, *args: Abstract, **kwargs: Abstract) -> Abstract:
+        return self._operator(Node(kind), list(args), kwargs)
 
     def _call_method(
         self, name: str, args: Sequence[Abstract], named: Mapping[str, Abstract] = NO_KEYWORDS
@@ -409,7 +410,9 @@ class Evaluator:
         raise Diverged
 
     def _unpack(self, node: Node, sequence: Abstract) -> Sequence[Abstract]:
-        if isinstance(sequence, Tensor) and sequence.rank:
+        # A specialised graph unpacks a quantized tensor into its parts, and a program into rows.
+        is_quantized = type(sequence) is Quantized and not self.state.choices.is_specialised
+        if is_quantized or (isinstance(sequence, Tensor) and sequence.rank):
             sequence = self._apply("aten::unbind", sequence)
         sequence = opened(self.state, sequence)
         is_known = isinstance(sequence, (list, tuple, range, str, dict))
@@ -441,6 +444,8 @@ class Evaluator:
         state = self.state
         is_set = node.kind == Kind.UNCHECKED_CAST or not any(x is UNDEFINED for x in args)
         require(is_set, "a value is unset")
+        if quantized.applies(state, node.kind, args, kwargs):
+            return quantized.run_form(state, node.kind, args, kwargs, self._apply)
         if (found := on_long_sequence(state, node, args, self._apply)) is not None:
             return found
         return run_and_record(state, node, args, kwargs)

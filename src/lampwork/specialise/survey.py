@@ -27,6 +27,7 @@ from lampwork.ir.loops.program import Program
 from lampwork.ir.types import NamedType, TensorType, Type
 from lampwork.ops.builtins.table import builtin_named
 from lampwork.ops.custom import USER_DEFINED
+from lampwork.ops.quantized import FORMS
 from lampwork.ops.symbolic.layout import dense_strides
 from lampwork.ops.symbolic.scalars import FLOAT, MAX_SIZE, Size, Sym
 from lampwork.ops.symbolic.table import overloads
@@ -115,7 +116,11 @@ def _reason_by_name(node: Node) -> str:
     if (builtin := builtin_named(node.kind)) is not None:
         return "only Python can do this" if builtin.effect else ""
     is_structure = node.kind.startswith("prim::") or node.kind in _GRAD_MODE
-    return "" if is_structure or overloads(node.kind) else "it has no native form"
+    return (
+        ""
+        if is_structure or overloads(node.kind) or node.kind in FORMS
+        else "it has no native form"
+    )
 
 
 class _Declarations:
@@ -171,6 +176,7 @@ class _Declarations:
     attribute = will_write = registers = contents = length = holds = item = _unknown
     has_attribute = will_edit = keeps_attribute = results_seen = wants_profile = _unknown
     length_varies = varying_length = as_array = sample_items = number = calculate = _unknown
+    packed = _unknown
     resolve_call, resolve_attribute = staticmethod(resolve_call), staticmethod(resolve_attribute)
 
     def identical(self, a: object, b: object) -> bool:

@@ -112,10 +112,7 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
 
     def _refuse(self, what: str, remedy: str) -> NoReturn:
         """The user can mend their own code, but not a library's."""
-        frame: FrameType | None = sys._getframe(1)
-        while frame and frame.f_globals.get("__name__", "").startswith(_DISPATCHERS):
-            frame = frame.f_back
-        if frame and author_of(frame.f_globals.get("__name__", "")) is Author.PROGRAM:
+        if author_of(_caller()) is Author.PROGRAM:
             self.tape.cannot(what, remedy)
         self.tape.give_up(f"a library uses {what}")
 
@@ -157,6 +154,10 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
         tape = self.tape
         if name == "size" and not kwargs and all(type(dim) is int for dim in args[1:]):
             return self.size(*args) if args[1:] else self._shape(args[0])
+        if name == "__float__" and _caller().startswith("torch.ao."):  # A scale, which is settled.
+            result, this = function(*args), self.objects.results.value_of(args[0])
+            tape.guard(tape.emit("aten::Float", this), result, f"the value of {_name(this)}")
+            return result
         if name in ("__float__", "__complex__"):
             self._refuse("float() of a tensor", "Write `.item()`, whose result it can follow.")
         if name in _CONVERSIONS:
@@ -290,6 +291,14 @@ class Bypasses(host.DispatchMode):
                 remedy = "Use lw.script or lw.load for that part, or a custom operator."
                 tape.give_up(f"`{name}` is run by C++ code that a trace cannot follow", remedy)
             return result
+
+
+def _caller() -> str:
+    """The module whose code has called into torch."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").startswith(_DISPATCHERS):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__", "")) if frame else "lampwork"
 
 
 def _call_plainly(

@@ -53,11 +53,13 @@ from lampwork.hosts.torch import internals
 from lampwork.hosts.torch.constants import from_torch
 from lampwork.hosts.torch.schemas import kind_of_callable
 from lampwork.hosts.torch.torchscript import is_torchscript
+from lampwork.hosts.torch.values import as_data
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat, is_numpy_number
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import TENSOR
 from lampwork.ops.builtins.objects import ArchiveObject, Bound, is_special, new_bound_class
+from lampwork.ops.quantized_values import Packed, Quantized
 from lampwork.ops.torch_size import Size
 
 _AS_THEY_ARE = (
@@ -164,7 +166,7 @@ class _Translator(GraphTranslator):
             return self._torchscript(real)
         if is_plain_tensor(real) or isinstance(real, vocabulary.Operator):
             return real
-        if is_numpy_number(real):
+        if is_numpy_number(real) or type(real := as_data(real)) in (Quantized, Packed):
             return real
         if cls in (list, dict, OrderedDict):
             made: Any = cls()

@@ -18,10 +18,13 @@ from lampwork.formats.nesting import DEEPEST_NESTING, Allowance, items_of
 from lampwork.formats.tensors import Bytes, Placement, Tensors
 from lampwork.frontend.lowering.builder import Builder
 from lampwork.frontend.lowering.function import Default, Function, captured_at
+from lampwork.hosts.torch.values import to_numpy
 from lampwork.ir.dtypes import Device, DType
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.objects import ArchiveObject, Bound, is_special, new_bound_class
+from lampwork.ops.quantized_packing import checked, packed
+from lampwork.ops.quantized_values import Layer, Quantized
 from lampwork.runtime.weights.ownership import Encodings
 
 # Runs a function on an instance and further arguments, for Python's operators and properties.
@@ -143,6 +146,11 @@ class Reader:
                 made = self._tensor(entry | {"offset": 0}, data)
                 self.encodings.append((made, encoded))
                 return made
+            case "quantized":
+                return checked(Quantized(*self._values(entry["items"])))
+            case "packed":
+                layers = [Layer(*to_numpy(self._values(x))) for x in typed(entry["layers"], list)]
+                return packed(entry["layer"], layers, entry["reduce_range"])
             case "numpy_scalar":
                 number = self._instance_of((int, float), entry["value"])
                 return _member(DType, entry["dtype"]).numpy.type(number)

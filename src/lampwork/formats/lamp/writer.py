@@ -20,11 +20,13 @@ from lampwork.frontend.lowering.builder import Builder
 from lampwork.frontend.lowering.function import Function, captured_at
 from lampwork.hosts.torch.constants import from_torch
 from lampwork.hosts.torch.loaded import HostTensor, is_parameter
+from lampwork.hosts.torch.values import as_data
 from lampwork.ir.dtypes import Device, DType, is_numpy_number
 from lampwork.ir.graph import Block, Graph, Node, Value
 from lampwork.ir.kinds import ARCHIVE_CHECKS, PYTHON
 from lampwork.ir.literals import is_array, print_type
 from lampwork.ops.builtins.objects import ArchiveObject, Bound, is_special
+from lampwork.ops.quantized_values import Packed, Quantized
 from lampwork.runtime.weights.encodings import Encoded
 from lampwork.runtime.weights.ownership import Encodings, PrivateWeights
 
@@ -78,7 +80,7 @@ class _Writer:
         return {name: self.reference(value) for name, value in values.items()}
 
     def entry(self, value: object) -> Entry:
-        cls = type(value := from_torch(value))
+        cls = type(value := as_data(from_torch(value)))
         if id(value) in _NAMES:
             return {"kind": "named", "name": _NAMES[id(value)]}
         if cls in _ENUMS:
@@ -99,6 +101,12 @@ class _Writer:
             return {"kind": "numpy_scalar", "dtype": value.dtype.name, "value": number}
         if is_array(value):
             return self._tensor(value)
+        if cls is Quantized:
+            return {"kind": "quantized", "items": self._references(value)}
+        if cls is Packed:
+            layers = [self._references(layer) for layer in value.layers]
+            facts = {"layer": value.kind, "reduce_range": value.reduce_range}
+            return {"kind": "packed", **facts, "layers": layers}
         if isinstance(value, vocabulary.Operator):
             return {"kind": "operator", "name": value.name, "view": value.view}
         if isinstance(value, Function):

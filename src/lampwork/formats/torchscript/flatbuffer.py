@@ -171,7 +171,7 @@ class Flatbuffer:
         else:
             state = self._value(objects, table.number(1, "I"), depth + 1)
             self._allowance.check([state])
-        return objects.restore(object.__new__(objects.named_class(cls.text(0))), state)
+        return objects.restore(objects.blank(cls.text(0)), state)
 
     def _tensor(self, objects: Objects, table: _Table, may_be_quantized: bool = True) -> object:
         tensors, position, dtype = (

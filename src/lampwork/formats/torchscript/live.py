@@ -145,7 +145,9 @@ def _require_shareable(modules: Sequence[ArchiveModule], code: Code) -> None:
     """Python is shown a copy of a live list, dict or object, so a change to one would be lost."""
     containers: set[Type] = set()
     for module in modules:
-        if "__setstate__" in module.__methods__:
+        # torch's quantized layers save their weights unpacked, and pack them again.
+        is_torchs = type(module).__module__.startswith("__torch__.torch.ao.nn.")
+        if "__setstate__" in module.__methods__ and not is_torchs:
             raise CompileError("its archive does not hold its attributes as they are")
         for function in module.__methods__.values():
             function.compile()

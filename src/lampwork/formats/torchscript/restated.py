@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from lampwork.formats.torchscript import quantized
 from lampwork.ir.kinds import Kind
 
 MODULE = "lampwork"
@@ -28,7 +27,7 @@ OPERATORS: dict[str, tuple[str, float]] = {
             "aten::is_autocast_cpu_enabled", "aten::get_autocast_dtype",
             "profiler::_record_function_enter", "profiler::_record_function_enter_new",
             "profiler::_record_function_exit", "profiler::_call_end_callbacks_on_jit_fut",
-            *(f"prim::is_{device}" for device in _RARE_DEVICES), *quantized.OPERATORS,
+            *(f"prim::is_{device}" for device in _RARE_DEVICES),
         )
     },
 }  # fmt: skip
@@ -193,10 +192,8 @@ def _autocast_on(device: str) -> str:
 
 
 MODULES = {
-    MODULE: _FUNCTIONS + quantized.FUNCTIONS,
+    MODULE: _FUNCTIONS,
     "__torch__.torch.amp.autocast_mode": _AUTOCAST,
     "__torch__.torch.cpu.amp.autocast_mode": _autocast_on("cpu"),
     "__torch__.torch.cuda.amp.autocast_mode": _autocast_on("cuda"),
-    "__torch__.torch.classes.quantized": quantized.PACKED_WEIGHTS,
-    "__torch__.torch.classes.rnn": quantized.PACKED_CELLS,
 }

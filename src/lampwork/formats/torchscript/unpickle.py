@@ -155,7 +155,7 @@ class Unpickler:
         return self._objects.member(callee.name, arguments)
 
     def _create(self, named: _Global, _: object) -> object:
-        return object.__new__(self._objects.named_class(named.name))
+        return self._objects.blank(named.name)
 
     def _build(self, instance: object, state: object) -> object:
         is_run = "__setstate__" in getattr(instance, "__methods__", ())

@@ -157,7 +157,8 @@ def is_left_to_python(function: FunctionType) -> bool:
     modifier = modifier_of(function)
     if modifier == "unused":
         return is_torchs(function) or function_origin(function) is not Origin.LIBRARY
-    return modifier in ("ignore", "_drop")
+    # torch's quantized layers mark a `forward` that TorchScript replaces by its overloads.
+    return modifier in ("ignore", "_drop") and not function.__module__.startswith("torch.ao.nn.")
 
 
 def _call_function(

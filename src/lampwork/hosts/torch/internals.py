@@ -10,6 +10,7 @@ from torch.nn.utils import rnn
 # The parts of torch that are tensor programs. The rest configures things, and runs in Python.
 TENSOR_PROGRAMS = (
     "torch.nn.",
+    "torch.ao.nn.",
     "torch.functional",
     "torch.distributions.",
     "torch._tensor",

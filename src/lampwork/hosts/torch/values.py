@@ -7,6 +7,8 @@ it is not loaded, no value of its own can exist.
 from __future__ import annotations
 
 import sys
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from lampwork.hosts.torch import constants
 from lampwork.hosts.torch.loaded import TorchTensor, is_torch_loaded, is_torch_tensor
 from lampwork.ir.containers import map_parts, parts
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
+from lampwork.ops.quantized_values import Packed, Quantized
 from lampwork.ops.torch_size import Size
 
 _ATOMS = frozenset({type(None), bool, int, float, str})
@@ -80,6 +83,22 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
 
 
+def is_quantized_tensor(value: Any) -> bool:
+    return is_torch_tensor(value) and value.is_quantized and _quantized().has_parts(value)
+
+
+def as_data(value: object) -> Any:
+    """A `Quantized` or a `Packed` for what torch has. Anything else is left as it is."""
+    if is_quantized_tensor(value):
+        return _quantized().parts_of(value)
+    is_packed = type(value).__name__ == "ScriptObject" and _quantized().is_packed(value)
+    return _quantized().unpacked(value) if is_packed else value
+
+
+def _quantized() -> ModuleType:
+    return import_module("lampwork.hosts.torch.quantized")
+
+
 def _leaf_to_torch(value: Any) -> Any:
     kind, torch = type(value), sys.modules["torch"]
     if kind in (DType, Layout, MemoryFormat):
@@ -88,10 +107,14 @@ def _leaf_to_torch(value: Any) -> Any:
         return torch.device(value.type, value.index)
     if kind is Size and all(type(size) is int for size in value):
         return torch.Size(value)
+    if kind is Quantized and is_torch_tensor(value.integers):
+        return _quantized().tensor_of(value)
     return value
 
 
 def _leaf_to_operand(value: object) -> object:
+    if type(value) is Packed:
+        return _quantized().for_engine(value)
     if not isinstance(value, np.ndarray):
         return _leaf_to_torch(value)
     if not is_shareable(value):
@@ -108,6 +131,8 @@ def sharing_tensor(array: np.ndarray) -> TorchTensor:
 
 
 def _leaf_to_numpy(value: object) -> object:
+    if is_quantized_tensor(value):
+        return to_numpy(_quantized().parts_of(value))
     return sharing_array(value) if is_torch_tensor(value) else value
 
 

@@ -19,6 +19,7 @@ from lampwork.ir.kinds import Kind
 from lampwork.ir.types import TensorType
 from lampwork.ops import host_library
 from lampwork.ops.builtins.scalars import Table, wrap_int
+from lampwork.ops.quantized_values import Quantized
 from lampwork.ops.symbolic.host_objects import OperatorResults
 from lampwork.ops.symbolic.scalars import Sym
 from lampwork.system.weak_cache import WeakCache
@@ -128,6 +129,7 @@ def _isinstance(value: Any, classes: Any) -> bool:
     classes = classes.__args__ if isinstance(classes, UnionType) else classes
     if isinstance(classes, tuple):
         return any(_isinstance(value, one) for one in classes)
+    value = value.integers if type(value) is Quantized else value
     tensors = host_library.library.tensor_classes()
     classes = host_library.library.our_classes(classes) or classes
     if isinstance(classes, TensorType) or classes in tensors:

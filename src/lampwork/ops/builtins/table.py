@@ -26,6 +26,7 @@ from lampwork.ops.builtins import (
     torchscript_numbers,
     torchscript_text,
 )
+from lampwork.ops.quantized_values import Quantized
 
 _NONE, _FIRST, _SECOND, _ALL = slice(0), slice(1), slice(1, 2), slice(None)
 _TRANSPARENT_PACKAGES = ("builtins", "collections", "lampwork", "numpy")
@@ -98,6 +99,8 @@ def builtin_named(kind: str) -> Builtin | None:
 def find_builtin(kind: str, args: Sequence[object], is_tensor: IsTensor) -> Builtin | None:
     """What a node does with these positional arguments; None if it is a tensor operator."""
     entry = _TABLE.get(kind)
+    if Quantized in map(type, args):  # It is a tuple only to those who carry it.
+        args = _as_tensors(args)
     if args and kind in objects.SPELLED_AS_ATTRIBUTE and _is_record(args[0]):
         return _method_call(kind, effect=False)
     if args and isinstance(args[0], objects.Bound) and kind in ("aten::len", "aten::__getitem__"):
@@ -129,10 +132,16 @@ def find_builtin(kind: str, args: Sequence[object], is_tensor: IsTensor) -> Buil
     return entry.builtin
 
 
+def _as_tensors(values: Sequence[object]) -> list[object]:
+    return [value.integers if type(value) is Quantized else value for value in values]
+
+
 def is_misread(node: Node, operands: Sequence[object], is_tensor: IsTensor) -> bool:
     """Whether a call of torch's function, or of a method, has operands that would make its node one
     of Python's operators: `torch.pow(2, 3)` is not `2 ** 3`, nor `a.add(b)` always `a + b`."""
-    if node.written_as in ("", PYTHON) or not operands or is_tensor(operands[0]):
+    if node.written_as in ("", PYTHON) or not operands:
+        return False
+    if is_tensor((operands := _as_tensors(operands))[0]):
         return False
     if node.written_as == "method":
         return node.kind in OPERATORS

@@ -12,8 +12,16 @@ from typing import Any
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import ZERO, Expr, as_expr, maximum, minimum, select
-from lampwork.ops.families.matmul import linear
-from lampwork.ops.families.recurrent import STEPS, State, Step, check_step, run_layers, state_parts
+from lampwork.ops.families.recurrent import (
+    STEPS,
+    Projection,
+    State,
+    Step,
+    check_projected,
+    projections_of,
+    run_layers,
+    state_parts,
+)
 from lampwork.ops.families.views import window
 from lampwork.ops.symbolic.emission import check, current, require
 from lampwork.ops.symbolic.primitives import (
@@ -107,22 +115,20 @@ def _sweep(
     starts: Tensor,
     xs: Tensor,
     first: State,
-    weights: Sequence[Tensor],
+    projections: Sequence[Projection],
     backwards: bool,
 ) -> tuple[Tensor, State]:
     """One direction of one layer. The state of a sequence that is not running stays as it is."""
-    w_ih, w_hh, b_ih, b_hh = [*weights, None, None][:4]
-    assert w_ih is not None and w_hh is not None
-    data = xs.squeeze(1)
-    check_step(step, window(data, 0, 0, first[0].shape[0]), first, w_ih, w_hh)
-    projected, state = linear(data, w_ih, b_ih), [converted(part, part.dtype) for part in first]
+    (project_input, project_state), data = projections, xs.squeeze(1)
+    projected, state = project_input(data), [converted(part, part.dtype) for part in first]
+    check_projected(step, window(projected, 0, 0, first[0].shape[0]), first)
     outputs = blank((data.shape[0], first[0].shape[1]), xs.dtype)
 
     def advance(count: Size, total: Size) -> Size:
         time = as_expr(sizes.count - 1 - count if backwards else count)
         start, size = read_size(starts.at(time)), read_size(sizes.at(time))
         running = [window(part, 0, 0, size) for part in state]
-        from_state = linear(running[0], w_hh, b_hh)
+        check_projected(step, from_state := project_state(running[0]), running)
         following = step(window(projected, 0, start, size), from_state, running)
         store(window(outputs, 0, start, size), following[0])
         for part, value in zip(running, following, strict=True):
@@ -145,27 +151,30 @@ def _layers(
     train: bool,
     bidirectional: bool,
 ) -> tuple[Tensor, ...]:
-    first, sweeps = state_parts(step, given), (1 + bidirectional) * layers
-    require(isinstance(parameters, list), "its weights are a list of unknown length")
-    require(
-        0 < len(parameters) == (4 if has_biases else 2) * sweeps, "it projects its hidden state"
-    )
+    first = state_parts(step, given)
+    projections = projections_of(data, first, parameters, has_biases, layers * (1 + bidirectional))
+    options = layers, dropout if train else 0, bidirectional
+    return run_packed(step, data, first, projections, *options, sizes)
+
+
+def run_packed(
+    step: Step,
+    data: Tensor,
+    first: State,
+    projections: Sequence[Projection],
+    layers: Size,
+    dropout: Scalar,
+    bidirectional: bool,
+    sizes: Tensor,
+) -> tuple[Tensor, ...]:
+    sweeps = (1 + bidirectional) * layers
     require(data.rank == 2 and all(part.rank == 3 for part in first), "its dims are unusual")
     sizes = _descending(sizes, data.shape[0], "batch sizes")
     for part in first:
         check_shape("the state", part.shape[:2], [sweeps, read_size(sizes.at(ZERO))])
     sweep = partial(_sweep, step, sizes, _starts(data, sizes))
-    outputs, *last = run_layers(
-        sweep,
-        call,
-        data.unsqueeze(1),
-        first,
-        parameters,
-        layers,
-        dropout if train else 0,
-        bidirectional,
-        batch_first=False,
-    )
+    options = layers, dropout, bidirectional, False
+    outputs, *last = run_layers(sweep, call, data.unsqueeze(1), first, projections, *options)
     return outputs.squeeze(1), *last
 
 

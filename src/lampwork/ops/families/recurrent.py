@@ -19,6 +19,8 @@ from lampwork.ops.toolkit.promotion import check_shape, floating_type
 State = Sequence[Tensor]
 # The next state, given the projected input, the projected hidden state and the state itself.
 Step = Callable[[Tensor, Tensor, State], State]
+# Takes an input, or a hidden state, to its share of the gates.
+Projection = Callable[[Tensor], Tensor]
 
 
 def _lstm(from_input: Tensor, from_state: Tensor, state: State) -> State:
@@ -53,7 +55,7 @@ def state_parts(step: Step, state: Any) -> list[Tensor]:
     return list(state)
 
 
-def check_step(step: Step, x: Tensor, state: State, w_ih: Tensor, w_hh: Tensor) -> None:
+def _check_step(step: Step, x: Tensor, state: State, w_ih: Tensor, w_hh: Tensor) -> None:
     floating_type(x, *state, w_ih, w_hh)
     require(x.rank == w_ih.rank == w_hh.rank == 2, "its input or a weight is not a matrix")
     hidden = w_hh.shape[1]
@@ -73,19 +75,39 @@ def _cell(
     b_hh: Tensor | None,
 ) -> Any:
     state = state_parts(step, given)
-    check_step(step, x, state, w_ih, w_hh)
+    _check_step(step, x, state, w_ih, w_hh)
     state = list(step(linear(x, w_ih, b_ih), linear(state[0], w_hh, b_hh), state))
     return tuple(state) if step is _lstm else state[0]
 
 
+def check_projected(step: Step, projected: Tensor, state: State) -> None:
+    batch, hidden = state[0].shape
+    check_shape("the gates", projected.shape, [batch, _GATES[step] * hidden])
+    for part in state:
+        check_shape("the state", part.shape, [batch, hidden])
+
+
+def projections_of(
+    xs: Tensor, state: State, parameters: Sequence[Tensor], has_biases: bool, sweeps: Size
+) -> list[Projection]:
+    """For each direction of each layer, that of its input and that of its state."""
+    each = 4 if has_biases else 2
+    require(isinstance(parameters, list), "its weights are a list of unknown length")
+    require(0 < len(parameters) == each * sweeps, "it projects its hidden state")
+    weights = [x for n, x in enumerate(parameters) if n % each < 2]
+    biases = [x if has_biases else None for n, x in enumerate(parameters) if n % each >= each - 2]
+    floating_type(xs, *state, *weights)
+    require(all(weight.rank == 2 for weight in weights), "a weight is not a matrix")
+    return [partial(linear, weight=w, bias=b) for w, b in zip(weights, biases, strict=True)]
+
+
 def _sweep(
-    step: Step, xs: Tensor, first: State, weights: Sequence[Tensor], backwards: bool
+    step: Step, xs: Tensor, first: State, projections: Sequence[Projection], backwards: bool
 ) -> tuple[Tensor, State]:
     """One direction of one layer: its outputs, and its last state."""
-    w_ih, w_hh, b_ih, b_hh = [*weights, None, None][:4]
-    assert w_ih is not None and w_hh is not None
-    check_step(step, xs.select(0, 0), first, w_ih, w_hh)
-    projected, length = linear(xs, w_ih, b_ih), xs.shape[0]
+    project_input, project_state = projections
+    projected, length = project_input(xs), xs.shape[0]
+    check_projected(step, projected.select(0, 0), first)
     state = [converted(part, part.dtype) for part in first]
     outputs = blank((length, *first[0].shape), xs.dtype)
 
@@ -94,7 +116,8 @@ def _sweep(
 
     def advance(count: Size, total: Size) -> Size:
         time = length - 1 - count if backwards else count
-        following = step(row(projected, time), linear(state[0], w_hh, b_hh), state)
+        check_projected(step, from_state := project_state(state[0]), state)
+        following = step(row(projected, time), from_state, state)
         for part, value in zip(
             [row(outputs, time), *state], [following[0], *following], strict=True
         ):
@@ -118,25 +141,27 @@ def _layers(
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
     first = state_parts(step, given)
-    each, directions = 4 if has_biases else 2, 1 + bidirectional
-    require(isinstance(parameters, list), "its weights are a list of unknown length")
-    require(0 < len(parameters) == each * directions * layers, "it projects its hidden state")
+    projections = projections_of(xs, first, parameters, has_biases, layers * (1 + bidirectional))
+    options = layers, dropout if train else 0, bidirectional, batch_first
+    return run_padded(step, xs, first, projections, *options)
+
+
+def run_padded(
+    step: Step,
+    xs: Tensor,
+    first: State,
+    projections: Sequence[Projection],
+    layers: Size,
+    dropout: Scalar,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
     require(all(t.rank == 3 for t in (xs, *first)), "its input or state does not have three dims")
     check(xs.shape[batch_first] > 0, RuntimeError, "the sequence is empty")
     for part in first:
-        check_shape("the state's layers", part.shape[:1], [layers * directions])
-    sweep = partial(_sweep, step)
-    return run_layers(
-        sweep,
-        call,
-        xs,
-        first,
-        parameters,
-        layers,
-        dropout if train else 0,
-        bidirectional,
-        batch_first,
-    )
+        check_shape("the state's layers", part.shape[:1], [layers * (1 + bidirectional)])
+    options = layers, dropout, bidirectional, batch_first
+    return run_layers(partial(_sweep, step), call, xs, first, projections, *options)
 
 
 def run_layers(
@@ -144,7 +169,7 @@ def run_layers(
     call: Callable[..., Any],
     xs: Tensor,
     first: State,
-    parameters: Sequence[Tensor],
+    parameters: Sequence[Any],
     layers: Size,
     dropout: Scalar,
     bidirectional: bool,

@@ -59,6 +59,9 @@ class Caller(Protocol):
         """Whether `nn.Module` may do more with a value than store it, or refuse it. `is_tensor`
         holds for None too, and `given` is the value if it is a tensor of the caller's."""
 
+    def packed(self, holder: HostObject) -> tuple[str, tuple[Any, ...], bool]:
+        """The fields of a `Packed`, for that or for torch's own object. Weights are constants."""
+
     # Lists, tuples and dicts.
     def contents(self, container: HostObject) -> list[Abstract] | dict[Any, Abstract]:
         """A new list or dict of what it held when the call began. Every item is guarded."""

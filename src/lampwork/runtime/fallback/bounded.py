@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from lampwork.errors import CompileError
 from lampwork.ir.graph import Block, Node
+from lampwork.ops.quantized_packing import PACKERS
 from lampwork.runtime.fallback.interpreter import Environment, Interpreter
 
 # The `__setstate__` methods of real archives take some tens of steps each.
@@ -28,3 +32,8 @@ class Bounded(Interpreter):
     def run_node(self, node: Node, env: Environment) -> None:
         self._step()
         super().run_node(node, env)
+
+    def run_operator(self, node: Node, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+        if node.kind in PACKERS:
+            return PACKERS[node.kind](*args, **kwargs)
+        return super().run_operator(node, args, kwargs)

@@ -15,7 +15,7 @@ from lampwork.frontend.constants import is_definition, is_immutable
 from lampwork.hosts.numpy import foreign
 from lampwork.hosts.torch.constants import constant_form, from_torch
 from lampwork.hosts.torch.loaded import is_torch_loaded
-from lampwork.hosts.torch.values import holds_array, is_tensor
+from lampwork.hosts.torch.values import holds_array, is_quantized_tensor, is_tensor
 from lampwork.ir.containers import is_disguised_tuple
 from lampwork.ir.dtypes import Device, DType, is_numpy_number
 from lampwork.ir.expr import INDEX, Var, const
@@ -140,6 +140,8 @@ class Shown:
                 self.expect(f"{name} is {self._names[shown]}")
             return shown
         private = self.weights is not None and self.weights.holds(value)
+        if is_quantized_tensor(value):
+            return self._ask((id(value), access.name), lambda: self._show_quantized(value, access))
         if private and not access.fixed and not is_tensor(value):
             self.expect(f"{name} is {code.constant(value)}")
             access = self._fixed(value, access.path)
@@ -152,6 +154,15 @@ class Shown:
         )
         self._objects[id(value)], self._names[shown] = (value, shown), access.name
         return shown
+
+    def _show_quantized(self, tensor: object, access: Access) -> Any:
+        from lampwork.hosts.torch.quantized import has_parts, parts_of
+
+        if not (access.fixed and self.weights is not None and self.weights.holds(tensor)):
+            self.expect(self.code.call(has_parts, access.name))
+            access = Access(self.code.local(self.code.call(parts_of, access.name)), access.path)
+            return self._show(parts_of(tensor), access)
+        return self._show(parts := parts_of(tensor), self._fixed(parts, access.path))
 
     def _show_as_tensor(self, array: np.ndarray, access: Access) -> Any:
         context = copy_context()

@@ -22,7 +22,7 @@ from lampwork.hosts.torch.loaded import (
     is_parameter,
     is_torch_loaded,
 )
-from lampwork.hosts.torch.values import is_tensor, to_torch
+from lampwork.hosts.torch.values import as_data, is_tensor, to_numpy, to_torch
 from lampwork.ir.assumptions import current
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Var
@@ -30,6 +30,7 @@ from lampwork.ir.expr.buffers import Buffer, Origin, Role
 from lampwork.ir.graph import Graph, Node
 from lampwork.ir.kinds import PRINTERS, Kind
 from lampwork.ops.custom import USER_DEFINED
+from lampwork.ops.quantized_values import Layer, Packed
 from lampwork.ops.symbolic.emission import FEW, require
 from lampwork.ops.symbolic.host_objects import (
     HostObject,
@@ -148,6 +149,29 @@ class Inputs(NumPyScalars):
             return owner, self._child(getattr(real, name), access, name, expression, False)
 
         return self._ask((id(owner.value), name), read)[1]
+
+    def packed(self, holder: HostObject) -> Any:
+        def show(part: Any, is_constant: bool = True) -> Any:
+            if not is_tensor(part):
+                return part
+            part = to_numpy(part) if is_constant else part
+            return self._show_tensor(part, self._fixed(part), is_constant)
+
+        def read() -> Any:
+            packed, access = as_data(holder.value), self._access(holder)
+            if not isinstance(packed, Packed):
+                raise NeverNative("it is given an object that holds no quantized weights")
+            if not access.fixed:  # TorchScript gives a new Python object each time it is asked.
+                self.expect(f"hash({access.name}) == hash({self.code.constant(holder.value)})")
+            self.code.constant(packed)  # So that other variants find it too.
+            is_private = packed is holder.value or self._is_private(holder)
+            layers = tuple(
+                Layer._make([*map(show, x[:3]), show(x.bias, is_private), *x[4:]])
+                for x in packed.layers
+            )
+            return packed.kind, layers, packed.reduce_range
+
+        return self._ask((id(holder.value), "packed", None), read)
 
     def has_attribute(self, owner: HostObject, name: str) -> bool:
         """That it has is guarded by reading it, which the specialiser goes on to do."""
