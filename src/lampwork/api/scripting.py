@@ -147,7 +147,8 @@ def freeze(
         if precision is None and (calibration is not None or keep):
             raise ValueError("calibration and keep_float32 need a precision, such as 'int8'")
         return _frozen(module)
-    from lampwork.precision import checked_examples, lower
+    from lampwork.precision import lower
+    from lampwork.precision.calibration import checked_examples
 
     if not isinstance(precision, str) or precision not in CODECS:
         choices = ", ".join(map(repr, ("float32", *CODECS)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,25 @@ from lampwork.runtime.fallback.interpreter import Interpreter
 from lampwork.runtime.snapshot import undoing_changes
 from lampwork.runtime.weights.encodings import Encoded, InputRange, along, as_float32, from_float32
 
-Examples = Sequence[tuple[object, ...]]
+Example = tuple[tuple[object, ...], dict[str, object]]  # By position, and by keyword.
+Examples = Sequence[Example]
+
+
+def checked_examples(given: Iterable[object] | None) -> Examples:
+    """A mapping holds keyword arguments, as a tokenizer's result does. A tensor is the only one."""
+    if given is None:
+        return []
+    if is_tensor(given) or isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        raise TypeError("calibration takes a list of argument tuples, such as [(x,), (y,)]")
+    examples: list[Example] = []
+    for item in given:
+        if isinstance(item, Mapping):
+            examples.append(((), dict(item)))
+        else:
+            examples.append((tuple(item) if isinstance(item, tuple | list) else (item,), {}))
+    if not examples:
+        raise ValueError("calibration holds no examples; leave it out to do without")
+    return examples
 
 
 class LayerCall(NamedTuple):
@@ -74,15 +92,22 @@ def _observe(module: Any, examples: Examples, observer: _Observer) -> None:
     import torch
 
     with undoing_changes([module._lampwork_receiver, examples]), torch.no_grad():
-        for example in examples:
-            executor, arguments = module.executor_for(to_operand(example), {})
+        for number, example in enumerate(examples):
             try:
-                observer.call(executor.graph, arguments)
-            except GuardFailed:
-                if not hasattr(executor, "trace_example"):
-                    raise
-                executor.trace_example(arguments[1:])
-                observer.call(executor.graph, arguments)
+                _run(*module.executor_for(*to_operand(example)), observer)
+            except Exception as error:
+                error.add_note(f"This was raised by calibration[{number}].")
+                raise
+
+
+def _run(executor: Any, arguments: Sequence[object], observer: _Observer) -> None:
+    try:
+        observer.call(executor.graph, arguments)
+    except GuardFailed:
+        if not hasattr(executor, "trace_example"):
+            raise
+        executor.trace_example(arguments[1:])
+        observer.call(executor.graph, arguments)
 
 
 def input_ranges(

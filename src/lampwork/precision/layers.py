@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from lampwork.errors import CompileError
@@ -47,6 +47,8 @@ USES = {
         Use(3, "w_hh", 0, None),
     ),
 }
+# A buffer that these multiply by is no layer, but a filter bank or the like, which must be exact.
+_PLAIN_PRODUCTS = {*_aten("matmul linalg_matmul mm mv addmm")}
 _TRANSPOSES = {*_aten("t transpose permute numpy_T T mT")}
 # Their results are their first operand, or a part of it.
 _PASSES_ON = {
@@ -83,12 +85,13 @@ class _Held:
 
     value: Any
     is_transposed: bool = False
+    is_learnt: bool = True
 
 
 Candidates = dict[tuple[int, bool], _Held]
 
 
-def _candidates(values: Iterable[object], is_transposed: bool = False) -> Candidates:
+def _candidates(values: Iterable[object]) -> Candidates:
     """A container stands for any of its items."""
     found: Candidates = {}
     for value in values:
@@ -96,8 +99,13 @@ def _candidates(values: Iterable[object], is_transposed: bool = False) -> Candid
             items = value.values() if isinstance(value, dict) else value
             found |= _candidates(x for x in items if is_tensor(x) or _is_any_module(x))
         elif is_tensor(value) or _is_any_module(value):
-            found[id(value), is_transposed] = _Held(value, is_transposed)
+            found[id(value), False] = _Held(value)
     return found
+
+
+def _transposed(many: Iterable[_Held]) -> Candidates:
+    flipped = (replace(held, is_transposed=not held.is_transposed) for held in many)
+    return {(id(held.value), held.is_transposed): held for held in flipped}
 
 
 class Search:
@@ -141,7 +149,7 @@ class Search:
         if node.kind in USES:
             self._note_uses(node, known)
         elif node.kind in _TRANSPOSES:
-            return _union(_candidates([x.value], not x.is_transposed) for x in first)
+            return _transposed(first)
         elif node.kind in _PASSES_ON:
             return args[0] | _candidates(x for owner in modules for _, x in _own(owner))
         elif node.kind in (Kind.LIST_CONSTRUCT, Kind.TUPLE_CONSTRUCT):
@@ -158,11 +166,12 @@ class Search:
 
     def _attribute(self, owner: _Held, name: str) -> Candidates:
         if is_tensor(owner.value):
-            is_transposed = owner.is_transposed != (name != "data")
-            return _candidates([owner.value] if name in ("T", "mT", "data") else [], is_transposed)
+            return _transposed([owner] if name in ("T", "mT") else [])
         if (graph := resolve_attribute(owner.value, name)) is not None:
             return self._call(graph, [_candidates([owner.value])])
-        return _candidates([getattr(owner.value, name, None)])
+        found = _candidates([getattr(owner.value, name, None)])
+        buffers = getattr(owner.value, "_buffers" if is_module(owner.value) else "__buffers__")
+        return {key: replace(x, is_learnt=name not in buffers) for key, x in found.items()}
 
     def _note_uses(self, node: Node, known: dict[Value, Candidates]) -> None:
         args, named = split_arguments(node, lambda value: known.get(value, {}))
@@ -170,7 +179,8 @@ class Search:
             given = args[use.position] if use.position < len(args) else named.get(use.name, {})
             for held in given.values():
                 rank = len(held.value.shape) if is_tensor(held.value) else 0
-                if rank > 2 if node.kind in CONVOLUTIONS else rank == 2:
+                fits = rank > 2 if node.kind in CONVOLUTIONS else rank == 2
+                if fits and (held.is_learnt or node.kind not in _PLAIN_PRODUCTS):
                     self.dims.setdefault(id(held.value), use.dim ^ held.is_transposed)
                     if node.kind == "aten::embedding":
                         self.tables.add(id(held.value))

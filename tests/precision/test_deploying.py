@@ -1,0 +1,150 @@
+"""A model at lower precision in a file, without torch, on the command line and in C."""
+
+import io
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from exported_models import Linked, needs
+from safetensors.numpy import load, save
+from torch import nn
+from typer.testing import CliRunner
+
+import lampwork as lw
+from lampwork.cli import app
+from lampwork.codegen.target import host_target, named_target
+from lampwork.export import export_object
+
+CROSS = "aarch64-linux-gnu-gcc"
+X = torch.linspace(-2, 3, 2 * 8 * 6).sin().view(2, 8, 6)
+CALL = "forward(float32[2,8,6])"
+FORMS = [("bfloat16", None), ("int8", None), ("int8", [(X,)])]
+
+
+def network(width=8):
+    torch.manual_seed(0)
+    layers = nn.Conv1d(8, 16, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(96, width)
+    return nn.Sequential(*layers).requires_grad_(False)
+
+
+def saved(module):
+    lw.save(module, file := io.BytesIO())
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(("precision", "calibration"), FORMS)
+def test_a_file_is_smaller_and_gives_the_same_answer(precision, calibration):
+    module = network(1 << 14)
+    frozen = lw.freeze(module, precision, calibration)
+    content = saved(frozen)
+    assert len(content) < module[3].weight.nbytes * (0.55 if precision == "bfloat16" else 0.3)
+    loaded = lw.load(io.BytesIO(content))
+    assert torch.equal(loaded(X), frozen(X))
+    for name, weight in frozen.state_dict().items():
+        assert torch.equal(loaded.state_dict()[name], weight)
+    assert len(saved(loaded)) < len(content) * 1.02
+
+
+def test_it_is_lowered_saved_and_run_without_torch(tmp_path):
+    lw.save(lw.script(module := network()), tmp_path / "net.lamp")
+    np.save(tmp_path / "x.npy", X)
+    program = (
+        "import sys; sys.modules['torch'] = None; import lampwork as lw, numpy as np;"
+        "lw.save(lw.freeze(lw.load('net.lamp'), 'int8'), 'small.lamp');"
+        "np.save('y.npy', lw.load('small.lamp')(np.load('x.npy')))"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), lw.freeze(module, "int8")(X))
+
+
+def edited(content, edit):
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
+    program = json.loads(header["lampwork.program"])
+    edit(next(entry for entry in program["values"] if entry["kind"] == "encoded_tensor"))
+    header = {"lampwork.version": "1", "lampwork.program": json.dumps(program)}
+    return io.BytesIO(save(load(content), header))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda entry: entry["parts"]["scales"].update(sizes=[1]),
+        lambda entry: entry["parts"]["scales"].update(dtype="int32"),
+        lambda entry: entry["parts"]["values"].update(sizes=[1 << 20, 96]),
+        lambda entry: entry["parts"]["scales"].update(storage=entry["parts"]["values"]["storage"]),
+        lambda entry: entry["parts"].pop("scales"),
+        lambda entry: entry.update(sizes=[1 << 30, 1 << 30]),
+        lambda entry: entry.update(strides=[1 << 20, 1]),
+        lambda entry: entry.update(dim=1),
+        lambda entry: entry.update(dtype="bool"),
+        lambda entry: entry.update(precision="int2"),
+    ],
+)
+def test_parts_that_do_not_fit_are_refused(edit):
+    content = saved(lw.freeze(nn.Linear(96, 8), "int8"))
+    lw.load(edited(content, lambda entry: None))
+    with pytest.raises(lw.CompileError, match="cannot load"):
+        lw.load(edited(content, edit))
+
+
+def test_the_command_line(tmp_path, monkeypatch):
+    def lampwork(words, status=0):
+        result = CliRunner().invoke(app, words.split(), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.output
+
+    monkeypatch.chdir(tmp_path)
+    torch.jit.save(torch.jit.script(module := network()), "net.pt")
+    np.save("x.npy", X)
+    options = "--precision int8 --calibration x.npy --keep-float32 3"
+    lampwork(f"export net.pt -o net.lamp {options}")
+    assert "0: int8, error" in lampwork("explain net.lamp x.npy")
+    lampwork(f"run net.pt x.npy -o y.npy {options}")
+    np.testing.assert_array_equal(np.load("y.npy"), lw.freeze(module, "int8", [X], ["3"])(X))
+    assert "must be one of" in lampwork("run net.pt x.npy --precision int3", 1)
+    assert "need a --precision" in lampwork("bench net.pt x.npy --calibration x.npy", 1)
+    made_up = "run net.pt x.npy --precision int8 --calibration float32[2,8,6]"
+    assert "real arguments" in lampwork(made_up, 1)
+
+
+@needs("cc")
+@pytest.mark.parametrize(("precision", "calibration"), FORMS)
+def test_c_gives_the_same_answer_on_the_oldest_processor(precision, calibration, tmp_path):
+    frozen = lw.freeze(network(2048), precision, calibration)
+    oldest = named_target("x86-64" if host_target().is_x86 else "aarch64")
+    exported = export_object(frozen, CALL, target=oldest)
+    assert len(exported.object) < 96 * 2048 * (3 if precision == "bfloat16" else 2)
+    instance = Linked(exported, tmp_path)()
+    np.testing.assert_allclose(instance.forward(X), frozen(X), atol=2e-3)
+
+
+MAIN = r"""
+#include <stdio.h>
+#include "model.h"
+
+int main(void) {
+    static const float x[] = {NUMBERS};
+    const float *y;
+    int64_t sizes[3] = {2, 8, 6};
+    if (model_forward(model_create(), x, sizes, &y, sizes)) return 1;
+    for (int i = 0; i < sizes[0] * sizes[1]; i++) printf("%g\n", y[i]);
+}
+""".replace("NUMBERS", ", ".join(map(str, X.flatten().tolist())))
+
+
+@needs(CROSS, "qemu-aarch64")
+@pytest.mark.parametrize("target", ["aarch64", "aarch64+bf16"])
+@pytest.mark.parametrize(("precision", "calibration"), FORMS)
+def test_arm_gives_the_same_answer(precision, calibration, target, tmp_path):
+    frozen = lw.freeze(network(), precision, calibration)
+    exported = export_object(frozen, CALL, target=named_target(target))
+    for name, content in (("model.o", exported.object), ("model.h", exported.header.encode())):
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "main.c").write_text(MAIN, encoding="utf-8")
+    build = [CROSS, "main.c", "model.o", "-lm", "-lpthread", "-static"]
+    subprocess.run(build, cwd=tmp_path, check=True)
+    said = subprocess.check_output(["qemu-aarch64", "-cpu", "max", tmp_path / "a.out"], text=True)
+    np.testing.assert_allclose(np.loadtxt(said.splitlines()), frozen(X).flatten(), atol=2e-3)
