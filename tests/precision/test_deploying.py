@@ -136,7 +136,7 @@ int main(void) {
 
 
 @needs(CROSS, "qemu-aarch64")
-@pytest.mark.parametrize("target", ["aarch64", "aarch64+bf16"])
+@pytest.mark.parametrize("target", ["aarch64", "aarch64+dotprod+bf16"])
 @pytest.mark.parametrize(("precision", "calibration"), FORMS)
 def test_arm_gives_the_same_answer(precision, calibration, target, tmp_path):
     frozen = lw.freeze(network(), precision, calibration)

@@ -94,13 +94,26 @@ def test_the_answer_is_near_eagers(build, make, precision, count, width):
         lw.script,
         lambda module: lw.trace(module, tokens()),
         through_archive,
-        lambda module: lw.compile(torch.export.export(module, (tokens(),))),
+        torch.jit.script,
     ],
 )
 def test_only_the_weights_of_layers_are_lowered(way_in):
     found = layers(lw.freeze(way_in(Text().eval()), "int8"))
     dims = {name: layer.dim for name, layer in found.items()}
     assert dims == {"table": 0, "layers.0": 0, "layers.1": 0, "columns": 1}
+
+
+@pytest.mark.parametrize("way_in", [through_archive, lambda module: module])
+def test_what_torchscript_has_frozen_is_lowered(way_in):
+    module, x = nn.Linear(40, 8).eval(), torch.randn(3, 40)
+    frozen = lw.freeze(way_in(torch.jit.freeze(torch.jit.script(module))), "int8")
+    assert 1e-4 < error(frozen(x), module(x)) < MOST_ERROR["int8"]
+
+
+def test_quiet_samples_are_not_given_the_range_of_loud_ones():
+    layer, (quiet, loud) = nn.Conv1d(8, 8, 3, bias=False), torch.randn(2, 1, 8, 30)
+    frozen = lw.freeze(layer, "int8", [quiet, loud * 100])
+    assert error(frozen(quiet), layer(quiet)) < MOST_ERROR["int8"]
 
 
 def test_a_filter_over_one_channel_is_left():

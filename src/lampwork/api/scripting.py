@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import io
 from collections.abc import Iterable
 from contextlib import suppress
 from types import FunctionType, MethodType
@@ -154,6 +155,11 @@ def freeze(
         choices = ", ".join(map(repr, ("float32", *CODECS)))
         raise ValueError(f"precision must be one of {choices}, not {precision!r}")
     examples = checked_examples(calibration)
+    if is_torchscript(getattr(module, "_lampwork_receiver", module)):
+        from lampwork.api.loading import load
+        from lampwork.api.saving import to_bytes
+
+        module = load(io.BytesIO(to_bytes(script(module))))  # A live one hides its weights.
     lower(draft := _frozen(module), precision, examples, keep)
     return _frozen(draft)  # So that the changed weights lie in a file again.
 

@@ -97,7 +97,8 @@ def _methods(module: Any, members: Sequence[tuple[str, Any]]) -> Iterator[tuple[
 
 def _method(owner: Any, name: str) -> Function | None:
     if isinstance(owner, ArchiveModule):
-        return owner.__methods__[name]
+        function: Function = owner.__methods__[name]
+        return function
     from lampwork.frontend.python.calls import compiled_form, restated
 
     method = restated(getattr(type(owner), name, None))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,9 @@ from lampwork.precision.layers import CONVOLUTIONS, USES
 from lampwork.runtime.fallback.interpreter import Interpreter
 from lampwork.runtime.snapshot import undoing_changes
 from lampwork.runtime.weights.encodings import Encoded, InputRange, along, as_float32, from_float32
+
+# One range for all would leave a quarter of the samples with two bits less, as in quiet speech.
+_MOST_SPREAD = 4
 
 Example = tuple[tuple[object, ...], dict[str, object]]  # By position, and by keyword.
 Examples = Sequence[Example]
@@ -94,7 +98,8 @@ def _observe(module: Any, examples: Examples, observer: _Observer) -> None:
     with undoing_changes([module._lampwork_receiver, examples]), torch.no_grad():
         for number, example in enumerate(examples):
             try:
-                _run(*module.executor_for(*to_operand(example)), observer)
+                executor, arguments = module.executor_for(*to_operand(example))
+                _run(executor, arguments, observer)
             except Exception as error:
                 error.add_note(f"This was raised by calibration[{number}].")
                 raise
@@ -115,16 +120,22 @@ def input_ranges(
 ) -> dict[int, InputRange]:
     """`rows` has a view of each weight with its output channels first."""
     ranges: dict[int, InputRange] = {}
+    peaks: dict[int, list[float]] = defaultdict(list)  # Of each sample of each batch.
 
     def note(call: LayerCall) -> None:
         others = tuple(dim for dim in range(call.input.ndim) if dim != call.dim)
+        within = tuple(range(call.dim, call.input.ndim))
         width = rows[call.weight].shape[1]  # The groups of a convolution share their scales.
         low = call.input.min(others).reshape(-1, width).min(0)
         high = call.input.max(others).reshape(-1, width).max(0)
+        peaks[call.weight] += np.abs(call.input).max(within).ravel().tolist()
         seen = ranges.get(call.weight, InputRange(low, high))
         ranges[call.weight] = InputRange(np.minimum(seen.low, low), np.maximum(seen.high, high))
 
     _observe(module, examples, _Observer(rows, note))
+    for key, sizes in peaks.items():
+        is_steady = max(sizes) <= _MOST_SPREAD * sorted(sizes)[len(sizes) // 4]
+        ranges[key] = ranges[key]._replace(is_steady=bool(is_steady))
     return ranges
 
 

@@ -74,7 +74,8 @@ def _fit(parts: Parts, precision: str, shape: tuple[int, ...]) -> bool:
     if not codec.takes(shape):
         return False
     found = {name: (part.dtype, part.shape) for name, part in parts.items()}
-    for seen in (None, InputRange(*np.ones((2, shape[1]), np.float32))):
+    ones = np.ones(shape[1], np.float32)
+    for seen in (None, InputRange(ones, ones, True), InputRange(ones, ones, False)):
         expected = {
             name: (x.dtype, x.shape if name.startswith("input_") else (shape[0], *x.shape[1:]))
             for name, x in codec.encode(row, seen).items()

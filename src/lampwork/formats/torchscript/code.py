@@ -9,7 +9,7 @@ from typing import Any
 
 from lampwork.errors import CompileError, Source
 from lampwork.formats import classes
-from lampwork.formats.classes import ArchiveClass
+from lampwork.formats.classes import ArchiveClass, ArchiveModule
 from lampwork.formats.torchscript import restated
 from lampwork.formats.torchscript.annotations import needs_conversion
 from lampwork.formats.torchscript.container import NEWEST_VERSION
@@ -38,11 +38,20 @@ class Code(Definitions):
     ) -> None:
         """`texts` are by the qualified names of their modules, and `name` is the archive's."""
         self.version, self.is_trusted = version, is_trusted
-        self.constants = ()
+        self.constants, self.adopted = (), {}
         self._name, self._texts = name, texts
         self._parsed: dict[str, tuple[dict[str, ast.stmt], Text | None]] = {}
         self._found: dict[str, type | Function] = {}
         self._annotations: dict[Function, list[ast.expr | None]] = {}
+
+    def adopt_weights(self, root: ArchiveModule) -> ArchiveModule:
+        """`torch.jit.freeze` leaves one module, with its weights among the constants. As its
+        attributes they are its own, to be packed or given a lower precision."""
+        if not any(isinstance(value, ArchiveModule) for value in vars(root).values()):
+            weights = (n for n, x in enumerate(self.constants) if getattr(x, "ndim", 0) > 1)
+            self.adopted = {(type(root), n): f"CONSTANTS_c{n}" for n in weights}
+            vars(root).update({name: self.constants[n] for (_, n), name in self.adopted.items()})
+        return root
 
     def find_class(self, name: str) -> type:
         if not isinstance(found := self.find(name), type):

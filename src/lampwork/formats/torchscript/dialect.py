@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from enum import Enum
 
@@ -47,6 +47,8 @@ _ROOTS = ("__torch__", "CONSTANTS", "torch", "ops", restated.MODULE)
 class Definitions(ABC):
     version: int
     constants: Sequence[object]
+    # The constants that have become attributes of a class's one instance, with their names.
+    adopted: Mapping[tuple[type, int], str]
     is_trusted: bool  # Its code comes from this process, and may use any operator.
 
     @abstractmethod
@@ -207,8 +209,12 @@ def _attribute(compiler: ArchiveCompiler, node: ast.Attribute) -> Value:
     if not (dotted := _dotted(compiler, node)):
         return compiler.dialect.member(compiler, compiler.expression(node.value), node.attr)
     owner, _, last = dotted.rpartition(".")
-    constants = compiler.dialect.definitions.constants
+    dialect = compiler.dialect
+    constants = dialect.definitions.constants
     if owner == "CONSTANTS" and last[1:].isdecimal() and int(last[1:]) < len(constants):
+        name = dialect.definitions.adopted.get((dialect.cls, int(last[1:])))
+        if name and dialect.receiver is not None:
+            return dialect.member(compiler, dialect.receiver, name)
         value = builder.constant(constants[int(last[1:])])
         value.type = TENSOR if hasattr(builder.known(value), "shape") else value.type
         return value

@@ -80,7 +80,7 @@ def twin_of(live: object) -> Function | ArchiveModule | None:
 
 def snapshot_of(live: object) -> Function | ArchiveModule:
     handle, method = handle_and_method(live)
-    root, _ = _read(handle, is_trusted=False)
+    root, code = _read(handle, is_trusted=False)
     for module, own in _modules(root, handle):
         for name in [name for name, value in vars(module).items() if is_torch_tensor(value)]:
             vars(module)[name] = own.getattr(name)  # So it is saved once, if others hold it.
@@ -88,7 +88,7 @@ def snapshot_of(live: object) -> Function | ArchiveModule:
         return _bound(root, method, live)
     if hook_count(live) > len(root.__forward_hooks__) + len(root.__forward_pre_hooks__):
         raise CompileError("a TorchScript module has hooks that run in Python")
-    methods = type(root).__methods__
+    methods = type(code.adopt_weights(root)).__methods__
     for function in methods.values():
         function.compile()  # While they still find each other, and not the entries.
     methods.update({name: function.entry for name, function in methods.items() if function.entry})

@@ -19,7 +19,7 @@ def read_archive(zip: Zip, device: str | None) -> tuple[ArchiveModule, Pages | N
     with Spill(zip.size, len(zip.names())) as spill:
         code = Code(zip.name, container.version, container.code())
         root = read_module(container, code, Tensors(device, spill))
-    return root, spill.pages
+    return code.adopt_weights(root), spill.pages
 
 
 def read_module(container: Container, code: Code, tensors: Tensors) -> ArchiveModule:

@@ -32,6 +32,7 @@ class InputRange(NamedTuple):
 
     low: np.ndarray
     high: np.ndarray
+    is_steady: bool = True  # Whether the samples are about as large as each other.
 
 
 class Codec(NamedTuple):
@@ -96,14 +97,14 @@ def _encode_int8(rows: np.ndarray, seen: InputRange | None) -> Parts:
 
 def _input_parts(rows: np.ndarray, seen: InputRange) -> Parts:
     """Shares each input channel's range evenly with its weights, as SmoothQuant does. A convolution
-    also gets a fixed range, so that the layer before it can write bytes."""
+    of steady inputs also gets a fixed range, so that the layer before it can write bytes."""
     others = (0, *range(2, rows.ndim))
     inputs, weights = np.maximum(-seen.low, seen.high), np.abs(rows).max(others)
     if not (np.isfinite(inputs).all() and inputs.any() and weights.any()):
         return {}
     inputs, weights = (np.maximum(x / x.max(), _LEAST_RANGE) for x in (inputs, weights))
     scales = np.sqrt(weights / inputs)
-    if rows.ndim == 2:
+    if rows.ndim == 2 or not seen.is_steady:
         return {"input_scales": scales}
     low, high = min((seen.low * scales).min(), 0), max((seen.high * scales).max(), 0)
     step = (high - low) / _MOST_UINT8
