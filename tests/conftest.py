@@ -1,8 +1,15 @@
 import os
+import sys
 
 import pytest
 
 os.environ["LAMPWORK_VERIFY"] = "1"
+
+
+def pytest_runtest_setup(item):
+    for marker, is_met in (("posix", os.name == "posix"), ("linux", sys.platform == "linux")):
+        if item.get_closest_marker(marker) and not is_met:
+            pytest.skip(f"it needs {marker}")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -5,6 +5,7 @@ import importlib.util
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +40,9 @@ class Linked:
     def __init__(self, exported, folder, name="model"):
         self.header, self.name, self.gaps = exported.header, name, exported.gaps
         (folder / f"{name}.o").write_bytes(exported.object)
-        link = ["cc", "-shared", "-z", "defs", f"{name}.o", "-o", f"{name}.so", "-lm", "-lpthread"]
+        link = ["cc", "-shared", f"{name}.o", "-o", f"{name}.so"]
+        if sys.platform == "linux":  # Other systems need no library, and allow no missing symbol.
+            link += ["-z", "defs", "-lm", "-lpthread"]
         subprocess.run(link, cwd=folder, check=True)
         self.library = ctypes.CDLL(str(folder / f"{name}.so"))
 

@@ -1,8 +1,11 @@
 """Changes the binding through which this process calls torch."""
 
 import os
+import sys
 from contextlib import contextmanager
 from unittest import mock
+
+import pytest
 
 from lampwork.hosts.torch.binding.connection import connect_torch
 from lampwork.runtime.native.support import support_library
@@ -10,6 +13,8 @@ from lampwork.runtime.native.support import support_library
 
 @contextmanager
 def reconnected(binding):
+    if binding == "fast" and sys.platform == "win32":
+        pytest.skip("Windows has only the public binding")
     library = support_library()
     library.torch()
     try:

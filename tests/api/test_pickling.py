@@ -60,7 +60,7 @@ def test_a_program_that_calls_python_pickles_as_its_original(make):
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork")
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=pytest.mark.posix), "spawn"])
 def test_multiprocessing(method):
     frozen = lw.freeze(layers())
     want = frozen(X.numpy())

@@ -1,6 +1,5 @@
 import io
 import logging
-import os
 import sys
 
 import numpy as np
@@ -107,7 +106,7 @@ def test_a_fallback_is_logged_with_its_line_and_reason(log):
     assert any(f"falls back at aten::linalg_eigvals ({__file__}:{line}): " in x for x in log())
 
 
-@pytest.mark.skipif(os.name != "posix", reason="it changes a file's mode")
+@pytest.mark.posix
 def test_a_cache_that_cannot_be_used_is_logged_once(log, monkeypatch, tmp_path):
     monkeypatch.setenv("LAMPWORK_CACHE_DIR", str(tmp_path))
     disk_cache.store(name := disk_cache.digest("shared"), b"code")

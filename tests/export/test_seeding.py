@@ -15,6 +15,7 @@ def noisy(x):
 
 
 @needs("cc")
+@pytest.mark.posix
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_each_instance_has_a_generator(tmp_path):
     signature = Signature("forward", [AnyTensor(DType.FLOAT32, (20,))])

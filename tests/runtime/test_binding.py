@@ -1,6 +1,5 @@
 import ctypes
 import gc
-import resource
 import signal
 import sys
 import threading
@@ -281,6 +280,7 @@ def test_large_results_reuse_only_what_was_dropped(host):
         del kept
 
     gc.collect()
+    resource = pytest.importorskip("resource")
 
     def faults_to_fill():
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
@@ -290,7 +290,7 @@ def test_large_results_reuse_only_what_was_dropped(host):
     assert min(faults_to_fill() for _ in range(3)) < 10
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.linux
 @pytest.mark.parametrize("status", [0, Status.GUARD_FAILED, Status.OUT_OF_MEMORY])
 def test_memory_is_steady(host, status):
     f = Program(TensorParameter(host, FLOAT, 1))

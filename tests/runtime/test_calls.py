@@ -76,7 +76,7 @@ def test_python_runs_beside_a_native_loop_and_can_interrupt_it():
     def interrupt_once_it_has_started():
         while x[0] == 0:
             pass
-        os.kill(os.getpid(), signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
 
     watcher = threading.Thread(target=interrupt_once_it_has_started)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -101,6 +101,7 @@ def passes_in_a_child(check):
     return os.waitpid(child, 0)[1] == 0
 
 
+@pytest.mark.posix
 def test_fork_while_another_thread_compiles():
     compiled, x = lw.script(lambda x: (x * 2).tanh().sum(1)), torch.zeros(2000, 500).numpy()
     compiled(x)
@@ -118,6 +119,7 @@ def test_fork_while_another_thread_compiles():
     thread.join()
 
 
+@pytest.mark.linux
 def test_memory_is_steady():
     def f(x, n):
         parts = [x[x > 0]]
@@ -203,6 +205,7 @@ class Stepper(nn.Module):
         return (x[:, None] * x).sin().sum()
 
 
+@pytest.mark.posix
 def test_a_signal_during_a_call_loses_no_assignment():
     def interrupt(*_):
         raise TimeoutError

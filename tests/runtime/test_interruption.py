@@ -28,6 +28,7 @@ class Counting(nn.Module):
         return self.total
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("counts", [(10**12, 7), (7, 10**12)])
 def test_attribute_writes_survive(counts):
     compiled = lw.script(module := Counting())

@@ -37,7 +37,7 @@ def test_code_calls_libm_from_many_threads():
     assert values == [math.sin(number) for number in range(12)]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.linux
 def test_code_is_unloaded_with_its_object():
     def is_executable(address):
         with open("/proc/self/maps") as maps:
@@ -86,6 +86,7 @@ def test_the_support_library_compiles_for_aarch64():
     assert "isb" in jit.assembly(library_text(target), target)
 
 
+@pytest.mark.posix
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_fork_while_another_thread_compiles():
     with ThreadPoolExecutor(1) as thread:

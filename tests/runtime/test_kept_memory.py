@@ -2,7 +2,6 @@
 
 import gc
 import os
-import sys
 import weakref
 from functools import partial
 
@@ -21,7 +20,7 @@ def address_space():
         return int(file.read().split()[0]) * os.sysconf("SC_PAGESIZE")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.linux
 @pytest.mark.parametrize("host", [np.asarray, torch.from_numpy])
 def test_dropped_results(host):
     compiled, x = lw.script(lambda x: x + 1), host(np.ones(10 << 20, np.float32))

@@ -113,6 +113,7 @@ def test_buffers_are_spilled_too_unless_they_share_a_storage():
     assert not frozen.part.any()
 
 
+@pytest.mark.posix
 def test_a_child_process_has_weights_of_its_own():
     frozen = lw.freeze(model := nn.Linear(128, 256))
     array = frozen.weight.numpy()

@@ -94,7 +94,7 @@ def test_every_thread_takes_part_even_after_sleeping(thread_identities):
         time.sleep(0.01)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="relies on Linux's pthread_getcpuclockid")
+@pytest.mark.linux
 def test_idle_workers_stop(thread_identities):
     caller = threading.get_ident()
     clocks = [time.pthread_getcpuclockid(thread) for thread in thread_identities(3) - {caller}]
@@ -105,6 +105,7 @@ def test_idle_workers_stop(thread_identities):
         readings.append([time.clock_gettime_ns(clock) for clock in clocks])
 
 
+@pytest.mark.posix
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_has_its_own_workers(thread_identities):
     thread_identities(3)

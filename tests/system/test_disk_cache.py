@@ -1,5 +1,4 @@
 import os
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -25,7 +24,8 @@ def test_each_key_has_its_own_private_entry(root):
         b"2",
         b"1",
     ]
-    assert not any(path.stat().st_mode & 0o077 for path in [root, *root.rglob("*")])
+    if os.name == "posix":
+        assert not any(path.stat().st_mode & 0o077 for path in [root, *root.rglob("*")])
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_each_key_has_its_own_private_entry(root):
     [
         lambda path: path.write_bytes(b""),
         lambda path: path.write_bytes(path.read_bytes()[:-1] + b"?"),
-        lambda path: path.chmod(0o666),
+        pytest.param(lambda path: path.chmod(0o666), marks=pytest.mark.posix),
     ],
 )
 def test_a_doubtful_entry_is_replaced(root, damage):
@@ -75,7 +75,7 @@ def test_concurrent_writers(root):
     assert len(list(root.glob("*/*"))) == 40
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems have other folders")
+@pytest.mark.linux
 def test_the_usual_folder(monkeypatch, tmp_path):
     monkeypatch.delenv("LAMPWORK_CACHE_DIR")
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
@@ -85,6 +85,7 @@ def test_the_usual_folder(monkeypatch, tmp_path):
     assert disk_cache.directory() == tmp_path / "other/lampwork"
 
 
+@pytest.mark.posix
 def test_a_user_with_no_home_has_no_cache(monkeypatch, tmp_path):
     for name in ("LAMPWORK_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
         monkeypatch.delenv(name, raising=False)

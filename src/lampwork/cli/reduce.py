@@ -1,7 +1,6 @@
 """`lampwork reduce`."""
 
 import importlib.util
-import shlex
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from lampwork.cli.common import (
 from lampwork.cli.reducer import disagreement, reduce_graph
 from lampwork.errors import CompileError
 from lampwork.ir.graph import Graph
+from lampwork.system import process
 
 
 def reduce(
@@ -72,7 +72,7 @@ def _failure(command: str, graph: Graph) -> str:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "candidate.ir")
         write_text(str(graph), path)
-        quoted = shlex.quote(str(path))
+        quoted = process.quote_for_shell(str(path))
         line = command.replace("{}", quoted) if "{}" in command else f"{command} {quoted}"
         done = subprocess.run(line, shell=True, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode in (126, 127):  # The shell's own statuses for what it cannot start.

@@ -14,5 +14,6 @@ at_fork = _system.at_fork
 is_private = _system.is_private
 map_privately = _system.map_privately
 release_pages = _system.release_pages
+quote_for_shell = _system.quote_for_shell
 trim_heap = _system.trim_heap
 has_arm_extension = _system.has_arm_extension

@@ -49,6 +49,12 @@ def release_pages(address: int, size: int) -> None:
     _libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
+def quote_for_shell(path: str) -> str:
+    import shlex
+
+    return shlex.quote(path)
+
+
 def trim_heap() -> None:
     """Give freed memory back to the system. Only glibc waits to be asked."""
     with suppress(AttributeError):

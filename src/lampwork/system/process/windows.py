@@ -84,6 +84,10 @@ def release_pages(address: int, size: int) -> None:
     _library("kernel32").VirtualUnlock(ctypes.c_void_p(address), ctypes.c_size_t(size))
 
 
+def quote_for_shell(path: str) -> str:
+    return f'"{path}"'  # No path holds that character.
+
+
 def trim_heap() -> None:
     """The heap does so unasked."""
 
