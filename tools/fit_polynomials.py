@@ -84,6 +84,20 @@ FITS = {
         lambda x: x**2 / abs(mp.expm1(x)),
         *both(-0.3467, 0.3467, 5, 11),
     ),
+    "SHORT_EXP": (
+        "exp(x) = 1 + x P(x), between the entries of a table",
+        lambda x: mp.expm1(x) / x,
+        lambda x: abs(x) / mp.exp(x),
+        (-0.01085, 0.01085, 2),
+        (-0.0217, 0.0217, 6),
+    ),
+    "SHORT_LOG1P": (
+        "log1p(x) = x + x**2 P(x), between the entries of a table",
+        lambda x: (mp.log1p(x) - x) / x**2,
+        lambda x: x**2 / abs(mp.log1p(x)),
+        (-0.0209, 0.0209, 3),
+        (-0.0417, 0.0417, 9),
+    ),
     "LOG1P": (
         "log1p(x) = x + x**2 P(x)",
         lambda x: (mp.log1p(x) - x) / x**2,

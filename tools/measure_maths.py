@@ -37,6 +37,6 @@ def worst_errors(name, dtype):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or FORMULAS:
+    for name in sys.argv[1:] or [name for name in FORMULAS if name is not Op.TANHP1]:
         errors = [*worst_errors(name, DType.FLOAT32), *worst_errors(name, DType.FLOAT64)]
         print(f"| `{name}` |", " | ".join(f"{error:.2f}" for error in errors), "|", flush=True)

@@ -15,6 +15,8 @@ from lampwork.runtime.native import jit
 RUNNABLE = {"host": host_target()}
 if host_target().is_x86:
     RUNNABLE["x86-64"] = named_target("x86-64")
+if host_target().vector_bytes == 64:
+    RUNNABLE["x86-64-v3"] = named_target("x86-64-v3")
 
 
 def loop_text(x, variables, target, lanes):

@@ -21,7 +21,7 @@ from lampwork.codegen.builder import (
     mangle,
     vector,
 )
-from lampwork.codegen.maths import emulation
+from lampwork.codegen.maths import emulation, instructions
 from lampwork.codegen.target import Target
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, INDEX, Const, Expr, Op, Polynomial
@@ -48,6 +48,8 @@ def emit_operation(function: Function, target: Target, x: Expr, operands: Sequen
     """The node `x`, given the values of `x.args`, which all have the same number of lanes."""
     if isinstance(x, Polynomial):
         return _polynomial(function, x, operands)
+    if isinstance(x, instructions.Instruction):
+        return instructions.emit(function, x, operands)
     match x.op:
         case Op.CONST:
             return constant_value(x)
@@ -161,6 +163,8 @@ def _float_operation(
             if target.is_x86 and "sse4.1" not in target.features:
                 return _inline(function, target, emulation.ROUNDINGS[x.op], x.dtype, operands)
             return function.intrinsic("roundeven" if x.op is Op.ROUND else x.op, a)
+    if x.op in maths.TABULATED and target.vector_bytes == instructions.REGISTER_BYTES:
+        return _inline(function, target, maths.TABULATED[x.op], x.dtype, operands)
     if x.op in maths.FORMULAS:
         return _inline(function, target, maths.FORMULAS[x.op], x.dtype, operands)
     if x.op in maths.NAMES:

@@ -1,4 +1,4 @@
-"""Elementary functions as formulas over scalar expressions, the same for every target."""
+"""Elementary functions as formulas over scalar expressions."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
-from lampwork.codegen.maths import exponential, logarithm, special, trigonometric
+from lampwork.codegen.maths import exponential, logarithm, special, tabulated, trigonometric
 from lampwork.codegen.maths.floats import HAS_FMA, Partial
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, FALSE, Expr, Op, Var, const, post_order, substitute_all
@@ -16,12 +16,18 @@ Formula = Callable[..., Expr | Partial]
 FORMULAS: dict[Op, Formula] = {
     Op(name): getattr(module, name)
     for module, names in (
-        (exponential, "exp exp2 expm1 sigmoid tanh sinh cosh"),
+        (exponential, "exp exp2 expm1 sigmoid tanh tanhp1 sinh cosh"),
         (logarithm, "log log2 log10 log1p asinh acosh atanh pow"),
         (trigonometric, "sin cos tan asin acos atan atan2"),
         (special, "erf erfc hypot nextafter"),
     )
     for name in names.split()
+}
+
+# Those that AVX-512 has a shorter formula for.
+TABULATED: dict[Op, Formula] = {
+    Op(name): getattr(tabulated, name)
+    for name in ("exp", "exp2", "sigmoid", "tanhp1", "log", "log2", "log1p", "pow", "erf")
 }
 
 # Every function that `apply` may name. Those with no formula are libm's, lane by lane.

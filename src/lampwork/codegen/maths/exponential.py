@@ -131,6 +131,18 @@ def tanh(x: Expr) -> Expr:
     return flip_sign(grown / (grown + 2), sign_bit(x))
 
 
+def saturation(x: Expr) -> float:
+    """From here on tanh rounds to one."""
+    return (format_of(x).fraction_bits + 3) * math.log(2) / 2
+
+
+def tanhp1(x: Expr) -> Expr:
+    doubled = -2 * minimum(maximum(x, -2 * saturation(x)), 2 * saturation(x))
+    octave = Octave.nearest(doubled, format_of(x).bias)
+    growth = _exp_near_zero(fma(octave.n, -math.log(2), doubled))
+    return select(x < -saturation(x), 0, 2 / fma(growth, octave.power(), 1))
+
+
 def _half_exp(x: Expr) -> tuple[Expr, Expr]:
     """exp(|x|) / 2 and expm1(|x|) / 2."""
     bias = format_of(x).bias

@@ -89,12 +89,12 @@ def polynomial(x: Expr, table: Mapping[DType, Sequence[float]]) -> Expr:
     if len(coefficients) > _LONGEST_CHAIN:
         # The lowest terms stay in one chain, as their rounding decides the accuracy.
         rest = coefficients[2:]
-        even, odd = _horner(x * x, rest[::2]), _horner(x * x, rest[1::2])
+        even, odd = horner(x * x, rest[::2]), horner(x * x, rest[1::2])
         coefficients = [*coefficients[:2], fma(odd, x, even)]
-    return _horner(x, coefficients)
+    return horner(x, coefficients)
 
 
-def _horner(x: Expr, coefficients: Sequence[Expr]) -> Expr:
+def horner(x: Expr, coefficients: Sequence[Expr]) -> Expr:
     return reduce(lambda total, c: fma(total, x, c), reversed(coefficients))
 
 

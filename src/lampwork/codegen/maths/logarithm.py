@@ -160,6 +160,11 @@ def pow(x: Expr, y: Expr) -> Expr:
         logarithm, tail = _long_log(abs(x))
         product, lost = exact_product(logarithm, y)
         size = exp_of_sum(product, fma(tail, y, lost))
+    return signed_power(x, y, size)
+
+
+def signed_power(x: Expr, y: Expr, size: Expr) -> Expr:
+    """x**y, given exp(y log(|x|))."""
     size = select(y.eq(0) | x.eq(1) | (x.eq(-1) & y.eq(y)), 1, size)
     whole = apply(Op.ROUND, y).eq(y)
     odd = whole & apply(Op.ROUND, y * 0.5).ne(y * 0.5)

@@ -27,6 +27,7 @@ class Op(StrEnum):
     BELOW = auto()
     ELEMENT = auto()
     PAIR = auto()  # A complex number. Only definitions see one.
+    INSTRUCTION = auto()  # One of the processor's own. Only the vector maths sees one.
 
     # The rest are made by `apply`, and are listed in `SIGNATURES`.
     ADD = auto()
@@ -78,6 +79,7 @@ class Op(StrEnum):
     SINH = auto()
     COSH = auto()
     TANH = auto()
+    TANHP1 = auto()  # tanh(x) + 1, as accurate as that sum.
     ASINH = auto()
     ACOSH = auto()
     ATANH = auto()
@@ -113,7 +115,7 @@ SIGNATURES: dict[Op, Signature] = {
         (Domain.INTEGERS, 2, "floordiv mod and or xor shl shr"),
         (Domain.FLOATS, 1, "sqrt floor ceil trunc round exp exp2 expm1 sigmoid erf erfc lgamma"),
         (Domain.FLOATS, 1, "log log2 log10 log1p sin cos tan asin acos atan"),
-        (Domain.FLOATS, 1, "sinh cosh tanh asinh acosh atanh"),
+        (Domain.FLOATS, 1, "sinh cosh tanh tanhp1 asinh acosh atanh"),
         (Domain.FLOATS, 2, "div copysign pow atan2 hypot nextafter fmod"),
         (Domain.FLOATS, 3, "fma"),
     )

@@ -6,6 +6,7 @@ from functools import partial
 
 from lampwork.loops.cpu.byte_products import convert_byte_operands
 from lampwork.loops.cpu.chunking import chunk_chains
+from lampwork.loops.cpu.compounds import join_functions
 from lampwork.loops.cpu.half_products import convert_half_operands
 from lampwork.loops.cpu.invariants import hoist_packing
 from lampwork.loops.cpu.long_reductions import split_long_reductions
@@ -30,6 +31,7 @@ def cpu_passes(machine: Machine) -> tuple[Pass, ...]:
         Pass("byte_products", Stage.FUSED, partial(convert_byte_operands, machine=machine)),
         Pass("signed_dots", Stage.FUSED, partial(sign_dots, machine=machine)),
         Pass("simplify", Stage.FUSED, simplify, is_local=True),
+        Pass("join_functions", Stage.FUSED, join_functions),
         Pass("bound_rows", Stage.FUSED, bound_rows, is_local=True),
         Pass("tabulate", Stage.FUSED, tabulate, is_local=True),
         Pass("split_long_reductions", Stage.FUSED, split_long_reductions, is_local=True),
