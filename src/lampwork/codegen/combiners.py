@@ -18,6 +18,7 @@ from lampwork.ir.expr import (
     apply,
     cast,
     const,
+    minimum,
     neutral,
     select,
 )
@@ -33,6 +34,8 @@ class Combiner:
     step: Callable[[State], State]
     merge: Callable[[State, State], State]
     finish: Callable[[State], Expr] = lambda state: state[0]
+    # A search for a position finds the value there too.
+    extreme: Callable[[State], Expr] = lambda state: state[0]
 
 
 def combiner(x: Reduce) -> Combiner:
@@ -111,18 +114,30 @@ def _extreme(op: Op, body: Expr) -> Combiner:
 
 
 def _position(op: Op, body: Expr, index: Expr) -> Combiner:
+    """The state is the extreme and its position, then for floats the position of the first NaN."""
     index = cast(index, DType.INT32 if index.high < MOST_NARROW_POSITION else DType.INT64)
+    nowhere = const(index.dtype.limits[1], index.dtype)
+    no_nan = (nowhere,) if body.dtype.is_floating else ()
 
     def beats(new: Expr, old: Expr) -> Expr:
-        better = ~(new <= old if op is Op.MAX else new >= old)
-        return better & old.eq(old) if body.dtype.is_floating else better
+        return new > old if op is Op.MAX else new < old
 
-    def pick(take: Expr, new: State, old: State) -> State:
-        return select(take, new[0], old[0]), select(take, new[1], old[1])
+    def step(state: State) -> State:
+        best, place, *nan = state
+        take = beats(body, best)
+        first_nan = (select(body.eq(body), x, minimum(x, index)) for x in nan)
+        return select(take, body, best), select(take, index, place), *first_nan
 
-    return Combiner(
-        (neutral(op, body.dtype), const(0, index.dtype)),
-        lambda state: pick(beats(body, state[0]), (body, index), state),
-        lambda a, b: pick(beats(b[0], a[0]) | (~beats(a[0], b[0]) & (b[1] < a[1])), b, a),
-        lambda state: cast(state[1], DType.INT64),
-    )
+    def merge(a: State, b: State) -> State:
+        take = beats(b[0], a[0]) | (b[0].eq(a[0]) & (b[1] < a[1]))
+        return select(take, b[0], a[0]), select(take, b[1], a[1]), *map(minimum, a[2:], b[2:])
+
+    def finish(state: State) -> Expr:
+        place = select(state[2].eq(nowhere), state[1], state[2]) if no_nan else state[1]
+        return cast(place, DType.INT64)
+
+    def extreme(state: State) -> Expr:
+        return select(state[2].eq(nowhere), state[0], math.nan) if no_nan else state[0]
+
+    start = neutral(op, body.dtype), const(0, index.dtype), *no_nan
+    return Combiner(start, step, merge, finish, extreme)

@@ -43,6 +43,8 @@ from lampwork.loops.analysis.affine import clamped_run, constant_step
 LoopRunner = Callable[["Evaluator", list[Binder]], list[Value]]
 
 _MOST_INTERLEAVED = 8
+# A cached row has room for a whole multiple of this many elements.
+ROW_PADDING = 64
 
 
 class Evaluator:
@@ -79,6 +81,16 @@ class Evaluator:
             while len(self.known) > self._outer:
                 self.known.popitem()
             self._outer, self._hidden, self.open, self.lanes, self._first_lane = saved
+
+    @contextmanager
+    def whole_vectors(self, position: Expr) -> Iterator[None]:
+        """For an access to a cached row, whose tail needs no mask if `position` is the vector axis.
+        A load that follows a masked store would have to wait until that had reached the cache."""
+        lanes = self.lanes
+        if lanes is not None and position is lanes.axis and lanes.count <= ROW_PADDING:
+            self.lanes = Lanes(lanes.axis, lanes.count, lanes.first)
+        yield
+        self.lanes = lanes
 
     def known_in_scope(self) -> list[Expr]:
         """What the innermost scope has computed."""
@@ -196,7 +208,8 @@ class Evaluator:
             case Op.BELOW:
                 return self.known[x.args[0]]
             case Op.ELEMENT:
-                return self._load(self.known[x.args[0]], x.args[1], x.dtype, self.is_vector(x))
+                with self.whole_vectors(x.args[1]):
+                    return self._load(self.known[x.args[0]], x.args[1], x.dtype, self.is_vector(x))
         operands = [self.known[arg] for arg in x.args]
         count = max(lanes_of(operand.type) for operand in operands)
         if count > 1 and (whole := by_register(self, x, count)) is not None:

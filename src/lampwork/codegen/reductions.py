@@ -10,7 +10,7 @@ from functools import partial
 from lampwork.codegen import access, widening_dots
 from lampwork.codegen.builder import Value, Variable, lanes_of
 from lampwork.codegen.combiners import Combiner, State, carried, combiner, settled, total_type
-from lampwork.codegen.evaluator import Evaluator
+from lampwork.codegen.evaluator import ROW_PADDING, Evaluator
 from lampwork.codegen.scalar import constant_value
 from lampwork.ir.expr import (
     TRUE,
@@ -38,13 +38,26 @@ def run_loops(lanes: Mapping[Var, int], evaluator: Evaluator, binders: list[Bind
     own = lanes.get(binders[0].axes[-1])
     if rows := [x for x in binders if isinstance(x, Row)]:
         return _fill_rows(evaluator, rows, own or 1)
-    group = _reductions(binders)
+    wanted = _reductions(binders)
+    searches = {(x.kind.combines, x.body): x for x in wanted if x.kind.finds_position}
+    sources = [searches.get((x.kind.combines, x.body), x) for x in wanted]
+    group = list(dict.fromkeys(sources))
+    states = dict(zip(group, _final_states(evaluator, group, own), strict=True))
+    values = []
+    for x, source in zip(wanted, sources, strict=True):
+        rule = combiner(source)
+        finish = rule.finish if x is source else rule.extreme
+        values.append(evaluator.value(finish(_named(evaluator, rule.start, states[source]))))
+    return values
+
+
+def _final_states(evaluator: Evaluator, group: list[Reduce], own: int | None) -> list[Values]:
     outer = evaluator.lanes if evaluator.is_vector(group[0]) else None
     if outer is None or own is None:
         with _earlier_tiles_aside(evaluator) if outer else nullcontext():
             states = _Loops(evaluator, group, own or 1, outer.count if outer else 1).run()
         return [
-            _finish(evaluator, x, [state], outer.count if outer else 1)
+            _merged(evaluator, x, [state], outer.count if outer else 1)
             for x, state in zip(group, states, strict=True)
         ]
     # Each lane of the kernel's vectors gets a reduction of its own, vectorised along its own axis.
@@ -56,7 +69,7 @@ def run_loops(lanes: Mapping[Var, int], evaluator: Evaluator, binders: list[Bind
         copies += _reductions(substitute_all(group, {outer.axis: index}))
     states = _Loops(evaluator, copies, own, 1).run()
     return [
-        _finish(evaluator, x, states[n :: len(group)], outer.count) for n, x in enumerate(group)
+        _merged(evaluator, x, states[n :: len(group)], outer.count) for n, x in enumerate(group)
     ]
 
 
@@ -78,10 +91,13 @@ def _apply(
     evaluator: Evaluator, formula: Callable[..., State], like: State, *states: Values
 ) -> Values:
     """A formula over states, applied to ones that are already emitted."""
-    names = [tuple(Var("state", part.dtype) for part in like) for _ in states]
-    for variables, values in zip(names, states, strict=True):
-        evaluator.known.update(zip(variables, values, strict=True))
-    return evaluator.values(formula(*names))
+    return evaluator.values(formula(*(_named(evaluator, like, values) for values in states)))
+
+
+def _named(evaluator: Evaluator, like: State, values: Values) -> State:
+    variables = tuple(Var("state", part.dtype) for part in like)
+    evaluator.known.update(zip(variables, values, strict=True))
+    return variables
 
 
 def _halve(
@@ -94,7 +110,7 @@ def _halve(
     return _apply(evaluator, rule.merge, rule.start, *halves)
 
 
-def _finish(evaluator: Evaluator, x: Reduce, states: Sequence[Values], count: int) -> Value:
+def _merged(evaluator: Evaluator, x: Reduce, states: Sequence[Values], count: int) -> Values:
     """Merge lanes until `count` are left: one for each state, if there are several."""
     function, rule, state = evaluator.function, combiner(x), states[0]
     if len(states) > 1:
@@ -102,7 +118,7 @@ def _finish(evaluator: Evaluator, x: Reduce, states: Sequence[Values], count: in
         state = [join(function, parts) for parts in zip(*states, strict=True)]
     while lanes_of(state[0].type) > count:
         state = _halve(evaluator, rule, state, interleaved=len(states) > 1)
-    return _apply(evaluator, lambda named: (rule.finish(named),), rule.start, state)[0]
+    return state
 
 
 class _Loops:
@@ -232,13 +248,19 @@ class _Loops:
                 )
 
 
+def _padded_bytes(row: Row) -> int:
+    return -(-row.capacity // ROW_PADDING) * ROW_PADDING * row.dtype.itemsize
+
+
 def _fill_rows(evaluator: Evaluator, rows: list[Row], count: int) -> list[Value]:
     function, (along,), extent = evaluator.function, rows[0].axes, rows[0].extents[0]
-    caches = [function.scratch(row, row.bytes) for row in rows]
+    caches = [function.scratch(row, _padded_bytes(row)) for row in rows]
 
     def fill() -> None:
-        for row, cache in zip(rows, caches, strict=True):
-            evaluator.store_all(cache, row.dtype, [(along, row.body)])
+        evaluator.values([row.body for row in rows])
+        with evaluator.whole_vectors(along):
+            for row, cache in zip(rows, caches, strict=True):
+                evaluator.store_all(cache, row.dtype, [(along, row.body)])
 
     evaluator.hoist(row.body for row in rows)
     with evaluator.scope():

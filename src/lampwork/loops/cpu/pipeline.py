@@ -16,6 +16,7 @@ from lampwork.loops.cpu.schedule import schedule
 from lampwork.loops.cpu.signed_dots import sign_dots
 from lampwork.loops.cpu.simplify import simplify
 from lampwork.loops.cpu.tables import tabulate
+from lampwork.loops.cpu.triangles import skip_masked_terms
 from lampwork.loops.cpu.winograd import filter_minimally
 from lampwork.loops.memory import plan_memory
 from lampwork.loops.pipeline import COMMON_PASSES, Pass, Stage
@@ -30,8 +31,9 @@ def cpu_passes(machine: Machine) -> tuple[Pass, ...]:
         Pass("half_products", Stage.FUSED, partial(convert_half_operands, machine=machine)),
         Pass("byte_products", Stage.FUSED, partial(convert_byte_operands, machine=machine)),
         Pass("signed_dots", Stage.FUSED, partial(sign_dots, machine=machine)),
+        Pass("skip_masked_terms", Stage.FUSED, skip_masked_terms),
         Pass("simplify", Stage.FUSED, simplify, is_local=True),
-        Pass("join_functions", Stage.FUSED, join_functions),
+        Pass("join_functions", Stage.FUSED, join_functions, is_local=True),
         Pass("bound_rows", Stage.FUSED, bound_rows, is_local=True),
         Pass("tabulate", Stage.FUSED, tabulate, is_local=True),
         Pass("split_long_reductions", Stage.FUSED, split_long_reductions, is_local=True),

@@ -14,6 +14,7 @@ from lampwork.loops.analysis.assumptions import assume
 from lampwork.loops.analysis.cost import FAR_BYTES, TASK_WORK, binders, points, straight_cost
 from lampwork.loops.cpu.machine import Machine
 from lampwork.loops.cpu.packing import LEAST_REUSE, is_fixed, pack, reuse
+from lampwork.loops.cpu.row_prefetches import row_prefetches
 from lampwork.loops.cpu.simplify import merge_reduction_axes
 from lampwork.loops.cpu.tiling import apply_tile, choose_tile, shared_axes
 from lampwork.loops.cpu.vectorise import Group, Vectoriser
@@ -49,7 +50,7 @@ def _schedule(kernel: Kernel, machine: Machine, packs: bool) -> list[Statement]:
     along = [group for group in vectoriser.groups if group not in own and vector in group.free]
     across = [group for group in own if vector in group.free]
     for group in own:
-        registers = 1 if group in across else _registers(group.cost, len(group.members))
+        registers = 1 if group in across else _registers(group.cost, len(group.members), machine)
         kernel.scheduled.lanes[group.axes[-1]] = vectoriser.lanes(registers, group.axes[-1])
     tile = None
     if vector is not None:
@@ -59,10 +60,12 @@ def _schedule(kernel: Kernel, machine: Machine, packs: bool) -> list[Statement]:
             tile = choose_tile(kernel, vector, along, vectoriser, machine)
             registers = tile.vectors
         elif along:
-            registers = min(_registers(group.cost, len(group.members)) for group in along)
+            registers = min(_registers(group.cost, len(group.members), machine) for group in along)
         else:
-            registers = _registers(straight_cost(kernel.roots()), len(kernel.stores))
+            registers = _registers(straight_cost(kernel.roots()), len(kernel.stores), machine)
         kernel.scheduled.lanes[vector] = vectoriser.lanes(registers, vector)
+    if own and not along and not across:
+        kernel.scheduled.prefetches = row_prefetches(kernel, own, vectoriser.loads)
     before, panels = _pack_operands(kernel, vector, own, vectoriser, machine)
     if vector is not None and not vectoriser.serial:
         if tile is not None:
@@ -78,8 +81,10 @@ def _schedule(kernel: Kernel, machine: Machine, packs: bool) -> list[Statement]:
     return [*before, kernel]
 
 
-def _registers(cost: int, streams: int) -> int:
+def _registers(cost: int, streams: int, machine: Machine) -> int:
     """How many vectors to work on at once: enough to hide latency, too few to spill."""
+    if machine.vector_registers > 16:
+        return 4 if cost <= 128 and streams <= 2 else 2 if cost <= 256 and streams <= 6 else 1
     return 4 if cost <= 40 and streams == 1 else 2 if cost <= 128 and streams <= 4 else 1
 
 

@@ -145,7 +145,7 @@ def _narrowed(x: Expr) -> Expr:
     converts = x.op is Op.CAST and x.dtype.is_floating
     if not (converts or x.op in COMPARISONS) or x.args[0].dtype not in (INDEX, DType.INT64):
         return x
-    indices = [_as_index(arg) for arg in x.args]
+    indices = [as_index(arg) for arg in x.args]
     if not axes_of(x) or not all(
         index is not None and within(index + 2**31, const(2**32)) for index in indices
     ):
@@ -153,7 +153,7 @@ def _narrowed(x: Expr) -> Expr:
     return rebuild(x, tuple(cast(index, DType.INT32) for index in indices if index is not None))
 
 
-def _as_index(x: Expr) -> Expr | None:
+def as_index(x: Expr) -> Expr | None:
     """The position that an int64 was made from, if it was."""
     if x.dtype is INDEX or x.is_const or (x.op is Op.CAST and x.args[0].dtype is INDEX):
         return cast(x, INDEX)

@@ -208,7 +208,9 @@ def slice_dim(x: Tensor, dim: Size, start: Size | None, end: Size | None, step: 
     step = _checked_step(step, size)
     first = 0 if start is None else clamped_bound(start, size)
     last = size if end is None else clamped_bound(end, size)
-    span = larger(last - first, 0)
+    # Unclamped, `x[1:]` and `x[:-1]` have lengths that are seen to be equal.
+    skipped = first if start is None or as_expr(start).low < 0 else start
+    span = larger(last - skipped, 0)
     length = span if same(step, 1) else (span + step - 1) // step
     shape, strides = replaced(x.shape, dim, length), replaced(x.strides, dim, stride * step)
     return x.restride(shape, strides, first * stride)
