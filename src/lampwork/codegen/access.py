@@ -131,6 +131,42 @@ def load_transposed(
     return columns
 
 
+def load_records(
+    function: Function, pointer: Value, dtype: DType, count: int, length: int, register: int
+) -> list[Value]:
+    """`count` records that lie end to end, as one vector for each of their `length` elements.
+
+    Each round parts the even elements from the odd, which AVX-512 does in one shuffle a register.
+    """
+    element, width = memory_type(dtype), min(register, count)
+    starts = range(0, count * length, width)
+    runs = [
+        function.load(vector(element, width), function.offset(pointer, n, element)) for n in starts
+    ]
+    if length.bit_count() > 1:
+        groups = [concatenate(function, runs[n : n + length]) for n in range(0, len(runs), length)]
+        picks = (range(field, length * width, length) for field in range(length))
+        return [concatenate(function, [function.shuffle(x, p) for x in groups]) for p in picks]
+    for _ in range(length.bit_length() - 1):
+        pairs = list(zip(runs[::2], runs[1::2], strict=True))
+        runs = [function.shuffle(a, range(n, 2 * width, 2), b) for n in (0, 1) for a, b in pairs]
+    each = count // width
+    return [concatenate(function, runs[n : n + each]) for n in range(0, len(runs), each)]
+
+
+def store_records(function: Function, values: Sequence[Value], pointer: Value, width: int) -> None:
+    """The reverse of `load_records`, for a power of two."""
+    count = lanes_of(values[0].type)
+    runs = [run for value in values for run in split(function, value, width, count)]
+    for _ in range(len(values).bit_length() - 1):
+        pairs = zip(runs[: len(runs) // 2], runs[len(runs) // 2 :], strict=True)
+        runs = [
+            function.shuffle(a, _zipped(width, width, half), b) for a, b in pairs for half in (0, 1)
+        ]
+    for n, run in enumerate(runs):
+        function.store(run, function.offset(pointer, n * width, element_of(run.type)))
+
+
 def _zipped(count: int, side: int, half: int) -> list[int]:
     """The lanes that interleave two vectors' low or high halves, in each group of `side`."""
     return [

@@ -239,16 +239,18 @@ class Evaluator:
         return self.function.offset(pointer, shift, element) if shift else pointer
 
     def _neighbours(self, parts: Iterable[Expr]) -> dict[Expr, list[Load]]:
-        """Strided or gathered loads of 2, 4 or 8 adjacent elements, each with the whole run."""
+        """Strided or gathered loads of a few adjacent elements, each with the whole run."""
         if self.lanes is None or self.lanes.mask is not None:
             return {}
         loads = [x for x in loads_among(parts) if self.step(x.address) not in (-1, 0, 1)]
         left = {(x.buffer, x.address): x for x in loads if not x.after}
         runs: dict[Expr, list[Load]] = {}
         for buffer, address in sorted(left, key=lambda key: _constant_term(key[1])):
-            for length in (8, 4, 2):
+            step = self.step(address) or 0
+            is_record = 2 < step < _MOST_INTERLEAVED and self._permutes(buffer.dtype)
+            for length in (step, 4) if is_record else (8, 4, 2):
                 keys = [(buffer, address + n) for n in range(length)]
-                if all(key in left for key in keys) and (length > 2 or self.step(address) == 2):
+                if all(key in left for key in keys) and (length > 2 or step == 2):
                     run = [left.pop(key) for key in keys]
                     runs.update(dict.fromkeys(run, run))
         return runs
@@ -256,10 +258,22 @@ class Evaluator:
     def _load_neighbours(self, run: Sequence[Load]) -> list[Value]:
         function, lanes, dtype, address = self.function, self.lanes, run[0].dtype, run[0].address
         assert lanes is not None
-        starts = lane_pointers(self, self.pointer(run[0].buffer), address, dtype, rereads=True)
-        register = self.target.vector_bytes // max(dtype.itemsize, 4)
-        values = access.load_transposed(function, starts, dtype, len(run), register)
+        base, register = self.pointer(run[0].buffer), self._register(dtype)
+        if self.step(address) == len(run) and self._permutes(dtype):
+            first = self.first_pointer(base, address, dtype)
+            values = access.load_records(function, first, dtype, lanes.count, len(run), register)
+        else:
+            starts = lane_pointers(self, base, address, dtype, rereads=True)
+            values = access.load_transposed(function, starts, dtype, len(run), register)
         return [access.from_memory(function, value, dtype) for value in values]
+
+    def _register(self, dtype: DType) -> int:
+        return self.target.vector_bytes // max(dtype.itemsize, 4)
+
+    def _permutes(self, dtype: DType) -> bool:
+        """Whether the lanes fill registers of which one instruction picks any from two."""
+        fills = self.lanes is not None and self.lanes.count >= self._register(dtype)
+        return fills and self.target.vector_bytes == 64 and dtype.itemsize >= 4
 
     def _load(self, base: Value, address: Expr, dtype: DType, is_vector: bool) -> Value:
         function, lanes, step = self.function, self.lanes, self.step(address)
@@ -306,7 +320,11 @@ class Evaluator:
                 access.store_run(function, self.target, values.pop(address), pointer, dtype, lanes)
             elif run and lanes.mask is None and all(x in values for x in run):
                 pointer = self.first_pointer(base, address, dtype)
-                access.store_interleaved(function, [values.pop(x) for x in run], pointer)
+                fields = [values.pop(x) for x in run]
+                if len(run).bit_count() == 1 and self._permutes(dtype):
+                    access.store_records(function, fields, pointer, self._register(dtype))
+                else:
+                    access.store_interleaved(function, fields, pointer)
             else:
                 value, places = (
                     values.pop(address),

@@ -1,5 +1,5 @@
 """A kernel that goes over each row several times waits for memory in the first pass and the last,
-and leaves it idle between. So its costliest loop fetches the next row, and the one it will write."""
+and leaves it idle between. So its costliest loop fetches the next row, and the one to write."""
 
 from __future__ import annotations
 

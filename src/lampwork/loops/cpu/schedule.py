@@ -4,27 +4,24 @@ from __future__ import annotations
 
 from math import prod
 
-from lampwork.ir.expr import ONE, ZERO, Expr, Var, minimum, substitute
+from lampwork.ir.expr import ONE, ZERO, Expr, Var, substitute
 from lampwork.ir.expr.buffers import Load
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.program import TINY, Define, Kernel, Program, Statement
+from lampwork.ir.loops.program import Define, Kernel, Program, Statement
 from lampwork.ir.loops.schedule import CpuSchedule
 from lampwork.loops.analysis.affine import axes_of, constant_step, typical_step
-from lampwork.loops.analysis.assumptions import assume
 from lampwork.loops.analysis.cost import FAR_BYTES, TASK_WORK, binders, points, straight_cost
+from lampwork.loops.cpu.blocking import block_broadcast, block_transposed
 from lampwork.loops.cpu.machine import Machine
 from lampwork.loops.cpu.packing import LEAST_REUSE, is_fixed, pack, reuse
 from lampwork.loops.cpu.row_prefetches import row_prefetches
 from lampwork.loops.cpu.simplify import merge_reduction_axes
 from lampwork.loops.cpu.tiling import apply_tile, choose_tile, shared_axes
 from lampwork.loops.cpu.vectorise import Group, Vectoriser
-from lampwork.loops.kernels import MOST_STORES, blocks, replace_kernels, substituted
+from lampwork.loops.kernels import replace_kernels
 
 # Enough independent steps for 64 threads to balance.
 _ENOUGH_STEPS = 256
-# Rows of a transposed operand to finish before moving on, so that each cache line is fetched once.
-_TRANSPOSED_BLOCK = 64
-_MOST_SQUARED_COST = 12
 # A column of fewer elements than this stays in the first-level cache.
 _LONG_COLUMN = 128
 
@@ -36,6 +33,7 @@ def schedule(program: Program, machine: Machine) -> None:
 
 
 def _schedule(kernel: Kernel, machine: Machine, packs: bool) -> list[Statement]:
+    kernel = block_broadcast(kernel)
     kernel.schedule = CpuSchedule()
     vectoriser = Vectoriser(kernel, machine, packs)
     vector, own = vectoriser.choose()
@@ -76,7 +74,7 @@ def _schedule(kernel: Kernel, machine: Machine, packs: bool) -> list[Statement]:
             shared = shared_axes(kernel, vector, across, vectoriser)
             kernel.axes = (*(a for a in kernel.axes if a not in shared), *shared)
         elif not vectoriser.groups:
-            kernel = _block_transposed(kernel, vector, vectoriser)
+            kernel = block_transposed(kernel, vector, vectoriser)
     kernel.scheduled.parallel = _parallel_axes(kernel)
     return [*before, kernel]
 
@@ -84,7 +82,7 @@ def _schedule(kernel: Kernel, machine: Machine, packs: bool) -> list[Statement]:
 def _registers(cost: int, streams: int, machine: Machine) -> int:
     """How many vectors to work on at once: enough to hide latency, too few to spill."""
     if machine.vector_registers > 16:
-        return 4 if cost <= 128 and streams <= 2 else 2 if cost <= 256 and streams <= 6 else 1
+        return 4 if cost <= 128 and streams <= 3 else 2 if cost <= 256 and streams <= 6 else 1
     return 4 if cost <= 40 and streams == 1 else 2 if cost <= 128 and streams <= 4 else 1
 
 
@@ -129,42 +127,6 @@ def _pack_operands(
 def _is_costly_to_broadcast(read: Load, kernel: Kernel, apart: int) -> bool:
     """Whether a tile would often take a line of it for each step, as in `a.t() @ b`."""
     return apart >= FAR_BYTES // 4 and reuse(read, kernel) >= 8 * LEAST_REUSE
-
-
-def _block_transposed(kernel: Kernel, vector: Var, vectoriser: Vectoriser) -> Kernel:
-    """If the lanes gather from far apart, go next along the axis where the elements are adjacent:
-    a square at a time, which is loaded by rows and transposed in registers."""
-    far = [x.address for x in vectoriser.loads]
-    far = [x for x in far if vector in x.free and not 0 < typical_step(x, vector) <= TINY]
-    inner = next((a for x in far for a in kernel.axes if constant_step(x, a) == 1), None)
-    if inner is None:
-        return kernel
-    side = vectoriser.width
-    written = {store.buffer for store in kernel.stores}
-    in_place = any(x.buffer in written for x in vectoriser.loads)
-    squares = (
-        len(kernel.stores) * side <= MOST_STORES
-        and straight_cost(kernel.roots()) <= _MOST_SQUARED_COST
-    )
-    rows = (
-        side
-        if squares and inner.extent.low >= 2 and not in_place and assume(inner.extent >= side)
-        else 1
-    )
-    outer, inside, number = blocks((inner.extent + rows - 1) // rows, _TRANSPOSED_BLOCK // rows)
-    # The last square overlaps the one before it.
-    start = minimum(number * rows, inner.extent - rows) if rows > 1 else number
-    axes = (
-        *(a for a in kernel.axes if a is not inner and a is not vector),
-        *outer,
-        vector,
-        *inside,
-    )
-    copies = [substituted(kernel, axes, {inner: start + row}) for row in range(rows)]
-    copies[0].stores = [store for copy in copies for store in copy.stores]
-    if rows > 1:
-        copies[0].scheduled.lanes[vector] = min(copies[0].scheduled.lanes[vector], 2 * side)
-    return copies[0]
 
 
 def _work(kernel: Kernel, vectoriser: Vectoriser) -> Expr:

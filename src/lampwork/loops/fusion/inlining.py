@@ -42,10 +42,34 @@ def evaluations(producer: Producer, nests: Sequence[Nest]) -> int:
     since every load in the formula becomes a gather."""
     total = 0
     for nest in nests:
-        for read in nest.reads[producer.define.buffer]:
+        reads = nest.reads[producer.define.buffer]
+        own = 0
+        for read in reads:
             gathers = read.address.args and loads_in(read.address)
-            total += nest.trips.evaluations(read.free) * (ROUND_TRIP if gathers else 1)
+            own += nest.trips.evaluations(read.free) * (ROUND_TRIP if gathers else 1)
+        total += min(own, _whole_records(producer, nest) or own)
     return total
+
+
+def _whole_records(producer: Producer, nest: Nest) -> int | None:
+    """If the reads differ only within the producer's tiny dims, as those of a cross product do,
+    how many elements those dims hold in all. Once unrolled, the reads of one element are one."""
+    define, reads = producer.define, nest.reads[producer.define.buffer]
+    tiny = [is_tiny(variable) for variable in define.pieces[0].axes]
+    if len(reads) < 2 or len(define.pieces) > 1 or producer.reductions or not any(tiny):
+        return None
+    records = set()
+    for read in reads:
+        if (indices := producer.indices(read.address)) is None or loads_in(read.address):
+            return None
+        fields = (index for index, is_field in zip(indices, tiny, strict=True) if is_field)
+        if any(a not in nest.trips.tiny for index in fields for a in index.free):
+            return None
+        records.add(tuple(x for x, is_field in zip(indices, tiny, strict=True) if not is_field))
+    if len(records) > 1:
+        return None
+    free = frozenset(variable for index in records.pop() for variable in index.free)
+    return nest.trips.evaluations(free) * points(filter(is_tiny, define.pieces[0].axes))
 
 
 def _in_product(nest: Nest, producer: Producer) -> bool:
@@ -200,6 +224,31 @@ def cut(producer: Producer, nest: Nest) -> list[Kernel] | None:
         kernel, variable = substituted(kernel, axes, {variable: even}), even
         cuts = [cuts[0] * (n + 1) for n in range(len(cuts))]
     return split(kernel, variable, cuts)
+
+
+def split_for_reshape(producer: Producer, nest: Nest) -> Kernel | None:
+    """The nest with an outer axis as two, if a reshape has made it of two of the producer's."""
+    define = producer.define
+    unmet = (x for x in nest.reads[define.buffer] if producer.at_address(x.address) is None)
+    if producer.contracts or nest.has_loops or nest.kernel.ordered or len(define.pieces) > 1:
+        return None
+    if (read := next(unmet, None)) is None:
+        return None
+    strides = [stride.integer for stride in define.strides if stride.is_const]
+    axes = nest.kernel.axes
+    for depth, variable in enumerate(axes[:-1]):
+        step = constant_step(read.address, variable)
+        if not (step and step > 0 and variable.extent.is_const):
+            continue
+        whole = variable.extent.integer
+        for part in (stride // step for stride in strides if stride % step == 0):
+            if 1 < part < whole and whole % part == 0:
+                outer, inner = axis(whole // part), axis(part)
+                values = {variable: outer * part + inner}
+                if producer.at_address(substitute(read.address, values)) is not None:
+                    axes = *axes[:depth], outer, inner, *axes[depth + 1 :]
+                    return substituted(nest.settle(), axes, values)
+    return None
 
 
 def _are_even(cuts: Sequence[Expr], extent: Expr) -> bool:

@@ -31,6 +31,7 @@ from lampwork.loops.fusion.inlining import (
     element,
     evaluations,
     rows,
+    split_for_reshape,
     worth_repeating,
 )
 from lampwork.loops.fusion.nest import MOST_OPERATIONS, Nest
@@ -177,6 +178,10 @@ class Sweep:
             self.check_movable(producer, nest)
         if len(define.pieces) > 1:
             self.cut_consumers(producer)
+        for nest in self.consumers(buffer):
+            if (kernel := split_for_reshape(producer, nest)) is not None:
+                nest.parts = [Nest(kernel, nest.position, nest.writes)]
+                self.register(nest.parts[0])
         nests = self.consumers(buffer)
         if worth_repeating(producer, nests):
             plans = [{x: element(producer, x, n) for x in n.reads[buffer]} for n in nests]
