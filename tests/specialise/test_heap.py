@@ -241,3 +241,19 @@ def test_a_frozen_module_changes_its_own_dict():
         for _ in range(3):
             got, want = (run({"x": X}).tensors for run in (frozen, model))
             torch.testing.assert_close(got, want)
+
+
+def records_after_a_split(x):
+    records = []
+    rows = x[x > 0]
+    if rows.numel() > 0:
+        rows = rows[:, None]
+    records.append({"rows": rows})
+    if x.sum() > 4:
+        records.append(("total", x.sum()))
+    return [record["rows"] for record in records[:1]], len(records)
+
+
+def test_a_list_of_records_is_changed_after_a_branch_on_data():
+    for shift in (-5, 0, 5):
+        agree(records_after_a_split, torch.arange(3.0) + shift, steps=1)

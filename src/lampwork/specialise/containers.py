@@ -138,7 +138,8 @@ def run_builtin(
     if edits:
         check_may_edit(args[0])
     elif builtin.mutates and not isinstance(args[0], NativeList):
-        lists.check_may_change(state, args[0])
+        is_spread = kind not in _STORE_LAST and isinstance(args[-1], (list, tuple))
+        lists.check_may_change(state, args[0], args[-1] if is_spread else args[1:])
     if kind == Kind.DICT_CONSTRUCT:
         is_wrapped = any(isinstance(key, (HostObject, Local, Text)) for key in parts(args[::2]))
         require(not is_wrapped, "it makes a dict whose keys are only known at run time")

@@ -28,11 +28,14 @@ def native_list(state: State, items: Sequence[Abstract]) -> NativeList:
     return result
 
 
-def check_may_change(state: State, container: Abstract) -> None:
-    """A list that run-time control flow changes must have been native from the start."""
+def check_may_change(state: State, container: Abstract, operands: Sequence[Abstract]) -> None:
+    """A list that run-time control flow changes must have been native from the start. One that
+    holds what a native list cannot goes to the heap, where each side of a branch has its own."""
     if state.is_on_this_path(container):
         return state.check_unpublished(container)
-    if isinstance(container, dict):
+    items = [*container, *operands] if isinstance(container, list) else []
+    holds_others = not all(isinstance(x, Tensor) or is_scalar(x) for x in items)
+    if isinstance(container, dict) or (holds_others and not state.is_in_kept_loop):
         state.move_to_heap(container)
     maker = state.maker_of(container) if isinstance(container, list) else None
     if maker is None or maker in state.choices.native_lists or state.prefers_unrolling:

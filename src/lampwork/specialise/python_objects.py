@@ -144,7 +144,8 @@ def _is_array(value: object) -> bool:
 
 def may_ask(state: State, node: Node, args: Sequence[Abstract]) -> bool:
     """Whether the guards can make this call of a query, and get the answer that it has here."""
-    if node.attributes.get("query") == "tensor":  # Of its class, which no call changes.
+    # No call changes a tensor's class, or which object a value is.
+    if node.attributes.get("query") in ("tensor", "identity"):
         return True
     if "query" not in node.attributes or leaves(args):
         return False

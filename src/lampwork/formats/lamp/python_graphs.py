@@ -283,6 +283,10 @@ class _Rewriter(Builder):
                 return self._call(current(facts["graph"]), node)
             case Kind.PYTHON_OP, _ if "saved_as" in facts:
                 return self.constant(facts["saved_as"])
+            case Kind.PYTHON_OP, _ if "saved_call" in facts:
+                graph = resolve_call(facts["saved_call"], "__call__", len(node.inputs))
+                inputs = [self.constant(None), *map(self._read, node.inputs)]
+                return self._translator.call(self, graph, inputs)
             case Kind.PYTHON_OP, _ if "traced" in facts:
                 return self._call(facts["function"].graph, node)
             case Kind.PYTHON_OP, _ if substitute := substitute_for(facts["function"]):

@@ -19,7 +19,7 @@ import torch
 
 from lampwork.frontend.lowering.builder import Builder, Keywords
 from lampwork.frontend.lowering.result_types import NUMBERS
-from lampwork.frontend.python import prelude, prelude_attention, prelude_autocast
+from lampwork.frontend.python import prelude, prelude_attention, prelude_autocast, prelude_modules
 from lampwork.hosts.torch import autocast, internals
 from lampwork.ir.dtypes import Device
 from lampwork.ir.graph import Value
@@ -282,9 +282,7 @@ RESTATED: dict[Any, Any] = {
     torch.nn.TransformerEncoder.forward: prelude_attention.encoder,
     Mapping.__contains__: prelude.mapping_contains,
     Mapping.get: prelude.mapping_get,
-    torch.nn.Module.named_buffers: prelude.named_buffers,
-    torch.nn.Module.children: prelude.children,
-    torch.nn.Module.named_children: prelude.named_children,
+    **{getattr(torch.nn.Module, f.__name__): f for f in prelude_modules.GENERATORS},
     torch.nn.Sequential.__getitem__: prelude.child_at,
     torch.nn.ModuleList.__getitem__: prelude.child_at,
 }

@@ -15,7 +15,7 @@ from lampwork.frontend.lowering.builder import UNKNOWN, Keywords
 from lampwork.frontend.lowering.expressions import spread
 from lampwork.frontend.lowering.function import Function
 from lampwork.frontend.lowering.result_types import annotated_type, name_of
-from lampwork.frontend.python import members, prelude, prelude_attention
+from lampwork.frontend.python import members, prelude, prelude_attention, prelude_modules
 from lampwork.frontend.python.attributes import member, owner_and_name, seems_tensor
 from lampwork.frontend.python.calls import call_known
 from lampwork.frontend.python.comprehensions import first_of, search, total
@@ -124,7 +124,10 @@ def _special_form(compiler: PythonCompiler, callee: object, node: ast.Call) -> V
             callee is next and callee_of(compiler, owner) is not super
         ):
             operands = compiler.expression(owner), builder.constant(name)
-            return query(builder, _first_member, [*operands, *map(compiler.expression, rest)])
+            default = map(compiler.expression, rest)
+            first = query(builder, prelude_modules.first_member, [*operands, *default])
+            first.node.attributes["saved_call"] = prelude_modules.first_member_in_file
+            return first
         case [] if callee is torch.jit.is_scripting and _is_eager_only(compiler):
             return compiler.scope.false
         case _ if callee is super:
@@ -132,11 +135,6 @@ def _special_form(compiler: PythonCompiler, callee: object, node: ast.Call) -> V
         case _ if any(callee is reflective for reflective in (locals, globals, eval, exec)):
             builder.refuse("compiled code has no variables that Python could look at")
     return None
-
-
-def _first_member(module: object, name: str, *default: object) -> object:
-    """`next(module.parameters())`, by which code finds a module's dtype and device."""
-    return next(getattr(module, name)(), *default)
 
 
 def _is_eager_only(compiler: PythonCompiler) -> bool:

@@ -17,7 +17,7 @@ from torch.nn.utils import rnn
 from lampwork.errors import CompileError
 from lampwork.frontend.lowering.builder import NO_KEYWORDS, UNKNOWN, Builder, Keywords
 from lampwork.frontend.lowering.function import ANY_ARGUMENTS, Default, Function
-from lampwork.frontend.python import members, prelude, prelude_control
+from lampwork.frontend.python import members, prelude, prelude_control, prelude_modules
 from lampwork.frontend.python.builtin_calls import LOWERINGS, RESTATED, Lowering, positional
 from lampwork.frontend.python.queries import is_query, query
 from lampwork.frontend.python.source import (
@@ -281,7 +281,21 @@ def _either_side(builder: Builder, pred: Value, first: Value, second: Value, arg
     return result
 
 
+def _are_distinct(builder: Builder, args: Sequence[Value], named: Keywords) -> Value:
+    query = prelude_modules.are_distinct
+    return builder.emit(Kind.PYTHON_OP, *args, function=query, query="identity")
+
+
+def _has_no_repeats(builder: Builder, pairs: Value) -> Value:
+    """A file has no Python to ask, and takes the way that is right for either answer."""
+    answer = function_of(prelude_modules.has_no_repeats).call(builder, [pairs], {})
+    answer.node.attributes["saved_as"] = False
+    return answer
+
+
 _CALLING_OTHERS: dict[Any, Lowering] = {
+    prelude_modules.are_distinct: _are_distinct,
+    prelude_modules.has_no_repeats: positional(1, _has_no_repeats),
     prelude_control.either_side: positional(4, _either_side),
     getattr: _getattr,
     torch.jit.isinstance: positional(2, _jit_isinstance),

@@ -18,10 +18,10 @@ from typing import Any
 import torch
 
 from lampwork.frontend.lowering import syntax
-from lampwork.frontend.python import prelude
+from lampwork.frontend.python import prelude, prelude_modules
 
 VIEWS = ("keys", "values", "items")
-_LAZY_METHODS = (*VIEWS, "children", "named_children", "named_buffers")
+_LAZY_METHODS = (*VIEWS, *(generator.__name__ for generator in prelude_modules.GENERATORS))
 _ITERATORS = (zip, enumerate, map, filter, reversed, iter)
 _CONSUMERS = (
     frozenset,
@@ -69,8 +69,9 @@ class _Rewriter:
 
     def is_lazy(self, node: ast.AST) -> bool:
         match node:
-            case ast.Call(ast.Attribute(owner, name), [], []) if name in _LAZY_METHODS:
-                return self.callee(owner) is not super
+            case ast.Call(ast.Attribute(owner, name), args, keywords) if name in _LAZY_METHODS:
+                is_another_method = name in VIEWS and bool(args or keywords)
+                return self.callee(owner) is not super and not is_another_method
         return isinstance(node, ast.GeneratorExp) or _among(self.callee(node), _ITERATORS)
 
     def runs_code(self, node: ast.AST) -> bool:
@@ -114,6 +115,8 @@ class _Rewriter:
         is_torchs = str(getattr(callee, "__module__", "")).startswith("torch")
         if _among(callee, (*_CONSUMERS, reversed)) or is_torchs:
             yield from ((arg, Use.WHOLE) for arg in args[:1])
+        elif callee is next and args and _lists_tensors(args[0]):
+            yield args[0], Use.STEPS
         elif _among(callee, _SEARCHES) and args:
             if not isinstance(args[0], ast.GeneratorExp) and self.is_lazy(args[0]):
                 args[0] = _located(ast.GeneratorExp(_item(), [_each(args[0])]), call)
@@ -149,8 +152,10 @@ class _Rewriter:
             return node  # type: ignore[no-any-return]
         if use is Use.KEPT or (use is Use.POSITIONS and self.callee(node) is filter):
             if isinstance(node.func, ast.Attribute) and node.func.attr in _LAZY_METHODS:
-                return _call(prelude.kept_view, node.func.value, ast.Constant(node.func.attr))
-            real = _call(_InPython(self.callee(node)), *node.args)
+                method = node.func.value, ast.Constant(node.func.attr)
+                real = _call(prelude.kept_view, *method, *node.args)
+            else:
+                real = _call(_InPython(self.callee(node)), *node.args)
             real.keywords = node.keywords
             return real
         return node  # type: ignore[no-any-return]
@@ -223,6 +228,14 @@ def _substitute(node: object, name: str, value: ast.expr) -> bool:
         if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Load):
             holder[key] = value
             return True
+
+
+def _lists_tensors(node: ast.AST) -> bool:
+    """`next` of this has a lowering of its own."""
+    match node:
+        case ast.Call(ast.Attribute(_, "parameters" | "buffers"), [], []):
+            return True
+    return False
 
 
 def _among(callee: object, candidates: tuple[object, ...]) -> bool:

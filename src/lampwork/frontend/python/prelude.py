@@ -55,16 +55,16 @@ def rows_of(columns: Any, strict: Any) -> Any:
     return list(zip(*columns, strict=strict))
 
 
-def kept_view(owner: Any, name: Any) -> Any:
+def kept_view(owner: Any, name: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`owner.name()`, as Python's own view or iterator where compiled code would have a list."""
     is_table = isinstance(owner, (dict, torch.nn.ModuleDict, torch.nn.ParameterDict))
-    if is_table or (name.endswith(("children", "buffers")) and isinstance(owner, torch.nn.Module)):
-        return view_in_python(owner, name)
-    return getattr(owner, name)()
+    if is_table or (name not in ("keys", "values", "items") and isinstance(owner, torch.nn.Module)):
+        return view_in_python(owner, name, args, kwargs)
+    return getattr(owner, name)(*args, **kwargs)
 
 
-def view_in_python(owner: Any, name: Any) -> Any:
-    return getattr(owner, name)()
+def view_in_python(owner: Any, name: Any, args: Any, kwargs: Any) -> Any:
+    return getattr(owner, name)(*args, **kwargs)
 
 
 def conforms(value: Any, pattern: Any) -> Any:
@@ -328,35 +328,6 @@ def slice_in_python(container: Any, index: Any) -> Any:
     return container[index]
 
 
-def children(module: Any) -> Any:
-    return [child for _, child in named_children(module)]
-
-
-def named_children(module: Any) -> Any:
-    found: list[Any] = []
-    for name, child in module._modules.items():
-        if child is not None and not any(child is other for _, other in found):
-            found.append((name, child))
-    return found
-
-
-def named_buffers(module: Any, *args: Any, **kwargs: Any) -> Any:
-    if args or kwargs:
-        return named_buffers_in_python(module, args, kwargs)
-    candidates = [(name, buffer) for name, buffer in module._buffers.items() if buffer is not None]
-    for prefix, child in named_children(module):
-        candidates += [(prefix + "." + name, buffer) for name, buffer in named_buffers(child)]
-    found: list[Any] = []
-    for name, buffer in candidates:
-        if not any(buffer is other for _, other in found):
-            found.append((name, buffer))
-    return found
-
-
-def named_buffers_in_python(module: Any, args: Any, kwargs: Any) -> Any:
-    return torch.nn.Module.named_buffers(module, *args, **kwargs)
-
-
 def mapping_contains(mapping: Any, key: object) -> bool:
     try:
         mapping[key]
@@ -414,7 +385,6 @@ class Chain(Layers):
 
 refresh_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
 log_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
-named_buffers_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
 view_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
 slice_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]
 grad_in_python._torchscript_modifier = "ignore"  # type: ignore[attr-defined]

@@ -6,12 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from lampwork.ir.dtypes import Device, DType, Layout, MemoryFormat
-from lampwork.ir.expr import BOOL, Expr, as_expr, cast
-from lampwork.ir.loops.program import If
+from lampwork.ir.expr import Expr, cast
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import Cotangents
-from lampwork.ops.symbolic.emission import check, current, decided, emit, fail, require
-from lampwork.ops.symbolic.joins import Join
+from lampwork.ops.symbolic.emission import check, decided, fail, require
+from lampwork.ops.symbolic.joins import view_or_copy
 from lampwork.ops.symbolic.layout import (
     Order,
     Sizes,
@@ -61,17 +60,8 @@ def contiguous(x: Tensor, memory_format: MemoryFormat) -> Tensor:
     if (known := decided(already)) is not None:
         return x if known else converted(x, x.dtype, order)
     # A size that depends on data may be 0 or 1, and only then is the result `x` itself.
-    join, test = Join(), as_expr(already, BOOL)
-    require(not x.is_conjugate, "whether its result is a conjugate depends on data")
     kept = replace(x, strides=dense_strides(x.shape, order))
-    with current().nested(~test) as copying:
-        copy = converted(x, x.dtype, order)
-    merged = join.merge_all([kept], [copy])
-    keep, take_copy = join.match(merged, [kept]), join.match(merged, [copy])
-    assert keep is not None and take_copy is not None
-    emit(If(test, [keep], [*copying, take_copy]))
-    result: Tensor = merged[0]
-    return result
+    return view_or_copy(already, kept, lambda: converted(x, x.dtype, order))
 
 
 @op(f"aten::to.dtype(Tensor(a) self, ScalarType? dtype=None, {_FLAGS}) -> Tensor(a)")

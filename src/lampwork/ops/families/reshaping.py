@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 
+from lampwork.ir.expr import BOOL, FALSE, Expr, as_expr
 from lampwork.ops import derivatives
 from lampwork.ops.families.views import unsqueeze
-from lampwork.ops.symbolic.emission import check, decided, fail, proven, require
+from lampwork.ops.symbolic.emission import check, current, decided, proven, require
+from lampwork.ops.symbolic.joins import view_or_copy
 from lampwork.ops.symbolic.layout import Sizes, dense_strides, is_dense, row_major
 from lampwork.ops.symbolic.primitives import compute
-from lampwork.ops.symbolic.scalars import Size, choose, negate, same
+from lampwork.ops.symbolic.scalars import Scalar, Size, all_of, choose, negate, same, wrap
 from lampwork.ops.symbolic.table import op
 from lampwork.ops.symbolic.tensor import Tensor, replaced, wrap_dim
 from lampwork.ops.toolkit.arguments import checked_shape, known_size, pick
+
+_Ask = Callable[[Scalar], bool]
+_MOST_CASES = 256  # Each size that data decide multiplies them by about four.
 
 
 def inferred_shape(sizes: Sizes, count: Size) -> tuple[Size, ...]:
@@ -31,53 +37,72 @@ def inferred_shape(sizes: Sizes, count: Size) -> tuple[Size, ...]:
     return tuple(choose(absent, quotient, n) for absent, n in zip(missing, given, strict=True))
 
 
-def _runs(x: Tensor) -> tuple[list[tuple[Size, Size]], bool]:
-    """The evenly spaced runs of elements, innermost first, each as its length and its stride; and
-    whether it is certain that no two of them form one run."""
+def _runs(x: Tensor, holds: _Ask) -> list[tuple[Size, Size]]:
+    """The evenly spaced runs of elements, innermost first, each as its length and its stride."""
     runs: list[tuple[Size, Size]] = []
-    certain = True
     for size, stride in zip(x.shape[::-1], x.strides[::-1], strict=True):
-        is_one = decided(size == 1)
-        if is_one:
+        if holds(size == 1):
             continue
-        joins = decided(stride == runs[-1][0] * runs[-1][1]) if runs else False
-        if joins:
+        if runs and holds(stride == runs[-1][0] * runs[-1][1]):
             runs[-1] = (runs[-1][0] * size, runs[-1][1])
         else:
             runs.append((size, stride))
-        certain = certain and is_one is not None and joins is not None
-    return runs, certain
+    return runs
 
 
-def _view_strides(x: Tensor, shape: Sizes) -> Sizes | None:
+def _view_strides(x: Tensor, shape: Sizes, holds: _Ask) -> Sizes | None:
     """Strides that give `x` this shape, if no new dim would straddle two runs."""
     if len(shape) == x.rank and all(map(same, shape, x.shape)):
         return x.strides
-    if is_dense(x.shape, x.strides, row_major(x.rank)) or decided(x.count == 0):
+    if is_dense(x.shape, x.strides, row_major(x.rank)) or holds(x.count == 0):
         return dense_strides(shape)
-    runs, certain = _runs(x)
+    runs = _runs(x, holds) or [(1, 1)]
     strides: list[Size] = []
     covered: Size = 1
-    runs = runs or [(1, 1)]
     for size in reversed(shape):
-        if len(runs) > 1 and not same(size, 1):
-            finished = decided(covered == runs[0][0])
-            certain = certain and finished is not None
-            if finished:
-                runs, covered = runs[1:], 1
+        if len(runs) > 1 and not same(size, 1) and holds(covered == runs[0][0]):
+            runs, covered = runs[1:], 1
         strides.append(covered * runs[0][1])
         covered = covered * size
-    require(certain or len(runs) == 1, "whether it copies depends on a size that depends on data")
     return strides[::-1] if len(runs) == 1 else None
+
+
+def _as_view(x: Tensor, shape: Sizes) -> tuple[Scalar, Tensor]:
+    """When `x` can be viewed with this shape, and the view.
+
+    A size that data decide may be 0 or 1 by chance, and so allow a view that other sizes do not.
+    Each question that cannot be settled is answered no, and then yes.
+    """
+    pending: list[dict[Expr, bool]] = [{}]
+
+    def holds(answers: dict[Expr, bool], condition: Scalar) -> bool:
+        if (known := decided(condition)) is not None:
+            return known
+        if (test := as_expr(condition, BOOL)) not in answers:
+            pending.append(answers | {test: True})
+        return answers.setdefault(test, False)
+
+    is_view, merged = wrap(FALSE), dense_strides(shape)
+    for number, answers in enumerate(pending):
+        require(number < _MOST_CASES, "whether it copies depends on many sizes that data decide")
+        if (strides := _view_strides(x, shape, partial(holds, answers))) is None:
+            continue
+        if number == 0:
+            return True, x.restride(shape, strides)
+        case = all_of(wrap(test if answer else ~test) for test, answer in answers.items())
+        is_view = is_view | case
+        if not is_dense(shape, strides, row_major(len(shape))):
+            merged = tuple(choose(case, *pair) for pair in zip(strides, merged, strict=True))
+    return is_view, x.restride(shape, merged)
 
 
 @op("aten::view(Tensor(a) self, int[] size) -> Tensor(a)", "aten::_unsafe_view")
 def view(x: Tensor, sizes: Sizes) -> Tensor:
     shape = inferred_shape(sizes, x.count)
-    if (strides := _view_strides(x, shape)) is None:
-        message = "a tensor of shape {} and strides {} cannot be viewed as {}; use reshape"
-        fail(RuntimeError, message, list(x.shape), list(x.strides), list(shape))
-    return x.restride(shape, strides)
+    is_view, result = _as_view(x, shape)
+    message = "a tensor of shape {} and strides {} cannot be viewed as {}; use reshape"
+    check(is_view, RuntimeError, message, list(x.shape), list(x.strides), list(shape))
+    return result
 
 
 def copied_as(x: Tensor, shape: Sizes) -> Tensor:
@@ -91,8 +116,13 @@ def view_copy(x: Tensor, sizes: Sizes) -> Tensor:
 
 
 def _reshaped(x: Tensor, shape: Sizes) -> Tensor:
-    strides = _view_strides(x, shape)
-    return copied_as(x, shape) if strides is None else x.restride(shape, strides)
+    is_view, result = _as_view(x, shape)
+    if is_view is True:
+        return result
+    # A derivative needs only the values.
+    if is_view is False or current().substitutes is not None:
+        return copied_as(x, shape)
+    return view_or_copy(is_view, result, lambda: copied_as(x, shape))
 
 
 @op("aten::reshape(Tensor(a) self, int[] shape) -> Tensor(a)")

@@ -6,16 +6,17 @@ variable wherever they differ. `Join.match` then says what those variables are o
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from lampwork.errors import NotNative
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import INDEX, Expr, Var, as_expr, next_serial, substitute
+from lampwork.ir.expr import BOOL, INDEX, Expr, Operand, Var, as_expr, next_serial, substitute
 from lampwork.ir.expr.buffers import Buffer, Origin
 from lampwork.ir.hints import TYPICAL_SIZE, hint
-from lampwork.ir.loops.program import Assign, Place, Target, Word
+from lampwork.ir.loops.program import Assign, If, Place, Target, Word
+from lampwork.ops.symbolic.emission import current, emit, require
 from lampwork.ops.symbolic.layout import Sizes, dense_strides, is_dense, stride_order, typical
 from lampwork.ops.symbolic.scalars import (
     MAX_SIZE,
@@ -208,6 +209,21 @@ class Join:
             return renew(merged), made
         shape, strides = tuple(map(renew, merged.shape)), tuple(map(renew, merged.strides))
         return _referring(merged, shape, strides, renew(merged.role)), made
+
+
+def view_or_copy(is_view: Operand, view: Tensor, make_copy: Callable[[], Tensor]) -> Tensor:
+    """`view` if a condition on sizes that data decide holds, and otherwise a copy."""
+    require(not view.is_conjugate, "whether its result is a conjugate depends on data")
+    join, test = Join(), as_expr(is_view, BOOL)
+    with current().nested(~test) as copying:
+        copy = make_copy()
+    merged = join.merge_all([view], [copy])
+    keep, take_copy = join.match(merged, [view]), join.match(merged, [copy])
+    if keep is None or take_copy is None:
+        raise NotNative("its result's layout depends on a size that depends on data")
+    emit(If(test, [keep], [*copying, take_copy]))
+    result: Tensor = merged[0]
+    return result
 
 
 def _form(x: Tensor) -> tuple[DType, int, bool]:
