@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import lampwork as lw
-from lampwork.codegen import bfloat16
+from lampwork.codegen import widening_dots
 from lampwork.codegen.target import Target, host_target
 
 
@@ -21,7 +21,7 @@ def integers(dtype, *shape):
 def dtype(request, monkeypatch):
     """Pairs are packed on any machine, and multiplied by their formula if need be."""
     if request.param == "pairs" and not host_target().multiplies_bfloat16:
-        monkeypatch.setattr(bfloat16, "FEWEST_LANES", math.inf)
+        monkeypatch.setattr(widening_dots, "FEWEST_LANES", math.inf)
     monkeypatch.setattr(Target, "multiplies_bfloat16", request.param == "pairs")
     return torch.float16 if request.param == "float16" else torch.bfloat16
 
