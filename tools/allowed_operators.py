@@ -34,7 +34,7 @@ CHECKED_PRIVATE = re.compile(
       | fake_quantize_\w+_affine(_cachemask_tensor_qparams)? | foreach_\w+ | indices | int_mm
       | is_(all|any)_true | linalg_(check_errors|det|eigh|eigvals|slogdet|solve_ex|svd)
       | local_scalar_dense | log_softmax | logcumsumexp | lu_with_info | masked_softmax
-      | native_batch_norm_legit(_no_training)? | native_multi_head_attention | neg_view
+      | native_batch_norm_legit\w* | native_multi_head_attention | neg_view
       | nested_tensor_from_(mask|mask_left_aligned|tensor_list) | nnz | pack_padded_sequence
       | pad_(circular|enum|packed_sequence) | pdist_forward | reshape_(copy|from_tensor)
       | safe_softmax | sample_dirichlet | scaled_dot_product_attention_math | shape_as_tensor

@@ -224,6 +224,23 @@ def bytes_of(program):
     return file.getvalue()
 
 
+def test_the_kernels_that_decomposing_leaves():
+    class Spectra(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.bag = nn.BatchNorm1d(6), nn.EmbeddingBag(5, 6)
+
+        def forward(self, x, ids):
+            y = torch.fft.rfft2(self.norm(x) + self.bag(ids), norm="forward")
+            return torch.fft.irfft2(torch.fft.ifft(y), s=(3, 7)), torch.fft.fft(x, norm="ortho")
+
+    model, args = Spectra(), (randn(3, 6), torch.tensor([[0, 4], [1, 1], [2, 3]]))
+    compiled = lw.load(io.BytesIO(bytes_of(export(model, args).run_decompositions())))
+    with torch.no_grad():
+        assert_close(compiled(*args), model(*args))
+    assert_close(compiled.state_dict(), model.state_dict())
+
+
 def test_inside_a_script():
     class Outer(nn.Module):
         def __init__(self, inner):

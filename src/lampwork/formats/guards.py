@@ -154,7 +154,8 @@ _BY_NAME: dict[str, Callable[[Call], Value]] = {
     **dict.fromkeys(
         (
             "native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training",
-            "_batch_norm_with_update", "_batch_norm_no_update",
+            "_native_batch_norm_legit_functional", "_batch_norm_with_update",
+            "_batch_norm_no_update",
         ),
         _batch_norm,
     ),

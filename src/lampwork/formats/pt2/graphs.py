@@ -7,16 +7,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from lampwork.errors import Source
-from lampwork.formats.allowed import is_allowed, refuse_if_reached, takes_a_function_or_file
-from lampwork.formats.guards import guarded
+from lampwork.formats.allowed import refuse_if_reached
 from lampwork.formats.lamp.graphs import Json, typed
 from lampwork.formats.nesting import DEEPEST_NESTING
+from lampwork.formats.pt2.operators import emit_operator
 from lampwork.formats.pt2.schema import chosen, constant
 from lampwork.frontend.exported import control
 from lampwork.frontend.exported.locations import source_of
 from lampwork.frontend.exported.numbers import on_numbers
-from lampwork.frontend.exported.trees import require
-from lampwork.frontend.lowering.builder import Builder, Keywords
+from lampwork.frontend.lowering.builder import Builder
 from lampwork.ir.dtypes import Device
 from lampwork.ir.graph import Graph, Value
 from lampwork.ir.kinds import Kind
@@ -181,7 +180,8 @@ class _Reader:
             values = [*map(self._value, args)]
             keywords = {key: self._value(operand) for key, operand in named.items()}
             if namespace:
-                result = self._operator(sys.intern(f"{namespace}::{name}"), values, keywords)
+                kind = sys.intern(f"{namespace}::{name}")
+                result = emit_operator(self.builder, kind, values, keywords)
             else:
                 number = on_numbers(self.builder, target, values)
                 result = number or refuse_if_reached(self.builder, target)
@@ -194,21 +194,6 @@ class _Reader:
         if (lowering := control.LOWERINGS.get(name)) is None:
             return refuse_if_reached(self.builder, f"higher_order::{name}")
         return lowering(self.builder, *args)
-
-    def _operator(self, kind: str, args: Sequence[Value], named: Keywords) -> Value:
-        builder = self.builder
-        match kind:
-            case "aten::_assert_scalar":
-                condition, message = *args, *named.values()
-                require(builder, builder.truth(condition), lambda: message, RuntimeError)
-                return builder.constant(None)
-            case "aten::sym_constrain_range_for_size":  # `_assert_scalar` makes the test.
-                return builder.constant(None)
-            case "aten::detach_" if args[0].node.kind == "aten::lift_fresh_copy":
-                return args[0]  # This is how the exporter writes `torch.tensor(...)`.
-        if not is_allowed(kind) or takes_a_function_or_file(kind, named):
-            return refuse_if_reached(builder, kind)
-        return guarded(builder, kind, args, named)
 
 
 def _operator_name(target: str) -> tuple[str, str]:
