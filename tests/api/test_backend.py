@@ -214,3 +214,35 @@ def test_decomposed_batch_norm_updates_its_statistics():
     assert_close(compiled(x), module(x))
     assert_close(dict(program.state_dict), dict(module.state_dict()))
     assert lw.explain(compiled, x).fallbacks == []
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.calls = nn.BatchNorm1d(4), 0
+
+    def forward(self, x):
+        self.calls += 1
+        y = self.norm(x).sin()
+        torch._dynamo.graph_break()
+        return y.cos()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_explain_reports_each_graph_and_each_break(in_place):
+    model = Counting()
+    model.compile(backend="lampwork") if in_place else None
+    compiled = model if in_place else torch.compile(model, backend="lampwork")
+    with torch.no_grad():
+        report = lw.explain(compiled, torch.randn(3, 4))
+    lines = {source.text.strip() for kernel in report.kernels for source in kernel.sources}
+    assert len(report.graphs) == 2 and {"return y.cos()", "y = self.norm(x).sin()"} <= lines
+    (ending,) = report.fallbacks
+    assert (ending.operator, ending.source.function) == ("a graph break", "forward")
+    assert model.calls == 0 and not model.norm.running_mean.any()
+    assert "a graph break" in report.html()
+
+
+def test_explain_refuses_another_backend():
+    with pytest.raises(ValueError, match="ran no graph on lampwork"):
+        lw.explain(torch.compile(Counting(), backend="eager"), torch.randn(3, 4))

@@ -71,6 +71,23 @@ def test_dlpack_objects_reach_a_fallback():
     assert np.allclose(found[1], wanted[1])
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2])
+def test_dlpack_objects_may_have_a_float_that_numpy_lacks(dtype):
+    x = torch.tensor(A).to(dtype)
+    assert np.array_equal(lw.script(lambda x: x.float() + 1)(Foreign(x.t())), A.T + 1)
+
+
+def test_dlpack_objects_in_containers_are_taken_by_fallbacks():
+    def f(items, table):
+        spread = torch.linalg.eigvals(items[0]).abs().sum() + items[0].shape[0]
+        return spread + torch.linalg.eigvals(table["a"].t()).abs().sum() * table["a"].mean()
+
+    square, scripted = A[:, :2], lw.script(f)
+    wanted = f([torch.tensor(square)], {"a": torch.tensor(square)})
+    for _ in range(3):
+        assert np.allclose(scripted([Foreign(square)], {"a": Foreign(square)}), wanted)
+
+
 def test_an_array_on_another_device_is_refused():
     with pytest.raises(TypeError, match=r"Foreign cannot be used as a tensor.*another device"):
         lw.script(lambda x: x + 1)(Foreign(A, device=(2, 0)))

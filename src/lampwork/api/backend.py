@@ -7,9 +7,11 @@ from typing import Any
 
 from torch import fx
 
-from lampwork.dispatch.executor import Executor
+from lampwork.dispatch.executor import Executor, graph_watcher
 from lampwork.frontend.fx.dynamo_inputs import SimplerInputs
 from lampwork.frontend.fx.importer import import_graph
+from lampwork.hosts.torch.dynamo import graph_break
+from lampwork.system.log import LOGGER
 
 
 def backend(
@@ -20,5 +22,13 @@ def backend(
     The `settings` are its `mode` and `options`. They tune Inductor, and mean nothing here.
     """
     inputs = SimplerInputs.of(module)
-    executor = Executor(import_graph(module, inputs))
-    return inputs.adapted(module, lambda *args: executor.call(*args))
+    executor, ending = Executor(import_graph(module, inputs)), graph_break(module)
+    if ending:
+        LOGGER.info("torch.compile breaks its graph at %s: %s", ending.source, ending)
+
+    def run(*args: object) -> Any:
+        if watch := graph_watcher.get():
+            watch(executor, args, ending)
+        return executor.call(*args)
+
+    return inputs.adapted(module, run)

@@ -54,13 +54,14 @@ _POLL_WORK, _STEP_WORK = 100 * TASK_WORK, 50
 class Generated:
     text: str
     result_words: int
+    kernels: dict[str, Kernel]  # The first that each function runs.
 
 
 def generate(program: Program, target: Target, timed: bool = False) -> Generated:
     """Timed code takes one more constant: the nanoseconds spent in each of `timed_statements`."""
     kernels = KernelTable(Module(), target)
     result_words = _Driver(kernels, ENTRY, program, constants_read(program), timed).result_words
-    return Generated(kernels.module.text(), result_words)
+    return Generated(kernels.module.text(), result_words, kernels.firsts)
 
 
 def timed_statements(program: Program) -> list[Kernel | Sort]:

@@ -38,6 +38,7 @@ class KernelTable:
     def __init__(self, module: Module, target: Target) -> None:
         self.module, self.target = module, target
         self._names: dict[str, str] = {}
+        self.firsts: dict[str, Kernel] = {}  # By the name of the function.
         self.outlines = Outlines()
         self._emitted: dict[Form, tuple[Emitted, list[int]]] = {}
 
@@ -80,6 +81,7 @@ class KernelTable:
         text = function.text()
         if text not in self._names:
             function.name = self._names[text] = f"kernel{len(self._names)}"
+            self.firsts[function.name] = kernel
             self.module.add(function)
             if is_parallel:
                 self._add_task(function)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -13,6 +14,7 @@ from lampwork.codegen.entry_point import add_entry, generate, timed_statements
 from lampwork.codegen.kernels import KernelTable
 from lampwork.codegen.target import Target, host_target
 from lampwork.compiler.machine_code import compiling
+from lampwork.hosts.torch.locations import users_line
 from lampwork.ir.expr.buffers import Buffer
 from lampwork.ir.loops.printer import print_program
 from lampwork.ir.loops.program import (
@@ -47,6 +49,7 @@ from lampwork.system.disk_cache import digest
 _MOST_QUICK_WORK = 10**9
 # A statement takes about 5 ns more if it is not optimised, and this much work 500 ns at least.
 _LEAST_WORK_FOR_GLUE = 50_000
+_MOST_LINES_IN_LABEL = 4
 
 
 def exposed_buffers(program: Program, inputs: Inputs) -> list[Buffer]:
@@ -93,7 +96,7 @@ def compile_native(program: Program, inputs: Inputs) -> tuple[Routine, Native]:
         with compiling(generated.text, glue=[ENTRY] * _only_calls_kernels(program)) as finish:
             preparation = finish_preparation()
             constants = constants_for(preparation, inputs)
-            code = finish()
+            code = finish()._replace(labels=_labels(generated.kernels))
     positions = [n for n, parameter in enumerate(inputs.parameters) if parameter.symbol in written]
     routine = Routine(code, preparation, generated.result_words, _may_be_long(program), positions)
     if program.guards:
@@ -102,6 +105,16 @@ def compile_native(program: Program, inputs: Inputs) -> tuple[Routine, Native]:
     nanoseconds = np.zeros(len(timed_statements(program)), np.int64)
     call = bind_routine(routine, inputs, [*constants, nanoseconds])
     return routine, Native(call, program, generated.text, nanoseconds)
+
+
+def _labels(kernels: Mapping[str, Kernel]) -> dict[str, str]:
+    """Each function's name, with the lines of the user's that were fused into it."""
+    labels = {}
+    for name, kernel in kernels.items():
+        lines = map(users_line, reversed(kernel.sources))
+        places = dict.fromkeys(f"{os.path.basename(x.file)}:{x.line}" for x in lines)
+        labels[name] = " ".join([name, *[*places][:_MOST_LINES_IN_LABEL]])
+    return labels
 
 
 def _preparation(program: Program, inputs: Inputs) -> tuple[Preparation, str]:

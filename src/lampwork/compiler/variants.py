@@ -37,6 +37,7 @@ _NODE_COST, _OPERATOR_COST, _ELEMENT_COST = 20, 2, 1e-4
 
 
 def build_variant(
+    name: str,
     fragment: Fragment,
     shown: Sequence[object],
     inputs: Inputs,
@@ -86,7 +87,7 @@ def build_variant(
     exits = exits_of(done.outcomes, inputs.host, is_public)._replace(before=start)
     if transcript and not isinstance(done, Differentiated):  # Backward graphs cannot be stored.
         transcript.keep((routine, exits))
-    variant = native_variant(inputs, len(shown), native.call, routine, exits)
+    variant = native_variant(name, inputs, len(shown), native.call, routine, exits)
     variant.calls = [call.site.refusal for call in calls]
     if transcript is None:
         variant.graph, variant.native = done.graph, native

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextvars import copy_context
-from functools import cached_property
+from contextvars import ContextVar, copy_context
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakMethod
 
 from lampwork.dispatch.regions import Fallbacks, Region, Watchers
 from lampwork.dispatch.reporting import Label
-from lampwork.hosts.numpy.foreign import adopted, is_foreign
+from lampwork.hosts.numpy.foreign import call_on_arrays, is_foreign
 from lampwork.hosts.torch.loaded import is_torch_loaded, is_torch_tensor
 from lampwork.hosts.torch.values import is_tensor
 from lampwork.ir.containers import parts
@@ -26,7 +26,11 @@ from lampwork.runtime.weights.ownership import PrivateWeights
 if TYPE_CHECKING:
     from lampwork.dispatch.mixed import Mixed
 
-__all__ = ["Executor", "observed"]
+__all__ = ["Executor", "graph_watcher", "observed"]
+
+# While this is set, it is called before each graph that `torch.compile` runs: with its executor,
+# its arguments, and why Dynamo ended the graph early, if it did.
+graph_watcher: ContextVar[Callable[..., None] | None] = ContextVar("graph_watcher", default=None)
 
 
 def _weakly(method: Callable[[], None]) -> Callable[[], None]:
@@ -124,7 +128,7 @@ class Executor:
             if region is not self._whole or not region.holds(variant):
                 self.call = self.dispatch
             return result
-        result = self._mixed.run_in_parts(self.graph, variant, adopted(args))
+        result = call_on_arrays(partial(self._mixed.run_in_parts, self.graph, variant), args)
         # The guards of a refusal also let through calls that a native variant would take.
         if isinstance(variant.refusal, Unguardable) or not region.has_native_variant:
             shortcut = self._mixed.shortcut(self.graph, variant, args, self.dispatch)

@@ -21,7 +21,7 @@ from lampwork.dispatch.learning import Learner
 from lampwork.dispatch.regions import Fallbacks, Region, Watchers
 from lampwork.dispatch.restarting import Restarter
 from lampwork.errors import CompileError, Source
-from lampwork.hosts.numpy.foreign import adopted, is_foreign
+from lampwork.hosts.numpy.foreign import call_on_arrays, is_foreign
 from lampwork.hosts.torch.loaded import (
     is_torch_loaded,
     is_torch_tensor,
@@ -149,7 +149,7 @@ class Mixed(Fast):
 
     def restart(self, graph: Graph, args: Sequence[object], made: Sequence[Made]) -> Any:
         walker = Restarter(self._fallbacks.profile, self, made)
-        result = call_with_stand_ins(partial(walker.call, graph), adopted(tuple(args)))
+        result = call_on_arrays(partial(call_with_stand_ins, partial(walker.call, graph)), args)
         if self.weights is not None:
             self.weights.hand_out(result)
         return result

@@ -201,12 +201,13 @@ class Region:
                     return None
                 routine, exits = kept
                 call = load_routine(routine, inputs)
-                return native_variant(inputs, len(args), call, routine, exits)
+                return native_variant(miss.label.name, inputs, len(args), call, routine, exits)
             miss.start_compiling(transcript)
             from lampwork.compiler.variants import build_variant
 
             region_of = partial(Region, weights=None, watchers=self._watchers)
             return build_variant(
+                miss.label.name,
                 self.fragment,
                 shown,
                 inputs,

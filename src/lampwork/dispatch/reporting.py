@@ -76,7 +76,7 @@ class Miss:
         is_asked_for: bool,
     ) -> None:
         """`otherwise` is the cause if there are no variants. `explain` asks for its variants."""
-        self._label, self._args, self._otherwise = label, args, otherwise
+        self.label, self._args, self._otherwise = label, args, otherwise
         self.variants, self.is_asked_for = variants, is_asked_for
         self._start, self._waiting = time.perf_counter(), ExitStack()
         self._is_compiled = False
@@ -86,7 +86,7 @@ class Miss:
     @cached_property
     def cause(self) -> str:
         """The guards that fail, in the variant that comes nearest."""
-        names = self._label.inputs
+        names = self.label.inputs
         verdicts = [[*v.guards.failures(self._args, names)] for v in self.variants if v.guards]
         if not verdicts:
             return self._otherwise
@@ -98,7 +98,7 @@ class Miss:
 
     def start_compiling(self, transcript: Transcript | None) -> None:
         self._transcript = transcript
-        call = self._label.call(self._args)
+        call = self.label.call(self._args)
         if _is_forbidden and not self.is_asked_for:
             raise NotCompiled(f"{call} would have to be compiled, which is forbidden: {self.cause}")
         if not self._is_compiled:
@@ -115,7 +115,7 @@ class Miss:
     def report(self, variant: Variant) -> None:
         if not is_listening():
             return
-        call, seconds = self._label.call(self._args), time.perf_counter() - self._start
+        call, seconds = self.label.call(self._args), time.perf_counter() - self._start
         if isinstance(variant.refusal, NeedsProfile):
             LOGGER.info("%s is interpreted once, to see what its fallbacks return", call)
             return

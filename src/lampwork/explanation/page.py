@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 import jinja2
 
 from lampwork.errors import Source
-from lampwork.explanation.report import place_of, short_path, users_line
+from lampwork.explanation.report import place_of, short_path
+from lampwork.hosts.torch.locations import users_line
 from lampwork.ir.graph import Block, Graph, Node, Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.literals import print_literal

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path, PurePath
 
 import numpy as np
@@ -14,7 +12,7 @@ import numpy as np
 from lampwork.codegen.entry_point import generate, timed_statements
 from lampwork.codegen.target import host_target
 from lampwork.errors import NotNative, Source
-from lampwork.hosts.torch.loaded import loaded_torch
+from lampwork.hosts.torch.locations import users_line
 from lampwork.ir.graph import Graph
 from lampwork.ir.hints import hint
 from lampwork.ir.loops.printer import print_block, print_program, summary_of
@@ -24,21 +22,6 @@ from lampwork.runtime.variants import Variant
 from lampwork.runtime.weights.ownership import PrivateWeights
 
 _ROOTS = ("__torch__", "site-packages", "dist-packages")
-
-
-def users_line(source: Source, caller: Source | None = None) -> Source:
-    """The innermost call that is not inside torch or lampwork."""
-    source = source.called_from(caller)
-    while source.caller and _is_library(PurePath(source.file)):
-        source = source.caller
-    return source
-
-
-def _is_library(path: PurePath) -> bool:
-    modules = loaded_torch(), sys.modules["lampwork"]
-    packages = (PurePath(module.__path__[0]) for module in modules if module)
-    in_archive = ("__torch__", "torch") in pairwise(path.parts)
-    return in_archive or any(map(path.is_relative_to, packages))
 
 
 def short_path(file: str) -> str:

@@ -12,6 +12,7 @@ from lampwork.errors import NotNative
 from lampwork.hosts.numpy import foreign
 from lampwork.hosts.torch.dynamo import hidden_from_dynamo
 from lampwork.hosts.torch.loaded import is_grad_enabled, is_torch_tensor
+from lampwork.hosts.torch.profiler import watch_profiler
 from lampwork.hosts.torch.values import sharing_array, to_operand
 from lampwork.ir.containers import map_parts, parts
 from lampwork.prepared.storage import Form, Group
@@ -55,7 +56,8 @@ class PreparedMethod:
             return result
         if (group := self._groups.get(form)) is None:
             return self._compile(form, values)
-        has_torchs = any(map(is_torch_tensor, parts(values)))
+        if has_torchs := any(map(is_torch_tensor, parts(values))):
+            watch_profiler()
         if (lent := _as_prepared(values, group, has_torchs)) is None:
             return self._compile(form, values)
         result = self._try(form, lent)

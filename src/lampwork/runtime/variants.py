@@ -13,6 +13,7 @@ import numpy as np
 
 from lampwork.codegen.support.interface import INTERRUPTED_RESULTS
 from lampwork.errors import NotNative, Source
+from lampwork.hosts.torch import profiler
 from lampwork.ir.graph import Graph
 from lampwork.runtime import turns
 from lampwork.runtime.arrays import Unguardable, check_apart
@@ -135,8 +136,9 @@ def refused_variant(inputs: Inputs, count: int, refusal: NotNative) -> Variant:
 
 
 def native_variant(
-    inputs: Inputs, count: int, native: Call, routine: Routine, exits: Exits
+    name: str, inputs: Inputs, count: int, native: Call, routine: Routine, exits: Exits
 ) -> Variant:
+    """`name` is what a profiler calls it."""
     code = inputs.code
     guards = code.take_lines()
     tested = Guards(inputs, guards, routine.conditions)
@@ -152,7 +154,10 @@ def native_variant(
         from lampwork.hosts.torch.tensors import increment_versions
 
         after.append(code.call(increment_versions, f"({changed})"))
-    call = f"r = {code.call(native, *(p.name for p in inputs.parameters))}"
+    operands = [p.name for p in inputs.parameters]
+    shown = code.call(profiler.recorded, code.constant(name), code.constant(native), *operands)
+    is_profiled = f"{code.constant(profiler.PROFILER)}.{profiler.FLAG}"
+    call = f"r = {shown} if {is_profiled} else {code.call(native, *operands)}"
     # A call that is interrupted, or runs out of memory, may have written already.
     failed = [*after, f"r = vars(e).pop({code.constant(INTERRUPTED_RESULTS)}, None)"]
     failed += ["if r is None: raise", *exits.writes, "raise"]

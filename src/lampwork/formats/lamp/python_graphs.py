@@ -141,13 +141,21 @@ class GraphTranslator(ABC):
             graph.set_outputs(rewriter.copy_body(original, inputs))
         else:
             known = [classes.get(position) for position in range(len(inputs))]
+
+            def believed() -> Value:
+                """An edit may have left any number of outputs, which a call gives as one value."""
+                outputs = rewriter.copy_body(original, inputs)
+                if len(outputs) == 1:
+                    return outputs[0]
+                return rewriter.tuple(outputs) if outputs else rewriter.constant(None)
+
             result = rewriter.choose(
                 fits,
-                lambda: rewriter.copy_body(original, inputs)[0],
+                believed,
                 lambda: self._call_doubting(rewriter, believing, inputs, known),
             )
             result.node.attributes["is_likely"] = True
-            result.type = original.outputs[0].type
+            result.type = original.outputs[0].type if len(original.outputs) == 1 else ANY
             graph.set_outputs([result])
         graph.believes_inputs = original.believes_inputs
         prune(graph)

@@ -6,13 +6,16 @@ Dynamo breaks its graph at a call of a hidden function, and leaves alone all tha
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import TypeVar
 
-from lampwork.hosts.torch.loaded import loaded_torch
+from lampwork.errors import NotNative, Source
+from lampwork.hosts.torch.loaded import is_module, loaded_torch
+from lampwork.ir.graph import Node
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
+_ORIGINAL = "_torchdynamo_orig_callable"
 _waiting: list[CodeType] = []  # For torch to be loaded.
 
 
@@ -29,6 +32,35 @@ def tell_dynamo() -> None:
         frames = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(_waiting.pop(), frames._FrameExecStrategy(skip, skip))
+
+
+def is_compiled_by_dynamo(function: object) -> bool:
+    """Whether `torch.compile` gave it, or it is a module whose `compile` method has been called."""
+    if is_module(function):
+        is_wrapper = type(function).__module__.startswith("torch._dynamo.")
+        return is_wrapper or vars(function).get("_compiled_call_impl") is not None
+    return isinstance(function, FunctionType | MethodType) and hasattr(function, _ORIGINAL)
+
+
+def state_behind(compiled: object) -> object:
+    """The object whose method it is, if there is one."""
+    if is_module(compiled):
+        return compiled
+    original = getattr(compiled, _ORIGINAL)
+    return getattr(compiled, "__self__", getattr(original, "__self__", original))
+
+
+def graph_break(module: object) -> NotNative | None:
+    """Why Dynamo has ended this graph and left what follows to Python, if it has."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    if not (reason and reason.graph_break):
+        return None
+    source = None
+    for frame in reason.user_stack:
+        source = Source(frame.filename, frame.lineno, frame.name, frame.line or "", caller=source)
+    refusal = NotNative(reason.reason.partition("\n")[0])
+    refusal.blame(Node("a graph break", source=source), source)
+    return refusal
 
 
 def traces_its_arguments(function: object) -> bool:

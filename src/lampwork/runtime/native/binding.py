@@ -9,6 +9,7 @@ import numpy as np
 
 from lampwork.codegen.abi import ENTRY, Descriptor
 from lampwork.codegen.support.interface import BUILTIN, ELEMENT_DTYPES, Binding, Host, Parameter
+from lampwork.hosts.torch.profiler import watch_profiler
 from lampwork.ir.dtypes import DType
 from lampwork.runtime.native.jit import Code
 from lampwork.runtime.native.support import support_library
@@ -63,6 +64,7 @@ def bind(
     if unknown := {tensor.dtype for tensor in tensors}.difference(ELEMENT_DTYPES):
         raise ValueError(f"native code has no tensors of {unknown.pop()}")
     library = support_library()
+    watch_profiler()
     if Host.TORCH in (host, *(tensor.host for tensor in tensors)):
         library.torch()
 

@@ -17,6 +17,7 @@ import llvmlite.binding as llvm
 
 from lampwork.codegen.target import Target, host_target
 from lampwork.system import disk_cache, process
+from lampwork.system.debugging import names_code_for_perf
 
 # The text arrives vectorised and hoisted, so all that is left is to put its variables in registers.
 PASSES = ("always_inliner", "sroa", "simplify_cfg")
@@ -53,6 +54,7 @@ for _seat in _seats:
 class ObjectCode(NamedTuple):
     parts: list[bytes]  # Object files, to be linked together.
     exports: list[str]
+    labels: dict[str, str] | None = None  # What a profiler is to call its functions.
 
 
 class Code:
@@ -111,6 +113,18 @@ def toolchain() -> str:
 
 def link(code: ObjectCode) -> Code:
     """The code may call whatever the process has loaded, such as libc and libm."""
+    if not names_code_for_perf():
+        return _link(code)
+    from lampwork.runtime.native import perf_map
+
+    functions = [[*perf_map.functions_in(part)] for part in code.parts]
+    exports = {*code.exports, *(x.name for part in functions for x in part if x.is_global)}
+    linked = _link(code._replace(exports=[*exports]))
+    perf_map.add(functions, linked.address, code.labels or {})
+    return linked
+
+
+def _link(code: ObjectCode) -> Code:
     builder = llvm.JITLibraryBuilder().add_current_process()
     for part in code.parts:
         builder.add_object_img(part)
