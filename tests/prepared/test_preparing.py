@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 import lampwork as lw
 from lampwork.cli import app
+from lampwork.codegen.support.interface import BUILTIN
 from lampwork.codegen.target import host_target
 
 
@@ -141,6 +142,26 @@ def test_a_changed_weight_or_graph_is_not_ignored(model, folder):
     relu = next(node for node in other.graph.walk() if "relu" in f"{node.kind}{node.attributes}")
     relu.output.replace_uses(relu.inputs[0])
     check(other(x, 1.0), new_net().linear(torch.from_numpy(x)))
+
+
+def test_a_small_call_does_not_leave_large_ones_on_its_variant(tmp_path):
+    def attend(x):
+        return (x @ x.t()).softmax(1) @ x
+
+    lw.prepare(lw.script(attend), "float32[n=2..2048@1500,4]", tmp_path, TARGET)
+    runner = lw.load_prepared(tmp_path).__call__.__self__
+    (group,) = runner._groups.values()
+    sliced, whole = group.variants
+    taken = []
+    for variant in (sliced, whole):
+        names = variant.entry.__globals__
+        name, call = next((k, x) for k, x in names.items() if getattr(x, "__name__", "") == BUILTIN)
+        names[name] = lambda *args, v=variant, call=call: (
+            (r := call(*args)) and (taken.append(v) or r)
+        )
+    for size in (1500, 3, 1500):
+        check(runner.call(x := random(size, 4)), attend(torch.tensor(x)))
+    assert taken == [sliced, whole, sliced]
 
 
 def test_threads_share_one_model(model):

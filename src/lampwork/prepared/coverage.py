@@ -230,7 +230,8 @@ class Coverage:
         )
         exposes = any(map(is_passed, results)) or not passed.isdisjoint(_placed(program))
         changes, exposes = changes or group.changes_arguments, exposes or group.exposes_arguments
-        self._groups[form] = Group([*group.variants, variant], changes, exposes)
+        conditional = [*group.conditional, variant] if program.guards else group.conditional
+        self._groups[form] = Group([*group.variants, variant], changes, exposes, conditional)
 
 
 def _only_calls_forward(model: Any) -> bool:

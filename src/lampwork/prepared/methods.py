@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -30,10 +30,7 @@ class PreparedMethod:
         """`calls` are the declared ones, for messages."""
         self._method, self._name, self._receiver = method, name, method._lampwork_receiver
         self._groups = {form: group for form, group in groups.items() if form[0] == name}
-        self._functions = {
-            form: [variant.entry(_miss) for variant in group.variants]
-            for form, group in self._groups.items()
-        }
+        self._functions = {form: [*_entries(group)] for form, group in self._groups.items()}
         self._latest: tuple[int, Function] = -1, _miss  # With its number of arguments.
         self._why_none = f"the prepared calls are {calls}"
 
@@ -70,9 +67,9 @@ class PreparedMethod:
         return to_operand(result) if has_torchs else result
 
     def _try(self, form: Form, values: Sequence[object]) -> Any:
-        for function in self._functions.get(form, ()) if observed.get() is None else ():
+        for function, next_time in self._functions.get(form, ()) if observed.get() is None else ():
             if (result := function(self._receiver, *values)) is not MISS:
-                self._latest = (-1 if form[2] else form[1]), function
+                self._latest = (-1 if form[2] else form[1]), next_time
                 # Looking only afterwards leaves another thread no gap in which to forget it.
                 if not self._functions:
                     self._latest = -1, _miss
@@ -86,6 +83,17 @@ class PreparedMethod:
         group = self._groups.get(form)
         executor.compare_misses_with(group.variants if group else [], self._why_none)
         return executor.call(*everything)
+
+
+def _entries(group: Group) -> Iterator[tuple[Function, Function]]:
+    """Each one's function, and what the call after it should try first. A variant with guards on
+    sizes keeps its calls, since a later one may take them too without being tuned for them."""
+    for position, variant in enumerate(group.variants):
+        function = next_time = variant.entry(_miss)
+        for earlier in reversed(group.variants[:position]):
+            if earlier in group.conditional:
+                next_time = earlier.entry(next_time)
+        yield function, next_time
 
 
 def _miss(*_: object) -> Any:

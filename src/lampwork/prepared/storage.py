@@ -38,6 +38,7 @@ class Group(NamedTuple):
     variants: list[Variant]
     changes_arguments: bool
     exposes_arguments: bool  # It may return or keep one, or a view of one.
+    conditional: Sequence[Variant] = ()  # Those with guards on their symbols.
 
 
 class Prepared(NamedTuple):

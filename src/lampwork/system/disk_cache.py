@@ -13,8 +13,6 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
-
 from lampwork.system import process
 from lampwork.system.log import note_once
 
@@ -32,6 +30,8 @@ def directory() -> Path:
     """Raises OSError for a user who has no home, as in a container."""
     if chosen := os.environ.get("LAMPWORK_CACHE_DIR"):
         return Path(chosen)
+    import platformdirs  # A prepared model starts without it.
+
     with suppress(RuntimeError):
         if (folder := platformdirs.user_cache_path("lampwork", appauthor=False)).is_absolute():
             return folder

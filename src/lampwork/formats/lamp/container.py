@@ -7,6 +7,7 @@ import os
 import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from mmap import ACCESS_COPY, mmap
 from typing import IO, Any
 
@@ -23,6 +24,8 @@ _VERSION_KEY, _PROGRAM_KEY = "lampwork.version", "lampwork.program"
 _CHECKSUM_KEY, _NO_CHECKSUM_YET = "lampwork.checksum", "--------"
 _LENGTH_BYTES = 8
 _ALIGNMENT = 64
+# The graphs come last, after the only line break, so that the rest can be parsed without them.
+_GRAPHS = ',\n"graphs":'
 
 
 def is_safetensors(head: bytes) -> bool:
@@ -38,7 +41,10 @@ def pack(
         name: b64encode(content.encode() if isinstance(content, str) else content).decode()
         for name, content in extra_files.items()
     }
-    text = json.dumps(program | {"extra_files": extra}, separators=(",", ":"), allow_nan=False)
+    dumps = partial(json.dumps, separators=(",", ":"), allow_nan=False)
+    others = {key: part for key, part in program.items() if key != "graphs"}
+    head = dumps(others | {"extra_files": extra}).removesuffix("}")
+    text = f"{head}{_GRAPHS}{dumps(program['graphs'])}}}"
     if len(json.dumps(text)) > LARGEST_HEADER:
         raise CompileError(f"cannot save a program of more than {LARGEST_HEADER} bytes")
     padded = {str(n): np.pad(data, (0, -len(data) % _ALIGNMENT)) for n, data in enumerate(storages)}
@@ -103,7 +109,8 @@ class Contents:
     """
 
     def __init__(self, file: IO[bytes], in_place: bool = False) -> None:
-        """A file that is known to be sound and to stay so can be used `in_place`, unread."""
+        """A file that is known to be sound and to stay so can be used `in_place`, unread. Its
+        program's graphs are then a function that gives them."""
         data, self.pages, of_storages = _mapping_of(file) if in_place else _copy_of(file)
         self.size = int.from_bytes(data[:_LENGTH_BYTES], "little")
         if self.size > LARGEST_HEADER:
@@ -131,8 +138,12 @@ class Contents:
             if (start + first) % _LENGTH_BYTES:
                 raise ValueError("a storage is not aligned")
             self.storages[name], position = np.frombuffer(body[first:end], np.uint8), end
+        if in_place:
+            head, _, graphs = metadata[_PROGRAM_KEY].partition(_GRAPHS)
+            self.program = _parse(head + "}") | {"graphs": cache(lambda: _parse(graphs[:-1]))}
+            return
         actual = _checksum(of_storages, metadata[_PROGRAM_KEY])
-        if metadata.get(_CHECKSUM_KEY, actual) != actual and not in_place:
+        if metadata.get(_CHECKSUM_KEY, actual) != actual:
             raise ValueError("it is damaged: its checksum does not match")
         self.program = _parse(metadata[_PROGRAM_KEY])
 

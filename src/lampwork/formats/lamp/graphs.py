@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 from lampwork.errors import Source
@@ -15,6 +16,7 @@ from lampwork.frontend.lowering.builder import Builder
 from lampwork.ir.graph import Block, Graph, Node, Value
 from lampwork.ir.kinds import PYTHON, Kind
 from lampwork.ir.scanner import Scanner
+from lampwork.ir.types import Type
 from lampwork.ir.verify import structural_fault
 from lampwork.ops.builtins.objects import is_special
 
@@ -23,6 +25,7 @@ Item = TypeVar("Item")
 Json = Any
 Watcher = Callable[[], None]
 
+_UNDEFINED = "it is malformed: something is used that is not defined"
 _LONGEST_UNDERLINE = 10_000
 _FIELD_OF = {
     Kind.CONSTANT: "value", Kind.CALL_FUNCTION: "graph", Kind.CALL_METHOD: "name",
@@ -42,7 +45,7 @@ def names(value: object) -> tuple[str, ...]:
 
 def at(table: Sequence[Item], position: object) -> Item:
     if not 0 <= (index := typed(position, int)) < len(table):
-        raise ValueError("it is malformed: something is used that is not defined")
+        raise ValueError(_UNDEFINED)
     return table[index]
 
 
@@ -53,23 +56,30 @@ class Graphs:
         """`value` gives what a reference stands for. With `on_edit` the file is known to be sound,
         so a graph is read only when it is wanted. That is called if one is then edited."""
         self._value, self._on_edit = value, on_edit
-        self._types = [Scanner(text, "a type").type() for text in names(program["types"])]
-        self._lines = [_source(*line) for line in program["lines"]]
-        self._entries = typed(program["graphs"], list)
-        self._graphs: list[Graph | None] = [None] * len(self._entries) if on_edit else []
+        self._program = program
+        self._graphs: dict[int, Graph] = {}
         self._builder, self._depth = Builder(Graph("")), 0
+
+    @cached_property
+    def _types(self) -> list[Type]:
+        return [Scanner(text, "a type").type() for text in names(self._program["types"])]
+
+    @cached_property
+    def _lines(self) -> list[Source]:
+        return [_source(*line) for line in self._program["lines"]]
 
     def read_all(self) -> None:
         """Each may use only those before it."""
-        for entry in self._entries:
-            self._graphs.append(self._read(entry))
+        for position, entry in enumerate(typed(self._program["graphs"], list)):
+            self._graphs[position] = self._read(entry)
 
     def at(self, position: Json) -> Graph:
-        if (graph := at(self._graphs, position)) is None:
+        if (graph := self._graphs.get(typed(position, int))) is None:
+            if self._on_edit is None:
+                raise ValueError(_UNDEFINED)
             outer, self._depth = (self._builder, self._depth), 0
-            graph = self._graphs[position] = self._read(self._entries[position])
+            graph = self._graphs[position] = self._read(self._program["graphs"]()[position])
             self._builder, self._depth = outer
-            assert self._on_edit is not None
             graph.watchers[self._on_edit] = None
         return graph
 

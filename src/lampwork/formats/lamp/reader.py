@@ -73,7 +73,8 @@ class Reader:
             root = self._value(program["root"])
             while self._later:
                 self._later.popleft()()
-        self._allowance.check([*self._made.values()])
+        if not self._is_lazy:
+            self._allowance.check([*self._made.values()])
         if not isinstance(root, ArchiveModule) and type(root) is not Function:
             raise ValueError("it holds neither a module nor a function")
         if run:

@@ -44,7 +44,7 @@ class _AsBits:
         self._foreign = foreign
         self.dtype: DType | None = None
 
-    def __dlpack__(self, **options: object) -> object:
+    def __dlpack__(self, **options: object) -> Any:
         capsule = self._foreign.__dlpack__(**options)
         name = _capsule_name(capsule)
         place = _capsule_pointer(capsule, name) + _TYPE_CODE_OFFSETS[name]
@@ -78,6 +78,7 @@ def call_on_arrays(function: Callable[[Sequence[Any]], Any], args: Sequence[obje
     def adopt(value: Any) -> Any:
         if id(value) in copies or not any(map(is_foreign, parts(value))):
             return copies.get(id(value), value)
+        made: Any
         if isinstance(value, list | dict):
             made = copies[id(value)] = copy.copy(value)
             _fill(made, value, adopt)
