@@ -37,6 +37,10 @@ define keys: int64[n]
   for (i < n) { int64((bitcast(int32, t[below(i*i, n)]) >> 1) & -2) }
 define order: int64[n]
 sort keys into order rows 1 length n count 1
+define mask: bool[n]
+  for (i < n) { keys[i] == 0 }
+define places: int64[n + 4]
+compress mask into places length n
 edit new items[0] ()
 edit insert items[0] (&t[1], 1, n)
 set (done = order[0] == 0)

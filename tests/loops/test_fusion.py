@@ -179,3 +179,28 @@ def test_a_row_picked_at_run_time_may_be_any_of_them():
         return rows[int(index)] is rows[0]
 
     agree(program, (randn(30, 2), torch.tensor(0)), (randn(30, 2), torch.tensor(3)), native=None)
+
+
+def cross_of_scaled(a, b):
+    return torch.linalg.cross(a.exp() * 2, b)
+
+
+def pairs_of_rows(x):
+    return (x.sin() + x[:, :1]).reshape(-1, 40) * 2
+
+
+@pytest.mark.parametrize(
+    ("function", "args"),
+    [(cross_of_scaled, (randn(100, 3), randn(100, 3))), (pairs_of_rows, (randn(6, 10, 40),))],
+)
+def test_records_and_reshapes_are_fused(function, args):
+    assert len(report_on(function, *args).kernels) == 1
+
+
+@pytest.mark.parametrize("share", [0, 0.1, 0.5, 1])
+def test_a_mask_is_compressed_at_every_length(share):
+    def picked(x, mask):
+        return x[mask], mask.nonzero()
+
+    lengths = (*range(14, 20), 0, 1, 3, 32, 1000)
+    agree(picked, *((randn(n), torch.rand(n) < share) for n in lengths))

@@ -17,6 +17,7 @@ from lampwork.codegen.builder import (
     Module,
     Value,
 )
+from lampwork.codegen.compress import emit_compress
 from lampwork.codegen.frame import Frame
 from lampwork.codegen.host_calls import emit_call, result_record
 from lampwork.codegen.kernels import KernelTable, step_counts
@@ -28,6 +29,7 @@ from lampwork.ir.expr.buffers import Buffer
 from lampwork.ir.loops.program import (
     Assign,
     Call,
+    Compress,
     Define,
     Draw,
     Exit,
@@ -127,6 +129,8 @@ class _Driver(Frame):
                 self.loop(s)
             case Sort():
                 sort_rows(self, s, self.share)
+            case Compress():
+                emit_compress(self, s)
             case Draw():
                 emit_draw(self, s)
             case ListEdit():

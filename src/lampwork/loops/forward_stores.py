@@ -16,6 +16,7 @@ from lampwork.ir.loops.program import (
     TINY,
     Assign,
     Call,
+    Compress,
     Define,
     Draw,
     Exit,
@@ -228,6 +229,9 @@ def _rename(statement: Statement, renamed: dict[Buffer, Buffer]) -> Statement:
             )
         case Sort():
             statement.order, statement.keys = buffer(statement.order), buffer(statement.keys)
+        case Compress():
+            statement.positions = buffer(statement.positions)
+            statement.mask = buffer(statement.mask)
         case Draw():
             statement.buffer = buffer(statement.buffer)
         case Assign() | ListEdit():

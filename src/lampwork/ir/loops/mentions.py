@@ -9,6 +9,7 @@ from lampwork.ir.expr.buffers import Buffer
 from lampwork.ir.loops.program import (
     Assign,
     Call,
+    Compress,
     Define,
     Draw,
     Exit,
@@ -39,6 +40,8 @@ def inputs_of(statement: Statement) -> list[Mention]:
         case Sort():
             count = [] if statement.count is None else [statement.count]
             return [statement.order, statement.keys, statement.rows, statement.length, *count]
+        case Compress():
+            return [statement.positions, statement.mask, statement.length]
         case Draw():
             return [statement.buffer, statement.count, statement.generator]
         case Assign():

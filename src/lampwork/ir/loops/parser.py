@@ -14,6 +14,7 @@ from lampwork.ir.loops.expression_parser import ExpressionParser
 from lampwork.ir.loops.program import (
     Assign,
     Call,
+    Compress,
     Define,
     Draw,
     Exit,
@@ -90,6 +91,7 @@ class _Parser(ExpressionParser):
             "update": self.update,
             "kernel": self.kernel,
             "sort": self.sort,
+            "compress": self.compress,
             "draw": self.draw,
             "set": self.assign,
             "if": self.branch,
@@ -283,6 +285,13 @@ class _Parser(ExpressionParser):
         return Sort(
             order, keys, rows, self.index(), self.index() if self.keyword("count") else None
         )
+
+    def compress(self) -> Compress:
+        mask = self.named(Buffer, "a buffer")
+        self.expect_keyword("into")
+        positions = self.named(Buffer, "a buffer")
+        self.expect_keyword("length")
+        return Compress(positions, mask, self.index())
 
     def draw(self) -> Draw:
         buffer = self.named(Buffer, "a buffer")

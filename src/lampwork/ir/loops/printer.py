@@ -13,6 +13,7 @@ from lampwork.ir.expr.typing_rules import name_of
 from lampwork.ir.loops.program import (
     Assign,
     Call,
+    Compress,
     Define,
     Draw,
     Exit,
@@ -185,12 +186,17 @@ class _Printer(ExpressionPrinter):
                 return [*self.line(f"while {head} {{"), *_indented(self.block(s.body)), "}"]
         return self.line(self.simple(s))
 
-    def simple(self, s: Sort | Draw | Assign | ListEdit | ListRead | Exit | Call | Release) -> str:
+    def simple(
+        self, s: Sort | Compress | Draw | Assign | ListEdit | ListRead | Exit | Call | Release
+    ) -> str:
         match s:
             case Sort():
                 sizes = f"rows {self.expression(s.rows)} length {self.expression(s.length)}"
                 count = "" if s.count is None else f" count {self.expression(s.count)}"
                 return f"sort {self.name(s.keys)} into {self.name(s.order)} {sizes}{count}"
+            case Compress():
+                length = self.expression(s.length)
+                return f"compress {self.name(s.mask)} into {self.name(s.positions)} length {length}"
             case Draw():
                 source = "" if s.generator.is_const else f" from {self.expression(s.generator)}"
                 return f"draw {self.name(s.buffer)} count {self.expression(s.count)}{source}"

@@ -24,6 +24,7 @@ MOST_ROW_BYTES = 32 * 1024
 MOST_KERNEL_ROW_BYTES = 64 * 1024
 # Filling more than this takes ten times as long as allocating it.
 SMALL_BYTES = 8 * 1024
+COMPRESS_SPARE = 4
 
 
 @dataclass(eq=False, slots=True)
@@ -100,6 +101,16 @@ class Sort:
     length: Expr
     count: Expr | None = None
     source: Source | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Compress:
+    """Fill `positions`, which is int64, with the places of the true elements among the first
+    `length` of `mask`, in order. It needs room for `COMPRESS_SPARE` more, which hold nothing."""
+
+    positions: Buffer
+    mask: Buffer
+    length: Expr
 
 
 @dataclass(eq=False, slots=True)
@@ -274,6 +285,7 @@ Statement = (
     Define
     | Update
     | Sort
+    | Compress
     | Draw
     | Assign
     | If
@@ -373,10 +385,12 @@ def words_of(statement: Statement) -> list[Word]:
 
 
 def buffers_read(statement: Statement) -> dict[Buffer, None]:
+    if isinstance(statement, (Sort, Compress)):
+        return {statement.keys if isinstance(statement, Sort) else statement.mask: None}
     words = words_of(statement)
     read = [word.buffer for word in words if isinstance(word, Place)]
     read += [x.buffer for x in accesses_in([word for word in words if isinstance(word, Expr)])]
-    return dict.fromkeys([*read, statement.keys] if isinstance(statement, Sort) else read)
+    return dict.fromkeys(read)
 
 
 def buffers_written(statement: Statement) -> list[Buffer]:
@@ -387,6 +401,8 @@ def buffers_written(statement: Statement) -> list[Buffer]:
             return [store.buffer for store in statement.stores]
         case Sort():
             return [statement.order]
+        case Compress():
+            return [statement.positions]
         case Call() if statement.writes:
             return [HOST_MEMORY]
     return []

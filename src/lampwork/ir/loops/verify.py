@@ -29,6 +29,7 @@ from lampwork.ir.loops.printer import print_block
 from lampwork.ir.loops.program import (
     MOST_KERNEL_ROW_BYTES,
     Assign,
+    Compress,
     Define,
     Draw,
     Exit,
@@ -170,6 +171,9 @@ class _Verifier:
             case Sort():
                 are_words = s.order.dtype is s.keys.dtype is DType.INT64
                 _require(are_words, "a sort's keys and order are int64")
+            case Compress():
+                fits = s.positions.dtype is DType.INT64 and s.mask.dtype is DType.BOOL
+                _require(fits, "a mask of bool is compressed into positions of int64")
             case Draw():
                 is_drawn = s.buffer.dtype in (DType.INT32, DType.INT64, DType.FLOAT64)
                 _require(is_drawn, "a draw fills a buffer of int32, int64 or float64")

@@ -11,6 +11,7 @@ from lampwork.loops.cpu.half_products import convert_half_operands
 from lampwork.loops.cpu.invariants import hoist_packing
 from lampwork.loops.cpu.long_reductions import split_long_reductions
 from lampwork.loops.cpu.machine import Machine
+from lampwork.loops.cpu.recurrences import batch_steps
 from lampwork.loops.cpu.row_caches import bound_rows
 from lampwork.loops.cpu.schedule import schedule
 from lampwork.loops.cpu.signed_dots import sign_dots
@@ -26,6 +27,7 @@ from lampwork.loops.weights import take_constants
 def cpu_passes(machine: Machine) -> tuple[Pass, ...]:
     return (
         *COMMON_PASSES,
+        Pass("batch_steps", Stage.FUSED, batch_steps),
         Pass("winograd", Stage.FUSED, partial(filter_minimally, machine=machine)),
         Pass("chunk_chains", Stage.FUSED, chunk_chains),
         Pass("half_products", Stage.FUSED, partial(convert_half_operands, machine=machine)),

@@ -246,5 +246,6 @@ _PINNED_BY = {
     "Assign": "it is read as a number, or carried out of a branch or round a loop",
     "ListEdit": "it is put in a list",
     "Call": "it is given to a fallback",
+    "Compress": "its true elements are picked out",
     "Sort": "it is sorted",
 }

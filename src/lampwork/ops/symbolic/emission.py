@@ -17,6 +17,7 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import (
     BOOL,
     FALSE,
+    INDEX,
     TRUE,
     Const,
     Expr,
@@ -94,6 +95,8 @@ class Trace:
         self.source: Source | None = None
         # What holds at this point, in the order learnt, and whether only because a check passed.
         self.facts: dict[Expr, bool] = {}
+        # Numbers that are at least zero in the blocks being written, such as a loop's steps left.
+        self._margins: list[Expr | None] = []
         # While a definition is being differentiated, what stands in for some of the operators.
         self.substitutes: Mapping[str, Callable[..., Any]] | None = None
         # While a definition's run is being recorded, each condition that it has asked about.
@@ -116,10 +119,12 @@ class Trace:
         outer, known = self.block, len(self.facts)
         self.block = []
         self.learn(assuming)
+        self._margins.append(_margin(assuming))
         try:
             yield self.block
         finally:
             self.block = outer
+            self._margins.pop()
             self.forget_after(known)
 
     def forget_after(self, count: int) -> None:
@@ -138,13 +143,32 @@ class Trace:
             return condition
         answer = condition
         for fact, verdict in ((condition, TRUE), (~condition, FALSE)):
-            if fact in self.facts and not fact.is_const:
-                self.reliance += self.facts[fact]
+            if (fact in self.facts and not fact.is_const) or self._is_implied(fact):
+                self.reliance += self.facts.get(fact, False)
                 answer = verdict
                 break
         if self.verdicts is not None:
             self.verdicts.append((condition, answer))
         return answer
+
+    def _is_implied(self, condition: Expr) -> bool:
+        """Whether it follows from what a block assumes, as `n - 1 - step >= 0` from `step < n`."""
+        margins = [margin for margin in self._margins if margin is not None]
+        if not margins:
+            return False
+        if condition.op is Op.AND:
+            return all(map(self._is_implied, condition.args))
+        wanted = _margin(condition)
+        return wanted is not None and any((wanted - margin).low >= 0 for margin in margins)
+
+
+def _margin(condition: Expr) -> Expr | None:
+    """For a comparison of sizes, a number that is at least zero just when it holds."""
+    if condition.op is Op.NOT:
+        opposite = _margin(condition.args[0])
+        return None if opposite is None else -1 - opposite
+    is_order = condition.op is Op.LE and condition.args[0].dtype is INDEX
+    return condition.args[1] - condition.args[0] if is_order else None
 
 
 _current: ContextVar[Trace] = ContextVar("trace")

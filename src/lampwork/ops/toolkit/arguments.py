@@ -90,7 +90,7 @@ def checked_position(index: Size, size: Size, dim: int) -> Size:
     """An index along a dim, counted from the front."""
     message = "index {} is out of range for dim {} of size {}"
     check((-size <= index) & (index < size), IndexError, message, index, dim, size)
-    position: Size = choose(index < 0, index + size, index)
+    position: Size = index if proven(index >= 0) else choose(index < 0, index + size, index)
     return position
 
 

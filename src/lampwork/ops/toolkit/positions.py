@@ -21,6 +21,8 @@ from lampwork.ir.expr import (
     select,
 )
 from lampwork.ir.expr.buffers import load
+from lampwork.ir.loops.program import COMPRESS_SPARE, Compress
+from lampwork.ops.symbolic.emission import emit
 from lampwork.ops.symbolic.layout import Sizes, stride_order
 from lampwork.ops.symbolic.primitives import (
     blank,
@@ -111,9 +113,8 @@ def true_positions(mask: Tensor) -> Tensor:
     truth = compute(mask.shape, lambda *indices: cast(mask.at(*indices), BOOL))
     truth = truth.restride((mask.count,), (1,))
     count = total_length(truth)
-    # Every element writes its position, without a branch, and a true one comes last to its slot.
-    slots = blank((count + 1,), DType.INT64)
-    mark_starts(slots, truth)
+    slots = blank((count + COMPRESS_SPARE,), DType.INT64)
+    emit(Compress(slots.buffer, truth.buffer, as_expr(mask.count)))
     return slots.restride((count,), (1,))
 
 
