@@ -178,3 +178,31 @@ def test_allowance_follows_the_quota(tmp_path, monkeypatch, membership, files, e
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert cpu_allowance(tmp_path) == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux" or cpu_allowance() < 2, reason="needs Linux, two CPUs")
+def test_calls_with_pauses_use_torchs_threads_but_not_after_a_fork():
+    code = """
+import signal, time, torch
+torch.set_num_threads(2)
+f, x = lw.compile(lw.parse_ir(TEXT)), torch.from_numpy(np.arange(1e6))
+def are_right():
+    return all(time.sleep(0.01) or (f(x).numpy() == -x.numpy()).all() for _ in range(8))
+lw.set_num_threads(1)
+f(x.neg())
+lw.set_num_threads(2)
+threads = set(os.listdir("/proc/self/task"))
+print(are_right())
+(worker,) = set(os.listdir("/proc/self/task")) - threads
+def turns():
+    time.sleep(0.05)
+    return open(f"/proc/self/task/{worker}/status").read().split("ctxt_switches")[1:]
+before = turns()
+print(are_right(), turns() == before, flush=True)
+if os.fork() == 0:
+    signal.alarm(30)
+    os._exit(7 * are_right())
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    text = "graph(%x : Tensor):\n  %y : Tensor = aten::neg(%x)\n  return (%y)"
+    assert run_python(code.replace("TEXT", repr(text))) == ["True", "True", "True", "7"]

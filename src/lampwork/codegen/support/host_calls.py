@@ -116,6 +116,7 @@ def _define_call(module: Module) -> None:
         context, handle, code, operands, wanted, results, arguments, watched = f.parameters
         verdict, end, read = f.variable(I32), f.label(), f.label()
         verdict.set(-1)
+        f.store_word(0, context, Call.CHOICE)
         f.call("take_gil", VOID, context)
         given = f.call("result_tuple", PTR, context, code, operands)
         f.jump_unless(is_set(f, given), end)

@@ -44,6 +44,10 @@ class Threads(IntEnum):
     MOST = 0
     ASK = 1  # A function `i32 ()` that may give fewer, or null.
     CPUS = 2  # A `cpu_set_t` for new workers on Linux; if null, they get their creator's.
+    # OpenMP's `GOMP_parallel`, `omp_get_thread_num` and `omp_get_max_threads`, or null.
+    RUN_TEAM = 3
+    TEAM_MEMBER = 4
+    TEAM_SIZE = 5
 
 
 class Parameter(IntEnum):

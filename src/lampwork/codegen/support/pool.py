@@ -6,6 +6,8 @@ caller, which has slot 0, only ever waits for chunks that are already running.
 
 A thread reads the job only while it holds a chunk that is not yet counted as done. The job cannot
 end before then, so a worker that arrives late finds either nothing or the next job.
+
+torch's OpenMP threads may take the workers' slots; `team.py` says when.
 """
 
 from __future__ import annotations
@@ -25,6 +27,7 @@ from lampwork.codegen.builder import (
     Value,
     constant,
 )
+from lampwork.codegen.support import team
 from lampwork.codegen.support.interface import MAX_THREADS, Binding, Threads
 from lampwork.codegen.support.records import binding_word, is_set, leave_if
 from lampwork.codegen.systems import System
@@ -73,6 +76,7 @@ def define(module: Module, target: Target) -> None:
     _define_sleep(module, target.system)
     _define_worker(module, target)
     _define_start(module, target.system)
+    _define_team(module)
     _define_parallel(module, target)
 
 
@@ -134,6 +138,14 @@ def _define_work(module: Module) -> None:
             f.update_atomic("add", _pool(f, Pool.DONE), done.get())
         f.leave()
 
+    with module.define("drain_all", VOID, I64, I64) as f:
+        thread, threads = f.parameters
+        with f.loop(0, threads) as step:
+            other = f.add(thread, step)
+            other = f.intrinsic("umin", other, f.sub(other, threads))
+            f.call("drain", VOID, other, f.compare("eq", step, 0))
+        f.leave()
+
     with module.define("work", VOID, I64) as f:
         (thread,) = f.parameters
         threads = f.load_atomic(_pool(f, Pool.THREADS))
@@ -143,10 +155,20 @@ def _define_work(module: Module) -> None:
             child = f.add(f.mul(thread, 2), branch)
             with f.when(f.compare("ult", child, threads)):
                 f.call("wake", VOID, child)
-        with f.loop(0, threads) as step:
-            other = f.add(thread, step)
-            other = f.intrinsic("umin", other, f.sub(other, threads))
-            f.call("drain", VOID, other, f.compare("eq", step, 0))
+        f.call("drain_all", VOID, thread, threads)
+        f.leave()
+
+
+def _define_team(module: Module) -> None:
+    team.define(module)
+    with module.define("team_member", VOID, PTR) as f:
+        number = f.call(f.load_word(PTR, f.parameters[0], Threads.TEAM_MEMBER), I32)
+        thread, threads = f.convert("zext", number, I64), f.load(I64, _pool(f, Pool.THREADS))
+        leave_if(f, f.compare("uge", thread, threads))
+        mode = f.call("float_mode", I64)
+        f.call("drain_all", VOID, thread, threads)
+        with f.when(f.compare("ne", f.call("float_mode", I64), mode), rare=True):
+            f.call("set_float_mode", VOID, mode)
         f.leave()
 
 
@@ -221,8 +243,12 @@ def _define_parallel(module: Module, target: Target) -> None:
         f.jump_unless(f.compare("ugt", wanted.get(), 1), alone)
         f.jump_unless(f.compare("eq", f.update_atomic("xchg", _pool(f, Pool.BUSY), 1), 0), alone)
 
-        cpus = f.load_word(PTR, settings, Threads.CPUS)
-        threads = f.call("start_workers", I64, wanted.get(), cpus)
+        uses_team = f.call("begin_job", I1, context, settings, wanted.get())
+        uses_workers = f.binary("xor", uses_team, 1)
+        with f.when(uses_workers):
+            cpus = f.load_word(PTR, settings, Threads.CPUS)
+            wanted.set(f.call("start_workers", I64, wanted.get(), cpus))
+        threads = wanted.get()
         chunks = f.intrinsic("umin", grains, f.mul(threads, CHUNKS_PER_THREAD))
         job = f.add(f.load(I64, _pool(f, Pool.JOBS)), 1)
         fields: dict[Pool, Operand] = {
@@ -246,11 +272,18 @@ def _define_parallel(module: Module, target: Target) -> None:
             thread = f.sub(following, 1)
             first, end = (f.binary("udiv", f.mul(chunks, n), threads) for n in (thread, following))
             f.store_atomic(_run(f, first, end), _slot(f, thread, Slot.RUN), "release")
-            f.store_atomic(job, _slot(f, thread, Slot.JOB), "release")
+            with f.when(uses_workers):
+                f.store_atomic(job, _slot(f, thread, Slot.JOB), "release")
 
-        f.call("work", VOID, 0)
+        with f.when(uses_team):
+            # The whole team, since OpenMP would end the threads that a smaller one left out.
+            run_team, default = f.load_word(PTR, settings, Threads.RUN_TEAM), constant(I32, 0)
+            f.call(run_team, VOID, Value(PTR, "@team_member"), settings, default, default)
+        with f.when(uses_workers):
+            f.call("work", VOID, 0)
         with f.forever() as finished:
             _spin(f, target, _pool(f, Pool.DONE), "eq", chunks, finished)
+        f.call("end_job", VOID, settings)
         f.store_atomic(0, _pool(f, Pool.BUSY), "release")
         f.leave()
 

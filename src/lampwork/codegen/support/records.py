@@ -21,6 +21,7 @@ class Call(IntEnum):
     STORAGES = BINDING + 1  # The first of those that this call has allocated and not freed.
     THREAD_STATE = BINDING + 2  # CPython's, while the GIL is released; otherwise null.
     NEXT_POLL = BINDING + 3
+    CHOICE = BINDING + 4  # Of the threads that run its jobs; zero until one is made.
 
 
 class Block(IntEnum):

@@ -14,6 +14,7 @@ import numpy as np
 
 from lampwork.codegen.support.interface import CPU_SET_BYTES, MAX_THREADS, Threads
 from lampwork.hosts.torch.loaded import is_torch_loaded
+from lampwork.system import FIRST_PROCESS, process
 
 
 def set_num_threads(count: int) -> None:
@@ -62,6 +63,10 @@ class ThreadSettings:
             is_allowed = [cpu in cpus for cpu in range(8 * CPU_SET_BYTES)]
             self._cpus[:] = np.packbits(is_allowed, bitorder="little")
             self.words[Threads.CPUS] = self._cpus.ctypes.data
+        # A forked child would wait for ever for its parent's OpenMP threads.
+        if os.getpid() == FIRST_PROCESS:
+            self.words[Threads.RUN_TEAM :] = threads.openmp_team()
+            process.at_fork(after_in_child=lambda: self.words.put(Threads.RUN_TEAM, 0))
         if not self._is_chosen:
             self.words[Threads.ASK] = threads.thread_count_function()
             self.words[Threads.MOST] = self._ration

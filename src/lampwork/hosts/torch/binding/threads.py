@@ -18,6 +18,12 @@ def thread_count_function() -> int:
     return exported or ctypes.cast(_through_python, ctypes.c_void_p).value or 0
 
 
+def openmp_team() -> list[int]:
+    """The addresses of the functions that run, number and count torch's threads, or zeros."""
+    found = [*map(address_of, ("GOMP_parallel", "omp_get_thread_num", "omp_get_max_threads"))]
+    return found if all(found) else [0] * len(found)
+
+
 def openmp_cpus() -> set[int]:
     """The CPUs to which OpenMP binds its threads, or none if it does not bind them.
 
