@@ -15,19 +15,21 @@ from math import ceil, factorial, prod
 from lampwork.ir.expr import (
     ONE,
     ZERO,
+    Binder,
     Expr,
     Reduction,
     Var,
     axis,
     maximum,
     minimum,
+    post_order,
     reduce,
     substitute,
 )
-from lampwork.ir.expr.buffers import Load
+from lampwork.ir.expr.buffers import Load, load, loads_among, loads_in
 from lampwork.ir.hints import hint
 from lampwork.ir.loops.program import Kernel
-from lampwork.loops.analysis.affine import axes_of, typical_step
+from lampwork.loops.analysis.affine import axes_of, constant_step, typical_step
 from lampwork.loops.analysis.cost import LINE_BYTES, RESIDENT_BYTES, binders, points
 from lampwork.loops.cpu.machine import LATENCY, Machine
 from lampwork.loops.cpu.packing import is_fixed
@@ -152,7 +154,21 @@ def apply_tile(
         tiled.scheduled.prefetches = [
             x for read in panels for x in _prefetches(tiled, vector, inner[0], read)
         ]
+    tiled.scheduled.prefetches += _epilogue_prefetches(tiled, vector, tile)
     return tiled
+
+
+def _epilogue_prefetches(kernel: Kernel, vector: Var, tile: Tile) -> list[Load]:
+    """What a tile will read and write when its sums are done is fetched while they are made."""
+    parts = post_order(kernel.roots(), lambda x: () if isinstance(x, Binder) else x.args)
+    places = [*loads_among(parts), *(load(store.buffer, store.address) for store in kernel.stores)]
+    return [
+        x.at(x.address + offset)
+        for x in (places if tile.rows > 1 else ())
+        if hint(x.buffer.size) * x.dtype.itemsize > RESIDENT_BYTES
+        if constant_step(x.address, vector) == 1 and len(axes_of(x)) > 1 and not loads_in(x.address)
+        for offset in range(0, kernel.scheduled.lanes[vector], LINE_BYTES // x.dtype.itemsize)
+    ]
 
 
 def _prefetches(kernel: Kernel, vector: Var, tile: Var, read: Load) -> list[Load]:
