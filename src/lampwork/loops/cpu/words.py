@@ -27,7 +27,7 @@ from lampwork.ir.expr import (
 )
 from lampwork.ir.expr.buffers import WORD_BYTES, Load, Origin, load, load_word, loads_among
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.program import Kernel, Program, Statement
+from lampwork.ir.loops.program import Kernel, Program, Statement, Store
 from lampwork.loops.analysis.affine import (
     axes_of,
     constant_step,
@@ -35,9 +35,11 @@ from lampwork.loops.analysis.affine import (
     packed_strides,
     typical_step,
 )
-from lampwork.loops.analysis.cost import binders, points
+from lampwork.loops.analysis.cost import binders, is_tiny, points
 from lampwork.loops.cpu.packing import can_pack, is_fixed
 from lampwork.loops.kernels import replace_kernels, replace_parts, temporary
+
+_WHY = "it is a narrow operand, converted once for a product"
 
 
 def replace_products(
@@ -99,6 +101,8 @@ class Product:
     def words(self, read: Load, flips: int = 0) -> Expr:
         """The operand over `word_axes`, with the bits of `flips` inverted in each word."""
         word = self._in_place(read)
+        if word is None and (word := self._in_padded_rows(read, flips)) is not None:
+            return word
         if word is None:
             return self.copy(self._assembled(read, flips), self._order(read), is_fixed(read))
         if not flips:
@@ -127,9 +131,8 @@ class Product:
         axes = [a for a in order if a in value.free]
         shape = [a.extent for a in axes]
         address = linearise(axes, packed_strides(shape, range(len(axes))))
-        why = "it is a narrow operand, converted once for a product"
         size = prod(shape, start=ONE)
-        buffer, statements = temporary(axes, size, [(address, value)], self.kernel, why, once)
+        buffer, statements = temporary(axes, size, [(address, value)], self.kernel, _WHY, once)
         self.before += statements
         return load(buffer, address)
 
@@ -139,6 +142,30 @@ class Product:
         start, rest = divide(read.address - self.last, const(self.per_word))
         is_whole = rest is ZERO and self.last.extent % self.per_word is ZERO
         return load_word(read.buffer, start + self.step) if is_whole else None
+
+    def _in_padded_rows(self, read: Load, flips: int) -> Load | None:
+        """If the buffer is rows along `last`, a copy in which each is filled up to whole words.
+        Windows that overlap, as those over an image's three channels do, then share it."""
+        buffer, length = read.buffer, self.last.extent
+        if is_fixed(read) or constant_step(read.address, self.last) != 1 or length.low < 1:
+            return None
+        (row, rest), (rows, left) = (
+            divide(read.address - self.last, length),
+            divide(buffer.size, length),
+        )
+        is_dense = buffer.origin is Origin.TEMPORARY and rest is ZERO and left is ZERO
+        if not is_dense or axes_of(length) or hint(buffer.size) > points(axes_of(read)):
+            return None
+        own, place = axis(rows), row * self.step.extent + self.step
+        if flips or is_tiny(self.last):
+            words = self._assembled(read.at(own * length + self.last), flips)
+            return load(self.copy(words, [own, self.step], False).buffer, place)
+        pitch, k, n = self.step.extent * self.per_word, axis(length), axis(self.per_word)
+        zeros = [((own + 1) * pitch - self.per_word + n, const(0, read.dtype))]
+        padded, statements = temporary((own, n), rows * pitch, zeros, self.kernel, _WHY, False)
+        stores = [Store(padded, own * pitch + k, read.at(own * length + k))]
+        self.before += [*statements, Kernel((own, k), stores, (), [*self.kernel.sources], _WHY)]
+        return load_word(padded, place)
 
     def _assembled(self, read: Load, flips: int) -> Expr:
         """If the elements do not fill the last word, zeros do."""
