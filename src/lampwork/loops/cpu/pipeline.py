@@ -11,6 +11,7 @@ from lampwork.loops.cpu.half_products import convert_half_operands
 from lampwork.loops.cpu.invariants import hoist_packing
 from lampwork.loops.cpu.long_reductions import split_long_reductions
 from lampwork.loops.cpu.machine import Machine
+from lampwork.loops.cpu.overwriting import overwrite_operands
 from lampwork.loops.cpu.recurrences import batch_steps
 from lampwork.loops.cpu.row_caches import bound_rows
 from lampwork.loops.cpu.schedule import schedule
@@ -33,6 +34,7 @@ def cpu_passes(machine: Machine) -> tuple[Pass, ...]:
         Pass("half_products", Stage.FUSED, partial(convert_half_operands, machine=machine)),
         Pass("byte_products", Stage.FUSED, partial(convert_byte_operands, machine=machine)),
         Pass("signed_dots", Stage.FUSED, partial(sign_dots, machine=machine)),
+        Pass("overwrite_operands", Stage.FUSED, overwrite_operands),
         Pass("skip_masked_terms", Stage.FUSED, skip_masked_terms),
         Pass("simplify", Stage.FUSED, simplify, is_local=True),
         Pass("join_functions", Stage.FUSED, join_functions, is_local=True),
