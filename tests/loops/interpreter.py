@@ -37,6 +37,7 @@ from lampwork.ir.loops.program import (
 )
 
 _FUNCTIONS = {
+    Op.FLUSHABLE: lambda x: x,
     Op.TANHP1: lambda x: np.tanh(x) + 1,
     Op.SUB: np.subtract, Op.MUL: np.multiply, Op.DIV: np.divide, Op.MIN: np.minimum,
     Op.MAX: np.maximum, Op.NEG: np.negative, Op.LT: np.less, Op.LE: np.less_equal, Op.EQ: np.equal,

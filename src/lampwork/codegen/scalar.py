@@ -57,11 +57,22 @@ def emit_operation(function: Function, target: Target, x: Expr, operands: Sequen
             return function.select(*operands)
         case Op.BITCAST if BOOL not in (x.dtype, x.args[0].dtype):
             return function.convert("bitcast", operands[0], _type_like(operands[0], x.dtype))
+        case Op.FLUSHABLE:
+            return operands[0]
+        case Op.CAST if _may_flush(x, target, lanes := lanes_of(operands[0].type)):
+            rounded = function.convert("fptrunc", operands[0], vector("bfloat", lanes))
+            return function.convert("bitcast", rounded, _type_like(rounded, x.dtype))
         case Op.CAST | Op.BITCAST:
             return _cast(function, target, operands[0], x.args[0].dtype, x.dtype)
     if x.args[0].dtype.is_floating:
         return _float_operation(function, target, x, operands)
     return _integer_operation(function, x, operands)
+
+
+def _may_flush(x: Expr, target: Target, lanes: int) -> bool:
+    """AVX-512 rounds a vector to bfloat16 in one instruction, which flushes subnormals."""
+    is_allowed = x.dtype is DType.BFLOAT16 and x.args[0].op is Op.FLUSHABLE
+    return is_allowed and "avx512bf16" in target.features and lanes >= 8
 
 
 def _type_like(value: Value, dtype: DType) -> str:

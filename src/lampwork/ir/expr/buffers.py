@@ -39,6 +39,8 @@ class Buffer:
     # Its definition is written as it stands: unfused, with tiny dims unrolled.
     is_kept: bool = False
     is_encoded: bool = False  # A constant that also has a form at lower precision.
+    # It comes from a layer at lower precision, by no other product, so it is already inexact.
+    is_lowered: bool = False
 
     @staticmethod
     def holding(origin: Origin, dtype: DType, shape: Args, strides: Args) -> Buffer:

@@ -53,6 +53,7 @@ class Op(StrEnum):
     DIV = auto()
     FMA = auto()  # Fused where the processor can.
     SQRT = auto()
+    FLUSHABLE = auto()  # Its operand, or zero if that is subnormal, whichever is quicker.
     COPYSIGN = auto()
     FLOOR = auto()
     CEIL = auto()
@@ -115,6 +116,7 @@ SIGNATURES: dict[Op, Signature] = {
         (Domain.INTEGERS, 2, "floordiv mod and or xor shl shr"),
         (Domain.FLOATS, 1, "sqrt floor ceil trunc round exp exp2 expm1 sigmoid erf erfc lgamma"),
         (Domain.FLOATS, 1, "log log2 log10 log1p sin cos tan asin acos atan"),
+        (Domain.FLOATS, 1, "flushable"),
         (Domain.FLOATS, 1, "sinh cosh tanh tanhp1 asinh acosh atanh"),
         (Domain.FLOATS, 2, "div copysign pow atan2 hypot nextafter fmod"),
         (Domain.FLOATS, 3, "fma"),

@@ -142,6 +142,7 @@ class _Parser(ExpressionParser):
         buffer.device = Device.parse(self.read(_DEVICE, "a device")) if self.keyword("on") else CPU
         buffer.shared, buffer.is_precomputed = self.keyword("shared"), self.keyword("precomputed")
         buffer.is_paired, buffer.is_kept = self.keyword("paired"), self.keyword("kept")
+        buffer.is_lowered = self.keyword("lowered")
         return buffer
 
     def geometry(self) -> Geometry:

@@ -153,7 +153,7 @@ class _Printer(ExpressionPrinter):
         text = f"{self.name(x)}: {name_of(x.dtype)}{self.geometry(x.shape, x.strides)}"
         device = "" if x.device == CPU else f" on {x.device}"
         flags = _flags(shared=x.shared, precomputed=x.is_precomputed, paired=x.is_paired)
-        return text + device + flags + _flags(kept=x.is_kept)
+        return text + device + flags + _flags(kept=x.is_kept, lowered=x.is_lowered)
 
     def header(self, axes: Sequence[Var], ordered: Sequence[Var] = ()) -> str:
         text = f"({', '.join(self.range_of(variable, axes) for variable in axes)})"

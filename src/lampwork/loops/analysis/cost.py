@@ -17,7 +17,9 @@ FAR_BYTES = 2048
 # Data up to this size stays in the second-level cache, and is not worth prefetching.
 RESIDENT_BYTES = 256 * 1024
 
-_FREE = frozenset({Op.CONST, Op.VAR, Op.POLYNOMIAL, Op.BITCAST, Op.BELOW, Op.REDUCE, Op.ROW})
+_FREE = frozenset({
+    Op.CONST, Op.VAR, Op.POLYNOMIAL, Op.BITCAST, Op.BELOW, Op.FLUSHABLE, Op.REDUCE, Op.ROW,
+})  # fmt: skip
 _SINGLE = frozenset({
     Op.LOAD, Op.ELEMENT, Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.ABS, Op.MIN, Op.MAX, Op.AND, Op.OR,
     Op.XOR, Op.NOT, Op.SHL, Op.SHR, Op.LT, Op.LE, Op.EQ, Op.SELECT, Op.CAST, Op.FMA, Op.COPYSIGN,

@@ -5,6 +5,8 @@ Two neighbouring results take four multiplications and not six, so a 3x3 convolu
 so its rounding is in proportion to that window's data and weights. The data are added before they
 are weighed, though: an infinity would become NaN, and a value would leak through a zero weight.
 A call with infinite or huge data, or with a masked filter, therefore takes the plain kernel.
+
+In a layer that `freeze` has lowered to bfloat16, the transformed operands are rounded again.
 """
 
 from __future__ import annotations
@@ -15,6 +17,7 @@ from functools import reduce as fold
 from itertools import product
 from math import prod
 
+from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import (
     BOOL,
     ONE,
@@ -24,7 +27,9 @@ from lampwork.ir.expr import (
     Op,
     Reduction,
     Var,
+    apply,
     axis,
+    cast,
     const,
     maximum,
     minimum,
@@ -56,6 +61,7 @@ _MOST_MAGNITUDE = 8192
 _MOST_IMBALANCE = 256
 # Cycles to transform an element and to pass it through the last-level cache; and to gather it.
 _TRANSFORM, _GATHER = 2.0, 1.0
+_HALF_TRANSFORM = 0.4  # Twice what ResNet's layers take in bfloat16 on Zen 5.
 # A filter that is computed once still streams from memory, at this many cycles an element.
 _STREAM = 0.5
 # The transformed data and products of one slice stay in the last-level cache.
@@ -134,6 +140,9 @@ def _recognise(kernel: Kernel) -> _Convolution | None:
     if not total.free.issuperset(kernel.axes) or axes_of(total)[len(kernel.axes) :]:
         return None
     reads = loads_among(total.body.args)
+    narrow = loads_among(x.args[0] for x in total.body.args if x.op is Op.CAST)
+    if all(x.dtype is DType.BFLOAT16 for x in narrow) and any(x.buffer.is_lowered for x in narrow):
+        reads = narrow
     if total.body.op is not Op.MUL or len(reads) < 2 or not total.is_whole:
         return None
     if any(coefficient(x.address, a) is None for x in reads for a in axes_of(x)):
@@ -156,11 +165,14 @@ def _pays(found: _Convolution, machine: Machine) -> bool:
     if not found.depth or not found.channels:
         return False
     is_strided = typical_step(found.data.address, found.depth[-1]) != 1
-    rate = 2 * machine.vector_bytes / found.total.dtype.itemsize
+    operand = found.data if machine.multiplies_bfloat16 else found.total
+    rate = 2 * machine.vector_bytes / operand.dtype.itemsize
     plain = points(found.kernel.axes) * points(found.total.axes) / rate
-    weighing = _STREAM if is_fixed(found.filter) else _TRANSFORM + _GATHER
+    is_half = found.data.dtype.is_half
+    transform, stream = (_HALF_TRANSFORM, _STREAM / 2) if is_half else (_TRANSFORM, _STREAM)
+    weighing = stream if is_fixed(found.filter) else _TRANSFORM + _GATHER
     cycles = depth * channels * (tiles / rate + weighing)
-    cycles += tiles * ((depth + channels) * _TRANSFORM + depth * _GATHER * is_strided)
+    cycles += tiles * ((depth + channels) * transform + depth * _GATHER * is_strided)
     return planes * cycles < plain
 
 
@@ -176,7 +188,7 @@ class _Rewriter:
         found, block = self.found, list[Statement]()
         # The positions run on over their taps, so that each element is looked at once.
         wider: dict[Var, Expr] = {a: axis(a.extent + 2) for a in found.taps}
-        data = substitute(found.data, wider | dict.fromkeys(found.taps.values(), ZERO))
+        data = self.wide(substitute(found.data, wider | dict.fromkeys(found.taps.values(), ZERO)))
         taps, c = self.filter_taps(), self.c
         weights = [reduce(Reduction.SUM, abs(tap), [self.k]) for tap in taps]
         least, most = (fold(pick, weights) for pick in (minimum, maximum))
@@ -195,7 +207,15 @@ class _Rewriter:
 
     def filter_taps(self) -> list[Expr]:
         flat, box = self.depth | self.channels, self.found.box(3)
-        return [substitute(self.found.filter, flat | self.at_taps(offsets)) for offsets in box]
+        filter = self.wide(self.found.filter)
+        return [substitute(filter, flat | self.at_taps(offsets)) for offsets in box]
+
+    def wide(self, x: Expr) -> Expr:
+        return cast(x, self.found.total.dtype)
+
+    def narrow(self, values: Sequence[Expr]) -> Sequence[Expr]:
+        dtype = self.found.data.dtype
+        return [cast(apply(Op.FLUSHABLE, x), dtype) for x in values] if dtype.is_half else values
 
     def write(
         self,
@@ -224,7 +244,7 @@ class _Rewriter:
     def minimal(self) -> list[Statement]:
         found, block, k, c = self.found, list[Statement](), self.k, self.c
         size = k.extent * c.extent
-        values = _transformed(self.filter_taps(), _of_filter, 3, self.dims)
+        values = self.narrow(_transformed(self.filter_taps(), _of_filter, 3, self.dims))
         elements = [(plane * size + k * c.extent + c, x) for plane, x in enumerate(values)]
         filters = self.write(block, (k, c), size * self.planes, elements, self.is_fixed)
         tile_bytes = self.planes * points((k,)) + self.planes * points((c,))
@@ -253,12 +273,13 @@ class _Rewriter:
         def place(plane: Expr | int, last: Var) -> Expr:
             return plane * self.plane_size(slices, last) + tile * last.extent + last
 
-        first = substitute(found.data, self.depth | self.at_taps([0] * self.dims))
+        first = substitute(self.wide(found.data), self.depth | self.at_taps([0] * self.dims))
         window = [substitute(first, point(offsets, 2)) for offsets in found.box(4)]
-        values = _transformed(window, _of_data, 4, self.dims)
+        values = self.narrow(_transformed(window, _of_data, 4, self.dims))
         elements = [(place(n, k), x) for n, x in enumerate(values)]
         data = self.write(block, (tile, k), self.plane_size(slices, k) * self.planes, elements)
-        term = load(data, place(plane, k)) * load(filters, (plane * k.extent + k) * c.extent + c)
+        weight = load(filters, (plane * k.extent + k) * c.extent + c)
+        term = self.wide(load(data, place(plane, k))) * self.wide(weight)
         size, total = self.plane_size(slices, c) * self.planes, reduce(Reduction.DOT, term, [k])
         products = self.write(block, (plane, tile, c), size, [(place(plane, c), total)])
         parts = [load(products, place(n, c)) for n in range(self.planes)]

@@ -68,10 +68,13 @@ class Sweep:
             elif statement.buffer in self.pinned or self.consumers(statement.buffer):
                 if statement.buffer.is_kept:
                     self.pinned.setdefault(statement.buffer, "its operator asks for that")
+                producer = producers.get(statement.buffer)
                 try:
-                    self.fuse(statement, producers.get(statement.buffer))
+                    self.fuse(statement, producer)
                 except Refusal as reason:
-                    self.materialise(statement, position, str(reason))
+                    # Sharing a kernel would stop it from being its product's epilogue.
+                    is_alone = bool(statement.buffer.is_kept and producer and producer.contracts)
+                    self.materialise(statement, position, str(reason), is_alone)
         result: list[Statement] = []
         for item in reversed(self.later):
             if isinstance(item, Nest):
@@ -100,19 +103,22 @@ class Sweep:
         self.written |= written
         self.later.append(statement)
 
-    def materialise(self, define: Define, position: int, reason: str) -> None:
-        if self.add_kernels(define, position, reason):
+    def materialise(self, define: Define, position: int, reason: str, is_alone: bool) -> None:
+        if self.add_kernels(define, position, reason, is_alone):
             last = self.later[-1]
             assert isinstance(last, Nest)
             last.allocates.append(define.buffer)
         else:
             self.later.append(Define(define.buffer, []))
 
-    def add_kernels(self, statement: Define | Update, position: int, reason: str) -> list[Nest]:
+    def add_kernels(
+        self, statement: Define | Update, position: int, reason: str, is_alone: bool = False
+    ) -> list[Nest]:
         kernels, memory = kernels_of(statement), self.aliases.written(statement)
         following = self.later[-1] if self.later else None
         if (
             len(kernels) == 1
+            and not is_alone
             and isinstance(following, Nest)
             and self.join(kernels[0], memory, following)
         ):

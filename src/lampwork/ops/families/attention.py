@@ -17,15 +17,18 @@ from lampwork.ops.families.views import window
 from lampwork.ops.symbolic import table
 from lampwork.ops.symbolic.emission import check, current, decided, require
 from lampwork.ops.symbolic.layout import preserved_order, typical
-from lampwork.ops.symbolic.primitives import compute
+from lampwork.ops.symbolic.primitives import compute, kept
 from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Size, same, wrap
 from lampwork.ops.symbolic.table import op
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.toolkit.elementwise import as_type, converted, widened
+from lampwork.ops.toolkit.products import in_bfloat16, matrix_sums
 from lampwork.ops.toolkit.promotion import broadcast_to, floating_type, working_type
 
 # Shorter queries than this are not worth cutting into blocks that skip the later keys.
 _FEWEST_QUERIES, _MOST_BLOCKS = 192, 8
+# With fewer queries than this, rounding to bfloat16 costs more than its products save.
+_FEWEST_ROUNDED = 64
 
 
 def _shared_heads(query: Tensor, key: Tensor, value: Tensor) -> list[Size]:
@@ -54,13 +57,30 @@ def _bias(mask: Tensor, dtype: DType) -> Tensor:
     return as_type(where(mask, 0.0, -math.inf) if mask.dtype is BOOL else mask, working_type(dtype))
 
 
+def _multiplies_bfloat16(x: Tensor) -> bool:
+    return x.dtype is DType.BFLOAT16 and current().substitutes is None
+
+
+def _is_lowered(query: Tensor) -> bool:
+    """Whether the user has asked for less than float32 here, and it pays to round."""
+    is_long = typical(query.shape[-2]) >= _FEWEST_ROUNDED
+    return query.buffer.is_lowered and query.dtype is DType.FLOAT32 and is_long
+
+
 def _scores(query: Tensor, key: Tensor, scale: Scalar) -> Tensor:
-    scores: Tensor = (widened(query) @ widened(key).transpose(-2, -1)) * scale
+    if _multiplies_bfloat16(query):
+        sums = matrix_sums(query, key.transpose(-2, -1), DType.FLOAT32)
+    else:
+        sums = widened(query) @ widened(key).transpose(-2, -1)
+    scores: Tensor = sums * scale
     return scores
 
 
 def _weighed(scores: Tensor, value: Tensor) -> Tensor:
-    result: Tensor = safe_softmax(scores, [scores.rank - 1]) @ widened(value)
+    weights = safe_softmax(scores, [scores.rank - 1])
+    if _multiplies_bfloat16(value) and typical(scores.shape[-2]) >= _FEWEST_ROUNDED:
+        return matrix_sums(in_bfloat16(weights), value, DType.FLOAT32)
+    result: Tensor = weights @ widened(value)
     return result
 
 
@@ -155,6 +175,8 @@ def attention(
     order = preserved_order(query.shape, query.strides) if is_fused else None
     if scale is None:
         scale = wrap(1 / apply(Op.SQRT, as_expr(query.shape[-1], FLOAT)))
+    if _is_lowered(query):
+        query, key, value = (kept(in_bfloat16(x)) for x in (query, key, value))
     if heads:
         query, key, value = query.unflatten(-3, heads), key.unsqueeze(-3), value.unsqueeze(-3)
     if is_causal and is_fused:

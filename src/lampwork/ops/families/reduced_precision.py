@@ -13,12 +13,13 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, Op, apply, as_expr, bitcast, cast, maximum, minimum
 from lampwork.ops.families.grouped_products import LEAST_STEP, ROUNDER, byte_linear, nibble_linear
 from lampwork.ops.families.integer_products import integer_convolution, integer_matmul
+from lampwork.ops.symbolic.emission import current
 from lampwork.ops.symbolic.encoded import GROUP, INT4_ZERO, Parts, encoded
 from lampwork.ops.symbolic.primitives import compute
 from lampwork.ops.symbolic.scalars import Size, same
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.toolkit.elementwise import as_type
-from lampwork.ops.toolkit.products import convolution_sums, matrix_sums
+from lampwork.ops.toolkit.products import convolution_sums, in_bfloat16, matrix_sums
 from lampwork.ops.toolkit.promotion import broadcast_to
 from lampwork.ops.toolkit.windows import Window
 
@@ -39,12 +40,18 @@ class Forms(NamedTuple):
 def reduced_product(a: Tensor, b: Tensor) -> Tensor | None:
     """`a @ b`, if either is a matrix at lower precision."""
     if b.rank == 2 and (weight := encoded(b.t())):
-        return FORMS[weight.precision].linear(a, weight.parts)
+        return _lowered(FORMS[weight.precision].linear(a, weight.parts))
     if a.rank == 2 and (weight := encoded(a)):
         sums = FORMS[weight.precision].linear(b.transpose(-1, -min(b.rank, 2)), weight.parts)
         transposed: Tensor = sums.transpose(-1, -min(b.rank, 2))
-        return transposed
+        return _lowered(transposed)
     return None
+
+
+def _lowered(x: Tensor) -> Tensor:
+    """Attention with such queries, and Winograd's method on such data, may round to bfloat16."""
+    x.buffer.is_lowered = current().has_lowered_layers = True
+    return x
 
 
 def reduced_convolution(
@@ -64,7 +71,7 @@ def reduced_table(table: Tensor) -> Callable[[Expr, Expr], Expr]:
 
 
 def _bfloat16_linear(x: Tensor, parts: Parts) -> Tensor:
-    return matrix_sums(as_type(x, DType.BFLOAT16), parts["values"].t(), FLOAT32)
+    return matrix_sums(in_bfloat16(x), parts["values"].t(), FLOAT32)
 
 
 def _bfloat16_element(parts: Parts, row: Expr, column: Expr) -> Expr:
@@ -74,7 +81,7 @@ def _bfloat16_element(parts: Parts, row: Expr, column: Expr) -> Expr:
 def _bfloat16_convolution(
     x: Tensor, parts: Parts, windows: Sequence[Window], groups: Size
 ) -> Tensor:
-    return convolution_sums(as_type(x, DType.BFLOAT16), parts["values"], windows, groups, FLOAT32)
+    return convolution_sums(_lowered(in_bfloat16(x)), parts["values"], windows, groups, FLOAT32)
 
 
 class Bytes(NamedTuple):

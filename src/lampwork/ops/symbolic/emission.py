@@ -102,6 +102,7 @@ class Trace:
         # While a definition's run is being recorded, each condition that it has asked about.
         self.verdicts: list[tuple[Expr, Expr]] | None = None
         self.reliance = 0  # How often a passed check has been relied on.
+        self.has_lowered_layers = False
         # When each list was made whose elements turned out more varied than code had assumed.
         self.widened_lists: list[int] = []
 

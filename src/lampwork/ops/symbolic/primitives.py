@@ -14,6 +14,7 @@ from lampwork.ir.expr import (
     INDEX,
     ONE,
     ZERO,
+    Binder,
     Expr,
     Op,
     Operand,
@@ -27,11 +28,12 @@ from lampwork.ir.expr import (
     const,
     neutral,
     part_of,
+    post_order,
     reduce,
     running,
     select,
 )
-from lampwork.ir.expr.buffers import Buffer, Origin, load
+from lampwork.ir.expr.buffers import Buffer, Origin, load, loads_in
 from lampwork.ir.hints import TYPICAL_SIZE
 from lampwork.ir.loops.program import TINY, Assign, Define, Piece, Sort, Update, While
 from lampwork.ops.symbolic.emission import check, current, emit, require
@@ -70,6 +72,11 @@ def _define(
         # Where nobody can tell, the parts lie apart, so that vectors need no shuffles.
         if ZERO not in sizes:
             define.preferred = (len(shape), *(order or row_major(len(shape))))
+    if current().has_lowered_layers:
+        bodies = [piece.body for piece in pieces]
+        follows = any(read.buffer.is_lowered for read in loads_in(*bodies))
+        multiplies = any(isinstance(x, Binder) and x.contracts for x in post_order(bodies))
+        buffer.is_lowered = follows and not multiplies
     emit(define)
     return Tensor.of(buffer)
 

@@ -9,9 +9,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import ZERO, Expr, Reduction, cast
+from lampwork.ir.expr import ZERO, Expr, Op, Reduction, apply, cast
 from lampwork.ops.symbolic.emission import check
-from lampwork.ops.symbolic.layout import Order, Sizes, channels_last, row_major, typical
+from lampwork.ops.symbolic.layout import (
+    Order,
+    Sizes,
+    channels_last,
+    preserved_order,
+    row_major,
+    typical,
+)
 from lampwork.ops.symbolic.primitives import compute, prefer_layout, reduce_over
 from lampwork.ops.symbolic.scalars import Size, same
 from lampwork.ops.symbolic.tensor import Tensor
@@ -28,6 +35,17 @@ FEWEST_CHANNELS, _WHOLE, _LONG_ROW = 8, 32, 64
 
 def _as_it_is(total: Expr, *_: Expr) -> Expr:
     return total
+
+
+def in_bfloat16(x: Tensor) -> Tensor:
+    """For a product, whose instructions take a subnormal number for zero in any case."""
+    if x.dtype is DType.BFLOAT16:
+        return x
+
+    def element(*i: Expr) -> Expr:
+        return cast(apply(Op.FLUSHABLE, cast(x.at(*i), DType.FLOAT32)), DType.BFLOAT16)
+
+    return compute(x.shape, element, preserved_order(x.shape, x.strides))
 
 
 def product_shape(a: Tensor, b: Tensor) -> Sizes:
