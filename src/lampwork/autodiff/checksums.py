@@ -9,6 +9,7 @@ from lampwork.autodiff.writer import Writer
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, Reduction, as_expr, bitcast, cast
 from lampwork.ir.graph import Value
+from lampwork.ops.symbolic.closures import Closure
 from lampwork.ops.symbolic.layout import stride_order
 from lampwork.ops.symbolic.primitives import compute, reduce_over
 from lampwork.ops.symbolic.scalars import Scalar
@@ -22,7 +23,7 @@ CHANGED = (
 
 
 def checksum(x: Value, writer: Writer) -> Value:
-    return writer.call("checksum", _checksum, [x])[0]
+    return writer.call(Closure("checksum", _checksum), [x])[0]
 
 
 def check_unchanged(x: Value, earlier: Value, writer: Writer) -> None:

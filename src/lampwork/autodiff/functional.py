@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lampwork.autodiff.steps import Step, Steps, is_constructor, operands_of
+from lampwork.autodiff.steps import OperatorCall, Step, Steps, is_constructor, operands_of
 from lampwork.autodiff.writer import (
     DRAWING_CALL,
     EFFECT,
@@ -20,6 +20,7 @@ from lampwork.autodiff.writer import (
     mode_of,
     refuse_unless,
 )
+from lampwork.ir.dtypes import DType
 from lampwork.ir.expr.buffers import Origin
 from lampwork.ir.graph import Graph, Node, Value
 from lampwork.ir.kinds import Kind
@@ -27,8 +28,9 @@ from lampwork.ir.loops.program import Program
 from lampwork.ir.types import TENSOR
 from lampwork.ops.derivatives import traits_of
 from lampwork.ops.symbolic import table
+from lampwork.ops.symbolic.closures import Closure
 from lampwork.ops.symbolic.emission import require
-from lampwork.ops.symbolic.layout import is_dense, stride_order
+from lampwork.ops.symbolic.layout import Order, is_dense, stride_order
 from lampwork.ops.symbolic.primitives import compute, store
 from lampwork.ops.symbolic.scalars import Scalar
 from lampwork.ops.symbolic.tensor import Tensor
@@ -198,19 +200,19 @@ class _Rewriter:
         mode: Mapping[str, Any],
     ) -> Value:
         """`parent` with `new` in place of a view of it."""
-        step = self.steps[view]
+        closure = Closure("aten::copy_", _with_view_replaced, (self.steps[view].call, result))
+        return writer.call(closure, [parent, new], operands_of(view.inputs)[1:], **mode)[0]
 
-        def put_back(tensors: Sequence[Tensor], numbers: Sequence[Scalar]) -> list[Tensor]:
-            whole = compute(tensors[0].shape, tensors[0].at)
-            part = step.run(whole, *numbers)[result]
-            require(part.buffer is whole.buffer, "a view of a copy is no view")
-            check_writable(part)
-            store(part, tensors[1])
-            return [whole]
 
-        return writer.call(
-            "aten::copy_", put_back, [parent, new], operands_of(view.inputs)[1:], **mode
-        )[0]
+def _with_view_replaced(
+    tensors: Sequence[Tensor], numbers: Sequence[Scalar], view: OperatorCall, result: int
+) -> list[Tensor]:
+    whole = compute(tensors[0].shape, tensors[0].at)
+    part = view.run(whole, *numbers)[result]
+    require(part.buffer is whole.buffer, "a view of a copy is no view")
+    check_writable(part)
+    store(part, tensors[1])
+    return [whole]
 
 
 def _is_carried(base: Value, node: Node, inner: dict[Node, None]) -> bool:
@@ -220,12 +222,27 @@ def _is_carried(base: Value, node: Node, inner: dict[Node, None]) -> bool:
 
 def laid_out_like(sample: Tensor, value: Value, writer: Writer, **attributes: Any) -> Value:
     """A copy with the dtype and the order of dims that the code after it was specialised for."""
-    dtype, order = sample.dtype, stride_order(sample.strides)
+    closure = Closure(LAY_OUT, _laid_out, (sample.dtype, stride_order(sample.strides)))
+    return writer.call(closure, [value], **attributes)[0]
 
-    def lay_out(tensors: Sequence[Tensor], _: Sequence[Scalar]) -> list[Tensor]:
-        return [converted(tensors[0], dtype, order)]
 
-    return writer.call(LAY_OUT, lay_out, [value], **attributes)[0]
+def _laid_out(tensors: Sequence[Tensor], _: object, dtype: DType, order: Order) -> list[Tensor]:
+    return [converted(tensors[0], dtype, order)]
+
+
+def _on_copies(
+    tensors: Sequence[Tensor],
+    numbers: Sequence[Scalar],
+    call: OperatorCall,
+    places: Sequence[int],
+    written: Sequence[int],
+    fresh: Sequence[int],
+) -> list[Tensor]:
+    """`places` says which operand each tensor and then each number is."""
+    given: dict[int, Any] = dict(zip(places, [*tensors, *numbers], strict=True))
+    given.update((n, clone(given[n])) for n in written)
+    results = call.run(*(given[n] for n in range(len(given))))
+    return [*(results[k] for k in fresh), *(given[n] for n in written)]
 
 
 def _without_writing(
@@ -242,20 +259,16 @@ def _without_writing(
     operands = operands_of(node.inputs)
     fresh = [k for k in range(len(step.results)) if step.viewed(k) is None]
     others = [n for n in range(len(operands)) if n not in step.tensors]
-
-    def on_copies(tensors: Sequence[Tensor], numbers: Sequence[Scalar]) -> list[Tensor]:
-        given: dict[int, Any] = dict(
-            zip([*step.tensors, *others], [*tensors, *numbers], strict=True)
-        )
-        given.update((n, clone(given[n])) for n in step.written)
-        results = step.run(*(given[n] for n in range(len(given))))
-        return [*(results[k] for k in fresh), *(given[n] for n in step.written)]
-
+    data = step.call, [*step.tensors, *others], step.written, fresh
     is_alike = not step.draws or is_dense(step.tensors[0].shape, step.tensors[0].strides)
     refuse_unless(is_alike, node, "it draws into a tensor that has gaps")
     tensors, numbers = [operands[n] for n in step.tensors], [operands[n] for n in others]
     results = writer.call(
-        step.kind, on_copies, tensors, numbers, len(fresh) + len(step.written), **mode
+        Closure(step.kind, _on_copies, data),
+        tensors,
+        numbers,
+        len(fresh) + len(step.written),
+        **mode,
     )
     # The old names live on, since later writes and views are known by them.
     unpack = results[0].node

@@ -6,22 +6,24 @@ sizes will do, so they need be neither kept nor computed again.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
+from typing import NamedTuple
 
-from lampwork.autodiff.steps import Step
+from lampwork.autodiff.steps import OperatorCall, Step
+from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, ONE, ZERO, Expr, as_expr, select
 from lampwork.ir.expr.buffers import Load
 from lampwork.ir.loops.program import Define, Statement, buffers_written
-from lampwork.ops.derivatives import COMPLEX_PULLBACKS, PULLBACKS
+from lampwork.ops.derivatives import COMPLEX_PULLBACKS, PULLBACK, PULLBACKS
 from lampwork.ops.derivatives.derived import derived_pullback
 from lampwork.ops.derivatives.transpose import prune
-from lampwork.ops.families.closures import Closure
 from lampwork.ops.symbolic import table
+from lampwork.ops.symbolic.closures import Closure
 from lampwork.ops.symbolic.emission import current, require
-from lampwork.ops.symbolic.layout import preserved_order
+from lampwork.ops.symbolic.layout import Order, preserved_order
 from lampwork.ops.symbolic.primitives import blank, compute
 from lampwork.ops.symbolic.scalars import Scalar, same
 from lampwork.ops.symbolic.tensor import Tensor
@@ -50,7 +52,7 @@ class Pullback:
             values = [_blank_like(x, x.shape) if isinstance(x, Tensor) else x for x in self.samples]
             results = (self.step.results[k] for k in self.given)
             cotangents = [_blank_like(y, y.shape) for y in results]
-            gradients = self._gradients(values, cotangents)
+            gradients = self._rule().gradients(values, cotangents)
         live = prune(block, gradients)[1]
         reads = [n for n, x in enumerate(values) if isinstance(x, Tensor) and x.buffer in live]
         pairs = zip(self.wanted, gradients, strict=True)
@@ -59,44 +61,86 @@ class Pullback:
     def closure(self, reads: Sequence[int]) -> Closure:
         """It takes the tensors read and the cotangents. Its numbers are the operator's own, among
         which the sizes of each other tensor stand in its place, and then any flags."""
+        blanks = {
+            n: _Blank.like(x)
+            for n, x in enumerate(self.samples)
+            if isinstance(x, Tensor) and n not in reads
+        }
+        data = self._rule(), [*reads], blanks
+        return Closure(PULLBACK + self.step.name, _pull_back, data)
 
-        def pullback(tensors: Sequence[Tensor], numbers: Sequence[Scalar]) -> list[Tensor]:
-            block, contents, rest = current().block, iter(tensors), iter(numbers)
-            start, values, blanks = len(block), list[Abstract](), set()
-            for n, x in enumerate(self.samples):
-                if n in reads or not isinstance(x, Tensor):
-                    values.append(next(contents if n in reads else rest))
-                else:
-                    values.append(
-                        _blank_like(x, [s if isinstance(s, int) else next(rest) for s in x.shape])
-                    )
-                    blanks.add(values[-1].buffer)
-            gradients = self._gradients(values, list(contents))
-            if flags := [as_expr(flag, BOOL) for flag in rest]:
-                gradients = [_masked(gradient, reduce(or_, flags)) for gradient in gradients]
-            block[start:], live = prune(block[start:], gradients)
-            require(live.isdisjoint(blanks), "its derivative needs a tensor that was not kept")
-            return gradients
+    def _rule(self) -> _Rule:
+        step = self.step
+        names = [step.parameters[n].name if n in step.parameters else "" for n in self.wanted]
+        counts = len(step.operands), len(step.results)
+        return _Rule(
+            step.name, step.call, step.is_complex, *counts, [*self.wanted], names, [*self.given]
+        )
 
-        return pullback
 
-    def _gradients(self, values: Sequence[Abstract], given: Sequence[Tensor]) -> list[Tensor]:
-        step, count = self.step, len(self.step.operands)
-        operands, results = values[:count], values[count:]
+class _Rule(NamedTuple):
+    """A `Pullback` without the values that its step was specialised for."""
+
+    name: str
+    call: OperatorCall
+    is_complex: bool
+    operands: int
+    results: int
+    wanted: list[int]
+    parameters: list[str]  # That take the wanted operands. One in a list has none.
+    given: list[int]
+
+    def gradients(self, values: Sequence[Abstract], given: Sequence[Tensor]) -> list[Tensor]:
+        call, operands, results = self.call, values[: self.operands], values[self.operands :]
         cotangents = list(map(dict(zip(self.given, given, strict=True)).get, range(len(results))))
-        rules = COMPLEX_PULLBACKS if step.is_complex else PULLBACKS
-        if (rule := rules.get(step.kind)) is not None:
-            operator, arguments = table.resolve(step.kind, *step.bind(operands))
+        rules = COMPLEX_PULLBACKS if self.is_complex else PULLBACKS
+        if (rule := rules.get(call.kind)) is not None:
+            operator, arguments = table.resolve(call.kind, *call.bind(operands))
             found = rule(cotangents, results, *arguments)
             if isinstance(found, Tensor):
                 found = {operator.schema.parameters[0].name: found}
-            names = [step.parameters[n].name for n in self.wanted]
-            if found is not NotImplemented and set(names) <= set(found):
-                return [
-                    _like(operands[n], found[name])
-                    for n, name in zip(self.wanted, names, strict=True)
-                ]
-        return derived_pullback(step.name, step.run, operands, self.wanted, cotangents)
+            if found is not NotImplemented and set(self.parameters) <= set(found):
+                pairs = zip(self.wanted, self.parameters, strict=True)
+                return [_like(operands[n], found[name]) for n, name in pairs]
+        return derived_pullback(self.name, call.run, operands, self.wanted, cotangents)
+
+
+class _Blank(NamedTuple):
+    """A tensor whose contents are not read."""
+
+    sizes: list[int | None]  # None for one that is among the numbers.
+    dtype: DType
+    order: Order
+
+    @staticmethod
+    def like(x: Tensor) -> _Blank:
+        sizes = [size if isinstance(size, int) else None for size in x.shape]
+        return _Blank(sizes, x.dtype, preserved_order(x.shape, x.strides))
+
+
+def _pull_back(
+    tensors: Sequence[Tensor],
+    numbers: Sequence[Scalar],
+    rule: _Rule,
+    reads: Sequence[int],
+    blanks: Mapping[int, _Blank],
+) -> list[Tensor]:
+    block, contents, rest = current().block, iter(tensors), iter(numbers)
+    start, values = len(block), list[Abstract]()
+    for n in range(rule.operands + rule.results):
+        if n in blanks:
+            sizes, dtype, order = blanks[n]
+            shape: list[Abstract] = [next(rest) if size is None else size for size in sizes]
+            values.append(blank(shape, dtype, order))
+        else:
+            values.append(next(contents if n in reads else rest))
+    gradients = rule.gradients(values, list(contents))
+    if flags := [as_expr(flag, BOOL) for flag in rest]:
+        gradients = [_masked(gradient, reduce(or_, flags)) for gradient in gradients]
+    block[start:], live = prune(block[start:], gradients)
+    is_kept = live.isdisjoint(values[n].buffer for n in blanks)
+    require(is_kept, "its derivative needs a tensor that was not kept")
+    return gradients
 
 
 def _like(x: Tensor, gradient: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from lampwork.errors import NotNative
 from lampwork.ir.graph import Block, Graph, Node, Value
 from lampwork.ir.kinds import COND, Kind
 from lampwork.ir.types import ANY, BOOL, INT, TENSOR, TensorType, list_of
-from lampwork.ops.derivatives import PULLBACK, is_declared, traits_of
+from lampwork.ops.derivatives import is_declared, traits_of
 from lampwork.ops.symbolic.emission import Failure
 from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.tensor import Tensor
@@ -152,8 +152,7 @@ class Reverse:
         flags = [c.flag for c in given.values() if c.flag is not None]
         flags = flags if len(flags) == len(given) else []
         tensors = [*(values[n] for n in reads), *(c.value for c in given.values())]
-        name, closure = PULLBACK + step.name, pullback.closure(reads)
-        gradients = writer.call(name, closure, tensors, [*numbers, *flags], len(wanted))
+        gradients = writer.call(pullback.closure(reads), tensors, [*numbers, *flags], len(wanted))
         for n, gradient in zip(wanted, gradients, strict=True):
             reaching = [c.flag for k, c in given.items() if n in step.sources(k)]
             self.add(cotangents, operands[n], Cotangent(gradient, _any(reaching, writer)), writer)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import repeat
+from typing import NamedTuple
 
 from lampwork.autodiff.writer import CALL
 from lampwork.ir.containers import copied, map_parts
@@ -53,11 +55,30 @@ def operands_of(values: Sequence[Value]) -> list[Value]:
     return found
 
 
+class _Hole:
+    """The class itself stands for an operand among the arguments of a call."""
+
+
+class OperatorCall(NamedTuple):
+    """A call of an operator, but for its operands."""
+
+    kind: str
+    arguments: Abstract
+
+    def bind(self, operands: Sequence[Abstract]) -> Abstract:
+        """Its positional and keyword arguments."""
+        return _refilled(self.arguments, iter(operands))
+
+    def run(self, *operands: Abstract) -> list[Tensor]:
+        args, kwargs = self.bind(operands)
+        return [x for x in leaves(table.call(self.kind, *args, **kwargs)) if isinstance(x, Tensor)]
+
+
 def _refilled(value: Abstract, fresh: Iterator[Abstract]) -> Abstract:
     """A copy with other operands, which later changes to the program's lists leave alone."""
 
     def refill(part: Abstract) -> Abstract:
-        return next(fresh) if isinstance(part, (Tensor, Sym, NativeList)) else part
+        return next(fresh) if part is _Hole or isinstance(part, (Tensor, Sym, NativeList)) else part
 
     return map_parts(copied(value, {}), refill)
 
@@ -89,19 +110,15 @@ class Step:
     @property
     def name(self) -> str:
         """The operator, or what a closure stands for."""
-        return str(self.args[-1].__name__) if self.kind == CALL else self.kind
+        return str(self.args[-1].name) if self.kind == CALL else self.kind
 
     @cached_property
     def operands(self) -> list[Leaf]:
         return leaves((self.args, self.kwargs))
 
-    def bind(self, operands: Sequence[Abstract]) -> Abstract:
-        """The positional and keyword arguments of the same call on other operands."""
-        return _refilled((self.args, self.kwargs), iter(operands))
-
-    def run(self, *operands: Abstract) -> list[Tensor]:
-        args, kwargs = self.bind(operands)
-        return [x for x in leaves(table.call(self.kind, *args, **kwargs)) if isinstance(x, Tensor)]
+    @cached_property
+    def call(self) -> OperatorCall:
+        return OperatorCall(self.kind, _refilled((self.args, self.kwargs), repeat(_Hole)))
 
     def defined(self, node: Node) -> dict[int, Value]:
         """Its outputs, but for operands that it hands back, as `broadcast_tensors` may."""

@@ -11,9 +11,11 @@ from typing import Protocol
 from lampwork.autodiff.recall import Recall
 from lampwork.autodiff.steps import Steps
 from lampwork.autodiff.writer import Writer
+from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Block, Node, Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, INT, TENSOR, TensorType, list_of
+from lampwork.ops.symbolic.closures import Closure
 from lampwork.ops.symbolic.primitives import blank
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.symbolic.values import Abstract
@@ -90,12 +92,11 @@ def is_counted(loop: Node) -> bool:
 def _blank(shape: list[int | Value], like: Value, writer: Writer) -> Value:
     """Unlike `aten::empty`, it is not cleared: the loop writes every row."""
     assert isinstance(like.type, TensorType) and like.type.dtype is not None
-    dtype = like.type.dtype
+    return writer.call(Closure("tape", _new_tape, (like.type.dtype,)), [], shape)[0]
 
-    def new_tape(_: Sequence[Tensor], sizes: Sequence[Abstract]) -> list[Tensor]:
-        return [blank(checked_shape(sizes), dtype)]
 
-    return writer.call("tape", new_tape, [], shape)[0]
+def _new_tape(_: Sequence[Tensor], sizes: Sequence[Abstract], dtype: DType) -> list[Tensor]:
+    return [blank(checked_shape(sizes), dtype)]
 
 
 def _carry(loop: Node, first: Value, following: Value) -> Value:

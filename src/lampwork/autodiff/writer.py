@@ -10,7 +10,7 @@ from lampwork.errors import Source
 from lampwork.ir.graph import Node, Value, constant
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, TENSOR, Type
-from lampwork.ops.families.closures import Closure
+from lampwork.ops.symbolic.closures import Closure
 from lampwork.ops.symbolic.host_objects import NeedsTorch
 
 CALL, DRAWING_CALL = "grad::call", "grad::draw"
@@ -64,13 +64,11 @@ class Writer:
 
     def call(
         self,
-        name: str,
         closure: Closure,
         tensors: Sequence[Value],
         numbers: Sequence[Value | int] = (),
         count: int = 1,
         **attributes: object,
     ) -> list[Value]:
-        closure.__name__ = closure.__qualname__ = name
         results = self.emit(CALL, [*tensors], [*numbers], closure, type=ANY, **attributes)
         return self.node(Kind.TUPLE_UNPACK, results, types=[TENSOR] * count).outputs

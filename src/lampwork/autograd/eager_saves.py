@@ -56,7 +56,7 @@ def _run(step: Step, tracked: Sequence[int], spoilt: int | None = None) -> _Tria
             operands = enumerate(step.operands)
             values = [_stand_in(x, n in tracked, n == spoilt) for n, x in operands]
             with warnings.catch_warnings(action="ignore"):
-                results = operators.run(step.kind, *step.bind(values))
+                results = operators.run(step.kind, *step.call.bind(values))
     except (NotNative, RuntimeError, IndexError, ValueError):
         return None
     held = {n for n, x in enumerate(values) if any(x is y for y in saved)}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence, Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import islice
 from operator import attrgetter, itemgetter
@@ -12,9 +12,10 @@ from weakref import ref
 
 import torch
 
-from lampwork.autodiff import ASKS, Differentiated, Joint, View
+from lampwork.autodiff import ASKS, Joint, View
 from lampwork.autodiff.checksums import CHANGED
 from lampwork.autodiff.differentiable import differentiable_backward
+from lampwork.autograd.layout import Layout
 from lampwork.autograd.replay import Gradient, Replay
 from lampwork.hosts.torch.autograd import (
     bare_apply,
@@ -26,11 +27,8 @@ from lampwork.hosts.torch.autograd import (
     versions_of,
 )
 from lampwork.hosts.torch.dynamo import hidden_from_dynamo
+from lampwork.ir.fragment import Fragment
 from lampwork.ir.graph import Graph
-from lampwork.ir.kinds import Kind
-from lampwork.ops.symbolic.values import leaf_key, leaves
-from lampwork.passes.specialising import Fragment
-from lampwork.runtime.variants import Native
 
 Call = Callable[..., Any]
 RegionOf = Callable[..., Any]
@@ -47,21 +45,9 @@ class Start:
     hooks: dict[int, Sized]  # For each result that has been given any.
 
 
-def attached(
-    native: Native,
-    done: Differentiated,
-    region_of: RegionOf,
-    written: Mapping[int, int],
-    is_repeatable: bool,
-) -> Native:
-    """Takes the last result off the program's outcome, since the caller is not to see it.
-
-    `written` has the arguments that the call changes, and which input keeps what each held.
-    """
-    counts = [len(node.outputs) for node in done.graph.nodes() if node.kind == Kind.HOST_CALL]
-    repeat = partial(_call_again, native.call, written, counts) if is_repeatable else None
-    attachment = Attachment(done, region_of, repeat)
-    return replace(native, call=attachment.around(native.call))
+def attached(call: Call, layout: Layout, region_of: RegionOf) -> Call:
+    again = partial(_call_again, call, layout.written, layout.host_results)
+    return Attachment(layout, region_of, again if layout.is_repeatable else None).around(call)
 
 
 def _call_again(call: Call, written: Mapping[int, int], counts: list[int], start: Start) -> Any:
@@ -90,38 +76,34 @@ class Attachment:
     numbers that were folded, and some aliases, which are tensors without their histories.
     """
 
-    def __init__(self, done: Differentiated, region_of: RegionOf, repeat: Call | None) -> None:
-        returns = ((n, o) for n, o in enumerate(done.outcomes) if not (o.failure or o.call))
-        self.code, outcome = next(returns)
-        *outcome.value, (results, flags, inputs, saved) = outcome.value
-        outcome.value = tuple(outcome.value)
-        self._places = {leaf_key(leaf): n for n, leaf in enumerate(outcome.leaves, 1)}
-        self._spare: list[Any] = []
+    def __init__(self, layout: Layout, region_of: RegionOf, repeat: Call | None) -> None:
+        self.code, self._width, self._spare = layout.code, layout.width, [*layout.folded]
         self._aliased: list[tuple[int, int, Call]] = []
-        self.flagged, self.inputs = done.flagged, list(map(self._place, inputs))
-        self.results = list(map(self._place, results))
+        self.flagged, self.inputs, self.results = layout.flagged, layout.inputs, layout.results
         # On some paths such a result needs no history, or is an input, which has its own.
         self._unsure = [
-            (self.results[n], self._place(flag), self._new_place()) for n, flag in enumerate(flags)
+            (self.results[n], flag, self._new_place()) for n, flag in enumerate(layout.flags)
         ]
-        joints = [part for part in done.parts if isinstance(part, Joint)]
-        replay = Replay(done.replay, done.tracked, {n for joint in joints for n in joint.results})
+        joints = [part for part in layout.parts if isinstance(part, Joint)]
+        replay = Replay(
+            layout.replay, layout.tracked, {n for joint in joints for n in joint.results}
+        )
         self._targets = [place for *_, place in self._unsure] or self.results
         relayed = (joint.outputs[0] for joint in joints if joint.relays)
         self._relayed = {n: self._alias(self._targets[n]) for n in relayed}
         self._steps: list[Call] = []
-        asks = any(node.kind in ASKS for node in done.replay.walk())
-        rows = iter(saved)
-        for part in done.parts:
+        asks = any(node.kind in ASKS for node in layout.replay.walk())
+        rows = iter(layout.saved)
+        for part in layout.parts:
             if isinstance(part, View):
                 self._steps.append(_remaker(self.results[part.result], self.results[part.base]))
                 continue
-            places = list(map(self._place, next(rows)))
+            places = next(rows)
             region = part.backward and region_of(Fragment.of(part.backward))
             rows_read = self._outputs(part), self._sources(part), self._kept(part, places)
             node = _Node(part, region, replay, *rows_read)
             if not (asks or replay.cuts or part.reads_result):
-                node.with_history = cache(partial(_with_history, region_of, done.replay, part))
+                node.with_history = cache(partial(_with_history, region_of, layout.replay, part))
             if repeat is not None:
                 node.saved_now = partial(self._saved_now, repeat, places[: part.saved_tensors])
             self._steps.append(node.attach)
@@ -159,12 +141,9 @@ class Attachment:
             places[n] = self._alias(places[n], attrgetter("data"))
         return places
 
-    def _place(self, x: Any) -> int:
-        return self._places[leaf_key(x)] if leaves(x) else self._new_place(x)
-
     def _new_place(self, value: object = None) -> int:
         self._spare.append(value)
-        return len(self._places) + len(self._spare)
+        return self._width + len(self._spare)
 
     def _alias(self, place: int, make: Call = torch.Tensor.detach) -> int:
         self._aliased.append((place, self._new_place(), make))

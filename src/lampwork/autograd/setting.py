@@ -10,7 +10,6 @@ from lampwork.errors import CompileError, NotNative
 from lampwork.hosts.torch.loaded import load_torch, with_gradients
 from lampwork.hosts.torch.values import to_numpy, to_operand
 from lampwork.ir.graph import Graph
-from lampwork.ops.symbolic.host_objects import NeedsTorch
 from lampwork.runtime.fallback.interpreter import Interpreter
 from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.native.binding import Host
@@ -19,30 +18,14 @@ if TYPE_CHECKING:
     from lampwork.autodiff.steps import Step
 
 
-def autograd_of(inputs: Inputs, is_whole: bool) -> Autograd | None:
-    """None for a call with NumPy arrays, which nothing watches."""
+def autograd_of(inputs: Inputs, caller: Inputs, is_whole: bool) -> Autograd | None:
+    """None for a call with NumPy arrays, which nothing watches. `caller` is asked for `inputs`."""
 
     def are_leaves() -> bool:
-        from lampwork.hosts.torch.autograd import is_plain_leaf, plain_leaf_test
-
-        tensors = (p for p in inputs.parameters if p.array and p.array.host is Host.TORCH)
-        verdicts = {p.name: is_plain_leaf(p.value) for p in tensors if p.value.requires_grad}
-        for name, verdict in verdicts.items():
-            inputs.expect(f"{plain_leaf_test(name)} is {verdict}")
-        return all(verdicts.values())
+        return caller.are_leaves(len(inputs.parameters))
 
     def guard_distinct() -> None:
-        """A gradient by a tensor that is passed twice is the sum over both of its names."""
-        ids = [f"id({p.original or p.name})" for p in inputs.parameters if p.array]
-        if len(ids) > 1:
-            inputs.expect(f"len({{{', '.join(ids)}}}) == {len(ids)}")
-
-    def guard_outside_inference() -> None:
-        from lampwork.hosts.torch.modes import is_inference_mode_enabled as mode
-
-        inputs.expect(f"{inputs.code.call(mode)} is {mode()}")
-        if mode():
-            raise NeedsTorch("it turns gradients on in inference mode")
+        caller.guard_distinct(len(inputs.parameters))
 
     def saves(step: Step, tracked: Sequence[int]) -> EagerSaves | None:
         from lampwork.autograd.eager_saves import saved_by_eager
@@ -50,7 +33,7 @@ def autograd_of(inputs: Inputs, is_whole: bool) -> Autograd | None:
         return saved_by_eager(step, tracked)
 
     is_watched = inputs.host is Host.TORCH
-    guards = are_leaves, guard_distinct, guard_outside_inference
+    guards = are_leaves, guard_distinct, caller.guard_outside_inference
     return Autograd(*guards, is_whole, saves) if is_watched else None
 
 

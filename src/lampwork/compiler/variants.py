@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from lampwork.autodiff import Differentiated, specialise_with_gradients
+from lampwork.autograd.layout import take_layout
 from lampwork.autograd.setting import autograd_of
 from lampwork.compiler.driver import compile_native, exposed_buffers, written_parameters
 from lampwork.compiler.exits import exits_of
-from lampwork.errors import located
+from lampwork.errors import NotNative, located
 from lampwork.ir.expr import Var
 from lampwork.ir.fragment import Fragment
 from lampwork.ir.hints import TYPICAL_SIZE
@@ -22,13 +24,15 @@ from lampwork.ir.types import TensorType
 from lampwork.ops.symbolic.host_objects import HostObject, TooSmall
 from lampwork.ops.symbolic.values import parts
 from lampwork.passes.specialising import Specialised
+from lampwork.runtime.arrays import Unguardable
+from lampwork.runtime.cache.compiled import Compiled, Setting, start_calls
 from lampwork.runtime.cache.variants import Transcript
 from lampwork.runtime.guards.arguments import Parameter
 from lampwork.runtime.guards.queries import Inputs
-from lampwork.runtime.variants import Variant, native_variant
+from lampwork.runtime.variants import Variant
 
 if TYPE_CHECKING:
-    from lampwork.runtime.fallback.host_calls import Resumer
+    from lampwork.runtime.fallback.call_code import CallCode
 
 # A guard takes about 25 ns, and leaving native code and entering it again about 5 us.
 _MOST_GUARDS_REPEATED, _USUAL_TRIPS = 2000, 10
@@ -37,26 +41,25 @@ _NODE_COST, _OPERATOR_COST, _ELEMENT_COST = 20, 2, 1e-4
 
 
 def build_variant(
-    name: str,
     fragment: Fragment,
     shown: Sequence[object],
     inputs: Inputs,
     transcript: Transcript | None,
+    setting: Setting,
     branches: bool,
     is_public: bool,
-    region_of: Callable[[Fragment], Any],
-    resumer: Resumer,
     may_decline: bool,
 ) -> Variant | None:
     """None if `inputs` has turned out stale. Raises NotNative. With `may_decline`, the nodes round
     the fragment are interpreted, and so it may be too."""
     caller = cast(Inputs, transcript or inputs)  # A transcript has the same methods.
-    autograd = autograd_of(inputs, is_public)
-    done = specialise_with_gradients(fragment, shown, caller, branches, autograd)
-    calls = [outcome.call for outcome in done.outcomes if outcome.call]
-    may_decline |= bool(calls)
-    if may_decline and isinstance(done, Differentiated) and _eager_cost(done) < _NODE_COST:
-        raise TooSmall("it does too little to repay a node of autograd's")
+    autograd = autograd_of(inputs, caller, is_public)
+    with _keeping_refusal(transcript):
+        done = specialise_with_gradients(fragment, shown, caller, branches, autograd)
+        calls = [outcome.call for outcome in done.outcomes if outcome.call]
+        may_decline |= bool(calls)
+        if may_decline and isinstance(done, Differentiated) and _eager_cost(done) < _NODE_COST:
+            raise TooSmall("it does too little to repay a node of autograd's")
     written = written_parameters(done.program, inputs)
     caller.guard_written_tensors([*map(inputs.parameters.index, written)])
     if _checks_too_often(done, inputs):
@@ -72,27 +75,43 @@ def build_variant(
     caller.pin(inputs.geometry.fixed_by(done.program.guards))
     caller.conclude()
     if inputs.is_stale:
-        if transcript and not isinstance(done, Differentiated):
+        if transcript:
             transcript.keep(None)
         return None
     _check_writable(done.program, written)
-    start = [_prepare_calls(done, inputs, len(shown), resumer)] if calls else []
+    call_code, before = _calls_of(done, inputs, setting) if calls else (None, [])
     routine, native = compile_native(done.program, inputs)
+    layout = None
     if isinstance(done, Differentiated):
-        from lampwork.autograd.nodes import attached
-
         draws = any(isinstance(s, Draw) for s in walk(done.program.body))
-        firsts = _first_contents(done, inputs, written)
-        native = attached(native, done, region_of, firsts, is_repeatable=not draws)
-    exits = exits_of(done.outcomes, inputs.host, is_public)._replace(before=start)
-    if transcript and not isinstance(done, Differentiated):  # Backward graphs cannot be stored.
-        transcript.keep((routine, exits))
-    variant = native_variant(name, inputs, len(shown), native.call, routine, exits)
-    variant.calls = [call.site.refusal for call in calls]
+        layout = take_layout(done, _first_contents(done, inputs, written), is_repeatable=not draws)
+    compiled = Compiled(routine, exits_of(done.outcomes, inputs.host, is_public), call_code, layout)
+    if transcript:
+        transcript.keep(compiled, layout.graphs if layout else ())
+    variant = compiled.variant(inputs, setting, native.call, before)
     if transcript is None:
         variant.graph, variant.native = done.graph, native
         variant.routine, variant.outcomes = routine, done.outcomes
     return variant
+
+
+@contextmanager
+def _keeping_refusal(transcript: Transcript | None) -> Iterator[None]:
+    """Finding that a program is not native may take as long as specialising it."""
+    try:
+        yield
+    except NotNative as refusal:
+        if transcript and _is_lasting(refusal):
+            transcript.conclude()
+            transcript.keep(refusal)
+        raise
+
+
+def _is_lasting(error: BaseException | None) -> bool:
+    """Whether the key holds all of its causes. How deep the stack already was is not there."""
+    if isinstance(error, RecursionError | Unguardable):
+        return False
+    return error is None or _is_lasting(error.__context__)
 
 
 def _first_contents(
@@ -132,15 +151,14 @@ def _checks_too_often(done: Specialised, inputs: Inputs) -> bool:
     return True
 
 
-def _prepare_calls(done: Specialised, inputs: Inputs, count: int, resumer: Resumer) -> str:
-    """Give the program its handle on the host, and return the line that makes that."""
-    from lampwork.compiler.host_calls import CALLS, start_of_calls
+def _calls_of(done: Specialised, inputs: Inputs, setting: Setting) -> tuple[CallCode, list[str]]:
+    """Give the program its handle on the host. The lines are those that make that."""
+    from lampwork.compiler.host_calls import code_of_calls
 
-    line = start_of_calls(done.outcomes, done.program, inputs, count, resumer)
-    calls = [statement for statement in walk(done.program.body) if isinstance(statement, Call)]
-    assert isinstance(calls[0].handle, Var)
-    inputs.parameters.append(Parameter(calls[0].handle, f"id({CALLS})", 0))
-    return line
+    handle = next(s.handle for s in walk(done.program.body) if isinstance(s, Call))
+    assert isinstance(handle, Var)
+    code = code_of_calls(done.outcomes, done.program)
+    return code, start_calls(code, inputs, setting, handle)
 
 
 def _outsiders(values: list[Any]) -> list[HostObject]:

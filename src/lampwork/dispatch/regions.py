@@ -15,15 +15,14 @@ from lampwork.ir.graph import Graph
 from lampwork.ir.types import TensorType
 from lampwork.ops.symbolic.host_objects import NeedsProfile
 from lampwork.runtime.arrays import Unguardable
+from lampwork.runtime.cache.compiled import Compiled, Setting
 from lampwork.runtime.cache.variants import MISSING, Transcript, is_watched
 from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.guards.symbols import USUAL_PATIENCE, History, Patience, Range
 from lampwork.runtime.python_code import MISS
-from lampwork.runtime.routines import load_routine
 from lampwork.runtime.variants import (
     Function,
     Variant,
-    native_variant,
     refused_variant,
     timing,
 )
@@ -194,29 +193,19 @@ class Region:
             # If a guard on symbols has failed once, more would: decide such branches at run time.
             has_missed = any(variant.refusal is None for variant, _ in self.variants)
             self._branches |= has_missed and self.history.widenings == widenings > 0
-            choices = self._branches, self.is_public
+            may_decline = not self.is_public and self._fallbacks is not None
+            choices = self._branches, self.is_public, may_decline
+            region_of = partial(Region, weights=None, watchers=self._watchers)
+            setting = Setting(miss.label.name, len(args), self, region_of)
             transcript = None if anew else Transcript(inputs, self.fragment, shown, *choices)
             if transcript and (kept := transcript.recall()) is not MISSING:
-                if kept is None:
-                    return None
-                routine, exits = kept
-                call = load_routine(routine, inputs)
-                return native_variant(miss.label.name, inputs, len(args), call, routine, exits)
+                if isinstance(kept, NotNative):
+                    raise kept
+                return kept.load(inputs, setting) if isinstance(kept, Compiled) else None
             miss.start_compiling(transcript)
             from lampwork.compiler.variants import build_variant
 
-            region_of = partial(Region, weights=None, watchers=self._watchers)
-            return build_variant(
-                miss.label.name,
-                self.fragment,
-                shown,
-                inputs,
-                transcript,
-                *choices,
-                region_of,
-                self,
-                not self.is_public and self._fallbacks is not None,
-            )
+            return build_variant(self.fragment, shown, inputs, transcript, setting, *choices)
         except NotNative as refusal:
             return None if inputs.is_stale else refused_variant(inputs, len(args), refusal)
 

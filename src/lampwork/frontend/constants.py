@@ -11,8 +11,17 @@ from lampwork.hosts.torch.loaded import is_operator
 from lampwork.hosts.torch.torchscript import is_torchscript
 from lampwork.ir.dtypes import Device
 from lampwork.ir.types import TensorType
+from lampwork.ops.symbolic.closures import Closure
 
-_IDENTIFIED = (FunctionType, BuiltinFunctionType, MethodDescriptorType, type, ModuleType, Function)
+_IDENTIFIED = (
+    FunctionType,
+    BuiltinFunctionType,
+    MethodDescriptorType,
+    type,
+    ModuleType,
+    Function,
+    Closure,
+)
 _IMMUTABLE = (bool, int, float, complex, str, bytes, type(None), type(...), Enum, Device)
 
 

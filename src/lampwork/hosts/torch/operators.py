@@ -136,7 +136,8 @@ def _kind_of(value: object) -> Any:
 def _plan(kind: str, args: tuple[Any, ...], named: tuple[tuple[str, Any], ...]) -> Runner:
     namespace, _, name = kind.partition("::")
     if namespace != "aten":
-        return packet(kind)  # type: ignore[no-any-return]
+        library = getattr(torch.ops, namespace)
+        return lambda *args, **kwargs: getattr(library, name)(*args, **kwargs)
     fitting = [s for s in schemas(kind) if s.bind(args, dict(named), _as_kind) is not None]
     as_python = [s for s in fitting if not _is_torchscript_spelling(s, args, named)]
     if fitting and not as_python:

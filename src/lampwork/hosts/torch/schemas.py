@@ -37,32 +37,39 @@ NUMBER_FIRST = frozenset(
 )  # fmt: skip
 
 
-@cache
 def packet(kind: str) -> Any:
-    """All the overloads of an operator as one callable, or None."""
+    """All the overloads of an operator as one callable, or None. Do not keep it: once its library
+    has been destroyed, as defining it again does, calling it crashes."""
     namespace, _, name = kind.partition("::")
     found = getattr(getattr(torch.ops, namespace), name, None)
     return found if isinstance(found, torch._ops.OpOverloadPacket) else None
 
 
 def operator_exists(kind: str) -> bool:
-    if packet(kind) is None:
-        packet.cache_clear()  # It may be registered later.
-        return False
-    return True
+    return packet(kind) is not None
+
+
+def schemas(kind: str) -> tuple[Schema, ...]:
+    """The overloads that take or give a tensor."""
+    return _schemas(packet(kind))
 
 
 @cache
-def schemas(kind: str) -> tuple[Schema, ...]:
-    """The overloads that take or give a tensor."""
+def _schemas(overloads: Any) -> tuple[Schema, ...]:
     found = []
-    overloads = packet(kind)
     for name in overloads.overloads() if overloads else ():
         with suppress(ValueError, SyntaxError):
             schema = parse_schema(str(getattr(overloads, name)._schema))
             if any(part.type == "Tensor" for part in (*schema.parameters, *schema.results)):
                 found.append(schema)
     return tuple(found)
+
+
+def signatures(kind: str) -> str:
+    found = packet(kind)
+    return (
+        "\n".join(str(getattr(found, name)._schema) for name in found.overloads()) if found else ""
+    )
 
 
 def may_write(kind: str, keywords: Collection[str]) -> bool:

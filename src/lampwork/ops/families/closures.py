@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from lampwork.ops.symbolic.closures import Closure
 from lampwork.ops.symbolic.scalars import Scalar
 from lampwork.ops.symbolic.table import on_complex, op
 from lampwork.ops.symbolic.tensor import Tensor
-
-# Its results are new tensors, and it writes to none of its operands.
-Closure = Callable[[Sequence[Tensor], Sequence[Scalar]], Sequence[Tensor]]
 
 
 @on_complex("grad::call")
@@ -17,7 +15,7 @@ Closure = Callable[[Sequence[Tensor], Sequence[Scalar]], Sequence[Tensor]]
 def call(
     tensors: Sequence[Tensor], numbers: Sequence[Scalar], closure: Closure
 ) -> tuple[Tensor, ...]:
-    return tuple(closure(tensors, numbers))
+    return tuple(closure.define(tensors, numbers, *closure.data))
 
 
 @op(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import struct
 import sys
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from enum import Enum, EnumType
@@ -30,6 +30,15 @@ from lampwork.ir.fragment import Fragment
 from lampwork.ir.graph import Block, Graph, Node, Value
 from lampwork.ir.types import NamedType, TensorType
 from lampwork.ops.builtins.objects import Bound, bound_class
+from lampwork.ops.symbolic.closures import Closure
+from lampwork.ops.symbolic.host_calls import (
+    ConstantForm,
+    ContainerForm,
+    NumberForm,
+    OperandForm,
+    Sample,
+    TensorForm,
+)
 from lampwork.ops.symbolic.host_objects import HostObject, OperatorResults, results_class
 from lampwork.ops.symbolic.scalars import Sym
 from lampwork.ops.symbolic.tensor import Tensor
@@ -40,15 +49,17 @@ Description: TypeAlias = object
 
 ATOMS = frozenset({type(None), int, str, bytes})  # Equal ones cannot be told apart.
 _ENUMS = (DType, Layout, MemoryFormat)
-_RECORDS = frozenset({Source, Device, NamedType, TensorType})
-_NAMEABLE_PACKAGES = ("builtins", "lampwork", "torch")
+_FORMS = (ConstantForm, ContainerForm, NumberForm, OperandForm, TensorForm)
+RECORDS = frozenset({Source, Device, NamedType, TensorType, *_FORMS})
+_NAMEABLE_PACKAGES = ("builtins", "collections", "lampwork", "sys", "torch")
 # Their code depends on nothing but the values that it is given.
 _PURE_PACKAGES = ("builtins", "collections", "_collections", "enum", "types", "lampwork")
 # What the specialiser reads of a class, beside the names and kinds of its members.
 _CLASS_FACTS = ("_fields", "__match_args__", "how", "detail")
 _IS_HEAP_TYPE = 1 << 9
 _NODE_STRUCTURE = ("attributes", "block", "blocks", "inputs", "outputs", "next", "previous")
-_node_facts = attrgetter(*(slot for slot in Node.__slots__ if slot not in _NODE_STRUCTURE))
+NODE_FACTS = tuple(slot for slot in Node.__slots__ if slot not in _NODE_STRUCTURE)
+_node_facts = attrgetter(*NODE_FACTS)
 
 
 class Unkeyable(Exception):
@@ -62,6 +73,10 @@ class Catalogue:
         self._described: set[int] = set()
         self._behaviours: dict[type, bytes] = {}
         self._digests: dict[int, tuple[object, bytes]] = {}
+        # The nodes and values of the code that has been described. Few calls need their numbers.
+        self._unnumbered: list[Graph | Fragment] = []
+        self._parts: dict[Node | Value, int] = {}
+        self._parts_in_order: list[Node | Value] = []
 
     def __contains__(self, value: object) -> bool:
         return id(value) in self._numbers
@@ -71,6 +86,17 @@ class Catalogue:
         if number == len(self._objects):
             self._objects.append(value)
         return number
+
+    def has_part(self, part: Node | Value) -> bool:
+        self._number_parts()
+        return part in self._parts
+
+    def _number_parts(self) -> None:
+        for code in self._unnumbered:
+            for part in _parts_of(code):
+                if self._parts.setdefault(part, len(self._parts)) == len(self._parts_in_order):
+                    self._parts_in_order.append(part)
+        self._unnumbered.clear()
 
     def _by_value(self, value: Any, inner: Callable[[Any], Description]) -> Description:
         """None for what is not plain data. `inner` speaks of its parts."""
@@ -85,15 +111,18 @@ class Catalogue:
             return kind.__name__, inner(value.start), inner(value.stop), inner(value.step)
         if kind in _ENUMS:
             return "member", kind.__name__, value.name
-        if kind in _RECORDS:
+        if kind in RECORDS:
             return "fields", kind.__name__, *(inner(getattr(value, f.name)) for f in fields(kind))
+        if kind is Closure:  # Nobody is asked about what it holds, so all of that must be here.
+            _require(value.is_ours, f"`{value.name}` is defined outside lampwork")
+            return "closure", *map(self.reference, (value.name, value.define, value.data))
         return ("ellipsis",) if value is ... else None
 
     def _mention(self, value: object) -> Description:
         """Of an object in a graph, only which it is: the specialiser has to ask for the rest."""
         if type(value) in ATOMS:
             return value
-        if type(value) in _RECORDS:
+        if type(value) in RECORDS:
             if id(value) not in self._digests:
                 self._digests[id(value)] = value, digest(self._by_value(value, self._mention))
             return ("digest", self._digests[id(value)][1])
@@ -109,7 +138,6 @@ class Catalogue:
         def step(node: Node) -> Description:
             if node.kind == "aten::hash":
                 raise Unkeyable("hashes differ from process to process")
-            _require(node.kind != "grad::call", "a pullback holds its operator's constants")
             attributes = [(name, mention(value)) for name, value in node.attributes.items()]
             if _is_only_searched(node):
                 attributes = [("names", sorted(node.attributes["value"]))]
@@ -121,6 +149,7 @@ class Catalogue:
             inputs, nodes = part.inputs, part.nodes() if isinstance(part, Block) else part.nodes
             return defined(inputs), [*map(step, nodes)], [numbers[x] for x in part.outputs]
 
+        self._unnumbered.append(code)
         whole = code if isinstance(code, Graph) else code.whole
         return whole and whole.believes_inputs, block(code)
 
@@ -142,6 +171,16 @@ class Catalogue:
         if isinstance(value, type) and type(value) not in (type, EnumType):
             _require(is_tensor_metaclass(type(value)), "a metaclass decides what is an instance")
         return self._once(value, self._describe_object)
+
+    def describe_samples(self, samples: Sequence[Sample] | None) -> Description:
+        """A sample knows an object by its id, which is of no use in another process."""
+
+        def portable(sample: Sample) -> object:
+            known = self._numbers
+            numbers = [[[known[n]] if n in known else n for n in row] for row in sample.numbers]
+            return sample.grad_enabled, sample.kinds, numbers, sample.form, sample.values
+
+        return self.reference(samples and [*map(portable, samples)])
 
     def _once(self, value: object, describe: Callable[[Any], Description]) -> Description:
         number = self._number(value)
@@ -208,6 +247,8 @@ class Catalogue:
             return plain
         if kind is dict:
             return "dict", *map(refer, value.items())
+        if kind in (Node, Value) and self.has_part(value):
+            return "part", self._parts[value]
         if kind is HostObject and value.handle is None:
             return "outside", refer(value.value)
         if (ours := from_torch(value)) is not value:
@@ -232,7 +273,19 @@ class Catalogue:
             return reference
         if reference[0] == "object":
             return self._objects[reference[1]]
+        if reference[0] == "part":
+            self._number_parts()
+            return self._parts_in_order[reference[1]]
         return _MAKERS[reference[0]](*map(self.find, reference[1:]))
+
+
+def _parts_of(code: Block | Fragment) -> Iterator[Node | Value]:
+    yield from code.inputs
+    for node in code.nodes() if isinstance(code, Block) else code.nodes:
+        yield node
+        yield from node.outputs
+        for block in node.blocks:
+            yield from _parts_of(block)
 
 
 def _require(condition: bool, reason: str) -> None:
@@ -276,7 +329,7 @@ def _named(module: str, name: str) -> object:
     return reduce(getattr, name.split("."), import_module(module))
 
 
-_CLASSES: dict[str, Any] = {cls.__name__: cls for cls in (*_ENUMS, *_RECORDS)}
+_CLASSES: dict[str, Any] = {cls.__name__: cls for cls in (*_ENUMS, *RECORDS)}
 _MAKERS: dict[str, Callable[..., Any]] = {
     "bool": bool,
     "float": lambda data: struct.unpack("dd", data)[0],
@@ -290,6 +343,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "member": lambda enum, name: _CLASSES[enum][name],
     "fields": lambda cls, *values: _CLASSES[cls](*values),
     "ellipsis": lambda: ...,
+    "closure": Closure,
     "outside": HostObject,
     "torch": to_torch,
     "record": lambda cls, *items: tuple.__new__(cls, items),

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import marshal
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -23,8 +23,11 @@ import numpy as np
 from lampwork.errors import NotNative
 from lampwork.hosts.torch.loaded import torch_settings
 from lampwork.ir.fragment import Fragment
+from lampwork.ir.graph import Graph
+from lampwork.ops.symbolic.closures import Closure
 from lampwork.ops.symbolic.host_objects import HostObject, Local
 from lampwork.ops.symbolic.tensor import Tensor
+from lampwork.runtime.cache import pickling
 from lampwork.runtime.cache.keys import ATOMS, Catalogue, Unkeyable, is_set_of_names
 from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.native.jit import toolchain
@@ -36,7 +39,7 @@ if TYPE_CHECKING:
     from lampwork.ir.loops.program import Program
 
 MISSING = object()
-_THEMSELVES = ATOMS | {bool, float, HostObject, Local}
+_THEMSELVES = ATOMS | {bool, float, Closure, HostObject, Local}
 
 
 def is_watched() -> bool:
@@ -79,7 +82,7 @@ class Transcript:
                 break
             steps, product = marshal.loads(entry)
             if all(self._fits(*step) for step in steps):
-                return self._catalogue.find(product)
+                return pickling.loads(product, self._catalogue)
         return MISSING
 
     def _fits(self, question: Any, digest: bytes) -> bool:
@@ -91,12 +94,16 @@ class Transcript:
             self.obstacle = self.obstacle or Unkeyable("a question cannot be asked again")
         return self.obstacle is None and self._digest == digest
 
-    def keep(self, product: object) -> None:
+    def keep(self, product: object, own_graphs: Collection[Graph] = ()) -> None:
+        """`own_graphs` are those in the product that the compiler has made."""
         self._check_guards()
         if self.obstacle is None and source_stamp.is_unchanged():
-            with suppress(Unkeyable, RecursionError):
-                entry = self._steps, self._catalogue.reference(product)
-                disk_cache.store(self._key, marshal.dumps(entry))  # type: ignore[arg-type]
+            try:
+                entry = self._steps, pickling.dumps(product, self._catalogue, own_graphs)
+            except (Unkeyable, RecursionError) as error:
+                self.obstacle = Unkeyable(str(error))
+            else:
+                disk_cache.store(self._key, marshal.dumps(entry))
 
     def _check_guards(self) -> None:
         if self._guards != len(self._inputs.code.lines):
@@ -113,7 +120,7 @@ class Transcript:
     def _answer(self, question: Hashable, name: str, args: Sequence[Any]) -> object:
         catalogue = self._catalogue
         try:
-            answer = self._method(name)(*args)
+            answer: Any = self._method(name)(*args)
         except NotNative as refusal:
             verdict = type(refusal).__name__, str(refusal)
             self._note(question, lambda: verdict)
@@ -125,6 +132,8 @@ class Transcript:
             self._guards = len(self._inputs.code.lines)
         if name == "depend_on":
             self._note(question, partial(catalogue.describe_code, *args))
+        elif name == "results_seen":
+            self._note(question, partial(catalogue.describe_samples, answer))
         else:
             self._note(question, lambda: [catalogue.describe(answer)])
         return answer
@@ -197,6 +206,7 @@ class Transcript:
         return self._inputs.requires_grad(tensor)
 
     def depend_on_definition(self, kind: str) -> bool:
+        self._ask("signatures", kind)
         is_users: bool = self._ask("depend_on_definition", kind)
         if is_users:  # No key could hold all that the user's Python may read.
             self.obstacle = Unkeyable(f"`{kind}` is defined outside lampwork")

@@ -43,6 +43,7 @@ from lampwork.ops.symbolic.scalars import MAX_SIZE, Size, Sym, same
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.runtime import arrays
 from lampwork.runtime.guards.arguments import Access, Parameter
+from lampwork.runtime.guards.histories import Histories
 from lampwork.runtime.guards.numpy_scalars import NumPyScalars
 from lampwork.runtime.guards.symbols import History
 from lampwork.runtime.native.binding import Host
@@ -58,7 +59,7 @@ _ATTRIBUTE_TABLES = ("_parameters", "_buffers", "_modules")
 _MODULE_TABLES = (*_ATTRIBUTE_TABLES, "_forward_hooks", "_forward_pre_hooks")
 
 
-class Inputs(NumPyScalars):
+class Inputs(NumPyScalars, Histories):
     def __init__(
         self,
         history: History,
@@ -425,7 +426,12 @@ class Inputs(NumPyScalars):
         return self.profile.samples(node)
 
     def wants_profile(self, node: Node, is_certain: bool) -> bool:
-        return self.profile is not None and self.profile.wants_run(node, is_certain)
+        if self.profile is None:
+            return False
+        # The profile counts its requests, and a question must keep its answer.
+        return bool(
+            self._ask((node, is_certain), partial(self.profile.wants_run, node, is_certain))
+        )
 
     def default_dtype(self) -> DType:
         if not is_torch_loaded():
@@ -489,6 +495,14 @@ class Inputs(NumPyScalars):
 
         self._ask(("definition", kind), guard)
         return functions is not None
+
+    def signatures(self, kind: str) -> str:
+        """What torch has for another library's operator, which decides how it may be called."""
+        if not is_torch_loaded():
+            return ""
+        from lampwork.hosts.torch.schemas import signatures
+
+        return signatures(kind)
 
     def new_program(self) -> Program:
         from lampwork.ir.loops.program import Program
