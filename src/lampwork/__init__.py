@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 # Before any other module is read, since it notes what the files are.
 from lampwork.system import source_stamp  # noqa: F401
-from lampwork.system.gc_tuning import rare_collections
+from lampwork.system.gc_tuning import lasting_objects
 
 if TYPE_CHECKING:
     from lampwork import passes, testing
@@ -85,7 +85,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'lampwork' has no attribute '{name}'")
-    with rare_collections():
+    with lasting_objects():
         home = import_module(f"lampwork.{_HOMES[name]}")
     value = globals()[name] = home if name == _HOMES[name] else getattr(home, name)
     return value

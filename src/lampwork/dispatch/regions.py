@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence, Set
 from functools import partial
+from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lampwork.dispatch.reporting import Label, Miss
@@ -14,11 +16,13 @@ from lampwork.ir.fragment import Fragment
 from lampwork.ir.graph import Graph
 from lampwork.ir.types import TensorType
 from lampwork.ops.symbolic.host_objects import NeedsProfile
+from lampwork.ops.symbolic.table import operators
 from lampwork.runtime.arrays import Unguardable
 from lampwork.runtime.cache.compiled import Compiled, Setting
 from lampwork.runtime.cache.variants import MISSING, Transcript, is_watched
 from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.guards.symbols import USUAL_PATIENCE, History, Patience, Range
+from lampwork.runtime.native.support import compiled_library, support_library
 from lampwork.runtime.python_code import MISS
 from lampwork.runtime.variants import (
     Function,
@@ -29,7 +33,7 @@ from lampwork.runtime.variants import (
 from lampwork.runtime.weights.ownership import PrivateWeights
 from lampwork.runtime.weights.paging import release_compiler_memory
 from lampwork.system import process
-from lampwork.system.gc_tuning import rare_collections
+from lampwork.system.gc_tuning import lasting_objects, rare_collections
 
 if TYPE_CHECKING:
     from lampwork.ops.symbolic.host_calls import Site
@@ -162,6 +166,8 @@ class Region:
 
     def _add_variant(self, args: Sequence[object], anew: bool, miss: Miss) -> Variant:
         with COMPILING, rare_collections():
+            # If not even that is in the disk cache, the compiler is about to be needed.
+            support_library(partial(compiled_library, meanwhile=_compiler))
             variant, widenings = None, self.history.widenings
             pinned: Set[int] = frozenset()
             profile = self._fallbacks.profile if self._fallbacks else None
@@ -203,9 +209,11 @@ class Region:
                     raise kept
                 return kept.load(inputs, setting) if isinstance(kept, Compiled) else None
             miss.start_compiling(transcript)
-            from lampwork.compiler.variants import build_variant
-
-            return build_variant(self.fragment, shown, inputs, transcript, setting, *choices)
+            build = _compiler().build_variant
+            built: Variant | None = build(
+                self.fragment, shown, inputs, transcript, setting, *choices
+            )
+            return built
         except NotNative as refusal:
             return None if inputs.is_stale else refused_variant(inputs, len(args), refusal)
 
@@ -234,6 +242,14 @@ class Region:
         if self.weights is not None:
             self.weights.hand_out(outputs)
         return outputs[0] if len(outputs) == 1 else outputs or None
+
+
+@lasting_objects()
+def _compiler() -> ModuleType:
+    """Imports all that any compilation needs."""
+    operators()
+    import_module("lampwork.loops.cpu.pipeline")
+    return import_module("lampwork.compiler.variants")
 
 
 def _untakeable() -> tuple[Variant, Variant]:

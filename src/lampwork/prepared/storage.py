@@ -74,7 +74,8 @@ def write(prepared: Prepared, model: Model, code: Path, weights: Path) -> None:
 
 def read(code: bytes, model: Model, weights: Path) -> Prepared:
     """This runs whatever `code` holds."""
-    support.support_library(pickle.load(stream := io.BytesIO(code)))
+    library = pickle.load(stream := io.BytesIO(code))
+    support.support_library(lambda: library)
     with weights.open("rb") as file:
         packed = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
     prepared: Prepared = _Reader(stream, packed, model).load()

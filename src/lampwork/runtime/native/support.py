@@ -8,7 +8,7 @@ import marshal
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from lampwork.codegen.support.interface import (
@@ -22,30 +22,35 @@ from lampwork.hosts.numpy.connection import connect_numpy
 from lampwork.ir.dtypes import DType
 from lampwork.runtime.native.jit import ObjectCode, compile_text, link, toolchain
 from lampwork.system import cpython, disk_cache, process, source_stamp, weak_cache
+from lampwork.system.background import beside
 
 if TYPE_CHECKING:
     from lampwork.hosts.torch.binding.connection import Connection
 
 
-def compiled_library() -> ObjectCode:
-    """It is also kept under its source's stamp, which saves writing its text."""
+def compiled_library(meanwhile: Callable[[], object] = lambda: None) -> ObjectCode:
+    """It is also kept under its source's stamp, which saves writing its text. If it has to be
+    compiled, another thread does that while this one calls `meanwhile`."""
     key = disk_cache.digest(("support", source_stamp.STAMP, toolchain(), sys.version))
     if (entry := disk_cache.fetch(key)) is not None:
         return ObjectCode(*marshal.loads(entry))
     from lampwork.runtime.native.library import library_text
 
     # Optimising it would add 80 ms to the first result, and save 0.04 us a call.
-    code = compile_text(library_text(host_target()), quick=True)
+    compiled = cache(partial(compile_text, library_text(host_target()), quick=True))
+    with beside(compiled):
+        meanwhile()
+    code = compiled()
     if source_stamp.is_unchanged():
         disk_cache.store(key, marshal.dumps(tuple(code)))
     return code
 
 
 class SupportLibrary:
-    def __init__(self, code: ObjectCode | None = None) -> None:
+    def __init__(self, code: ObjectCode) -> None:
         # Workers and arrays may still use the library while the interpreter shuts down.
         cpython.keep_for_ever(self)
-        self._code = link(code or compiled_library())
+        self._code = link(code)
         self._methods: dict[str, cpython.MethodDefinition] = {}
         self._torch: Connection | None = None
         self._connecting = threading.Lock()
@@ -119,9 +124,9 @@ class SupportLibrary:
 _libraries: list[SupportLibrary] = []
 
 
-def support_library(code: ObjectCode | None = None) -> SupportLibrary:
-    """`code` spares compiling it, if it has not been loaded yet."""
+def support_library(code: Callable[[], ObjectCode] = compiled_library) -> SupportLibrary:
+    """`code` is called if it has not been loaded yet."""
     # Threads that race here may each load one, but all of them use the first.
     if not _libraries:
-        _libraries.append(SupportLibrary(code))
+        _libraries.append(SupportLibrary(code()))
     return _libraries[0]
