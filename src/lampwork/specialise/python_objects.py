@@ -107,10 +107,10 @@ def _asked_of_tensor(
 ) -> Abstract:
     """A computed tensor is a plain one, unless an operator or a branch hands on the caller's."""
     caller, shown = state.caller, state.caller.shown_tensors()
-    if any(x is tensor for x in shown):
+    if tensor in shown:
         return caller.ask(query, (), tensor, detail)
     answer = query(to_torch(np.empty(0)), to_torch(detail))
-    for other in shown:
+    for other in list(shown):
         is_chosen = tensor.buffer.origin is Origin.REFERENCE or tensor.buffer is other.buffer
         may_be_same = is_chosen and (other.dtype, other.rank) == (tensor.dtype, tensor.rank)
         if may_be_same and caller.ask(query, (), other, detail) != answer:

@@ -6,7 +6,7 @@ lists and dicts of any of these, which exist only while compiling.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -95,7 +95,7 @@ class Caller(Protocol):
     def autocast_dtype(self, device: str) -> DType: ...
     def default_dtype(self) -> DType: ...
     def has_torch(self) -> bool: ...
-    def shown_tensors(self) -> list[Tensor]:
+    def shown_tensors(self) -> Collection[Tensor]:
         """The caller's tensors that the specialiser has been given so far."""
 
     def ask(

@@ -196,7 +196,7 @@ class Transcript:
         are_shown = a in self._catalogue and b in self._catalogue
         return self._ask("identical", a, b) if are_shown else self._inputs.identical(a, b)
 
-    def shown_tensors(self) -> list[Tensor]:
+    def shown_tensors(self) -> Collection[Tensor]:
         """This is not recorded, since it follows from the earlier answers."""
         return self._inputs.shown_tensors()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Callable, Hashable, Sequence, Set
+from collections.abc import Callable, Collection, Hashable, Sequence, Set
 from contextvars import copy_context
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -73,6 +73,7 @@ class Shown:
         self.host = usual if passed is None else passed
         self._objects: dict[int, tuple[Any, HostObject | Tensor]] = {}  # By id: real, abstract.
         self._names: dict[HostObject | Tensor, str] = {}
+        self._tensors: dict[Tensor, Any] = {}  # The real one for each of those.
         self._spans: dict[Buffer, range] = {}
         self._starts: list[int] = []  # Of those spans, each list sorted.
         self._stops: list[int] = []
@@ -91,8 +92,8 @@ class Shown:
         """What the guards call each tensor, number and object that they find."""
         return [*(parameter.name for parameter in self.parameters), *self._names.values()]
 
-    def shown_tensors(self) -> list[Tensor]:
-        return [x for x in self._names if isinstance(x, Tensor)]
+    def shown_tensors(self) -> Collection[Tensor]:
+        return self._tensors.keys()
 
     def expect(self, test: str) -> None:
         self.code.lines.append(f"if not ({test}): break")
@@ -153,6 +154,8 @@ class Shown:
             else HostObject(value, access)
         )
         self._objects[id(value)], self._names[shown] = (value, shown), access.name
+        if isinstance(shown, Tensor):
+            self._tensors[shown] = value
         return shown
 
     def _show_quantized(self, tensor: object, access: Access) -> Any:

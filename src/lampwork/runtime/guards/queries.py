@@ -235,8 +235,9 @@ class Inputs(NumPyScalars, Histories):
     ) -> bool:
         if not is_module(real := owner.value):
             return False
-        originals = (original for original, shown in self._objects.values() if shown is given)
-        if is_parameter(next(originals, None)) or name in real._parameters:
+        if (
+            given is not None and is_parameter(self._tensors.get(given))
+        ) or name in real._parameters:
             return True
         return name in real._buffers and not is_tensor
 
@@ -469,8 +470,7 @@ class Inputs(NumPyScalars, Histories):
     def _as_object(self, tensor: Tensor) -> HostObject:
         if (name := self._names.get(tensor)) is None:
             raise NeverNative("it asks Python about a tensor that it has computed")
-        real = next(real for real, shown in self._objects.values() if shown is tensor)
-        return HostObject(real, Access(name, name))
+        return HostObject(self._tensors[tensor], Access(name, name))
 
     current = staticmethod(current)
 
