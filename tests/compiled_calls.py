@@ -3,11 +3,13 @@
 import copy
 import linecache
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lampwork as lw
+from lampwork.api.callables import _new_traces
 from lampwork.dispatch.executor import observed
 
 
@@ -55,6 +57,11 @@ def agree(function, *calls, native=True):
             assert_same(outcome(compiled, args), outcome(function, args))
     refusals = {str(variant.refusal) for variant in variants if variant.refusal}
     assert native is None or (not refusals) == native, refusals
+    if refusals:  # Users have it traced where that helps, which must change no answer.
+        with patch("lampwork.api.callables._new_traces", _new_traces):
+            traceable = lw.script(function)
+            for args in calls:
+                assert_same(outcome(traceable, args), outcome(function, args))
     return compiled
 
 

@@ -17,6 +17,13 @@ def private_compile_cache(tmp_path_factory):
     os.environ["LAMPWORK_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def scripts_as_written(request, monkeypatch):
+    """A test of how a script runs its fallbacks needs the script to run, and not a trace of it."""
+    if not request.node.get_closest_marker("script_traces"):
+        monkeypatch.setattr("lampwork.api.callables._new_traces", lambda *call: None)
+
+
 @pytest.fixture(params=["fast", "public"])
 def each_binding(request):
     """Runs a test once by each way of calling torch."""

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property, partial, update_wrapper
 from inspect import Signature
 from types import FunctionType, MethodType
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 from lampwork.api.examples import Example, example_of
+from lampwork.api.script_executor import ScriptExecutor
 from lampwork.dispatch.executor import Executor
 from lampwork.dispatch.reporting import Label
 from lampwork.errors import CompileError
@@ -22,6 +23,9 @@ from lampwork.ir.kinds import Kind
 from lampwork.ops.builtins.objects import Bound, bound_class
 from lampwork.runtime.python_code import PythonCode
 from lampwork.runtime.weights.ownership import PrivateWeights
+
+if TYPE_CHECKING:
+    from lampwork.api.traced import TracedCalls
 
 T = TypeVar("T")
 Reduced: TypeAlias = str | tuple[object, ...]  # What `pickle` asks for.
@@ -40,7 +44,7 @@ class Callable(Compiled):
     _lampwork_receiver: Any
     _lampwork_name: str
     _lampwork_weights: PrivateWeights | None
-    _lampwork_executors: dict[object, Executor]
+    _lampwork_executors: dict[object, ScriptExecutor]
     _lampwork_examples: dict[object, Example]  # The first call that each executor was given.
 
     def __init__(self, receiver: object, name: str, weights: PrivateWeights | None) -> None:
@@ -77,13 +81,39 @@ class Callable(Compiled):
             form = self._lampwork_name, len(args), tuple(kwargs)
             resolve = partial(resolve_call, receiver, *form, own)
             label = _label(receiver, own, len(args), kwargs)
-            executors[key] = Executor(resolve(), self._lampwork_weights, resolve, label)
+            executor = ScriptExecutor(resolve(), self._lampwork_weights, resolve, label)
+            if own and (program := self._lampwork_python()) is not None:
+                executor.new_traces = partial(_new_traces, own, program, *form, executor.weights)
+            executors[key] = executor
             self._lampwork_examples[key] = example_of(args, kwargs)
         return executors[key], [receiver, *args, *kwargs.values()]
 
     def _lampwork_function(self) -> Function | None:
         """The function whose graph `graph` shows, and which calls therefore run."""
         raise NotImplementedError
+
+    def _lampwork_python(self) -> object:
+        """The Python function or module that was scripted, if one was."""
+        return None
+
+    def _lampwork_traces(self) -> TracedCalls | None:
+        """The traces that run in the script's place, if every call so far has used them."""
+        found = [executor.traces for executor in self._lampwork_executors.values()]
+        if not found or None in found:
+            return None
+        from lampwork.api.traced import TracedCalls
+
+        calls = TracedCalls(self._lampwork_python(), self._lampwork_name, self._lampwork_weights)
+        calls.variants = {(x.count, x.keywords): x for x in found if x}
+        return calls
+
+    def _lampwork_traced_form(self) -> Compiled | None:
+        """The same program as `lw.trace` would have given it, if traces are running it."""
+        if (calls := self._lampwork_traces()) is None:
+            return None
+        from lampwork.api.traced import TracedFunction
+
+        return TracedFunction(calls)
 
     @property
     def graph(self) -> Graph:
@@ -127,6 +157,12 @@ class Callable(Compiled):
     @cached_property
     def _lampwork_shared_receiver(self) -> Any:
         return self._lampwork_share(self._lampwork_receiver)
+
+
+def _new_traces(script: Function, *call: Any) -> Any:
+    from lampwork.api.script_traces import ScriptTraces
+
+    return None if script.graph.assumptions.is_edited else ScriptTraces(*call)
 
 
 def _label(receiver: object, own: Function | None, count: int, keywords: Iterable[str]) -> Label:
@@ -227,6 +263,9 @@ class ScriptFunction(CompiledFunction):
         update_wrapper(self, python, updated=())
         super().__init__(function)
 
+    def _lampwork_python(self) -> object:
+        return self.__wrapped__
+
     def _lampwork_reduce_to_python(self) -> Reduced:
         from lampwork.api.scripting import script
 
@@ -245,6 +284,9 @@ class ScriptMethod(Callable):
 
     def _lampwork_state(self) -> object:
         return self.__self__
+
+    def _lampwork_python(self) -> object:
+        return self.__self__._lampwork_python()
 
     @property
     def __signature__(self) -> Signature:

@@ -29,7 +29,12 @@ def save(
 
     A path is replaced in one step, so a reader finds either the old file or the whole new one.
     """
-    content = to_bytes(program, _extra_files)
+    try:
+        content = to_bytes(program, _extra_files)
+    except CompileError:
+        if (traced := program._lampwork_traced_form()) is None:  # type: ignore[attr-defined]
+            raise
+        content = to_bytes(traced, _extra_files)
     if isinstance(path_or_file, str | os.PathLike):
         write_files({Path(path_or_file): content})
     else:

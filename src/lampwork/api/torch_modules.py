@@ -11,9 +11,10 @@ import torch
 
 from lampwork.api.modules import CompiledModule, LoadedModule
 from lampwork.api.scripting import script
-from lampwork.frontend.lowering.function import Function
+from lampwork.frontend.lowering.function import Compiled, Function
 from lampwork.frontend.python.calls import compiled_form, entry_form, is_left_to_python, modifier_of
 from lampwork.frontend.python.source import Origin, function_origin
+from lampwork.hosts.torch.torchscript import is_torchscript
 from lampwork.runtime.weights.ownership import Encodings, PrivateWeights, private_copy
 
 # A module may override these, so its own must run, and not `nn.Module`'s on its stand-in.
@@ -48,6 +49,22 @@ class ScriptModule(CompiledModule, torch.nn.Module):  # type: ignore[misc]
         methods = {name: self._lampwork_method(name) for name in self._lampwork_entry_names()}
         own = {name: method._lampwork_function() for name, method in methods.items() if method}
         return self._lampwork_receiver, own
+
+    def _lampwork_python(self) -> object:
+        return None if is_torchscript(self._lampwork_receiver) else self._lampwork_receiver
+
+    def _lampwork_traced_form(self) -> Compiled | None:
+        from lampwork.api.traced import TracedModule
+
+        methods = {name: x for name, x in self._lampwork_methods.items() if x}
+        found = {name: method._lampwork_traces() for name, method in methods.items()}
+        if calls := self._lampwork_traces() or found.get("forward"):
+            found |= {"__call__": calls, "forward": calls}
+        if not all(map(found.get, self._lampwork_entry_names())):
+            return None
+        traced = TracedModule(self._lampwork_receiver, self._lampwork_weights)
+        traced._lampwork_traced.update({name: x for name, x in found.items() if x})
+        return traced
 
     def _lampwork_reduce_to_python(self) -> Any:
         if (encodings := self._lampwork_encodings()) is None:

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from threading import get_ident
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -142,7 +142,7 @@ class Variants:
         self.varying, self.obstacle = other.varying, other.obstacle
         self._use(other._in_use, other.graph.copy() if other._in_use else None)
 
-    def afresh(self) -> Variants:
+    def afresh(self) -> Self:
         other = copy.copy(self)
         other._traces, other._executors, other._setbacks = dict(self._traces), {}, {}
         other._use(self._in_use, self.graph.copy())

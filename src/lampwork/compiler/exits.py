@@ -7,7 +7,7 @@ from typing import Any
 
 from lampwork.hosts.torch.loaded import is_torch_loaded
 from lampwork.hosts.torch.values import results_class, size_class, to_operand, to_torch
-from lampwork.ops.builtins.objects import ArchiveObject, Blueprint, build_object
+from lampwork.ops.builtins.objects import ArchiveObject, Blueprint, build_object, warn
 from lampwork.ops.quantized_values import Quantized
 from lampwork.ops.symbolic.emission import Text
 from lampwork.ops.symbolic.host_objects import HostObject, Local, OperatorResults
@@ -81,6 +81,8 @@ class Finisher:
 
     def leave(self) -> None:
         code, outcome = self.code, self.outcome
+        for arguments in outcome.warnings:
+            code.lines.append(code.call(warn, *map(code.constant, arguments)))
         if (failure := outcome.failure) is not None:
             cls, source = code.constant(failure.error), code.constant(outcome.source)
             if failure.maker is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar, copy_context
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakMethod
 
 from lampwork.dispatch.regions import Fallbacks, Region, Watchers
@@ -76,9 +76,9 @@ class Executor:
         )
         self._forget_regions()
 
-    def afresh(self) -> Executor:
+    def afresh(self) -> Self:
         """An executor of the same program that has compiled nothing, but knows what varies."""
-        other = Executor(self.graph, self.weights, self._resolve, self._label)
+        other = type(self)(self.graph, self.weights, self._resolve, self._label)
         other.learn_from(self)
         return other
 
@@ -127,7 +127,15 @@ class Executor:
             # Looking only afterwards leaves another thread no gap in which to make it stale.
             if region is not self._whole or not region.holds(variant):
                 self.call = self.dispatch
+            self._ran_natively(variant)
             return result
+        return self._run_refused(variant, args)
+
+    def _ran_natively(self, variant: Variant) -> None:
+        """For a subclass, which may rebind `call`."""
+
+    def _run_refused(self, variant: Variant, args: tuple[object, ...]) -> Any:
+        region = self._region()
         result = call_on_arrays(partial(self._mixed.run_in_parts, self.graph, variant), args)
         # The guards of a refusal also let through calls that a native variant would take.
         if isinstance(variant.refusal, Unguardable) or not region.has_native_variant:

@@ -37,7 +37,7 @@ from lampwork.specialise.declared import require_declared_types
 from lampwork.specialise.errors import Catcher, Caught, catching, check_uncaught, follow_marker
 from lampwork.specialise.frames import Context, Environment, Frame, Liveness, returned, spread
 from lampwork.specialise.heap import assign_attribute, make_container, opened, read_attribute
-from lampwork.specialise.host_calls import call_host, emit_call
+from lampwork.specialise.host_calls import call_host, emit_call, warn_on_leaving
 from lampwork.specialise.list_slices import slice_of_list
 from lampwork.specialise.lists import native_list
 from lampwork.specialise.loops import loop
@@ -49,6 +49,7 @@ from lampwork.specialise.python_objects import (
     asked,
     attribute_taken_for_tensors,
     has_setter,
+    is_tensor_against_none,
     may_ask,
     special_method,
     with_arrays_as_tensors,
@@ -228,6 +229,10 @@ class Evaluator:
                 self.leave(args)
             case Kind.RAISE:
                 self._raise(args[0], exception_class(args[1] if len(args) > 1 else None))
+            case "aten::warn" if warn_on_leaving(state, args, kwargs):
+                return None
+            case "aten::eq" | "aten::ne" if is_tensor_against_none(node, args):
+                return node.kind == "aten::ne"
             case "aten::is_grad_enabled":
                 return state.grad_enabled()
             case kind if kind in autocast.KINDS:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from lampwork.errors import NotNative
 from lampwork.ir.expr.buffers import Origin, Role
@@ -74,6 +74,17 @@ def call_host(
         raise
     except NotNative:
         raise refusal from None
+
+
+def warn_on_leaving(state: State, args: Sequence[Abstract], kwargs: Mapping[str, Abstract]) -> bool:
+    """A fixed warning that is sure to be reached needs no call. Says whether this is one."""
+    message, details = args[0], [kwargs["category"]] if "category" in kwargs else args[1:2]
+    is_fixed = type(message) is str and all(isinstance(x, type | int | None) for x in details)
+    if not is_fixed or state.catchers or state.recorder.block is not state.recorder.graph:
+        return False
+    state.recorder.add("aten::warn", [message, *details])
+    state.warnings.append((message, *details))
+    return True
 
 
 def _as_operand(state: State, value: Abstract) -> Abstract:

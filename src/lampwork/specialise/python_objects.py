@@ -73,6 +73,12 @@ def attribute_taken_for_tensors(node: Node, args: Sequence[Abstract]) -> str | N
     )
 
 
+def is_tensor_against_none(node: Node, args: Sequence[Abstract]) -> bool:
+    """In `x == None` the tensor declines, and Python compares identities. `x.eq(None)` raises."""
+    is_operator = not node.method and node.written_as in ("", PYTHON)
+    return is_operator and {*map(type, args)} == {Tensor, type(None)}
+
+
 def has_setter(owner: Abstract, name: str) -> bool:
     if isinstance(owner, (HostObject, Local)) and isinstance(owner.value, ArchiveObject):
         return name in getattr(type(owner.value), "__setters__", ())

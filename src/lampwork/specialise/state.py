@@ -118,6 +118,7 @@ class State:
         self.attributes: dict[Attribute, Abstract] = {}  # Those that have been assigned.
         self.first_values: dict[Attribute, Abstract] = {}  # What each held when the call began.
         self.edited_dicts: dict[HostObject, set[object]] = {}  # With all the keys they have had.
+        self.warnings: list[tuple[Abstract, ...]] = []  # Those that every later exit gives.
         self.first_serial = next_serial()
         self.call_handle = Var("calls", entry=True)  # A parameter, if the program has a `Call`.
         # Until the program sets it, it is the caller's.
@@ -183,6 +184,7 @@ class State:
     def checkpoint(self) -> Callable[[], None]:
         """A function that takes back all that is written into the current block from now on."""
         logs: list[list[Any]] = [self.trace.block, self.trace.program.guards, self.outcomes]
+        logs.append(self.warnings)
         lengths, known = list(map(len, logs)), len(self.trace.facts)
         published, forget_nodes = len(self._published), self.recorder.checkpoint()
         entered = self.managers, self.autocasts
@@ -364,6 +366,7 @@ class State:
             self.refuse(self.managers[0], "its `__exit__` may have to see an error")
         writes, edits = self._callers_changes() if has_changes else ([], [])
         self.outcomes.append(outcome := self.outcome(value, failure, writes, edits))
+        outcome.warnings = [*self.warnings] if has_changes else []
         return Exit(len(self.outcomes) - 1, list(map(result_of, outcome.leaves)))
 
     def outcome(

@@ -50,8 +50,9 @@ class Trace:
         for position, step in enumerate(self.steps):
             if step != other.steps[position]:
                 break
-            if _outcome(self.nodes[position]) != _outcome(other.nodes[position]):
-                return True
+            ours, theirs = self.nodes[position], other.nodes[position]
+            if _outcome(ours) != _outcome(theirs):
+                return not (_includes(ours, theirs) or _includes(theirs, ours))
         return False
 
 
@@ -62,6 +63,14 @@ def _key(value: object) -> Hashable:
 def _outcome(node: Node) -> Hashable:
     facts = node.attributes
     return (facts["of_type"], _key(facts["expected"])) if node.kind == GUARD else None
+
+
+def _includes(guard: Node, other: Node) -> bool:
+    """Whether it asks only for the type of a value that the other fixes. A branch between the two
+    would send that value one way, whichever the later guards suit."""
+    wide, narrow = guard.attributes, other.attributes
+    is_wider = wide["of_type"] and not narrow["of_type"]
+    return bool(is_wider) and type(narrow["expected"]) is wide["expected"]
 
 
 @dataclass

@@ -23,7 +23,7 @@ from types import CodeType, FrameType, ModuleType
 import torch
 
 from lampwork.ir.containers import parts
-from lampwork.tracer import purity
+from lampwork.tracer import purity, scripts
 from lampwork.tracer.bytecode import BY_NAME, Action, Path, Scope, Step, steps_of
 from lampwork.tracer.numbers import is_number
 from lampwork.tracer.objects import registered
@@ -105,6 +105,10 @@ class Observer:
         if code in _LEVEL_QUERIES:
             self._use_logging_level(frame)
         is_finaliser = code.co_name == "__del__" or code is weakref.finalize.__call__.__code__
+        if self.tape.memory.is_for_script:
+            scripts.check_call(self.tape, frame, self.pins.functions.get(code, ()), self._unpatched)
+            if module == "logging":  # It is followed as far as a message that is really written.
+                return None
         if purity.is_for_people(module) or is_finaliser or _prints(frame):
             return ExitStack()
         if purity.is_transform(module):

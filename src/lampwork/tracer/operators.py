@@ -23,6 +23,7 @@ from lampwork.ir.containers import parts
 from lampwork.ir.graph import Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import INT, TENSOR
+from lampwork.tracer import scripts
 from lampwork.tracer.messages import is_making_a_message
 from lampwork.tracer.numbers import Number, actual, number
 from lampwork.tracer.objects import Objects
@@ -103,6 +104,7 @@ class Operators(TorchFunctionMode):  # type: ignore[misc]
             if name == "__get__":
                 return self._attribute(function, args[0])
             tape.may_raise()
+            scripts.count_operator(tape)
             try:
                 return self._call(function, name, args, kwargs)
             except (RuntimeError, IndexError, ValueError):

@@ -8,8 +8,6 @@ arguments alone. Anything else may read the clock, a file or a seed, and so cann
 from __future__ import annotations
 
 import re
-import site
-import sys
 from enum import Enum, auto
 from functools import cache
 from types import FunctionType, ModuleType
@@ -61,11 +59,8 @@ class Author(Enum):
 
 @cache
 def author_of(module: str) -> Author:
-    if origin_of(module) is Origin.RUNTIME:
-        return Author.PLATFORM
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    is_installed = file.startswith((*site.getsitepackages(), site.getusersitepackages()))
-    return Author.LIBRARY if is_installed or _package(module) == "torch" else Author.PROGRAM
+    authors = {Origin.RUNTIME: Author.PLATFORM, Origin.LIBRARY: Author.LIBRARY}
+    return authors.get(origin_of(module), Author.PROGRAM)
 
 
 def module_of(definition: object) -> str:

@@ -66,6 +66,7 @@ class Memory:
     constants: dict[Hashable, object] = field(default_factory=dict)  # Equal ones are one object.
     last_run_wrote: bool = False
     has_plain_sizes: bool = False  # The program needs true ints, so every size read is guarded.
+    is_for_script: bool = False  # Then it must do all that the script would: see `scripts`.
 
 
 class Tape(Builder):
@@ -75,6 +76,7 @@ class Tape(Builder):
         self.randomness = Randomness(torch.get_rng_state())
         self.preconditions: dict[Hashable, Precondition] = {}
         self.is_recording = False
+        self.operator_count = 0
         self.depends_on_autocast = False
         self.has_written_early = False  # Before something that could raise.
         self.has_drawn = self.has_written = self.is_committed = False

@@ -17,6 +17,7 @@ import torch
 from lampwork.frontend.constants import is_definition, is_immutable
 from lampwork.frontend.python.source import Globals
 from lampwork.ir.graph import Value
+from lampwork.tracer import scripts
 from lampwork.tracer.bytecode import Step
 from lampwork.tracer.objects import Objects
 from lampwork.tracer.pins import MEMOISED, class_member, contents_of, is_ours, is_programs, put_back
@@ -168,6 +169,8 @@ class Variables:
             self._hold(value, step, first.what, first.is_librarys)
 
     def _hold(self, value: object, step: Step, path: str, is_librarys: bool) -> None:
+        if self.tape.memory.is_for_script:
+            scripts.check_use(self.tape, value, self.author)
         if _names_kind_of_tensor(value):
             self.objects.classes.guard(is_asked=self.author is Author.PROGRAM)
         is_only_named = isinstance(value, type) and step.is_in_type_test

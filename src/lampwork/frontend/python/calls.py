@@ -161,6 +161,13 @@ def is_left_to_python(function: FunctionType) -> bool:
     return modifier in ("ignore", "_drop") and not function.__module__.startswith("torch.ao.nn.")
 
 
+def is_marked_by_user(function: object) -> bool:
+    """Whether the user wants Python to run it. A library marks what TorchScript cannot compile."""
+    if not isinstance(function, FunctionType):
+        return False
+    return is_left_to_python(function) and function_origin(function) is Origin.USER
+
+
 def _call_function(
     builder: Builder, function: FunctionType, args: Sequence[Value], named: Keywords
 ) -> Value | None:
@@ -288,7 +295,8 @@ def _are_distinct(builder: Builder, args: Sequence[Value], named: Keywords) -> V
 
 def _has_no_repeats(builder: Builder, pairs: Value) -> Value:
     """A file has no Python to ask, and takes the way that is right for either answer."""
-    answer = function_of(prelude_modules.has_no_repeats).call(builder, [pairs], {})
+    restatement: Any = prelude_modules.has_no_repeats
+    answer = function_of(restatement).call(builder, [pairs], {})
     answer.node.attributes["saved_as"] = False
     return answer
 

@@ -93,6 +93,15 @@ def has_ordinary_call(cls: type) -> bool:
     return class_member(cls, "__call__") is _MODULE_CALL
 
 
+def is_for_eager_only(cls: type) -> bool:
+    """Whether it is a class of modules that gives TorchScript something else to compile, and whose
+    own `forward` needs Python. What that calls may not work where `is_scripting()` is true."""
+    forward = class_member(cls, "forward") if hasattr(cls, "__prepare_scriptable__") else None
+    compiled = compiled_form(forward) if isinstance(forward, FunctionType) else None
+    calls = (x for x in compiled.graph.nodes() if x.kind == Kind.PYTHON_OP) if compiled else ()
+    return any("query" not in call.attributes for call in calls)
+
+
 def class_member(cls: type, name: str) -> Any:
     order = list(cls.__mro__)
     if name.startswith("super("):
@@ -228,6 +237,8 @@ def _call_object(
         return result
 
     def by_class() -> Value:
+        if name == "forward" and is_for_eager_only(cls):
+            return call_python(builder, member, [this, *args], named)
         is_own_call = name == "__call__" and member is not _MODULE_CALL
         return _call_member(builder, cls, member, this, args, named, None if is_own_call else own)
 

@@ -6,13 +6,15 @@ import ast
 import copy
 import inspect
 import linecache
+import site
 import sys
 import sysconfig
 import warnings
 from collections.abc import Sequence
 from enum import Enum, auto
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from importlib.machinery import SourceFileLoader
+from pathlib import Path
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
@@ -39,7 +41,7 @@ class Origin(Enum):
     """Code is compiled alike wherever it is from, unless it is the runtime's."""
 
     USER = auto()
-    LIBRARY = auto()  # Of a package with a version. Its classes' other methods stay Python's.
+    LIBRARY = auto()  # Installed, or with a version. Its classes' other methods stay Python's.
     RUNTIME = auto()  # Always called, and never compiled.
 
 
@@ -56,8 +58,22 @@ def origin_of(module: str | None) -> Origin:
     is_standard = package in sys.stdlib_module_names and file.startswith(_STANDARD_LIBRARY)
     if is_standard or package in ("numpy", "lampwork"):
         return Origin.RUNTIME
-    is_library = hasattr(top, "__path__") and hasattr(top, "__version__")
-    return Origin.LIBRARY if is_library else Origin.USER
+    has_version = hasattr(top, "__path__") and hasattr(top, "__version__")
+    return Origin.LIBRARY if has_version or _is_installed(package, file) else Origin.USER
+
+
+@cache
+def _is_installed(package: str, file: str) -> bool:
+    """Whether an installer has left a record of this file, in whichever folder it put it."""
+    if file.startswith((*site.getsitepackages(), site.getusersitepackages())):
+        return True  # A system's own packages may have no records.
+    path = Path(file)
+    folder = (
+        path.parents[1] if path.stem == "__init__" and path.parent.name == package else path.parent
+    )
+    line = f"\n{path.relative_to(folder).as_posix()},"
+    records = (record.read_text("utf-8", "replace") for record in folder.glob("*.dist-info/RECORD"))
+    return any(line in f"\n{record}" for record in records)
 
 
 def is_torchs(function: FunctionType) -> bool:

@@ -302,7 +302,7 @@ ATTRIBUTES: Table = {
 }
 
 
-def _warn(message: Any, category: Any = None, stacklevel: int = 1) -> None:
+def warn(message: Any, category: Any = None, stacklevel: int = 1) -> None:
     # TorchScript passes a stack level where Python passes the category.
     warnings.warn(message, category if isinstance(category, type) else None, stacklevel=2)
 
@@ -311,5 +311,5 @@ EFFECTS: Table = {
     Kind.PRINT: print,
     Kind.ENTER_TRY: lambda classes, handler: None,
     Kind.EXIT_TRY: lambda: None,
-    "aten::warn": _warn,
+    "aten::warn": warn,
 }

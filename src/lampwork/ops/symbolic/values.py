@@ -165,6 +165,7 @@ class Outcome:
     edits: list[Edit] = field(default_factory=list)
     made: dict[Local, Made] = field(default_factory=dict)
     call: HostCall | None = None  # If the interpreter takes over, `value` is what it needs.
+    warnings: Sequence[tuple[Any, ...]] = ()  # The arguments of each that is given on leaving.
 
     @property
     def stored(self) -> list[Abstract]:
