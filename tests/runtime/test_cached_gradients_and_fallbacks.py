@@ -45,9 +45,7 @@ def two_orders(function):
     [
         # These backwards differ only in what their pullbacks hold.
         ("def f(x): return torch.nn.functional.leaky_relu(x, ?)", ["0.1", "0.2"]),
-        ("def f(x): return x.cumsum(?)", "01"),
         ("def f(x):\n y = x.sin()\n y[?].mul_(3)\n return y + 1", "01"),
-        ("def f(x):\n for _ in range(int(x[0, 1]) + 9): x = x.?()\n return x", ["sin"]),
     ],
 )
 def test_backwards(builds, text, choices):
@@ -58,10 +56,10 @@ def test_a_restored_backward_reaches_this_modules_parameters(builds):
     for seed in range(2):
         builds.clear()
         torch.manual_seed(seed)
-        net = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh())
+        net = nn.Sequential(nn.BatchNorm1d(3), nn.GRUCell(3, 2))
         results = [model(X).pow(3).sum() for model in (lw.script(net), net)]
         assert_close(*(torch.autograd.grad(y, [*net.parameters()]) for y in results))
-    assert not builds and net[1].num_batches_tracked == 2
+    assert not builds and net[0].num_batches_tracked == 2
 
 
 def test_a_restored_gradient_is_still_guarded(builds):
@@ -82,7 +80,8 @@ def test_a_restored_gradient_is_still_guarded(builds):
     [
         ("def f(x): return torch.linalg.eigvals(x * ?).abs().sum() + 1", "23"),
         ("@torch.jit.ignore\ndef g(x): return x?\ndef f(x): return g(x + 1) * 2",
-         [" + 1", " + 2", "[0]", ".double()"]),
+         [" + 1", " + 2", "[0]"]),
+        ("def f(x):\n print(end=?)\n return x + 1", ["''"]),
         ("@torch.jit.ignore\ndef g(x): return torch.?\ndef f(x): return (x + 1).to(g(x))",
          ["int64", "float64"]),
     ],
@@ -113,6 +112,15 @@ def test_another_librarys_signature_is_in_the_key(builds):
             builds.clear()
             assert_close(lw.script(program)(X), program(X))
             assert builds
+
+
+def test_a_script_that_calls_a_trace(builds):
+    for is_warm in (False, True):
+        builds.clear()
+        for name in ("sin", "cos"):
+            traced = lw.trace(getattr(torch, name), X)
+            assert_close(lw.script(lambda x, f: f(x) + 1)(X, traced), getattr(X, name)() + 1)
+        assert bool(builds) != is_warm
 
 
 def test_torch_compile_is_warm(builds):

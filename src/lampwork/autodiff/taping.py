@@ -151,7 +151,7 @@ class Taping(Evaluator):
                 return self._operator(Node(f"{node.kind}_with_indices"), args, kwargs)[0]
             opened_args = [opened(self.state, arg, deep=True) for arg in args]
             with suppress(Failure):  # The operator itself will raise it.
-                return self._inline(*expansion(node.kind, opened_args, kwargs))
+                return self._enter(*expansion(node.kind, opened_args, kwargs))
         if node.kind in COMPOSITES and NO_GRAD not in node.attributes:
             with suppress(Failure):
                 if (result := self._composed(node.kind, args, kwargs)) is not NotImplemented:

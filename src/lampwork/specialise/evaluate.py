@@ -216,7 +216,8 @@ class Evaluator:
                 return Blueprint(*args)
             case Kind.PYTHON_OP if "traced" in node.attributes:
                 # Only where its guards hold: if one can fail, it must be called, to trace again.
-                return self._inline(node.attributes["function"].graph, args, is_trace=True)
+                graph = state.caller.graph_of(node.attributes["function"])
+                return self._inline(graph, args, is_trace=True)
             case Kind.PYTHON_OP if may_ask(state, node, [*args, *kwargs.values()]):
                 return asked(state, node, [*args, *kwargs.values()])
             case Kind.PYTHON_OP:
@@ -315,6 +316,11 @@ class Evaluator:
         return result
 
     def _inline(self, graph: Graph, args: Sequence[Abstract], is_trace: bool = False) -> Abstract:
+        self.state.caller.depend_on(graph)
+        return self._enter(graph, args, is_trace)
+
+    def _enter(self, graph: Graph, args: Sequence[Abstract], is_trace: bool = False) -> Abstract:
+        """A graph that the compiler itself has written needs no more than this."""
         outer = self.context
         if outer.depth >= _MOST_NESTED_CALLS:
             raise NeverNative("its calls nest too deeply to inline")
@@ -323,7 +329,6 @@ class Evaluator:
             self.recursive_calls += 1
             if self.recursive_calls > _MOST_RECURSIVE_CALLS:
                 raise NeverNative("it recurses too many times to inline")
-        self.state.caller.depend_on(graph)
         require_declared_types(graph, args)
         self.context = Context(
             self.recorder.source,

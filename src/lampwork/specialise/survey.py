@@ -214,6 +214,9 @@ class _Declarations:
     def ask(self, query: Callable[..., object], keywords: Sequence[str], *args: Any) -> Any:
         raise NotNative("it calls a function in Python")
 
+    def graph_of(self, traces: Any) -> Any:
+        return traces.graph
+
     def current(self, graph: Graph, believing: bool) -> Graph:
         return current(graph, believing)
 

@@ -121,6 +121,9 @@ class Caller(Protocol):
     def resolve_attribute(self, receiver: object, name: str) -> Graph | None:
         """None if the attribute is plain data."""
 
+    def graph_of(self, traces: Any) -> Any:
+        """The graph that a traced callee has now."""
+
     def current(self, graph: Graph, believing: bool) -> Graph:
         """The graph of the same function as it is now defined."""
 

@@ -15,7 +15,7 @@ from enum import Enum, EnumType
 from functools import reduce
 from importlib import import_module
 from operator import attrgetter
-from types import FunctionType
+from types import FunctionType, NoneType
 from typing import Any, TypeAlias
 
 from lampwork.errors import Source
@@ -249,6 +249,8 @@ class Catalogue:
             return "dict", *map(refer, value.items())
         if kind in (Node, Value) and self.has_part(value):
             return "part", self._parts[value]
+        if value is NoneType:  # It has no name among the builtins.
+            return ("NoneType",)
         if kind is HostObject and value.handle is None:
             return "outside", refer(value.value)
         if (ours := from_torch(value)) is not value:
@@ -266,7 +268,8 @@ class Catalogue:
             is_open = module.partition(".")[0] in _NAMEABLE_PACKAGES and module in sys.modules
             if is_open and _named(module, name) is value:
                 return "named", module, name
-        raise Unkeyable(f"a {kind.__name__} cannot be found again")
+        what = f"the class {value.__name__}" if isinstance(value, type) else f"a {kind.__name__}"
+        raise Unkeyable(f"{what} cannot be found again in another process")
 
     def find(self, reference: object) -> Any:
         if type(reference) is not tuple:
@@ -343,6 +346,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "member": lambda enum, name: _CLASSES[enum][name],
     "fields": lambda cls, *values: _CLASSES[cls](*values),
     "ellipsis": lambda: ...,
+    "NoneType": lambda: NoneType,
     "closure": Closure,
     "outside": HostObject,
     "torch": to_torch,

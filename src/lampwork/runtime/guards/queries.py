@@ -474,6 +474,9 @@ class Inputs(NumPyScalars, Histories):
 
     current = staticmethod(current)
 
+    def graph_of(self, traces: Any) -> Any:
+        return traces.graph
+
     def depend_on(self, graph: Graph) -> None:
         self.graphs[graph] = None
         for binding in graph.assumptions.bindings.values():
