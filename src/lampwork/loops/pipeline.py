@@ -16,6 +16,7 @@ from lampwork.ir.loops.verify import InvalidProgram, verify
 from lampwork.loops.analysis.assumptions import guarding
 from lampwork.loops.forward_stores import forward_stores
 from lampwork.loops.fusion.sweep import fuse
+from lampwork.loops.growth import grow_in_place
 from lampwork.loops.overlaps import guard_overlaps
 from lampwork.loops.relayout import relayout
 from lampwork.loops.repeats import repeats_set_aside
@@ -50,6 +51,7 @@ COMMON_PASSES = (
     Pass("guard_overlaps", Stage.WRITTEN, guard_overlaps),
     Pass("forward_stores", Stage.WRITTEN, forward_stores),
     Pass("relayout", Stage.WRITTEN, relayout),
+    Pass("grow_in_place", Stage.WRITTEN, grow_in_place),
     Pass("mark_constants", Stage.WRITTEN, mark_constants),
     Pass("fuse", Stage.WRITTEN, fuse),
 )
