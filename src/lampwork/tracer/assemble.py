@@ -7,7 +7,7 @@ tape passes takes back the call's writes and raises `GuardFailed`.
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lampwork.errors import GuardFailed
 from lampwork.frontend.constants import is_immutable
@@ -15,7 +15,7 @@ from lampwork.frontend.lowering.builder import Builder
 from lampwork.ir.graph import Graph, Node, Value
 from lampwork.ir.kinds import Kind
 from lampwork.ir.types import ANY, BOOL, NONE, TENSOR, TensorType
-from lampwork.tracer.guards import AFTER_A_DRAW, describe, expect, lacks_hooks, test_of
+from lampwork.tracer.guards import AFTER_A_DRAW, describe, expect, lacks_hooks, take_back, test_of
 from lampwork.tracer.tape import COMMIT, DRAW, GUARD, SAVE, SCRIPT_IT, Tape
 
 # Emitted in case they were needed. None of them can be noticed, or fail where eager did not.
@@ -81,9 +81,10 @@ class _Path:
     saved: list[tuple[Value, Value]] = field(default_factory=list)
     is_committed: bool = False
     has_drawn: bool = False
+    undo_log: Value | None = None  # All of `saved` as one tuple, which the guards share.
 
     def fork(self) -> _Path:
-        return _Path(dict(self.values), list(self.saved), self.is_committed, self.has_drawn)
+        return replace(self, values=dict(self.values), saved=list(self.saved))
 
 
 def assemble(traces: Sequence[Trace], varying: Mapping[int, Sequence[int]]) -> Graph:
@@ -137,6 +138,7 @@ class _Assembler(Builder):
             elif node.kind == SAVE:
                 path.saved.append((inputs[0], self.emit("aten::clone", *inputs, type=TENSOR)))
                 self.spare.add(path.saved[-1][1].node)
+                path.undo_log = None
             elif node.kind == COMMIT:
                 path.is_committed = True
             elif node.kind == DRAW:
@@ -180,6 +182,7 @@ class _Assembler(Builder):
 
     def check(self, guard: Node, subject: Value, path: _Path) -> None:
         if path.saved or path.is_committed or path.has_drawn:
+            self._log_writes(path)
             node = self.node(Kind.IF, self._test(guard, subject))
             node.add_block()
             with self.inside(node.add_block()):
@@ -188,14 +191,19 @@ class _Assembler(Builder):
         constants = map(self.constant, (guard.attributes["expected"], describe(guard)))
         self.emit(Kind.CALL_FUNCTION, subject, *constants, type=NONE, graph=expect(test_of(guard)))
 
+    def _log_writes(self, path: _Path) -> Value | None:
+        if path.saved and not path.is_committed and path.undo_log is None:
+            path.undo_log = self.tuple([x for pair in path.saved for x in pair])
+        return path.undo_log
+
     def _fail(self, guard: Node, path: _Path) -> None:
         message = describe(guard)
         if path.is_committed:
             message += f", and it is too late in this call to trace again. {SCRIPT_IT}"
         else:
             message += AFTER_A_DRAW * path.has_drawn
-            for tensor, saved in reversed(path.saved):
-                self.emit("aten::copy_", tensor, saved, type=TENSOR)
+            if log := self._log_writes(path):
+                self.emit(Kind.CALL_FUNCTION, log, type=NONE, graph=take_back(len(path.saved)))
         error = RuntimeError if path.is_committed else GuardFailed
         self.node(Kind.RAISE, self.constant(message), self.constant(error))
 

@@ -12,7 +12,7 @@ from lampwork.frontend.constants import is_immutable
 from lampwork.frontend.lowering.builder import Builder
 from lampwork.ir.graph import Graph, Node
 from lampwork.ir.kinds import Kind
-from lampwork.ir.types import ANY, BOOL, NONE, STR
+from lampwork.ir.types import ANY, BOOL, NONE, STR, TENSOR
 from lampwork.tracer.preconditions import Preconditions
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -54,6 +54,16 @@ def expect(test: str) -> Graph:
     with builder.inside(node.add_block()):
         message = graph.add_input(STR, "message")
         builder.node(Kind.RAISE, message, builder.constant(GuardFailed))
+    return graph
+
+
+@cache
+def take_back(count: int) -> Graph:
+    """It takes a tuple in which each tensor that was written is followed by what it held."""
+    builder = Builder(graph := Graph("take_back"))
+    log = builder.unpack(graph.add_input(ANY, "log"), 2 * count)
+    for n in reversed(range(count)):
+        builder.emit("aten::copy_", log[2 * n], log[2 * n + 1], type=TENSOR)
     return graph
 
 
