@@ -57,3 +57,16 @@ def test_a_compiled_part_is_frozen_and_saved_with_its_holder(compile, cls):
 def test_a_compiled_method_has_its_own_signature(compile):
     signature = inspect.signature(compile(Layer(4, 4)).forward)
     assert list(signature.parameters) == ["x", "gain"]
+
+
+@pytest.mark.parametrize("compile", [lw.script, lambda x: lw.trace(x, torch.ones(2, 64))])
+@torch.no_grad()
+def test_a_compiled_part_takes_the_precision_of_its_holder(compile):
+    torch.manual_seed(0)
+    layer, x = Layer(64, 64), torch.randn(2, 64)
+    expected = lw.freeze(Repeated(layer), precision="int8")(x, 2)
+    frozen = lw.freeze(Repeated(compile(layer)), precision="int8")
+    assert_close(frozen(x, 2), expected)
+    assert not torch.allclose(expected, Repeated(layer)(x, 2), atol=1e-5)
+    kept = lw.freeze(Repeated(compile(layer)), precision="int8", keep_float32=["step"])
+    assert_close(kept(x, 2), Repeated(layer)(x, 2))

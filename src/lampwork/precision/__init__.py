@@ -20,7 +20,7 @@ import numpy as np
 
 from lampwork.errors import CompileError, NotNative
 from lampwork.formats.classes import ArchiveModule
-from lampwork.frontend.lowering.function import Function
+from lampwork.frontend.lowering.function import Compiled, Function
 from lampwork.hosts.torch.values import is_tensor, to_numpy
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Graph
@@ -83,13 +83,19 @@ def _kept(members: Sequence[tuple[str, Any]], patterns: Sequence[str]) -> set[in
 def _methods(module: Any, members: Sequence[tuple[str, Any]]) -> Iterator[tuple[Graph, object]]:
     """Each graph to search, with its `self`. Without a trace, every submodule is a way in, since
     a loop or a call into Python may hide which is called."""
-    root, entries = module._lampwork_saved_form()
-    calls = [x for method in entries.values() for x in getattr(method, "variants", {}).values()]
-    if traces := [x.graph for x in calls if x.has_traces()]:
-        yield from ((graph, root) for graph in traces)
-        return
-    for owner in (x for _, x in members if not is_tensor(x)):
-        for name in getattr(owner, "__methods__", entries if owner is root else ["forward"]):
+    traced: tuple[str, ...] = ()  # The paths of traces, whose graphs cover their submodules.
+    for path, owner in [("", module), *members[1:]]:
+        if is_tensor(owner) or path.startswith(traced):
+            continue
+        entries: dict[str, Any] = {"forward": None}
+        if isinstance(owner, Compiled):
+            owner, entries = owner._lampwork_saved_form()
+        calls = [x for method in entries.values() for x in getattr(method, "variants", {}).values()]
+        if traces := [x.graph for x in calls if x.has_traces()]:
+            traced += (path and f"{path}.",)
+            yield from ((graph, owner) for graph in traces)
+            continue
+        for name in getattr(owner, "__methods__", entries):
             with suppress(CompileError):
                 if function := _method(owner, name):
                     yield function.graph, owner

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from lampwork.errors import CompileError
 from lampwork.formats.classes import ArchiveModule
+from lampwork.frontend.lowering.function import Compiled
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
 from lampwork.hosts.torch.loaded import is_module
 from lampwork.hosts.torch.values import is_tensor
@@ -67,6 +68,8 @@ def _is_any_module(value: object) -> bool:
 def named_members(module: object, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """A module, and then its tensors and submodules at any depth, under each of their names."""
     yield prefix, module
+    if isinstance(module, Compiled) and (module := module._lampwork_state()) is None:
+        return  # It is frozen, and its weights are its own.
     own = dict(vars(module))
     for table in ("_parameters", "_buffers", "_modules") if is_module(module) else ():
         own |= own.pop(table, {})
