@@ -123,6 +123,8 @@ class _Writer(pickle.Pickler):
             own = "__builtins__", value.__name__
             names = {name: x for name, x in value.__globals__.items() if name not in own}
             return _function, (marshal.dumps(value.__code__), names)
+        if type(value) is np.ndarray and value.size and value.ctypes.data in self._content:
+            return np.ndarray, (value.shape, value.dtype, _Constant(value), 0, value.strides)
         if id(value) in self._code:
             recipe = recipe_of(value)
             constants: Any = [*map(_Constant, recipe.constants)]

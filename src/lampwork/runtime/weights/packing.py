@@ -46,11 +46,14 @@ def prepare(
     recipes, memory = _recipes(preparation.steps, sources), dict(enumerate(sources))
     made = [number for number in preparation.constants if number in preparation.sizes]
     memory |= {n: block for n in made if (block := shared.get(recipes[n])) is not None}
-    if missing := [number for number in made if number not in memory]:
+    # One program may pack a weight twice alike, as for a prompt and for each later token.
+    firsts = {recipes[number]: number for number in reversed(made)}
+    if missing := [n for n in made if n not in memory and firsts[recipes[n]] == n]:
         steps = _steps_for(missing, preparation.steps, set(memory))
         memory.update(zip(missing, _blocks([preparation.sizes[n] for n in missing]), strict=True))
         _run(preparation, steps, dict(memory), weights)
         shared.update({recipes[number]: memory[number] for number in missing})
+    memory |= {number: memory[firsts[recipes[number]]] for number in made}
     for number in preparation.constants:
         if number < len(sources) and weights.pages:
             memory[number] = _resident(sources[number], weights)
