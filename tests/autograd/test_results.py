@@ -4,6 +4,7 @@ import gc
 import itertools
 import weakref
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from gradient_checks import check_gradients, leaves
 from torch.utils.checkpoint import checkpoint
 
 import lampwork as lw
+from lampwork.autograd.replay import Replay
 
 
 def chain(x, w):
@@ -112,6 +114,40 @@ def test_results_that_depend_on_each_other(program):
     held = [weakref.ref(y) for y in compiled(*args)]
     gc.collect()
     assert not any(reference() is not None for reference in held)
+
+
+def squashed(x, w):
+    return ((x @ w).tanh(),)
+
+
+def with_forces(x, w):
+    moved = x * 2
+    energy = (moved @ w).sin().sum()
+    return energy, torch.autograd.grad([energy], [moved], create_graph=True)[0]
+
+
+def from_a_branch(x, w):
+    return ((x @ w).exp() if w.sum() < 100 else x @ w,)
+
+
+def penalty(function, args, watch=lambda result: None):
+    """What a second backward leaves in the arguments, and in results that retain theirs."""
+    args = [x.detach().requires_grad_() for x in args]
+    results = function(*args)
+    loss = sum(total(y * y) for y in results)
+    slopes = torch.autograd.grad(loss, args, create_graph=True)
+    watch(results[0])
+    (loss + sum(total(slope * slope) for slope in slopes)).backward()
+    return [x.grad for x in (*args, *results) if x.is_leaf or x.retains_grad]
+
+
+@pytest.mark.parametrize("program", [squashed, chain, views, with_forces, from_a_branch])
+def test_a_second_backward_is_native_unless_a_result_is_watched(program):
+    args, compiled = leaves((6, 3), (3, 3)), lw.script(program)
+    with mock.patch.object(Replay, "gradients", None):
+        torch.testing.assert_close(penalty(compiled, args), penalty(program, args))
+    for watch in (torch.Tensor.retain_grad, lambda y: y.register_hook(lambda g: g * 3)):
+        torch.testing.assert_close(penalty(compiled, args, watch), penalty(program, args, watch))
 
 
 @pytest.mark.parametrize("program", [diamond, recurrence])

@@ -88,6 +88,8 @@ class Differentiated(Specialised):
 
     parts: list[Joint | View]
     replay: Graph  # Gives those results by torch's operators.
+    # Those results that other values of `replay` may stand for: through a write, branch or loop.
+    tangled: set[int]
     tracked: list[int]  # Among its inputs, those that require grad.
     flagged: list[int]  # Those on which the program calls `requires_grad_`.
     buffers: list[Buffer | None]  # Of its inputs that are tensors.

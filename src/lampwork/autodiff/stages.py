@@ -125,6 +125,7 @@ class _Run:
         flags = tracked[len(tracked) - len(flagged) :]
         has_history = self.autograd and (tracked or _public_leaves(graph))
         replay = _with_escaping_outputs(taping) if has_history else None
+        tangled = set() if replay is None else _tangled(taping)
         drawn = [] if replay is None else keep_draws(graph, replay, taping.steps)
         buffers = [x.buffer if isinstance(x, Tensor) else None for x in taping.recorder.inputs]
         is_changed = any(step.written for step in taping.steps.values())
@@ -141,6 +142,7 @@ class _Run:
         if not results and not flags:
             graph.set_outputs(graph.outputs[:-2])
             return self._lower(taping)
+        tangled = {place for place, n in enumerate(results) if n in tangled}
         replay.set_outputs([replay.outputs[n] for n in results])
         assert self.autograd is not None
         with taping.state.trace.active():
@@ -152,7 +154,7 @@ class _Run:
         refuse_unless(not has_conjugate, graph.tail, "it returns or saves a lazy conjugate")
         _detach_sole_views(done, parts)
         return Differentiated(
-            done.graph, done.program, done.outcomes, parts, replay, tracked, flags, buffers
+            done.graph, done.program, done.outcomes, parts, replay, tangled, tracked, flags, buffers
         )
 
     def _disentangled(self, taping: Taping, tracked: list[int]) -> Taping:
@@ -249,6 +251,21 @@ def _with_escaping_outputs(taping: Taping) -> Graph:
     copy.set_outputs(copies[value] for value in escaping)
     _add_output(graph, escaping)
     return copy
+
+
+def _tangled(taping: Taping) -> set[int]:
+    """The escaping tensors whose memory is written in place, or comes out of a branch or loop."""
+    graph, steps = taping.recorder.graph, taping.steps
+    written = {step.tensors[n].buffer for step in steps.values() for n in step.written}
+    # A write through a reference may reach any tensor.
+    is_known = all(buffer.origin is not Origin.REFERENCE for buffer in written)
+    plain = {
+        y
+        for step in steps.values()
+        for y, x in zip(step.outputs, step.results, strict=True)
+        if is_known and x.buffer not in written and x.buffer.origin is not Origin.REFERENCE
+    }
+    return {n for n, y in enumerate(graph.outputs[-1].node.inputs) if y not in plain}
 
 
 def _results(taping: Taping, tracked: list[int]) -> tuple[set[Value], dict[int, Value]]:

@@ -24,9 +24,10 @@ class Layout(NamedTuple):
     flags: list[int]
     inputs: list[int]
     saved: list[list[int]]  # For each joint.
-    # These four are as in `Differentiated`.
+    # These five are as in `Differentiated`.
     parts: list[Joint | View]
     replay: Graph
+    tangled: set[int]
     tracked: list[int]
     flagged: list[int]
     # The arguments that the call changes, and which input keeps what each held.
@@ -74,6 +75,7 @@ def take_layout(done: Differentiated, written: Mapping[int, int], is_repeatable:
         [*map(places, saved)],
         done.parts,
         done.replay,
+        done.tangled,
         done.tracked,
         done.flagged,
         written,

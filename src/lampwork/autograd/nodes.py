@@ -17,6 +17,7 @@ from lampwork.autodiff.checksums import CHANGED
 from lampwork.autodiff.differentiable import differentiable_backward
 from lampwork.autograd.layout import Layout
 from lampwork.autograd.replay import Gradient, Replay
+from lampwork.autograd.shortcut import Shortcut
 from lampwork.hosts.torch.autograd import (
     bare_apply,
     hooks_of,
@@ -28,7 +29,6 @@ from lampwork.hosts.torch.autograd import (
 )
 from lampwork.hosts.torch.dynamo import hidden_from_dynamo
 from lampwork.ir.fragment import Fragment
-from lampwork.ir.graph import Graph
 
 Call = Callable[..., Any]
 RegionOf = Callable[..., Any]
@@ -93,6 +93,8 @@ class Attachment:
         self._relayed = {n: self._alias(self._targets[n]) for n in relayed}
         self._steps: list[Call] = []
         asks = any(node.kind in ASKS for node in layout.replay.walk())
+        # A gradient that the program takes itself must still flow through the cuts.
+        can_cut = not replay.cuts or (not asks and layout.tangled.isdisjoint(replay.cuts))
         rows = iter(layout.saved)
         for part in layout.parts:
             if isinstance(part, View):
@@ -102,8 +104,9 @@ class Attachment:
             region = part.backward and region_of(Fragment.of(part.backward))
             rows_read = self._outputs(part), self._sources(part), self._kept(part, places)
             node = _Node(part, region, replay, *rows_read)
-            if not (asks or replay.cuts or part.reads_result):
-                node.with_history = cache(partial(_with_history, region_of, layout.replay, part))
+            if can_cut:
+                node.with_history = cache(partial(_with_history, region_of, replay, part))
+            node.skips_results = bool(asks or replay.cuts or part.reads_result)
             if repeat is not None:
                 node.saved_now = partial(self._saved_now, repeat, places[: part.saved_tensors])
             self._steps.append(node.attach)
@@ -181,8 +184,9 @@ class Attachment:
         return call_and_attach
 
 
-def _with_history(region_of: RegionOf, forward: Graph, joint: Joint, given: tuple[int, ...]) -> Any:
-    graph = differentiable_backward(forward, [joint.outputs[k] for k in given], joint.inputs)
+def _with_history(region_of: RegionOf, replay: Replay, joint: Joint, given: tuple[int, ...]) -> Any:
+    outputs = [joint.outputs[k] for k in given]
+    graph = differentiable_backward(replay.graph, outputs, joint.inputs, joint.results, replay.cuts)
     return region_of(Fragment.of(graph), is_public=True)
 
 
@@ -220,8 +224,9 @@ class _Node:
         kept: list[int],
     ) -> None:
         self.joint, self.backward, self.replay = joint, backward, replay
-        # For `create_graph=True`, by the outputs that have a cotangent. It passes the results by.
+        # For `create_graph=True`, by the outputs that have a cotangent.
         self.with_history: Callable[[tuple[int, ...]], Any] | None = None
+        self.skips_results = False  # Whether that passes by any that eager's may go through.
         self.saved_now: Callable[[Start], Sequence[torch.Tensor]] | None = None
         self.outputs, self.sources = _getter(outputs), _getter(sources)
         count = joint.saved_tensors
@@ -260,15 +265,19 @@ class _Node:
                     raise RuntimeError(CHANGED)
 
     def _from_inputs(self, start: Start, cotangents: Sequence[Gradient]) -> Sequence[Gradient]:
-        is_alike = self.replay.default_dtype == torch.get_default_dtype()
-        if self.with_history and torch.is_grad_enabled() and is_alike:
-            given = {k: g for k, g in enumerate(cotangents) if g is not None}
-            variant, found = self.with_history(tuple(given)).run((*start.inputs, *given.values()))
-            if variant.refusal is None:
-                return tuple(found)
         alive = ((n, reference(), version) for n, (reference, version) in enumerate(start.results))
         results = {n: y for n, y, then in alive if y is not None and version_of(y) == then}
         hooked = [n for n, functions in start.hooks.items() if functions]
+        is_alike = self.replay.default_dtype == torch.get_default_dtype()
+        would_show = self.skips_results and hooked
+        if self.with_history and torch.is_grad_enabled() and is_alike and not would_show:
+            given = {k: g for k, g in enumerate(cotangents) if g is not None}
+            variant, found = self.with_history(tuple(given)).run((*start.inputs, *given.values()))
+            if variant.refusal is None:
+                if not (self.skips_results and results):
+                    return tuple(found)
+                call = start.inputs, cotangents, results, start.hooks
+                return Shortcut(self.replay, self.joint, *call).offered(found)
         return self.replay.gradients(self.joint, start.inputs, cotangents, results, hooked)
 
 

@@ -40,14 +40,16 @@ class Replay:
         is_tied = not is_transformed(cotangents)
         with outside_transforms(), torch.enable_grad():
             own = [
-                x.view_as(x) if n in self.tracked and not is_tied else _own(x, n in self.tracked)
+                x.view_as(x)
+                if n in self.tracked and not is_tied
+                else own_copy(x, n in self.tracked)
                 for n, x in enumerate(inputs)
             ]
             results = self._forward(own)
         held = held if is_tied else {}
         pairs = [(own[n], inputs[n]) for n in self.tracked]
         pairs += [(results[n], y) for n, y in held.items() if results[n].requires_grad]
-        found = _Copy(pairs if is_tied else None).gradients(
+        found = Copy(pairs if is_tied else None).gradients(
             [results[n] for n in joint.outputs],
             cotangents,
             [*(own[n] for n in joint.inputs), *(results[n] for n in joint.results)],
@@ -83,7 +85,7 @@ def _refuse_hook(gradient: Gradient) -> None:
         )
 
 
-class _Copy:
+class Copy:
     """A copy of the forward. Each pair is one of its tensors, and the real one it stands for."""
 
     def __init__(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]] | None) -> None:
@@ -103,7 +105,7 @@ class _Copy:
         for y, g in zip(ends, cotangents, strict=True):
             if g is not None and y.requires_grad:
                 if self.is_tied and creates_graph and g.requires_grad:
-                    pairs.append((_own(g, True), g))
+                    pairs.append((own_copy(g, True), g))
                     g = pairs[-1][0]
                 seeds[y] = seeds[y] + g if y in seeds else g
         wanted = [x for x in sources if x.requires_grad]
@@ -118,7 +120,7 @@ class _Copy:
             )
         tied = [g for g in found if g is not None and g.requires_grad]
         if self.is_tied and tied:  # They get a history that leads to the real tensors.
-            copy = _Copy(pairs)
+            copy = Copy(pairs)
             tied = Replayed.apply((copy, tied), *(x for _, x in copy.pairs))
         real = iter(tied)
         remaining = (next(real) if g is not None and g.requires_grad else g for g in found)
@@ -129,7 +131,7 @@ class Replayed(torch.autograd.Function):  # type: ignore[misc]
     """So a hook on a result, or a gradient by it, sees what a higher order sends through it."""
 
     @staticmethod
-    def forward(context: Any, call: tuple[_Copy, Sequence[Any]], *_: object) -> Any:
+    def forward(context: Any, call: tuple[Copy, Sequence[Any]], *_: object) -> Any:
         context.set_materialize_grads(False)
         context.copy, context.values = call
         return tuple(value.detach().clone() for value in context.values)
@@ -149,7 +151,7 @@ def _replaced(
     return (*cotangents[:place], cotangent, *cotangents[place + 1 :])
 
 
-def _own(x: Any, is_tracked: bool) -> Any:
+def own_copy(x: Any, is_tracked: bool) -> Any:
     """The program may write to an input that is not tracked."""
     if is_tracked:
         return x.detach().requires_grad_()

@@ -14,6 +14,8 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 # Whether the backward that is running was asked to retain the graph.
 is_graph_retained: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+# Whether it goes to every leaf, and so was not asked for the gradient by any particular tensor.
+is_whole_backward: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 
 
 def versions_of(values: Sequence[object]) -> list[int]:
