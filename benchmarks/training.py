@@ -71,8 +71,26 @@ def requiring_grad(*shapes: tuple[int, ...]) -> Callable[[], Inputs]:
     return lambda: tuple(x.requires_grad_() for x in randn(*shapes)())
 
 
-def training_step(run: Callable[..., Any], program: Any, example: Inputs) -> Callable[..., Any]:
+def whole_step(run: Callable[..., Any], module: nn.Module, optimiser: Any) -> Callable[..., Any]:
+    """It gives the loss, and the gradient of the first weight, which has come the furthest."""
+    first = next(module.parameters())
+
+    def step(*args: Tensor) -> tuple[Any, ...]:
+        optimiser.zero_grad()
+        loss = run(*args)
+        loss.backward()
+        optimiser.step()
+        return loss, first.grad
+
+    return step
+
+
+def training_step(
+    work: Workload, run: Callable[..., Any], program: Any, example: Inputs
+) -> Callable[..., Any]:
     """A forward and a backward. It gives the result, and the gradient of all that requires one."""
+    if work.optimiser:
+        return whole_step(run, program, work.optimiser(program.parameters()))
     if isinstance(program, WithForces):
         return run
     parameters = list(program.parameters()) if isinstance(program, nn.Module) else []
