@@ -17,6 +17,7 @@ from lampwork.loops.cpu.row_caches import bound_rows
 from lampwork.loops.cpu.schedule import schedule
 from lampwork.loops.cpu.signed_dots import sign_dots
 from lampwork.loops.cpu.simplify import simplify
+from lampwork.loops.cpu.streaming import stream_weights
 from lampwork.loops.cpu.tables import tabulate
 from lampwork.loops.cpu.triangles import skip_masked_terms
 from lampwork.loops.cpu.winograd import filter_minimally
@@ -43,6 +44,7 @@ def cpu_passes(machine: Machine) -> tuple[Pass, ...]:
         Pass("split_long_reductions", Stage.FUSED, split_long_reductions, is_local=True),
         Pass("schedule", Stage.FUSED, partial(schedule, machine=machine), is_local=True),
         Pass("hoist_packing", Stage.SCHEDULED, hoist_packing),
+        Pass("stream_weights", Stage.SCHEDULED, stream_weights),
         Pass("take_constants", Stage.SCHEDULED, take_constants),
         Pass("plan_memory", Stage.SCHEDULED, plan_memory),
     )

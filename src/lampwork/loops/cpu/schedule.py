@@ -75,7 +75,7 @@ def _schedule(kernel: Kernel, machine: Machine, packs: bool) -> list[Statement]:
             kernel.axes = (*(a for a in kernel.axes if a not in shared), *shared)
         elif not vectoriser.groups:
             kernel = block_transposed(kernel, vector, vectoriser)
-    kernel.scheduled.parallel = _parallel_axes(kernel)
+    kernel.scheduled.parallel = parallel_axes(kernel)
     return [*before, kernel]
 
 
@@ -143,7 +143,7 @@ def _work(kernel: Kernel, vectoriser: Vectoriser) -> Expr:
     return substitute(work, dict.fromkeys(axes_of(work), ZERO))
 
 
-def _parallel_axes(kernel: Kernel) -> int:
+def parallel_axes(kernel: Kernel) -> int:
     """Threads share the leading axes, down to any that a row's reductions would be repeated for."""
     if kernel.scheduled.work.high < 2 * TASK_WORK:
         return 0
