@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from itertools import islice
 from operator import attrgetter, itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import ref
 
 import torch
@@ -15,7 +15,6 @@ import torch
 from lampwork.autodiff import ASKS, Joint, View
 from lampwork.autodiff.checksums import CHANGED
 from lampwork.autodiff.differentiable import differentiable_backward
-from lampwork.autograd.layout import Layout
 from lampwork.autograd.replay import Gradient, Replay
 from lampwork.autograd.shortcut import Shortcut
 from lampwork.hosts.torch.autograd import (
@@ -29,6 +28,7 @@ from lampwork.hosts.torch.autograd import (
 )
 from lampwork.hosts.torch.dynamo import hidden_from_dynamo
 from lampwork.ir.fragment import Fragment
+from lampwork.ir.graph import Graph
 
 Call = Callable[..., Any]
 RegionOf = Callable[..., Any]
@@ -45,9 +45,35 @@ class Start:
     hooks: dict[int, Sized]  # For each result that has been given any.
 
 
-def attached(call: Call, layout: Layout, region_of: RegionOf) -> Call:
-    again = partial(_call_again, call, layout.written, layout.host_results)
-    return Attachment(layout, region_of, again if layout.is_repeatable else None).around(call)
+class Layout(NamedTuple):
+    """Each place is in one row: what the native code returns, and then the `folded` values."""
+
+    code: int  # Of the exit that returns.
+    width: int  # How many values that exit gives, after its code.
+    folded: list[Any]
+    results: list[int]
+    flags: list[int]
+    inputs: list[int]
+    saved: list[list[int]]  # For each joint.
+    # These five are as in `Differentiated`.
+    parts: list[Joint | View]
+    replay: Graph
+    tangled: set[int]
+    tracked: list[int]
+    flagged: list[int]
+    # The arguments that the call changes, and which input keeps what each held.
+    written: Mapping[int, int]
+    host_results: list[int]  # How many results each call to the host has.
+    is_repeatable: bool
+
+    @property
+    def graphs(self) -> list[Graph]:
+        backwards = (getattr(part, "backward", None) for part in self.parts)
+        return [self.replay, *filter(None, backwards)]
+
+    def around(self, call: Call, region_of: RegionOf) -> Call:
+        again = partial(_call_again, call, self.written, self.host_results)
+        return Attachment(self, region_of, again if self.is_repeatable else None).around(call)
 
 
 def _call_again(call: Call, written: Mapping[int, int], counts: list[int], start: Start) -> Any:

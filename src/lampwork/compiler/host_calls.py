@@ -25,7 +25,7 @@ from lampwork.ops.symbolic.host_objects import HostObject
 from lampwork.ops.symbolic.scalars import same
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.symbolic.values import Outcome, leaf_key, leaves, parts
-from lampwork.runtime.fallback.call_code import (
+from lampwork.runtime.call_code import (
     CALLEE,
     CALLS,
     CallCode,

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from lampwork.autodiff import Differentiated, specialise_with_gradients
-from lampwork.autograd.layout import take_layout
 from lampwork.autograd.setting import autograd_of
 from lampwork.compiler.driver import compile_native, exposed_buffers, written_parameters
 from lampwork.compiler.exits import exits_of
@@ -32,7 +31,7 @@ from lampwork.runtime.guards.queries import Inputs
 from lampwork.runtime.variants import Variant
 
 if TYPE_CHECKING:
-    from lampwork.runtime.fallback.call_code import CallCode
+    from lampwork.runtime.call_code import CallCode
 
 # A guard takes about 25 ns, and leaving native code and entering it again about 5 us.
 _MOST_GUARDS_REPEATED, _USUAL_TRIPS = 2000, 10
@@ -83,6 +82,8 @@ def build_variant(
     routine, native = compile_native(done.program, inputs)
     layout = None
     if isinstance(done, Differentiated):
+        from lampwork.autograd.layout import take_layout  # It imports torch.
+
         draws = any(isinstance(s, Draw) for s in walk(done.program.body))
         layout = take_layout(done, _first_contents(done, inputs, written), is_repeatable=not draws)
     compiled = Compiled(routine, exits_of(done.outcomes, inputs.host, is_public), call_code, layout)

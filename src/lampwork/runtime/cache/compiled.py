@@ -11,7 +11,7 @@ from lampwork.runtime.routines import Call, Routine, load_routine
 from lampwork.runtime.variants import Exits, Variant, native_variant
 
 if TYPE_CHECKING:
-    from lampwork.runtime.fallback.call_code import CallCode
+    from lampwork.runtime.call_code import CallCode
     from lampwork.runtime.fallback.host_calls import Resumer
 
 RegionOf = Callable[..., Any]  # Makes the region for a backward's fragment.

@@ -15,7 +15,7 @@ from lampwork.ir.graph import Block, Graph, Node, Value
 from lampwork.runtime.cache.keys import ATOMS, NODE_FACTS, RECORDS, Catalogue, Unkeyable
 
 _NUMBERS_AND_TEXTS = ATOMS | {bool, float, complex}
-_CONTAINERS = frozenset({tuple, list, dict, slice, range, *RECORDS})
+_CONTAINERS = frozenset({tuple, list, dict, set, slice, range, *RECORDS})
 # Classes whose instances only hold data. Any other object must be one that the catalogue can find.
 _DATA = frozenset(
     f"lampwork.{name}"
