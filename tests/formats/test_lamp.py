@@ -193,7 +193,7 @@ def test_code_cannot_reach_python(program):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (pack(function(), version="2"), "version is 2.*upgrade lampwork"),
+        (pack(function(), version="3"), "version is 3.*upgrade lampwork"),
         (pack(function())[:-1], "truncated"),
         (pack(function())[:40], "truncated"),
         (pack("{"), "damaged"),

@@ -17,11 +17,12 @@ from lampwork.errors import CompileError
 from lampwork.formats.tensors import Bytes
 from lampwork.runtime.weights.paging import Pages, Spill
 
-VERSION = 1
+VERSION = 2
 LARGEST_HEADER = 100_000_000  # As in safetensors.
 
 _VERSION_KEY, _PROGRAM_KEY = "lampwork.version", "lampwork.program"
 _CHECKSUM_KEY, _NO_CHECKSUM_YET = "lampwork.checksum", "--------"
+_LATER_KINDS = ("encoded_tensor", "quantized", "packed", "numpy_scalar")
 _LENGTH_BYTES = 8
 _ALIGNMENT = 64
 # The graphs come last, after the only line break, so that the rest can be parsed without them.
@@ -30,6 +31,20 @@ _GRAPHS = ',\n"graphs":'
 
 def is_safetensors(head: bytes) -> bool:
     return head[4 : _LENGTH_BYTES + 1] == b"\0\0\0\0{"
+
+
+def _oldest_version(program: Mapping[str, Any]) -> int:
+    """A reader of version 1 would skip the fields that came later, and so run another program.
+    It would take a later kind of value for damage."""
+
+    def is_later(block: Mapping[str, Any]) -> bool:
+        return any(
+            "compares_as_python" in node or any(map(is_later, node.get("blocks", ())))
+            for node in block["nodes"]
+        )
+
+    has_later_values = any(x["kind"] in _LATER_KINDS or "entry" in x for x in program["values"])
+    return 2 if has_later_values or any(map(is_later, program["graphs"])) else 1
 
 
 def pack(
@@ -48,7 +63,8 @@ def pack(
     if len(json.dumps(text)) > LARGEST_HEADER:
         raise CompileError(f"cannot save a program of more than {LARGEST_HEADER} bytes")
     padded = {str(n): np.pad(data, (0, -len(data) % _ALIGNMENT)) for n, data in enumerate(storages)}
-    metadata = {_VERSION_KEY: str(VERSION), _PROGRAM_KEY: text, _CHECKSUM_KEY: _NO_CHECKSUM_YET}
+    version = str(_oldest_version(program))
+    metadata = {_VERSION_KEY: version, _PROGRAM_KEY: text, _CHECKSUM_KEY: _NO_CHECKSUM_YET}
     data = save(padded, metadata)
     # safetensors chooses the order of the storages, so the checksum is put in afterwards.
     body = memoryview(data)[_body_start(data) :]
