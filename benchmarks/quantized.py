@@ -1,7 +1,8 @@
 """Time quantized models beside TorchScript: python quantized.py [NAME ...]
 
 Each is traced by `torch.jit`, frozen and saved, and the same archive is then loaded by both. The
-image models need torchvision. Their weights are random, which changes no time.
+last figures are for `lw.freeze` on the live module. The image models need torchvision. Their
+weights are random, which changes no time.
 """
 
 import argparse
@@ -54,7 +55,7 @@ def archive_of(name):
     model, example = MODELS[name]()
     traced = torch.jit.freeze(torch.jit.trace(model, example, check_trace=False))
     torch.jit.save(traced, file := io.BytesIO())
-    return file.getvalue(), example
+    return model, file.getvalue(), example
 
 
 def main():
@@ -63,15 +64,15 @@ def main():
     warnings.simplefilter("ignore")
     torch.set_grad_enabled(False)
     for name in parser.parse_args().names:
-        archive, example = archive_of(name)
+        live, archive, example = archive_of(name)
+        loaded = [load(io.BytesIO(archive)) for load in (torch.jit.load, lw.load)]
         times = []
-        for load in (torch.jit.load, lw.load):
-            (model := load(io.BytesIO(archive)))(example)
+        for model in (*loaded, lw.freeze(live)):
+            model(example)
             times += best_times([model], [example], SECONDS)
-        theirs, ours = times
-        print(
-            f"{name:20}{theirs * 1e3:9.3f} ms{ours * 1e3:9.3f} ms{theirs / ours:7.2f}x", flush=True
-        )
+        theirs, *ours = times
+        figures = "".join(f"{spent * 1e3:9.3f} ms{theirs / spent:7.2f}x" for spent in ours)
+        print(f"{name:20}{theirs * 1e3:9.3f} ms{figures}", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,9 +8,10 @@ from __future__ import annotations
 from typing import Any
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import Expr, Op, Reduction, apply, cast, maximum, minimum, select
+from lampwork.ir.expr import Expr, Op, Reduction, apply, bitcast, cast, maximum, minimum, select
 from lampwork.ops.families.convolution import convolve_transposed, windows_for
 from lampwork.ops.families.gathering import check_index_type
+from lampwork.ops.families.grouped_products import ROUNDER
 from lampwork.ops.families.integer_products import integer_convolution, integer_matmul
 from lampwork.ops.families.matmul import linear
 from lampwork.ops.families.packed_sequences import run_packed
@@ -52,11 +53,13 @@ def _along(vector: Tensor, dim: int, rank: int) -> Tensor:
 def _nearest(steps: Expr, zero_point: Expr, dtype: DType) -> Expr:
     """The integer that is `steps` from the zero point, or the nearest one that the dtype has."""
     working = FLOAT32 if dtype.itemsize == 1 else FLOAT64
-    whole = cast(apply(Op.ROUND, steps), working) + cast(zero_point, working)
-    low, high = dtype.limits
+    low, high = (limit - cast(zero_point, working) for limit in dtype.limits)
     # In this order a NaN gives the greatest integer, as it does in torch.
-    whole = select(whole < high, whole, high)
-    return cast(cast(select(whole > low, whole, low), INT32), dtype)
+    steps = select((steps := cast(steps, working)) < high, steps, high)
+    steps = select(steps > low, steps, low)
+    if working is FLOAT32:
+        return cast(bitcast(steps + ROUNDER, INT32) + cast(zero_point, INT32), dtype)
+    return cast(apply(Op.ROUND, steps) + cast(zero_point, working), dtype)
 
 
 @op(f"lampwork::quantize({_INPUT}, ScalarType dtype) -> Tensor")
