@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from lampwork.api.callables import Callable, ScriptMethod
+from lampwork.api.modules import CompiledModule
 from lampwork.errors import CompileError
 from lampwork.formats.lamp import container
 from lampwork.formats.lamp.obstacles import Example, Names, refuse_obstacles
@@ -50,6 +51,10 @@ def to_bytes(
         raise TypeError(f"save takes what script, trace, freeze or load gives, not a {given}")
     if isinstance(program, ScriptMethod):
         raise TypeError("save takes a whole module, and not one of its methods")
+    if not program._lampwork_is_from_file and isinstance(program, CompiledModule):
+        from lampwork.api.torch_modules import without_torchao
+
+        program = without_torchao(program)
     root, methods = program._lampwork_saved_form()
     with COMPILING:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Iterator
 from types import FunctionType
@@ -10,12 +11,16 @@ from typing import Any, NoReturn, Self
 import torch
 
 from lampwork.api.modules import CompiledModule, LoadedModule
-from lampwork.api.scripting import script
+from lampwork.api.scripting import freeze, script
+from lampwork.errors import CompileError
 from lampwork.frontend.lowering.function import Compiled, Function
 from lampwork.frontend.python.calls import compiled_form, entry_form, is_left_to_python, modifier_of
 from lampwork.frontend.python.source import Origin, function_origin
+from lampwork.hosts.torch.torchao import is_torchaos, unpacked
 from lampwork.hosts.torch.torchscript import is_torchscript
-from lampwork.runtime.weights.ownership import Encodings, PrivateWeights, private_copy
+from lampwork.runtime.weights import affine
+from lampwork.runtime.weights.encodings import Encoded
+from lampwork.runtime.weights.ownership import Encodings, PrivateWeights, private_copy, reachable
 
 # A module may override these, so its own must run, and not `nn.Module`'s on its stand-in.
 _DELEGATED = (
@@ -157,6 +162,31 @@ def _frozen_again(module: object, encodings: Encodings) -> ScriptModule:
     return ScriptModule(weights.root, weights)
 
 
+def _torchao_weights(module: Any) -> dict[int, tuple[Any, Encoded]]:
+    """By the `id` of each, a plain parameter of the same numbers, and its codes."""
+    found: dict[int, tuple[Any, Encoded]] = {}
+    for name, weight in module.named_parameters():
+        if (parts := unpacked(weight)) is not None:
+            precision, own = affine.encode(*parts)
+            encoded = Encoded(precision, 0, own, name.removesuffix(".weight"))
+            plain = torch.from_numpy(encoded.decoded()).to(weight.dtype)
+            found[id(weight)] = torch.nn.Parameter(plain, False), encoded
+    return found
+
+
+def without_torchao(module: Any) -> Any:
+    """For a file, which can hold torchao's weights only as `freeze` has taken them over."""
+    if any(map(is_torchaos, module._lampwork_receiver.parameters())):
+        module = freeze(module)
+    for name, weight in module._lampwork_receiver.named_parameters():
+        if is_torchaos(weight):
+            raise CompileError(
+                f"cannot save `{name}`, which is a {type(weight).__name__} of torchao's",
+                remedy="Quantize it to int8 or int4, or give the float model to `freeze`.",
+            )
+    return module
+
+
 def frozen_copy(module: Any, encodings: Encodings | None = None) -> PrivateWeights:
     """It also takes tensors computed from parameters, as weight norm keeps."""
     computed = {
@@ -165,6 +195,11 @@ def frozen_copy(module: Any, encodings: Encodings | None = None) -> PrivateWeigh
         for value in vars(part).values()
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
+    if adopted := _torchao_weights(module):
+        # Its other tensors stay the user's until the copy that follows.
+        memo = {id(x): x for x in reachable(module) if isinstance(x, torch.Tensor)}
+        memo |= {key: weight for key, (weight, _) in adopted.items()}
+        module, encodings = copy.deepcopy(module, memo), [*(encodings or ()), *adopted.values()]
     weights = private_copy(module, computed, encodings)
     torch.nn.Module.requires_grad_(weights.root, False)  # A TorchScript module hides its own.
     return weights

@@ -76,6 +76,7 @@ class Variants:
         self.names = [*_positional_names(program, method, count), *keywords]
         self.varying: Mapping[int, Sequence[int]] = {}
         self.obstacle: Untraceable | None = None  # Why it has no trace, if it has been tried.
+        self._refused: Sequence[object] | None = None  # The arguments that met that obstacle.
         self._traces: dict[Trace, Preconditions] = {}  # Those not in use too, which may hold again.
         self._executors: dict[tuple[Trace, ...], Executor] = {}
         self._setbacks: dict[Hashable, _Setback] = {}
@@ -141,6 +142,9 @@ class Variants:
         self._traces = {trace: self._preconditions_of([trace]) for trace in other._traces}
         self.varying, self.obstacle = other.varying, other.obstacle
         self._use(other._in_use, other.graph.copy() if other._in_use else None)
+        # torchao's weights cannot be traced, but those that `freeze` makes of them can.
+        if other._refused is not None and self.weights and self.weights.encodings:
+            self.trace(other._refused)
 
     def afresh(self) -> Self:
         other = copy.copy(self)
@@ -261,12 +265,12 @@ class Variants:
                 cause = error.with_traceback(None)
                 if (self._traces and isinstance(cause, RunFailed)) or self._in_use:
                     return cause
-                self.obstacle = cause
+                self.obstacle, self._refused = cause, args
                 self._use(())
             else:
                 self._attempts += 1
                 self._traces[new], self._executors = self._preconditions_of([new]), {}
-                self.obstacle = None
+                self.obstacle = self._refused = None
                 self._use_those_that_hold()
             outdated.tail.touch()
             return cause

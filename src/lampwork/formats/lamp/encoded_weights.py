@@ -10,6 +10,7 @@ import numpy as np
 from lampwork.formats.lamp.graphs import Json, typed
 from lampwork.formats.tensors import Bytes, Placement
 from lampwork.ir.dtypes import DType
+from lampwork.runtime.weights import affine
 from lampwork.runtime.weights.encodings import CODECS, Encoded, InputRange, Parts, from_float32
 from lampwork.runtime.weights.paging import Spill
 
@@ -29,7 +30,7 @@ class EncodedWeights:
         """The weight, and a storage that holds it as floats."""
         place = Placement(0, entry["sizes"], entry["strides"])
         precision, dim, sizes = entry["precision"], typed(entry["dim"], int), list(place.sizes)
-        if precision not in CODECS:
+        if precision not in (*CODECS, *affine.PRECISIONS):
             raise ValueError(f"it has a weight in {precision!s:.16}; upgrade lampwork")
         parts = {name: self._part(part) for name, part in typed(entry["parts"], dict).items()}
         most = _MOST_NUMBERS_A_BYTE * sum(part.nbytes for part in parts.values())
@@ -70,6 +71,8 @@ class EncodedWeights:
 
 def _fit(parts: Parts, precision: str, shape: tuple[int, ...]) -> bool:
     """Whether they are such as encoding rows of this shape gives, with or without calibration."""
+    if precision in affine.PRECISIONS:
+        return affine.fit(parts, precision, shape)
     codec, row = CODECS[precision], np.ones((1, *shape[1:]), np.float32)
     if not codec.takes(shape):
         return False

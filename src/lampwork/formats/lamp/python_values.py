@@ -70,7 +70,8 @@ _NAMED = {id(value): value for value in vocabulary.NAMED.values()} | {
     id(torch.dtype): DType, id(torch.device): Device,
 }  # fmt: skip
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
-_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
+# Libraries that change a layer, as torchao does, give it an `extra_repr` of its own.
+_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {"extra_repr"}
 _REPLACED = "_lampwork_replaced_"
 _ALWAYS_WANTED = ("__call__", "__enter__", "__exit__", "forward")
 

@@ -34,6 +34,14 @@ def is_overridden(operands: Sequence[object]) -> bool:
     return bool(torch.overrides.has_torch_function(operands))
 
 
+def storage_address(tensor: torch.Tensor) -> int | None:
+    """None if it has no storage, or is a subclass that only wraps other tensors."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return None
+
+
 def has_storage(tensor: torch.Tensor) -> bool:
     """False for a sparse or opaque tensor, and for the wrappers of `torch.func`."""
     try:
@@ -74,10 +82,18 @@ def restorer(tensor: torch.Tensor) -> Callable[[], None] | None:
     """A function that gives a tensor its present contents and version again."""
     if tensor.layout is not torch.strided or tensor.is_meta:
         return None
+    if hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested:
+        parts = [restorer(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0]]
+        return partial(_call_each, [part for part in parts if part])
     if tensor.is_quantized or tensor.is_nested:
         return partial(tensor.data.copy_, tensor.detach().clone())
     version = 0 if tensor.is_inference() else tensor._version
     return partial(_restore, tensor, tensor.data, tensor.detach().clone(), version)
+
+
+def _call_each(functions: list[Callable[[], None]]) -> None:
+    for function in functions:
+        function()
 
 
 def _restore(tensor: torch.Tensor, place: torch.Tensor, saved: torch.Tensor, version: int) -> None:

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, Op, apply, as_expr, bitcast, cast, maximum, minimum
+from lampwork.ops.families.affine_products import affine_element, affine_linear
 from lampwork.ops.families.grouped_products import LEAST_STEP, ROUNDER, byte_linear, nibble_linear
 from lampwork.ops.families.integer_products import integer_convolution, integer_matmul
 from lampwork.ops.symbolic.emission import current
-from lampwork.ops.symbolic.encoded import GROUP, INT4_ZERO, Parts, encoded
+from lampwork.ops.symbolic.encoded import GROUP, INT4_ZERO, EncodedRows, Parts, encoded, nibble
 from lampwork.ops.symbolic.primitives import compute
 from lampwork.ops.symbolic.scalars import Size, same
 from lampwork.ops.symbolic.tensor import Tensor
@@ -40,12 +41,18 @@ class Forms(NamedTuple):
 def reduced_product(a: Tensor, b: Tensor) -> Tensor | None:
     """`a @ b`, if either is a matrix at lower precision."""
     if b.rank == 2 and (weight := encoded(b.t())):
-        return _lowered(FORMS[weight.precision].linear(a, weight.parts))
+        return _linear(a, weight)
     if a.rank == 2 and (weight := encoded(a)):
-        sums = FORMS[weight.precision].linear(b.transpose(-1, -min(b.rank, 2)), weight.parts)
+        sums = _linear(b.transpose(-1, -min(b.rank, 2)), weight)
         transposed: Tensor = sums.transpose(-1, -min(b.rank, 2))
-        return _lowered(transposed)
+        return transposed
     return None
+
+
+def _linear(x: Tensor, weight: EncodedRows) -> Tensor:
+    """A model that was quantized elsewhere keeps the rest of its answers exactly."""
+    sums = (form := FORMS[weight.precision].linear)(x, weight.parts)
+    return sums if form is affine_linear else _lowered(sums)
 
 
 def _lowered(x: Tensor) -> Tensor:
@@ -157,22 +164,18 @@ def _int8_convolution(x: Tensor, parts: Parts, windows: Sequence[Window], groups
     return result
 
 
-def _int4_code(parts: Parts, row: Expr, column: Expr) -> Expr:
-    pair = cast(parts["values"].at(row, column // 2), INT32)
-    return pair >> cast(column % 2 * 4, INT32) & 0x0F
-
-
 def _int4_linear(x: Tensor, parts: Parts) -> Tensor:
-    return nibble_linear(x, partial(_int4_code, parts), parts["scales"])
+    return nibble_linear(x, partial(nibble, parts["values"]), parts["scales"])
 
 
 def _int4_element(parts: Parts, row: Expr, column: Expr) -> Expr:
     scale = cast(parts["scales"].at(row, column // GROUP), FLOAT32)
-    return cast(_int4_code(parts, row, column) - INT4_ZERO, FLOAT32) * scale
+    return cast(nibble(parts["values"], row, column) - INT4_ZERO, FLOAT32) * scale
 
 
 FORMS = {
     "bfloat16": Forms(_bfloat16_linear, _bfloat16_element, _bfloat16_convolution),
     "int8": Forms(_int8_linear, _int8_element, _int8_convolution),
     "int4": Forms(_int4_linear, _int4_element),
+    **dict.fromkeys(("affine_int8", "affine_int4"), Forms(affine_linear, affine_element)),
 }

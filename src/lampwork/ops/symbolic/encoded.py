@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import Expr, cast
 from lampwork.ops.symbolic.emission import current
 from lampwork.ops.symbolic.scalars import same
 from lampwork.ops.symbolic.tensor import Tensor, replaced
@@ -13,6 +15,26 @@ Parts = dict[str, Tensor]
 
 # The channels that share a scale in int4, and the code that stands for zero there.
 GROUP, INT4_ZERO = 32, 8
+NIBBLES_IN_WORD = 8
+# The names of the part that holds a `Rounding`, by how much of the input shares one step.
+BY_ROW, BY_TENSOR = ROUNDINGS = "input_row_rounding", "input_tensor_rounding"
+
+
+class Rounding(NamedTuple):
+    """How a layer that was quantized elsewhere rounds its input: to `(code - zero) * step`."""
+
+    low: Any  # The least code.
+    high: Any
+    is_symmetric: Any
+    least_step: Any
+    step: Any  # If this is 0, it and the zero are chosen to span each input.
+    zero: Any
+
+
+def nibble(values: Tensor, row: Expr, column: Expr) -> Expr:
+    """A byte holds two, the first in its low half."""
+    pair = cast(values.at(row, column // 2), DType.INT32)
+    return pair >> cast(column % 2 * 4, DType.INT32) & 0x0F
 
 
 class EncodedRows(NamedTuple):

@@ -16,8 +16,9 @@ import numpy as np
 
 from lampwork.ir.dtypes import DType
 from lampwork.ops.symbolic.encoded import GROUP, INT4_ZERO
+from lampwork.runtime.weights import affine
 
-Parts = dict[str, np.ndarray]
+Parts = affine.Parts
 
 _HALF_BITS = 16
 _MOST_INT8, _MOST_UINT8 = 127, 255
@@ -51,7 +52,8 @@ class Encoded:
 
     def decoded(self) -> np.ndarray:
         """In float32, with the weight's own order of dims."""
-        return np.moveaxis(CODECS[self.precision].decode(self.parts), 0, self.dim)
+        decode = CODECS[self.precision].decode if self.precision in CODECS else affine.decode
+        return np.moveaxis(decode(self.parts), 0, self.dim)
 
     def stands_for(self, weight: np.ndarray) -> bool:
         return np.array_equal(from_float32(self.decoded(), weight.dtype), weight)

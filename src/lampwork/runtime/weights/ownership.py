@@ -58,10 +58,10 @@ def _memory(value: Any) -> object:
         while getattr(value, "base", None) is not None:
             value = value.base
     elif is_tensor(value):
-        from lampwork.hosts.torch.tensors import has_storage
+        from lampwork.hosts.torch.tensors import storage_address
 
-        if has_storage(value):
-            return ("storage", value.untyped_storage().data_ptr())
+        if (address := storage_address(value)) is not None:
+            return ("storage", address)
     return id(value)
 
 
