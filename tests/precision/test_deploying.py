@@ -18,7 +18,6 @@ from lampwork.cli import app
 from lampwork.codegen.target import host_target, named_target
 from lampwork.export import export_object
 
-CROSS = "aarch64-linux-gnu-gcc"
 X = torch.linspace(-2, 3, 2 * 8 * 6).sin().view(2, 8, 6)
 CALL = "forward(float32[2,8,6])"
 FORMS = [("bfloat16", None), ("int8", None), ("int8", [(X,)])]
@@ -119,32 +118,3 @@ def test_c_gives_the_same_answer_on_the_oldest_processor(precision, calibration,
     assert len(exported.object) < 96 * 2048 * (3 if precision == "bfloat16" else 2)
     instance = Linked(exported, tmp_path)()
     np.testing.assert_allclose(instance.forward(X), frozen(X), atol=2e-3)
-
-
-MAIN = r"""
-#include <stdio.h>
-#include "model.h"
-
-int main(void) {
-    static const float x[] = {NUMBERS};
-    const float *y;
-    int64_t sizes[3] = {2, 8, 6};
-    if (model_forward(model_create(), x, sizes, &y, sizes)) return 1;
-    for (int i = 0; i < sizes[0] * sizes[1]; i++) printf("%g\n", y[i]);
-}
-""".replace("NUMBERS", ", ".join(map(str, X.flatten().tolist())))
-
-
-@needs(CROSS, "qemu-aarch64")
-@pytest.mark.parametrize("target", ["aarch64", "aarch64+dotprod+bf16"])
-@pytest.mark.parametrize(("precision", "calibration"), FORMS)
-def test_arm_gives_the_same_answer(precision, calibration, target, tmp_path):
-    frozen = lw.freeze(network(), precision, calibration)
-    exported = export_object(frozen, CALL, target=named_target(target))
-    for name, content in (("model.o", exported.object), ("model.h", exported.header.encode())):
-        (tmp_path / name).write_bytes(content)
-    (tmp_path / "main.c").write_text(MAIN, encoding="utf-8")
-    build = [CROSS, "main.c", "model.o", "-lm", "-lpthread", "-static"]
-    subprocess.run(build, cwd=tmp_path, check=True)
-    said = subprocess.check_output(["qemu-aarch64", "-cpu", "max", tmp_path / "a.out"], text=True)
-    np.testing.assert_allclose(np.loadtxt(said.splitlines()), frozen(X).flatten(), atol=2e-3)

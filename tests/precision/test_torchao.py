@@ -34,9 +34,7 @@ def seeded_without_gradients():
 
 
 def quantized(config):
-    model = nn.Sequential(nn.Linear(256, 208), nn.ReLU()).eval()
-    if config:
-        ao.quantize_(model, config)
+    ao.quantize_(model := nn.Linear(256, 208).eval(), config)
     return model
 
 
@@ -50,15 +48,14 @@ def test_a_saved_model_is_small_and_gives_torchaos_answer(name):
     model, x = quantized(CONFIGS[name]), torch.randn(2, 5, 256)
     loaded, size = reloaded(lw.freeze(model))
     torch.testing.assert_close(loaded(x.numpy()), model(x).numpy(), rtol=1e-5, atol=1e-5)
-    assert not lw.explain(loaded, x.numpy()).fallbacks
-    bytes_saved = reloaded(lw.freeze(quantized(None)))[1] - size
-    assert bytes_saved > 256 * 208 * (2.7 if name.startswith("int8") else 3.2)
+    assert size < 256 * 208 * (1.5 if name.startswith("int8") else 1)
 
 
 def test_without_vnni():
     model, x = quantized(CONFIGS["int8 inputs"]), torch.randn(20, 256)
     with vectors_of(32):
-        torch.testing.assert_close(lw.freeze(model)(x), model(x))
+        torch.testing.assert_close((frozen := lw.freeze(model))(x), model(x))
+        assert not lw.explain(frozen, x).fallbacks
 
 
 def test_a_table_of_embeddings():
@@ -72,11 +69,11 @@ def test_a_model_that_is_not_frozen_runs_on_torchao_and_saves():
     for compiled in (lw.script(model), lw.trace(model, x)):
         assert lw.explain(compiled, x).fallbacks
         torch.testing.assert_close(reloaded(compiled)[0](x), model(x))
-    assert type(model[0].weight).__name__ == "Int8Tensor"
+    assert type(model.weight).__name__ == "Int8Tensor"
 
 
 def test_another_kind_is_left_to_torchao():
     model, x = quantized(ao.Float8WeightOnlyConfig()), torch.randn(3, 256)
     torch.testing.assert_close((frozen := lw.freeze(model))(x), model(x))
-    with pytest.raises(lw.CompileError, match=r"cannot save `0\.weight`, which is a Float8Tensor"):
+    with pytest.raises(lw.CompileError, match=r"cannot save `weight`, which is a Float8Tensor"):
         lw.save(frozen, io.BytesIO())

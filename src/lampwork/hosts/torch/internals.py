@@ -11,6 +11,7 @@ from torch.nn.utils import rnn
 TENSOR_PROGRAMS = (
     "torch.nn.",
     "torch.ao.nn.",
+    "torch.ao.quantization.stubs",
     "torch.functional",
     "torch.distributions.",
     "torch._tensor",
