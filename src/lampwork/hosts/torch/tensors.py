@@ -37,7 +37,7 @@ def is_overridden(operands: Sequence[object]) -> bool:
 def storage_address(tensor: torch.Tensor) -> int | None:
     """None if it has no storage, or is a subclass that only wraps other tensors."""
     try:
-        return tensor.untyped_storage().data_ptr()
+        return int(tensor.untyped_storage().data_ptr())
     except RuntimeError:
         return None
 

@@ -35,7 +35,7 @@ def unpacked(value: object) -> Unpacked | None:
 
 
 def _floats(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.detach().float().numpy()
+    return np.asarray(tensor.detach().float())
 
 
 def _by_blocks(weight: Any, input_parts: dict[str, np.ndarray]) -> Unpacked | None:

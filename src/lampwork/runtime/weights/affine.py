@@ -49,7 +49,7 @@ def fit(parts: Parts, precision: str, shape: tuple[int, ...]) -> bool:
     (rows, columns), groups, is_narrow = shape, parts["scales"].shape[1], precision == NIBBLES
     if not groups or columns % (groups * NIBBLES_IN_WORD if is_narrow else groups):
         return False
-    allowed = {
+    allowed: dict[str, object] = {
         "values": (np.uint8, (rows, columns // 2)) if is_narrow else (np.int8, shape),
         "input_scales": (np.float32, (columns,)),
         **dict.fromkeys(("scales", "offsets"), (np.float32, (rows, groups))),
