@@ -100,3 +100,21 @@ def test_gradients_pass_through_regions_of_any_size():
     for _ in range(6):
         x = X.double().requires_grad_()
         torch.testing.assert_close(*(torch.autograd.grad(g(x).sum(), x) for g in (compiled, f)))
+
+
+def slope_through_a_fallback(x):
+    x = x.detach().requires_grad_()
+    energy = torch.linalg.eigvals(x.sin()).abs().sum()
+    return torch.autograd.grad([energy], [x])[0] * 2
+
+
+def test_what_is_left_to_torch_is_written_too(monkeypatch):
+    compiled = lw.script(slope_through_a_fallback)
+    for _ in range(20):
+        compiled(X)
+    with monkeypatch.context() as patch:
+        patch.setattr(Interpreter, "run_node", None)
+        assert_same(compiled(X + 1), slope_through_a_fallback(X + 1))
+    assert_same(compiled(X.double()), slope_through_a_fallback(X.double()))
+    with torch.no_grad(), pytest.raises(RuntimeError, match="does not require grad"):
+        compiled(X)

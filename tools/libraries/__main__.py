@@ -22,7 +22,12 @@ from typing import Any
 
 import torch
 
-from libraries import other_fields, torchscript_users  # noqa: F401 - Importing registers the cases.
+from libraries import (  # noqa: F401 - Importing registers the cases.
+    model_libraries,
+    other_fields,
+    small_libraries,
+    torchscript_users,
+)
 from libraries.case import CASES, Case
 from libraries.steps import STEPS, judge
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from lampwork.autodiff import NeedsAutograd
 from lampwork.autograd.setting import call_with_autograd
@@ -29,8 +29,9 @@ from lampwork.hosts.torch.loaded import (
 )
 from lampwork.hosts.torch.values import is_tensor, to_torch
 from lampwork.ir.fragment import Fragment
-from lampwork.ir.graph import Block, Graph, Node
+from lampwork.ir.graph import Block, Graph, Node, Value
 from lampwork.ir.kinds import Kind
+from lampwork.ir.types import ANY
 from lampwork.ops.numpy_code import arrays_are_numpys
 from lampwork.ops.symbolic.emission import FEW
 from lampwork.ops.symbolic.host_calls import Site
@@ -62,8 +63,17 @@ _LOOKAHEAD = 256
 _PATIENCE = Patience(lengths=1, texts=2, items=256)
 
 
-# A region that was native, a node that was not, or nodes that must be looked at anew each time.
-Step = Region | Walked | tuple[Node, Node]
+class Refused(NamedTuple):
+    """Nodes that are left to torch, or to a learner, in the calls that `variant` has refused."""
+
+    first: Node
+    end: Node
+    region: Region  # It starts at `first`.
+    variant: Variant
+
+
+# A region that was native, a node that was not, or the rest of a block.
+Step = Region | Walked | Refused
 
 
 def _reached_from(source: Source | None, variant: Variant) -> Variant:
@@ -176,8 +186,8 @@ class Mixed(Fast):
     def _generated_step(self, step: Step) -> Delegated | Walked:
         if isinstance(step, Walked):
             return step
-        if not isinstance(step, Region):
-            return _delegated(list(_between(*step)), partial(self._run_between, *step))
+        if isinstance(step, Refused):
+            return self._generated_refusal(step)
         nodes = step.fragment.nodes
         in_parts = _delegated(nodes, partial(self._run_between, nodes[0], nodes[-1].next))
 
@@ -186,6 +196,23 @@ class Mixed(Fast):
             return in_parts.otherwise(*args) if variant.refusal else results
 
         return in_parts._replace(holder=step, otherwise=run)
+
+    def _generated_refusal(self, step: Refused) -> Delegated:
+        first, end, region, variant = step
+        anew = _delegated(
+            nodes := list(_between(first, end)), partial(self._run_between, first, end)
+        )
+        if not isinstance(variant.refusal, NeedsTorch):
+            return anew
+        callee = self.plain.callee(_as_graph(nodes, anew.inputs, anew.outputs))
+        guards = variant.entry(lambda *_: None)
+        places = [anew.inputs.index(value) for value in region.fragment.inputs]
+
+        def run(*args: object) -> Any:
+            is_refused = guards(*map(args.__getitem__, places))
+            return (callee.run if is_refused else anew.otherwise)(*args)
+
+        return anew._replace(otherwise=run)
 
     def run_operator(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, object]) -> Any:
         """Without torch, one that needs a constant is compiled for each, however many there are."""
@@ -229,7 +256,7 @@ class Mixed(Fast):
                     walker.run_node(node, env)
                 if isinstance(walker, Learner):
                     walker.let_go(env)
-                return [*steps, (first, end)]
+                return [*steps, Refused(first, end, region, variant)]
             else:
                 obstacle: Node = variant.refusal.node or first
                 steps += self._run_between(first, obstacle, env)
@@ -306,6 +333,18 @@ def _interpret(walker: Fast, first: Node, end: Node, env: Environment) -> list[S
     for node in nodes:
         walker.run_node(node, env)
     return [Walked(node, walker) for node in nodes]
+
+
+def _as_graph(nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
+    """A copy of the nodes, whose one result is the tuple of their outputs."""
+    graph = Graph("refused")
+    values = {value: graph.add_input(value.type, value.name) for value in inputs}
+    constants = [value.node for value in inputs if value.node.kind == Kind.CONSTANT]
+    for node in (*(x for x in constants if type(x.attributes.get("value")) is not list), *nodes):
+        node.copy_before(graph.tail, values)
+    results = Node(Kind.TUPLE_CONSTRUCT, [values[value] for value in outputs], [ANY])
+    graph.set_outputs([graph.append(results).output])
+    return graph
 
 
 def _delegated(nodes: Sequence[Node], run: Callable[[Environment], object]) -> Delegated:

@@ -156,7 +156,9 @@ class Site(dict[Hashable, Function]):
                 return lambda items: items if len(items) == count else self._general(items)
             case Kind.LIST_CONSTRUCT if all(map(is_plain, operands)):
                 return lambda *items: [*items]
-            case Kind.PYTHON_OP if is_public and all(map(is_plain, operands)):
+            case Kind.PYTHON_OP if is_public and all(
+                is_plain(x) or isinstance(x, type) for x in operands
+            ):
                 function: Function = node.attributes["function"]
                 return function
         return None
