@@ -84,6 +84,7 @@ class NotNative(Exception):
     culprit: Any = None  # The innermost node that is to blame, and where it was reached from.
     source: Source | None = None
     node: Any = None  # The outermost node that holds it.
+    is_in_branch = False  # The culprit is in a branch that a call may not take.
 
     def blame(self, culprit: object, source: Source | None) -> None:
         if self.culprit is None:

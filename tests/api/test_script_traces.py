@@ -4,11 +4,13 @@ import contextlib
 import heapq
 import logging
 import random
+import sys
 import warnings
+from types import ModuleType
 
 import pytest
 import torch
-from compiled_calls import assert_same
+from compiled_calls import assert_same, define
 from torch import nn
 from torch.utils._pytree import tree_map
 
@@ -135,6 +137,32 @@ def test_an_error_is_the_programs_own():
     with pytest.raises(RuntimeError, match="no dims"):
         compiled(torch.tensor(1.0), 1)
     assert is_whole(compiled, X, 1)
+
+
+def rarely(x):
+    if x.sum() > 100:
+        return next(halves(x))
+    return x[:3] * 2 if x.sum() > 0 else -x[:3]
+
+
+def test_python_in_a_branch_leaves_the_script_and_its_other_branches(tmp_path):
+    compiled = lw.script(rarely)
+    for _ in range(3):
+        assert_same(compiled(X), rarely(X))
+    lw.save(compiled, tmp_path / "rarely.lamp")
+    assert_same(lw.load(tmp_path / "rarely.lamp")(-X), rarely(-X))
+
+
+def test_a_library_that_picks_a_backend_by_class_is_saved(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "backends", library := ModuleType("backends"))
+    library.__path__, library.__version__ = [], "1.0"
+    pick = define(["def f(x):", "    return {torch.Tensor: torch.cos}[type(x)](x)"])
+    pick.__globals__["__name__"] = "backends"
+    table = {"first": pick}
+    compiled = lw.script(lambda x, name: table[name](x) + 1)
+    assert_same(compiled(X, "first"), X.cos() + 1)
+    lw.save(compiled, tmp_path / "picked.lamp")
+    assert_same(lw.load(tmp_path / "picked.lamp")(X * 2, "first"), (X * 2).cos() + 1)
 
 
 def scaled(x, mode):

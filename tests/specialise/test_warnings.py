@@ -43,3 +43,15 @@ def test_a_warning_that_data_decide_is_given_only_when_reached():
     compiled = lw.script(sometimes)
     for x in (torch.ones(2), -torch.ones(2)) * 2:
         assert messages(compiled, x) == messages(sometimes, x)
+
+
+@pytest.mark.filterwarnings("ignore:where received a uint8")
+def test_where_takes_a_mask_of_bytes():
+    def masked(mask, x):
+        return torch.where(mask, x * x, -x)
+
+    mask, x = torch.tensor([0, 1, 2], dtype=torch.uint8), torch.arange(3.0, requires_grad=True)
+    compiled = lw.script(masked)
+    got, want = ((f(mask, x), torch.autograd.grad(f(mask, x).sum(), x)) for f in (compiled, masked))
+    torch.testing.assert_close(got, want)
+    assert not lw.explain(compiled, mask, x).fallbacks

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -30,16 +31,25 @@ def save(
 
     A path is replaced in one step, so a reader finds either the old file or the whole new one.
     """
-    try:
-        content = to_bytes(program, _extra_files)
-    except CompileError:
-        if (traced := program._lampwork_traced_form()) is None:  # type: ignore[attr-defined]
-            raise
-        content = to_bytes(traced, _extra_files)
+    content = _as_script_or_traces(program, _extra_files)
     if isinstance(path_or_file, str | os.PathLike):
         write_files({Path(path_or_file): content})
     else:
         path_or_file.write(content)
+
+
+def _as_script_or_traces(program: object, extra_files: Mapping[str, str | bytes] | None) -> bytes:
+    """A script that a file can hold serves more calls than the traces that run in its place."""
+    if not isinstance(program, Callable) or (traced := program._lampwork_traced_form()) is None:
+        return to_bytes(program, extra_files)
+    from lampwork.formats.lamp.python_graphs import needs_python
+
+    callers = [program, *filter(None, getattr(program, "_lampwork_methods", {}).values())]
+    obstacles = (x.obstacle for caller in callers for x in caller._lampwork_executors.values())
+    if not any(needs_python(x.culprit) for x in obstacles if x and not x.is_in_branch):
+        with suppress(CompileError):
+            return to_bytes(program, extra_files)
+    return to_bytes(traced, extra_files)
 
 
 def to_bytes(

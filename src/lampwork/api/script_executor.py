@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lampwork.dispatch.executor import Executor
@@ -10,7 +10,7 @@ from lampwork.errors import NotNative
 from lampwork.ir.graph import Graph
 from lampwork.ir.kinds import PRINTERS, Kind
 from lampwork.ops.builtins.table import builtin_named
-from lampwork.ops.symbolic.host_objects import NeedsTorch
+from lampwork.ops.symbolic.host_objects import NeedsProfile, NeedsTorch
 from lampwork.runtime.variants import Variant
 
 if TYPE_CHECKING:
@@ -28,13 +28,13 @@ class ScriptExecutor(Executor):
     # Gives None if the script no longer stands for its Python. It is None once it has been used.
     new_traces: Callable[[], ScriptTraces | None] | None = None
     traces: ScriptTraces | None = None
-    _has_called_python = False
+    obstacle: NotNative | None = None  # What the script has met, and a trace may get past.
     _receiver: object = None  # The first argument of every call.
 
     def afresh(self) -> ScriptExecutor:
         other = super().afresh()
         other._receiver = self._receiver
-        other.new_traces, other._has_called_python = self.new_traces, self._has_called_python
+        other.new_traces, other.obstacle = self.new_traces, self.obstacle
         if self.traces is not None:
             other._use(self.traces.afresh())
         return other
@@ -47,20 +47,34 @@ class ScriptExecutor(Executor):
         if (traces := self.traces) is not None and not traces.is_worn_out:
             return traces.dispatch(traces.program, *args[1:])
         self.traces = None
-        if self._has_called_python and (traces := self._traced(args)):
+        if self.obstacle and (traces := self._traced(args)):
             return self._run_first(traces, args)
         return super().dispatch(*args)
 
     def _ran_natively(self, variant: Variant) -> None:
         if not variant.calls:
             self.new_traces = None
-        elif self.new_traces and any(map(_is_about_python, variant.calls)):
-            self._has_called_python, self.call = True, self.dispatch
+        elif self._find_obstacle(x for x in variant.calls if not x.is_in_branch):
+            self.call = self.dispatch
 
     def _run_refused(self, variant: Variant, args: tuple[object, ...]) -> Any:
-        if self.new_traces and _is_about_python(variant.refusal) and (traces := self._traced(args)):
+        refusal = variant.refusal
+        assert refusal is not None
+        # Python in a branch may never run, and as a host call it leaves the script whole.
+        may_be_harmless = isinstance(refusal, NeedsProfile) and refusal.is_in_branch
+        if (
+            not may_be_harmless
+            and self._find_obstacle([refusal])
+            and (traces := self._traced(args))
+        ):
             return self._run_first(traces, args)
         return super()._run_refused(variant, args)
+
+    def _find_obstacle(self, refusals: Iterable[NotNative]) -> bool:
+        if self.new_traces is None:
+            return False
+        self.obstacle = next(filter(_is_about_python, refusals), None)
+        return self.obstacle is not None
 
     def _traced(self, args: Sequence[object]) -> ScriptTraces | None:
         new_traces, self.new_traces = self.new_traces, None
@@ -94,9 +108,9 @@ class ScriptExecutor(Executor):
         return super().graph_for(*args)
 
 
-def _is_about_python(refusal: NotNative | None) -> bool:
+def _is_about_python(refusal: NotNative) -> bool:
     """Whether a trace may get past it. It would not pass an operator, a loop or a mode."""
-    node = refusal.culprit if refusal else None
+    node = refusal.culprit
     if node is None or isinstance(refusal, NeedsTorch) or node.kind in PRINTERS:
         return False
     if node.kind == Kind.PYTHON_OP:

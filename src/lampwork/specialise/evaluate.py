@@ -141,6 +141,7 @@ class Evaluator:
         try:
             env.update(zip(node.outputs, self._outputs(node, args, kwargs, env), strict=True))
         except NotNative as error:
+            error.is_in_branch |= error.culprit in (None, node) and self.recorder.is_in_branch
             error.blame(node, source)
             raise
         except PythonError as certain:
@@ -285,6 +286,7 @@ class Evaluator:
         is_enclosed = state.catchers or state.autocasts  # The host would know of neither.
         if not state.choices.calls or is_enclosed or node is not self.frames[-1].node:
             raise refusal
+        refusal.is_in_branch = self.recorder.is_in_branch
         return call_host(state, self.frames, self.liveness, operands, refusal)
 
     def _run_ours(self, graph: Graph, args: Sequence[Abstract]) -> list[Abstract]:

@@ -42,6 +42,14 @@ class Recorder:
             self.block = outer
             self._scopes.pop()
 
+    @property
+    def is_in_branch(self) -> bool:
+        """Whether a branch that is decided at run time holds the current block."""
+        block: Block | None = self.block
+        while block and block.owner and block.owner.kind != Kind.IF:
+            block = block.owner.block
+        return bool(block and block.owner)
+
     def checkpoint(self) -> Callable[[], None]:
         """A function that removes what is added to the current block from now on."""
         end, names = self.block.tail, self._scopes[-1]

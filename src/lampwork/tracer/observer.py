@@ -233,7 +233,12 @@ class Observer:
 
     def _class_uses(self, owner: object) -> Iterator[Callable[[], object]]:
         if owner is MISSING or issubclass(type(owner), torch.Tensor):
-            yield partial(self.objects.classes.guard, is_asked=id(owner) in self.objects.arguments)
+            yield partial(self._guard_classes, owner)
+
+    def _guard_classes(self, owner: object) -> None:
+        """A library asks for a tensor's class to tell it from other arrays, as a file need not."""
+        is_programs = self.variables.author is Author.PROGRAM
+        self.objects.classes.guard(is_asked=is_programs and id(owner) in self.objects.arguments)
 
     def _touch_attribute(self, owner: object, step: Step) -> None:
         with ExitStack() as stack:

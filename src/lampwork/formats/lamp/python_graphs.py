@@ -59,6 +59,14 @@ def cannot(builder: Builder, reason: str) -> Value:
     return builder.uninitialized()
 
 
+def needs_python(node: Node) -> bool:
+    """Whether it is a call for which a file has nothing."""
+    facts = node.attributes
+    if node.kind != Kind.PYTHON_OP or facts.keys() & {"saved_as", "saved_call", "traced"}:
+        return False
+    return substitute_for(facts["function"]) is None
+
+
 def function_of(name: str, signature: Signature, emit: Callable[..., Value]) -> Function:
     """`emit` takes a builder, and a value for each parameter."""
 

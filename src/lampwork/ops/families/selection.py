@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import BOOL, Expr, cast, maximum, minimum, select
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import held
@@ -98,12 +99,12 @@ derivatives.substitute("clamp_max")(lambda x, high: _clamp_substitute(x, None, h
 
 @op("aten::where(Tensor condition, Operand self, Operand other) -> Tensor")
 def where(condition: Tensor, a: Tensor | Scalar, b: Tensor | Scalar) -> Tensor:
-    require(condition.dtype is BOOL, "its condition is not a bool tensor")
+    require(condition.dtype in (BOOL, DType.UINT8), "its condition is not a bool tensor")
     dtype = result_type(a, b)
     if not dtype.is_half:
         check_fits(dtype, a, b)
     return map_unpromoted(
-        lambda c, p, q: select(c, cast(p, dtype), cast(q, dtype)), condition, a, b
+        lambda c, p, q: select(cast(c, BOOL), cast(p, dtype), cast(q, dtype)), condition, a, b
     )
 
 
