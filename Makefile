@@ -7,7 +7,7 @@ TORCH = torch==2.13.0
 OTHER_TORCHES = 2.9.1 2.14.1 newest
 CONFORMANCE = PYTHONPATH=tools:tests $(BIN)/python -m conformance
 
-.PHONY: demo docs test test-torches lint bench conformance modules fuzz libraries
+.PHONY: demo docs test test-torches lint bench conformance modules fuzz libraries emulated
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/find_speech.py
@@ -44,6 +44,11 @@ modules: .venv/ready
 
 fuzz: .venv/ready
 	LAMPWORK_VERIFY=1 $(CONFORMANCE) --corpora fuzzer --seed $$(date +%s) --samples 200 $(ARGS)
+
+# On x86-64 Linux. docs/platforms.md lists the programs that it needs.
+emulated: .venv-demo/ready
+	.venv-demo/bin/pip install -q uv
+	.venv-demo/bin/python tools/emulated.py $(ARGS)
 
 libraries: .venv-libraries/ready
 	PYTHONPATH=tools .venv-libraries/bin/python -m libraries $(ARGS)

@@ -42,6 +42,8 @@ class System:
     compiler: str
     libraries: str
     suffix: str = ""  # Of a program.
+    # Libraries that the emulator lacks, each with a function that another can stand in for.
+    forwarders: tuple[tuple[str, str], ...] = ()
 
 
 SYSTEMS = {
@@ -66,9 +68,11 @@ SYSTEMS = {
         torch="torch==2.13.0",
         launcher=("wine",),
         variables={
-            # Wine 8 lacks functions that NumPy needs of the C runtime, so Microsoft's is used. It
-            # also lacks some that Python needs for WMI, and that OpenMP needs to place threads.
-            "WINEDLLOVERRIDES": "ucrtbase=n,b;wbemprox,mscoree,mshtml,winedbg.exe=d",
+            # Wine 8's C runtime lacks functions that NumPy needs, and crashes on some of torch's
+            # exceptions, so Microsoft's is used. Wine also lacks what Python needs for WMI, and
+            # what OpenMP needs to place threads.
+            "WINEDLLOVERRIDES": "ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b;"
+            "wbemprox,mscoree,mshtml,winedbg.exe=d",
             "KMP_AFFINITY": "disabled",
             "WINEDEBUG": "-all",
         },
@@ -77,6 +81,8 @@ SYSTEMS = {
         compiler="x86_64-w64-mingw32-gcc",
         libraries="",
         suffix=".exe",
+        # Extensions that are written in Rust need it.
+        forwarders=(("bcryptprimitives.dll", "ProcessPrng=advapi32.SystemFunction036"),),
     ),
 }
 
@@ -94,6 +100,10 @@ class Installation:
             place = ["--prefix", self.prefix, "--platform", system.conda_platform]
             create = ["micromamba", "create", "-qy", "-c", "conda-forge", *place]
             subprocess.run([*create, f"python={PYTHON}"], check=True)
+        for library, export in system.forwarders:
+            (exports := folder / "exports.def").write_text(f"EXPORTS\n{export}\n")
+            link = [system.compiler, "-shared", "-o", self.prefix / library, exports]
+            subprocess.run(link, check=True)
         self.install(str(ROOT))
         self.install("--no-deps", SILERO)
 
@@ -173,7 +183,12 @@ def main() -> int:
     statuses = []
     for guest in guests.values():
         guest.install(guest.system.torch, "pytest", "hypothesis", "expecttest")
-        statuses.append(subprocess.run(guest.python(*command), env=guest.variables).returncode)
+        # Under Wine, Python cannot start with a file for its output.
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with subprocess.Popen(guest.python(*command), env=guest.variables, **pipes) as child:
+            while said := child.stdout.read1():
+                os.write(sys.stdout.fileno(), said)
+        statuses.append(child.returncode)
     return int(any(statuses))
 
 

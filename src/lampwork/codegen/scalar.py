@@ -174,7 +174,7 @@ def _float_operation(
             if target.is_x86 and "sse4.1" not in target.features:
                 return _inline(function, target, emulation.ROUNDINGS[x.op], x.dtype, operands)
             return function.intrinsic("roundeven" if x.op is Op.ROUND else x.op, a)
-    if x.op in maths.TABULATED and target.vector_bytes == instructions.REGISTER_BYTES:
+    if x.op in maths.TABULATED and "avx512bw" in target.features:
         return _inline(function, target, maths.TABULATED[x.op], x.dtype, operands)
     if x.op in maths.FORMULAS:
         return _inline(function, target, maths.FORMULAS[x.op], x.dtype, operands)
