@@ -104,3 +104,9 @@ def test_alpha_must_fit_a_half_type(program, arguments):
 
 def test_two_numbers_make_a_tensor():
     torch.testing.assert_close(lw.script(lambda: torch.add(2, 3))(), torch.tensor(5))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_frexp(dtype):
+    x = torch.cat([specials(dtype), torch.tensor([torch.finfo(dtype).tiny / 8 * 3], dtype=dtype)])
+    assert_same(lambda x: x.frexp(), [x], signed_zeros=True, rtol=0, atol=0)

@@ -31,3 +31,18 @@ def test_gradients():
 
 def test_a_row_out_of_range():
     assert_same_error(lambda weight: F.embedding_bag(ROWS, weight, OFFSETS), [randn(2, 5)])
+
+
+def test_rows_are_shortened_in_place_before_they_are_read():
+    def program(weight, indices):
+        return torch.nn.functional.embedding(indices, weight, max_norm=2.0)
+
+    assert_same(program, [randn(6, 5), torch.tensor([[0, 3, 3], [5, 1, 0]])])
+
+
+def test_a_nan_is_the_maximum_only_if_it_comes_first():
+    def program(weight, indices):
+        return torch.nn.functional.embedding_bag(indices, weight, mode="max")
+
+    weight = torch.tensor([[1.0, -torch.inf], [torch.nan, torch.nan], [2.0, -torch.inf]])
+    assert_same(program, [weight, torch.tensor([[0, 1, 2], [1, 0, 2], [2, 0, 1]])])

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from operator_cases import assert_same, cases, randn
 from structural_cases import assert_same_on_each
@@ -30,3 +31,13 @@ def test_as_eager(program, arguments):
 )
 def test_histograms_and_modes(program, arguments):
     assert_same(program, arguments)
+
+
+@pytest.mark.parametrize("dim", [0, -1])
+def test_unique_slices(dim):
+    def program(x):
+        ordered = x.unique(dim=dim, return_inverse=True, return_counts=True)
+        return ordered, x.unique_consecutive(dim=dim, return_inverse=True, return_counts=True)
+
+    bits = (randn(30, 3) > 0).long()
+    assert_same(program, [bits.t() if dim else bits])

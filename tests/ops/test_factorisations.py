@@ -3,6 +3,8 @@ from gradient_checks import check_gradients
 from operator_cases import assert_same, assert_same_error, cases, randn
 from torch import linalg
 
+import lampwork as lw
+
 
 def matrices(*shape):
     return randn(*shape, dtype=torch.float64)
@@ -48,3 +50,9 @@ def test_errors(program, arguments):
 )
 def test_gradients(program, arguments):
     check_gradients(program, [x.clone().requires_grad_() for x in arguments])
+
+
+def test_least_squares_of_singular_matrices_has_the_least_norm():
+    a, b = (randn(40, 3, 3) > 0).float(), randn(40, 3, 2)
+    x = lw.script(lambda a, b: torch.linalg.lstsq(a, b).solution)(a, b)
+    torch.testing.assert_close(x, (a.double().pinverse(1e-9) @ b.double()).float())

@@ -108,3 +108,12 @@ def test_soft_margin_overflows_as_eager_does():
 
     x = torch.tensor([4.0, 0.5]).half()
     torch.testing.assert_close(lw.script(program)(x), program(x))
+
+
+def test_multilabel_margin_loss():
+    def program(x, labels):
+        return F.multilabel_margin_loss(x, labels, reduction="none")
+
+    labels = torch.tensor([[3, 0, -1, 1, 2], [-1, 0, 0, 0, 0], [4, 4, 1, 2, 0]])
+    assert_same(program, [randn(3, 5), labels])
+    assert_same_error(program, [randn(3, 5), labels + 1])

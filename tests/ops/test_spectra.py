@@ -119,3 +119,10 @@ def test_a_signal_of_varying_length():
 
 def test_a_real_expanded_spectrum_gives_eagers_strides():
     assert_same(lambda x: fft.irfft(x.expand(5, 6, 7)), [randn(6, 7)])
+
+
+def test_a_long_real_signal():
+    def program(x, z):
+        return fft.rfft(x, norm="ortho"), fft.irfft(z, norm="ortho")
+
+    assert_same(program, [randn(2, 8192), torch.view_as_complex(randn(2, 4097, 2))])

@@ -4,6 +4,7 @@ import pytest
 import torch
 from operator_cases import (
     assert_same,
+    assert_same_error,
     cases,
     randn,
 )
@@ -38,3 +39,12 @@ def test_values(program, arguments):
 
 def test_variance_far_from_zero():
     assert_same(lambda x: x.var(1), [randn(4, 300) + 3000], rtol=1e-4, atol=0)
+
+
+def test_weighted_covariance():
+    def program(x, counts, weights):
+        return x.cov(fweights=counts), x.cov(fweights=counts, aweights=weights, correction=2)
+
+    arguments = [randn(3, 6), torch.tensor([1, 0, 3, 2, 1, 1]), randn(6).abs()]
+    assert_same(program, arguments)
+    assert_same_error(program, [*arguments[:2], -arguments[2]])

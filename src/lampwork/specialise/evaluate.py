@@ -25,7 +25,7 @@ from lampwork.ops.symbolic.joins import UNDEFINED
 from lampwork.ops.symbolic.lists import NativeList
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.symbolic.values import Abstract, leaves, parts
-from lampwork.specialise import autocast, quantized
+from lampwork.specialise import autocast, quantized, reinterpreting
 from lampwork.specialise.branches import branch
 from lampwork.specialise.containers import (
     PythonError,
@@ -458,6 +458,8 @@ class Evaluator:
         require(is_set, "a value is unset")
         if quantized.applies(state, node.kind, args, kwargs):
             return quantized.run_form(state, node.kind, args, kwargs, self._apply)
+        if reinterpreting.may_copy(node, [*args, *kwargs.values()]):
+            return self._apply("aten::view_copy", *args, **kwargs)
         if (found := on_long_sequence(state, node, args, self._apply)) is not None:
             return found
         return run_and_record(state, node, args, kwargs)

@@ -115,11 +115,14 @@ def both_show_bad_data(entry: OpInfo, case: Case, ours: Any, theirs: Any) -> boo
 def has_no_one_answer(entry: OpInfo, case: Case) -> bool:
     """Whether special values have made a call that eager does not define."""
     x = case.tensors[0] if case.tensors else None
-    if entry.name == "mode":  # It sorts by `<`, which is no order among NaNs.
+    # These sort by `<`, which is no order among NaNs.
+    if entry.name == "mode" or (entry.name == "unique" and "dim=None" not in case.text):
         return bool(x.isnan().any())
+    if "_polynomial_" in entry.name:  # Given a NaN, it returns a variable that it never set.
+        return not x.isfinite().all()
     # LAPACK reports a bad argument, and goes on.
-    if entry.name in ("linalg.pinv", "pinverse", "linalg.lstsq"):
-        return bool(x.isinf().any())
+    if entry.name in ("linalg.pinv", "pinverse", "linalg.lstsq") and x.isinf().any():
+        return True
     if entry.name == "linalg.cholesky_ex":  # It stops part of the way.
         return bool(case.function(*case.tensors)[1].any())
     if entry.name in RANK_SENSITIVE and x.numel() and x.isfinite().all():

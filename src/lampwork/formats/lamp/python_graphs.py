@@ -331,6 +331,8 @@ class _Rewriter(Builder):
                 return self.operator("aten::eq", *map(self._read, node.inputs))
             case Kind.ISINSTANCE, [_, classes] if _has_tensor_subclass(classes):
                 return cannot(self, "it tests for a subclass of Tensor")
+            case Kind.HAS_TYPE, [_, cls] if cls is torch.masked.MaskedTensor:
+                return self.constant(False)  # A file is for plain tensors.
         is_kept = is_allowed(kind) or kind in (*ARCHIVE_CHECKS, Kind.STR_FORMAT)
         return None if is_kept else cannot(self, f"a file may not use the operator `{kind}`")
 

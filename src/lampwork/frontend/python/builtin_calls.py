@@ -19,7 +19,12 @@ import torch
 
 from lampwork.frontend.lowering.builder import Builder, Keywords
 from lampwork.frontend.lowering.result_types import NUMBERS
-from lampwork.frontend.python import prelude, prelude_attention, prelude_autocast, prelude_modules
+from lampwork.frontend.python import (
+    prelude,
+    prelude_attention,
+    prelude_autocast,
+    prelude_modules,
+)
 from lampwork.hosts.torch import autocast, internals
 from lampwork.ir.dtypes import Device
 from lampwork.ir.graph import Value
@@ -197,7 +202,7 @@ LOWERINGS: dict[Any, Lowering] = {
     len: positional(1, Builder.length),
     bool: positional(1, Builder.truth),
     int: _conversion(int, "aten::Int"),
-    float: _conversion(float, "aten::Float"),
+    **dict.fromkeys((float, torch.sym_float), _conversion(float, "aten::Float")),
     str: _as("aten::str", 1),
     repr: _as(Kind.REPR, 1),
     format: _as(Kind.FORMAT_VALUE, 1, 2),

@@ -17,7 +17,13 @@ from torch.nn.utils import rnn
 from lampwork.errors import CompileError
 from lampwork.frontend.lowering.builder import NO_KEYWORDS, UNKNOWN, Builder, Keywords
 from lampwork.frontend.lowering.function import ANY_ARGUMENTS, Default, Function
-from lampwork.frontend.python import members, prelude, prelude_control, prelude_modules
+from lampwork.frontend.python import (
+    members,
+    prelude,
+    prelude_control,
+    prelude_masked,
+    prelude_modules,
+)
 from lampwork.frontend.python.builtin_calls import LOWERINGS, RESTATED, Lowering, positional
 from lampwork.frontend.python.queries import is_query, query
 from lampwork.frontend.python.source import (
@@ -301,7 +307,14 @@ def _has_no_repeats(builder: Builder, pairs: Value) -> Value:
     return answer
 
 
+def _with_neutral_elements(builder: Builder, args: Sequence[Value], named: Keywords) -> Value:
+    """It is given a function only for that function's name, which a model file would not keep."""
+    name = builder.constant(builder.known(args[0]).__name__)
+    return call_known(builder, prelude_masked.with_neutral_elements, [name, *args[1:]], named)
+
+
 _CALLING_OTHERS: dict[Any, Lowering] = {
+    internals.with_neutral_elements: _with_neutral_elements,
     prelude_modules.are_distinct: _are_distinct,
     prelude_modules.has_no_repeats: positional(1, _has_no_repeats),
     prelude_control.either_side: positional(4, _either_side),

@@ -32,7 +32,15 @@ from lampwork.system.weak_cache import WeakCache
 
 _PRELUDES = tuple(
     f"lampwork.frontend.python.prelude{topic}"
-    for topic in ("", "_attention", "_autocast", "_control", "_distributions", "_modules")
+    for topic in (
+        "",
+        "_attention",
+        "_autocast",
+        "_control",
+        "_distributions",
+        "_masked",
+        "_modules",
+    )
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 

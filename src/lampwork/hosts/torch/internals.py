@@ -14,6 +14,10 @@ TENSOR_PROGRAMS = (
     "torch.ao.quantization.stubs",
     "torch.functional",
     "torch.distributions.",
+    "torch.masked._ops",
+    "torch.signal.",
+    "torch._linalg_utils",
+    "torch._lowrank",
     "torch._tensor",
     "torch._jit_internal",
     "torch.backends.mha",
@@ -30,6 +34,10 @@ einsum = torch._VF.einsum
 fused_attention = torch._native_multi_head_attention
 fused_encoder_layer = torch._transformer_encoder_layer_fwd
 packed_sequence_fields = rnn._packed_sequence_init_args
+with_neutral_elements = torch.masked._ops._combine_input_and_mask
+neutral_element = torch.masked._ops._reduction_identity
+broadcast_mask = torch.masked._ops._input_mask
+where_masked = torch.masked._ops._where
 
 
 SETTINGS = (torch._C._are_functorch_transforms_active, torch._C._is_torch_function_enabled)

@@ -29,6 +29,7 @@ _RESULT_TYPES: dict[str, Type] = {
 NUMBER_FIRST = frozenset(
     f"aten::{name}"
     for name in (
+        *(name for name in dir(torch._C._special) if "_polynomial_" in name),
         "bitwise_and", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
         "bucketize", "divide", "float_power", "floor_divide", "greater", "greater_equal", "less",
         "less_equal", "multiply", "not_equal", "polar", "searchsorted", "special_xlog1py",

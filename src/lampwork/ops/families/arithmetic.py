@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.expr import BOOL, Const, Expr, Op, apply, as_expr, cast, const, select
+from lampwork.ir.expr import BOOL, Const, Expr, Op, apply, as_expr, bitcast, cast, const, select
 from lampwork.ops import derivatives
 from lampwork.ops.derivatives import Cotangents, held
 from lampwork.ops.symbolic.emission import check, fail, require
@@ -27,6 +27,7 @@ from lampwork.ops.toolkit.elementwise import (
     Rule,
     elementwise,
     map_elements,
+    map_unpromoted,
     widened,
 )
 from lampwork.ops.toolkit.mutation import op_with_in_place
@@ -230,6 +231,31 @@ def _pow_pullback(g: Cotangents, y: Sequence[Tensor], x: Any, p: Any) -> Any:
 @op("aten::float_power(Operand self, Operand exponent) -> Tensor")
 def float_power(base: Operand, exponent: Operand) -> Tensor:
     return pow_(*(x.to(FLOAT) if isinstance(x, Tensor) else x for x in (base, exponent)))
+
+
+@op("aten::frexp(Tensor self) -> (Tensor mantissa, Tensor exponent)")
+def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    check(x.dtype.is_floating, RuntimeError, "frexp needs floats, not {}", x.dtype)
+
+    def parts(given: Expr) -> tuple[Expr, Expr]:
+        """From the fields of a float64, once a subnormal one has been scaled up."""
+        value = cast(given, DType.FLOAT64)
+        is_tiny, is_split = abs(value) < 2.0**-1000, value.ne(0) & (abs(value) < math.inf)
+        bits = bitcast(select(is_tiny, value * 2.0**64, value), DType.INT64)
+        mantissa = bitcast(bits & ~(0x7FF << 52) | 1022 << 52, DType.FLOAT64)
+        exponent = (bits >> 52 & 0x7FF) - 1022 - cast(is_tiny, DType.INT64) * 64
+        return select(is_split, mantissa, value), select(is_split, exponent, 0)
+
+    mantissas = map_unpromoted(lambda value: cast(parts(value)[0], x.dtype), x)
+    return mantissas, map_unpromoted(lambda value: cast(parts(value)[1], DType.INT32), x)
+
+
+@derivatives.pullback("frexp")
+def _frexp_pullback(g: Cotangents, y: Sequence[Tensor], _: Tensor) -> Any:
+    return g[0] / y[1].exp2()
+
+
+derivatives.declare("frexp", gives_statistics=True)
 
 
 @op_with_in_place("aten::ldexp(Tensor self, Tensor other) -> Tensor")

@@ -1,4 +1,4 @@
-"""Sums, means and maxima over bags of embeddings."""
+"""Sums, means and maxima over bags of embeddings, and the limit on an embedding's norm."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from lampwork.ops.families.gathering import check_index_type
 from lampwork.ops.families.selection import where
 from lampwork.ops.symbolic.emission import check, current, require
 from lampwork.ops.symbolic.primitives import check_each, compute
-from lampwork.ops.symbolic.scalars import Size
+from lampwork.ops.symbolic.scalars import Scalar, Size
 from lampwork.ops.symbolic.table import op
 from lampwork.ops.symbolic.tensor import Tensor
 from lampwork.ops.toolkit.elementwise import converted
@@ -38,15 +38,19 @@ def _bag_of_each(offsets: Tensor, count: Size) -> Any:
 
 
 def _maxima(weight: Tensor, rows: Tensor, bags: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
-    """Each bag's greatest values, and the first of its rows to hold each."""
+    """Each bag's greatest values, and the first of its rows to hold each. As in eager, a NaN counts
+    only in the row that opens its bag."""
     shape, count = (sizes.count + 1, weight.shape[1]), rows.count
     values, owners = (
         weight.detach().index_select(0, rows),
         bags.unsqueeze(1).expand([count, shape[1]]),
     )
-    peaks = filled(shape, -math.inf, weight.dtype).scatter_reduce(0, owners, values, "amax")
-    is_peak = values.eq(peaks.index_select(0, bags)) | values.isnan()
-    places = where(is_peak, compute(owners.shape, lambda i, _: i), count - 1)
+    numbers, steps = where(values.isnan(), -math.inf, values), compute([count], lambda i: i)
+    peaks = filled(shape, -math.inf, weight.dtype).scatter_reduce(0, owners, numbers, "amax")
+    starts = filled(shape[:1], count, DType.INT64).scatter_reduce(0, bags, steps, "amin")
+    opens_bag = starts.index_select(0, bags).eq(steps).unsqueeze(1)
+    is_peak = values.eq(peaks.index_select(0, bags)) | (values.isnan() & opens_bag)
+    places = where(is_peak, steps.unsqueeze(1), count - 1)
     firsts = filled(shape, count - 1, DType.INT64).scatter_reduce(0, owners, places, "amin")
     is_filled = sizes.unsqueeze(1) > 0
     chosen = where(is_filled, rows.take(firsts.narrow(0, 0, sizes.count)), 0)
@@ -109,6 +113,22 @@ def embedding_bag(
     index_type = promote_types(indices.dtype, offsets.dtype)
     owners, sizes, chosen = (converted(x, index_type) for x in (owners, sizes, chosen))
     return converted(result, dtype), owners, sizes, chosen
+
+
+@op(
+    "aten::embedding_renorm_(Tensor(a!) self, Tensor indices, float max_norm, float norm_type)"
+    " -> Tensor(a!)"
+)
+def embedding_renorm_(weight: Tensor, indices: Tensor, most: Scalar, order: Scalar) -> Any:
+    """Shorten the rows that are about to be looked up."""
+    require(weight.rank == 2 and weight.dtype.is_floating, "it is no table of floats")
+    require(not weight.dtype.is_half, f"it has no native form for {weight.dtype}")
+    check_index_type(indices)
+    places = checked_positions(indices.flatten(), weight.shape[0], IndexError, from_end=True)
+    rows = weight.index_select(0, places)
+    norms = rows.norm(order, [1], True).to(DType.FLOAT64)
+    factors = where(norms > most, most / (norms + 1e-7), 1.0).to(weight.dtype)
+    return weight.index_copy_(0, places, rows * factors)
 
 
 derivatives.declare("embedding_bag", gives_statistics=True, once=True)

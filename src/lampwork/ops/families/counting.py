@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any
 
@@ -30,7 +30,14 @@ from lampwork.ops.families.reshaping import copied_as
 from lampwork.ops.families.scattering import index_add_, index_copy_
 from lampwork.ops.families.sorting import sort
 from lampwork.ops.symbolic.emission import check, require
-from lampwork.ops.symbolic.primitives import compute, cumulative, read_scalar, reduce_over
+from lampwork.ops.symbolic.primitives import (
+    accumulate,
+    compute,
+    cumulative,
+    read_scalar,
+    reduce_over,
+    store,
+)
 from lampwork.ops.symbolic.scalars import MAX_SIZE, Scalar, Size, choose, greatest, least
 from lampwork.ops.symbolic.table import op
 from lampwork.ops.symbolic.tensor import Tensor, replaced, wrap_dim
@@ -45,16 +52,19 @@ _MOST_COMBINED = 8  # The grid of all candidates has this many dims.
 
 
 def _runs(x: Tensor, inverse: bool) -> Triple:
-    """Of the runs of equal neighbours: their values, the run of each element if `inverse` is
-    asked for, and their lengths."""
+    """Of the runs of equal neighbours along the first dim: their values, the run of each element
+    if `inverse` is asked for, and their lengths."""
+
+    def differs(i: Expr, *rest: Expr) -> Expr:
+        own, before = (x.at(at, *rest) for at in (i, maximum(i - 1, 0)))
+        return cast(own, working_type(x.dtype)).ne(cast(before, working_type(x.dtype)))
 
     def starts_run(i: Expr) -> Expr:
-        own, before = (cast(x.at(at), working_type(x.dtype)) for at in (i, maximum(i - 1, 0)))
-        return i.eq(0) | own.ne(before)
+        return i.eq(0) | reduce_over(Reduction.MAX, x.shape[1:], partial(differs, i))
 
-    firsts = compute(x.shape, starts_run)
+    firsts = compute(x.shape[:1], starts_run)
     starts = true_positions(firsts)
-    lengths = cat([starts, filled((1,), x.count, DType.INT64)], 0).diff()
+    lengths = cat([starts, filled((1,), x.shape[0], DType.INT64)], 0).diff()
     runs = firsts.cumsum(0) - 1 if inverse else firsts
     return index_select(x, 0, starts), runs, lengths
 
@@ -63,9 +73,46 @@ def _if_asked(x: Tensor, asked: bool) -> Tensor:
     return x if asked else filled((0,), 0, DType.INT64)
 
 
+def _lexicographic_order(rows: Tensor) -> Tensor:
+    """By a stable sort on each column in turn, from the last."""
+    count, width = rows.shape
+    order = compute([count], lambda i: i)
+
+    def sort_by_column(step: Size, total: Size) -> Size:
+        keys = compute([count], lambda i: rows.at(position_at(order, i), width - 1 - step))
+        store(order, index_select(order, 0, sort(keys, 0, False)[1]))
+        return total
+
+    accumulate(width, sort_by_column)
+    return order
+
+
+def _unique_slices(x: Tensor, dim: Size, sorts: bool) -> Triple:
+    """Eager gives all three results, whichever are asked for."""
+    require(x.rank > 0 and x.count > 0, "it has no slices, or they are empty")
+    slices = x.movedim(dim, 0)
+    rows = copied_as(slices, (slices.shape[0], math.prod(slices.shape[1:])))
+    if sorts:
+        order = _lexicographic_order(rows)
+        values, runs, lengths = _runs(index_select(rows, 0, order), True)
+        runs = index_copy_(filled(runs.shape, 0, DType.INT64), 0, order, runs)
+    else:
+        values, runs, lengths = _runs(rows, True)
+    return values.view([values.shape[0], *slices.shape[1:]]).movedim(0, dim), runs, lengths
+
+
+@op(
+    f"aten::unique_dim(Tensor self, int dim, bool sorted=True, {_EXTRAS})"
+    " -> (Tensor, Tensor, Tensor)"
+)
+def unique_dim(x: Tensor, dim: Size, *_: bool) -> Triple:
+    return _unique_slices(x, dim, True)
+
+
 @op(f"aten::unique_consecutive(Tensor self, {_EXTRAS}, int? dim=None) -> (Tensor, Tensor, Tensor)")
 def unique_consecutive(x: Tensor, inverse: bool, counts: bool, dim: Size | None) -> Triple:
-    require(dim is None, "it has no native form along a dim")
+    if dim is not None:
+        return _unique_slices(x, dim, False)
     values, runs, lengths = _runs(copied_as(x, (x.count,)), inverse)
     return values, _if_asked(copied_as(runs, x.shape), inverse), _if_asked(lengths, counts)
 

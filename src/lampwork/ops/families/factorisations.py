@@ -244,7 +244,17 @@ def _qr_pullback(g: Cotangents, y: Sequence[Tensor], a: Tensor, mode: str) -> An
     return leading.constant_pad_nd([0, width - height]) + q @ by_r
 
 
-derivatives.declare("linalg_lu linalg_qr", saves_result=True, once=True)
+@op("aten::qr(Tensor self, bool some=True) -> (Tensor Q, Tensor R)")
+def older_qr(a: Tensor, is_reduced: bool) -> tuple[Tensor, Tensor]:
+    return qr(a, "reduced" if is_reduced else "complete")
+
+
+@derivatives.pullback("qr")
+def _older_qr_pullback(g: Cotangents, y: Sequence[Tensor], a: Tensor, is_reduced: bool) -> Any:
+    return _qr_pullback(g, y, a, "reduced" if is_reduced else "complete")
+
+
+derivatives.declare("linalg_lu linalg_qr qr", saves_result=True, once=True)
 derivatives.declare(
     "_lu_with_info linalg_lu_factor linalg_lu_factor_ex",
     gives_statistics=True,

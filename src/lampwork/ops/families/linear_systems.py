@@ -185,11 +185,12 @@ def cholesky_with_info(a: Tensor, upper: bool, checks: bool) -> tuple[Tensor, Te
 
 
 @op("aten::linalg_cholesky(Tensor self, *, bool upper=False) -> Tensor")
+@op("aten::cholesky(Tensor self, bool upper=False) -> Tensor")
 def cholesky(a: Tensor, upper: bool) -> Tensor:
     return cholesky_with_info(a, upper, checks=True)[0]
 
 
-@derivatives.pullback("linalg_cholesky linalg_cholesky_ex")
+@derivatives.pullback("cholesky linalg_cholesky linalg_cholesky_ex")
 def _cholesky_pullback(
     g: Cotangents, y: Sequence[Tensor], _: Tensor, upper: bool, *__: bool
 ) -> Tensor:
@@ -322,7 +323,7 @@ def tensor_solve(a: Tensor, b: Tensor, dims: Sequence[Size] | None) -> Any:
 
 
 derivatives.declare(
-    "cholesky_inverse cholesky_solve det inverse linalg_cholesky linalg_det linalg_inv"
+    "cholesky cholesky_inverse cholesky_solve det inverse linalg_cholesky linalg_det linalg_inv"
     " linalg_solve linalg_solve_triangular",
     saves_result=True,
     once=True,

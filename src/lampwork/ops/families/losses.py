@@ -353,7 +353,24 @@ def multi_margin_loss(
     return _reduced(rows if target.rank else rows.squeeze(0), reduction)
 
 
+@op(f"aten::multilabel_margin_loss({_PAIR}, int reduction=Mean) -> Tensor")
+def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: Size) -> Tensor:
+    """Each row of `target` lists classes, as far as its first -1."""
+    require(1 <= x.rank <= 2 and x.count != 0, "its input is not one or more rows")
+    require(x.dtype.is_floating and not x.dtype.is_half, f"it has no native form for {x.dtype}")
+    require(target.dtype is DType.INT64, "its labels are not int64")
+    check_shape("the target", target.shape, x.shape)
+    classes, message = x.shape[-1], "a label must be -1, or one of {} classes"
+    check(((target >= -1) & (target < classes)).all().item(), RuntimeError, message, classes)
+    is_listed, labels = (target < 0).cumsum(-1).eq(0), target.clamp_min(0)
+    is_other = labels.new_zeros(x.shape).scatter_add(-1, labels, is_listed.to(DType.INT64)).eq(0)
+    excess = 1 - x.gather(-1, labels).unsqueeze(-1) + x.unsqueeze(-2)
+    counts = is_listed.unsqueeze(-1) & is_other.unsqueeze(-2) & (excess > 0)
+    return _reduced(where(counts, excess, 0).sum([-2, -1]) / classes, reduction)
+
+
 derivatives.declare("huber_loss l1_loss margin_ranking_loss mse_loss smooth_l1_loss")
+derivatives.declare("multilabel_margin_loss")
 derivatives.declare("triplet_margin_loss", is_norm=True)
 derivatives.declare("binary_cross_entropy_with_logits", not_by="pos_weight weight")
 derivatives.declare(

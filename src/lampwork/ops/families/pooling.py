@@ -238,6 +238,20 @@ for _rank in (1, 2, 3):
     )
 
 
+@op(
+    "aten::max_pool2d_with_indices_backward(Tensor grad_output, Tensor self, int[2] kernel_size,"
+    " int[2] stride, int[2] padding, int[2] dilation, bool ceil_mode, Tensor indices) -> Tensor"
+)
+def max_pool2d_backward(cotangent: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    *geometry, indices = rest
+    maxima = _max_pool(2, x, *geometry)[0]
+    require(cotangent.dtype is floating_type(x), "its tensors differ in dtype")
+    check_shape("the gradient", cotangent.shape, maxima.shape)
+    check_shape("the indices", indices.shape, maxima.shape)
+    spread = _max_pool_pullback(2, [cotangent], [maxima, indices], x)
+    return converted(spread, x.dtype, _result_order(x, 2))
+
+
 derivatives.declare("""
 _adaptive_avg_pool1d _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_avg_pool1d
 adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d

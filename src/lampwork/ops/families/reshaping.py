@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from math import prod
+from operator import or_
 
-from lampwork.ir.expr import BOOL, FALSE, Expr, as_expr
+from lampwork.ir.dtypes import DType
+from lampwork.ir.expr import BOOL, FALSE, Expr, as_expr, bitcast, cast
 from lampwork.ops import derivatives
 from lampwork.ops.families.views import unsqueeze
 from lampwork.ops.symbolic.emission import check, current, decided, proven, require
@@ -113,6 +115,41 @@ def copied_as(x: Tensor, shape: Sizes) -> Tensor:
 @op("aten::view_copy(Tensor self, int[] size) -> Tensor")
 def view_copy(x: Tensor, sizes: Sizes) -> Tensor:
     return copied_as(x, inferred_shape(sizes, x.count))
+
+
+_INTEGER_OF_SIZE = {x.itemsize: x for x in (DType.UINT8, DType.INT16, DType.INT32, DType.INT64)}
+
+
+@op("aten::view_copy.dtype(Tensor self, ScalarType dtype) -> Tensor")
+def reinterpreted(x: Tensor, dtype: DType) -> Tensor:
+    """The same bytes as another dtype. Every target has an element's low bytes first."""
+    require(BOOL not in (x.dtype, dtype), "it reinterprets bools")
+    require(not (x.dtype.is_floating and dtype.is_floating), "it reinterprets floats as floats")
+    old, new = x.dtype.itemsize, dtype.itemsize
+    if old == new:
+        return compute(x.shape, lambda *i: bitcast(x.at(*i), dtype))
+    check(x.rank > 0 and x.strides[-1] == 1, RuntimeError, "the last dim must have a stride of 1")
+    *rows, length = x.shape
+    check(length * old % new == 0, RuntimeError, "{} elements fill no whole {}", length, dtype)
+    if new > old:
+        require(same(x.offset % (new // old), 0), "it may start in the middle of an element")
+
+    def bits(*i: Expr) -> Expr:
+        value = cast(bitcast(x.at(*i), _INTEGER_OF_SIZE[old]), DType.INT64)
+        return value if old == 8 else value & (1 << 8 * old) - 1
+
+    def piece(*i: Expr) -> Expr:
+        shifted = bits(*i[:-1]) >> cast(i[-1] * 8 * new, DType.INT64)
+        return bitcast(cast(shifted, _INTEGER_OF_SIZE[new]), dtype)
+
+    def joined(*i: Expr) -> Expr:
+        pieces = (bits(*i[:-1], i[-1] * (new // old) + k) << 8 * old * k for k in range(new // old))
+        return bitcast(cast(reduce(or_, pieces), _INTEGER_OF_SIZE[new]), dtype)
+
+    shape = (*rows, length * old // new)
+    if new > old:
+        return compute(shape, joined)
+    return compute((*x.shape, old // new), piece).restride(shape, dense_strides(shape))
 
 
 def _reshaped(x: Tensor, shape: Sizes) -> Tensor:

@@ -1,4 +1,4 @@
-"""The special functions of statistics: the gamma family, the normal distribution, and Bessel's I.
+"""The special functions of statistics: the gamma family and the normal distribution.
 
 Each is a series where that converges quickly, and an asymptotic expansion beyond.
 """
@@ -30,12 +30,12 @@ _FAR, _BERNOULLI_TERMS = 10, 8
 _ROOT_HALF = math.sqrt(0.5)
 
 
-def _function(*names: str) -> Callable[[Formula], Formula]:
+def special_function(*names: str) -> Callable[[Formula], Formula]:
     first, *aliases = (f"aten::{name}" for name in names)
     return elementwise(f"{first}(Tensor self) -> Tensor", TO_FLOAT, *aliases)
 
 
-def _slope(names: str) -> Callable[[Callable[[Expr, Expr], Expr]], None]:
+def declare_slope(names: str) -> Callable[[Callable[[Expr, Expr], Expr]], None]:
     """Declare a function's derivative, as a formula of its argument and its value."""
 
     def define(slope: Callable[[Expr, Expr], Expr]) -> None:
@@ -48,7 +48,7 @@ def _slope(names: str) -> Callable[[Callable[[Expr, Expr], Expr]], None]:
     return define
 
 
-def _horner(x: Expr, coefficients: Sequence[float]) -> Expr:
+def horner(x: Expr, coefficients: Sequence[float]) -> Expr:
     """Lowest power first."""
     terms = [const(c, x.dtype) for c in reversed(coefficients)]
     return reduce(lambda total, c: apply(Op.FMA, total, x, c), terms)
@@ -70,7 +70,7 @@ def _angle(x: Expr) -> Expr:
     return (x - apply(Op.ROUND, x)) * math.pi
 
 
-@_function("digamma", "special_digamma", "special_psi")
+@special_function("digamma", "special_digamma", "special_psi")
 def digamma(given: Expr) -> Expr:
     x = cast(given, DOUBLE)
     z = select(x < 0, 1 - x, x)
@@ -82,7 +82,7 @@ def digamma(given: Expr) -> Expr:
     far = select(z < _FAR, z + _FAR, z)
     terms = [float(_bernoulli(2 * k) / (2 * k)) for k in range(1, _BERNOULLI_TERMS)]
     inverse = 1 / far
-    tail = _horner(inverse * inverse, [0, *terms])
+    tail = horner(inverse * inverse, [0, *terms])
     value = log(far) - 0.5 * inverse - tail - select(z < _FAR, top / bottom, 0)
     reflected = select(_is_whole(x), math.nan, value - math.pi / apply(Op.TAN, _angle(x)))
     return cast(select(x < 0, reflected, value), given.dtype)
@@ -156,8 +156,8 @@ def _polygamma_pullback(
 
 
 derivatives.declare("polygamma special_polygamma", once=True)
-_slope("lgamma special_gammaln")(lambda x, _: digamma(x))
-_slope("digamma special_digamma special_psi")(lambda x, _: trigamma(x))
+declare_slope("lgamma special_gammaln")(lambda x, _: digamma(x))
+declare_slope("digamma special_digamma special_psi")(lambda x, _: trigamma(x))
 
 
 def _quantile(tail: Expr, centre: Expr) -> Expr:
@@ -165,7 +165,7 @@ def _quantile(tail: Expr, centre: Expr) -> Expr:
     Both are given, since each loses its digits where the other is small."""
     t = apply(Op.SQRT, log(tail) * -2)
     # Hastings's estimate is right to 4.5e-4, and each of Halley's steps triples the digits.
-    estimate = t - _horner(t, [2.515517, 0.802853, 0.010328]) / _horner(
+    estimate = t - horner(t, [2.515517, 0.802853, 0.010328]) / horner(
         t, [1, 1.432788, 0.189269, 0.001308]
     )
     x = select(centre < 0.01, centre * math.sqrt(math.pi / 2), estimate)
@@ -178,17 +178,17 @@ def _quantile(tail: Expr, centre: Expr) -> Expr:
     return select(tail.eq(0), math.inf, x)
 
 
-@_function("erfinv", "special_erfinv")
+@special_function("erfinv", "special_erfinv")
 def erfinv(y: Expr) -> Expr:
     return apply(Op.COPYSIGN, _quantile((1 - abs(y)) * 0.5, abs(y)) * _ROOT_HALF, y)
 
 
-@_function("special_ndtri")
+@special_function("special_ndtri")
 def ndtri(p: Expr) -> Expr:
     return apply(Op.COPYSIGN, _quantile(minimum(p, 1 - p), abs(2 * p - 1)), p - 0.5)
 
 
-@_function("special_erfcx")
+@special_function("special_erfcx")
 def erfcx(given: Expr) -> Expr:
     x = maximum(cast(given, DOUBLE), -27)  # It has overflowed by then.
     # The square of a float32 is exact, so the exponent's rounding is not magnified.
@@ -197,61 +197,17 @@ def erfcx(given: Expr) -> Expr:
     if given.dtype is DOUBLE:
         near = near * exp((x - high) * (x + high))
     odd_products = [float(math.prod(range(1, 2 * k, 2))) for k in range(8)]
-    far = _horner(-0.5 / (x * x), odd_products) / x / math.sqrt(math.pi)
+    far = horner(-0.5 / (x * x), odd_products) / x / math.sqrt(math.pi)
     return cast(select(x > 25, far, near), given.dtype)
 
 
-@_function("special_log_ndtr")
+@special_function("special_log_ndtr")
 def log_ndtr(x: Expr) -> Expr:
     z = x * _ROOT_HALF
     return select(x < -1, log(erfcx(-z) * 0.5) - z * z, log1p(erfc(z) * -0.5))
 
 
-_slope("erfinv special_erfinv")(lambda _, y: exp(y * y) * (math.sqrt(math.pi) / 2))
-_slope("special_ndtri")(lambda _, y: exp(y * y * 0.5) * math.sqrt(2 * math.pi))
-_slope("special_erfcx")(lambda x, y: 2 * x * y - 2 / math.sqrt(math.pi))
-_slope("special_log_ndtr")(lambda x, y: exp(-(y + x * x * 0.5)) / math.sqrt(2 * math.pi))
-
-# Where the power series gives way to the expansion, and the terms that each needs there.
-_BESSEL_TERMS = {DType.FLOAT32: (10, 19, 9), DOUBLE: (20, 36, 24)}
-
-
-def bessel_i(order: int, is_scaled: bool, x: Expr) -> Expr:
-    """The modified Bessel function of order 0 or 1, which if scaled is divided by `exp(|x|)`."""
-    limit, near_terms, far_terms = _BESSEL_TERMS[x.dtype]
-    size, unit = abs(x), limit / 2
-    # In units of the limit, so that no coefficient underflows.
-    series = [
-        unit ** (2 * k) / (math.factorial(k) * math.factorial(k + order)) for k in range(near_terms)
-    ]
-    near = _horner((size / limit) * (size / limit), series) * (size * 0.5 if order else 1)
-    expansion = [1.0]
-    for k in range(1, far_terms):
-        expansion.append(expansion[-1] * ((2 * k - 1) ** 2 - 4 * order**2) / (8 * k))
-    far = _horner(1 / size, expansion) / (apply(Op.SQRT, size) * math.sqrt(2 * math.pi))
-    if is_scaled:
-        value = select(size < limit, near * exp(-size), far)
-    else:
-        value = select(size < limit, near, far * exp(size))
-    return select(x < 0, -value, value) if order else value  # Of -0, eager gives +0.
-
-
-i0 = _function("i0", "special_i0", "special_modified_bessel_i0")(partial(bessel_i, 0, False))
-i1 = _function("special_i1", "special_modified_bessel_i1")(partial(bessel_i, 1, False))
-i0e = _function("special_i0e")(partial(bessel_i, 0, True))
-i1e = _function("special_i1e")(partial(bessel_i, 1, True))
-
-
-def _sign(x: Expr) -> Expr:
-    return cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
-
-
-_slope("i0 special_i0")(lambda x, _: i1(x))
-_slope("special_i0e")(lambda x, y: i1e(x) - _sign(x) * y)
-_slope("special_i1")(lambda x, y: select(x.eq(0), 0.5, i0(x) - y / x))
-_slope("special_i1e")(lambda x, y: select(x.eq(0), 0.5, i0e(x) - y * _sign(x) - y / x))
-
-
-@_function("special_spherical_bessel_j0")
-def spherical_bessel_j0(x: Expr) -> Expr:
-    return select(x.eq(0), 1, select(abs(x).eq(math.inf), 0, sin(x) / x))
+declare_slope("erfinv special_erfinv")(lambda _, y: exp(y * y) * (math.sqrt(math.pi) / 2))
+declare_slope("special_ndtri")(lambda _, y: exp(y * y * 0.5) * math.sqrt(2 * math.pi))
+declare_slope("special_erfcx")(lambda x, y: 2 * x * y - 2 / math.sqrt(math.pi))
+declare_slope("special_log_ndtr")(lambda x, y: exp(-(y + x * x * 0.5)) / math.sqrt(2 * math.pi))

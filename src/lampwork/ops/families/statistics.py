@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 from lampwork.ir.dtypes import DType
@@ -68,14 +70,41 @@ for _name in ("var", "std"):
     _define_spread(f"{_name}_mean", "(Tensor, Tensor)", lambda pair: pair)
 
 
+def _observation_weights(given: Tensor, count: Size) -> Any:
+    check(given.rank <= 1, RuntimeError, "weights have at most one dim")
+    check(given.count == count, RuntimeError, "each of {} observations needs one weight", count)
+    require(count > 0, "it has no observations")
+    check((given.min() >= 0).item(), RuntimeError, "weights cannot be negative")
+    return given
+
+
+def _weighted_cov(rows: Tensor, correction: Size, frequencies: Any, importances: Any) -> Tensor:
+    is_whole = frequencies is None or frequencies.dtype.is_integer
+    check(is_whole, RuntimeError, "fweights must be integers")
+    require(importances is None or importances.dtype is rows.dtype, "its dtypes are mixed")
+    given = (x for x in (frequencies, importances) if x is not None)
+    weights = reduce(operator.mul, (_observation_weights(x, rows.shape[1]) for x in given))
+    total = weights.sum()
+    check(total.ne(0).item(), RuntimeError, "the weights sum to zero")
+    centred = rows - (rows * weights).sum([1], True) / total
+    if importances is None or correction == 0:
+        freedom = total - correction
+    else:
+        freedom = total - correction * (weights * importances).sum() / total
+    result: Tensor = (centred @ (centred * weights).t() / freedom.clamp_min(0)).squeeze()
+    return result
+
+
 @op(
     "aten::cov(Tensor self, *, int correction=1, Tensor? fweights=None, Tensor? aweights=None)"
     " -> Tensor"
 )
 def cov(x: Tensor, correction: Size, frequencies: Tensor | None, weights: Tensor | None) -> Tensor:
-    require(frequencies is None and weights is None, "its observations are weighted")
     check(x.rank <= 2, RuntimeError, "expected at most two dims, not shape {}", list(x.shape))
     dtype, rows = floating_type(x), widened(x if x.rank == 2 else x.reshape([1, x.count]))
+    if frequencies is not None or weights is not None:
+        require(not dtype.is_half, f"it has no native form for weighted {dtype}")
+        return _weighted_cov(rows, correction, frequencies, weights)
     centred = rows - rows.mean([1], True)
     freedom = rows.shape[1] - correction
     return converted((centred @ centred.t() / choose(freedom > 0, freedom, 0)).squeeze(), dtype)

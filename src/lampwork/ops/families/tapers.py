@@ -8,8 +8,8 @@ from typing import Any
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.expr import Expr, Op, apply, as_expr, cast, select
+from lampwork.ops.families.bessel import i0
 from lampwork.ops.families.factories import factory
-from lampwork.ops.families.special_functions import i0
 from lampwork.ops.symbolic.emission import default_dtype, require
 from lampwork.ops.symbolic.primitives import compute
 from lampwork.ops.symbolic.scalars import FLOAT, Scalar, Size, greatest

@@ -32,7 +32,8 @@ from lampwork.ir.expr import (
 from lampwork.ir.expr.pairs import conjugate, part_of, scale
 from lampwork.ir.loops.program import TINY
 from lampwork.ops.symbolic.emission import current
-from lampwork.ops.symbolic.primitives import Element, compute, kept
+from lampwork.ops.symbolic.layout import dense_strides
+from lampwork.ops.symbolic.primitives import Element, compute, concatenate, kept
 from lampwork.ops.symbolic.scalars import Size
 from lampwork.ops.symbolic.tensor import Tensor
 
@@ -42,6 +43,8 @@ _GREATEST_RADIX = 32
 _PRIMES = [p for p in range(_GREATEST_RADIX, 128) if all(p % q for q in range(2, p))]
 # The length of a vector, and what turning and storing a value costs in multiply-adds.
 _LANES, _PASS_COST = 16, 24
+# From here on, halving the length of a real transform repays the pass that it adds.
+_LEAST_HALVED = 8192
 
 
 # What a pass of butterflies costs for each element, by radix, in the same unit.
@@ -95,6 +98,12 @@ def transform(x: Tensor, length: int, sign: int, count: int, is_real: bool = Fal
     if length == 1 or _plan(length)[0] == math.inf:
         whole = _by_convolution(x, length, sign) if length > 1 else x.to(x.dtype.paired).at
         return (lambda *i: whole(*i).args[0]) if is_real else whole
+    if length >= _LEAST_HALVED and length % 2 == 0 and current().substitutes is None:
+        half, sizes = length // 2, (x.shape[-1], count)
+        if not (x.is_paired or is_real) and sizes == (length, half + 1):
+            return _from_real(x, half, sign)
+        if x.is_paired and is_real and sizes == (half + 1, length):
+            return _to_real(x, half, sign)
     if x.is_paired and not x.is_conjugate:
         signal = x.pairs.transpose(-2, -1)
     elif x.is_paired:
@@ -109,6 +118,44 @@ def transform(x: Tensor, length: int, sign: int, count: int, is_real: bool = Fal
         return real if is_real else pair(real, sums.at(*i[:-1], 1, i[-1]))
 
     return element
+
+
+def _unfolded(spectrum: Element, half: int, sign: int, turn: int, dtype: DType) -> Element:
+    """A real signal's even and odd points can be the two parts of one complex signal of half its
+    length. This gives the real one's spectrum from the other's if `turn` is -1, and back if 1."""
+    rotation = _rotations(2 * half, sign, dtype)
+    twiddles = kept(compute((2, half + 1), lambda part, k: rotation(part, ZERO, k)))
+
+    def element(*point: Expr) -> Expr:
+        *b, k = point
+        own, mirror = scale(spectrum(*b, k), 0.5), scale(conjugate(spectrum(*b, half - k)), 0.5)
+        odd = (own - mirror) * pair(twiddles.at(0, k), twiddles.at(1, k))
+        return own + mirror + _rotated(odd, turn, 1, 4)
+
+    return element
+
+
+def _from_real(x: Tensor, half: int, sign: int) -> Element:
+    sums = _in_passes(x.unflatten(-1, [half, 2]).transpose(-2, -1), half, sign, half, 2)
+    sums = kept(concatenate([sums.narrow(-1, 0, half), sums.narrow(-1, 0, 1)], x.rank))
+
+    def spectrum(*i: Expr) -> Expr:
+        return pair(*(sums.at(*i[:-1], part, i[-1]) for part in (0, 1)))
+
+    return _unfolded(spectrum, half, sign, -1, x.dtype)
+
+
+def _to_real(x: Tensor, half: int, sign: int) -> Element:
+    def spectrum(*i: Expr) -> Expr:
+        """The frequencies at the two ends have no mirror image to share their weight with."""
+        (real, imaginary), is_end = x.at(*i).args, i[-1].eq(0) | i[-1].eq(half)
+        return pair(select(is_end, real * 2, real), select(is_end, 0, imaginary))
+
+    batch, folded = x.shape[:-1], _unfolded(spectrum, half, sign, 1, x.dtype.part)
+    signal = kept(compute((*batch, 2, half), lambda *i: part_of(folded(*i[:-2], i[-1]), i[-2])))
+    sums = _in_passes(signal, half, sign, half, 2)
+    points = compute((*batch, half, 2), lambda *i: sums.at(*i[:-2], i[-1], i[-2]))
+    return points.restride((*batch, 2 * half), dense_strides((*batch, 2 * half))).at
 
 
 def _by_convolution(x: Tensor, length: int, sign: int) -> Element:
