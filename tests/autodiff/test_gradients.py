@@ -137,6 +137,19 @@ def test_rows_written_in_a_loop():
     check_gradients(fill_rows, leaves((8, 3)))
 
 
+def test_images_are_saved_with_their_channels_last():
+    def program(x, w):
+        hidden = F.conv2d(x, w, padding=1).relu()
+        flat = hidden.view(2, -1).sin()
+        return F.conv2d(hidden, w).tanh() * 2, flat * flat
+
+    x, w = leaves((2, 8, 5, 5), (8, 8, 3, 3))
+    compiled, saved = check_gradients(program, [x, w]), []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda packed: packed):
+        result, _ = compiled(x, w)
+    assert result.is_contiguous() and any(y.stride() == (200, 1, 40, 8) for y in saved)
+
+
 def test_a_convolutional_network_with_running_statistics():
     layers = [nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(True), nn.MaxPool2d(2)]
     network = nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, 3)).double()

@@ -23,7 +23,7 @@ from lampwork.ops.derivatives.transpose import prune
 from lampwork.ops.symbolic import table
 from lampwork.ops.symbolic.closures import Closure
 from lampwork.ops.symbolic.emission import current, require
-from lampwork.ops.symbolic.layout import Order, preserved_order
+from lampwork.ops.symbolic.layout import Order, channels_last, is_dense, preserved_order, row_major
 from lampwork.ops.symbolic.primitives import blank, compute
 from lampwork.ops.symbolic.scalars import Scalar, same
 from lampwork.ops.symbolic.tensor import Tensor
@@ -131,7 +131,7 @@ def _pull_back(
         if n in blanks:
             sizes, dtype, order = blanks[n]
             shape: list[Abstract] = [next(rest) if size is None else size for size in sizes]
-            values.append(blank(shape, dtype, order))
+            values.append(blank(shape, dtype, _order_among(tensors[: len(reads)], shape) or order))
         else:
             values.append(next(contents if n in reads else rest))
     gradients = rule.gradients(values, list(contents))
@@ -141,6 +141,18 @@ def _pull_back(
     is_kept = live.isdisjoint(values[n].buffer for n in blanks)
     require(is_kept, "its derivative needs a tensor that was not kept")
     return gradients
+
+
+def _order_among(read: Sequence[Tensor], shape: Sequence[Abstract]) -> Order | None:
+    """Beside an image that was saved with its channels last, a cotangent lies in the same way."""
+    for x in read:
+        if x.rank == len(shape) > 2 and all(map(same, x.shape, shape)):
+            order = channels_last(x.rank)
+            if is_dense(x.shape, x.strides, order) and not is_dense(
+                x.shape, x.strides, row_major(x.rank)
+            ):
+                return order
+    return None
 
 
 def _like(x: Tensor, gradient: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from lampwork.autodiff import Joint, Saves, View
 from lampwork.autodiff.activity import active_values
 from lampwork.autodiff.checksums import check_unchanged, checksum
 from lampwork.autodiff.dependence import ancestors, groups, lineages, maker, read_for, root
+from lampwork.autodiff.layouts import images_of, with_channels_last
 from lampwork.autodiff.recall import Recall
 from lampwork.autodiff.reverse import Cotangent, Cotangents, Reverse, Visited
 from lampwork.autodiff.steps import Steps, aliases
@@ -84,6 +85,14 @@ class Split:
         needs = {place(y): sorted(map(place, found[y].results)) for y in found}
         order = (self.results[n] for n in TopologicalSorter(needs).static_order())
         return [*shared, *(own[y]() for y in order if y in own)]
+
+    def lay_out_saved(self) -> None:
+        """This comes last, since the nodes that it adds to the forward have no steps."""
+        images = images_of(self.steps)
+        saved = dict.fromkeys(x for values in self.saved for x in values if x in images)
+        private = [x for x in saved if self._visible.memory_of(x) is None]
+        copies = {x: with_channels_last(x, images[x]) for x in private}
+        self.saved = [[copies.get(x, x) for x in values] for values in self.saved]
 
     def _overlaps(self, view: Value) -> bool:
         """Then an address does not tell which of its elements a further view takes."""

@@ -299,7 +299,8 @@ def _split(
         if isinstance(part, Joint) and part.backward:
             _plain(part.backward)
     has_paths = any(node.blocks and not varied.isdisjoint(node.outputs) for node in graph.nodes())
-    flags = map(Histories(graph, steps, varied).flag, results) if has_paths else []
+    flags = [*map(Histories(graph, steps, varied).flag, results)] if has_paths else []
+    split.lay_out_saved()
     together = partial(Writer(graph.tail).emit, Kind.TUPLE_CONSTRUCT, type=ANY)
     saved = together(*(together(*values) for values in split.saved))
     graph.set_outputs([*outputs, together(together(*results), together(*flags), starts, saved)])
