@@ -61,3 +61,7 @@ def test_a_cosine_whose_length_overflows_has_eagers_gradient():
     a, b = torch.tensor([1e25, 1.0], requires_grad=True), torch.tensor([1.0, 2.0])
     ours, theirs = ((y, *torch.autograd.grad(y, a)) for y in (lw.script(f)(a, b), f(a, b)))
     torch.testing.assert_close(ours, theirs)
+
+
+def test_a_spectral_norm_is_a_tensor_of_its_own():
+    assert_same(lambda x: [torch.linalg.matrix_norm(x, p) for p in (2, -2)], [randn(5, 3, 2)])

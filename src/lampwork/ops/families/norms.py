@@ -90,7 +90,7 @@ def matrix_norm(
     if isinstance(p, str) or abs(p) == 2:
         require(p in ("nuc", 2, -2) and dtype in (None, x.dtype), "its arguments are unusual")
         values = x.movedim([rows, columns], [-2, -1]).linalg_svdvals()
-        result: Tensor = values.sum(-1) if p == "nuc" else values.select(-1, 0 if p == 2 else -1)
+        result: Tensor = (values.sum if p == "nuc" else values.amax if p == 2 else values.amin)(-1)
         for dim in sorted((rows, columns)) if keepdim else ():
             result = result.unsqueeze(dim)
         return result
