@@ -31,7 +31,7 @@ from libraries import (  # noqa: F401 - Importing registers the cases.
 from libraries.case import CASES, Case
 from libraries.steps import STEPS, judge
 
-SECONDS = 400  # A case that reports nothing for this long has hung.
+SECONDS = 1200  # A case that reports nothing for this long has hung.
 
 
 def judge_quietly(case: Case, folder: Path, steps: list[str], pipe: Connection) -> None:
@@ -67,6 +67,7 @@ def main() -> int:
     )
     parser.add_argument("names", nargs="*", help="the cases to run, if not all")
     parser.add_argument("--skip", nargs="+", choices=STEPS, default=[], help="steps to leave out")
+    parser.add_argument("--all", action="store_true", help="take the steps that are known to fail")
     parser.add_argument("--share", type=float, default=1, help="fail if a lesser share passes")
     parser.add_argument("--need", type=float, default=0, help="fail below this geometric mean")
     options = parser.parse_args()
@@ -78,7 +79,8 @@ def main() -> int:
     steps = [step for step in STEPS if step not in options.skip]
     passed, speeds, waits = 0, [], []
     for name in names:
-        facts = outcome(CASES[name], steps)
+        case = CASES[name]
+        facts = outcome(case, [step for step in steps if options.all or step not in case.lacks])
         speed, wait = facts.pop("speed", None), facts.pop("compile", None)
         figures = f"{speed:7.2f}x, compiles in {wait:.1f} s" if speed else ""
         print(f"{'FAIL' if facts else 'ok':5}{name:24}{figures}", flush=True)

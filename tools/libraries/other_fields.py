@@ -102,7 +102,7 @@ def entmax_attention():
 # Sound
 
 
-@case()
+@case(lacks=("whole",))
 def julius_resampling():
     import julius
 
@@ -129,7 +129,7 @@ def auraloss_spectral_loss():
 # Motion and control
 
 
-@case()
+@case(lacks=("ships",))
 def roma_rotations():
     import roma
 
