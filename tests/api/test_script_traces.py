@@ -146,9 +146,9 @@ def rarely(x):
 
 
 def test_python_in_a_branch_leaves_the_script_and_its_other_branches(tmp_path):
-    compiled = lw.script(rarely)
-    for _ in range(3):
-        assert_same(compiled(X), rarely(X))
+    for compiled in (lw.script(rarely), lw.script(rarely)):  # The second has the disk cache.
+        for _ in range(3):
+            assert_same(compiled(X), rarely(X))
     lw.save(compiled, tmp_path / "rarely.lamp")
     assert_same(lw.load(tmp_path / "rarely.lamp")(-X), rarely(-X))
 

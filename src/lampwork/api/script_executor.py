@@ -116,7 +116,8 @@ def _is_about_python(refusal: NotNative) -> bool:
     if node.kind == Kind.PYTHON_OP:
         from lampwork.frontend.python.calls import is_marked_by_user
 
-        return not ("traced" in node.attributes or is_marked_by_user(node.attributes["function"]))
+        callee = node.attributes.get("function")  # The disk cache may have kept only its line.
+        return not (callee is None or "traced" in node.attributes or is_marked_by_user(callee))
     return node.kind in _ON_OBJECTS or builtin_named(node.kind) is not None
 
 

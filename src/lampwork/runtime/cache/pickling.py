@@ -76,7 +76,7 @@ class _Pickler(pickle.Pickler):
             return _record, (type(x), tuple(x))
         if isinstance(x, NotNative):
             nodes = map(self._node, (x.culprit, x.node))
-            return _refusal, (type(x), str(x), x.source, *nodes)
+            return _refusal, (type(x), str(x), x.source, x.is_in_branch, *nodes)
         if isinstance(x, Graph):
             return _graph, (x.name, x.believes_inputs, _flattened(x, {}))
         return NotImplemented
@@ -90,9 +90,11 @@ def _record(cls: Any, items: tuple[object, ...]) -> object:
     return tuple.__new__(cls, items)
 
 
-def _refusal(cls: type[NotNative], text: str, source: Any, *nodes: Any) -> NotNative:
+def _refusal(
+    cls: type[NotNative], text: str, source: Any, is_in_branch: bool, *nodes: Any
+) -> NotNative:
     refusal = cls.__new__(cls, text)
-    refusal.source = source
+    refusal.source, refusal.is_in_branch = source, is_in_branch
     refusal.culprit, refusal.node = (
         Node(node[0], source=node[1]) if type(node) is tuple else node for node in nodes
     )
