@@ -50,6 +50,13 @@ def test_attention_follows_its_queries(keep, length, is_lowered):
     assert ("bfloat16" in lw.explain(frozen, torch.randn(1, length, 32)).loops) == is_lowered
 
 
+def test_a_gradient_passes_through_lowered_attention():
+    module, x = Attention(False), torch.randn(1, 64, 32, requires_grad=True)
+    with torch.enable_grad():
+        results = (run(x).square().sum() for run in (lw.freeze(module, "bfloat16"), module))
+        assert error(*(torch.autograd.grad(y, x)[0] for y in results)) < 0.02
+
+
 def test_winograds_method_in_bfloat16():
     layer, x = nn.Conv2d(64, 64, 3, padding=1), torch.randn(1, 64, 15, 16)
     frozen = lw.freeze(layer, "bfloat16")

@@ -51,6 +51,15 @@ def test_a_saved_model_is_small_and_gives_torchaos_answer(name):
     assert size < 256 * 208 * (1.5 if name.startswith("int8") else 1)
 
 
+def test_parts_that_do_not_fit_are_refused():
+    lw.save(lw.freeze(quantized(CONFIGS["int4"])), file := io.BytesIO())
+    content = file.getvalue().replace(b"lampwork.checksum", b"lampwork.unstated")
+    lw.load(io.BytesIO(content))
+    for old, new in [(b"[208,8]", b"[208,7]"), (b'"offsets', b'"offcuts'), (b"e_int4", b"e_int8")]:
+        with pytest.raises(lw.CompileError, match="do not fit"):
+            lw.load(io.BytesIO(content.replace(old, new)))
+
+
 def test_without_vnni():
     model, x = quantized(CONFIGS["int8 inputs"]), torch.randn(20, 256)
     with vectors_of(32):

@@ -64,7 +64,8 @@ def _multiplies_bfloat16(x: Tensor) -> bool:
 def _is_lowered(query: Tensor) -> bool:
     """Whether the user has asked for less than float32 here, and it pays to round."""
     is_long = typical(query.shape[-2]) >= _FEWEST_ROUNDED
-    return query.buffer.is_lowered and query.dtype is DType.FLOAT32 and is_long
+    is_plain = query.dtype is DType.FLOAT32 and current().substitutes is None
+    return query.buffer.is_lowered and is_plain and is_long
 
 
 def _scores(query: Tensor, key: Tensor, scale: Scalar) -> Tensor:
