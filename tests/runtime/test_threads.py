@@ -39,18 +39,16 @@ def add_range_length():
 @pytest.fixture(scope="module")
 def thread_identities():
     """Run `count` items, of which none ends before all have begun, and list their threads."""
-    on_windows, on_posix = ("GetCurrentThreadId", "Sleep", 1), ("pthread_self", "usleep", 1000)
-    thread_id, sleep, millisecond = on_windows if os.name == "nt" else on_posix
     f = Program(WORDS, INT)
     data, count = f.arguments[0][Descriptor.DATA], f.arguments[1]
     with f.parallel(data, count, 1) as task:
         words, begin, _ = task.parameters
         deep = task.stack(4 << 20)
         task.call("memset", "ptr", deep, constant(I32, 1), 4 << 20)
-        task.store_word(task.call(thread_id, I64), words, task.add(begin, 1))
+        task.store_word(task.call("pthread_self", I64), words, task.add(begin, 1))
         task.update_atomic("sub", words, 1)
         with task.loop(0, 10_000), task.when(task.compare("ne", task.load_atomic(words), 0)):
-            task.call(sleep, I32, constant(I32, millisecond))
+            task.call("usleep", I32, constant(I32, 1000))
     f.finish()
     run = f.bound(long_running=True)
 
@@ -90,6 +88,7 @@ def test_concurrent_callers(add_range_length):
         list(callers.map(lambda seed: check_partitions(add_range_length, seed, 200), range(4)))
 
 
+@pytest.mark.posix  # Its kernel calls pthreads, and needs a larger stack than Windows gives Python.
 def test_every_thread_takes_part_even_after_sleeping(thread_identities):
     for count in (2, 9, 3):
         assert len(thread_identities(count)) == count
