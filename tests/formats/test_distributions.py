@@ -14,7 +14,7 @@ class Policy(torch.nn.Module):
         self.prior = Bernoulli(torch.full((4,), 0.3))
 
     def forward(self, x, spread):
-        moves, choices = Normal(0.5, spread), Categorical(logits=x)
+        moves, choices = Normal(0.5, spread, validate_args=True), Categorical(logits=x)
         with torch.no_grad():  # The lazy `probs` keeps its gradient all the same.
             choice = choices.sample()
         score = moves.log_prob(moves.sample()).sum() + choices.log_prob(choice) + choices.entropy()

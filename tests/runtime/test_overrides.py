@@ -84,12 +84,9 @@ def test_a_sparse_gradient_stays_sparse():
 
 @pytest.mark.filterwarnings("ignore")
 def test_quantized_and_nested_arguments_can_be_explained():
-    compiled = lw.script(lambda x: x.relu())
-    for x in (
-        torch.quantize_per_tensor(X, 0.5, 0, torch.quint4x2),
-        torch.nested.nested_tensor([X]),
-    ):
-        assert lw.explain(compiled, x).fallbacks
+    packed = torch.quantize_per_tensor(X, 0.5, 0, torch.quint4x2)
+    assert lw.explain(lw.script(lambda x: x.dequantize()), packed).fallbacks
+    assert lw.explain(lw.script(lambda x: x.relu()), torch.nested.nested_tensor([X])).fallbacks
 
 
 @pytest.mark.parametrize("compile", [lw.script, lambda f: lw.trace(f, torch.ones(2))])

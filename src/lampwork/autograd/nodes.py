@@ -250,6 +250,7 @@ class _Node:
         kept: list[int],
     ) -> None:
         self.joint, self.backward, self.replay = joint, backward, replay
+        self.is_autocast = torch.is_autocast_enabled("cpu")
         # For `create_graph=True`, by the outputs that have a cotangent.
         self.with_history: Callable[[tuple[int, ...]], Any] | None = None
         self.skips_results = False  # Whether that passes by any that eager's may go through.
@@ -273,7 +274,9 @@ class _Node:
                 saved[n] = start.inputs[position]
             if any(cotangents[k] is not None for k in readers):
                 _check_unchanged([start.inputs[position]], [start.versions[position]])
-        if not torch.is_grad_enabled():
+        # Autocast that only the backward is under lowers the products of torch's own formulas.
+        is_lowered = not self.is_autocast and torch.is_autocast_enabled("cpu")
+        if not (torch.is_grad_enabled() or is_lowered):
             variant, results = self.backward.run((*cotangents, *saved, *context.numbers))
             if variant.refusal is None:
                 pairs = zip(results[::2], results[1::2], strict=True)

@@ -82,6 +82,8 @@ def restorer(tensor: torch.Tensor) -> Callable[[], None] | None:
     """A function that gives a tensor its present contents and version again."""
     if tensor.layout is not torch.strided or tensor.is_meta:
         return None
+    if tensor.dtype in (torch.quint4x2, torch.quint2x4):  # No operator copies or changes these.
+        return None
     if hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested:
         parts = [restorer(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0]]
         return partial(_call_each, [part for part in parts if part])
