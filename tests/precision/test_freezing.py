@@ -116,6 +116,13 @@ def test_quiet_samples_are_not_given_the_range_of_loud_ones():
     assert error(frozen(quiet), layer(quiet)) < MOST_ERROR["int8"]
 
 
+@pytest.mark.parametrize("value", [0.0, 0.01])
+def test_a_blank_example_fixes_no_range(value):
+    net, x = nn.Sequential(nn.Conv1d(8, 8, 3), nn.Conv1d(8, 8, 3)), torch.randn(1, 8, 30)
+    frozen = lw.freeze(net, "int8", [torch.full_like(x, value)])
+    assert error(frozen(x), net(x)) < MOST_ERROR["int8"]
+
+
 def test_a_filter_over_one_channel_is_left():
     assert [*layers(lw.freeze(Images().eval(), "int8"))] == ["stem.0", "grouped", "head"]
 

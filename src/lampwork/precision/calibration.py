@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -121,6 +121,7 @@ def input_ranges(
     """`rows` has a view of each weight with its output channels first."""
     ranges: dict[int, InputRange] = {}
     peaks: dict[int, list[float]] = defaultdict(list)  # Of each sample of each batch.
+    counts: Counter[int] = Counter()  # Of the values seen in each channel.
 
     def note(call: LayerCall) -> None:
         others = tuple(dim for dim in range(call.input.ndim) if dim != call.dim)
@@ -129,14 +130,23 @@ def input_ranges(
         low = call.input.min(others).reshape(-1, width).min(0)
         high = call.input.max(others).reshape(-1, width).max(0)
         peaks[call.weight] += np.abs(call.input).max(within).ravel().tolist()
+        counts[call.weight] += call.input.size // call.input.shape[call.dim]
         seen = ranges.get(call.weight, InputRange(low, high))
         ranges[call.weight] = InputRange(np.minimum(seen.low, low), np.maximum(seen.high, high))
 
     _observe(module, examples, _Observer(rows, note))
+    if ranges and _is_blank(next(iter(ranges.values())), counts[next(iter(ranges))]):
+        return {}
     for key, sizes in peaks.items():
         is_steady = max(sizes) <= _MOST_SPREAD * sorted(sizes)[len(sizes) // 4]
         ranges[key] = ranges[key]._replace(is_steady=bool(is_steady))
     return ranges
+
+
+def _is_blank(first: InputRange, count: int) -> bool:
+    """Whether the first layer met only a stand-in such as `torch.zeros`. The others then see what
+    the biases give, which says nothing of real inputs."""
+    return count > 1 and np.array_equal(first.low, first.high)
 
 
 def layer_errors(
