@@ -68,6 +68,11 @@ def products(a, b):
     return a @ b.mH, torch.einsum("ij,kj->ki", a, b), torch.vdot(a[0], b[0])
 
 
+def norms(z):
+    of_matrix = [torch.linalg.norm(z, p) for p in (None, "fro", 1, -torch.inf)]
+    return z.norm(), z.norm(3, 1), torch.linalg.vector_norm(z.conj(), dim=0), of_matrix
+
+
 def made(x):
     z = torch.zeros(3, dtype=torch.complex128) + torch.tensor([1j, 2, 3 - 1j])
     return z, x.to(torch.complex64), torch.full_like(z, 2j), x.double() * 1j, x.long() + 1j
@@ -80,6 +85,8 @@ def made(x):
     (moved, noise(3, 4), noise(4)),
     (products, noise(6, 9), noise(7, 9)),
     (made, randn(3)),
+    (norms, noise(3, 4)),
+    (lambda z, w: (z.conj().trace(), z.diff(2), torch.kron(z, w)), noise(3, 4), noise(2)),
     (lambda z, w: (z / w, z**w, z**2, z**-0.5, z**1.5, 2**z, z == w), noise(3, 5).t(), noise(3)),
     (lambda z, w: (z * w[0], w - z), noise(3, dtype=torch.float32), noise(3)),
 )
@@ -147,6 +154,7 @@ class Keeper(torch.nn.Module):
 @cases(
     (lambda z: z.conj().imag,),
     (lambda z: z.tanh() + z.prod(),),
+    (lambda z: torch.linalg.norm(z, 2) + z.norm("nuc"),),
     (lambda z: z.mul_(z.conj()),),
     (lambda z: (z if z.real.sum() > 0 else z.conj()) * 2,),
     (lambda z: z * z[0, 0].item(),),

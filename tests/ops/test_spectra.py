@@ -76,6 +76,7 @@ def round_trip(x, window, length):
     (lambda n: (fft.fftfreq(n, 0.5), fft.rfftfreq(n + 1, dtype=torch.float64)), 6),
     (lambda z: torch.stft(z, 8, 3, center=False, window=z[:8].abs()), spectrum(20)),
     (round_trip, signal(2, 50), signal(12).abs() + 1, 47),
+    (round_trip, signal(50), torch.arange(1.0, 13), 47),
     (
         lambda z, w: torch.istft(z, 12, 1, window=w, return_complex=True),
         spectrum(12, 5),

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from lampwork.errors import NotNative
 from lampwork.ir.expr import Expr, Op, apply, const, pair, select
@@ -25,6 +25,8 @@ from lampwork.ops import derivatives
 from lampwork.ops.derivatives import Cotangents
 from lampwork.ops.families import arithmetic, views
 from lampwork.ops.families.arithmetic import Operand
+from lampwork.ops.families.norms import linalg_norm, norm, vector_norm
+from lampwork.ops.families.reductions import Dims
 from lampwork.ops.symbolic.emission import check, require
 from lampwork.ops.symbolic.layout import row_major
 from lampwork.ops.symbolic.scalars import Scalar, Sym, same
@@ -59,7 +61,9 @@ fft_ifftshift flip fliplr flipud gather hstack index index_put index_put_ index_
 masked_fill_ pad reflection_pad1d reflection_pad2d repeat replication_pad1d replication_pad2d roll
 stack tile tril triu vstack where
 """
-_SUMS = "bmm dot einsum ger linalg_matmul linear matmul mean mm mv outer rsub sum tensordot"
+_SUMS = """
+bmm diff dot einsum ger kron linalg_matmul linear matmul mean mm mv outer rsub sum tensordot trace
+"""
 _ELEMENTWISE = """
 add div divide eq exp log mul multiply ne neg negative not_equal reciprocal rsqrt sigmoid sqrt
 square sub subtract true_divide
@@ -127,6 +131,25 @@ _define_unary(lambda z: z.ne(z), "isnan")
 _define_unary(is_infinite, "isinf")
 _define_unary(lambda z: z.eq(z) & ~is_infinite(z), "isfinite")
 _define_unary(lambda z: z.args[1].eq(0), "isreal")
+
+
+def _define_norm(name: str, of_real: Callable[..., Tensor]) -> None:
+    """A norm of vectors, or one that sums a matrix's rows or columns, is that of the moduli."""
+
+    @on_complex(f"aten::{name}")
+    def of_complex(z: Tensor, p: Any, dims: Dims, keep: bool, dtype: object) -> Tensor:
+        require(
+            dtype is None and not isinstance(p, complex), "it is given a dtype or complex order"
+        )
+        is_of_matrix = of_real is linalg_norm and (z.rank if dims is None else len(dims)) == 2
+        is_spectral = p == "nuc" or (is_of_matrix and p in (2, -2))
+        require(not is_spectral, "it needs the singular values of a complex matrix")
+        return of_real(z.abs(), p, dims, keep, None)
+
+
+_define_norm("norm", norm)
+_define_norm("linalg_norm", linalg_norm)
+_define_norm("linalg_vector_norm", vector_norm)
 
 
 def _from_halves(formula: Callable[[Expr, Expr], Expr], a: Tensor, b: Tensor) -> Tensor:

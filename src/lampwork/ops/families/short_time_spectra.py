@@ -37,6 +37,12 @@ _MOST_TERMS = 8
 _LEAST_COVERAGE = 1e-11  # Eager's bound on the sum of the squared windows at any point.
 
 
+def _require_no_wider(taper: Tensor | None, signal: Tensor) -> None:
+    """`hann_window` and its like give float32 unless told, whatever the signal is."""
+    fits = taper is None or taper.dtype is DType.FLOAT32 or taper.dtype.part is signal.dtype.part
+    require(fits, "its window has another dtype")
+
+
 def _centred(taper: Tensor | None, width: Size, n: int, dtype: DType) -> Tensor:
     """The window, padded to the length of a frame."""
     fits = (width > 0) & (width <= n) & (taper is None or taper.shape == (width,))
@@ -62,7 +68,7 @@ def short_time_transform(
     complex_type(x.dtype)
     hop, width = n // 4 if hop is None else hop, n if width is None else width
     require(not is_aligned, "it aligns frames to the window")
-    require(taper is None or taper.dtype.part is x.dtype.part, "its window has another dtype")
+    _require_no_wider(taper, x)
     is_complex = x.is_paired or (taper is not None and taper.is_paired)
     is_told = as_complex is not None or is_complex
     check(is_told, RuntimeError, "a real signal needs `return_complex`")
@@ -140,7 +146,8 @@ def inverse_short_time_transform(
 ) -> Tensor:
     check(z.is_paired, RuntimeError, "expected a complex spectrum, not one of {}", z.dtype)
     check(z.rank in (2, 3), RuntimeError, "expected 2 or 3 dims, not shape {}", list(z.shape))
-    require(taper is None or taper.dtype is z.dtype.part, "its window has another dtype")
+    _require_no_wider(taper, z)
+    require(taper is None or not taper.is_paired, "its window is complex")
     n, (bins, count) = constant_length(length), z.shape[-2:]
     hop, width = n // 4 if hop is None else hop, n if width is None else width
     is_half = bool(bins != n) if is_half is None else is_half
