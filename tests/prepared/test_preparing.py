@@ -164,6 +164,16 @@ def test_a_small_call_does_not_leave_large_ones_on_its_variant(tmp_path):
     assert taken == [sliced, whole, sliced]
 
 
+def test_a_complex_argument_can_be_declared(tmp_path):
+    lw.prepare(lw.script(lambda z: z * 1j), ["complex64[n=2..9]"], tmp_path / "turn")
+    model, z = lw.load_prepared(tmp_path / "turn"), random(5) + 2j * random(5)
+    lw.forbid_compiling()
+    try:
+        np.testing.assert_array_equal(model(z), z * 1j)
+    finally:
+        lw.forbid_compiling(False)
+
+
 def test_threads_share_one_model(model):
     def serve(seed):
         for size in np.random.default_rng(seed).integers(1, 5, 200):

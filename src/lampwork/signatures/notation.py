@@ -24,7 +24,7 @@ from lampwork.signatures.methods import find_method, parameters_of
 
 Call = tuple[list[Any], dict[str, Any]]
 
-_DTYPES = {x.name.lower(): x for x in DType if x.is_native and x is not DType.INDEX}
+_DTYPES = {x.name.lower(): x for x in DType if x.is_held and x is not DType.INDEX}
 _NUMBERS: dict[str, Any] = {"int": int, "float": float, "bool": bool}
 _SPELLINGS = {
     "true": True,
