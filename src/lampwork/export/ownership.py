@@ -58,7 +58,7 @@ def _define_copy(module: Module) -> None:
         target, source, rank, sizes, strides, itemsize = f.parameters
         count, stride = f.load(I64, sizes), f.load(I64, strides)
         with f.when(f.compare("eq", rank, 1)):
-            for width in (1, 2, 4, 8):
+            for width in (1, 2, 4, 8, 16):
                 with f.when(f.compare("eq", itemsize, width)), f.loop(0, count) as n:
                     type = f"i{8 * width}"
                     element = f.load(type, f.offset(source, f.mul(n, stride), type))

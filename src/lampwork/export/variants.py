@@ -58,7 +58,8 @@ class Variant:
                 symbol, start = parameter.symbol, place.offset
                 numbers: tuple[Expr, ...]
                 if isinstance(symbol, Buffer):
-                    numbers, start = (*symbol.shape, *symbol.strides), start + Descriptor.SIZES
+                    _, shape, strides = symbol.owner
+                    numbers, start = (*shape, *strides), start + Descriptor.SIZES
                 else:
                     numbers = (symbol,)
                 record = words[place.record]
