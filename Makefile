@@ -7,12 +7,16 @@ TORCH = torch==2.13.0
 OTHER_TORCHES = 2.9.1 2.14.1 newest
 CONFORMANCE = PYTHONPATH=tools:tests $(BIN)/python -m conformance
 
-.PHONY: demo docs test test-torches lint bench conformance modules fuzz libraries emulated
+.PHONY: demo docs test test-all test-torches lint bench conformance modules fuzz libraries emulated
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/find_speech.py
 
 test: lint
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -q -n auto --quick $(ARGS)
+
+test-all: lint
 	$(BIN)/pytest -q -n auto $(ARGS)
 
 test-torches: $(OTHER_TORCHES:%=test-torch-%)

@@ -1,9 +1,27 @@
 import os
 import sys
+from collections import defaultdict
 
 import pytest
 
 os.environ["LAMPWORK_VERIFY"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run only a sample of the slow tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("quick"):
+        return
+    cases = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("slow"):
+            cases[item.function].append(item)
+    sampled = {item for own in cases.values() if len(own) > 1 for item in own[::4]}
+    left_out = {item for own in cases.values() for item in own} - sampled
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_runtest_setup(item):
@@ -20,7 +38,7 @@ def private_compile_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def scripts_as_written(request, monkeypatch):
     """A test of how a script runs its fallbacks needs the script to run, and not a trace of it."""
-    if not request.node.get_closest_marker("script_traces"):
+    if request.node.get_closest_marker("untraced"):
         monkeypatch.setattr("lampwork.api.callables._new_traces", lambda *call: None)
 
 

@@ -46,6 +46,7 @@ def atoms(count=5):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [False, True])
 def test_forces_and_training_on_them(training):
     check_gradients(Potential().double().train(training), atoms(), atoms(7))
@@ -73,6 +74,7 @@ assert "torch" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_forces_from_files_without_torch(tmp_path):
     model, (positions, pairs) = Potential().double().eval(), atoms()
     paths = [tmp_path / name for name in ("data.npz", "model.pt", "model.lamp")]

@@ -13,6 +13,7 @@ PADDING = torch.tensor([[False] * 5, [False] * 3 + [True] * 2])
 CAUSAL = torch.ones(5, 5, dtype=torch.bool).triu(1)
 
 
+@pytest.mark.slow
 def test_every_module_can_be_scripted_and_run():
     """On torch's operators, so that only the language is tried, and nothing is compiled."""
     for entry in ENTRIES.values():

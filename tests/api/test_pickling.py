@@ -59,6 +59,7 @@ def test_a_program_that_calls_python_pickles_as_its_original(make):
     assert_close(pickle.loads(pickle.dumps(make()))(X), X + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*use of fork")
 @pytest.mark.parametrize("method", [pytest.param("fork", marks=pytest.mark.posix), "spawn"])
 def test_multiprocessing(method):
@@ -69,6 +70,7 @@ def test_multiprocessing(method):
     assert_close(got, want)
 
 
+@pytest.mark.slow
 def test_dask_workers_share_the_cache(tmp_path):
     lw.save(lw.script(layers()), model := tmp_path / "model.lamp")
     example = Path(__file__).parents[2] / "examples" / "batch_inference.py"

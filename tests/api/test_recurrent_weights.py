@@ -38,6 +38,7 @@ def pruned(rnn):
     return prune.l1_unstructured(rnn, "weight_ih_l0", 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prepare", "compiler"),
     [
@@ -57,6 +58,7 @@ def test_computed_weights_train(prepare, compiler):
     assert_close(*(dict(module.state_dict()) for module in modules))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", [lw.script, saved])
 @torch.no_grad()
 def test_replaced_weights_are_read(compiler):

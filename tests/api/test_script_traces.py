@@ -16,7 +16,6 @@ from torch.utils._pytree import tree_map
 
 import lampwork as lw
 
-pytestmark = pytest.mark.script_traces
 X = torch.arange(6.0)
 
 

@@ -55,6 +55,7 @@ def test_containers_methods_and_attributes():
     assert_close(compiled.state_dict(), module.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "shape"),
     [

@@ -43,6 +43,7 @@ class Recurrent(nn.Module):
         return torch.stack(outputs), h
 
 
+@pytest.mark.slow
 def test_a_recurrent_loop_of_any_length_and_batch():
     calls = [leaves((steps, batch, 5), (batch, 5)) for steps, batch in [(20, 2), (23, 3), (18, 6)]]
     check_gradients(Recurrent().double(), *calls)
@@ -150,6 +151,7 @@ def test_images_are_saved_with_their_channels_last():
     assert result.is_contiguous() and any(y.stride() == (200, 1, 40, 8) for y in saved)
 
 
+@pytest.mark.slow
 def test_a_convolutional_network_with_running_statistics():
     layers = [nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(True), nn.MaxPool2d(2)]
     network = nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, 3)).double()
@@ -160,6 +162,7 @@ def test_a_transformer_layer():
     check_gradients(nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0).double(), leaves((3, 2, 4)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layer",
     [
@@ -181,6 +184,7 @@ def test_the_output_of_an_lstm_cell_has_its_memory_in_its_history():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", [nn.GRUCell, nn.RNNCell, partial(nn.RNNCell, nonlinearity="relu")])
 def test_torchs_cells(cell):
     check_gradients(cell(4, 3).double(), leaves((2, 4)))
@@ -278,6 +282,7 @@ def spelled_as_in_archives(x):
     )  # fmt: skip
 
 
+@pytest.mark.slow
 def test_operators_that_pytorchs_samples_do_not_reach():
     x = torch.tensor(EDGES, dtype=torch.float64, requires_grad=True)
     check_gradients(spelled_as_in_archives, [x])
@@ -310,6 +315,7 @@ def test_second_derivatives_where_a_formula_has_a_kink_that_its_function_lacks()
     check_gradients(program, [torch.tensor(EDGES[:9], dtype=torch.float64, requires_grad=True)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [kinks, ties, products, saturated])
 def test_edges_are_eagers(program):
     x = torch.tensor(EDGES, dtype=torch.float64, requires_grad=True)

@@ -131,6 +131,7 @@ def pair(middle, way=lw.script):
     return way(copy.deepcopy(model)), model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("middle", CALLED + CUT)
 def test_gradients_go_round_a_fallback(middle):
     ours, theirs = pair(middle)
@@ -140,6 +141,7 @@ def test_gradients_go_round_a_fallback(middle):
     assert any(variant.calls for variant in variants) == (middle in CALLED)
 
 
+@pytest.mark.slow
 def test_a_higher_derivative_does_not_call_again():
     ours, theirs = pair(detached)
     for _ in range(3):
@@ -150,6 +152,7 @@ def test_a_higher_derivative_does_not_call_again():
         torch.autograd.grad(y.sum(), x, create_graph=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("middle", [of_the_data, before_effects])
 def test_after_a_surprise_or_an_error_nothing_is_done_twice(middle):
     ours, theirs = pair(middle)
@@ -186,6 +189,7 @@ def saved(model):
     return lw.load(io.BytesIO(file.getvalue()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "way",
     [saved, lambda m: lw.trace(m, (X,)), lambda m: torch.compile(m, backend="lampwork")],

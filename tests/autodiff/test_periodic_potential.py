@@ -102,12 +102,14 @@ def model():
     return Potential().double().requires_grad_(False)
 
 
+@pytest.mark.slow
 def test_cells_that_need_more_or_fewer_ghosts(model):
     compiled = lw.script(model)
     for arguments in (system(5, 4.0), system(5, 2.4), system(5, 6.0)):
         torch.testing.assert_close(compiled(*arguments), model(*arguments), rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_without_torch(model, tmp_path):
     actual = without_torch(model, system(5, 2.4), tmp_path)
     torch.testing.assert_close(actual, model(*system(5, 2.4)), rtol=1e-9, atol=1e-12)

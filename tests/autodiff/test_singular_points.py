@@ -39,6 +39,7 @@ def renormed_by_cubes(x):
     return x.renorm(3, 0, 1.5), x.renorm(1, 0, 2.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "row"),
     [(program, 0) for program in (renormed, renormed_by_cubes, triplet)]

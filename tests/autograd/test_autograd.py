@@ -194,6 +194,7 @@ def train_in_parallel(rank, store):
     torch.testing.assert_close(*weights)
 
 
+@pytest.mark.slow
 def test_distributed_data_parallel_reaches_eagers_weights(tmp_path):
     code = "import runpy, sys; runpy.run_path(sys.argv[1])['train_in_parallel'](*sys.argv[2:])"
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))

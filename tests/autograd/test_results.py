@@ -103,6 +103,7 @@ def second_order(function, args):
     return torch.autograd.grad(sum(total(slope * slope) for slope in slopes), args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "program", [chain, diamond, views, siblings, view_after_a_write, recurrence, inside_a_branch]
 )
@@ -141,6 +142,7 @@ def penalty(function, args, watch=lambda result: None):
     return [x.grad for x in (*args, *results) if x.is_leaf or x.retains_grad]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [squashed, chain, views, with_forces, from_a_branch])
 def test_a_second_backward_is_native_unless_a_result_is_watched(program):
     args, compiled = leaves((6, 3), (3, 3)), lw.script(program)

@@ -225,6 +225,7 @@ def test_progress_appears_once_the_work_is_long(monkeypatch):
     assert "quick" not in shown.getvalue()
 
 
+@pytest.mark.slow
 def test_bench_shows_each_peer_and_how_far_it_differs(model):
     pytest.importorskip("onnxruntime")
     torch.onnx.export(model.layer, (torch.from_numpy(X),), "net.onnx", dynamo=False)

@@ -25,6 +25,7 @@ def cases(name, dtype):
     return arrays, reference(name, *arrays)
 
 
+@pytest.mark.slow
 @every_target
 @every_dtype
 @pytest.mark.parametrize("name", sorted(NAMES - {Op.TANHP1}))

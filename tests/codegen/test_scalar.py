@@ -75,6 +75,7 @@ def test_a_constant_bound_lets_nan_through(bound, target):
             np.testing.assert_array_equal(evaluate(side, x, target=target), function(x, bound))
 
 
+@pytest.mark.slow
 @every_target
 @pytest.mark.parametrize("lanes", [1, 8])
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)

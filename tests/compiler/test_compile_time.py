@@ -126,6 +126,7 @@ for batch in (2, 3):
 """
 
 
+@pytest.mark.slow
 def test_another_process_finds_everything_in_the_disk_cache(tmp_path):
     def entries_after(seed):
         settings = {"LAMPWORK_CACHE_DIR": str(tmp_path), "PYTHONHASHSEED": seed}

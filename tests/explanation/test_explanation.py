@@ -108,6 +108,7 @@ def test_a_fallback_inside_torch_has_the_users_line():
     assert "functional.py" not in report.html()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("convert", [torch.clone, lambda x: x.numpy().copy()])
 @pytest.mark.parametrize("way", ["script", "load", "freeze", "trace"])
 def test_state_and_arguments_are_left_as_they_were(archive, way, convert):

@@ -321,6 +321,7 @@ def test_threads_give_the_same_result(link):
     assert_same(alone, layer(x))
 
 
+@pytest.mark.slow
 def test_silero_follows_torchscript_through_every_state(tmp_path):
     path = str(silero_archive())
     signatures = [forward(floats(1, 512), 16000), forward(floats(2, 256), 8000)]

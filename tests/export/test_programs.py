@@ -40,6 +40,7 @@ def build(example, folder, *settings):
     output_of(["make", "--always-make", f"PYTHON={sys.executable}", *settings], folder)
 
 
+@pytest.mark.slow
 @needs("make", "cc")
 @pytest.mark.parametrize("checked", [False, pytest.param(True, marks=needs("valgrind"))])
 def test_silero_from_c(tmp_path, checked):
@@ -54,6 +55,7 @@ def test_silero_from_c(tmp_path, checked):
     np.testing.assert_allclose(np.loadtxt(lines.splitlines())[:, 1], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 @needs("cmake", "c++")
 def test_silero_from_cpp(tmp_path):
     settings = [f"-DMODEL={silero_archive()}", f"-DPython_EXECUTABLE={sys.executable}"]

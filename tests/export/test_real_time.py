@@ -64,6 +64,7 @@ class Moody(nn.Module):
         return y, before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [5000, Symbol("n")], ids=["fixed", "open"])
 def test_branches_state_and_sizes_that_depend_on_data(tmp_path, length):
     step = """

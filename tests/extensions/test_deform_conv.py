@@ -44,6 +44,7 @@ def test_a_nan_offset_spoils_its_own_result_and_an_infinite_one_reads_nothing():
     torch.testing.assert_close(result.flatten(), torch.tensor([math.nan, 4, 4, 3]), equal_nan=True)
 
 
+@pytest.mark.slow
 def test_gradients():
     check_gradients(grouped, [x.requires_grad_() for x in grouped_arguments(2, 5, torch.float64)])
 

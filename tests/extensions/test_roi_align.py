@@ -13,6 +13,7 @@ def pool(x, rois, ratio, aligned):
     return roi_align(x, rois, 0.3, 3, 2, ratio, aligned)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "x, count, ratio, aligned",
     [
@@ -60,6 +61,7 @@ def test_bad_regions_are_errors():
             compiled(randn(2, 1, 4, 4), torch.tensor([roi], dtype=torch.float32), 0, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ratio", [2, -1])
 def test_gradients(ratio):
     calls = [[*leaves((2, 3, n, 7)), regions(n, 2, torch.float64), ratio, True] for n in (6, 9)]

@@ -27,6 +27,7 @@ def loaded():
     return lw.load(io.BytesIO(file.getvalue()))
 
 
+@pytest.mark.slow
 def test_a_saved_program_samples_natively(loaded):
     args = [torch.linspace(-1, 1, 12).reshape(3, 4), torch.ones(2)]
     torch.testing.assert_close(drawn(loaded, args), drawn(Policy(), args))

@@ -169,6 +169,7 @@ def test_quantized_recurrent_layers(layer):
     assert_agrees(archive(torch.jit.trace(quantized, x, check_trace=False)), x)
 
 
+@pytest.mark.slow
 def test_many_early_returns():
     chain = "".join(f"if int(x) == {n}:\n    return x * {n}\n  " for n in range(130))
     program = resaved(load(scripted(chain + "return -x")))

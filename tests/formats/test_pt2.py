@@ -137,6 +137,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 @torch.no_grad()
 def test_state_keywords_and_a_batch_of_one(way):

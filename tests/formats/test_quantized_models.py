@@ -69,6 +69,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("make", [static, dynamic])
 def test_every_way_in(make, way):
@@ -79,6 +80,7 @@ def test_every_way_in(make, way):
         torch.testing.assert_close(compiled(x), model(x))
 
 
+@pytest.mark.slow
 def test_without_torch(tmp_path):
     model, x = static()
     torch.testing.assert_close(without_torch(model, (x,), tmp_path), model(x))

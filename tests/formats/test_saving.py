@@ -43,6 +43,7 @@ def test_function():
     assert type(raised.value).__name__ == "TooLong"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prepare", [lw.script, lw.freeze, lambda m: reloaded(lw.script(m))])
 @torch.no_grad()
 def test_module(prepare):
@@ -64,6 +65,7 @@ def test_gradients_reach_the_parameters():
     assert_close(*({n: p.grad for n, p in m.named_parameters()} for m in (loaded, eager)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "args"),
     [

@@ -45,6 +45,7 @@ def chunks(rate):
     return recording(rate).split(rate * 32 // 1000)[:-1]
 
 
+@pytest.mark.slow
 @RATES
 def test_timestamps(silero, models, rate):
     got, want = (

@@ -105,6 +105,7 @@ def differences(names, expression):
             yield f"{expression} on {args}: {got!r}, not {want!r}"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Creating a tensor from an empty")
 @pytest.mark.parametrize("names", EXPRESSIONS)
 def test_builtins(names):

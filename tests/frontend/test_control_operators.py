@@ -52,6 +52,7 @@ def scripted(module, x):
     return lw.script(module)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cls", "compiler", "kind"),
     [

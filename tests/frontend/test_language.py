@@ -379,6 +379,7 @@ def test_a_recursive_closure_is_refused():
         lw.script(program)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("function", "calls"), CASES)
 def test_agrees_with_python(function, calls):
     compiled = lw.script(function)

@@ -54,6 +54,7 @@ def test_raise_and_return_need_no_flags():
     assert [len(node.outputs) for node in branches] == [0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("word", ["if", "elif"])
 def test_long_programs_do_not_overflow_the_stack(tmp_path, word):
     returns = "".join(f"    {word if i else 'if'} n == {i}: return {i * i}\n" for i in range(400))

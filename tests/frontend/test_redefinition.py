@@ -112,6 +112,7 @@ def test_a_callee_may_name_what_is_defined_later(monkeypatch):
     assert_same(compiled(X), X + 1)
 
 
+@pytest.mark.slow
 def test_a_closure_that_was_passed_in_is_not_kept():
     compiled, weight = lw.script(lambda x, f: f(x)), torch.ones(3)
     reference = weakref.ref(weight)

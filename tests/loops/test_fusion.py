@@ -46,6 +46,7 @@ def sibling_sums(x, y):
     return (p * y).sum(1) / (p.sum(1) + y.amax(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
@@ -123,6 +124,7 @@ def test_the_arena_is_reused():
     assert report_on(program, randn(8, 64), randn(64, 64) / 8).temporary_bytes <= 3 * 8 * 64 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(5, 6, 210, 16), (1, 1, 1201, 8)])
 def test_attention_scores_are_made_a_slice_at_a_time(shape):
     def program(q, k, v):

@@ -73,6 +73,7 @@ def sliding(keys, query, steps: int):
 GROWING = with_a_break, with_a_return, two_from_one, outermost
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", [*GROWING, written_to, kept_elsewhere, sliding])
 def test_the_results_are_eagers(loop):
     torch.manual_seed(0)

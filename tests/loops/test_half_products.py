@@ -26,6 +26,7 @@ def dtype(request, monkeypatch):
     return torch.float16 if request.param == "float16" else torch.bfloat16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transposed", [False, True])
 def test_odd_depths_and_symbolic_sizes(dtype, transposed):
     def product(a, b):

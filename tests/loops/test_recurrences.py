@@ -48,6 +48,7 @@ def call(steps, batch=1):
     return randn(steps, batch, 64), randn(64, 64) / 16, randn(64, 64) / 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [forwards, backwards, over_rows])
 def test_an_input_is_multiplied_ahead_at_any_length(function):
     compiled = agree(function, *(call(steps) for steps in (50, 49, 24, 25, 5, 1, 0)))

@@ -29,6 +29,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_sizes_and_tails(name):
     agree(
@@ -43,6 +44,7 @@ def test_the_last_panel_of_a_product_may_be_partly_filled():
     agree(f, *[(integers(2, 70, 9), integers(2, 9, width)) for width in (100, 65, 191, 128)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["rows", "columns", "everything", "transposed"])
 def test_threads_share_large_inputs(name):
     agree(PROGRAMS[name], (integers(701, 613),), (integers(9001, 45),))
@@ -56,6 +58,7 @@ def test_tiny_inner_dims_are_interleaved(width):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [2, 3, 4])
 def test_tiny_inner_dims_are_reduced_and_scanned(width):
     def program(x, y):
@@ -138,6 +141,7 @@ def test_linear_layers(dtype):
         torch.testing.assert_close(frozen(x), module(x), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_convolutional_network_changes_layout_unseen():
     module = nn.Sequential(
         nn.Conv2d(3, 24, 3, 2, 1), nn.ReLU(), nn.MaxPool2d(3, 1, 1),
@@ -179,6 +183,7 @@ def test_two_products_and_operands_whose_rows_lie_far_apart():
     )
 
 
+@pytest.mark.slow
 def test_a_transposed_convolution_multiplies_before_it_overlaps():
     layer = exact(nn.ConvTranspose2d(12, 18, 4, 2, 1, groups=2))
     assert_frozen_and_live_agree(layer, (2, 12, 5, 7), (1, 12, 9, 4))

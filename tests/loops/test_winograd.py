@@ -38,6 +38,7 @@ def test_it_is_used_only_where_it_saves_time():
     assert not is_minimal(narrow, torch.randn(1, 8, 20, 20))
 
 
+@pytest.mark.slow
 def test_odd_sizes_with_an_epilogue_in_place(always):
     def block(total, x, weight):
         return total.add_(F.conv2d(x, weight, padding=1).relu())
@@ -49,6 +50,7 @@ def test_odd_sizes_with_an_epilogue_in_place(always):
         assert_equal(compiled(total.clone(), *args), block(total, *args))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "shape"),
     [(nn.Conv1d(6, 17, 3), (2, 6, 45)), (nn.Conv3d(5, 9, 3, (1, 2, 1), 1), (1, 5, 5, 8, 7))],

@@ -33,6 +33,7 @@ def test_special_values(program, arguments):
     assert_same(program, arguments, signed_zeros=True)
 
 
+@pytest.mark.slow
 @cases(
     *[
         (lambda a, b: (a + b, a - 3 * b, a // b, a % b, a.fmod(b), a / b), *pairs(WHOLE, t))

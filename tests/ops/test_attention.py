@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from compiled_calls import agree
@@ -31,6 +32,7 @@ def test_values(program, arguments):
     assert_same(program, arguments)
 
 
+@pytest.mark.slow
 def test_a_long_causal_call_skips_the_later_keys():
     def causal(q, k, v):
         return attend(q, k, v, is_causal=True, enable_gqa=True)

@@ -78,6 +78,7 @@ def made(x):
     return z, x.to(torch.complex64), torch.full_like(z, 2j), x.double() * 1j, x.long() + 1j
 
 
+@pytest.mark.slow
 @cases(
     (in_a_branch, noise(3, 4)),
     (in_a_loop, noise(3, 4)),
@@ -207,6 +208,7 @@ def gradients(program, arguments, order):
 REAL = torch.float64
 
 
+@pytest.mark.slow
 @cases(
     (spectral_layer, randn(2, 3, 12, dtype=REAL), noise(3, 4, 3)),
     (masked, randn(40, dtype=REAL), randn(16, dtype=REAL).abs() + 1),

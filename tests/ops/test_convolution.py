@@ -12,6 +12,7 @@ from operator_cases import (
 IMAGES = randn(2, 4, 9, 11)
 
 
+@pytest.mark.slow
 @cases(
     (lambda x, w, b: F.conv1d(x, w, b, 2, 1), randn(1, 5, 20), randn(19, 5, 3), randn(19)),
     (lambda x, w: F.conv1d(x, w, padding="same", dilation=3), randn(5, 20), randn(3, 5, 4)),

@@ -4,6 +4,7 @@ from gradient_checks import check_gradients, leaves
 from torch import nn
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "shapes"),
     [

@@ -4,6 +4,7 @@ from operator_cases import assert_same, cases, randn
 from structural_cases import assert_same_on_each
 
 
+@pytest.mark.slow
 @cases(
     (
         lambda x: (x.unique(return_inverse=True, return_counts=True), x.unique_consecutive()),

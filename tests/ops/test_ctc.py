@@ -8,6 +8,7 @@ TARGETS = torch.tensor([[1, 1, 2], [3, 2, 9], [2, 2, 2], [9, 9, 9]])
 TIMES, LENGTHS = torch.tensor([7, 4, 4, 3]), torch.tensor([3, 2, 3, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduction, drops", [("none", False), ("mean", True)])
 def test_repeats_padding_an_empty_target_and_an_impossible_one(reduction, drops):
     def loss(x, targets):

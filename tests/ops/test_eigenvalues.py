@@ -57,6 +57,7 @@ def summaries(a):
     return linalg.matrix_rank(a), linalg.pinv(a), linalg.matrix_norm(a, "nuc")
 
 
+@pytest.mark.slow
 @cases(
     (summaries, matrices(2, 5, 2) @ matrices(2, 4)),
     (lambda a: (linalg.cond(a), linalg.cond(a, 1), linalg.eigvalsh(a, "U")), matrices(4, 4)),
@@ -89,6 +90,7 @@ def square_root(a):
     return vectors * values.sqrt() @ vectors.mT
 
 
+@pytest.mark.slow
 @cases(
     (nearest_rotation, matrices(2, 5, 3)),
     (square_root, matrices(3, 3)),

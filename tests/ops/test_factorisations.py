@@ -1,3 +1,4 @@
+import pytest
 import torch
 from gradient_checks import check_gradients
 from operator_cases import assert_same, assert_same_error, cases, randn
@@ -25,6 +26,7 @@ def packed_uses(a, b):
     )
 
 
+@pytest.mark.slow
 @cases(
     *[(factors, matrices(*shape)) for shape in ((9, 3, 3), (2, 4), (20, 5), (0, 5))],
     (factors, torch.zeros(5, 5)),

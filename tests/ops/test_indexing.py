@@ -1,3 +1,4 @@
+import pytest
 import torch
 from operator_cases import cases, randn
 from structural_cases import assert_same_on_each, ints, some_rows
@@ -25,6 +26,7 @@ def write_rows(x, count):
 INDICES = [torch.tensor(index) for index in ([0, -1], [2, 1], [0, 4], [-5, 0], [2**63 - 1, 0])]
 
 
+@pytest.mark.slow
 @cases(
     (
         lambda x: (

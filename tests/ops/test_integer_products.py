@@ -9,6 +9,7 @@ def extremes(dtype, *shape):
     return torch.randint(4 * low - 300, 4 * high, shape).clamp(low, high).to(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows, depth, columns", [(1, 64, 5), (19, 37, 70), (33, 128, 48)])
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_int_mm_is_exact(rows, depth, columns, is_transposed):

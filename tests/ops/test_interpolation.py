@@ -29,6 +29,7 @@ def resize(x, mode, corners):
     return by_size, F.interpolate(x, scale_factor=1.7, mode=mode, align_corners=corners)
 
 
+@pytest.mark.slow
 @cases(
     *[(resize, IMAGES, *options) for options in RESIZINGS],
     *[
@@ -47,6 +48,7 @@ def test_values(program, arguments):
     assert_same(program, arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 def test_gradients_of_sampling_on_pixels_and_borders(padding):
     def sample(x, grid):

@@ -48,6 +48,7 @@ def substitutions(a, b):
     )
 
 
+@pytest.mark.slow
 @cases(
     *[(factorisations, matrices(*shape), positive(*shape)) for shape in SHAPES],
     *[(solutions, matrices(*shape), matrices(*shape[:-1], 6)) for shape in SHAPES[1:3]],
@@ -108,6 +109,7 @@ def test_info_names_the_first_bad_pivot():
     assert_same(infos, [torch.diag_embed(torch.tensor([[1.0, 0, 0], [1, 1, -1], [1, 1, 1]]))])
 
 
+@pytest.mark.slow
 @cases(
     (factorisations, matrices(2, 3, 3), positive(2, 3, 3)),
     (solutions, matrices(5, 5), matrices(5, 2)),

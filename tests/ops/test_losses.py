@@ -14,6 +14,7 @@ SCORES, OTHERS = randn(2, 6, 5)
 LABELS = torch.tensor([0, 4, -100, 2, 2, 1])
 
 
+@pytest.mark.slow
 @cases(
     (
         lambda a, b: (

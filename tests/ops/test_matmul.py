@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from operator_cases import (
@@ -21,6 +22,7 @@ SHAPES = [
 ]
 
 
+@pytest.mark.slow
 @cases(
     *[(lambda a, b: a @ b, randn(*left), randn(*right)) for left, right in SHAPES],
     *[(lambda a: a @ a.t(), randn(5, 9, dtype=t)) for t in (*HALVES, *INTEGERS, torch.float64)],

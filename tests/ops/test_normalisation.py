@@ -1,5 +1,6 @@
 import math
 
+import pytest
 import torch
 import torch.nn.functional as F
 from operator_cases import (
@@ -14,6 +15,7 @@ IMAGES = randn(2, 6, 5, 7)
 WEIGHT, BIAS, MEAN, VARIANCE = randn(4, 6).abs()
 
 
+@pytest.mark.slow
 @cases(
     (
         lambda x, w: (F.layer_norm(x, [5, 7]), F.layer_norm(x, [7], w, w), F.rms_norm(x, [7], w)),

@@ -19,12 +19,14 @@ class Tagger(nn.Module):
         return pad_packed_sequence(outputs, True, -1.0, total_length=7), last
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_sequences_of_several_lengths(kind):
     with torch.no_grad():
         assert_same(Tagger(kind), [randn(4, 6, 3), torch.tensor([2, 5, 1, 4])])
 
 
+@pytest.mark.slow
 def test_gradients_are_torchs():
     arguments = [randn(2, 6, 3).requires_grad_(), torch.tensor([2, 5])]
     check_gradients(Tagger(nn.GRU), arguments, native=False)

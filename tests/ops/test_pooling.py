@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from operator_cases import (
@@ -12,6 +13,7 @@ IMAGES = randn(2, 3, 9, 11)
 TIES = IMAGES.round().masked_fill(IMAGES > 1.5, torch.nan).masked_fill(IMAGES < 0, -torch.inf)
 
 
+@pytest.mark.slow
 @cases(
     *[
         (

@@ -128,6 +128,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 def test_static_layers(name):
     torch.manual_seed(0)
@@ -158,6 +159,7 @@ DYNAMIC = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, dtype", [*((name, torch.qint8) for name in DYNAMIC), ("packed gru", torch.float16)]
 )

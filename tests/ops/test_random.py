@@ -56,6 +56,7 @@ def in_place(x):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [like, in_place])
 @pytest.mark.parametrize("x", [GRID, GRID.t().double(), GRID.bfloat16()])
 def test_numbers_go_where_eager_puts_them(program, x):
@@ -106,6 +107,7 @@ def test_dropout(program):
     assert_draws_as_eager(program, [IMAGES], [IMAGES.to(memory_format=torch.channels_last)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU])
 def test_dropout_between_recurrent_layers(layer):
     torch.manual_seed(0)

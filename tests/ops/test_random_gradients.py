@@ -58,6 +58,7 @@ def derivatives(program, order):
     return found, torch.get_rng_state()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [straight, attends, loops, branches, open_ended, Recurrent()])
 def test_a_backward_uses_the_draws_of_its_forward(program):
     compiled = lw.script(program)

@@ -13,6 +13,7 @@ from operator_cases import (
 TIES = torch.tensor([1, 3, torch.nan, 3, -torch.inf, 0, 3]).repeat(5)[:33].view(11, 3)
 
 
+@pytest.mark.slow
 @cases(
     (
         lambda x: (x.sum(), x.sum(1), x.mean((0, 2), keepdim=True), x.prod(-1), x.amin([1, 2])),

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from gradient_checks import check_gradients
 from operator_cases import assert_same, assert_same_error, cases, randn, specials
@@ -24,6 +25,7 @@ def test_as_eager(program, arguments):
     assert_same_on_each(program, arguments)
 
 
+@pytest.mark.slow
 @cases(
     (lambda x: torch.linalg.vander(x), randn(7)),
     (lambda x: torch.linalg.vander(x, N=3), randn(5, 2).t()),

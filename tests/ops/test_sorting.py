@@ -1,8 +1,10 @@
+import pytest
 import torch
 from operator_cases import cases, randn, specials
 from structural_cases import assert_same_on_each, ints, some_rows
 
 
+@pytest.mark.slow
 @cases(
     (
         lambda x: (x.sort(stable=True), x.argsort(dim=0, descending=True, stable=True)),

@@ -15,6 +15,7 @@ def stft(x, window):
     return z.abs().pow(2), view_as_real(z)
 
 
+@pytest.mark.slow
 @cases(
     *[(lambda x: view_as_real(fft.rfft(x)), signal(3, n)) for n in (2, 15, 64, 400)],
     (lambda x: fft.rfft(x, n=128, dim=0, norm="ortho").abs(), signal(75, 2, 3)),
@@ -66,6 +67,7 @@ def round_trip(x, window, length):
     return torch.istft(z, 16, 5, 12, window, normalized=True, length=length)
 
 
+@pytest.mark.slow
 @cases(
     *[(lambda x: (fft.rfft(x), fft.irfft(x, x.size(1))), signal(2, n)) for n in (1, 37, 262)],
     (lambda z: fft.ifft(z, 131, 0), spectrum(100, 2)),

@@ -94,6 +94,7 @@ def load_program(seed, folder):
     return rng, runpy.run_path(str(path))["program"], argument_maker(rng)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(100))
 def test_no_pass_changes_a_result(seed, tmp_path):
     rng, program, make = load_program(seed, tmp_path)

@@ -51,6 +51,7 @@ def calls_made(name, stages):
     return sum(entry.callcount for entry in profile.getstats())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", lw.passes.PASSES)
 def test_work_is_linear(name):
     calls_made(name, 1)  # Fills the caches.

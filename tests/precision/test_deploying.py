@@ -34,6 +34,7 @@ def saved(module):
     return file.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "calibration"), FORMS)
 def test_a_file_is_smaller_and_gives_the_same_answer(precision, calibration):
     module = network(1 << 14)
@@ -109,6 +110,7 @@ def test_the_command_line(tmp_path, monkeypatch):
     assert "real arguments" in lampwork(made_up, 1)
 
 
+@pytest.mark.slow
 @needs("cc")
 @pytest.mark.parametrize(("precision", "calibration"), FORMS)
 def test_c_gives_the_same_answer_on_the_oldest_processor(precision, calibration, tmp_path):

@@ -73,6 +73,7 @@ def through_archive(module):
     return lw.load(io.BytesIO(file.getvalue()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [32, 64])
 @pytest.mark.parametrize(("build", "make"), [(Text, tokens), (Images, images)])
 @pytest.mark.parametrize(("precision", "count"), [("bfloat16", 0), ("int8", 0), ("int8", 8)])

@@ -33,6 +33,7 @@ def whole_steps(*shape):
     return (codes * 2.0 ** torch.randint(-9, -3, (len(codes), 1))).view(shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["int4", "int8"])
 @pytest.mark.parametrize("width", WIDTHS)
 def test_the_sums_are_those_of_the_decoded_weights(precision, width):
@@ -83,6 +84,7 @@ class Tied(nn.Module):
         return self.odd(self.wide(self.table(tokens))) @ self.table.weight.T, rows
 
 
+@pytest.mark.slow
 def test_tables_and_partial_groups_get_int8_and_all_is_saved():
     model, tokens = Tied(), torch.arange(9)
     frozen = lw.freeze(model, "int4")

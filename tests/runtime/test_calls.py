@@ -119,6 +119,7 @@ def test_fork_while_another_thread_compiles():
     thread.join()
 
 
+@pytest.mark.slow
 @pytest.mark.linux
 def test_memory_is_steady():
     def f(x, n):

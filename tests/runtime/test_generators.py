@@ -40,6 +40,7 @@ show()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.posix
 def test_without_torch_a_seed_gives_eagers_numbers_and_nothing_else_repeats(tmp_path):
     lw.save(lw.script(noisy), path := tmp_path / "noisy.lamp")

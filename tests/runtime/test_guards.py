@@ -294,6 +294,7 @@ CHANGING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("function", "make"), CHANGING.values(), ids=CHANGING)
 def test_what_cannot_be_a_symbol_stops_compiling(function, make):
     compiled = lw.script(function)

@@ -20,6 +20,7 @@ def address_space():
         return int(file.read().split()[0]) * os.sysconf("SC_PAGESIZE")
 
 
+@pytest.mark.slow
 @pytest.mark.linux
 @pytest.mark.parametrize("host", [np.asarray, torch.from_numpy])
 def test_dropped_results(host):
@@ -65,6 +66,7 @@ def with_fallback(weight):
     return outer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

@@ -62,6 +62,7 @@ def resident_kib(address):
     return int(next(line for line in lines if line.startswith("Rss:")).split()[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_packed_weights_leave_memory_and_come_back(form, tmp_path):
     model, x = network(), torch.randn(2, 32, 4, 4)

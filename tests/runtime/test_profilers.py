@@ -38,6 +38,7 @@ print(os.getpid(), format(codes[-1].address("run"), "x"))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.linux
 def test_perf_is_told_each_kernels_place_and_line(tmp_path):
     (tmp_path / "model.py").write_text(PROGRAM)

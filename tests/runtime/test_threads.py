@@ -132,6 +132,7 @@ def test_openmps_variable_is_followed_without_torch(value, count, monkeypatch):
     assert ThreadSettings().count() == (count or cpu_allowance())
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or cpu_allowance() < 2, reason="needs Linux, two CPUs")
 def test_torchs_threads_are_followed_until_a_number_is_chosen():
     code = """
@@ -181,6 +182,7 @@ def test_allowance_follows_the_quota(tmp_path, monkeypatch, membership, files, e
     assert cpu_allowance(tmp_path) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or cpu_allowance() < 2, reason="needs Linux, two CPUs")
 def test_calls_with_pauses_use_torchs_threads_but_not_after_a_fork():
     code = """

@@ -180,6 +180,7 @@ def through_file(module):
     return lw.load(io.BytesIO(stream.getvalue()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile", [lw.script, lw.freeze, through_file])
 def test_other_weights_share_code_and_other_structures_do_not(builds, compile):
     forms = [{}, {"width": 16}, {"activation": nn.Tanh}, {"is_tied": True}]
@@ -256,6 +257,7 @@ COMPILER = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [LOADED, SCRIPTED], ids=["loaded", "scripted"])
 def test_a_warm_start_does_not_import_the_compiler(program, tmp_path):
     lw.save(lw.script(Counter(0)), path := tmp_path / "model.lamp")

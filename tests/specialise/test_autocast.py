@@ -101,6 +101,7 @@ def test_operators_that_torch_composes():
         assert_native(lw.script(composed), composed, X, cell, (X, X))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["script", "trace"])
 @pytest.mark.parametrize(
     "layer",

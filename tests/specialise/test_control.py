@@ -152,6 +152,7 @@ def test_shapes_that_depend_on_data_are_compared_natively():
 NUMBERS = [0, 3, -1, 2**31, 2**62, -(2**63), 2**63 - 1, 2**63, 2.5, -0.0, 1e308, -8.0, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [

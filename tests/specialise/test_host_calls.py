@@ -228,6 +228,7 @@ STEADY += ["keeps_its_argument", "changes_its_state"]
 UNSTEADY = ["rebinds_its_state", "resizes_its_state", "reshapes_its_argument", "changes_its_mind"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STEADY + UNSTEADY)
 def test_python_may_do_anything(name):
     agree(Helped(name), [X], [X * 2], is_whole=True if name in STEADY else None)

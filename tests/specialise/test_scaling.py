@@ -74,16 +74,19 @@ def growth(program, small, large):
     return calls_to_compile(program(large)) / calls_to_compile(program(small))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [straight, updates, branches, counting, obstacles])
 def test_long_programs_take_linear_time(program):
     assert growth(program, 12, 48) < 4.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [early_returns, chain, nest("2"), nest("int(y[0])")])
 def test_deep_nests_take_at_most_quadratic_time(program):
     assert growth(program, 7, 14) < 4.5
 
 
+@pytest.mark.slow
 def test_a_nest_of_sums_that_start_as_ints_is_not_exponential():
     def sums(depth):
         heads = [

@@ -374,6 +374,7 @@ def tensor_that_becomes_a_parameter():
     return program, setting(holder, "gain", nn.Parameter(torch.ones(3)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", SCENARIOS, ids=lambda build: build.__name__)
 def test_follows_a_change_and_stays_native(build):
     program, change = build()

@@ -18,6 +18,7 @@ def seeded_without_grad():
         yield
 
 
+@pytest.mark.slow
 def test_module_state_is_read_at_each_call():
     model, x = Block().eval(), torch.randn(1, 2, 4, 4)
     traced = lw.trace(model, x)

@@ -31,6 +31,7 @@ def test_graph_shows_operators_as_written():
     assert "self.out(mixed" in linear.source.text
 
 
+@pytest.mark.slow
 def test_other_sizes_need_no_other_trace():
     model = Block().eval()
     traced = lw.trace(model, torch.randn(1, 2, 5, 5))
@@ -123,6 +124,7 @@ def with_a_literal(x):
     return total, x.max(0), x.max(0).indices, x.shape
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [
@@ -361,6 +363,7 @@ def test_other_threads_are_neither_traced_nor_rewound():
     assert_close((results[1], torch.rand(3)), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "shape"),
     [

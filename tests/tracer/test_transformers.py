@@ -29,6 +29,7 @@ def test_bert_with_a_mask_returns_its_output_class():
     assert lw.explain(traced, **inputs).fallbacks == []
 
 
+@pytest.mark.slow
 def test_gpt2_decodes_with_its_cache():
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=9)
     model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.randint(9, (1, 9))
@@ -46,6 +47,7 @@ def test_gpt2_decodes_with_its_cache():
     assert_close(ours.layers[0].keys, theirs.layers[0].keys)
 
 
+@pytest.mark.slow
 def test_generate_runs_a_frozen_forward():
     sizes = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8, "vocab_size": 32}
     config = transformers.LlamaConfig(
