@@ -35,6 +35,15 @@ def private_compile_cache(tmp_path_factory):
     os.environ["LAMPWORK_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def without_the_runners_threads():
+    """pytest-xdist has a thread that wakes at any time. It draws no random numbers."""
+    from lampwork.runtime import snapshot
+
+    frames, runners = snapshot._other_frames, snapshot._other_frames().keys()
+    snapshot._other_frames = lambda: {n: top for n, top in frames().items() if n not in runners}
+
+
 @pytest.fixture(autouse=True)
 def scripts_as_written(request, monkeypatch):
     """A test of how a script runs its fallbacks needs the script to run, and not a trace of it."""

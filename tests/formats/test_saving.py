@@ -245,7 +245,7 @@ def test_safetensors_reads_it(tmp_path):
     linear = nn.Linear(4, 4, bias=False)
     lw.save(lw.script(nn.Sequential(linear, linear)), path := tmp_path / "model.lamp")
     with safetensors.safe_open(path, "numpy") as file:
-        assert file.metadata()["lampwork.version"] == "1"
+        assert file.metadata()["lampwork.version"] == "2"
         assert "graphs" in json.loads(file.metadata()["lampwork.program"])
         assert list(file.keys()) == ["0"]
         assert file.get_tensor("0").tobytes() == linear.weight.detach().numpy().tobytes()

@@ -194,6 +194,7 @@ def test_natively(function):
 
 
 @pytest.mark.parametrize("function", IN_PYTHON)
+@pytest.mark.untraced
 def test_with_real_iterators(function):
     agree(function, [X, 3], [X[:2], 2], native=False)
 
@@ -232,6 +233,7 @@ class Sliced(nn.Module):
 
 
 @pytest.mark.parametrize("chain", [nn.Sequential, Doubling])
+@pytest.mark.untraced
 def test_slices_of_containers(chain):
     agree(Sliced(chain), [X], native=chain is nn.Sequential)
 
@@ -257,6 +259,7 @@ def test_exit_sees_an_error_in_native_code():
     agree(f, *calls, native=None)
 
 
+@pytest.mark.untraced
 def test_suppressing_an_error_is_refused():
     def f(x, n):
         manager = contextlib.suppress(IndexError)

@@ -104,6 +104,7 @@ def decorated(x):
     return x + 1
 
 
+@pytest.mark.untraced
 def test_a_decorator_that_cannot_be_compiled_runs_in_python():
     agree(lambda x: decorated(x) * 2, (X,), native=False)
     agree(decorated, (X,), native=False)

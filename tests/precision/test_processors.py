@@ -98,6 +98,7 @@ def here(name, target):
         on_arm("int4", "aarch64+dotprod+bf16", "max"),
     ],
 )
+@pytest.mark.slow
 def test_it_gives_this_processors_answer(name, target, compiler, emulator, tmp_path):
     exported = export_object(frozen(name), "forward(float32[1,3,8,8])", target=named_target(target))
     for file, content in (("model.o", exported.object), ("model.h", exported.header.encode())):

@@ -44,6 +44,7 @@ def reloaded(program):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.slow
 def test_a_saved_model_is_small_and_gives_torchaos_answer(name):
     model, x = quantized(CONFIGS[name]), torch.randn(2, 5, 256)
     loaded, size = reloaded(lw.freeze(model))

@@ -388,7 +388,7 @@ class Layered(nn.Module):
     def forward(self, x):
         for layer in self.layers:
             y = layer(x)
-            x = torch.special.bessel_j0(y) + torch.special.bessel_j1(layer.bias) + y
+            x = torch.igamma(y.exp(), y * y) + torch.igammac(layer.bias.exp(), y * y) + y
         return x
 
 

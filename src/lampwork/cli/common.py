@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from lampwork.codegen.target import Target, host_target, named_target
+from lampwork.codegen.target import Target, named_target
 from lampwork.errors import CompileError
 from lampwork.ir.graph import Graph
 from lampwork.ir.parser import parse_ir
@@ -62,7 +62,7 @@ def write_text(text: str, file: Path | None) -> None:
 
 def target_named(name: str) -> Target:
     try:
-        return host_target() if name == "native" else named_target(name)
+        return named_target(name)
     except ValueError as error:
         raise UsageError(str(error)) from None
 

@@ -123,7 +123,10 @@ def named_target(name: str) -> Target:
     """A processor, any extensions, and a system unless it is Linux: `aarch64+bf16-macos`.
 
     Commas join levels of one family for one system: `x86-64,x86-64-v3-windows`.
+    `native` is this machine.
     """
+    if name == "native":
+        return host_target()
     system = next((system for system in _TRIPLES if name.endswith(f"-{system}")), "linux")
     parts = [part.strip().removesuffix(f"-{system}") for part in name.split(",")]
     if len(parts) > 1 and any(part.endswith(tuple(_TRIPLES)) for part in parts):
