@@ -182,3 +182,33 @@ def test_a_module_that_torchscript_would_replace_runs_as_in_eager():
     compiled = lw.script(nn.Sequential(EagerOnly(), nn.ReLU()))
     assert_same(compiled(X), X * 2)
     assert is_whole(compiled, X)
+
+
+class Rows:
+    def __new__(cls, x):
+        return sum(heapq.nsmallest(2, range(len(x)))) + sum(row for row in x)
+
+
+def by_rows(x):
+    return Rows(x) * 2
+
+
+@pytest.mark.parametrize("sizes", [[3], [3, 4]])
+def test_a_file_holds_the_first_call_though_that_ran_as_a_script(sizes, tmp_path):
+    compiled = lw.script(by_rows)
+    for size in sizes:
+        assert_same(compiled(X[:size]), by_rows(X[:size]))
+    lw.save(compiled, tmp_path / "rows.lamp")
+    for size in sizes:
+        assert_same(lw.load(tmp_path / "rows.lamp")(X[:size]), by_rows(X[:size]))
+
+
+def test_traces_that_would_fail_the_first_call_are_not_saved(tmp_path):
+    compiled = lw.script(by_rows)
+    compiled.executor_for([X[:3]], {})  # As when the first call is interpreted, and not traced.
+    compiled(X[:4])
+    with pytest.raises(lw.CompileError, match=r"(?s)first call.*for row in x.*once more"):
+        lw.save(compiled, tmp_path / "rows.lamp")
+    compiled(X[:3])
+    lw.save(compiled, tmp_path / "rows.lamp")
+    assert_same(lw.load(tmp_path / "rows.lamp")(X[:3]), by_rows(X[:3]))

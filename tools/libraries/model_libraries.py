@@ -165,7 +165,7 @@ def conformer_block():
     ]
 
 
-@case(lacks=("whole", "ships"))
+@case(lacks=("whole",))
 def metric_triplet_loss():
     from pytorch_metric_learning.losses import TripletMarginLoss
 

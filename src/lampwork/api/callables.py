@@ -98,7 +98,7 @@ class Callable(Compiled):
 
     def _lampwork_traces(self) -> TracedCalls | None:
         """The traces that run in the script's place, if every call so far has used them."""
-        found = [executor.traces for executor in self._lampwork_executors.values()]
+        found = [x.traces or x.untried for x in self._lampwork_executors.values()]
         if not found or None in found:
             return None
         from lampwork.api.traced import TracedCalls

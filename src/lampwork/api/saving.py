@@ -49,13 +49,17 @@ def _as_script_or_traces(program: object, extra_files: Mapping[str, str | bytes]
     if not any(needs_python(x.culprit) for x in obstacles if x and not x.is_in_branch):
         with suppress(CompileError):
             return to_bytes(program, extra_files)
-    return to_bytes(traced, extra_files)
+    return to_bytes(traced, extra_files, script=program)
 
 
 def to_bytes(
-    program: object, extra_files: Mapping[str, str | bytes] | None = None, is_whole: bool = False
+    program: object,
+    extra_files: Mapping[str, str | bytes] | None = None,
+    is_whole: bool = False,
+    script: Callable | None = None,
 ) -> bytes:
-    """With `is_whole`, even Python that may never be reached is refused."""
+    """With `is_whole`, even Python that may never be reached is refused. If the program is traces
+    that stand in for a `script`, they must hold for the calls that were made of that."""
     if not isinstance(program, Callable):
         given = type(program).__name__
         raise TypeError(f"save takes what script, trace, freeze or load gives, not a {given}")
@@ -77,7 +81,8 @@ def to_bytes(
             raise CompileError("cannot save this program: it nests too deeply") from None
         copy = _read_back(description, storages)
         if not program._lampwork_is_from_file:
-            refuse_obstacles(copy, _entries(program, copy, methods), _names(description), is_whole)
+            entries = _entries(program if script is None else script, copy, methods)
+            refuse_obstacles(copy, entries, _names(description), is_whole)
     return container.pack(description, storages, extra_files or {})
 
 

@@ -28,6 +28,8 @@ class ScriptExecutor(Executor):
     # Gives None if the script no longer stands for its Python. It is None once it has been used.
     new_traces: Callable[[], ScriptTraces | None] | None = None
     traces: ScriptTraces | None = None
+    # Of the call that ran as a script and met the obstacle. The next call tries them.
+    untried: ScriptTraces | None = None
     obstacle: NotNative | None = None  # What the script has met, and a trace may get past.
     _receiver: object = None  # The first argument of every call.
 
@@ -41,7 +43,7 @@ class ScriptExecutor(Executor):
 
     def _forget_regions(self) -> None:
         super()._forget_regions()
-        self.traces = None  # The script has been edited.
+        self.traces = self.untried = None  # The script has been edited.
 
     def dispatch(self, *args: object) -> Any:
         if (traces := self.traces) is not None and not traces.is_worn_out:
@@ -49,7 +51,10 @@ class ScriptExecutor(Executor):
         self.traces = None
         if self.obstacle and (traces := self._traced(args)):
             return self._run_first(traces, args)
-        return super().dispatch(*args)
+        result = super().dispatch(*args)
+        if self.obstacle and self.new_traces:  # A saved file must hold this call too.
+            self.untried = _trace_with(self.new_traces, args)
+        return result
 
     def _ran_natively(self, variant: Variant) -> None:
         if not variant.calls:
@@ -78,8 +83,8 @@ class ScriptExecutor(Executor):
 
     def _traced(self, args: Sequence[object]) -> ScriptTraces | None:
         new_traces, self.new_traces = self.new_traces, None
-        traces = new_traces() if new_traces else None
-        return traces if traces and traces.trace(args[1:]) is None else None
+        untried, self.untried = self.untried, None
+        return untried or (_trace_with(new_traces, args) if new_traces else None)
 
     def _run_first(self, traces: ScriptTraces, args: Sequence[object]) -> Any:
         traces.as_script, self._receiver = self._run_as_script, args[0]
@@ -106,6 +111,13 @@ class ScriptExecutor(Executor):
         if (traces := self.traces) is not None:
             return traces.graph_for(traces.program, *args[1:])
         return super().graph_for(*args)
+
+
+def _trace_with(
+    new_traces: Callable[[], ScriptTraces | None], args: Sequence[object]
+) -> ScriptTraces | None:
+    traces = new_traces()
+    return traces if traces and traces.trace(args[1:]) is None else None
 
 
 def _is_about_python(refusal: NotNative) -> bool:

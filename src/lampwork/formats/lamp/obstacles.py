@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from lampwork.errors import CompileError, Source
+from lampwork.errors import CompileError, GuardFailed, Source
 from lampwork.frontend.lowering.builder import UNKNOWN
 from lampwork.frontend.lowering.function import Function
 from lampwork.frontend.resolve import resolve_attribute, resolve_call
@@ -28,6 +28,7 @@ _MOST_STEPS, _MOST_TRIPS, _DEEPEST_CALLS = 2_000_000, 1024, 60
 # An operator takes up to a millisecond on shapes alone.
 _MOST_OPERATORS = 5000
 _REMEDY = "A file holds no Python. Rewrite this with torch's operators, or take it out."
+_CALL_AGAIN = "Make that call once more, so that it is traced, and then save."
 # These only look at the container, so its items may be unknown.
 _SHALLOW = frozenset(
     {
@@ -79,7 +80,7 @@ def refuse_obstacles(
         follower.follow(*_any_call(root, name))
         if is_whole and follower.passed:
             raise follower.passed
-        for args, named in examples if follower.has_passed_a_need else ():
+        for args, named in examples if follower.is_in_doubt else ():
             from lampwork.hosts.torch.shapes_only import without_data
 
             graph = resolve_call(root, _called_as(name), len(args), tuple(named))
@@ -108,9 +109,11 @@ class _Follower:
         """The present values of the `changing` attributes say nothing. So many tensor `operators`
         may be run on shapes."""
         self.passed: CompileError | None = None  # An obstacle on a path that may not be taken.
-        self.has_passed_a_need = False  # Whether some such path would otherwise have gone on.
+        # Whether some such path would otherwise have gone on, or it has passed a trace's guard, or
+        # has lost sight of a callee.
+        self.is_in_doubt = False
         self._names, self._changing, self._operators_left = names, changing, operators
-        self._steps = 0
+        self._is_of_a_call, self._steps = bool(operators), 0
         self._active: list[tuple[object, ...]] = []
         self._callers: Source | None = None
         self._changed: dict[int, object] = {}  # Containers, which from then on are unknown.
@@ -143,9 +146,9 @@ class _Follower:
     def _place(self, source: Source | None) -> Source | None:
         return source.called_from(self._callers) if source else self._callers
 
-    def _refuse(self, reason: str, node: Node) -> NoReturn:
+    def _refuse(self, reason: str, node: Node, remedy: str = _REMEDY) -> NoReturn:
         message = f"cannot save this program: {reason}"
-        raise _Stopped(CompileError(message, self._place(node.source), _REMEDY))
+        raise _Stopped(CompileError(message, self._place(node.source), remedy))
 
     def _block(self, block: Block, args: Sequence[object], env: Environment) -> list[Any]:
         env.update(zip(block.inputs, args, strict=True))
@@ -165,7 +168,7 @@ class _Follower:
         except _Stopped as stopped:
             raises_anyway = any(n.kind == Kind.RAISE and not _is_obstacle(n) for n in block.nodes())
             self.passed = self.passed or stopped.obstacle
-            self.has_passed_a_need |= bool(stopped.obstacle) and not raises_anyway
+            self.is_in_doubt |= bool(stopped.obstacle) and not raises_anyway
             return stopped
 
     def _current(self, value: object) -> Any:
@@ -189,6 +192,11 @@ class _Follower:
                 return self._loop(node.blocks[0], args, env)
             case Kind.RAISE if _is_obstacle(node):
                 self._refuse(args[0], node)
+            case Kind.RAISE if self._is_of_a_call and GuardFailed in args[1:]:
+                self._refuse(f"no trace holds for its first call: {args[0]}", node, _CALL_AGAIN)
+            case Kind.RAISE if GuardFailed in args[1:]:
+                self.is_in_doubt = True
+                raise _Stopped
             case Kind.RAISE:
                 raise _Stopped
             case Kind.CALL_FUNCTION:
@@ -224,6 +232,7 @@ class _Follower:
         if args[0] is UNKNOWN:
             if name not in self._names.defined and not is_special(name):
                 self._refuse(f"it calls `{name}` of an object that is Python's", node)
+            self.is_in_doubt |= name == "__call__"
             return self._unfollowed()
         graph = resolve_call(args[0], name, len(args) - len(node.keywords) - 1, node.keywords)
         return self._call(graph, args, node.source)

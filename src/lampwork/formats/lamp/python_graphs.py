@@ -7,6 +7,7 @@ that has no such form becomes a raise of `CompileError`, and `obstacles` says wh
 from __future__ import annotations
 
 import inspect
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -44,6 +45,8 @@ _BUILTIN_RECEIVERS: Sequence[tuple[Any, Any]] = (
 )  # fmt: skip
 _EVERY_SEQUENCES = ("__iter__", "__len__", "__getitem__", "__contains__", "__hasattr__")
 _ATTRIBUTE_NODES = (Kind.GET_ATTR, Kind.SET_ATTR)
+_JOINS_TEXT = ("aten::add", "aten::remainder", "aten::format", Kind.STR_FORMAT)
+_FIELD = re.compile(r"\{[^{}]*\}|%[sd]")
 
 ANY_METHOD = Signature(
     [Parameter("self", Parameter.POSITIONAL_ONLY), *ANY_ARGUMENTS.parameters.values()]
@@ -111,6 +114,10 @@ class GraphTranslator(ABC):
     @abstractmethod
     def mention(self, name: str) -> None:
         """The program may ask any of its objects for a member of this name."""
+
+    @abstractmethod
+    def mention_part(self, part: str) -> None:
+        """The program may put together, from this and other text, the name of a member."""
 
     def translated(self, source: Function, is_method: bool = False, cls: Any = None) -> Function:
         """With `cls`, the function is given that class in place of its first argument."""
@@ -286,6 +293,9 @@ class _Rewriter(Builder):
         kind, facts, known = node.kind, node.attributes, [*map(self.known, node.inputs)]
         if kind in (*_ATTRIBUTE_NODES, Kind.CALL_METHOD):
             self._translator.mention(facts["name"])
+        if kind in _JOINS_TEXT or (kind == Kind.CALL_METHOD and facts["name"] == "format"):
+            for part in (part for text in known for part in _parts_of_a_name(text)):
+                self._translator.mention_part(part)
         if kind == Kind.GET_ATTR and facts["name"] == "__class__":
             return self._class_of(self._read(node.inputs[0]), _PLAIN_CLASSES)
         if kind in _ATTRIBUTE_NODES and is_special(facts["name"]):
@@ -407,6 +417,13 @@ class _Rewriter(Builder):
         (cls, arm), *others = arms
         test = self.operator(Kind.ISINSTANCE, value, self.constant(cls))
         return self.choose(test, arm, lambda: self._by_class(value, others, otherwise))
+
+
+def _parts_of_a_name(text: object) -> list[str]:
+    """What is fixed in a template that could give an identifier."""
+    if type(text) is not str or not _FIELD.sub("", f"_{text}").isidentifier():
+        return []
+    return [part for part in _FIELD.split(text) if part.strip("_")]
 
 
 def _holds_variables(known: object) -> bool:

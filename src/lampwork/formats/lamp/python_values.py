@@ -104,6 +104,8 @@ class _Translator(GraphTranslator):
         self._holders: dict[int, tuple[Any, object]] = {}
         self._own: dict[int, Mapping[str, Function]] = {}
         self._names: dict[str, None] = dict.fromkeys(_ALWAYS_WANTED)
+        self._parts: set[str] = set()
+        self._members: dict[str, None] = {}  # The names of all that is not Python's or torch's.
         self._listeners: list[Callable[[str], None]] = []
         # What only traces reach. It waits until all else is translated, and is then None.
         self._behind_traces: list[Callable[[], object]] | None = []
@@ -129,6 +131,19 @@ class _Translator(GraphTranslator):
             self._names[name] = None
             self.pending += (functools.partial(listener, name) for listener in self._listeners)
 
+    def mention_part(self, part: str) -> None:
+        if part not in self._parts:
+            self._parts.add(part)
+            for name in (name for name in self._members if part in name):
+                self.mention(name)
+
+    def _note_members(self, cls: type) -> None:
+        for base in cls.__mro__:
+            if base.__module__.partition(".")[0] not in ("builtins", "torch", "lampwork"):
+                self._members |= dict.fromkeys(vars(base))
+                for name in (name for name in vars(base) if any(x in name for x in self._parts)):
+                    self.mention(name)
+
     def _for_each_name(self, listener: Callable[[str], None]) -> None:
         self._listeners.append(listener)
         self.pending += (functools.partial(listener, name) for name in self._names)
@@ -143,6 +158,9 @@ class _Translator(GraphTranslator):
     def _set_later(self, instance: object, attributes: Mapping[str, object]) -> None:
         pairs = ((name, self.value(real)) for name, real in attributes.items())
         self.pending.append(lambda: vars(instance).update(pairs))
+        for real in attributes.values():
+            if type(real) is str and real.isidentifier():  # As in `getattr(self, self.mode)`.
+                self.mention(real)
 
     def value(self, real: object) -> Any:
         if type(real := from_torch(real)) in _AS_THEY_ARE or isinstance(real, ArchiveObject):
@@ -276,6 +294,7 @@ class _Translator(GraphTranslator):
             saved.__methods__, saved.__getters__, saved.__setters__ = {}, {}, {}
             # A module's plain class is only a base: it has no instances, and none can be made.
             if form.registered or not issubclass(cls, torch.nn.Module):
+                self._note_members(cls)
                 self.pending.append(functools.partial(self._add_fixed_members, cls, form, saved))
                 self._for_each_name(functools.partial(self._add_member, cls, form, saved))
         return self._classes[cls, form]
