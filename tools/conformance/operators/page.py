@@ -66,7 +66,7 @@ def operator_page(results: Results) -> str:
         " [Testing](testing.md) says how they are compared with eager, and how to write this page.",
         "## What was run",
         'The table counts calls through `lw.script`. A cell without "all" is a random choice from'
-        " each entry's samples, a different one for each cell.",
+        " each entry's samples, a different one for each cell. A blank one was not run.",
     ]
     lines = ["# Operators", *(textwrap.fill(text, 100) for text in paragraphs), _coverage(results)]
     for status, meaning in MEANINGS.items():
