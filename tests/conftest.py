@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from collections import defaultdict
@@ -5,6 +6,8 @@ from collections import defaultdict
 import pytest
 
 os.environ["LAMPWORK_VERIFY"] = "1"
+# Otherwise torch's idle threads spin on the cores that other test processes need.
+os.environ["OMP_WAIT_POLICY"] = "passive"
 
 
 def pytest_addoption(parser):
@@ -22,6 +25,10 @@ def pytest_collection_modifyitems(config, items):
     left_out = {item for own in cases.values() for item in own} - sampled
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise go through every module and test.
 
 
 def pytest_runtest_setup(item):

@@ -16,7 +16,7 @@ LOOP = re.compile(r"^(\.LBB\w+):.*\n((?:(?!\.LBB).*\n)*?\s+(?:b\.\w+|cbn?z\s+\w+
 
 @pytest.mark.parametrize(
     ("options", "instruction"),
-    [({}, "fmla"), ({"precision": "int8", "calibration": [torch.ones(4, 128)]}, "sdot")],
+    [({}, "fmla"), ({"precision": "int8", "calibration": [torch.eye(4, 128)]}, "sdot")],
 )
 def test_a_tile_fills_the_registers_and_repeats_no_number(options, instruction, monkeypatch):
     texts = []

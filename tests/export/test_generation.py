@@ -18,6 +18,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/generation"
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="it needs a C compiler")
+@pytest.mark.slow
 def test_c_generates_what_transformers_does(tmp_path, monkeypatch):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
