@@ -572,6 +572,7 @@ def test_finalisers_are_no_part_of_a_trace():
 
     ran = []
     gc.disable()
+    gc.callbacks.append(callback := lambda *_: os.getpid())
     try:
         garbage = Level()
         garbage.cycle = [garbage]
@@ -579,5 +580,6 @@ def test_finalisers_are_no_part_of_a_trace():
         del garbage
         traced = lw.trace(program, X)
     finally:
+        gc.callbacks.remove(callback)
         gc.enable()
     assert ran and reference() is None and lw.explain(traced, X).fallbacks == []

@@ -52,7 +52,8 @@ class Observer:
     def watching(self) -> Iterator[None]:
         previous, hook = sys.gettrace(), self._on_call
         sys._getframe().f_trace_opcodes = True  # Python 3.12 reports none unless some frame asks.
-        gc.callbacks.append(on_collection := self._pausing_for_collections())
+        pause, resume = self._pausing_for_collections()
+        gc.callbacks[:] = pause, *gc.callbacks, resume
         sys.settrace(hook)
         try:
             yield
@@ -60,19 +61,22 @@ class Observer:
                 self.tape.give_up("a debugger or an error stopped the tracer from watching it")
         finally:
             sys.settrace(previous)
-            gc.callbacks.remove(on_collection)
+            gc.callbacks.remove(pause)
+            gc.callbacks.remove(resume)
 
-    def _pausing_for_collections(self) -> Callable[[str, object], None]:
-        """The collector may run anybody's finalisers, in the middle of any line."""
-        thread, pause = threading.get_ident(), ExitStack()
+    def _pausing_for_collections(self) -> list[Callable[[str, object], None]]:
+        """The collector may run anybody's finalisers and callbacks, in the middle of any line."""
+        thread, paused = threading.get_ident(), ExitStack()
 
-        def on_collection(phase: str, _: object) -> None:
+        def pause(phase: str, _: object) -> None:
             if threading.get_ident() == thread and phase == "start":
-                pause.enter_context(self.tape.paused())
-            elif threading.get_ident() == thread:
-                pause.close()
+                paused.enter_context(self.tape.paused())
 
-        return on_collection
+        def resume(phase: str, _: object) -> None:
+            if threading.get_ident() == thread and phase == "stop":
+                paused.close()
+
+        return [pause, resume]
 
     def _on_call(self, frame: FrameType, event: str, arg: object) -> Hook | None:
         tape = self.tape
