@@ -35,6 +35,7 @@ class Net(nn.Module):
         return {"sum": left * scale + right[1:] * (right[:1] > 0), "rest": (~(y < shift),)}
 
 
+@pytest.mark.slow
 def test_backend_is_native_with_dynamic_shapes():
     model = Net()
     reference, compiled = (

@@ -85,6 +85,7 @@ def test_forces_from_files_without_torch(tmp_path):
     subprocess.run([sys.executable, "-c", WITHOUT_TORCH, *paths], check=True)
 
 
+@pytest.mark.slow
 def test_a_loaded_archive_trains_on_forces(tmp_path):
     model = Potential().double()
     torch.jit.script(model).save(tmp_path / "model.pt")
@@ -144,6 +145,7 @@ def in_branch(x, y):
     return torch.autograd.grad(energy, x)[0] if y.abs().sum() > 0 else y * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "program", [unused, seeded, twice, switched_off, flat, descend, through_loop, in_branch]
 )

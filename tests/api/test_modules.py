@@ -22,6 +22,7 @@ def test_every_module_can_be_scripted_and_run():
         assert verdict.kind in (Kind.NATIVE, Kind.FELL_BACK), entry.name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "masks"),
     [

@@ -59,6 +59,7 @@ def test_a_compiled_method_has_its_own_signature(compile):
     assert list(signature.parameters) == ["x", "gain"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile", [lw.script, lambda x: lw.trace(x, torch.ones(2, 64))])
 @torch.no_grad()
 def test_a_compiled_part_takes_the_precision_of_its_holder(compile):

@@ -59,6 +59,7 @@ def test_a_while_loop_with_a_branch_inside():
     check_gradients(program, leaves((4,), (4,)), small)
 
 
+@pytest.mark.slow
 def test_nested_loops_that_may_not_run():
     def program(x, w, outer: int, inner: int):
         for i in range(outer):
@@ -129,6 +130,7 @@ def partly_detached(x, y):
     return x * x.detach() / scale, y.detach()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [update_views, accumulate, scatter_rows, partly_detached])
 def test_writes_and_views(program):
     check_gradients(program, leaves((3, 3), (3, 3)))
@@ -158,6 +160,7 @@ def test_a_convolutional_network_with_running_statistics():
     check_gradients(network, leaves((3, 2, 4, 4)), leaves((5, 2, 4, 4)))
 
 
+@pytest.mark.slow
 def test_a_transformer_layer():
     check_gradients(nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0).double(), leaves((3, 2, 4)))
 
@@ -327,6 +330,7 @@ def test_edges_are_eagers(program):
     torch.testing.assert_close(*slopes, equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spread", [torch.broadcast_tensors, torch.atleast_2d])
 @pytest.mark.parametrize("other", [(2, 3), (3,)])
 def test_an_operand_that_is_handed_back_gets_its_gradient_once(spread, other):

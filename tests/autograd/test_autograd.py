@@ -286,6 +286,7 @@ def test_transforms_round_a_compiled_call(use):
     torch.testing.assert_close(use(compiled, *args), use(layer, *args))
 
 
+@pytest.mark.slow
 def test_a_gradient_penalty_is_native():
     def penalised(module):
         x = torch.linspace(-1, 1, 12, dtype=torch.float64).view(3, 4).requires_grad_()

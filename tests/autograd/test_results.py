@@ -152,6 +152,7 @@ def test_a_second_backward_is_native_unless_a_result_is_watched(program):
         torch.testing.assert_close(penalty(compiled, args, watch), penalty(program, args, watch))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [diamond, recurrence])
 def test_gradcheck_and_gradgradcheck(program):
     compiled, args = lw.script(program), leaves((6, 3), (3, 3))

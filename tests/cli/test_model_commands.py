@@ -207,6 +207,7 @@ def test_a_full_disk_loses_nothing(model, monkeypatch):
     assert sorted(os.listdir()) == before and np.array_equal(np.load("y.npy"), X)
 
 
+@pytest.mark.slow
 def test_run_and_export_need_no_torch(model):
     Path("torch.py").write_text("raise SystemExit('torch was imported')")
     for words in (["run", "net.pt", "x.npy"], ["export", "net.pt", "-e", "x.npy", "-o", "net.o"]):

@@ -48,6 +48,7 @@ def assert_same(found, expected):
     np.testing.assert_array_equal(np.signbit(found[zeros]), np.signbit(expected[zeros]))
 
 
+@pytest.mark.slow
 @every_target
 @pytest.mark.parametrize("dtype", [DType.BOOL, *INTEGERS, *FLOATS], ids=str)
 def test_operators(dtype, target):
@@ -141,6 +142,7 @@ def test_only_fma_is_fused(target):
     assert evaluate(lambda a: a * a - 1, x, target=target)[0] == 2.0**-12
 
 
+@pytest.mark.slow
 @every_target
 @pytest.mark.parametrize("source", [DType.BOOL, *INTEGERS, *FLOATS], ids=str)
 def test_casts(source, target):

@@ -62,6 +62,7 @@ def keys_of(kind, shape, dtype):
     return keys.view(shape).to(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
 @pytest.mark.parametrize(
     ("shape", "count"),
@@ -77,6 +78,7 @@ def test_the_top_of_each_row_keeps_the_first_of_each_tie(shape, count, dtype):
         assert most.values.equal(x.gather(1, most.indices))
 
 
+@pytest.mark.slow
 def test_threads_share_rows_of_changing_length():
     def program(x):
         return x.sort(dim=1, stable=True), x.topk(3, 1).values, x.topk(x.size(1) // 5, 1).values

@@ -24,6 +24,7 @@ def mixture(x):
     return sum(p / p.sum(-1, keepdim=True) for p in parts)
 
 
+@pytest.mark.slow
 def test_cached_rows_of_any_length_fit():
     torch.manual_seed(0)
     compiled = lw.script(mixture)
@@ -33,6 +34,7 @@ def test_cached_rows_of_any_length_fit():
         assert MOST_KERNEL_ROW_BYTES // 2 < max(frames(compiled, x)) < MOST_KERNEL_ROW_BYTES + 4096
 
 
+@pytest.mark.slow
 def test_the_entry_point_does_not_grow_with_the_program():
     def frame(steps):
         def chain(x):

@@ -141,6 +141,7 @@ def wide_layers():
     return nn.Sequential(*(x for layer in layers for x in layer)).eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 4, "refused"])
 def test_a_program_is_compiled_in_parts_by_any_number_of_threads(threads, monkeypatch, tmp_path):
     def refuse(thread):

@@ -118,6 +118,7 @@ int main(void) {
 CROSS = "aarch64-linux-gnu-gcc"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "compiler", "launcher"),
     [
@@ -155,6 +156,7 @@ int main(void) {
 """
 
 
+@pytest.mark.slow
 @needs("cc", "qemu-x86_64")
 @pytest.mark.skipif(BASELINE != "x86-64", reason="the compiler is not for x86")
 @pytest.mark.parametrize(

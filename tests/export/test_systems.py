@@ -110,6 +110,7 @@ def test_an_object_for_macos_links_with_what_that_system_has(tmp_path):
     subprocess.run([LLD, *system, *options, "model.o"], cwd=tmp_path, check=True)
 
 
+@pytest.mark.slow
 @needs("cc", "qemu-x86_64")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the compiler is not for x86")
 def test_each_x86_processor_takes_its_own_level(tmp_path):

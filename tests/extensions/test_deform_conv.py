@@ -24,6 +24,7 @@ def grouped_arguments(batch, height, dtype=torch.float32):
     return [randn(*shape, dtype=dtype) for shape in shapes]
 
 
+@pytest.mark.slow
 def test_groups_strides_and_masks_at_several_sizes():
     compiled = lw.script(grouped)
     for arguments in (grouped_arguments(2, 5), grouped_arguments(3, 8), grouped_arguments(0, 5)):

@@ -40,6 +40,7 @@ def test_the_number_of_regions_comes_from_data():
     assert not lw.explain(compiled, x, rois, wanted).fallbacks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ratio", [2, 0])
 def test_regions_that_are_empty_backwards_or_far_away(ratio):
     rois = torch.tensor([[0.0, 9, 9, 9, 9], [0, 20, 20, 5, 5], [0, -900, 2000, -890, 2010]])

@@ -30,6 +30,7 @@ def archived(folder):
     return lw.load(folder / "detect.pt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", [archived, lambda _: lw.trace(detect, CALLS[0])])
 def test_archives_and_traces(way, tmp_path):
     compiled = way(tmp_path)
@@ -42,6 +43,7 @@ def test_without_torch(tmp_path):
     torch.testing.assert_close(without_torch(detect, CALLS[0], tmp_path), detect(*CALLS[0]))
 
 
+@pytest.mark.slow
 @needs("cc")
 def test_exported(tmp_path):
     shapes = (2, 3, 8, 8), (Symbol("n"), 5)

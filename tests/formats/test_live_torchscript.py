@@ -67,6 +67,7 @@ def test_gradients_reach_the_live_parameters():
     assert_close(*([p.grad for p in m.parameters()] for m in (module, eager)), atol=1e-3, rtol=1e-4)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize("prepare", [lw.script, lw.freeze])
 def test_it_saves(prepare):

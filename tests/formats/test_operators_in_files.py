@@ -160,6 +160,7 @@ def test_autocast_blocks():
     assert_agrees(archive(torch.jit.script(Mixed())), X)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:(?s).*quantiz")
 @pytest.mark.parametrize("layer", [nn.GRU, nn.GRUCell, nn.LSTMCell, nn.RNNCell])
 def test_quantized_recurrent_layers(layer):

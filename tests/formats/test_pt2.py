@@ -189,6 +189,7 @@ def test_other_inputs_are_refused(way):
             compiled(*args, *rest)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["loaded", "saved"])
 def test_control_flow(way):
     compiled = WAYS[way](Flow)

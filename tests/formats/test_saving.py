@@ -58,6 +58,7 @@ def test_module(prepare):
     assert loaded.wide.stride() == (0,)
 
 
+@pytest.mark.slow
 def test_gradients_reach_the_parameters():
     eager, loaded = network(), reloaded(lw.script(network()))
     for module in (eager, loaded):
@@ -102,6 +103,7 @@ def test_containers_of_modules_stay_native():
     assert_close(loaded(X), module(X))
 
 
+@pytest.mark.slow
 def test_runs_natively_without_torch_or_the_source(tmp_path):
     lw.save(lw.script(network()), tmp_path / "model.lamp")
     lw.save(lw.script(make_function(1.0)), tmp_path / "function.lamp")
@@ -175,6 +177,7 @@ def test_a_trace_holds_the_variants_so_far():
         loaded(x=X)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_traced_module():
     eager, loaded = network(), reloaded(lw.trace(network(), (X,)))
@@ -262,6 +265,7 @@ def test_files_of_version_one_open():
     assert_same(function(X, Mode.HARD), make_function(1.0)(X, Mode.HARD))
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_trace_leaves_out_the_library_code_that_it_never_calls():
     activation = pytest.importorskip("transformers.activations").NewGELUActivation()
@@ -272,6 +276,7 @@ def test_a_trace_leaves_out_the_library_code_that_it_never_calls():
         assert hasattr(getattr(loaded, "1"), "forward") is is_kept
 
 
+@pytest.mark.slow
 def test_lists_of_many_lengths_need_no_torch(tmp_path):
     lw.save(lw.script(lambda xs: torch.cat([x * 2 for x in xs]) + 1), tmp_path / "f.lamp")
     program = (

@@ -188,11 +188,13 @@ def an_endless_iterator(x, n):
     return None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", NATIVE)
 def test_natively(function):
     agree(function, [X, 3], [X[:2], 2], [X, 2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", IN_PYTHON)
 @pytest.mark.untraced
 def test_with_real_iterators(function):
@@ -279,6 +281,7 @@ def test_every_operator_that_takes_a_number_first_is_known():
     assert found and all(map(takes_numbers, found))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [

@@ -27,6 +27,7 @@ class Penalised(nn.Module):
         return x, names, len(list(self.modules())), len([*self.named_modules(None, "", False)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_tied", [False, True])
 def test_members_are_listed_once_each(is_tied, tmp_path):
     model = Penalised(is_tied)

@@ -44,6 +44,7 @@ def trespasses(source):
             yield node.lineno
 
 
+@pytest.mark.slow
 def test_nothing_outside_hosts_trespasses():
     found = []
     for path in ROOT.rglob("*.py"):

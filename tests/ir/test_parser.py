@@ -30,6 +30,7 @@ def assert_reads(torch_graph):
     return graph
 
 
+@pytest.mark.slow
 def test_reads_every_function_of_torch_that_scripts():
     count = 0
     for function in [*vars(F).values(), *vars(nn.init).values()]:

@@ -162,6 +162,7 @@ def test_a_table_that_needs_no_argument_is_computed_when_compiling():
     assert all("sin" not in kernel.loops for kernel in report.kernels)
 
 
+@pytest.mark.slow
 def test_weights_are_packed_before_a_loop_unless_it_changes_them():
     def program(h, w, decay: bool):
         for _ in range(9):
@@ -199,6 +200,7 @@ def test_records_and_reshapes_are_fused(function, args):
     assert len(report_on(function, *args).kernels) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [0, 0.1, 0.5, 1])
 def test_a_mask_is_compressed_at_every_length(share):
     def picked(x, mask):

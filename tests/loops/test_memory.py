@@ -38,6 +38,7 @@ def test_a_carried_tensor_may_change_its_size():
     agree(program, (randn(5), 2), (randn(2040), 60))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [

@@ -45,6 +45,7 @@ def test_an_overlap_is_noticed_wherever_it_is(first):
             assert agrees(compiled, starts)
 
 
+@pytest.mark.slow
 def test_the_code_grows_in_step_with_the_number_of_tensors():
     def lines(count):
         args = views(torch.zeros(400), range(0, 8 * count, 4))

@@ -132,6 +132,7 @@ def assert_frozen_and_live_agree(module, *shapes):
         assert not lw.explain(compiled, x).fallbacks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_linear_layers(dtype):
     module = exact(nn.Sequential(nn.Linear(301, 277), nn.ReLU(), nn.Linear(277, 10)).to(dtype))

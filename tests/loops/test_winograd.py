@@ -32,6 +32,7 @@ def assert_equal(got, want):
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.slow
 def test_it_is_used_only_where_it_saves_time():
     wide, narrow = (lw.freeze(nn.Conv2d(c, c, 3).eval()) for c in (256, 8))
     assert is_minimal(wide, torch.randn(1, 256, 20, 20))
@@ -63,6 +64,7 @@ def test_other_ranks(always, layer, shape):
     assert is_minimal(frozen, x)
 
 
+@pytest.mark.slow
 def test_infinities_and_marks_for_missing_data_stay_as_in_eager(always):
     layer = nn.Conv2d(6, 17, 3, bias=False)
     layer.weight.copy_(integers(17, 6, 3, 3))

@@ -13,6 +13,7 @@ QUERY, KEY, VALUE = randn(3, 2, 7, 4, 8).transpose(2, 3)
 HIDDEN_ROW = randn(7, 7, dtype=torch.bool).index_fill(0, torch.tensor([2]), False)
 
 
+@pytest.mark.slow
 @cases(
     *[
         (lambda q, k, v, mask: attend(q, k, v, mask), QUERY, KEY, VALUE, mask)

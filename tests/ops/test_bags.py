@@ -7,6 +7,7 @@ from operator_cases import assert_same, assert_same_error, randn
 ROWS, OFFSETS = torch.tensor([1, 2, 0, 2, 1, 1]), torch.tensor([0, 2, 2, 6])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_end, padding", [(False, None), (True, 2)])
 @pytest.mark.parametrize("mode", range(3))
 def test_every_result_is_eagers(mode, has_end, padding):
@@ -18,6 +19,7 @@ def test_every_result_is_eagers(mode, has_end, padding):
     assert_same(bags, [randn(3, 5)])
 
 
+@pytest.mark.slow
 def test_gradients():
     def bags(weight, factors):
         return (

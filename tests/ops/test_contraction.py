@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from operator_cases import (
@@ -16,6 +17,7 @@ EQUATIONS = [
 ]
 
 
+@pytest.mark.slow
 @cases(
     *[
         (lambda e, a, b: torch.einsum(e, a, b), e, randn(*left), randn(*right))

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from operator_cases import cases, channels_last, randn
 from structural_cases import assert_same_on_each, some_rows
@@ -11,6 +12,7 @@ def overwrite(x, y):
     return x
 
 
+@pytest.mark.slow
 @cases(
     (
         lambda x: (x.float(), x.to("cpu", torch.half), x.to(x, copy=True), x.cpu(), x.clone()),

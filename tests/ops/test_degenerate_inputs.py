@@ -13,6 +13,7 @@ import lampwork as lw
 NUMBER, INDICES = torch.tensor(1.5), torch.tensor([0, 0])
 
 
+@pytest.mark.slow
 @cases(
     (lambda x: torch.std_mean(x, correction=-1), randn(0, 3)),
     (lambda x: F.pad(x, [1] * 6, "reflect"), channels_last(randn(3, 3, 5, 5))),

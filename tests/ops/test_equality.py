@@ -24,6 +24,7 @@ def look_up(x, n):
     return {n: 1}.get(x.dtype), n in {x.dtype: 1}, {x.dtype: 2}.get(x.dtype), n in {torch.float32}
 
 
+@pytest.mark.slow
 def test_a_dtype_is_not_its_number():
     calls = [(X, 6), (X, 0), (X.byte(), 0), (X, 6.0), (X.byte(), False)]
     agree(compare, *calls)

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from operator_cases import cases, randn
 from structural_cases import assert_same_on_each, ints
@@ -11,6 +12,7 @@ def from_a_growing_list(x):
     return torch.tensor(kept, dtype=torch.int32)
 
 
+@pytest.mark.slow
 @cases(
     (
         lambda x: (

@@ -46,6 +46,7 @@ def test_errors(program, arguments):
     assert_same_error(program, arguments)
 
 
+@pytest.mark.slow
 @cases(
     *[(lambda a: linalg.qr(a), matrices(*shape)) for shape in ((5, 3), (2, 3))],
     (lambda a: (linalg.lu(a)[1:], linalg.lu_factor(a)[0]), matrices(5, 5)),

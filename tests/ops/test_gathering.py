@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from compiled_calls import agree
@@ -7,6 +8,7 @@ from structural_cases import assert_same_on_each
 INDICES = [torch.tensor(index) for index in ([[2, 0]], [[1, 3]], [[-1, 0]], [[0, -(2**63)]])]
 
 
+@pytest.mark.slow
 @cases(
     (
         lambda x, i: (x.index_select(0, i[0].int()), F.embedding(i, x)),

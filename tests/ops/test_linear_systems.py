@@ -93,6 +93,7 @@ def test_sizes_may_vary_and_large_ones_go_to_torch():
     assert lw.explain(compiled, matrices(100, 100)).fallbacks
 
 
+@pytest.mark.slow
 def test_any_size_is_native_without_torch(tmp_path):
     def work(a, b):
         return torch.linalg.solve(a, b), torch.linalg.eigvalsh(a), torch.linalg.svdvals(a)

@@ -1,5 +1,6 @@
 import math
 
+import pytest
 import torch
 import torch.nn.functional as F
 from operator_cases import (
@@ -12,6 +13,7 @@ from operator_cases import (
 import lampwork as lw
 
 
+@pytest.mark.slow
 @cases(
     (
         lambda x: (x.norm(), x.norm(1, 0), x.norm(dim=1, p=3), x.norm(torch.inf), x.norm(0)),

@@ -1,3 +1,4 @@
+import pytest
 import torch.nn.functional as F
 from operator_cases import cases, channels_last, randn
 from structural_cases import assert_same_on_each, ints
@@ -5,6 +6,7 @@ from structural_cases import assert_same_on_each, ints
 AMOUNTS = ((2, 3), (0, 1), (-1, 2), (5, 0), (-9, 0))
 
 
+@pytest.mark.slow
 @cases(
     (
         lambda x: (F.pad(x, (1, 2, -1, 1), value=7.0), F.pad(x, (2, 1, 1, 1), mode="reflect")),

@@ -70,6 +70,7 @@ def chosen(x, q):
     return q
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "program", [conversions, facts, moves, pools, activations, arithmetic, chosen]
 )

@@ -23,6 +23,7 @@ def factories(n: int):
     )
 
 
+@pytest.mark.slow
 def test_factories_at_sizes_round_a_block_and_past_a_twist():
     assert_draws_as_eager(factories, *([n] for n in (3, 15, 16, 17, 0, 1, 700)))
 
@@ -68,6 +69,7 @@ def choices(weights):
     return one, weights.multinomial(3), weights.multinomial(20, True), weights[0].multinomial(2)
 
 
+@pytest.mark.slow
 def test_weighted_choices():
     assert_draws_as_eager(choices, [GRID], [GRID.t()])
 
@@ -102,6 +104,7 @@ def attends(x):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [dropouts, attends])
 def test_dropout(program):
     assert_draws_as_eager(program, [IMAGES], [IMAGES.to(memory_format=torch.channels_last)])

@@ -1,9 +1,11 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from operator_cases import cases, channels_last, randn
 from structural_cases import assert_same_on_each, ints
 
 
+@pytest.mark.slow
 @cases(
     (
         lambda x: (

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from operator_cases import (
     assert_same,
@@ -11,6 +12,7 @@ def weights(gates, inputs):
     return randn(gates * 5, inputs) / 3, randn(gates * 5, 5) / 3, *randn(2, gates * 5)
 
 
+@pytest.mark.slow
 @cases(
     (
         lambda x, h, u, v, a, b: torch.lstm_cell(x, (h, -h), u, v, a, b),

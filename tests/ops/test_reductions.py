@@ -49,6 +49,7 @@ def test_errors(program, arguments):
     assert_same_error(program, arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dims", [(1,), (0, 1), ()])
 def test_a_nan_reaches_the_whole_gradient_of_its_row_in_amax(dims):
     def program(x):

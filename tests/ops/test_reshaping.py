@@ -1,3 +1,4 @@
+import pytest
 import torch
 from operator_cases import cases, randn
 from structural_cases import assert_same_on_each, ints, some_rows
@@ -5,6 +6,7 @@ from structural_cases import assert_same_on_each, ints, some_rows
 LAYOUTS = (randn(4, 6), randn(6, 4).t(), randn(4, 12)[:, :6], randn(4, 12)[:, ::2], randn(0, 6))
 
 
+@pytest.mark.slow
 @cases(
     (
         lambda x: (x.reshape(-1), x.reshape(-1, 2, 3), x.flatten(), x.unflatten(1, (2, -1))),

@@ -5,6 +5,7 @@ from operator_cases import assert_same, assert_same_error, cases, randn, special
 from structural_cases import assert_same_on_each, some_rows
 
 
+@pytest.mark.slow
 @cases(
     (
         lambda x: (x.cumsum(0), x.cumsum(-1), x.cumprod(1), x.diff(n=2)),

@@ -11,6 +11,7 @@ ROWS = [(randn(3, 19), index, randn(4, 19)) for index in INDICES]
 SPREAD = [(x, index[:, None].repeat(1, 19), source) for x, index, source in ROWS]
 
 
+@pytest.mark.slow
 @cases(
     (lambda x, i, s: (x.scatter(0, i, s), x.scatter(0, i, 2.0), x.scatter_add_(0, i, s)), *SPREAD),
     (

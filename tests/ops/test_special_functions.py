@@ -29,6 +29,7 @@ def bessel(x):
 FAMILIES = [(gamma_family, WIDE), (normal_tails, WIDE), (quantiles, MASSES), (bessel, WIDE * 0.8)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.float64, 1e-9)])
 @pytest.mark.parametrize("family, points", FAMILIES)
 def test_relative_accuracy(family, points, dtype, tolerance):
@@ -39,11 +40,13 @@ def test_relative_accuracy(family, points, dtype, tolerance):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [family for family, _ in FAMILIES])
 def test_special_values(family):
     assert_same(family, [specials(torch.float64)], rtol=1e-7, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_gradients():
     def everything(p):
         return p.lgamma(), p.digamma(), p.polygamma(1), normal_tails(p), quantiles(p), bessel(p)

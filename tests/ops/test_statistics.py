@@ -10,6 +10,7 @@ from operator_cases import (
 )
 
 
+@pytest.mark.slow
 @cases(
     (
         lambda x: (

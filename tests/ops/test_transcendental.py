@@ -1,3 +1,4 @@
+import pytest
 import torch
 from operator_cases import (
     HALVES,
@@ -9,6 +10,7 @@ from operator_cases import (
 )
 
 
+@pytest.mark.slow
 @cases(
     (lambda x: (x.exp(), x.exp2(), x.expm1(), x.log(), x.log2(), x.log10(), x.log1p()), specials()),
     (lambda x: (x.sin(), x.cos(), x.tan(), x.asin(), x.acos(), x.atan()), specials()),

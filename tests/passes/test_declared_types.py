@@ -63,6 +63,7 @@ def test_a_compiled_call_does_not_check_again():
     assert declared_types.__file__ not in files
 
 
+@pytest.mark.slow
 def test_symbols_take_any_size_but_must_agree():
     f = lw.script(convert)
     lw.passes.annotate_input_shapes(f.graph, [torch.ones(3), torch.ones(3)])

@@ -48,6 +48,7 @@ def test_a_file_is_smaller_and_gives_the_same_answer(precision, calibration):
     assert len(saved(loaded)) < len(content) * 1.02
 
 
+@pytest.mark.slow
 def test_it_is_lowered_saved_and_run_without_torch(tmp_path):
     lw.save(lw.script(module := network()), tmp_path / "net.lamp")
     np.save(tmp_path / "x.npy", X)

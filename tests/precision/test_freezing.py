@@ -138,6 +138,7 @@ class Attends(nn.Module):
         return self.attention(x, self.memory(x)[0], x * 2, need_weights=False)[0]
 
 
+@pytest.mark.slow
 def test_parts_of_a_weight_and_recurrent_layers_are_computed_in_integers():
     module, x = Attends().eval(), torch.randn(5, 2, 32)
     frozen = lw.freeze(module, "int8", [(torch.randn(5, 2, 32),)])

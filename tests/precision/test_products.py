@@ -32,6 +32,7 @@ class Attention(nn.Module):
         return F.scaled_dot_product_attention(query * 2, key, value, is_causal=self.is_causal)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("is_causal", "width"), [(False, 64), (True, 32)])
 def test_attention_is_lowered_for_any_length(is_causal, width):
     module = Attention(is_causal)

@@ -82,6 +82,7 @@ def model(folder):
     lw.forbid_compiling(False)
 
 
+@pytest.mark.slow
 def test_every_declared_call_is_served_without_compiling(model):
     net = new_net()
     for batch in range(1, 33):

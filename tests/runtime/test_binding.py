@@ -266,6 +266,7 @@ def test_absurd_sizes_raise(host):
     assert all(allocate(size)[1] % ALIGNMENT == 0 for size in (0, 1, 100, 5000, 2**16, 2**23))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("host", ["numpy", "fast"], indirect=True)
 def test_large_results_reuse_only_what_was_dropped(host):
     new = empty(host)

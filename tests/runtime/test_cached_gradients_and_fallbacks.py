@@ -40,6 +40,7 @@ def two_orders(function):
     return y, plain, torch.autograd.grad(slope.sum(), x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "choices"),
     [

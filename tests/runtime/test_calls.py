@@ -41,6 +41,7 @@ def test_many_threads_share_one_function_and_its_compilations():
         assert len({variant for some in pool.map(work, range(8)) for variant in some}) == 1
 
 
+@pytest.mark.slow
 def test_results_are_the_callers_own():
     class Model(nn.Linear):
         def forward(self, x):

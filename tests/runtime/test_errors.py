@@ -156,6 +156,7 @@ def fibonacci(n: int):
     return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
 
 
+@pytest.mark.slow
 def test_recursion_that_branches_is_soon_left_to_the_interpreter():
     agree(fibonacci, [8])
     agree(fibonacci, [13], native=False)

@@ -60,6 +60,7 @@ def test_the_variants_held_are_bounded():
     assert len(held) == MOST_VARIANTS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extra", [lambda x: x, lambda x: torch.special.airy_ai(x)])
 def test_arguments_are_not_kept_alive(extra):
     def f(x):
@@ -320,6 +321,7 @@ def test_a_batch_of_sequences_is_not_compiled_for_each_pattern_of_ties():
     assert compilations(variants) <= 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function", [recurrence, lambda x: torch.stack([piece.sum(0) for piece in x.split(3)])]
 )
@@ -350,6 +352,7 @@ def named(key):
     return getattr(box, key)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [

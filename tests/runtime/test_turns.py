@@ -121,6 +121,7 @@ class Logged(nn.Module):
         return x.sin().sum()
 
 
+@pytest.mark.slow
 def test_no_update_is_lost_in_the_interpreter():
     class Subclass(torch.Tensor):
         pass

@@ -47,6 +47,7 @@ def variations(text, *choices):
     return [lambda c=choice: define([text.replace("?", c)], "<edited>") for choice in choices]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "choices"),
     [

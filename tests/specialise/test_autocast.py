@@ -57,6 +57,7 @@ class Blocks(nn.Module):
             return outside, lowered, kept, asked, torch.cat([lowered, kept]), F.l1_loss(lowered, x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_blocks_by_every_way_in(way):
     compiled = WAYS[way](model := Blocks())

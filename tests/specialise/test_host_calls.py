@@ -110,11 +110,13 @@ def without_grad(x, weight):
     return x + y
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [between, in_a_loop, changes_its_operand, on_one_path])
 def test_an_operator_is_called_from_native_code(function, each_binding):
     agree(function, [X], [-X])
 
 
+@pytest.mark.slow
 def test_sizes_may_vary_and_data_may_decide_them():
     calls = [[torch.linspace(-1, n, n * 2).view(n, 2)] for n in (2, 3, 5, 1, 4)]
     agree(between, *calls)
@@ -137,6 +139,7 @@ def test_gradients_pass_through_a_fallback():
         torch.testing.assert_close(got, want)
 
 
+@pytest.mark.slow
 def test_an_error_comes_after_the_writes_before_it_and_names_the_line():
     def f(x, log, by):
         x += 1

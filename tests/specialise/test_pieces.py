@@ -74,6 +74,7 @@ def turned_round(x):
     return torch.stack(kept[::-1]), outputs[-4:9], kept[len(x) // 2 :: 2], outputs[5:2:-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "is_tracked"), [(from_the_end, False), (from_the_end, True), (turned_round, False)]
 )
@@ -102,6 +103,7 @@ def slope_by_a_piece(x):
     return rows[1], total
 
 
+@pytest.mark.slow
 def test_a_piece_is_one_object_however_it_is_reached():
     agree(identities, *((torch.ones(n, 2),) for n in range(5, 9)), native=None)
     compiled = lw.script(slope_by_a_piece)

@@ -36,6 +36,7 @@ def ragged(count):
     return [torch.full((2 + n % 3,), n / 8) for n in range(count)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "make"),
     [

@@ -294,6 +294,7 @@ def test_nested_inputs_and_outputs():
     assert lw.explain(traced, **inputs).fallbacks == []
 
 
+@pytest.mark.slow
 def test_several_methods_and_freezing():
     model, x = Block().eval(), torch.randn(2, 2, 4, 4)
     traced = lw.trace_module(model, {"forward": x, "embed": (x,)})
@@ -379,6 +380,7 @@ def test_torchs_own_modules(build, shape):
     agrees(traced, model, torch.randn(3, *shape))
 
 
+@pytest.mark.slow
 def test_encoder_gives_zeros_for_trailing_padding():
     layer = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
     encoder, x = nn.TransformerEncoder(layer, 1, nn.LayerNorm(4)).eval(), torch.randn(2, 3, 4)

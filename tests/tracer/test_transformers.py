@@ -14,6 +14,7 @@ def seeded_without_grad():
         yield
 
 
+@pytest.mark.slow
 def test_bert_with_a_mask_returns_its_output_class():
     sizes = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8, "vocab_size": 9}
     model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=1, **sizes)).eval()
