@@ -23,7 +23,16 @@ from lampwork.ir.expr import (
 )
 from lampwork.ir.expr.buffers import Buffer, Origin
 from lampwork.ir.hints import hint
-from lampwork.ir.loops.program import TINY, Define, Kernel, Statement, Store, Update, nested_blocks
+from lampwork.ir.loops.program import (
+    TINY,
+    Define,
+    Kernel,
+    Statement,
+    Store,
+    Update,
+    While,
+    nested_blocks,
+)
 from lampwork.loops.analysis.affine import coefficient, memory_order
 
 MOST_STORES = 32
@@ -38,6 +47,21 @@ def replace_kernels(
         for nested in nested_blocks(statement):
             nested[:] = replace_kernels(nested, replacement)
         result += replacement(statement) if isinstance(statement, Kernel) else [statement]
+    return result
+
+
+def precede_loops(
+    block: list[Statement], prelude: Callable[[While, list[Statement]], list[Statement]]
+) -> list[Statement]:
+    """The block with more statements ahead of each loop, inner loops first. `prelude` is given the
+    loop, which it may change, and what comes before it in its block."""
+    result: list[Statement] = []
+    for statement in block:
+        for nested in nested_blocks(statement):
+            nested[:] = precede_loops(nested, prelude)
+        if isinstance(statement, While):
+            result += prelude(statement, result)
+        result.append(statement)
     return result
 
 

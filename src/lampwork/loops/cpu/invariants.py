@@ -11,25 +11,19 @@ from lampwork.ir.loops.program import (
     Statement,
     While,
     buffers_read,
-    nested_blocks,
 )
 from lampwork.loops.analysis.aliases import Aliases
 from lampwork.loops.analysis.variance import Variance
+from lampwork.loops.kernels import precede_loops
 
 
 def hoist_packing(program: Program) -> None:
-    program.body = _hoisted(program.body, Aliases(program))
+    aliases = Aliases(program)
 
+    def copies_for(loop: While, _: list[Statement]) -> list[Statement]:
+        return _take_invariant(loop, aliases) if any(map(_is_packing, loop.body)) else []
 
-def _hoisted(block: list[Statement], aliases: Aliases) -> list[Statement]:
-    result: list[Statement] = []
-    for statement in block:
-        for nested in nested_blocks(statement):
-            nested[:] = _hoisted(nested, aliases)
-        if isinstance(statement, While) and any(map(_is_packing, statement.body)):
-            result += _take_invariant(statement, aliases)
-        result.append(statement)
-    return result
+    program.body = precede_loops(program.body, copies_for)
 
 
 def _is_packing(statement: Statement) -> bool:

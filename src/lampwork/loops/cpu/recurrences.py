@@ -32,14 +32,13 @@ from lampwork.ir.loops.program import (
     Statement,
     Store,
     While,
-    nested_blocks,
     walk,
 )
 from lampwork.loops.analysis.affine import coefficient
 from lampwork.loops.analysis.aliases import Aliases
 from lampwork.loops.analysis.cost import binders, points
 from lampwork.loops.analysis.variance import Variance
-from lampwork.loops.kernels import replace_parts
+from lampwork.loops.kernels import precede_loops, replace_parts
 
 # Enough rows for several register tiles, and few enough that their results stay in the cache.
 _MOST_STEPS = 24
@@ -50,18 +49,13 @@ _LEAST_WEIGHTS = 4096
 
 
 def batch_steps(program: Program) -> None:
-    program.body = _batched(program.body, Aliases(program))
+    aliases = Aliases(program)
 
+    def blocks_for(loop: While, before: list[Statement]) -> list[Statement]:
+        count = _count(loop, before)
+        return _CountedLoop(loop, *count, Variance(loop, aliases)).batch() if count else []
 
-def _batched(block: list[Statement], aliases: Aliases) -> list[Statement]:
-    result: list[Statement] = []
-    for statement in block:
-        for nested in nested_blocks(statement):
-            nested[:] = _batched(nested, aliases)
-        if isinstance(statement, While) and (count := _count(statement, result)):
-            result += _CountedLoop(statement, *count, Variance(statement, aliases)).batch()
-        result.append(statement)
-    return result
+    program.body = precede_loops(program.body, blocks_for)
 
 
 def _count(loop: While, before: list[Statement]) -> tuple[Var, Expr, Expr] | None:
